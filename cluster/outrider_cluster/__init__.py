@@ -1,0 +1,1 @@
+"""Ray Serve deployments, their settings and the command line."""

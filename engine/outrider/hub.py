@@ -1,0 +1,77 @@
+"""Turns a model's name into a local folder. Imports neither torch nor transformers, so a launcher can call it early."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from outrider.errors import StartupError, first_line
+
+SUPPORTED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_METADATA_PATTERNS = ["config.json", "generation_config.json", "*token*.json", "*.safetensors.index.json"]
+_TOKENIZER_PATTERNS = ["chat_template.*", "vocab.json", "merges.txt", "tokenizer.model"]
+_SINGLE_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+def fetch_model(name: str | Path) -> Path:
+    """The folder of a supported checkpoint, downloaded with a progress bar unless it is complete on disk."""
+    if Path(name).expanduser().is_dir():
+        folder = Path(name).expanduser().resolve()
+        _check_family(folder, str(name))
+    else:
+        folder = _find_cached(str(name)) or _download(str(name))
+    if missing := [file.name for file in weight_files(folder) if not file.is_file()]:
+        raise StartupError(f"{name} has no {missing[0]}: only safetensors weights are loaded")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (folder / _SHARD_INDEX).is_file():
+        return [folder / _SINGLE_FILE]
+    weight_map = read_json(folder / _SHARD_INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise StartupError(f"{folder / _SHARD_INDEX} has no weight_map")
+    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+
+
+def read_json(path: Path) -> dict[str, object]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def _find_cached(name: str) -> Path | None:
+    """A complete earlier download. Using it keeps a warm start off the network, and the weights from changing."""
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_METADATA_PATTERNS, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+    needed = [folder / "config.json", folder / "tokenizer_config.json", *weight_files(folder)]
+    if not all(file.is_file() for file in needed):
+        return None
+    _check_family(folder, name)
+    return folder
+
+
+def _download(name: str) -> Path:
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_METADATA_PATTERNS + _TOKENIZER_PATTERNS))
+        _check_family(folder, name)  # before gigabytes are fetched
+        return Path(snapshot_download(name, allow_patterns=[file.name for file in weight_files(folder)]))
+    except errors.GatedRepoError as error:
+        raise StartupError(f"{name} is gated: accept its licence on the hub and set HF_TOKEN") from error
+    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+        raise StartupError(f"{name} is neither a folder nor a model on the Hugging Face hub") from error
+    except (OSError, errors.HTTPError) as error:
+        raise StartupError(f"{name} is not a folder, and downloading it failed: {first_line(error)}") from error
+
+
+def _check_family(folder: Path, name: str) -> None:
+    family = read_json(folder / "config.json").get("model_type")
+    if family not in SUPPORTED_FAMILIES:
+        raise StartupError(f"{name} is a {family} model; supported are {', '.join(SUPPORTED_FAMILIES)}")

@@ -1,0 +1,61 @@
+"""What the engine returns. Plain records, so that they can cross a process boundary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The target's own log-probabilities at one position: before penalties, bias, temperature and truncation."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int = 0  # includes an end token, and the token that completes a stop string
+    cached_tokens: int = 0
+
+
+@dataclass
+class SpeculationReport:
+    """`steps + accepted` equals the completion's token count."""
+
+    steps: int = 0  # target passes that emitted a token
+    drafted: int = 0  # guesses that the target checked
+    accepted: int = 0  # target passes that the guesses saved
+    draft_version: str | None = None  # None without a draft model
+
+
+@dataclass
+class Output:
+    """What one step added to a request, or, joined, its whole reply. Only a request's last has the final fields."""
+
+    request_id: str
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # one per token, where asked for
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None
+    speculation: SpeculationReport | None = None
+    error: str | None = None  # the cause, when finish_reason is "error"
+
+
+def join_outputs(outputs: Sequence[Output]) -> Output:
+    last = outputs[-1]
+    return Output(
+        last.request_id,
+        "".join(output.text for output in outputs),
+        [token for output in outputs for token in output.token_ids],
+        [logprob for output in outputs for logprob in output.logprobs],
+        last.finish_reason,
+        last.usage,
+        last.speculation,
+        last.error,
+    )

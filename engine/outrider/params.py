@@ -1,0 +1,74 @@
+"""What a request asks of the engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from outrider.errors import RequestError
+from outrider.speculation import parse_speculation
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Options for one request, with OpenAI's and vLLM's names. Invalid values raise RequestError."""
+
+    max_tokens: int | None = None  # None fills the context
+    min_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 or -1 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # alternatives to report beside each token's own logprob; None reports nothing
+    speculation: str | int | Mapping[str, Any] = "auto"
+    cache_salt: str | None = None
+    store: bool = True  # False: nothing of the request is kept once it ends
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            _check_integer("max_tokens", self.max_tokens, 1)
+        _check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+        _check_integer("top_k", self.top_k, -1)
+        if self.logprobs is not None:
+            _check_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.seed is not None and not isinstance(self.seed, Integral):
+            raise RequestError("seed must be an integer", "seed")
+        _check_number("temperature", self.temperature, 0, 2)
+        _check_number("top_p", self.top_p, 0, 1)
+        _check_number("min_p", self.min_p, 0, 1)
+        _check_number("presence_penalty", self.presence_penalty, -2, 2)
+        _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        _check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        for token, bias in self.logit_bias.items():
+            if not isinstance(token, Integral) or token < 0:
+                raise RequestError(f"logit_bias keys must be token ids, not {token!r}", "logit_bias")
+            _check_number("logit_bias", bias, -100, 100)
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise RequestError("stop must hold strings that are not empty", "stop")
+        if not isinstance(self.cache_salt, str | None):
+            raise RequestError("cache_salt must be a string", "cache_salt")
+        parse_speculation(self.speculation)
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return (self.stop,) if isinstance(self.stop, str) else self.stop
+
+
+def _check_integer(name: str, value: int, low: int, high: int | None = None) -> None:
+    if not isinstance(value, Integral) or value < low or (high is not None and value > high):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise RequestError(f"{name} must be an integer {bounds}, not {value!r}", name)
+
+
+def _check_number(name: str, value: float, low: float, high: float) -> None:
+    if not isinstance(value, Real) or not low <= value <= high:  # NaN fails the comparison too
+        raise RequestError(f"{name} must be a number from {low} to {high}, not {value!r}", name)

@@ -1,0 +1,73 @@
+"""The `speculation` field of a request, parsed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import accumulate
+from operator import mul
+from typing import Any
+
+from outrider.errors import RequestError
+
+MAX_TREE_NODES = 128
+
+
+class Verifier(StrEnum):
+    COUPLED = "coupled"
+    REJECTION = "rejection"
+    REJECTION_WITH_REPLACEMENT = "rejection-with-replacement"
+
+
+@dataclass(frozen=True)
+class Speculation:
+    drafter: str | None = None
+    # Children per node at each depth: a chain is all ones, and () is off. None leaves it to the engine.
+    shape: tuple[int, ...] | None = None
+    verifier: Verifier = Verifier.COUPLED
+
+
+def parse_speculation(value: object) -> Speculation:
+    if value == "auto":
+        return Speculation()
+    if value == "off":
+        return Speculation(shape=())
+    if type(value) is int:
+        return Speculation("model" if value else None, _chain(value))
+    if isinstance(value, Mapping):
+        return _parse_object({key: item for key, item in value.items() if item is not None})
+    raise _invalid('must be "auto", "off", an integer or an object')
+
+
+def _parse_object(fields: dict[str, Any]) -> Speculation:
+    if unknown := fields.keys() - {"drafter", "length", "tree", "verifier"}:
+        raise _invalid(f"has no key {min(map(str, unknown))!r}; its keys are drafter, length, tree and verifier")
+    if not isinstance(fields.get("drafter", ""), str):
+        raise _invalid("drafter must be a name")
+    verifier = fields.get("verifier", Verifier.COUPLED)
+    if verifier not in list(Verifier):
+        raise _invalid(f"verifier must be one of {', '.join(Verifier)}")
+    shape = _chain(fields["length"]) if "length" in fields else None
+    if "tree" in fields:
+        tree = _tree(fields["tree"])
+        if shape is not None and len(shape) != len(tree):
+            raise _invalid("length must equal the depth of tree when both are given")
+        shape = tree
+    return Speculation(fields.get("drafter"), shape, Verifier(verifier))
+
+
+def _chain(length: object) -> tuple[int, ...]:
+    if type(length) is not int or not 0 <= length <= MAX_TREE_NODES:
+        raise _invalid(f"length must be an integer from 0 to {MAX_TREE_NODES}")
+    return (1,) * length
+
+
+def _tree(widths: object) -> tuple[int, ...]:
+    if not isinstance(widths, list | tuple) or not all(type(width) is int and width > 0 for width in widths):
+        raise _invalid("tree must be a list of positive integers")
+    if len(widths) > MAX_TREE_NODES or sum(accumulate(widths, mul)) > MAX_TREE_NODES:
+        raise _invalid(f"tree may hold at most {MAX_TREE_NODES} nodes")
+    return tuple(widths)
+
+
+def _invalid(reason: str) -> RequestError:
+    return RequestError(f"speculation {reason}", "speculation")

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    """A tiny random Llama. As its own draft, it is the perfect one."""
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def wrong_draft(tmp_path_factory):
+    """The target with its output layer negated: it always guesses the least likely token."""
+    model = tiny.build_model()
+    model.lm_head.weight.data.neg_()
+    return tiny.save(model, tmp_path_factory.mktemp("wrong"))
+
+
+@pytest.fixture(scope="session")
+def noisy_draft(tmp_path_factory):
+    """The target with noise on its output layer: right about half of the time."""
+    model = tiny.build_model()
+    model.lm_head.weight.data += 0.08 * torch.randn_like(model.lm_head.weight)
+    return tiny.save(model, tmp_path_factory.mktemp("noisy"))
