@@ -1,0 +1,1 @@
+"""`outrider bench`: paired measurements of OpenAI-compatible servers."""

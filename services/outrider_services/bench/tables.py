@@ -1,0 +1,104 @@
+"""The figures as tables for a terminal. Names are `Text`, so that rich reads no markup in them."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from outrider_services.bench.figures import Figures
+from outrider_services.bench.report import Report
+from outrider_services.bench.stats import Percentiles, Ratio
+
+
+def tables(report: Report) -> Iterator[Table]:
+    yield _speeds(report)
+    if len(report.arms) > 1:
+        yield _speed_ups(report)
+    yield _replies(report)
+
+
+def short_number(value: float | None) -> str:
+    """Three significant digits, without an exponent."""
+    return "-" if value is None else f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def _speeds(report: Report) -> Table:
+    headers = ["Decode\ntok/s", "Total\ntok/s", "First token\np50/p99 ms", "Per token\np50/p99 ms"]
+    table = _table("Speed", *headers, "Latency\nmean s", "Tokens\na step")
+    for result in report.results:
+        table.add_row(Text(result.load.label, "bold"))
+        for arm, figures in result.figures.items():
+            name = Text(f" {arm}")
+            if figures.errors:
+                name.append(f" ({figures.errors} failed)", "red")
+            table.add_row(
+                name,
+                short_number(figures.decode_tokens_per_s),
+                short_number(figures.total_tokens_per_s),
+                _milliseconds(figures.first_token_s),
+                _milliseconds(figures.per_token_s),
+                short_number(figures.mean_latency_s),
+                short_number(figures.tokens_per_step),
+            )
+    return table
+
+
+def _speed_ups(report: Report) -> Table:
+    title = f"Speed-up over {report.baseline} and its 95% interval; above 1 is faster"
+    table = _table(title, "Decode", "Total", "First token", "Latency")
+    for result in report.results:
+        table.add_row(Text(result.load.label, "bold"))
+        for arm, against in result.speed_ups.items():
+            if up := against.get(report.baseline):
+                table.add_row(Text(f" {arm}"), *map(_ratio, (up.decode, up.total, up.first_token, up.latency)))
+    return table
+
+
+def _replies(report: Report) -> Table:
+    first, *others = report.arms
+    compared = ["Same text", "Same logprobs"][: 1 + report.settings.logprobs] if others else []
+    title = f"Replies, compared with those of {first}" if others else "Replies"
+    table = _table(title, "Requests", "Errors", "Cached tokens", *compared)
+    for arm in report.arms:
+        # A ramp's last result repeats its stages.
+        loads = [result.figures[arm] for result in report.results if result.load.clients or result.load.rate]
+        errors = sum(figures.errors for figures in loads)
+        cached = [figures.cached_tokens for figures in loads if figures.cached_tokens is not None]
+        table.add_row(
+            Text(f" {arm}"),
+            str(sum(figures.requests for figures in loads)),
+            Text(str(errors), "red" if errors else ""),
+            str(sum(cached)) if cached else "-",
+            *([] if arm == first else _agreement(loads)[: len(compared)]),
+        )
+    return table
+
+
+def _agreement(loads: list[Figures]) -> list[str]:
+    compared = sum(figures.compared for figures in loads)
+    logprobs = [figures.same_logprobs for figures in loads if figures.same_logprobs is not None]
+    same_text = sum(figures.same_text for figures in loads)
+    return [f"{same_text} of {compared}", f"{sum(logprobs)} of {compared}" if logprobs else "not sent"]
+
+
+def _table(title: str, *headers: str) -> Table:
+    table = Table(
+        title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    # Only names give way in a narrow terminal: a number is never cut.
+    table.add_column("Arm", overflow="fold")
+    for header in headers:
+        table.add_column(header, justify="right", no_wrap=True)
+    return table
+
+
+def _milliseconds(seconds: Percentiles | None) -> str:
+    return f"{short_number(seconds.p50 * 1000)}/{short_number(seconds.p99 * 1000)}" if seconds else "-"
+
+
+def _ratio(ratio: Ratio | None) -> Text:
+    if ratio is None:
+        return Text("-")
+    interval = "" if ratio.low is None else f" {short_number(ratio.low)}-{short_number(ratio.high)}"
+    return Text.assemble((short_number(ratio.value), "bold"), (interval, "dim"))
