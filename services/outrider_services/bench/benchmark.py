@@ -48,7 +48,7 @@ def run_benchmark(arms: Sequence[Arm], settings: Settings, json_file: Path | Non
         report.results = summarise(report.rounds, names)
         try:
             for table in tables(report):
-                Console().print(table)
+                Console().print(table, "")
         finally:
             # A closed pipe must not cost the run its files.
             _warn(report, console, list(_cache_warnings(report)))
@@ -64,12 +64,16 @@ async def _measure(
     num_requests = sum(len(planned.requests) for planned in plan)
     async with open_client(report.settings.timeout) as client:
         with _progress_bar(console) as progress:
-            task = progress.add_task("Warming up", total=num_requests * len(arms))
-            report.endpoints = [await connect(client, arm, report.settings, rows[0].is_chat) for arm in arms]
-            _warn(report, console, [warning for endpoint in report.endpoints for warning in endpoint.warnings()])
-            if num_requests > len(rows):
-                _warn(report, console, [f"rows repeat: each arm gets {num_requests} requests from {len(rows)} rows"])
+            task = progress.add_task("Warming up", total=len(arms))
+            for arm in arms:
+                report.endpoints.append(await connect(client, arm, report.settings, rows[0].is_chat))
+                progress.advance(task)
+        _warn(report, console, [warning for endpoint in report.endpoints for warning in endpoint.warnings()])
+        if num_requests > len(rows):
+            _warn(report, console, [f"rows repeat: each arm gets {num_requests} requests from {len(rows)} rows"])
 
+        with _progress_bar(console) as progress:
+            task = progress.add_task("", total=num_requests * len(arms))
             runner = Runner(client, report.endpoints, rows, on_sample=lambda: progress.advance(task))
             start, cpu_start = time.perf_counter(), time.process_time()
             for index, planned in enumerate(plan):

@@ -21,6 +21,7 @@ class Figures:
     total_tokens_per_s: float | None
     first_token_s: Percentiles | None
     per_token_s: Percentiles | None
+    mean_first_token_s: float | None
     mean_latency_s: float | None
     tokens_per_step: float | None
     cached_tokens: int | None
@@ -87,6 +88,7 @@ def _figures(load: Load, turns: Sequence[Turn], first_arm: Sequence[Turn]) -> Fi
         total_tokens_per_s=speed([_total(turn, load) for turn in turns]) if replies else None,
         first_token_s=percentiles([reply.first_token_s for reply in replies]),
         per_token_s=percentiles([work.seconds / work.amount for work in _decoding(samples)]),
+        mean_first_token_s=fmean(reply.first_token_s for reply in replies) if replies else None,
         mean_latency_s=fmean(reply.last_token_s for reply in replies) if replies else None,
         tokens_per_step=sum(reply.tokens for reply in replies if reply.steps) / steps if steps else None,
         cached_tokens=sum(cached) if cached else None,

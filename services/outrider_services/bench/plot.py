@@ -39,7 +39,10 @@ class Panel(NamedTuple):
 
 _DECODE = Panel("Decode speed, tokens/s", lambda figures: figures.decode_tokens_per_s, lambda up: up.decode)
 _TOTAL = Panel("Total throughput, tokens/s", lambda figures: figures.total_tokens_per_s, lambda up: up.total)
-_LATENCY = Panel("Mean latency, s (lower is better)", lambda figures: figures.mean_latency_s, lambda up: up.latency)
+_FIRST_TOKEN = Panel(
+    "Mean time to first token, s", lambda figures: figures.mean_first_token_s, lambda up: up.first_token
+)
+_LATENCY = Panel("Mean latency, s", lambda figures: figures.mean_latency_s, lambda up: up.latency)
 
 
 def draw(report: Report, path: Path) -> None:
@@ -65,7 +68,8 @@ def _title(report: Report, results: Sequence[Result]) -> str:
 def _bars(report: Report, result: Result) -> Figure:
     arms = report.arms
     figure = Figure(figsize=(11, 1.3 + 0.45 * len(arms)), layout="constrained")
-    for axes, panel in zip(figure.subplots(1, 3, sharey=True), (_DECODE, _TOTAL, _LATENCY), strict=True):
+    panels = (_DECODE, _TOTAL if result.load.clients else _LATENCY, _FIRST_TOKEN)
+    for axes, panel in zip(figure.subplots(1, 3, sharey=True), panels, strict=True):
         values = [panel.value(result.figures[arm]) for arm in arms]
         ratios = [_ratio(report, result, arm, panel) for arm in arms]
         colours = [_COLOURS[index % len(_COLOURS)] for index in range(len(arms))]
@@ -101,7 +105,8 @@ def _lines(report: Report, results: Sequence[Result]) -> Figure:
             axes.plot([panel.value(result.figures[arm]) or math.nan for result in results], **style)
             axes.set_title(panel.title)
         if arm != report.baseline:
-            shift = 0.3 * (index / (len(report.arms) - 1) - 0.5)
+            # Side by side, so that no interval hides another.
+            shift = 0.04 * (index - (len(report.arms) - 1) / 2)
             _draw_ratios(panels[2], [_ratio(report, result, arm, headline) for result in results], shift, style)
         elif len(panels) > 2:
             panels[2].axhline(1, color=style["color"], linewidth=1)
@@ -109,6 +114,7 @@ def _lines(report: Report, results: Sequence[Result]) -> Figure:
     for axes in panels:
         axes.set_xticks(range(len(results)), [f"{result.load.clients or result.load.rate:g}" for result in results])
         axes.set_xlabel("Clients" if is_sweep else "Requests a second, in order of time")
+        axes.set_xlim(-0.3, len(results) - 0.7)
         axes.grid(axis="y")
     for axes in panels[:2]:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)

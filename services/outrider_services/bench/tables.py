@@ -19,8 +19,11 @@ def tables(report: Report) -> Iterator[Table]:
 
 
 def short_number(value: float | None) -> str:
-    """Three significant digits, without an exponent."""
-    return "-" if value is None else f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+    """Two or three significant digits, without an exponent."""
+    if value is None:
+        return "-"
+    decimals = sum(value < bound for bound in (99.95, 9.995, 0.0995, 0.00995))
+    return f"{value:.{decimals}f}"
 
 
 def _speeds(report: Report) -> Table:
@@ -29,11 +32,8 @@ def _speeds(report: Report) -> Table:
     for result in report.results:
         table.add_row(Text(result.load.label, "bold"))
         for arm, figures in result.figures.items():
-            name = Text(f" {arm}")
-            if figures.errors:
-                name.append(f" ({figures.errors} failed)", "red")
             table.add_row(
-                name,
+                _name(arm, figures),
                 short_number(figures.decode_tokens_per_s),
                 short_number(figures.total_tokens_per_s),
                 _milliseconds(figures.first_token_s),
@@ -51,7 +51,8 @@ def _speed_ups(report: Report) -> Table:
         table.add_row(Text(result.load.label, "bold"))
         for arm, against in result.speed_ups.items():
             if up := against.get(report.baseline):
-                table.add_row(Text(f" {arm}"), *map(_ratio, (up.decode, up.total, up.first_token, up.latency)))
+                ratios = (up.decode, up.total, up.first_token, up.latency)
+                table.add_row(_name(arm, result.figures[arm]), *map(_ratio, ratios))
     return table
 
 
@@ -84,13 +85,22 @@ def _agreement(loads: list[Figures]) -> list[str]:
 
 def _table(title: str, *headers: str) -> Table:
     table = Table(
-        title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1)
+        title=Text(title, "bold"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 0, 0, 1),
     )
     # Only names give way in a narrow terminal: a number is never cut.
     table.add_column("Arm", overflow="fold")
     for header in headers:
         table.add_column(header, justify="right", no_wrap=True)
     return table
+
+
+def _name(arm: str, figures: Figures) -> Text:
+    return Text.assemble(f" {arm}", (f" ({figures.errors} failed)" if figures.errors else "", "red"))
 
 
 def _milliseconds(seconds: Percentiles | None) -> str:

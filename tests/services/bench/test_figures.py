@@ -43,7 +43,7 @@ def test_figures_follow_their_definitions():
     assert figures.total_tokens_per_s == pytest.approx(42 / 12)
     assert figures.first_token_s.p50 == pytest.approx(2)
     assert figures.per_token_s.p50 == pytest.approx((0.1 + 0.3) / 2)
-    assert figures.mean_latency_s == pytest.approx(7)
+    assert (figures.mean_first_token_s, figures.mean_latency_s) == pytest.approx((2, 7))
     assert figures.tokens_per_step == pytest.approx(3)
 
 
