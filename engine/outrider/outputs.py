@@ -47,6 +47,22 @@ class Output:
     error: str | None = None  # the cause, when finish_reason is "error"
 
 
+@dataclass(frozen=True)
+class EngineInfo:
+    """What the engine settled on at start."""
+
+    backend: str  # avx512, avx2 or torch
+    fallback_reason: str | None  # why a CPU runs on torch
+    device: str
+    dtype: str
+    max_model_len: int
+    vocab_size: int
+    kv_cache_tokens: int
+    kv_cache_bytes: int
+    drafters: tuple[str, ...]
+    draft_version: str | None
+
+
 def join_outputs(outputs: Sequence[Output]) -> Output:
     last = outputs[-1]
     return Output(

@@ -31,7 +31,7 @@ class SamplingParams:
     logprobs: int | None = None  # alternatives to report beside each token's own logprob; None reports nothing
     speculation: str | int | Mapping[str, Any] = "auto"
     cache_salt: str | None = None
-    store: bool = True  # False: nothing of the request is kept once it ends
+    store: bool = True  # False: nothing of the request is logged, trained on or remembered for lookup
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:

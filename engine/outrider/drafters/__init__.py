@@ -1,0 +1,1 @@
+"""Sources of guesses. Nothing outside this package knows one from another."""

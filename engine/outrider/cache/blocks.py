@@ -1,0 +1,104 @@
+"""Which blocks of a paged KV cache belong to whom, and which hold a prefix worth reusing. No tensors."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+BLOCK_SLOTS = 16
+
+
+def count_blocks(num_slots: int) -> int:
+    return -(-num_slots // BLOCK_SLOTS)
+
+
+def cache_slot(blocks: Sequence[int], slot: int) -> int:
+    """Where a sequence's slot lies in the whole cache."""
+    return blocks[slot // BLOCK_SLOTS] * BLOCK_SLOTS + slot % BLOCK_SLOTS
+
+
+@dataclass
+class BlockTable:
+    """One sequence's share of a cache."""
+
+    scope: bytes  # prefixes are shared only within a scope
+    blocks: list[int] = field(default_factory=list)
+    num_computed: int = 0  # tokens whose keys and values are in the cache
+    digests: list[bytes] = field(default_factory=list)  # of the full blocks, each covering all tokens up to its end
+
+
+class BlockManager:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._owners = [0] * num_blocks
+        self._empty = list(range(num_blocks))[::-1]
+        self._reusable: OrderedDict[int, None] = OrderedDict()  # unowned but still holding a prefix, oldest first
+        self._block_by_digest: dict[bytes, int] = {}
+        self._digest_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._reusable)
+
+    def reuse_prefix(self, table: BlockTable, tokens: Sequence[int]) -> None:
+        """Starts an empty table on cached blocks. The last token is always left to compute, for its logits."""
+        while table.num_computed + BLOCK_SLOTS < len(tokens):
+            digest = _next_digest(table, tokens)
+            block = self._block_by_digest.get(digest)
+            if block is None:
+                return
+            self._reusable.pop(block, None)
+            self._owners[block] += 1
+            table.blocks.append(block)
+            table.digests.append(digest)
+            table.num_computed += BLOCK_SLOTS
+
+    def reachable_slots(self, table: BlockTable) -> int:
+        return (len(table.blocks) + self.num_free) * BLOCK_SLOTS
+
+    def reserve(self, table: BlockTable, num_slots: int, keep_free: int = 0) -> bool:
+        """Grows the table to hold this many slots, or leaves it as it is and returns False."""
+        if num_slots + keep_free * BLOCK_SLOTS > self.reachable_slots(table):
+            return False
+        while len(table.blocks) * BLOCK_SLOTS < num_slots:
+            if self._empty:
+                block = self._empty.pop()
+            else:
+                block, _ = self._reusable.popitem(last=False)
+                del self._block_by_digest[self._digest_by_block.pop(block)]
+            self._owners[block] = 1
+            table.blocks.append(block)
+        return True
+
+    def commit(self, table: BlockTable, tokens: Sequence[int], num_computed: int) -> None:
+        """Records progress, returns the blocks that only guesses used, and offers full blocks for reuse."""
+        table.num_computed = num_computed
+        self._shrink(table, count_blocks(len(tokens)))
+        while len(table.digests) < num_computed // BLOCK_SLOTS:
+            block, digest = table.blocks[len(table.digests)], _next_digest(table, tokens)
+            table.digests.append(digest)
+            if self._block_by_digest.setdefault(digest, block) == block:
+                self._digest_by_block[block] = digest
+
+    def release(self, table: BlockTable) -> None:
+        self._shrink(table, 0)
+        table.num_computed = 0
+        table.digests.clear()
+
+    def _shrink(self, table: BlockTable, num_blocks: int) -> None:
+        # From the end, so that a prefix's tail is evicted before its head.
+        while len(table.blocks) > num_blocks:
+            block = table.blocks.pop()
+            self._owners[block] -= 1
+            if self._owners[block] == 0:
+                if block in self._digest_by_block:
+                    self._reusable[block] = None
+                else:
+                    self._empty.append(block)
+
+
+def _next_digest(table: BlockTable, tokens: Sequence[int]) -> bytes:
+    start = len(table.digests) * BLOCK_SLOTS
+    before = table.digests[-1] if table.digests else table.scope
+    return hashlib.sha256(before + array("q", tokens[start : start + BLOCK_SLOTS]).tobytes()).digest()

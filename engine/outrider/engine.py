@@ -1,0 +1,230 @@
+"""The decoding loop."""
+
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from outrider.batch import Segment
+from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
+from outrider.drafters.panel import DrafterPanel
+from outrider.errors import RequestError, first_line
+from outrider.loading import load_parts
+from outrider.outputs import Output, join_outputs
+from outrider.params import SamplingParams
+from outrider.request import Request
+from outrider.sampling import Logits
+from outrider.scheduler import Scheduler, Work
+from outrider.speculation import Verifier, parse_speculation
+from outrider.tree import ROOT, TokenTree
+from outrider.verify import verify
+
+logger = logging.getLogger(__name__)
+
+# Known tokens in one pass, and requests running at once. A larger pass is no more efficient, and stalls streams.
+_BATCH_LIMITS = {"cpu": (288, 128), "cuda": (2048, 256)}
+
+
+class Engine:
+    """Generates text from `target`, sped up by guesses from `draft`. Each is a hub name or a folder.
+
+    Call `generate`, or for streaming `add_request` and then `step` while `has_work`. Use it from one thread.
+    """
+
+    def __init__(
+        self,
+        target: str | Path,
+        draft: str | Path | None = None,
+        *,
+        device: str = "auto",
+        dtype: str = "auto",
+        kv_cache_gb: float | None = None,
+        max_model_len: int | None = None,
+        draft_precision: str = "auto",
+        threads: int | None = None,
+        on_progress: Callable[[str, float], None] | None = None,
+    ) -> None:
+        parts = load_parts(
+            target,
+            draft,
+            device=device,
+            dtype=dtype,
+            kv_cache_gb=kv_cache_gb,
+            max_model_len=max_model_len,
+            draft_precision=draft_precision,
+            threads=threads,
+            on_progress=on_progress or (lambda label, fraction: None),
+        )
+        self.info = parts.info
+        self.tokenizer = parts.tokenizer
+        self._end_tokens = parts.end_tokens
+        self._executor = parts.executor
+        self._panel = DrafterPanel(parts.drafters)
+        self._blocks = BlockManager(self.info.kv_cache_tokens // BLOCK_SLOTS)
+        self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._panel.release)
+        self._requests: dict[str, Request] = {}
+        self._counters = Counter(
+            dict.fromkeys(("prompt_tokens", "completion_tokens", "steps", "drafted", "accepted"), 0)
+        )
+
+    def generate(
+        self,
+        prompts: str | Sequence[str | Sequence[int]],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Output]:
+        """Runs the prompts, each a text or token ids, as one batch. Returns their replies in order."""
+        if self.has_work:
+            raise RuntimeError("generate would swallow the outputs of the requests that add_request has started")
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        outputs: dict[str, list[Output]] = {}
+        try:
+            for prompt, its_params in zip(prompts, each, strict=True):
+                outputs[self.add_request(prompt, its_params)] = []
+            while self.has_work:
+                for output in self.step():
+                    outputs[output.request_id].append(output)
+        finally:
+            for request_id in outputs:
+                self.abort(request_id)
+        return [join_outputs(parts) for parts in outputs.values()]
+
+    def add_request(
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        tenant: str = "",
+    ) -> str:
+        """Queues a request and returns its id. Cached prefixes are shared only within one tenant and cache_salt."""
+        params = params or SamplingParams()
+        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        request_id = request_id or uuid.uuid4().hex
+        if request_id in self._requests:
+            raise RequestError(f"a request with the id {request_id!r} is already running")
+        max_tokens = self._check_request(tokens, params)
+        speculation = self._panel.resolve(parse_speculation(params.speculation))
+        request = Request(
+            request_id,
+            [int(token) for token in tokens],
+            params,
+            speculation=speculation,
+            tenant=tenant,
+            max_tokens=max_tokens,
+            end_tokens=self._end_tokens,
+            decode=self.tokenizer.decode,
+        )
+        if request.sampler.is_greedy:  # where the rules coincide
+            request.speculation = replace(speculation, verifier=Verifier.COUPLED)
+        request.report.draft_version = self.info.draft_version
+        self._requests[request_id] = request
+        self._scheduler.add(request)
+        return request_id
+
+    def abort(self, request_id: str) -> None:
+        """Ends a request with no further output. An unknown or finished one is ignored."""
+        if request := self._requests.pop(request_id, None):
+            self._scheduler.remove(request)
+            self._panel.release(request)
+            self._counters.update(
+                prompt_tokens=request.usage.prompt_tokens,
+                completion_tokens=request.usage.completion_tokens,
+                steps=request.report.steps,
+                drafted=request.report.drafted,
+                accepted=request.report.accepted,
+            )
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests)
+
+    def step(self) -> list[Output]:
+        """Runs the target once. Returns what that added to each request."""
+        work = self._scheduler.schedule()
+        if not work:
+            return []
+        guesses = self._draft(work)
+        trees = self._budget(work, guesses)
+        logits = self._verify(work, trees)
+        return self._commit(work, trees, logits)
+
+    def stats(self) -> dict[str, Any]:
+        """The state of the queue and the caches, and totals over the requests that have ended."""
+        return {
+            "running": len(self._scheduler.running),
+            "waiting": len(self._scheduler.waiting),
+            "free_blocks": self._blocks.num_free,
+            "total_blocks": self._blocks.num_blocks,
+            "preemptions": self._scheduler.num_preemptions,
+            **self._counters,
+            "drafters": {name: drafter.stats() for name, drafter in self._panel.drafters.items()},
+        }
+
+    def _draft(self, work: list[Work]) -> dict[str, TokenTree]:
+        # A request's first token is never drafted, so that it does not wait for the draft to read the prompt.
+        decoding = [item.request for item in work if item.emits and item.request.usage.completion_tokens]
+        first_token_pending = any(not item.request.usage.completion_tokens for item in work)
+        return self._panel.draft(decoding, first_token_pending)
+
+    def _budget(self, work: list[Work], guesses: dict[str, TokenTree]) -> list[TokenTree]:
+        """Guesses take only free blocks: nobody is preempted for them."""
+        trees = []
+        for item in work:
+            request = item.request
+            room = self._blocks.reachable_slots(request.table) - len(request.tokens)
+            trees.append(guesses.get(request.id, TokenTree()).prefix(room))
+            self._blocks.reserve(request.table, len(request.tokens) + len(trees[-1]))
+        return trees
+
+    def _verify(self, work: list[Work], trees: list[TokenTree]) -> list[Logits]:
+        segments = []
+        for item, tree in zip(work, trees, strict=True):
+            table = item.request.table
+            tokens = item.request.tokens[table.num_computed : table.num_computed + item.num_tokens] + tree.tokens
+            segments.append(Segment(tokens, table.num_computed, table.blocks, item.emits + len(tree), tree.parents))
+        return self._executor.execute(segments)
+
+    def _commit(self, work: list[Work], trees: list[TokenTree], logits: list[Logits]) -> list[Output]:
+        outputs = []
+        for item, tree, rows in zip(work, trees, logits, strict=True):
+            request = item.request
+            if not item.emits:
+                self._blocks.commit(request.table, request.tokens, request.table.num_computed + item.num_tokens)
+                continue
+            try:
+                outputs.append(self._accept(request, tree, rows))
+            except Exception as error:
+                logger.exception("request %s failed", request.id)
+                outputs.append(request.finish(Output(request.id, error=first_line(error)), "error"))
+            if outputs[-1].finish_reason:
+                self.abort(request.id)
+        return outputs
+
+    def _accept(self, request: Request, tree: TokenTree, logits: Logits) -> Output:
+        path, last_token = verify(tree, logits, request.tokens, request.sampler, request.speculation.verifier)
+        self._executor.keep_path(request.table.blocks, len(request.tokens), path)
+        request.report.drafted += len(tree)
+        tokens = [*(tree.tokens[node] for node in path), last_token]
+        output = request.emit(tokens, [logits[node - ROOT] for node in (ROOT, *path)])
+        self._blocks.commit(request.table, request.tokens, len(request.tokens) - 1)
+        return output
+
+    def _check_request(self, prompt: Sequence[int], params: SamplingParams) -> int:
+        """Returns the most tokens that the request may generate."""
+        limit, vocab_size = self.info.max_model_len, self.info.vocab_size
+        room = limit - len(prompt)
+        if len(prompt) == 0:
+            raise RequestError("the prompt is empty", "prompt")
+        if room < (wanted := params.max_tokens or max(1, params.min_tokens)):
+            message = f"the context holds {limit} tokens, too few for a prompt of {len(prompt)} and a reply of {wanted}"
+            raise RequestError(message, "prompt" if room < 1 else "max_tokens", "context_length_exceeded")
+        for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
+            for token in tokens:
+                if not isinstance(token, int | Integral) or not 0 <= token < vocab_size:
+                    raise RequestError(f"{name} holds {token!r}, but token ids run from 0 to {vocab_size - 1}", name)
+        return params.max_tokens or room

@@ -1,0 +1,99 @@
+"""Chooses the device, the dtype and the kernels."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from outrider.errors import StartupError
+from outrider.kernels.base import Kernels
+from outrider.kernels.native import NativeKernels
+from outrider.kernels.native_library import INSTRUCTION_SETS, MAX_HEAD_DIM, Library, load_library
+from outrider.kernels.native_memory import padded
+from outrider.kernels.reference import TorchKernels
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import ModelConfig
+from outrider.resources import available_memory
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: torch.device
+    dtype: torch.dtype
+    threads: int
+    library: Library | None = None
+    fallback_reason: str | None = None  # why a CPU runs on torch
+
+    @property
+    def name(self) -> str:
+        return self.library.name if self.library else "torch"
+
+    def create_kernels(self, config: ModelConfig, *, may_approximate: bool = False) -> Kernels:
+        if self.library is None:
+            return TorchKernels(config, self.device, self.dtype)
+        if config.head_dim > MAX_HEAD_DIM:
+            raise StartupError(f"head_dim {config.head_dim} is unsupported: the kernels take at most {MAX_HEAD_DIM}")
+        return NativeKernels(config, self.library, self.threads, int8_weights=may_approximate)
+
+    def cache_bytes_per_token(self, config: ModelConfig) -> int:
+        head_dim = padded(config.head_dim) if self.library else config.head_dim
+        return 2 * config.num_layers * config.num_kv_heads * head_dim * self.dtype.itemsize
+
+    def weight_bytes(self, checkpoint: Checkpoint) -> int:
+        config = checkpoint.config
+        # A packed output layer cannot double as the embedding.
+        copied = config.vocab_size * config.hidden_size if self.library and config.ties_embeddings else 0
+        return (checkpoint.num_parameters + copied) * self.dtype.itemsize
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else available_memory()
+
+
+def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threads: int) -> Backend:
+    if device not in ("auto", "cpu", "cuda"):
+        raise StartupError(f"device must be auto, cpu or cuda, not {device!r}")
+    if dtype != "auto" and dtype not in DTYPES:
+        raise StartupError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+    if device != "cpu" and torch.cuda.is_available():
+        lacks_bf16 = checkpoint_dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False)
+        return Backend(
+            torch.device("cuda"), DTYPES.get(dtype, torch.float16 if lacks_bf16 else checkpoint_dtype), threads
+        )
+    if device == "cuda":
+        raise StartupError("device cuda was asked for, but torch finds no CUDA GPU")
+
+    cpu = torch.device("cpu")
+    # CPUs are slow at float16, and bfloat16 takes the same memory.
+    wanted = DTYPES.get(dtype, torch.float32 if checkpoint_dtype == torch.float32 else torch.bfloat16)
+    library, reason = _choose_library()
+    if library and wanted == torch.bfloat16:
+        return Backend(cpu, wanted, threads, library)
+    if dtype == "auto" and not _torch_is_fast_at_bf16():
+        wanted = torch.float32
+    torch.set_num_threads(threads)
+    return Backend(cpu, wanted, threads, fallback_reason=reason or "the native kernels need dtype bfloat16")
+
+
+def _choose_library() -> tuple[Library | None, str | None]:
+    """The fastest build that this CPU runs, or the reason why there is none."""
+    forced = os.environ.get("OUTRIDER_KERNELS") or "auto"
+    if forced == "torch":
+        return None, "OUTRIDER_KERNELS is torch"
+    if forced not in ("auto", *INSTRUCTION_SETS):
+        raise StartupError(f"OUTRIDER_KERNELS must be auto, {', '.join(INSTRUCTION_SETS)} or torch, not {forced!r}")
+    built = [library for name in INSTRUCTION_SETS if forced in ("auto", name) and (library := load_library(name))]
+    for library in built:
+        if library.is_supported:
+            return library, None
+    reason = (
+        "this CPU lacks their instructions" if built else "they were not built, which takes x86-64 and a C compiler"
+    )
+    if forced != "auto":
+        raise StartupError(f"OUTRIDER_KERNELS asks for the {forced} kernels, but {reason}")
+    return None, f"the native kernels are off: {reason}"
+
+
+def _torch_is_fast_at_bf16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())  # type: ignore[no-untyped-call]

@@ -1,0 +1,73 @@
+"""The interface that a model is written against."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from outrider.batch import Batch
+from outrider.models.config import ModelConfig
+from outrider.sampling import Logits
+
+# Each back end has its own forms of these, which a model only passes along.
+Rows: TypeAlias = Any
+Weights: TypeAlias = Any
+
+
+class Kernels(ABC):
+    """The operations of one model, and its KV cache. The batch is an argument of `run`, never of a kernel."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+
+    @abstractmethod
+    def prepare_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Weights: ...
+
+    @abstractmethod
+    def prepare_embedding(self, table: torch.Tensor) -> Weights: ...
+
+    @abstractmethod
+    def prepare_floats(self, values: torch.Tensor) -> Weights:
+        """Norm weights and rotary tables, which stay in fp32."""
+
+    @abstractmethod
+    def allocate_cache(self, num_blocks: int) -> None: ...
+
+    @abstractmethod
+    def copy_cache_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """Reads every source before it writes any destination."""
+
+    @abstractmethod
+    def run(self, forward: Callable[[], Rows], batch: Batch) -> Logits:
+        """Runs `forward`, which must make the same calls each time. The result is valid until the next run."""
+
+    @abstractmethod
+    def embed(self, table: Weights) -> Rows: ...
+
+    @abstractmethod
+    def linear(self, rows: Rows, matrix: Weights) -> Rows: ...
+
+    @abstractmethod
+    def add(self, rows: Rows, other: Rows) -> Rows: ...
+
+    @abstractmethod
+    def rms_norm(self, rows: Rows, weight: Weights) -> Rows: ...
+
+    @abstractmethod
+    def gated_silu(self, gate_and_value: Rows) -> Rows: ...
+
+    @abstractmethod
+    def head_norm(self, qkv: Rows, weight: Weights) -> None:
+        """Normalises each query and key head, in place."""
+
+    @abstractmethod
+    def rotate(self, qkv: Rows, table: Weights) -> None:
+        """Applies RoPE to the query and key heads, in place."""
+
+    @abstractmethod
+    def attention(self, qkv: Rows, layer: int) -> Rows:
+        """Stores the rows' keys and values in the cache, then attends under the batch's mask."""
+
+    @abstractmethod
+    def keep_logit_rows(self, rows: Rows) -> Rows: ...

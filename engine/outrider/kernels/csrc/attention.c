@@ -1,0 +1,185 @@
+// Paged attention under a tree mask. A tile of queries shares one read of its sequence's cache.
+//
+// For each KV head and block, keys are [head_dim / 2][BLOCK_SLOTS][2] and values [panel][BLOCK_SLOTS][PANEL].
+//
+// A tree node gets the very bits that it would get had its path been decoded token by token: each score has a lane
+// to itself; the softmax runs on the path laid out by position; and values are summed in slot order, in which a
+// parent precedes its children and a masked slot adds exactly zero.
+#include <math.h>
+
+#include "simd.h"
+
+#define MAX_HEAD_DIM 512
+#define BLOCKS_AHEAD 3
+
+typedef struct {
+    const Call *call;
+    const int64_t *blocks;
+    int64_t first_block, end_slot; // the part of the cache that any of the tile's queries sees
+    const bf16 *keys, *values; // of the tile's KV head
+    float *scores; // [query][slot], which become the weights of the values
+    int64_t score_stride;
+    Operand queries[TILE_ROWS][MAX_HEAD_DIM];
+    float *outputs[TILE_ROWS];
+    float totals[TILE_ROWS];
+} Tile;
+
+INLINE int64_t block_size(const Call *call) { return BLOCK_SLOTS * padded(call->head_dim); }
+
+static void store_head(const Call *call, const Batch *batch, int64_t head, int thread) {
+    int64_t dim = call->head_dim;
+    for (int64_t row = 0; row < batch->num_rows; row++) {
+        const float *key = call->input + row * padded(call->input_width) + (call->num_heads + head) * dim;
+        const float *value = key + call->num_kv_heads * dim;
+        int64_t block = batch->cache_slots[row] / BLOCK_SLOTS, slot = batch->cache_slots[row] % BLOCK_SLOTS;
+        int64_t offset = (head * call->num_blocks + block) * block_size(call);
+        bf16 *keys = call->keys + offset + 2 * slot, *values = call->values + offset + PANEL * slot;
+        for (int64_t index = 0; index < dim; index += 2) {
+            keys[index * BLOCK_SLOTS] = to_bf16(key[index]);
+            keys[index * BLOCK_SLOTS + 1] = to_bf16(key[index + 1]);
+        }
+        for (int64_t start = 0; start < dim; start += PANEL)
+            for (int64_t index = 0; index < MIN(PANEL, dim - start); index++)
+                values[start * BLOCK_SLOTS + index] = to_bf16(value[start + index]);
+    }
+}
+
+INLINE const bf16 *find_block(const Tile *tile, const bf16 *cache, int64_t index) {
+    return cache + tile->blocks[MIN(index, (tile->end_slot - 1) / BLOCK_SLOTS)] * block_size(tile->call);
+}
+
+INLINE void score_keys(int rows, Tile *tile) {
+    const int64_t dim = tile->call->head_dim;
+    for (int64_t slot = tile->first_block * BLOCK_SLOTS; slot < tile->end_slot; slot += LANES) {
+        const bf16 *keys = find_block(tile, tile->keys, slot / BLOCK_SLOTS) + slot % BLOCK_SLOTS * 2;
+        const bf16 *ahead = find_block(tile, tile->keys, slot / BLOCK_SLOTS + BLOCKS_AHEAD);
+        Floats sums[TILE_ROWS];
+        EACH_ROW(row, rows) sums[row] = splat(0);
+        for (int64_t index = 0; index < dim; index += 2) {
+            __builtin_prefetch(ahead + index * BLOCK_SLOTS, 0, 2);
+            Pairs pairs = load_pairs(keys + index * BLOCK_SLOTS);
+            EACH_ROW(row, rows) sums[row] = dot_pairs(sums[row], pairs, &tile->queries[row][index]);
+        }
+        EACH_ROW(row, rows) *(Floats *)(tile->scores + row * tile->score_stride + slot) = sums[row];
+    }
+}
+
+INLINE void sum_values(int rows, Tile *tile, int64_t start) {
+    Floats even[TILE_ROWS], odd[TILE_ROWS];
+    EACH_ROW(row, rows) even[row] = odd[row] = splat(0);
+    const int64_t stride = tile->score_stride;
+    for (int64_t block = tile->first_block; block * BLOCK_SLOTS < tile->end_slot; block++) {
+        const bf16 *values = find_block(tile, tile->values, block) + start * BLOCK_SLOTS;
+        const bf16 *ahead = find_block(tile, tile->values, block + 2 * BLOCKS_AHEAD) + start * BLOCK_SLOTS;
+        const float *weights = tile->scores + block * BLOCK_SLOTS;
+        for (int64_t slot = 0, end = MIN(BLOCK_SLOTS, tile->end_slot - block * BLOCK_SLOTS); slot < end; slot++) {
+            __builtin_prefetch(ahead + slot * PANEL, 0, 2);
+            Ints pairs = *(const Ints *)(values + slot * PANEL);
+            EACH_ROW(row, rows) {
+                Floats weight = splat(weights[row * stride + slot]);
+                even[row] = multiply_add(weight, even_halves(pairs), even[row]);
+                odd[row] = multiply_add(weight, odd_halves(pairs), odd[row]);
+            }
+        }
+    }
+    EACH_ROW(row, rows) {
+        Floats halves[2] = {even[row] / tile->totals[row], odd[row] / tile->totals[row]};
+        for (int index = 0; index < MIN(PANEL, tile->call->head_dim - start); index++)
+            tile->outputs[row][start + index] = halves[index % 2][index / 2];
+    }
+}
+
+// Turns scores[start, end) into unnormalised weights, zero outside [first, last], and returns their sum.
+static float softmax(float *scores, int64_t start, int64_t first, int64_t last, int64_t end, float scale) {
+    for (int64_t slot = start; slot < first; slot++) scores[slot] = -INFINITY;
+    for (int64_t slot = last + 1; slot < divide_up(end, LANES) * LANES; slot++) scores[slot] = -INFINITY;
+    Floats peaks = splat(-INFINITY), sums = splat(0);
+    for (int64_t slot = start; slot < end; slot += LANES) peaks = maximum(peaks, *(Floats *)(scores + slot));
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++) peak = MAX(peak, peaks[lane]);
+    for (int64_t slot = start; slot < end; slot += LANES)
+        sums += *(Floats *)(scores + slot) = exp_nonpositive((*(Floats *)(scores + slot) - peak) * scale);
+    return sum_lanes(sums);
+}
+
+INLINE int64_t first_visible(const Call *call, int64_t position) {
+    return call->window ? MAX(0, position - call->window + 1) : 0;
+}
+
+static float weigh_scores(const Tile *tile, float *scores, const Batch *batch, const Sequence *sequence, int64_t row) {
+    int64_t position = batch->positions[sequence->first_row + row];
+    int64_t depth = MAX(0, position - sequence->tree_start + 1), path[depth + 1];
+    for (int64_t level = depth - 1, node = sequence->first_slot + row - sequence->tree_start; level >= 0; level--) {
+        path[level] = node;
+        node = batch->parents[sequence->first_parent + node];
+    }
+    float *tree = scores + sequence->tree_start;
+    int64_t first = first_visible(tile->call, position);
+    for (int64_t level = 0; level < depth; level++) tree[level] = tree[path[level]];
+    float total = softmax(scores, tile->first_block * BLOCK_SLOTS, first, position, tile->end_slot,
+                          1 / sqrtf(tile->call->head_dim));
+    for (int64_t level = depth - 1; level >= 0; level--) {
+        float weight = sequence->tree_start + level < first ? 0 : tree[level];
+        tree[level] = 0;
+        tree[path[level]] = weight;
+    }
+    return total;
+}
+
+// A query is one head of one row; those that share a KV head are numbered row by row.
+static void attend_tile(const Call *call, const Batch *batch, const Sequence *sequence, int64_t kv_head,
+                        int64_t first_query, int count, int thread) {
+    int64_t group = call->num_heads / call->num_kv_heads, dim = call->head_dim;
+    Tile tile;
+    tile.call = call;
+    tile.blocks = batch->blocks + sequence->first_block;
+    tile.end_slot = sequence->first_slot + (first_query + count - 1) / group + 1;
+    tile.first_block = tile.end_slot / BLOCK_SLOTS;
+    tile.keys = call->keys + kv_head * call->num_blocks * block_size(call);
+    tile.values = call->values + kv_head * call->num_blocks * block_size(call);
+    tile.score_stride = batch->score_stride;
+    tile.scores = batch->scores + thread * TILE_ROWS * batch->score_stride;
+    for (int query = 0; query < count; query++) {
+        int64_t row = sequence->first_row + (first_query + query) / group;
+        int64_t column = (kv_head * group + (first_query + query) % group) * dim;
+        const float *source = call->input + row * padded(call->input_width) + column;
+        for (int64_t index = 0; index < dim; index++) tile.queries[query][index] = to_operand(source[index]);
+        tile.outputs[query] = call->output + row * padded(call->output_width) + column;
+        tile.first_block = MIN(tile.first_block, first_visible(call, batch->positions[row]) / BLOCK_SLOTS);
+    }
+    WITH_CONSTANT_ROWS(count, score_keys, &tile)
+    for (int query = 0; query < count; query++) {
+        float *scores = tile.scores + query * tile.score_stride;
+        tile.totals[query] = weigh_scores(&tile, scores, batch, sequence, (first_query + query) / group);
+    }
+    for (int64_t start = 0; start < dim; start += PANEL) WITH_CONSTANT_ROWS(count, sum_values, &tile, start)
+}
+
+INLINE int64_t count_queries(const Call *call, const Sequence *sequence) {
+    return sequence->num_rows * (call->num_heads / call->num_kv_heads);
+}
+
+static int64_t count_tiles_per_head(const Call *call, const Batch *batch) {
+    int64_t count = 0;
+    for (int64_t index = 0; index < batch->num_sequences; index++)
+        count += divide_up(count_queries(call, &batch->sequences[index]), TILE_ROWS);
+    return count;
+}
+
+static void attend(const Call *call, const Batch *batch, int64_t task, int thread) {
+    int64_t tiles_per_head = count_tiles_per_head(call, batch), tile = task % tiles_per_head;
+    for (const Sequence *sequence = batch->sequences;; sequence++) {
+        int64_t queries = count_queries(call, sequence), tiles = divide_up(queries, TILE_ROWS);
+        if (tile < tiles) {
+            int64_t first = queries * tile / tiles, end = queries * (tile + 1) / tiles;
+            return attend_tile(call, batch, sequence, task / tiles_per_head, first, end - first, thread);
+        }
+        tile -= tiles;
+    }
+}
+
+// Stores the rows' keys and values, then attends.
+EXPORT void attention(const Call *call, const Batch *batch) {
+    parallel_for(store_head, call, batch, call->num_kv_heads);
+    parallel_for(attend, call, batch, call->num_kv_heads * count_tiles_per_head(call, batch));
+}

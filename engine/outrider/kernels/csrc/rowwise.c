@@ -1,0 +1,77 @@
+// The small operations, each on one row at a time.
+#include <math.h>
+
+#include "simd.h"
+
+#define ROWWISE(name)                                                                                                  \
+    INLINE void name##_row(const Call *, const Batch *, int64_t row, const float *input, float *output);               \
+    static void name##_task(const Call *call, const Batch *batch, int64_t row, int thread) {                           \
+        name##_row(call, batch, row, call->input + row * padded(call->input_width),                                    \
+                   call->output + row * padded(call->output_width));                                                   \
+    }                                                                                                                  \
+    EXPORT void name(const Call *call, const Batch *batch) {                                                           \
+        parallel_for(name##_task, call, batch, count_rows(call, batch));                                               \
+    }                                                                                                                  \
+    INLINE void name##_row(const Call *call, const Batch *batch, int64_t row, const float *input, float *output)
+
+static void normalize(const float *input, const float *weight, float *output, int64_t width, float epsilon) {
+    Floats squares = splat(0);
+    int64_t index = 0;
+    for (; index + LANES <= width; index += LANES)
+        squares = multiply_add(*(const Floats *)(input + index), *(const Floats *)(input + index), squares);
+    float sum = sum_lanes(squares);
+    for (; index < width; index++) sum += input[index] * input[index];
+    float scale = 1 / sqrtf(sum / width + epsilon);
+    for (index = 0; index < width; index++) output[index] = input[index] * scale * weight[index];
+}
+
+ROWWISE(embed) {
+    const bf16 *source = (const bf16 *)call->weights + batch->tokens[row] * call->output_width;
+    for (int64_t index = 0; index < call->output_width; index++) {
+        uint32_t bits = (uint32_t)source[index] << 16;
+        memcpy(output + index, &bits, sizeof bits);
+    }
+}
+
+ROWWISE(keep_logit_rows) {
+    memcpy(output, call->input + batch->logit_rows[row] * padded(call->input_width), call->input_width * sizeof(float));
+}
+
+ROWWISE(add) {
+    const float *other = call->other + row * padded(call->input_width);
+    for (int64_t index = 0; index < call->input_width; index++) output[index] = input[index] + other[index];
+}
+
+ROWWISE(rms_norm) { normalize(input, call->weights, output, call->input_width, call->epsilon); }
+
+// The input is the gate followed by the value. Lanes past the width land in the row's padding.
+ROWWISE(gated_silu) {
+    for (int64_t index = 0; index < call->output_width; index += LANES) {
+        Floats gate = *(const Floats *)(input + index), value = *(const Floats *)(input + call->output_width + index);
+        Floats decay = exp_nonpositive(-maximum(gate, -gate));
+        Ints is_negative = gate < 0.0f;
+        Floats numerator = (Floats)((is_negative & (Ints)decay) | (~is_negative & (Ints)splat(1)));
+        *(Floats *)(output + index) = gate * numerator / (1.0f + decay) * value;
+    }
+}
+
+// In place, on the query and key heads.
+ROWWISE(head_norm) {
+    int64_t dim = call->head_dim;
+    for (int64_t start = 0; start < (call->num_heads + call->num_kv_heads) * dim; start += dim)
+        normalize(output + start, (const float *)call->weights + start, output + start, dim, call->epsilon);
+}
+
+// In place, on the query and key heads. The table holds each position's cosines, then its sines.
+ROWWISE(rotate) {
+    int64_t half = call->head_dim / 2;
+    const float *cosines = (const float *)call->weights + batch->positions[row] * 2 * half, *sines = cosines + half;
+    for (int64_t head = 0; head < call->num_heads + call->num_kv_heads; head++) {
+        float *restrict low = output + head * 2 * half, *restrict high = low + half;
+        for (int64_t index = 0; index < half; index++) {
+            float a = low[index], b = high[index];
+            low[index] = a * cosines[index] - b * sines[index];
+            high[index] = b * cosines[index] + a * sines[index];
+        }
+    }
+}

@@ -1,0 +1,117 @@
+"""The torch back end: the reference for the others, and what runs where they cannot."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outrider.batch import Batch
+from outrider.cache.blocks import BLOCK_SLOTS
+from outrider.kernels.base import Kernels
+from outrider.models.config import ModelConfig
+from outrider.sampling import Logits
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What one segment's rows attend to."""
+
+    rows: slice
+    cache_slots: Tensor
+    masks: dict[int | None, Tensor]  # by sliding window
+
+
+class TorchKernels(Kernels):
+    """Products and the cache use `dtype`; everything between them is fp32, as in the native kernels."""
+
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(config)
+        self._device = device
+        self._dtype = dtype
+
+    def prepare_matrix(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return self.prepare_embedding(weight), None if bias is None else self.prepare_embedding(bias)
+
+    def prepare_embedding(self, table: Tensor) -> Tensor:
+        return table.to(self._device, self._dtype)
+
+    def prepare_floats(self, values: Tensor) -> Tensor:
+        return values.to(self._device, torch.float32)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        config = self.config
+        shape = (config.num_layers, num_blocks * BLOCK_SLOTS, 2 * config.num_kv_heads, config.head_dim)
+        self._cache = torch.empty(shape, device=self._device, dtype=self._dtype)
+
+    def copy_cache_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        self._cache[:, self._indices(destinations)] = self._cache[:, self._indices(sources)]
+
+    def run(self, forward: Callable[[], Tensor], batch: Batch) -> Logits:
+        self._tokens = self._indices(batch.tokens)
+        self._positions = self._indices(batch.positions)
+        self._cache_slots = self._indices(batch.cache_slots)
+        self._logit_rows = self._indices(batch.logit_rows)
+        self._contexts = []
+        row = 0
+        for segment in batch.segments:
+            slots = self._indices(segment.blocks)[:, None] * BLOCK_SLOTS + self._indices(range(BLOCK_SLOTS))
+            masks = {
+                window: torch.from_numpy(segment.visibility(window)).to(self._device)
+                for window in set(self.config.windows)
+            }
+            rows = slice(row, row + len(segment.tokens))
+            self._contexts.append(_Context(rows, slots.flatten()[: segment.end_slot], masks))
+            row = rows.stop
+        with torch.no_grad():
+            return forward().cpu().numpy()
+
+    def embed(self, table: Tensor) -> Tensor:
+        return table[self._tokens].float()
+
+    def linear(self, rows: Tensor, matrix: tuple[Tensor, Tensor | None]) -> Tensor:
+        return functional.linear(rows.to(self._dtype), *matrix).float()
+
+    def add(self, rows: Tensor, other: Tensor) -> Tensor:
+        return rows + other
+
+    def rms_norm(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(rows, rows.shape[-1:], weight, self.config.norm_epsilon)
+
+    def gated_silu(self, gate_and_value: Tensor) -> Tensor:
+        gate, value = gate_and_value.chunk(2, dim=-1)
+        return functional.silu(gate) * value
+
+    def head_norm(self, qkv: Tensor, weight: Tensor) -> None:
+        heads = self._query_and_key_heads(qkv)
+        normalized = functional.rms_norm(heads, heads.shape[-1:], eps=self.config.norm_epsilon)
+        heads.copy_(normalized * weight.view(heads.shape[1:]))
+
+    def rotate(self, qkv: Tensor, table: Tensor) -> None:
+        heads = self._query_and_key_heads(qkv)
+        low, high = heads.chunk(2, dim=-1)
+        cos, sin = table[self._positions, None].chunk(2, dim=-1)
+        heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+
+    def attention(self, qkv: Tensor, layer: int) -> Tensor:
+        heads = qkv.to(self._dtype).unflatten(1, (-1, self.config.head_dim))
+        queries, cache = heads[:, : self.config.num_heads], self._cache[layer]
+        cache[self._cache_slots] = heads[:, self.config.num_heads :]
+        outputs = []
+        for context in self._contexts:
+            keys, values = cache[context.cache_slots].transpose(0, 1)[None].chunk(2, dim=1)
+            mask = context.masks[self.config.windows[layer]]
+            own_queries = queries[context.rows].transpose(0, 1)[None]
+            output = functional.scaled_dot_product_attention(own_queries, keys, values, mask, enable_gqa=True)
+            outputs.append(output[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def keep_logit_rows(self, rows: Tensor) -> Tensor:
+        return rows[self._logit_rows]
+
+    def _query_and_key_heads(self, qkv: Tensor) -> Tensor:
+        return qkv.view(len(qkv), -1, self.config.head_dim)[:, : self.config.num_heads + self.config.num_kv_heads]
+
+    def _indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._device)

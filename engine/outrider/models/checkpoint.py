@@ -1,0 +1,60 @@
+"""A model's files: its config, and its tensors read one at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from outrider.errors import StartupError, first_line
+from outrider.hub import fetch_model, weight_files
+from outrider.models.config import read_config
+
+_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Checkpoint:
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        self.folder = fetch_model(name)
+        self.config = read_config(self.folder)
+        self.num_parameters = 0
+        self._files: dict[str, Path] = {}
+        self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        for path in weight_files(self.folder):
+            with _open(path) as file:
+                for key in file.keys():  # noqa: SIM118 (not a mapping)
+                    header = file.get_slice(key)
+                    self._files[key] = path
+                    self._headers[key] = (tuple(header.get_shape()), header.get_dtype())
+                    self.num_parameters += prod(header.get_shape())
+        self.dtype = self._check("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size))
+
+    def read(self, key: str, *shape: int) -> torch.Tensor:
+        self._check(key, shape)
+        with _open(self._files[key]) as file:
+            tensor: torch.Tensor = file.get_tensor(key)
+        return tensor
+
+    def _check(self, key: str, shape: tuple[int, ...]) -> torch.dtype:
+        if key not in self._headers:
+            raise StartupError(f"{self.name} has no tensor {key}")
+        found_shape, dtype = self._headers[key]
+        if found_shape != shape:
+            raise StartupError(f"{self.name}: {key} has shape {found_shape}, but config.json implies {shape}")
+        if dtype not in _FLOAT_TYPES:
+            raise StartupError(f"{self.name}: {key} is stored as {dtype}; supported are {', '.join(_FLOAT_TYPES)}")
+        return _FLOAT_TYPES[dtype]
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        # Read, not mapped: a served weight must not depend on its file staying as it is.
+        with safe_open(path, "pt", backend="pread") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error

@@ -1,0 +1,72 @@
+"""One request, from its admission to its last token."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Sequence
+
+from outrider.cache.blocks import BlockTable
+from outrider.outputs import FinishReason, Output, SpeculationReport, Usage
+from outrider.params import SamplingParams
+from outrider.sampling import Logits, Sampler, read_logprob
+from outrider.speculation import Speculation
+from outrider.text import TextStream
+
+
+class Request:
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        *,
+        speculation: Speculation,
+        tenant: str,
+        max_tokens: int,
+        end_tokens: frozenset[int],
+        decode: Callable[[Sequence[int]], str],
+    ) -> None:
+        self.id = request_id
+        self.params = params
+        self.speculation = speculation
+        self.tokens = list(prompt)
+        self.max_tokens = max_tokens
+        self.table = BlockTable(hashlib.sha256(json.dumps([tenant, params.cache_salt or ""]).encode()).digest())
+        seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
+        self.sampler = Sampler(params, seed, len(prompt), frozenset() if params.ignore_eos else end_tokens)
+        self.usage = Usage(len(prompt))
+        self.report = SpeculationReport()
+        self._text = TextStream(decode, prompt, params.stop_strings)
+
+    @property
+    def num_uncomputed(self) -> int:
+        """1 while decoding; more for a new prompt, or after a preemption."""
+        return len(self.tokens) - self.table.num_computed
+
+    @property
+    def num_tokens_left(self) -> int:
+        return self.max_tokens - self.usage.completion_tokens
+
+    def emit(self, tokens: Sequence[int], logits: Sequence[Logits]) -> Output:
+        """Takes one pass's tokens one at a time, as plain decoding would, and drops those after the reply's end."""
+        output = Output(self.id)
+        for token, row in zip(tokens, logits, strict=True):
+            self.tokens.append(token)
+            self.usage.completion_tokens += 1
+            output.token_ids.append(token)
+            if self.params.logprobs is not None:
+                output.logprobs.append(read_logprob(row, token, self.params.logprobs))
+            is_end = token in self.sampler.end_tokens
+            if not is_end:
+                output.text += self._text.push(token, may_stop=self.usage.completion_tokens > self.params.min_tokens)
+            if is_end or self._text.is_stopped or not self.num_tokens_left:
+                self.finish(output, "stop" if is_end or self._text.is_stopped else "length")
+                break
+        self.report.steps += 1
+        self.report.accepted += len(output.token_ids) - 1
+        return output
+
+    def finish(self, output: Output, reason: FinishReason) -> Output:
+        output.text += self._text.finish()
+        output.finish_reason, output.usage, output.speculation = reason, self.usage, self.report
+        return output
