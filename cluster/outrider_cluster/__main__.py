@@ -1,0 +1,3 @@
+from outrider_cluster.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""The `outrider` command."""
+
+import inspect
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from outrider.errors import StartupError
+from outrider_cluster.settings import Settings, flag_name, load_settings, variable_name
+from outrider_services.bench.command import bench
+
+
+def serve(**flags: str | None) -> None:
+    """Serve a model behind the OpenAI API, on a local Ray that starts and stops with this command."""
+    from outrider_cluster.local.launcher import launch
+
+    try:
+        launch(load_settings({name: value for name, value in flags.items() if value is not None}))
+    except StartupError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Flags arrive as text, so that Settings checks them just as it checks variables and the file."""
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    default = "" if field.default is None or field.default_factory else f" Default: {field.default}."
+    option = typer.Option(
+        flag_name(name),
+        help=f"{field.description}{default} Env: {variable_name(name)}.",
+        metavar="|".join(choices) or name.rpartition("_")[2].upper(),
+    )
+    annotation: Any = Annotated[str | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def main() -> None:
+    flags = [_as_flag(name, field) for name, field in Settings.model_fields.items()]
+    serve.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    app = typer.Typer(
+        help="An OpenAI-compatible server, built on exact speculative decoding.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+    app.command()(serve)
+    app.command()(bench)
+    app()

@@ -1,0 +1,37 @@
+"""How start-up progress and errors get from Ray's processes to the launcher: JSON lines in a shared file."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from outrider.errors import StartupError, first_line
+
+
+class StartupEvents:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._bytes_read = 0
+
+    def report(self, kind: str, **details: Any) -> None:
+        # One unbuffered append, so that lines from several processes cannot interleave.
+        with self._path.open("ab", buffering=0) as file:
+            file.write(json.dumps({"kind": kind, **details}).encode() + b"\n")
+
+    @contextmanager
+    def reporting_errors(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except StartupError as error:
+            self.report("error", message=str(error))
+            raise
+        except Exception as error:
+            self.report("crash", message=f"{part} failed to start: {first_line(error)}")
+            raise
+
+    def read_new(self) -> list[dict[str, Any]]:
+        unread = self._path.read_bytes()[self._bytes_read :] if self._path.exists() else b""
+        whole_lines = unread[: unread.rfind(b"\n") + 1]
+        self._bytes_read += len(whole_lines)
+        return [json.loads(line) for line in whole_lines.splitlines()]

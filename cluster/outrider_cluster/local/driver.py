@@ -1,0 +1,71 @@
+"""The launcher's child: starts Ray, deploys the application, and takes Ray down if the launcher dies."""
+
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from outrider_cluster.local.processes import kill_session
+from outrider_cluster.local.run_folder import RunFolder
+from outrider_cluster.plan import Plan
+
+_OBJECT_STORE_BYTES = 128 << 20  # only long prompts pass through it
+_WATCH_PERIOD_S = 2
+
+
+@dataclass(frozen=True)
+class Orders:
+    plan: Plan
+    host: str
+    port: int
+    run: RunFolder
+    logs: Path
+
+
+def main() -> None:
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_follow_launcher, args=[orders.run], daemon=True).start()
+    events = orders.run.open_events()
+    with events.reporting_errors("Ray"):
+        import ray
+        from ray import serve
+
+        from outrider_cluster.deployments import build_application
+
+        ray.init(
+            address="local",  # always a new cluster
+            num_cpus=0,
+            include_dashboard=False,
+            log_to_driver=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=str(orders.run.ray_files),
+        )
+        serve.start(
+            http_options={"host": orders.host, "port": orders.port},
+            logging_config={"enable_access_log": False, "logs_dir": str(orders.logs)},
+        )
+    events.report("deploying")
+    try:
+        serve.run(build_application(orders.plan, events, orders.logs))
+    except RuntimeError:
+        # A replica that raises has already reported why, so this one was killed.
+        events.report("crash", message="a replica died while starting, most likely for lack of memory")
+        raise
+    events.report("deployed")
+    while any(node["Alive"] for node in ray.nodes()):  # type: ignore[no-untyped-call]
+        time.sleep(_WATCH_PERIOD_S)
+
+
+def _follow_launcher(run: RunFolder) -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the launcher's end of the pipe closes, however it died
+    kill_session(os.getsid(0))
+    shutil.rmtree(run.path, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

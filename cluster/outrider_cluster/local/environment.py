@@ -1,0 +1,52 @@
+"""The environment of the local Ray. Ray reads most of it at import, so it is set before the driver starts."""
+
+import os
+import site
+from pathlib import Path
+
+from outrider_cluster.local.run_folder import RunFolder
+from outrider_cluster.settings import Settings, variable_name
+
+_PRIVATE = {
+    "RAY_AUTH_MODE": "token",  # a new one for each run, in the run's HOME
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+# The kernels use every core, so all CPU time that Ray spends comes out of decoding.
+_FRUGAL = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # it would open a port for each replica
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # it would also kill the target on a machine that others fill
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def ray_environment(run: RunFolder) -> dict[str, str]:
+    # The user's own RAY_* variables could join another cluster or switch authentication off. Settings hold keys.
+    withheld = {variable_name(field) for field in Settings.model_fields}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("RAY_") and name.upper() not in withheld
+    }
+    # What lives in the real home stays there: the model cache, the hub's token, packages installed with --user.
+    real_home = {"XDG_CACHE_HOME": str(Path.home() / ".cache"), "PYTHONUSERBASE": site.getuserbase()}
+    ours = {
+        "HOME": str(run.path),
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "outrider_cluster.local.proxy_gate.middlewares",
+        "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",  # the launcher already holds the port
+    }
+    return real_home | inherited | _PRIVATE | _FRUGAL | ours

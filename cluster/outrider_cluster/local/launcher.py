@@ -1,0 +1,165 @@
+"""`outrider serve`: fetch the models, start the driver, show its progress, and clean up after it."""
+
+import http.client
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from outrider.errors import StartupError
+from outrider.hub import fetch_model
+from outrider_cluster.local import driver
+from outrider_cluster.local.display import StartupProgress, describe_server
+from outrider_cluster.local.environment import ray_environment
+from outrider_cluster.local.port import PortHolder
+from outrider_cluster.local.processes import kill_session
+from outrider_cluster.local.run_folder import RunFolder
+from outrider_cluster.plan import Plan
+from outrider_cluster.settings import Settings
+from outrider_services.access import Access
+
+_ENGINE_OPTIONS = {"device", "dtype", "kv_cache_gb", "max_model_len", "draft_precision", "threads"}
+_POLL_S = 0.1
+
+
+class _Crash(Exception):
+    """A failure that the logs say more about."""
+
+
+def launch(settings: Settings) -> None:
+    """Serves until a signal ends this process. Raises StartupError if the server cannot start, or Ray dies."""
+    # Until Ray starts there is nothing to clean up, and an ordinary exit would wait for the download's threads.
+    _on_stop_signals(lambda: os._exit(0))
+    holder = PortHolder(settings.host, settings.port)
+    logs = _prepare_logs(settings.state_dir, f"{holder.address}-{holder.port}")
+    plan = _make_plan(settings, loopback_only=holder.address.is_loopback)
+
+    # From here a signal only sets a flag, so that none can interrupt the clean-up.
+    stop_signals: list[bool] = []
+    _on_stop_signals(lambda: stop_signals.append(True))
+    orders = driver.Orders(plan, str(holder.address), holder.port, RunFolder.create(), logs)
+    with _running_driver(orders) as process:
+
+        def keep_going() -> bool:
+            time.sleep(_POLL_S)
+            if process.poll() is not None and not stop_signals:
+                _raise_reported_failure(orders.run.open_events().read_new())
+                raise _Crash("Ray stopped unexpectedly")
+            return not stop_signals
+
+        info = _await_ready(orders.run, holder, keep_going)
+        if info is not None:
+            summary = describe_server(settings, info, holder.url, str(logs), loopback_only=plan.access.loopback_only)
+            print(summary, flush=True)
+        while keep_going():
+            pass
+
+
+def _on_stop_signals(action: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
+            signal.signal(number, lambda *_: action())
+
+
+def _prepare_logs(state_dir: Path, name: str) -> Path:
+    """An empty folder for this run's logs. Its name is the address, which no other running server has."""
+    state_dir = state_dir.expanduser().absolute()
+    logs = state_dir / "logs" / name
+    try:
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        logs.parent.mkdir(mode=0o700, exist_ok=True)
+        shutil.rmtree(logs, ignore_errors=True)
+        logs.mkdir(mode=0o700)
+    except OSError as error:
+        raise StartupError(f"cannot use {state_dir} as the state folder: {error.strerror}") from error
+    return logs
+
+
+def _make_plan(settings: Settings, *, loopback_only: bool) -> Plan:
+    api_key, admin_key = (key.get_secret_value() if key else None for key in (settings.api_key, settings.admin_key))
+    return Plan(
+        model_name=settings.target,
+        target=fetch_model(settings.target).absolute(),
+        draft=fetch_model(settings.draft_model).absolute() if settings.draft_model else None,
+        engine_options=settings.model_dump(include=_ENGINE_OPTIONS),
+        access=Access.from_keys(api_key, admin_key, loopback_only=loopback_only),
+        max_requests=settings.max_requests,
+    )
+
+
+@contextmanager
+def _running_driver(orders: driver.Orders) -> Iterator[subprocess.Popen[bytes]]:
+    with (orders.logs / "driver.log").open("wb") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", driver.__name__],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            bufsize=0,
+            cwd=orders.run.path,
+            env=ray_environment(orders.run),
+            umask=0o077,
+            start_new_session=True,
+        )
+    try:
+        assert process.stdin is not None
+        pickle.dump(orders, process.stdin)
+        yield process
+    except _Crash as crash:
+        with suppress(OSError):
+            shutil.copytree(orders.run.ray_logs, orders.logs / "ray")
+        raise StartupError(f"{crash} (logs: {orders.logs})") from crash
+    finally:
+        kill_session(process.pid)
+        process.wait()
+        shutil.rmtree(orders.run.path, ignore_errors=True)
+
+
+def _await_ready(run: RunFolder, holder: PortHolder, keep_going: Callable[[], bool]) -> dict[str, Any] | None:
+    """The engine's facts once a request would be served, or None if told to stop first."""
+    events, info = run.open_events(), None
+    with StartupProgress() as progress:
+        progress.show("Starting Ray")
+        while keep_going():
+            new_events = events.read_new()
+            _raise_reported_failure(new_events)
+            for event in new_events:
+                match event["kind"]:
+                    case "deploying":
+                        progress.show("Starting the gateway and the target")
+                    case "progress":
+                        progress.show(f"Loading the {event['label']}", event["fraction"])
+                    case "loaded":
+                        info = event["info"]
+                    case "deployed":
+                        holder.release()  # first, so that no 503 can follow a 200
+                        run.ready_marker.touch()
+            if run.ready_marker.exists() and _is_healthy(holder.url):
+                return info
+    return None
+
+
+def _raise_reported_failure(events: list[dict[str, Any]]) -> None:
+    for event in events:
+        if event["kind"] == "error":
+            raise StartupError(event["message"])
+        if event["kind"] == "crash":
+            raise _Crash(event["message"])
+
+
+def _is_healthy(url: str) -> bool:
+    # Not urllib, which would go through the user's HTTP proxy.
+    with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=2)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False

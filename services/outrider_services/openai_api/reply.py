@@ -1,0 +1,88 @@
+"""Builds a reply, whole or in chunks, from the engine's outputs."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from outrider.outputs import Output, SpeculationReport, Usage, join_outputs
+from outrider.tokenizer import Tokenizer
+from outrider_services.openai_api.bodies import StreamOptions
+from outrider_services.openai_api.choices import ChoiceWriter
+from outrider_services.target.client import Outputs
+from outrider_services.target.link import Prompt
+
+
+class Reply:
+    def __init__(
+        self, reply_id: str, model: str, prompts: Sequence[Prompt], style: type[ChoiceWriter], tokenizer: Tokenizer
+    ) -> None:
+        self._header = {"id": reply_id, "created": int(time.time()), "model": model}
+        self._style = style
+        self._writers = [style(tokenizer) for _ in prompts]
+        self._wants_logprobs = prompts[0].params.logprobs is not None
+        self._usages = [Usage(len(prompt.token_ids)) for prompt in prompts]
+        self._speculation = SpeculationReport()  # summed over the finished choices
+
+    async def whole(self, outputs: Outputs) -> dict[str, Any]:
+        parts: list[list[Output]] = [[] for _ in self._writers]
+        async for index, output in outputs:
+            self._count(index, output)
+            parts[index].append(output)
+        if self._wants_logprobs:  # a long reply's take long enough to stall the other streams
+            choices = await asyncio.to_thread(self._whole_choices, parts)
+        else:
+            choices = self._whole_choices(parts)
+        return self._header | {"object": self._style.reply_object, "choices": choices} | self._totals()
+
+    async def chunks(self, outputs: Outputs, options: StreamOptions) -> AsyncIterator[dict[str, Any]]:
+        header = self._header | {"object": self._style.chunk_object}
+        async for index, output in outputs:
+            self._count(index, output)
+            if not (output.text or output.logprobs or output.finish_reason):
+                continue
+            choice = self._choice(index, output) | self._writers[index].delta(output)
+            chunk: dict[str, Any] = header | {"choices": [choice]}
+            if options.continuous_usage_stats:
+                chunk["usage"] = self._usage()
+            elif options.include_usage:
+                chunk["usage"] = None
+            if output.finish_reason:
+                chunk["speculation"] = asdict(self._speculation)
+            yield chunk
+        if options.include_usage:
+            yield header | {"choices": []} | self._totals()
+
+    def _whole_choices(self, parts: Sequence[Sequence[Output]]) -> list[dict[str, Any]]:
+        return [
+            self._choice(index, output) | self._writers[index].whole(output)
+            for index, output in enumerate(map(join_outputs, parts))
+        ]
+
+    def _choice(self, index: int, output: Output) -> dict[str, Any]:
+        logprobs = self._writers[index].logprobs(output.logprobs) if self._wants_logprobs else None
+        return {"index": index, "logprobs": logprobs, "finish_reason": output.finish_reason}
+
+    def _count(self, index: int, output: Output) -> None:
+        self._usages[index].completion_tokens += len(output.token_ids)
+        if output.usage:
+            self._usages[index] = output.usage
+        if report := output.speculation:
+            self._speculation.steps += report.steps
+            self._speculation.drafted += report.drafted
+            self._speculation.accepted += report.accepted
+            self._speculation.draft_version = report.draft_version
+
+    def _totals(self) -> dict[str, Any]:
+        return {"usage": self._usage(), "speculation": asdict(self._speculation)}
+
+    def _usage(self) -> dict[str, Any]:
+        prompt_tokens = sum(usage.prompt_tokens for usage in self._usages)
+        completion_tokens = sum(usage.completion_tokens for usage in self._usages)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in self._usages)},
+        }

@@ -1,0 +1,89 @@
+"""Chat, completions and models."""
+
+import asyncio
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Send
+
+from outrider.tokenizer import Tokenizer
+from outrider_services.access import Access
+from outrider_services.capacity import Capacity
+from outrider_services.errors import ApiError
+from outrider_services.openai_api.bodies import Body, ChatBody, CompletionBody
+from outrider_services.openai_api.choices import ChatChoice, ChoiceWriter, CompletionChoice
+from outrider_services.openai_api.reply import Reply
+from outrider_services.target.client import TargetClient
+from outrider_services.target.link import Prompt
+from outrider_services.transport import CancellableResponse, read_json_object, send_events, send_json
+
+
+class OpenAIRoutes:
+    def __init__(
+        self, model: str, tokenizer: Tokenizer, target: TargetClient, access: Access, capacity: Capacity
+    ) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._target = target
+        self._access = access
+        self._capacity = capacity
+        self._started = int(time.time())
+        # One thread: encoding switches options on the shared tokenizer.
+        self._encoder = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
+        self.router = APIRouter(prefix="/v1")
+        self.router.post("/chat/completions")(self._chat)
+        self.router.post("/completions")(self._complete)
+        self.router.get("/models")(self._list_models)
+        self.router.get("/models/{model:path}")(self._describe_model)
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._accept(request, ChatBody, ChatChoice)
+
+    async def _complete(self, request: Request) -> Response:
+        return await self._accept(request, CompletionBody, CompletionChoice)
+
+    async def _list_models(self, request: Request) -> dict[str, Any]:
+        return {"object": "list", "data": [await self._describe_model(request, self._model)]}
+
+    async def _describe_model(self, request: Request, model: str) -> dict[str, Any]:
+        self._access.identify_tenant(request)
+        self._check_model(model)
+        return {
+            "id": self._model,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "outrider",
+            "max_model_len": self._target.require_ready().max_model_len,
+        }
+
+    async def _accept(self, request: Request, body_type: type[Body], style: type[ChoiceWriter]) -> Response:
+        tenant = self._access.identify_tenant(request)
+        body = body_type.parse(await read_json_object(request))
+        self._check_model(body.model)
+        return CancellableResponse(partial(self._generate, body, style, tenant))
+
+    async def _generate(self, body: Body, style: type[ChoiceWriter], tenant: str, send: Send) -> None:
+        reply_id = f"{style.id_prefix}-{uuid.uuid4().hex}"
+        with self._capacity.reserve(body.num_prompts):
+            prompts = await asyncio.wrap_future(self._encoder.submit(self._build_prompts, body, reply_id))
+            reply = Reply(reply_id, self._model, prompts, style, self._tokenizer)
+            with self._target.generate(prompts, tenant) as outputs:
+                if body.stream:
+                    await send_events(send, reply.chunks(outputs, body.stream_options))
+                else:
+                    await send_json(send, await reply.whole(outputs))
+
+    def _build_prompts(self, body: Body, reply_id: str) -> list[Prompt]:
+        return [
+            Prompt(f"{reply_id}-{index}", token_ids, body.sampling_params())
+            for index, token_ids in enumerate(body.encode(self._tokenizer))
+        ]
+
+    def _check_model(self, model: str | None) -> None:
+        if model not in (None, self._model):
+            message = f"there is no model {model!r:.200}; this server has {self._model!r}"
+            raise ApiError(404, message, "model", "model_not_found")

@@ -1,0 +1,1 @@
+"""The two ends of the link between a gateway and a target."""

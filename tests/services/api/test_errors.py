@@ -1,0 +1,138 @@
+"""What a bad request, or a wrong key, gets back."""
+
+import openai
+import pytest
+
+from outrider_services.access import Access
+from outrider_services.transport import MAX_BODY_BYTES
+from tests.services.api.rig import serving, wait_until
+
+CHAT = ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2})
+TEXT = ("/v1/completions", {"prompt": "Hi", "max_tokens": 2})
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "change", "param"),
+    [
+        (CHAT, {"n": 2}, "n"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"temprature": 0}, "temprature"),
+        (CHAT, {"stream_options": {"colour": 1}}, "stream_options.colour"),
+        (CHAT, {"messages": None}, "messages"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": ["Hi"]}, "messages[0]"),
+        (CHAT, {"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (CHAT, {"max_completion_tokens": 3}, "max_completion_tokens"),
+        (TEXT, {"echo": True}, "echo"),
+        (TEXT, {"prompt": []}, "prompt"),
+        (TEXT, {"prompt": [1, "a"]}, "prompt"),
+        (TEXT, {"prompt": [-1]}, "prompt"),
+        (TEXT, {"prompt": [100_000]}, "prompt"),
+        (TEXT, {"prompt": ["a"] * 257}, "prompt"),
+        (TEXT, {"temperature": "0"}, "temperature"),
+        (TEXT, {"temperature": 3}, "temperature"),
+        (TEXT, {"max_tokens": 0}, "max_tokens"),
+        (TEXT, {"max_tokens": True}, "max_tokens"),
+        (TEXT, {"top_k": 10**30}, "top_k"),
+        (TEXT, {"logit_bias": {"x": 1}}, "logit_bias.x"),
+        (TEXT, {"logit_bias": {"100000": 1}}, "logit_bias"),
+        (TEXT, {"stop": ["a"] * 65}, "stop"),
+        (TEXT, {"speculation": "fast"}, "speculation"),
+        (TEXT, {"speculation": {"drafter": "nobody"}}, "speculation"),
+    ],
+)
+def test_a_bad_option_is_named_before_any_stream_starts(rig, route, change, param, stream):
+    path, body = route
+    error = error_of(rig.http.post(path, json=body | change | {"stream": stream}), 400)
+    assert (error["type"], error["param"]) == ("invalid_request_error", param)
+    assert param in error["message"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "a", "top_p": NaN}', b'{"prompt": "\\ud83d"}', b"[" * 100_000],
+    ids=["empty", "cut short", "array", "not utf-8", "nan", "half a surrogate pair", "deep"],
+)
+def test_a_body_that_is_no_json_object(rig, content):
+    assert "body" in error_of(rig.http.post("/v1/completions", content=content), 400)["message"]
+
+
+def test_body_size_is_capped_with_or_without_a_stated_length(rig):
+    body = b" " * (MAX_BODY_BYTES + 1)
+    error_of(rig.http.post("/v1/completions", content=body), 413)
+    error_of(rig.http.post("/v1/completions", content=iter([body])), 413)
+
+
+def test_unknown_model_path_and_method(rig):
+    assert error_of(rig.http.post(TEXT[0], json=TEXT[1] | {"model": "other"}), 404)["code"] == "model_not_found"
+    error_of(rig.http.get("/v1/models/other"), 404)
+    error_of(rig.http.get("/v1/embeddings"), 404)
+    error_of(rig.http.get(TEXT[0]), 405)
+
+
+@pytest.mark.parametrize(
+    "extreme", [{"top_k": 2**63 - 1}, {"seed": 2**64 - 1}, {"seed": -(2**63)}, {"temperature": 1e-300}, {"top_p": 0}]
+)
+def test_extreme_but_valid_values_are_served(rig, extreme):
+    assert rig.complete(**{"temperature": 1} | extreme).usage.completion_tokens == 16
+
+
+def test_one_bad_prompt_withdraws_the_others_of_its_request(rig):
+    with rig.holding():
+        error = error_of(rig.http.post(TEXT[0], json={"prompt": ["fine", "x" * 600], "stream": True}), 400)
+        assert error["code"] == "context_length_exceeded"
+        assert rig.num_in_engine() == 0
+
+
+def test_a_dead_engine_ends_streams_with_an_error_and_fails_health_checks(target):
+    with serving(target) as rig:
+        step = rig.engine.step
+
+        def step_once():
+            outputs = step()
+            rig.engine.broken = True
+            return outputs
+
+        rig.engine.step = step_once
+        stream = rig.complete(stream=True, logprobs=0)
+        next(stream)
+        with pytest.raises(openai.APIError, match="stopped during this request"):
+            next(stream)
+        wait_until(lambda: rig.http.get("/health").status_code == 503)
+        assert error_of(rig.http.post(TEXT[0], json=TEXT[1]), 503)["type"] == "server_error"
+        with pytest.raises(RuntimeError, match="thread has stopped"):
+            rig.host.check_health()
+
+
+def test_each_key_opens_only_its_own_routes(target):
+    with serving(target, access=Access.from_keys("user-key", "admin-key", loopback_only=True)) as rig:
+
+        def statuses(authorization):
+            headers = {"Authorization": authorization} if authorization else {}
+            posts = [rig.http.post(path, json=body, headers=headers) for path, body in (CHAT, TEXT)]
+            gets = [rig.http.get(path, headers=headers) for path in ("/v1/models", "/admin/status", "/health")]
+            return [response.status_code for response in posts + gets]
+
+        assert statuses("Bearer user-key") == statuses("bearer user-key") == [200, 200, 200, 401, 200]
+        assert statuses("Bearer admin-key") == [401, 401, 401, 200, 200]
+        for wrong in (None, "Bearer user-ke", "Basic user-key", "Bearer clé".encode()):
+            assert statuses(wrong) == [401, 401, 401, 401, 200]
+        assert rig.engine.requests[-1][2]["tenant"] not in ("", "user-key")
+
+
+def test_admin_routes_need_a_key_beyond_loopback(target):
+    with serving(target, access=Access.from_keys(None, None, loopback_only=False)) as rig:
+        assert "--admin-key" in error_of(rig.http.get("/admin/status"), 403)["message"]
