@@ -43,8 +43,7 @@ class Backend:
 
     def weight_bytes(self, checkpoint: Checkpoint) -> int:
         config = checkpoint.config
-        # A packed output layer cannot double as the embedding.
-        copied = config.vocab_size * config.hidden_size if self.library and config.ties_embeddings else 0
+        copied = config.vocab_size * config.hidden_size if config.ties_embeddings else 0  # as the output layer
         return (checkpoint.num_parameters + copied) * self.dtype.itemsize
 
     def free_memory(self) -> int:

@@ -16,13 +16,17 @@ Weights: TypeAlias = Any
 
 
 class Kernels(ABC):
-    """The operations of one model, and its KV cache. The batch is an argument of `run`, never of a kernel."""
+    """The operations of one model, and its KV cache. The batch is an argument of `run`, never of a kernel.
+
+    Weights are copied as they are prepared, so that none depends on its mapped file staying as it is.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
 
     @abstractmethod
-    def prepare_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Weights: ...
+    def prepare_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None) -> Weights:
+        """Projections of one input, stacked so that they take one product."""
 
     @abstractmethod
     def prepare_embedding(self, table: torch.Tensor) -> Weights: ...

@@ -20,6 +20,7 @@ from outrider.models.config import ModelConfig
 from outrider.sampling import Logits
 
 _STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/linear.c
+_EXTENT_BLOCKS = 32  # as in csrc/attention.c
 
 
 @dataclass(frozen=True)
@@ -41,28 +42,29 @@ class NativeKernels(Kernels):
         self._max_rows = 0
         self._scores = np.empty((self._threads, library.tile_rows, 0), np.float32)
 
-    def prepare_matrix(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
-        return pack_matrix(weight, bias, self._library.panel_width, self._int8_weights, self._weights)
+    def prepare_matrix(self, parts: Sequence[Tensor], bias: Tensor | None) -> PackedMatrix:
+        return pack_matrix(parts, bias, self._library.panel_width, self._int8_weights, self._weights)
 
     def prepare_embedding(self, table: Tensor) -> Tensor:
-        return table.bfloat16().contiguous()
+        return self._weights.zeros(tuple(table.shape), torch.bfloat16).copy_(table)
 
     def prepare_floats(self, values: Tensor) -> Tensor:
-        return values.float().contiguous()
+        return values.to(torch.float32, copy=True)
 
     def allocate_cache(self, num_blocks: int) -> None:
         # The layouts of csrc/attention.c. NumPy indexes them without waking torch's threads.
-        blocks = (self.config.num_layers, self.config.num_kv_heads, num_blocks)
+        blocks = (-(-num_blocks // _EXTENT_BLOCKS), self.config.num_layers, self.config.num_kv_heads, _EXTENT_BLOCKS)
         dim, panel = padded(self.config.head_dim), self._library.panel_width
         self._keys = Arena().zeros((*blocks, dim // 2, BLOCK_SLOTS), torch.int32).numpy()
         self._values = Arena().zeros((*blocks, dim // panel, BLOCK_SLOTS, panel), torch.int16).numpy()
         self._max_rows = 0
 
     def copy_cache_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        from_block, from_slot = np.divmod(sources, BLOCK_SLOTS)
-        to_block, to_slot = np.divmod(destinations, BLOCK_SLOTS)
+        shape = (len(self._keys), _EXTENT_BLOCKS, BLOCK_SLOTS)
+        from_extent, from_block, from_slot = np.unravel_index(sources, shape)
+        to_extent, to_block, to_slot = np.unravel_index(destinations, shape)
         for cache in (self._keys, self._values):
-            cache[:, :, to_block, :, to_slot] = cache[:, :, from_block, :, from_slot]
+            cache[to_extent, :, :, to_block, :, to_slot] = cache[from_extent, :, :, from_block, :, from_slot]
 
     def run(self, forward: Callable[[], _Rows], batch: Batch) -> Logits:
         if len(batch.tokens) > self._max_rows:
@@ -118,9 +120,9 @@ class NativeKernels(Kernels):
             "attention",
             qkv,
             self._new_rows(self.config.num_heads * self.config.head_dim, logit_rows_only=False),
-            keys=self._keys[layer].ctypes.data,
-            values=self._values[layer].ctypes.data,
-            num_blocks=self._keys.shape[2],
+            keys=self._keys[0, layer].ctypes.data,
+            values=self._values[0, layer].ctypes.data,
+            extent_size=self._values[0].size,
             window=self.config.windows[layer] or 0,
         )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 
 _HUGE_PAGE = 2 << 20
 _MIN_MAPPING = 256 << 20
+_COLUMNS_AT_ONCE = 2048  # keeps the temporaries of packing small
 
 
 def padded(width: int, multiple: int = 32) -> int:
@@ -44,17 +46,24 @@ class PackedMatrix:
     bias: Tensor | None
 
 
-def pack_matrix(weight: Tensor, bias: Tensor | None, panel_width: int, as_int8: bool, arena: Arena) -> PackedMatrix:
-    num_columns, depth = weight.shape
+def pack_matrix(
+    parts: Sequence[Tensor], bias: Tensor | None, panel_width: int, as_int8: bool, arena: Arena
+) -> PackedMatrix:
+    num_columns, depth = sum(map(len, parts)), parts[0].shape[1]
     extra_columns = padded(num_columns) - num_columns
-    if extra_columns or padded(depth) != depth:
-        weight = pad(weight, (0, padded(depth) - depth, 0, extra_columns))
-    scale = None
-    if as_int8:
-        scale = weight.abs().amax(dim=1).float().clamp_(min=1e-30) / 127
-        pairs = (weight / scale[:, None]).round_().to(torch.int8).view(torch.int16)
-    else:
-        pairs = weight.bfloat16().contiguous().view(torch.int32)
-    pairs = pairs.view(-1, panel_width, pairs.shape[1]).transpose(1, 2)
-    panels = arena.zeros(tuple(pairs.shape), pairs.dtype).copy_(pairs)
-    return PackedMatrix(panels, num_columns, scale, None if bias is None else pad(bias.float(), (0, extra_columns)))
+    if any(size % 32 for part in parts for size in part.shape):
+        parts = [pad(torch.cat(list(parts)), (0, padded(depth) - depth, 0, extra_columns))]
+    shape = (padded(num_columns) // panel_width, padded(depth) // 2, panel_width)
+    panels = arena.zeros(shape, torch.int16 if as_int8 else torch.int32)
+    scales, num_packed = [], 0
+    for piece in (piece for part in parts for piece in part.split(_COLUMNS_AT_ONCE)):
+        if as_int8:
+            scales.append(piece.abs().amax(dim=1).float().clamp_(min=1e-30) / 127)
+            weights = (piece / scales[-1][:, None]).round_().to(torch.int8)
+        else:
+            weights = piece.bfloat16()
+        pairs = weights.view(panels.dtype).view(-1, panel_width, shape[1]).transpose(1, 2)
+        panels[num_packed : num_packed + len(pairs)] = pairs
+        num_packed += len(pairs)
+    padded_bias = None if bias is None else pad(bias.float(), (0, extra_columns))
+    return PackedMatrix(panels, num_columns, torch.cat(scales) if as_int8 else None, padded_bias)

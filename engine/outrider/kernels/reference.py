@@ -31,14 +31,15 @@ class TorchKernels(Kernels):
         self._device = device
         self._dtype = dtype
 
-    def prepare_matrix(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return self.prepare_embedding(weight), None if bias is None else self.prepare_embedding(bias)
+    def prepare_matrix(self, parts: Sequence[Tensor], bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        weight = torch.cat(list(parts)).to(self._device, self._dtype)
+        return weight, None if bias is None else self.prepare_embedding(bias)
 
     def prepare_embedding(self, table: Tensor) -> Tensor:
-        return table.to(self._device, self._dtype)
+        return table.to(self._device, self._dtype, copy=True)
 
     def prepare_floats(self, values: Tensor) -> Tensor:
-        return values.to(self._device, torch.float32)
+        return values.to(self._device, torch.float32, copy=True)
 
     def allocate_cache(self, num_blocks: int) -> None:
         config = self.config

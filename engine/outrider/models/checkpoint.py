@@ -53,8 +53,7 @@ class Checkpoint:
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
-        # Read, not mapped: a served weight must not depend on its file staying as it is.
-        with safe_open(path, "pt", backend="pread") as file:
+        with safe_open(path, "pt") as file:
             yield file
     except (OSError, SafetensorError) as error:
         raise StartupError(f"cannot read {path}: {first_line(error)}") from error

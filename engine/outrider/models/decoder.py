@@ -19,11 +19,10 @@ class Layer:
             return checkpoint.read(f"{prefix}.{name}.weight", width)
 
         def matrix(block: str, widths: dict[str, int], depth: int, has_bias: bool) -> Weights:
-            """Projections of one input, stacked so that they take one product."""
             parts = [(f"{prefix}.{block}.{name}_proj", width) for name, width in widths.items()]
-            weight = torch.cat([checkpoint.read(f"{key}.weight", width, depth) for key, width in parts])
+            weights = [checkpoint.read(f"{key}.weight", width, depth) for key, width in parts]
             bias = torch.cat([checkpoint.read(f"{key}.bias", width) for key, width in parts]) if has_bias else None
-            return kernels.prepare_matrix(weight, bias)
+            return kernels.prepare_matrix(weights, bias)
 
         self.attention_norm = kernels.prepare_floats(norm("input_layernorm", hidden))
         self.qkv = matrix("self_attn", {"q": queries, "k": keys, "v": keys}, hidden, config.has_qkv_bias)
@@ -49,9 +48,10 @@ class Decoder:
             on_progress(index / config.num_layers)
             self._layers.append(Layer(checkpoint, kernels, index))
         shape = (config.vocab_size, config.hidden_size)
-        self._embedding = kernels.prepare_embedding(checkpoint.read("model.embed_tokens.weight", *shape))
-        head = self._embedding if config.ties_embeddings else checkpoint.read("lm_head.weight", *shape)
-        self._head = kernels.prepare_matrix(head, None)
+        embedding = checkpoint.read("model.embed_tokens.weight", *shape)
+        self._embedding = kernels.prepare_embedding(embedding)
+        head = embedding if config.ties_embeddings else checkpoint.read("lm_head.weight", *shape)
+        self._head = kernels.prepare_matrix([head], None)
         self._final_norm = kernels.prepare_floats(checkpoint.read("model.norm.weight", config.hidden_size))
         self._rotary_table = kernels.prepare_floats(config.rotary_table(num_positions))
         on_progress(1.0)

@@ -1,6 +1,7 @@
 // Paged attention under a tree mask. A tile of queries shares one read of its sequence's cache.
 //
-// For each KV head and block, keys are [head_dim / 2][BLOCK_SLOTS][2] and values [panel][BLOCK_SLOTS][PANEL].
+// The cache is [extent][layer][KV head][EXTENT_BLOCKS]: one head's blocks lie together, yet a cache that is mostly
+// empty touches few pages. Within a block, keys are [head_dim / 2][BLOCK_SLOTS][2] and values [panel][BLOCK_SLOTS][PANEL].
 //
 // A tree node gets the very bits that it would get had its path been decoded token by token: each score has a lane
 // to itself; the softmax runs on the path laid out by position; and values are summed in slot order, in which a
@@ -10,6 +11,7 @@
 #include "simd.h"
 
 #define MAX_HEAD_DIM 512
+#define EXTENT_BLOCKS 32
 #define BLOCKS_AHEAD 3
 
 typedef struct {
@@ -25,6 +27,10 @@ typedef struct {
 } Tile;
 
 INLINE int64_t block_size(const Call *call) { return BLOCK_SLOTS * padded(call->head_dim); }
+INLINE int64_t head_offset(const Call *call, int64_t head) { return head * EXTENT_BLOCKS * block_size(call); }
+INLINE int64_t block_offset(const Call *call, uint64_t block) {
+    return block / EXTENT_BLOCKS * call->extent_size + block % EXTENT_BLOCKS * block_size(call);
+}
 
 static void store_head(const Call *call, const Batch *batch, int64_t head, int thread) {
     int64_t dim = call->head_dim;
@@ -32,7 +38,7 @@ static void store_head(const Call *call, const Batch *batch, int64_t head, int t
         const float *key = call->input + row * padded(call->input_width) + (call->num_heads + head) * dim;
         const float *value = key + call->num_kv_heads * dim;
         int64_t block = batch->cache_slots[row] / BLOCK_SLOTS, slot = batch->cache_slots[row] % BLOCK_SLOTS;
-        int64_t offset = (head * call->num_blocks + block) * block_size(call);
+        int64_t offset = head_offset(call, head) + block_offset(call, block);
         bf16 *keys = call->keys + offset + 2 * slot, *values = call->values + offset + PANEL * slot;
         for (int64_t index = 0; index < dim; index += 2) {
             keys[index * BLOCK_SLOTS] = to_bf16(key[index]);
@@ -45,7 +51,7 @@ static void store_head(const Call *call, const Batch *batch, int64_t head, int t
 }
 
 INLINE const bf16 *find_block(const Tile *tile, const bf16 *cache, int64_t index) {
-    return cache + tile->blocks[MIN(index, (tile->end_slot - 1) / BLOCK_SLOTS)] * block_size(tile->call);
+    return cache + block_offset(tile->call, tile->blocks[MIN(index, (tile->end_slot - 1) / BLOCK_SLOTS)]);
 }
 
 INLINE void score_keys(int rows, Tile *tile) {
@@ -135,8 +141,8 @@ static void attend_tile(const Call *call, const Batch *batch, const Sequence *se
     tile.blocks = batch->blocks + sequence->first_block;
     tile.end_slot = sequence->first_slot + (first_query + count - 1) / group + 1;
     tile.first_block = tile.end_slot / BLOCK_SLOTS;
-    tile.keys = call->keys + kv_head * call->num_blocks * block_size(call);
-    tile.values = call->values + kv_head * call->num_blocks * block_size(call);
+    tile.keys = call->keys + head_offset(call, kv_head);
+    tile.values = call->values + head_offset(call, kv_head);
     tile.score_stride = batch->score_stride;
     tile.scores = batch->scores + thread * TILE_ROWS * batch->score_stride;
     for (int query = 0; query < count; query++) {

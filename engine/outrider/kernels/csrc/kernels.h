@@ -38,7 +38,7 @@ struct Call {
     bf16 *keys, *values;
     int64_t input_width, output_width;
     int64_t logit_rows_only;
-    int64_t num_heads, num_kv_heads, head_dim, num_blocks, window;
+    int64_t num_heads, num_kv_heads, head_dim, window, extent_size;
     float epsilon;
 };
 

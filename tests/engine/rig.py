@@ -1,0 +1,86 @@
+"""Helpers that the engine's tests share."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from outrider import Engine, SamplingParams
+from outrider.executor import LocalExecutor
+from outrider.kernels.native import NativeKernels
+from outrider.kernels.native_library import INSTRUCTION_SETS, load_library
+from outrider.kernels.reference import TorchKernels
+from outrider.models.checkpoint import Checkpoint
+
+NATIVE = [name for name in INSTRUCTION_SETS if (library := load_library(name)) and library.is_supported]
+native_backends = pytest.mark.parametrize("backend", NATIVE)
+PROMPT = list(b"Once upon a time, in a land far away")
+
+
+def create_executor(folder, backend, dtype=torch.float32, int8=False, num_blocks=80):
+    checkpoint = Checkpoint(folder)
+    if backend == "torch":
+        kernels = TorchKernels(checkpoint.config, torch.device("cpu"), dtype)
+    else:
+        kernels = NativeKernels(checkpoint.config, load_library(backend), 2, int8)
+    return LocalExecutor(checkpoint, kernels, num_blocks, checkpoint.config.max_positions)
+
+
+def create_engine(target, draft=None, **options):
+    """On torch, only fp32 is precise enough for replies to be equal; the native kernels are exact in bf16."""
+    threads = 1 if "dtype" in options else None  # at this size, torch's threads only wait for each other
+    engine = Engine(target, draft, **{"device": "cpu", "draft_precision": "exact", "threads": threads} | options)
+    if engine.info.backend == "torch" and "dtype" not in options:
+        return create_engine(target, draft, dtype="float32", **options)
+    return engine
+
+
+shared_engine = cache(create_engine)
+
+
+@cache
+def oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def oracle_logits(folder, tokens):
+    with torch.no_grad():
+        return oracle(folder)(torch.tensor([tokens])).logits[0].numpy()
+
+
+def params(**options):
+    return SamplingParams(**{"temperature": 0, "max_tokens": 24, "ignore_eos": True, "logprobs": 2} | options)
+
+
+def reply(engine, prompt=PROMPT, **options):
+    return engine.generate([prompt], params(**options))[0]
+
+
+def run_to_end(engine):
+    outputs = {}
+    while engine.has_work:
+        for output in engine.step():
+            outputs.setdefault(output.request_id, []).append(output)
+    return outputs
+
+
+def assert_same_reply(engine, actual, expected):
+    assert actual.finish_reason != "error"
+    assert (actual.text, actual.token_ids) == (expected.text, expected.token_ids)
+    assert actual.finish_reason == expected.finish_reason
+    assert actual.usage.completion_tokens == expected.usage.completion_tokens == len(actual.token_ids)
+    assert actual.speculation.steps + actual.speculation.accepted == actual.usage.completion_tokens
+    if engine.info.backend == "torch":
+        logprobs = [[entry.logprob for entry in output.logprobs] for output in (actual, expected)]
+        np.testing.assert_allclose(*logprobs, atol=1e-4)
+    else:
+        assert actual.logprobs == expected.logprobs
+
+
+def assert_idle(engine):
+    stats = engine.stats()
+    assert (stats["running"], stats["waiting"]) == (0, 0)
+    for pool in (stats, stats["drafters"]["model"]):
+        assert pool["free_blocks"] == pool["total_blocks"]

@@ -1,0 +1,116 @@
+"""A row's logits depend on nothing but its own context: bit for bit on the native kernels."""
+
+import os
+import platform
+import shutil
+
+import numpy as np
+import pytest
+
+from outrider import Engine, StartupError
+from outrider.batch import Segment
+from outrider.kernels import backend as backend_module
+from outrider.tree import ROOT, TokenTree
+from tests import tiny
+from tests.engine.rig import NATIVE, create_executor, native_backends, reply
+
+all_backends = pytest.mark.parametrize("backend", ["torch", *NATIVE])
+
+
+@pytest.fixture(scope="module", params=[None, 5, 21], ids="window={}".format)
+def model(request, tmp_path_factory):
+    # Wider than one chunk of the matrix product, with a head count that splits rows across attention's tiles.
+    sizes = {"hidden_size": 280, "intermediate_size": 530, "num_attention_heads": 10, "head_dim": 40}
+    folder = tmp_path_factory.mktemp("model")
+    return tiny.write_checkpoint(folder, "mistral", sliding_window=request.param, initializer_range=0.07, **sizes)
+
+
+def assert_same(backend, actual, expected):
+    if backend == "torch":
+        np.testing.assert_allclose(actual, expected, atol=2e-4)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def random_tokens(rng, count):
+    return rng.integers(tiny.VOCAB_SIZE, size=count).tolist()
+
+
+def random_tree(rng, size):
+    parents = [int(rng.integers(max(ROOT, node - 3), node)) for node in range(size)]
+    return TokenTree(random_tokens(rng, size), parents, [0.0] * size)
+
+
+def prefill(executor, tokens, blocks=range(50, 80)):
+    return executor.execute([Segment(tokens, 0, list(blocks), len(tokens))])[0].copy()
+
+
+@all_backends
+def test_prefill_equals_chunks_and_decoding(model, backend):
+    executor, rng = create_executor(model, backend), np.random.default_rng(0)
+    tokens, blocks = random_tokens(rng, 330), rng.permutation(40).tolist()
+    expected = prefill(executor, tokens)
+    start = 0
+    for size in [*range(1, 25), *[1] * 30]:
+        [logits] = executor.execute([Segment(tokens[start : start + size], start, blocks, size)])
+        assert_same(backend, logits, expected[start : start + size])
+        start += size
+    assert start == len(tokens)
+
+
+@all_backends
+def test_other_rows_do_not_matter(model, backend):
+    executor, rng = create_executor(model, backend), np.random.default_rng(1)
+    prompts = [random_tokens(rng, size) for size in (1, 250, 17, 240, 40)]
+    expected = [prefill(executor, prompt) for prompt in prompts]
+    counts = (1, 3, 0, 240, 2)
+    segments = [Segment(prompts[i], 0, list(range(16 * i, 16 * i + 16)), counts[i]) for i in range(5)]
+    for logits, alone, count in zip(executor.execute(segments), expected, counts, strict=True):
+        assert_same(backend, logits, alone[len(alone) - count :])
+
+
+@all_backends
+@pytest.mark.parametrize("context_length", [1, 15, 16, 45])
+def test_tree_nodes_equal_their_paths(model, backend, context_length):
+    executor, rng = create_executor(model, backend), np.random.default_rng(context_length)
+    context, tree, blocks = random_tokens(rng, context_length), random_tree(rng, 50), rng.permutation(9).tolist()
+    expected = np.stack([prefill(executor, context + tree.tokens_to(node))[-1] for node in range(ROOT, len(tree))])
+
+    [whole] = executor.execute([Segment(context + tree.tokens, 0, blocks, 1 + len(tree), tree.parents)])
+    assert_same(backend, whole, expected)
+
+    # A draft adds to a tree that is already in the cache.
+    [tail] = executor.execute([Segment(tree.tokens[43:], context_length + 43, blocks, 7, tree.parents)])
+    assert_same(backend, tail, expected[-7:])
+
+    path = [len(tree) - 1]
+    while tree.parents[path[0]] != ROOT:
+        path.insert(0, tree.parents[path[0]])
+    executor.keep_path(blocks, context_length, path)
+    after = executor.execute([Segment([9], context_length + len(path), blocks, 1)])[0].copy()
+    assert_same(backend, after, prefill(executor, [*context, *tree.tokens_to(path[-1]), 9])[-1:])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cc"), reason="needs x86-64 and a compiler")
+def test_kernels_were_built():
+    """The build is allowed to fail at install, which would silently leave the native tests with nothing to run."""
+    assert "avx2" in NATIVE
+
+
+@native_backends
+def test_instruction_set_can_be_forced(target, backend, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_KERNELS", backend)
+    info = Engine(target, device="cpu").info
+    assert (info.backend, info.dtype, info.fallback_reason) == (backend, "bfloat16", None)
+
+
+def test_without_kernels_it_runs_on_torch_and_says_why(target, monkeypatch):
+    monkeypatch.delenv("OUTRIDER_KERNELS", raising=False)
+    monkeypatch.setattr(backend_module, "load_library", lambda name: None)
+    engine = Engine(target, target, device="cpu")
+    assert engine.info.backend == "torch"
+    assert "not built" in engine.info.fallback_reason
+    assert reply(engine, speculation=4).speculation.accepted > 10
+    monkeypatch.setitem(os.environ, "OUTRIDER_KERNELS", "avx2")
+    with pytest.raises(StartupError, match="avx2 kernels, but they were not built"):
+        Engine(target, device="cpu")
