@@ -110,7 +110,7 @@ def build_application(plan: Plan, events: StartupEvents, logs: Path) -> serve.Ap
         # The gateway bounds the load itself. A bound here would queue health checks and 429s behind streams.
         "max_ongoing_requests": 1_000_000,
         "max_constructor_retry_count": 1,
-        "health_check_period_s": 2,
+        "health_check_period_s": 5,
         "graceful_shutdown_timeout_s": 1,  # a gateway's `listen` call never ends by itself
         "logging_config": {"enable_access_log": False, "logs_dir": str(logs)},
         # A replica that reserves no GPU sees all of the machine's, and the engine counts its own threads.

@@ -8,6 +8,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from outrider_cluster.local.processes import kill_session
 from outrider_cluster.local.run_folder import RunFolder
@@ -44,6 +45,10 @@ def main() -> None:
             object_store_memory=_OBJECT_STORE_BYTES,
             _temp_dir=str(orders.run.ray_files),
         )
+        # ray.init has no option to leave these out, and on one machine they only burn CPU time and 270 MB.
+        node: Any = ray._private.worker._global_node
+        for stop in (node.kill_monitor, node.kill_log_monitor, node.kill_dashboard):
+            stop(check_alive=False)
         serve.start(
             http_options={"host": orders.host, "port": orders.port},
             logging_config={"enable_access_log": False, "logs_dir": str(orders.logs)},
@@ -56,7 +61,7 @@ def main() -> None:
         events.report("crash", message="a replica died while starting, most likely for lack of memory")
         raise
     events.report("deployed")
-    while any(node["Alive"] for node in ray.nodes()):  # type: ignore[no-untyped-call]
+    while not {"gcs_server", "raylet"} & {name for name, _ in node.dead_processes()}:
         time.sleep(_WATCH_PERIOD_S)
 
 

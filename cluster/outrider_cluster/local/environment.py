@@ -28,10 +28,22 @@ _FRUGAL = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it would also kill the target on a machine that others fill
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_enable_ray_event": "0",
     "TOKENIZERS_PARALLELISM": "false",
 }
+
+# Timers that serve autoscaling, the dashboard and large object stores. Most fire ten times a second by default.
+_IDLE_TIMERS = (
+    "RAY_gcs_pull_resource_loads_period_milliseconds",
+    "RAY_io_context_monitor_probe_interval_ms",
+    "RAY_kill_idle_workers_interval_ms",
+    "RAY_local_fs_monitor_interval_ms",
+    "RAY_object_manager_timer_freq_ms",
+    "RAY_raylet_check_gc_period_milliseconds",
+    "RAY_raylet_report_resources_period_milliseconds",
+    "RAY_report_worker_backlog_interval_ms",
+)
+_FRUGAL |= dict.fromkeys(_IDLE_TIMERS, "5000") | {"REPORTER_UPDATE_INTERVAL_MS": "600000"}
 
 
 def ray_environment(run: RunFolder) -> dict[str, str]:

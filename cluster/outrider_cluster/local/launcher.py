@@ -27,7 +27,8 @@ from outrider_cluster.settings import Settings
 from outrider_services.access import Access
 
 _ENGINE_OPTIONS = {"device", "dtype", "kv_cache_gb", "max_model_len", "draft_precision", "threads"}
-_POLL_S = 0.1
+_STARTING_POLL_S = 0.1
+_SERVING_POLL_S = 0.4
 
 
 class _Crash(Exception):
@@ -48,8 +49,8 @@ def launch(settings: Settings) -> None:
     orders = driver.Orders(plan, str(holder.address), holder.port, RunFolder.create(), logs)
     with _running_driver(orders) as process:
 
-        def keep_going() -> bool:
-            time.sleep(_POLL_S)
+        def keep_going(pause_s: float = _STARTING_POLL_S) -> bool:
+            time.sleep(pause_s)
             if process.poll() is not None and not stop_signals:
                 _raise_reported_failure(orders.run.open_events().read_new())
                 raise _Crash("Ray stopped unexpectedly")
@@ -59,7 +60,7 @@ def launch(settings: Settings) -> None:
         if info is not None:
             summary = describe_server(settings, info, holder.url, str(logs), loopback_only=plan.access.loopback_only)
             print(summary, flush=True)
-        while keep_going():
+        while keep_going(_SERVING_POLL_S):
             pass
 
 

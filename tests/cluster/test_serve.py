@@ -1,0 +1,157 @@
+"""One running server, on real Ray."""
+
+import ipaddress
+import os
+import select
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from outrider import Engine, SamplingParams
+from tests import tiny
+from tests.cluster.server import Server
+from tests.services.api.rig import wait_until
+from tests.services.api.sockets import read_status, start_request
+
+ADMIN_KEY = "admin-secret-1234"
+MAX_REQUESTS = 202
+ENDLESS = {"prompt": "Once", "max_tokens": None, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its context is long enough that an endless request outlasts any test."""
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=65536)
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("serve")
+    (folder / "home").mkdir()
+    (folder / "config.yaml").write_text(f"max_requests: {MAX_REQUESTS}\ndraft_precision: exact\ndtype: float32\n")
+    flags = ["--target", model, "--draft", model, "--config", folder / "config.yaml", "--kv-cache-gb", 0.2]
+    others_ray = {"RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_MODE": "disabled"}
+    with Server(folder, *flags, OUTRIDER_ADMIN_KEY=ADMIN_KEY, HOME=str(folder / "home"), **others_ray) as server:
+        yield server.wait_until_ready()
+
+
+def replicas(server):
+    return server.replicas(Authorization=f"Bearer {ADMIN_KEY}")
+
+
+def num_in_engine(server):
+    target = replicas(server)["target"]
+    return target["running"] + target["waiting"]
+
+
+def complete(server, model, **options):
+    return server.client.completions.create(model=str(model), prompt="Once", temperature=0, **options)
+
+
+def test_the_openai_client_gets_the_engines_own_text(server, model):
+    engine = Engine(model, dtype="float32", kv_cache_gb=0.05, threads=1)
+    engine.add_request([*b"Once"], SamplingParams(max_tokens=16, temperature=0))
+    expected = ""
+    while engine.has_work:
+        expected += "".join(output.text for output in engine.step())
+    reply = complete(server, model, extra_body={"speculation": 3})
+    assert reply.choices[0].text == expected != ""
+    assert reply.speculation["accepted"] > 0
+    assert "".join(chunk.choices[0].text for chunk in complete(server, model, stream=True)) == expected
+    with pytest.raises(openai.BadRequestError, match="logit_bias"):
+        complete(server, model, stream=True, logit_bias={"9999": 1})
+
+
+def test_the_printed_request_works_when_pasted(server):
+    command = server.output.partition("Try:")[2]
+    assert b'"chat.completion"' in subprocess.run(command, shell=True, capture_output=True, check=True).stdout
+
+
+def test_status_names_the_replicas(server):
+    gateway, target = replicas(server)["gateway"], replicas(server)["target"]
+    assert {gateway["pid"], target["pid"]} <= {process.pid for process in server.processes()}
+    assert gateway["pid"] != target["pid"]
+    assert gateway["node"] == target["node"]
+    assert (gateway["max_requests"], target["draft_version"]) == (MAX_REQUESTS, "base")
+    assert server.http.get("/admin/status").status_code == 401
+
+
+def test_all_listens_on_loopback_but_the_replicas_token_guarded_ports(server):
+    beyond_loopback = [
+        process.pid
+        for process in server.processes()
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+        and not ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:")).is_loopback
+    ]
+    assert sorted(beyond_loopback) == sorted(replica["pid"] for replica in replicas(server).values())
+
+
+def test_ray_runs_in_a_private_home_with_a_token(server):
+    environment = psutil.Process(replicas(server)["target"]["pid"]).environ()
+    home = Path(environment["HOME"])
+    assert (environment["RAY_AUTH_MODE"], environment["RAY_USAGE_STATS_ENABLED"]) == ("token", "0")
+    assert (home / ".ray" / "auth_token").read_text()
+    assert (home / "ray_bootstrap_config.yaml").exists()
+    assert [folder.stat().st_mode & 0o777 for folder in (home, server.state_dir)] == [0o700, 0o700]
+    assert not (server.state_dir.parent / "home" / ".ray").exists()
+
+
+def test_the_key_stays_in_the_launcher(server):
+    children = [process for process in server.processes() if process.pid != server.process.pid]
+    home = Path(children[0].environ()["HOME"])
+    files = [file for folder in (home, server.state_dir) for file in folder.rglob("*") if file.is_file()]
+    texts = [server.output, *(file.read_text(errors="replace") for file in files)]
+    texts += [str([process.cmdline(), process.environ()]) for process in children]
+    assert not any(ADMIN_KEY in text for text in texts)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads memory maps")
+def test_only_the_target_loads_torch(server):
+    with_torch = [p.pid for p in server.processes() if any("libtorch" in area.path for area in p.memory_maps())]
+    assert with_torch == [replicas(server)["target"]["pid"]]
+
+
+def test_200_clients_leave_at_once_and_only_their_work_stops(server):
+    idle = replicas(server)["target"]
+    with start_request(server.url, ENDLESS | {"stream": True}):
+        leaving = [start_request(server.url, ENDLESS | {"stream": index % 2 == 0}) for index in range(200)]
+        wait_until(lambda: num_in_engine(server) == 201)
+        for connection in leaving:
+            connection.close()
+        wait_until(lambda: num_in_engine(server) == 1)
+        assert replicas(server)["gateway"]["requests"] == 1
+    wait_until(lambda: num_in_engine(server) == 0)
+    assert replicas(server)["target"]["free_blocks"] == idle["free_blocks"]
+
+
+def test_a_burst_gets_429s_and_restarts_nothing(server):
+    pids = [replica["pid"] for replica in replicas(server).values()]
+    # One request takes all places but two, so that ten times the rest is a small number.
+    with start_request(server.url, ENDLESS | {"prompt": ["a"] * (MAX_REQUESTS - 2)}):
+        wait_until(lambda: num_in_engine(server) == MAX_REQUESTS - 2)
+        burst = [start_request(server.url, ENDLESS) for _ in range(20)]
+        answered = wait_until(lambda: len(ready := select.select(burst, [], [], 0)[0]) == 18 and ready)
+        assert {read_status(connection) for connection in answered} == {429}
+        assert server.http.get("/health").status_code == 200
+        for connection in burst:
+            connection.close()
+    wait_until(lambda: num_in_engine(server) == 0)
+    assert [replica["pid"] for replica in replicas(server).values()] == pids
+
+
+def test_a_killed_target_fails_its_requests_and_comes_back(server, model):
+    expected = complete(server, model).choices[0].text
+    with ThreadPoolExecutor(1) as pool:
+        doomed = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
+        wait_until(lambda: num_in_engine(server) == 1)
+        os.kill(replicas(server)["target"]["pid"], signal.SIGKILL)
+        assert (doomed.result().status_code, doomed.result().json()["error"]["code"]) == (503, "target_lost")
+    assert server.http.get("/health").status_code == 503
+    wait_until(lambda: server.http.get("/health").status_code == 200, timeout=180)
+    assert complete(server, model).choices[0].text == expected

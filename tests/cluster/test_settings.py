@@ -1,0 +1,91 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from outrider import StartupError
+from outrider_cluster.settings import DEFAULT_DRAFT, Settings, flag_name, load_settings, variable_name
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("OUTRIDER_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def config(tmp_path):
+    return tmp_path / "config.yaml"
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
+    config.write_text("port: 1\nthreads: 1\nmax-requests: 1\n")
+    monkeypatch.setenv("OUTRIDER_CONFIG", str(config))
+    monkeypatch.setenv("OUTRIDER_PORT", "2")
+    monkeypatch.setenv("OUTRIDER_THREADS", "2")
+    settings = load_settings({"port": "3"})
+    assert (settings.port, settings.threads, settings.max_requests) == (3, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "draft"),
+    [({}, DEFAULT_DRAFT), ({"draft": "none"}, None), ({"target": "a"}, None), ({"target": "a", "draft": "b"}, "b")],
+)
+def test_only_the_default_target_has_a_default_draft(flags, draft):
+    assert load_settings(flags).draft_model == draft
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(config, encoding):
+    config.write_bytes("# mine\r\n\r\ntarget: modèle \r\nport: '81'\r\n".encode(encoding))
+    settings = load_settings({"config": str(config)})
+    assert (settings.target, settings.port) == ("modèle", 81)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"port: 1\nprot: 2", "line 2: unknown key 'prot'; did you mean port?"),
+        (b"port: 1\nport: 2", "line 2: port is given twice"),
+        (b"port: eighty", "port should be a valid integer"),
+        (b"threads: yes", "threads must not be true or false"),
+        (b"kv_cache_gb: .inf", "kv_cache_gb should be a finite number"),
+        (b"api_key:", "api_key must not be empty"),
+        (b"api_key: 987654", "api_key should be a valid string"),
+        (b"api_key: '987654\nport: 1", "not valid YAML"),
+        (b"api_key: *987654", "not valid YAML"),
+        (b"api_key: a987654\nadmin_key: a987654", "must differ"),
+        (b"target: mod\xe8le", "UTF-8"),
+        (b"- port", "key: value"),
+        (b"port: 1\n---\nport: 2", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_is_explained_in_one_line_without_its_keys(config, content, message):
+    config.write_bytes(content)
+    with pytest.raises(StartupError, match=re.escape(message)) as refusal:
+        load_settings({"config": str(config)})
+    assert "\n" not in str(refusal.value)
+    assert "987654" not in str(refusal.value)
+
+
+def test_an_error_names_where_the_value_came_from(config, monkeypatch):
+    with pytest.raises(StartupError, match="cannot read"):
+        load_settings({"config": str(config)})
+    monkeypatch.setenv("OUTRIDER_API_KEY", "")
+    with pytest.raises(StartupError, match=r"^OUTRIDER_API_KEY must not be empty"):
+        load_settings({})
+    with pytest.raises(StartupError, match=r"^--api-key must be printable ASCII"):
+        load_settings({"api_key": "clé"})
+
+
+def test_help_and_docs_list_every_option():
+    command = [sys.executable, "-m", "outrider_cluster", "serve", "--help"]
+    help_text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    docs = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    for field in Settings.model_fields:
+        assert flag_name(field) in help_text
+        assert variable_name(field) in help_text
+        assert f"| `{flag_name(field)}" in docs
