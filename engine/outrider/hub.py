@@ -63,11 +63,13 @@ def _download(name: str) -> Path:
         folder = Path(snapshot_download(name, allow_patterns=_METADATA_PATTERNS + _TOKENIZER_PATTERNS))
         _check_family(folder, name)  # before gigabytes are fetched
         return Path(snapshot_download(name, allow_patterns=[file.name for file in weight_files(folder)]))
+    except StartupError:
+        raise
     except errors.GatedRepoError as error:
         raise StartupError(f"{name} is gated: accept its licence on the hub and set HF_TOKEN") from error
     except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
         raise StartupError(f"{name} is neither a folder nor a model on the Hugging Face hub") from error
-    except (OSError, errors.HTTPError) as error:
+    except Exception as error:  # the hub passes on whatever its HTTP client raises
         raise StartupError(f"{name} is not a folder, and downloading it failed: {first_line(error)}") from error
 
 

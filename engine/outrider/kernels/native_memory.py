@@ -56,7 +56,7 @@ def pack_matrix(
     shape = (padded(num_columns) // panel_width, padded(depth) // 2, panel_width)
     panels = arena.zeros(shape, torch.int16 if as_int8 else torch.int32)
     scales, num_packed = [], 0
-    for piece in (piece for part in parts for piece in part.split(_COLUMNS_AT_ONCE)):
+    for piece in (piece for part in parts for piece in torch.split(part, _COLUMNS_AT_ONCE)):
         if as_int8:
             scales.append(piece.abs().amax(dim=1).float().clamp_(min=1e-30) / 127)
             weights = (piece / scales[-1][:, None]).round_().to(torch.int8)

@@ -96,7 +96,7 @@ class TorchKernels(Kernels):
         heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
 
     def attention(self, qkv: Tensor, layer: int) -> Tensor:
-        heads = qkv.to(self._dtype).unflatten(1, (-1, self.config.head_dim))
+        heads = qkv.to(self._dtype).view(len(qkv), -1, self.config.head_dim)
         queries, cache = heads[:, : self.config.num_heads], self._cache[layer]
         cache[self._cache_slots] = heads[:, self.config.num_heads :]
         outputs = []
