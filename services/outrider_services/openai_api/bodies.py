@@ -10,7 +10,7 @@ from pydantic_core import PydanticCustomError, to_json
 
 from outrider.errors import RequestError
 from outrider.params import MAX_TOP_LOGPROBS, SamplingParams
-from outrider.tokenizer import Tokenizer
+from outrider_services.openai_api.encoder import Chat, PromptSource
 
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, fail_fast=True)]
@@ -116,13 +116,8 @@ class Body(_Object):
             options["max_tokens"] = limit
         return SamplingParams(**options)
 
-    @property
-    def num_prompts(self) -> int:
-        return 1
-
     @abstractmethod
-    def encode(self, tokenizer: Tokenizer) -> list[list[int]]:
-        """The token ids of each prompt."""
+    def prompts(self) -> list[PromptSource]: ...
 
     @abstractmethod
     def _num_top_logprobs(self) -> int | None: ...
@@ -175,8 +170,8 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
-    def encode(self, tokenizer: Tokenizer) -> list[list[int]]:
-        return [tokenizer.encode_chat([message.for_template() for message in self.messages])]
+    def prompts(self) -> list[PromptSource]:
+        return [Chat([message.for_template() for message in self.messages])]
 
     def _num_top_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -206,12 +201,8 @@ class CompletionBody(Body):
             message = "must be a string, a list of token ids, or a list of either, and no list may be empty"
             raise PydanticCustomError("invalid_value", message) from None
 
-    @property
-    def num_prompts(self) -> int:
-        return len(self.prompt)
-
-    def encode(self, tokenizer: Tokenizer) -> list[list[int]]:
-        return [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in self.prompt]
+    def prompts(self) -> list[PromptSource]:
+        return list(self.prompt)
 
     def _num_top_logprobs(self) -> int | None:
         return self.logprobs

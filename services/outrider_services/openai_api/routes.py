@@ -1,9 +1,7 @@
 """Chat, completions and models."""
 
-import asyncio
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,6 +14,7 @@ from outrider_services.capacity import Capacity
 from outrider_services.errors import ApiError
 from outrider_services.openai_api.bodies import Body, ChatBody, CompletionBody
 from outrider_services.openai_api.choices import ChatChoice, ChoiceWriter, CompletionChoice
+from outrider_services.openai_api.encoder import PromptEncoder
 from outrider_services.openai_api.reply import Reply
 from outrider_services.target.client import TargetClient
 from outrider_services.target.link import Prompt
@@ -32,8 +31,7 @@ class OpenAIRoutes:
         self._access = access
         self._capacity = capacity
         self._started = int(time.time())
-        # One thread: encoding switches options on the shared tokenizer.
-        self._encoder = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
+        self._encoder = PromptEncoder(tokenizer)
         self.router = APIRouter(prefix="/v1")
         self.router.post("/chat/completions")(self._chat)
         self.router.post("/completions")(self._complete)
@@ -68,20 +66,18 @@ class OpenAIRoutes:
 
     async def _generate(self, body: Body, style: type[ChoiceWriter], tenant: str, send: Send) -> None:
         reply_id = f"{style.id_prefix}-{uuid.uuid4().hex}"
-        with self._capacity.reserve(body.num_prompts):
-            prompts = await asyncio.wrap_future(self._encoder.submit(self._build_prompts, body, reply_id))
+        sources, context = body.prompts(), self._target.require_ready().max_model_len
+        with self._capacity.reserve(len(sources)):
+            prompts = [
+                Prompt(f"{reply_id}-{index}", await self._encoder.encode(source, context), body.sampling_params())
+                for index, source in enumerate(sources)
+            ]
             reply = Reply(reply_id, self._model, prompts, style, self._tokenizer)
             with self._target.generate(prompts, tenant) as outputs:
                 if body.stream:
                     await send_events(send, reply.chunks(outputs, body.stream_options))
                 else:
                     await send_json(send, await reply.whole(outputs))
-
-    def _build_prompts(self, body: Body, reply_id: str) -> list[Prompt]:
-        return [
-            Prompt(f"{reply_id}-{index}", token_ids, body.sampling_params())
-            for index, token_ids in enumerate(body.encode(self._tokenizer))
-        ]
 
     def _check_model(self, model: str | None) -> None:
         if model not in (None, self._model):

@@ -1,10 +1,15 @@
 """What a bad request, or a wrong key, gets back."""
 
+import asyncio
+
 import openai
 import pytest
 
+from outrider.tokenizer import Tokenizer
 from outrider_services.access import Access
+from outrider_services.openai_api.encoder import PromptEncoder
 from outrider_services.transport import MAX_BODY_BYTES
+from tests import tiny
 from tests.services.api.rig import serving, wait_until
 
 CHAT = ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2})
@@ -74,6 +79,19 @@ def test_body_size_is_capped_with_or_without_a_stated_length(rig):
     body = b" " * (MAX_BODY_BYTES + 1)
     error_of(rig.http.post("/v1/completions", content=body), 413)
     error_of(rig.http.post("/v1/completions", content=iter([body])), 413)
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenised_whole(rig):
+    text = "ab " * 1_000_000
+    for path, body in ((TEXT[0], {"prompt": text}), (CHAT[0], {"messages": [{"role": "user", "content": text}]})):
+        error = error_of(rig.http.post(path, json=body), 400)
+        assert error["code"] == "context_length_exceeded"
+        assert "characters" in error["message"]
+
+
+def test_a_long_text_of_few_tokens_is_tokenised_whole(target):
+    tokens = asyncio.run(PromptEncoder(Tokenizer(target)).encode("<|start|>" * 4000, context=4001))
+    assert tokens == [tiny.START] * 4000
 
 
 def test_unknown_model_path_and_method(rig):
