@@ -11,7 +11,7 @@ from outrider_cluster.settings import Settings, flag_name, load_settings, variab
 from outrider_services.bench.command import bench
 
 
-def serve(**flags: str | None) -> None:
+def serve(**flags: str | bool | None) -> None:
     """Serve a model behind the OpenAI API, on a local Ray that starts and stops with this command."""
     from outrider_cluster.local.launcher import launch
 
@@ -26,12 +26,13 @@ def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Flags arrive as text, so that Settings checks them just as it checks variables and the file."""
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     default = "" if field.default is None or field.default_factory else f" Default: {field.default}."
-    option = typer.Option(
-        flag_name(name),
-        help=f"{field.description}{default} Env: {variable_name(name)}.",
-        metavar="|".join(choices) or name.rpartition("_")[2].upper(),
-    )
-    annotation: Any = Annotated[str | None, option]
+    text = f"{field.description}{default} Env: {variable_name(name)}."
+    annotation: Any
+    if field.annotation is bool:
+        annotation = Annotated[bool | None, typer.Option(f"{flag_name(name)}/{flag_name(f'no_{name}')}", help=text)]
+    else:
+        metavar = "|".join(choices) or name.rpartition("_")[2].upper()
+        annotation = Annotated[str | None, typer.Option(flag_name(name), help=text, metavar=metavar)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from outrider.errors import StartupError, first_line
@@ -34,7 +34,8 @@ class Settings(BaseSettings):
     host: _Name = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     state_dir: Path = Field(
-        default_factory=_default_state_dir, description="Where logs are kept. Default: ~/.local/state/outrider."
+        default_factory=_default_state_dir,
+        description="Where logs and speed profiles are kept. Default: ~/.local/state/outrider.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field("auto", description="The weights' precision.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where the models run.")
@@ -45,19 +46,26 @@ class Settings(BaseSettings):
     draft_precision: Literal["auto", "exact"] = Field(
         "auto", description="'exact' runs the draft unquantised and whole."
     )
+    learn: bool = Field(True, description="Keep replies in memory, as guesses for later requests with the same key.")
     threads: int | None = Field(None, ge=1, description="CPU threads for the models. Default: every usable core.")
     max_requests: int = Field(256, ge=1, description="The most requests running or queued; more get a 429.")
     config: Path | None = Field(None, description="A YAML file with any of these options.")
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_blanks_and_stray_booleans(cls, value: Any) -> Any:
+    def _refuse_blanks_and_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
         # An empty key is usually an unset shell variable, and must not start an open server.
         if isinstance(value, str) and not value.strip():
             raise ValueError("must not be empty")
-        if isinstance(value, bool):  # YAML reads yes, no, on and off as booleans, which would pass for 1 and 0
+        # YAML reads yes, no, on and off as booleans, which would pass for 1 and 0.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("must not be true or false")
         return value.strip() if isinstance(value, str) else value
+
+    @field_validator("state_dir")
+    @classmethod
+    def _anchor(cls, path: Path) -> Path:
+        return path.expanduser().absolute()  # replicas have another HOME
 
     @field_validator("api_key", "admin_key")
     @classmethod

@@ -1,7 +1,8 @@
 """One forward pass: the plain record that describes it, and the flat arrays that kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,24 @@ class Segment:
         if window is not None:
             visible &= slot_positions > slot_positions[row_slots, None] - window
         return visible
+
+
+class PassShape(NamedTuple):
+    """What a pass's time depends on."""
+
+    rows: int
+    slots: int  # read from the cache
+    pairs: int  # of a row and a slot that it attends to
+
+    @classmethod
+    def of(cls, segments: Iterable[tuple[int, int]]) -> "PassShape":
+        """From each segment's number of rows and the number of slots before them."""
+        rows = slots = pairs = 0
+        for count, context in segments:
+            rows += count
+            slots += context
+            pairs += count * (context + count // 2)
+        return cls(rows, slots, pairs)
 
 
 class Batch:

@@ -4,14 +4,12 @@ import logging
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from outrider.batch import Segment
+from outrider.batch import PassShape, Segment
 from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
-from outrider.drafters.panel import DrafterPanel
 from outrider.errors import RequestError, first_line
 from outrider.loading import load_parts
 from outrider.outputs import Output, join_outputs
@@ -19,7 +17,8 @@ from outrider.params import SamplingParams
 from outrider.request import Request
 from outrider.sampling import Logits
 from outrider.scheduler import Scheduler, Work
-from outrider.speculation import Verifier, parse_speculation
+from outrider.speculation import parse_speculation
+from outrider.speculator import Speculator
 from outrider.tree import ROOT, TokenTree
 from outrider.verify import verify
 
@@ -27,12 +26,15 @@ logger = logging.getLogger(__name__)
 
 # Known tokens in one pass, and requests running at once. A larger pass is no more efficient, and stalls streams.
 _BATCH_LIMITS = {"cpu": (288, 128), "cuda": (2048, 256)}
+_MAX_CHARACTERS_PER_TOKEN = 16
 
 
 class Engine:
     """Generates text from `target`, sped up by guesses from `draft`. Each is a hub name or a folder.
 
     Call `generate`, or for streaming `add_request` and then `step` while `has_work`. Use it from one thread.
+    `state_dir` keeps the start-up profile for next time. With `learn`, replies are kept in memory as guesses for
+    later requests of the same tenant and cache_salt.
     """
 
     def __init__(
@@ -46,6 +48,8 @@ class Engine:
         max_model_len: int | None = None,
         draft_precision: str = "auto",
         threads: int | None = None,
+        state_dir: str | Path | None = None,
+        learn: bool = True,
         on_progress: Callable[[str, float], None] | None = None,
     ) -> None:
         parts = load_parts(
@@ -57,15 +61,18 @@ class Engine:
             max_model_len=max_model_len,
             draft_precision=draft_precision,
             threads=threads,
+            state_dir=None if state_dir is None else Path(state_dir).expanduser(),
             on_progress=on_progress or (lambda label, fraction: None),
         )
         self.info = parts.info
         self.tokenizer = parts.tokenizer
         self._end_tokens = parts.end_tokens
         self._executor = parts.executor
-        self._panel = DrafterPanel(parts.drafters)
+        self._clock = parts.clock
+        self._learn = learn
+        self._speculator = Speculator(parts.drafters, parts.controller, parts.clock)
         self._blocks = BlockManager(self.info.kv_cache_tokens // BLOCK_SLOTS)
-        self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._panel.release)
+        self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._speculator.suspend)
         self._requests: dict[str, Request] = {}
         self._counters = Counter(
             dict.fromkeys(("prompt_tokens", "completion_tokens", "steps", "drafted", "accepted"), 0)
@@ -108,36 +115,28 @@ class Engine:
         if request_id in self._requests:
             raise RequestError(f"a request with the id {request_id!r} is already running")
         max_tokens = self._check_request(tokens, params)
-        speculation = self._panel.resolve(parse_speculation(params.speculation))
+        speculation = self._speculator.resolve(parse_speculation(params.speculation), params.is_greedy)
         request = Request(
             request_id,
             [int(token) for token in tokens],
             params,
+            prediction=self._encode_prediction(params.prediction),
             speculation=speculation,
             tenant=tenant,
             max_tokens=max_tokens,
             end_tokens=self._end_tokens,
             decode=self.tokenizer.decode,
         )
-        if request.sampler.is_greedy:  # where the rules coincide
-            request.speculation = replace(speculation, verifier=Verifier.COUPLED)
         request.report.draft_version = self.info.draft_version
         self._requests[request_id] = request
         self._scheduler.add(request)
+        self._speculator.add(request)
         return request_id
 
     def abort(self, request_id: str) -> None:
         """Ends a request with no further output. An unknown or finished one is ignored."""
-        if request := self._requests.pop(request_id, None):
-            self._scheduler.remove(request)
-            self._panel.release(request)
-            self._counters.update(
-                prompt_tokens=request.usage.prompt_tokens,
-                completion_tokens=request.usage.completion_tokens,
-                steps=request.report.steps,
-                drafted=request.report.drafted,
-                accepted=request.report.accepted,
-            )
+        if request := self._requests.get(request_id):
+            self._remove(request, is_complete=False)
 
     @property
     def has_work(self) -> bool:
@@ -148,10 +147,21 @@ class Engine:
         work = self._scheduler.schedule()
         if not work:
             return []
-        guesses = self._draft(work)
-        trees = self._budget(work, guesses)
-        logits = self._verify(work, trees)
-        return self._commit(work, trees, logits)
+        drafts = self._speculator.draft(work)
+        trees = self._fit(work, self._speculator.budget(drafts))
+        started = self._clock()
+        segments = [_describe(item, tree) for item, tree in zip(work, trees, strict=True)]
+        logits = self._executor.execute(segments)
+        outputs = self._commit(work, trees, logits)
+
+        shape = PassShape.of((len(segment.tokens), segment.first_slot) for segment in segments)
+        emitted = {output.request_id: output.token_ids for output in outputs if output.token_ids}
+        lengths = [len(tree) for item, tree in zip(work, trees, strict=True) if item.emits]
+        self._speculator.learn(drafts, shape, self._clock() - started, lengths, emitted)
+        for output in outputs:
+            if output.finish_reason:
+                self._remove(self._requests[output.request_id], is_complete=output.finish_reason != "error")
+        return outputs
 
     def stats(self) -> dict[str, Any]:
         """The state of the queue and the caches, and totals over the requests that have ended."""
@@ -162,16 +172,10 @@ class Engine:
             "total_blocks": self._blocks.num_blocks,
             "preemptions": self._scheduler.num_preemptions,
             **self._counters,
-            "drafters": {name: drafter.stats() for name, drafter in self._panel.drafters.items()},
+            **self._speculator.stats(),
         }
 
-    def _draft(self, work: list[Work]) -> dict[str, TokenTree]:
-        # A request's first token is never drafted, so that it does not wait for the draft to read the prompt.
-        decoding = [item.request for item in work if item.emits and item.request.usage.completion_tokens]
-        first_token_pending = any(not item.request.usage.completion_tokens for item in work)
-        return self._panel.draft(decoding, first_token_pending)
-
-    def _budget(self, work: list[Work], guesses: dict[str, TokenTree]) -> list[TokenTree]:
+    def _fit(self, work: list[Work], guesses: dict[str, TokenTree]) -> list[TokenTree]:
         """Guesses take only free blocks: nobody is preempted for them."""
         trees = []
         for item in work:
@@ -180,14 +184,6 @@ class Engine:
             trees.append(guesses.get(request.id, TokenTree()).prefix(room))
             self._blocks.reserve(request.table, len(request.tokens) + len(trees[-1]))
         return trees
-
-    def _verify(self, work: list[Work], trees: list[TokenTree]) -> list[Logits]:
-        segments = []
-        for item, tree in zip(work, trees, strict=True):
-            table = item.request.table
-            tokens = item.request.tokens[table.num_computed : table.num_computed + item.num_tokens] + tree.tokens
-            segments.append(Segment(tokens, table.num_computed, table.blocks, item.emits + len(tree), tree.parents))
-        return self._executor.execute(segments)
 
     def _commit(self, work: list[Work], trees: list[TokenTree], logits: list[Logits]) -> list[Output]:
         outputs = []
@@ -201,8 +197,6 @@ class Engine:
             except Exception as error:
                 logger.exception("request %s failed", request.id)
                 outputs.append(request.finish(Output(request.id, error=first_line(error)), "error"))
-            if outputs[-1].finish_reason:
-                self.abort(request.id)
         return outputs
 
     def _accept(self, request: Request, tree: TokenTree, logits: Logits) -> Output:
@@ -213,6 +207,30 @@ class Engine:
         output = request.emit(tokens, [logits[node - ROOT] for node in (ROOT, *path)])
         self._blocks.commit(request.table, request.tokens, len(request.tokens) - 1)
         return output
+
+    def _remove(self, request: Request, *, is_complete: bool) -> None:
+        del self._requests[request.id]
+        self._scheduler.remove(request)
+        self._speculator.remove(request, remember=is_complete and self._learn and request.params.store)
+        self._counters.update(
+            prompt_tokens=request.usage.prompt_tokens,
+            completion_tokens=request.usage.completion_tokens,
+            steps=request.report.steps,
+            drafted=request.report.drafted,
+            accepted=request.report.accepted,
+        )
+
+    def _encode_prediction(self, text: str | None) -> list[int]:
+        if not text:
+            return []
+        limit = self.info.max_model_len
+        # The first test keeps a huge text from being tokenised while every stream waits.
+        if (
+            len(text) > limit * _MAX_CHARACTERS_PER_TOKEN
+            or len(tokens := self.tokenizer.encode_prediction(text)) > limit
+        ):
+            raise RequestError(f"prediction is longer than the context of {limit} tokens", "prediction")
+        return [token for token in tokens if token < self.info.vocab_size]
 
     def _check_request(self, prompt: Sequence[int], params: SamplingParams) -> int:
         """Returns the most tokens that the request may generate."""
@@ -228,3 +246,9 @@ class Engine:
                 if not isinstance(token, int | Integral) or not 0 <= token < vocab_size:
                     raise RequestError(f"{name} holds {token!r}, but token ids run from 0 to {vocab_size - 1}", name)
         return params.max_tokens or room
+
+
+def _describe(item: Work, tree: TokenTree) -> Segment:
+    table = item.request.table
+    tokens = item.request.tokens[table.num_computed : table.num_computed + item.num_tokens] + tree.tokens
+    return Segment(tokens, table.num_computed, table.blocks, item.emits + len(tree), tree.parents)

@@ -1,5 +1,6 @@
 """Start-up: checks the models and the memory, then loads."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,9 +9,13 @@ from pathlib import Path
 from outrider.cache.blocks import BLOCK_SLOTS
 from outrider.cache.sizing import size_cache
 from outrider.drafters.base import Drafter
+from outrider.drafters.lookup import LookupDrafter
 from outrider.drafters.model import ModelDrafter
 from outrider.errors import StartupError
 from outrider.executor import Executor, LocalExecutor
+from outrider.goodput.controller import Controller
+from outrider.goodput.cost import PassCost
+from outrider.goodput.profile import cached_curve, initial_cost, measure_curve
 from outrider.kernels.backend import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.outputs import EngineInfo
@@ -25,6 +30,8 @@ class Parts:
     end_tokens: frozenset[int]
     executor: Executor
     drafters: dict[str, Drafter]
+    controller: Controller
+    clock: Callable[[], float] = time.perf_counter
 
 
 def load_parts(
@@ -37,6 +44,7 @@ def load_parts(
     max_model_len: int | None,
     draft_precision: str,
     threads: int | None,
+    state_dir: Path | None,
     on_progress: Callable[[str, float], None],
 ) -> Parts:
     if draft_precision not in ("auto", "exact"):
@@ -62,15 +70,21 @@ def load_parts(
         max_model_len=max_model_len,
     )
 
-    def load(checkpoint: Checkpoint, role: str, may_approximate: bool) -> Executor:
-        kernels = backend.create_kernels(checkpoint.config, may_approximate=may_approximate)
-        return LocalExecutor(checkpoint, kernels, size.num_blocks, size.max_model_len, partial(on_progress, role))
+    def load(checkpoint: Checkpoint, role: str, may_approximate: bool) -> tuple[Executor, PassCost]:
+        config = checkpoint.config
+        kernels = backend.create_kernels(config, may_approximate=may_approximate)
+        executor = LocalExecutor(checkpoint, kernels, size.num_blocks, size.max_model_len, partial(on_progress, role))
+        identity = f"{backend.describe()} {config} {may_approximate}"
+        curve = cached_curve(state_dir, identity, partial(measure_curve, executor, size.max_model_len))
+        return executor, initial_cost(curve, config, checkpoint.num_parameters)
 
-    executor = load(target, "target", may_approximate=False)
-    drafters: dict[str, Drafter] = {}
+    executor, target_cost = load(target, "target", may_approximate=False)
+    drafters: dict[str, Drafter] = {"lookup": LookupDrafter()}
+    costs: dict[str, PassCost | None] = {"lookup": None}
     if draft:
+        draft_executor, costs["model"] = load(draft, "draft", may_approximate=draft_precision == "auto")
         drafters["model"] = ModelDrafter(
-            load(draft, "draft", may_approximate=draft_precision == "auto"),
+            draft_executor,
             size.num_blocks,
             draft.config.max_positions,
             draft.config.vocab_size,
@@ -89,7 +103,8 @@ def load_parts(
         draft_version="base" if draft else None,
     )
     tokenizer_end = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
-    return Parts(info, tokenizer, target.config.end_tokens | tokenizer_end, executor, drafters)
+    end_tokens = target.config.end_tokens | tokenizer_end
+    return Parts(info, tokenizer, end_tokens, executor, drafters, Controller(target_cost, costs))
 
 
 def _check_same_vocabulary(tokenizer: Tokenizer, draft: Checkpoint) -> None:

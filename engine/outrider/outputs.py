@@ -21,6 +21,8 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int = 0  # includes an end token, and the token that completes a stop string
     cached_tokens: int = 0
+    accepted_prediction_tokens: int = 0  # tokens of the request's prediction that appear in the reply
+    rejected_prediction_tokens: int = 0  # the rest of them
 
 
 @dataclass

@@ -30,6 +30,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report beside each token's own logprob; None reports nothing
     speculation: str | int | Mapping[str, Any] = "auto"
+    prediction: str | None = None  # text that the reply is expected to resemble, used only for guesses
     cache_salt: str | None = None
     store: bool = True  # False: nothing of the request is logged, trained on or remembered for lookup
 
@@ -54,9 +55,14 @@ class SamplingParams:
             _check_number("logit_bias", bias, -100, 100)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise RequestError("stop must hold strings that are not empty", "stop")
-        if not isinstance(self.cache_salt, str | None):
-            raise RequestError("cache_salt must be a string", "cache_salt")
+        for name in ("prediction", "cache_salt"):
+            if not isinstance(getattr(self, name), str | None):
+                raise RequestError(f"{name} must be a string", name)
         parse_speculation(self.speculation)
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5
 
     @property
     def stop_strings(self) -> Sequence[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from outrider.cache.blocks import BlockTable
@@ -20,6 +21,7 @@ class Request:
         prompt: Sequence[int],
         params: SamplingParams,
         *,
+        prediction: Sequence[int],
         speculation: Speculation,
         tenant: str,
         max_tokens: int,
@@ -30,6 +32,7 @@ class Request:
         self.params = params
         self.speculation = speculation
         self.tokens = list(prompt)
+        self.prediction = prediction
         self.max_tokens = max_tokens
         self.table = BlockTable(hashlib.sha256(json.dumps([tenant, params.cache_salt or ""]).encode()).digest())
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
@@ -68,5 +71,21 @@ class Request:
 
     def finish(self, output: Output, reason: FinishReason) -> Output:
         output.text += self._text.finish()
+        if self.prediction:
+            accepted = count_reproduced(self.prediction, self.tokens[self.usage.prompt_tokens :])
+            self.usage.accepted_prediction_tokens = accepted
+            self.usage.rejected_prediction_tokens = len(self.prediction) - accepted
         output.finish_reason, output.usage, output.speculation = reason, self.usage, self.report
         return output
+
+
+def count_reproduced(prediction: Sequence[int], reply: Sequence[int]) -> int:
+    """Tokens of the prediction that lie in a run of three which the reply has too, whatever was speculated."""
+    size = min(3, len(prediction))
+    unused = Counter(tuple(reply[start : start + size]) for start in range(len(reply) - size + 1))
+    reproduced: set[int] = set()
+    for start in range(len(prediction) - size + 1):
+        if unused[run := tuple(prediction[start : start + size])]:
+            unused[run] -= 1
+            reproduced.update(range(start, start + size))
+    return min(len(reproduced), len(reply))

@@ -2,8 +2,9 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 
@@ -29,6 +30,12 @@ def available_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2 and quota[0].isdigit():
             limits.append(math.ceil(int(quota[0]) / int(quota[1])))
     return min(limits)
+
+
+def processor_name() -> str:
+    """Cloud machines often share one name across generations, so the family and model numbers go with it."""
+    words = _read_words(Path("/proc/cpuinfo"))
+    return " ".join(takewhile(lambda word: word not in ("stepping", "BogoMIPS"), words)) or platform.processor()
 
 
 def _count_physical_cores(root: Path) -> int:

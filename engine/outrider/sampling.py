@@ -17,7 +17,6 @@ Logits: TypeAlias = NDArray[np.float32]
 Probs: TypeAlias = NDArray[np.float64]  # over the whole vocabulary
 TokenIds: TypeAlias = NDArray[np.intp]
 
-_MIN_TEMPERATURE = 1e-5  # anything colder is greedy
 _GUESS_RANGE = 16.0  # a draft ignores tokens this many nats below its favourite
 
 
@@ -30,14 +29,10 @@ class Sampler:
     num_prompt_tokens: int
     end_tokens: frozenset[int]
 
-    @property
-    def is_greedy(self) -> bool:
-        return self.params.temperature < _MIN_TEMPERATURE
-
     def draw(self, logits: Logits, tokens: Sequence[int], guessed: Sequence[int]) -> int:
         """An exact sample, by the Gumbel-max trick."""
         scores = self._adjust(logits, tokens, guessed)
-        if self.is_greedy:
+        if self.params.is_greedy:
             return int(scores.argmax())
         candidates, scaled = self._truncate(scores)
         return int(candidates[np.argmax(scaled + gumbel_noise(self.seed, len(tokens) + len(guessed), candidates))])
@@ -47,7 +42,7 @@ class Sampler:
     ) -> tuple[list[int], list[float]]:
         """From a draft's logits, the tokens that the target's `draw` most likely returns, each with a confidence."""
         scores = self._adjust(logits, tokens, guessed)
-        if self.is_greedy:
+        if self.params.is_greedy:
             candidates = np.flatnonzero(scores > scores.max() - _GUESS_RANGE)
             ranks = scores[candidates].astype(np.float64)
         else:

@@ -1,6 +1,6 @@
 """The `speculation` field of a request, parsed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import accumulate
@@ -21,7 +21,7 @@ class Verifier(StrEnum):
 @dataclass(frozen=True)
 class Speculation:
     drafter: str | None = None
-    # Children per node at each depth: a chain is all ones, and () is off. None leaves it to the engine.
+    # Children per node at each depth: a chain is all ones, and () is off. None leaves it to the controller.
     shape: tuple[int, ...] | None = None
     verifier: Verifier = Verifier.COUPLED
 
@@ -36,6 +36,10 @@ def parse_speculation(value: object) -> Speculation:
     if isinstance(value, Mapping):
         return _parse_object({key: item for key, item in value.items() if item is not None})
     raise _invalid('must be "auto", "off", an integer or an object')
+
+
+def count_nodes(shape: Sequence[int]) -> int:
+    return sum(accumulate(shape, mul))
 
 
 def _parse_object(fields: dict[str, Any]) -> Speculation:
@@ -64,7 +68,7 @@ def _chain(length: object) -> tuple[int, ...]:
 def _tree(widths: object) -> tuple[int, ...]:
     if not isinstance(widths, list | tuple) or not all(type(width) is int and width > 0 for width in widths):
         raise _invalid("tree must be a list of positive integers")
-    if len(widths) > MAX_TREE_NODES or sum(accumulate(widths, mul)) > MAX_TREE_NODES:
+    if len(widths) > MAX_TREE_NODES or count_nodes(widths) > MAX_TREE_NODES:
         raise _invalid(f"tree may hold at most {MAX_TREE_NODES} nodes")
     return tuple(widths)
 

@@ -29,9 +29,16 @@ class Tokenizer:
         self.eos_token_id: int | None = self._hub.eos_token_id
         self._added_tokens = set(self._backend.get_added_tokens_decoder())
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self,
+        text: str,
+    ) -> list[int]:
         _check_unicode(text, "prompt")
-        return list(self._hub.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self._hub.encode(text, verbose=False))
+
+    def encode_prediction(self, text: str) -> list[int]:
+        _check_unicode(text, "prediction")
+        return list(self._hub.encode(text, add_special_tokens=False, verbose=False))
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The prompt for the assistant's next turn. Control tokens inside the messages stay text."""

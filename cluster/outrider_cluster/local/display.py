@@ -52,8 +52,10 @@ def describe_server(settings: Settings, info: dict[str, Any], url: str, logs: st
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
         f"  Logs     {logs}",
     ]
+    if settings.learn:
+        lines.append("  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out")
     if info["fallback_reason"]:
-        lines.append(f"  Note     the native kernels are not in use: {info['fallback_reason']}")
+        lines.append(f"  Note     the native kernels are off: {info['fallback_reason']}")
     if not loopback_only and not settings.api_key:
         lines.append(f"  Warning  anyone who can reach {settings.host} can use this server; set --api-key")
     return "\n".join(

@@ -26,7 +26,7 @@ from outrider_cluster.plan import Plan
 from outrider_cluster.settings import Settings
 from outrider_services.access import Access
 
-_ENGINE_OPTIONS = {"device", "dtype", "kv_cache_gb", "max_model_len", "draft_precision", "threads"}
+_ENGINE_OPTIONS = {"device", "dtype", "kv_cache_gb", "max_model_len", "draft_precision", "threads", "learn"}
 _STARTING_POLL_S = 0.1
 _SERVING_POLL_S = 0.4
 
@@ -72,7 +72,6 @@ def _on_stop_signals(action: Callable[[], object]) -> None:
 
 def _prepare_logs(state_dir: Path, name: str) -> Path:
     """An empty folder for this run's logs. Its name is the address, which no other running server has."""
-    state_dir = state_dir.expanduser().absolute()
     logs = state_dir / "logs" / name
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -90,7 +89,7 @@ def _make_plan(settings: Settings, *, loopback_only: bool) -> Plan:
         model_name=settings.target,
         target=fetch_model(settings.target).absolute(),
         draft=fetch_model(settings.draft_model).absolute() if settings.draft_model else None,
-        engine_options=settings.model_dump(include=_ENGINE_OPTIONS),
+        engine_options=settings.model_dump(include=_ENGINE_OPTIONS) | {"state_dir": settings.state_dir},
         access=Access.from_keys(api_key, admin_key, loopback_only=loopback_only),
         max_requests=settings.max_requests,
     )

@@ -3,30 +3,39 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from outrider.batch import Segment
+from outrider.batch import PassShape, Segment
 from outrider.cache.blocks import BlockManager, BlockTable
-from outrider.drafters.base import DraftJob
+from outrider.drafters.base import DraftJob, Guesses, Pacer
 from outrider.executor import Executor
 from outrider.sampling import Logits
 from outrider.tree import ROOT, TokenTree
 from outrider.verify import add_children
 
-_MAX_CATCH_UP = 1024  # tokens a step, over all requests
-_ORDINARY_LAG = 8  # what one accepted run leaves the draft to compute
+_MAX_CATCH_UP = 1024  # tokens a step, which bounds how long a request that arrives meanwhile has to wait
 
 
 @dataclass
-class _Draft:
-    """One request's state. The cache holds its computed tokens, followed by the `cached` guesses."""
+class _Cache:
+    """One request's part of the draft's cache: its computed tokens, followed by the guesses that were expanded."""
+
+    table: BlockTable
+    guesses: TokenTree = field(default_factory=TokenTree)
+
+
+@dataclass
+class _Growth:
+    """One request's tree, while it grows."""
 
     job: DraftJob
-    table: BlockTable
+    cache: _Cache
     tree: TokenTree = field(default_factory=TokenTree)
-    cached: TokenTree = field(default_factory=TokenTree)
-    cached_index: dict[int, int] = field(default_factory=dict)  # a node of `tree` to its place in `cached`
+    leaves: dict[int, int] = field(default_factory=dict)  # the nodes that may still get children, and their depths
+    cached_index: dict[int, int] = field(default_factory=dict)  # a node's place among the cache's guesses
 
 
 class ModelDrafter:
+    samples = True
+
     def __init__(
         self, executor: Executor, num_blocks: int, max_positions: int, vocab_size: int, target_vocab_size: int
     ) -> None:
@@ -35,96 +44,109 @@ class ModelDrafter:
         self._max_positions = max_positions
         self._vocab_size = vocab_size
         self._target_vocab_size = target_vocab_size
-        self._drafts: dict[str, _Draft] = {}
-        self._submitted: list[_Draft] = []
+        self._caches: dict[str, _Cache] = {}
+        self._guesses = Guesses()
 
-    def submit(self, jobs: Sequence[DraftJob], first_token_pending: bool) -> None:
-        drafts = [draft for job in jobs if (draft := self._resume(job))]
-        self._submitted = self._catch_up(drafts, 0 if first_token_pending else _MAX_CATCH_UP)
+    def backlog(self, job: DraftJob) -> int | None:
+        if len(job.tokens) > self._max_positions:
+            self.release(job.request_id)
+            return None
+        return len(job.tokens) - self._update_cache(job).table.num_computed
 
-    def collect(self) -> dict[str, TokenTree]:
-        drafts, self._submitted = self._submitted, []
-        frontier = [(draft, list(range(len(draft.tree)))) for draft in drafts]
-        depth = 1
-        while frontier := [(draft, nodes) for draft, nodes in frontier if self._can_expand(draft, nodes, depth)]:
-            frontier = self._expand(frontier, depth)
-            depth += 1
-        return {draft.job.request_id: draft.tree for draft in drafts}
+    def submit(self, jobs: Sequence[DraftJob], pacer: Pacer) -> None:
+        self._guesses = Guesses()
+        growths = self._catch_up([_Growth(job, self._update_cache(job)) for job in jobs])
+        while frontier := self._choose_frontier(growths, pacer):
+            self._expand(frontier)
+        self._guesses.trees = {growth.job.request_id: growth.tree for growth in growths}
+
+    def collect(self) -> Guesses:
+        return self._guesses
+
+    def remember(self, job: DraftJob) -> None:
+        """Its weights do not change while it serves."""
 
     def release(self, request_id: str) -> None:
-        if draft := self._drafts.pop(request_id, None):
-            self._blocks.release(draft.table)
+        if cache := self._caches.pop(request_id, None):
+            self._blocks.release(cache.table)
 
     def stats(self) -> dict[str, int]:
         return {"free_blocks": self._blocks.num_free, "total_blocks": self._blocks.num_blocks}
 
-    def _resume(self, job: DraftJob) -> _Draft | None:
-        """Keeps the cached guesses that came true. None where the request outgrows the draft's context or cache."""
-        if before := self._drafts.get(job.request_id):
-            table = before.table
-            path = before.cached.follow(job.tokens[table.num_computed : -1])
+    def _update_cache(self, job: DraftJob) -> _Cache:
+        """Starts on a cached prefix, or keeps the last step's guesses that came true."""
+        cache = self._caches.get(job.request_id)
+        if cache is None:
+            cache = self._caches[job.request_id] = _Cache(BlockTable(job.scope))
+            self._blocks.reuse_prefix(cache.table, job.tokens)
+        elif cache.guesses:
+            table = cache.table
+            path = cache.guesses.follow(job.tokens[table.num_computed : -1])
             self._executor.keep_path(table.blocks, table.num_computed, path)
             self._blocks.commit(table, job.tokens, table.num_computed + len(path))
-        else:
-            table = BlockTable(job.scope)
-            self._blocks.reuse_prefix(table, job.tokens)
-        draft = self._drafts[job.request_id] = _Draft(job, table)
-        if len(job.tokens) > self._max_positions or not self._blocks.reserve(table, len(job.tokens)):
-            self.release(job.request_id)
-            return None
-        return draft
+            cache.guesses = TokenTree()
+        return cache
 
-    def _catch_up(self, drafts: list[_Draft], budget: int) -> list[_Draft]:
-        """Computes the tokens that the draft has not seen, and the first level of the trees that this completes."""
-        passes: list[tuple[_Draft, Segment]] = []
-        for draft in drafts:
-            start, end = draft.table.num_computed, len(draft.job.tokens)
-            if end - start > _ORDINARY_LAG:
-                end = min(end, start + budget)
+    def _catch_up(self, growths: list[_Growth]) -> list[_Growth]:
+        """Computes the tokens that the draft has not seen. Returns the trees whose first level that yields."""
+        budget = _MAX_CATCH_UP
+        served, segments = [], []
+        for growth in sorted(growths, key=lambda growth: len(growth.job.tokens) - growth.cache.table.num_computed):
+            tokens, table = growth.job.tokens, growth.cache.table
+            start, end = table.num_computed, min(len(tokens), table.num_computed + budget)
+            if end > start and self._blocks.reserve(table, len(tokens)):
+                # The target may emit a padding row that the draft lacks. Any stand-in will do, for a guess.
+                unread = [token if token < self._vocab_size else 0 for token in tokens[start:end]]
+                served.append(growth)
+                segments.append(Segment(unread, start, table.blocks, int(end == len(tokens))))
                 budget -= end - start
-            if end > start:
-                tokens = self._embeddable(draft.job.tokens[start:end])
-                passes.append((draft, Segment(tokens, start, draft.table.blocks, int(end == len(draft.job.tokens)))))
-        if not passes:
-            return []
-        for (draft, segment), logits in zip(passes, self._executor.execute([s for _, s in passes]), strict=True):
-            self._blocks.commit(draft.table, draft.job.tokens, segment.end_slot)
+        for growth, segment, logits in zip(served, segments, self._execute(segments), strict=True):
+            self._blocks.commit(growth.cache.table, growth.job.tokens, segment.end_slot)
             if segment.num_logits:
-                self._add_children(draft, ROOT, 0, logits[0])
-        return [draft for draft, segment in passes if segment.num_logits]
+                self._add_children(growth, ROOT, 0, logits[0])
+        return [growth for growth in served if growth.tree]
 
-    def _can_expand(self, draft: _Draft, nodes: list[int], depth: int) -> bool:
-        length = len(draft.job.tokens)
-        return (
-            bool(nodes)
-            and depth < len(draft.job.shape)
-            and length + depth <= self._max_positions
-            and self._blocks.reserve(draft.table, length + len(draft.cached) + len(nodes))
-        )
+    def _choose_frontier(self, growths: list[_Growth], pacer: Pacer) -> list[tuple[_Growth, list[int]]]:
+        chosen = {growth.job.request_id: list(growth.leaves) for growth in growths if not growth.job.is_paced}
+        if paced := {growth.job.request_id: growth for growth in growths if growth.job.is_paced}:
+            trees = {request_id: growth.tree for request_id, growth in paced.items()}
+            leaves = {request_id: list(growth.leaves) for request_id, growth in paced.items()}
+            chosen |= pacer(trees, leaves, sum(map(len, chosen.values())))
+        frontier = []
+        for growth in growths:
+            if nodes := chosen.get(growth.job.request_id):
+                num_slots = len(growth.job.tokens) + len(growth.cache.guesses) + len(nodes)
+                if self._blocks.reserve(growth.cache.table, num_slots):
+                    frontier.append((growth, nodes))
+                else:
+                    growth.leaves.clear()
+        return frontier
 
-    def _expand(self, frontier: list[tuple[_Draft, list[int]]], depth: int) -> list[tuple[_Draft, list[int]]]:
-        """Runs the given nodes through the model, and returns their children."""
+    def _expand(self, frontier: list[tuple[_Growth, list[int]]]) -> None:
         segments = []
-        for draft, nodes in frontier:
-            first_slot = draft.table.num_computed + len(draft.cached)
+        for growth, nodes in frontier:
+            table, cached = growth.cache.table, growth.cache.guesses
+            first_slot = table.num_computed + len(cached)
             for node in nodes:
-                parent = draft.cached_index.get(draft.tree.parents[node], ROOT)
-                draft.cached_index[node] = draft.cached.add(draft.tree.tokens[node], parent, 0)
-            tokens = draft.cached.tokens[-len(nodes) :]
-            segments.append(Segment(tokens, first_slot, draft.table.blocks, len(nodes), draft.cached.parents))
-        children = []
-        for (draft, nodes), logits in zip(frontier, self._executor.execute(segments), strict=True):
-            first_child = len(draft.tree)
+                parent = growth.cached_index.get(growth.tree.parents[node], ROOT)
+                growth.cached_index[node] = cached.add(growth.tree.tokens[node], parent, 0)
+            segments.append(Segment(cached.tokens[-len(nodes) :], first_slot, table.blocks, len(nodes), cached.parents))
+        for (growth, nodes), logits in zip(frontier, self._execute(segments), strict=True):
             for node, row in zip(nodes, logits, strict=True):
-                self._add_children(draft, node, depth, row)
-            children.append((draft, list(range(first_child, len(draft.tree)))))
-        return children
+                self._add_children(growth, node, growth.leaves.pop(node), row)
 
-    def _add_children(self, draft: _Draft, node: int, depth: int, logits: Logits) -> None:
-        job = draft.job
+    def _add_children(self, growth: _Growth, node: int, depth: int, logits: Logits) -> None:
+        job, tree = growth.job, growth.tree
+        first_child = len(tree)
         logits = logits[: self._target_vocab_size]
-        add_children(draft.tree, node, job.shape[depth], logits, job.tokens, job.sampler, job.verifier)
+        add_children(tree, node, job.shape[depth], logits, job.tokens, job.sampler, job.verifier)
+        if depth + 1 < len(job.shape) and len(job.tokens) + depth < self._max_positions:
+            for child in range(first_child, len(tree)):
+                if not (job.is_paced and tree.tokens[child] in job.sampler.end_tokens):
+                    growth.leaves[child] = depth + 1
 
-    def _embeddable(self, tokens: Sequence[int]) -> list[int]:
-        # The target may emit a padding row that the draft lacks. Any stand-in will do: it only affects guesses.
-        return [token if token < self._vocab_size else 0 for token in tokens]
+    def _execute(self, segments: list[Segment]) -> list[Logits]:
+        if not segments:
+            return []
+        self._guesses.passes.append(PassShape.of((len(segment.tokens), segment.first_slot) for segment in segments))
+        return self._executor.execute(segments)

@@ -13,7 +13,7 @@ from outrider.kernels.native_memory import padded
 from outrider.kernels.reference import TorchKernels
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import ModelConfig
-from outrider.resources import available_memory
+from outrider.resources import available_memory, processor_name
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -24,11 +24,16 @@ class Backend:
     dtype: torch.dtype
     threads: int
     library: Library | None = None
-    fallback_reason: str | None = None  # why a CPU runs on torch
+    fallback_reason: str | None = None  # why the native kernels are off, on a CPU
 
     @property
     def name(self) -> str:
         return self.library.name if self.library else "torch"
+
+    def describe(self) -> str:
+        """All about this machine that the time of a pass depends on."""
+        hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else processor_name()
+        return f"{hardware} {self.name} {self.dtype} {self.threads} {torch.__version__}"
 
     def create_kernels(self, config: ModelConfig, *, may_approximate: bool = False) -> Kernels:
         if self.library is None:
@@ -72,7 +77,7 @@ def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threa
     if dtype == "auto" and not _torch_is_fast_at_bf16():
         wanted = torch.float32
     torch.set_num_threads(threads)
-    return Backend(cpu, wanted, threads, fallback_reason=reason or "the native kernels need dtype bfloat16")
+    return Backend(cpu, wanted, threads, fallback_reason=reason or "they need dtype bfloat16")
 
 
 def _choose_library() -> tuple[Library | None, str | None]:
@@ -91,7 +96,7 @@ def _choose_library() -> tuple[Library | None, str | None]:
     )
     if forced != "auto":
         raise StartupError(f"OUTRIDER_KERNELS asks for the {forced} kernels, but {reason}")
-    return None, f"the native kernels are off: {reason}"
+    return None, reason
 
 
 def _torch_is_fast_at_bf16() -> bool:

@@ -47,6 +47,30 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
+class _TextPart(_Object):
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _require_text_type(cls, part: Any) -> Any:
+        if not isinstance(part, dict) or part.get("type") != "text":
+            raise PydanticCustomError("unsupported_value", 'is not supported: only parts of type "text" are')
+        return {name: value for name, value in part.items() if name != "type"}
+
+
+class _WithContent(_Object):
+    content: Annotated[list[_TextPart], Field(fail_fast=True)]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _wrap_plain_text(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Prediction(_WithContent):
+    type: Literal["content"]
+
+
 class Body(_Object):
     """What chat and completions share."""
 
@@ -84,6 +108,7 @@ class Body(_Object):
     stop: Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64)] | None = None
     ignore_eos: bool | None = None
     speculation: Any = None
+    prediction: _Prediction | None = None
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     store: bool | None = None
 
@@ -109,6 +134,8 @@ class Body(_Object):
         """Without a seed in the body, each call draws a new one: any replica can then reproduce the request."""
         options = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         options["logprobs"] = self._num_top_logprobs()
+        if self.prediction:
+            options["prediction"] = "".join(part.text for part in self.prediction.content)
         options.setdefault("seed", secrets.randbits(63))
         if limit := self.max_completion_tokens:
             if self.max_tokens not in (None, limit):
@@ -123,28 +150,11 @@ class Body(_Object):
     def _num_top_logprobs(self) -> int | None: ...
 
 
-class _TextPart(_Object):
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _require_text_type(cls, part: Any) -> Any:
-        if not isinstance(part, dict) or part.get("type") != "text":
-            raise PydanticCustomError("unsupported_value", 'is not supported: only parts of type "text" are')
-        return {name: value for name, value in part.items() if name != "type"}
-
-
-class _Message(_Object):
+class _Message(_WithContent):
     neutral_values: ClassVar = {"tool_calls": [[]], "annotations": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[_TextPart], Field(fail_fast=True)]
     name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _wrap_plain_text(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     def for_template(self) -> dict[str, str]:
         message = {

@@ -85,4 +85,8 @@ class Reply:
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in self._usages)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": sum(usage.accepted_prediction_tokens for usage in self._usages),
+                "rejected_prediction_tokens": sum(usage.rejected_prediction_tokens for usage in self._usages),
+            },
         }

@@ -1,0 +1,100 @@
+"""Finds where a request's latest tokens have occurred before.
+
+Token sequences are held as strings of one character a token, so that the searching runs inside `str`.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+LONGEST_MATCH = _MATCH_LENGTHS[-1]
+_KEY_LENGTHS = (8, 2)  # a long key finds the best occurrences, and a short one some where there are none
+_OCCURRENCES_PER_KEY = 4
+
+
+class Match(NamedTuple):
+    length: int  # at least this many tokens agree
+    text: str
+    end: int  # where the continuation starts
+
+
+def as_text(tokens: Sequence[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+def find_matches(text: str, latest: str) -> list[Match]:
+    """The last occurrence of ever longer endings of `latest`. All told, it reads `text` once."""
+    matches: list[Match] = []
+    end = len(text) - 1  # an occurrence must have something after it
+    for length in _MATCH_LENGTHS:
+        start = text.rfind(latest[-length:], 0, end) if length <= len(latest) else -1
+        if start < 0:
+            break
+        if start + length == end and matches:
+            matches.pop()
+        end = start + length
+        matches.append(Match(length, text, end))
+    return matches
+
+
+class _Reply(NamedTuple):
+    scope: bytes
+    text: str
+    first_position: int
+
+
+class ReplyMemory:
+    """The latest replies, up to a fixed number of tokens, indexed by hash chains as a compressor's window is.
+
+    Every token has a position that only ever counts up. Tables are rings, so old entries are simply overwritten.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._num_positions = 0
+        self._replies: list[_Reply | None] = [None] * capacity
+        self._latest = {length: array("q", [-1]) * capacity for length in _KEY_LENGTHS}  # by the key's hash
+        self._previous = {length: array("q", [-1]) * capacity for length in _KEY_LENGTHS}  # with the same hash
+
+    def __len__(self) -> int:
+        return min(self._num_positions, self._capacity)
+
+    def add(self, scope: bytes, text: str, start: int) -> None:
+        """Remembers text[start:]. What comes before it can be matched, but is never proposed."""
+        reply = _Reply(scope, text, self._num_positions - start)
+        for end in range(start, len(text)):
+            position = reply.first_position + end
+            self._replies[position % self._capacity] = reply
+            for length in _KEY_LENGTHS:
+                bucket = hash((scope, text[max(0, end - length) : end])) % self._capacity
+                self._previous[length][position % self._capacity] = self._latest[length][bucket]
+                self._latest[length][bucket] = position
+        self._num_positions += len(text) - start
+
+    def find_matches(self, scope: bytes, latest: str) -> list[Match]:
+        for length in _KEY_LENGTHS:
+            if matches := list(self._follow_chain(scope, latest, length)):
+                return matches
+        return []
+
+    def _follow_chain(self, scope: bytes, latest: str, key_length: int) -> Iterator[Match]:
+        key = latest[-key_length:]
+        position = self._latest[key_length][hash((scope, key)) % self._capacity]
+        for _ in range(_OCCURRENCES_PER_KEY):
+            reply = self._replies[position % self._capacity]
+            if reply is None or position < max(0, self._num_positions - self._capacity):
+                return
+            end = position - reply.first_position
+            if reply.scope == scope and reply.text.endswith(key, 0, end):  # hashes collide
+                yield Match(_measure(reply.text, end, latest, len(key)), reply.text, end)
+            position = self._previous[key_length][position % self._capacity]
+
+
+def _measure(text: str, end: int, latest: str, known: int) -> int:
+    for length in _MATCH_LENGTHS:
+        if length > known:
+            if length > len(latest) or not text.endswith(latest[-length:], 0, end):
+                break
+            known = length
+    return known

@@ -1,0 +1,92 @@
+"""How likely a guess is to be accepted, learned from the guesses that were put to the test.
+
+A guess is tested when the target emits a token after its parent, whether or not the guess itself was verified. So
+guesses beyond a rejection count neither way, and neither pruning nor the length of a draft biases an estimate.
+"""
+
+import math
+from bisect import bisect
+from collections.abc import Sequence
+
+from outrider.tree import ROOT, TokenTree
+
+# Confidences are binned by their log-odds, since 0.02 against 0.08 matters as much as 0.92 against 0.98.
+_LOG_ODDS = [step / 2 for step in range(-9, 10)]
+_EDGES = [1 / (1 + math.exp(-log_odds)) for log_odds in _LOG_ODDS]
+_CENTRES = [1 / (1 + math.exp(0.25 - log_odds)) for log_odds in (*_LOG_ODDS, 5.0)]
+
+_BIN_PRIOR, _BIN_MEMORY = 6, 400  # in tests: the weight of the drafter's own word, and how far back a bin looks
+_MEAN_PRIOR, _MEAN_MEMORY, _INITIAL_MEAN = 2, 200, 0.7
+_REQUEST_PRIOR, _ODDS_PRIOR = 8, 4
+_REQUEST_FADE = 0.97  # a step; a reply moves between easy and hard passages
+_CEILING = 0.999  # keeps a child worth less than its parent
+
+
+class Calibration:
+    """What one drafter's confidences have turned out to mean, over all requests."""
+
+    def __init__(self) -> None:
+        self.probabilities = list(_CENTRES)
+        self.weights = [_BIN_PRIOR] * len(_CENTRES)
+        self.mean = _INITIAL_MEAN  # how often its first choice is right
+        self.mean_weight = _MEAN_PRIOR
+
+
+class Acceptance:
+    """One request's estimates for one drafter: the shared calibration, shifted by the request's own recent record."""
+
+    def __init__(self, calibration: Calibration) -> None:
+        self._calibration = calibration
+        self._odds_factor = 1.0
+        self._hits = self._expected_hits = self._tests = 0.0
+        self._first_choice_hits = self._first_choice_tests = 0.0
+
+    @property
+    def mean(self) -> float:
+        """The chance that the next first choice is right, before its confidence is known."""
+        hits = self._first_choice_hits + _REQUEST_PRIOR * self._calibration.mean
+        return min(hits / (self._first_choice_tests + _REQUEST_PRIOR), _CEILING)
+
+    def probability(self, confidence: float) -> float:
+        shared = self._calibration.probabilities[bisect(_EDGES, confidence)]
+        shifted = shared * self._odds_factor
+        return _CEILING * shifted / (shifted + 1 - shared)
+
+    def fade(self) -> None:
+        """Called every step, so that a request which was written off is tried again."""
+        self._hits *= _REQUEST_FADE
+        self._expected_hits *= _REQUEST_FADE
+        self._tests *= _REQUEST_FADE
+        self._first_choice_hits *= _REQUEST_FADE
+        self._first_choice_tests *= _REQUEST_FADE
+
+    def observe(self, tree: TokenTree, emitted: Sequence[int]) -> None:
+        shared = self._calibration
+        probabilities, weights = shared.probabilities, shared.weights
+        depth_of = {ROOT: 0}  # the nodes after which a token was emitted
+        tested_parents = set()
+        for node, parent in enumerate(tree.parents):
+            if parent not in depth_of:
+                continue
+            depth = depth_of[parent]
+            hit = tree.tokens[node] == emitted[depth]
+            if hit and depth + 1 < len(emitted):
+                depth_of[node] = depth + 1
+
+            index = bisect(_EDGES, tree.confidences[node])
+            self._tests += 1
+            self._hits += hit
+            self._expected_hits += probabilities[index]
+            weights[index] += weights[index] < _BIN_MEMORY
+            probabilities[index] += (hit - probabilities[index]) / weights[index]
+
+            if parent not in tested_parents:  # siblings are listed best first
+                tested_parents.add(parent)
+                self._first_choice_tests += 1
+                self._first_choice_hits += hit
+                shared.mean_weight += shared.mean_weight < _MEAN_MEMORY
+                shared.mean += (hit - shared.mean) / shared.mean_weight
+
+        hit_ratio = (self._hits + _ODDS_PRIOR) / (self._expected_hits + _ODDS_PRIOR)
+        miss_ratio = (self._tests - self._hits + _ODDS_PRIOR) / (self._tests - self._expected_hits + _ODDS_PRIOR)
+        self._odds_factor = hit_ratio / miss_ratio

@@ -1,0 +1,108 @@
+"""What outlasts a step: the cost curves, the acceptance estimates, and the budget for probing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from outrider.batch import PassShape
+from outrider.goodput.acceptance import Acceptance, Calibration
+from outrider.goodput.auction import Auction, Baseline, catch_up_seconds
+from outrider.goodput.bid import Bid
+from outrider.goodput.cost import PassCost
+from outrider.goodput.ledger import Ledger
+from outrider.request import Request
+from outrider.scheduler import Work
+from outrider.tree import TokenTree
+
+_PROBE_SHARE = 0.005  # of serving time, spent on a drafter that is not being used
+_INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
+_TYPICAL_ACCEPTANCE = 0.7  # only to guess what fixed shapes yield
+
+
+class Controller:
+    def __init__(self, target: PassCost, drafters: Mapping[str, PassCost | None]) -> None:
+        """A drafter without a cost is free, and is always asked."""
+        self.target = target
+        self.drafters = drafters
+        self.ledger = Ledger()
+        # Confidences mean something else when sampling, so greedy requests are calibrated apart.
+        self._calibrations = {is_greedy: {name: Calibration() for name in drafters} for is_greedy in (False, True)}
+        self._acceptance: dict[str, dict[str, Acceptance]] = {}
+        self._probe_seconds = dict.fromkeys(drafters, 0.0)
+        self._reply_length = float(_INITIAL_REPLY_LENGTH)
+
+    def add(self, request: Request) -> None:
+        calibrations = self._calibrations[request.params.is_greedy]
+        self._acceptance[request.id] = {name: Acceptance(shared) for name, shared in calibrations.items()}
+
+    def remove(self, request: Request) -> None:
+        del self._acceptance[request.id]
+        self._reply_length += (request.usage.completion_tokens - self._reply_length) / _REPLY_MEMORY
+
+    def open_auction(
+        self, work: Sequence[Work], bidders: Sequence[Request], fixed_nodes: Mapping[str, int], max_nodes: int
+    ) -> Auction:
+        """`fixed_nodes` are the sizes of the trees that requests asked for themselves."""
+        whole, decoding = [], []
+        tokens = 0.0
+        for item in work:
+            nodes = fixed_nodes.get(item.request.id, 0)
+            whole.append((item.num_tokens + nodes, item.request.table.num_computed))
+            if item.emits:
+                decoding.append((1 + nodes, len(item.request.tokens)))
+                tokens += (1 - _TYPICAL_ACCEPTANCE ** (1 + nodes)) / (1 - _TYPICAL_ACCEPTANCE)
+        bids = {}
+        for request in bidders:
+            horizon = min(request.num_tokens_left, max(self._reply_length, request.usage.completion_tokens))
+            bids[request.id] = Bid(request.id, len(request.tokens), horizon, self._acceptance[request.id])
+        return Auction(bids, Baseline(PassShape.of(whole), PassShape.of(decoding), tokens), self.target, max_nodes)
+
+    def engage(self, auction: Auction, drafter: str, backlogs: Mapping[str, int], other_rows: int) -> list[str]:
+        """The bidders that a drafter should serve in this step."""
+        cost = self.drafters[drafter]
+        if cost is None or not backlogs:
+            return list(backlogs)
+        engaged = auction.engage(drafter, cost, backlogs, other_rows)
+        if engaged or other_rows:
+            self._probe_seconds[drafter] = 0.0
+        else:
+            engaged = self._probe(auction, drafter, cost, backlogs)
+        for request_id in backlogs.keys() - engaged:
+            self.ledger.fallbacks[drafter, auction.explain(drafter, request_id, backlogs[request_id])] += 1
+        return engaged
+
+    def learn_acceptance(
+        self, guesses: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
+    ) -> None:
+        """`guesses` are each drafter's whole trees, before any pruning."""
+        for request_id, tokens in emitted.items():
+            for drafter, acceptance in self._acceptance[request_id].items():
+                acceptance.fade()
+                if tree := guesses.get(drafter, {}).get(request_id):
+                    acceptance.observe(tree, tokens)
+
+    def learn_target_time(self, shape: PassShape, seconds: float) -> None:
+        self.target.observe([shape], seconds)
+        for drafter in self._probe_seconds:
+            self._probe_seconds[drafter] += seconds * _PROBE_SHARE
+
+    def describe(self) -> dict[str, Any]:
+        costs = {"target": self.target} | {name: cost for name, cost in self.drafters.items() if cost}
+        return self.ledger.describe() | {
+            "acceptance": {
+                name: {"greedy": self._calibrations[True][name].mean, "sampled": self._calibrations[False][name].mean}
+                for name in self.drafters
+            },
+            "costs": {name: cost.describe() for name, cost in costs.items()},
+        }
+
+    def _probe(self, auction: Auction, drafter: str, cost: PassCost, backlogs: Mapping[str, int]) -> list[str]:
+        """An unused drafter teaches nothing and so could stay unused for ever. Now and then it gets one request."""
+        request_id = min(backlogs, key=backlogs.__getitem__)
+        context = auction.bids[request_id].context
+        seconds = cost.per_call + cost.predict(PassShape.of([(1, context)]))
+        seconds += catch_up_seconds(cost, backlogs[request_id] - 1, context)
+        if seconds > self._probe_seconds[drafter]:
+            return []
+        self._probe_seconds[drafter] = 0.0
+        self.ledger.num_probes += 1
+        return [request_id]

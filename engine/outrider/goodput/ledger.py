@@ -1,0 +1,51 @@
+"""The controller's account of itself, for the engine's statistics."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+_RECENT_FADE = 0.98  # a step
+
+
+class Fallback(StrEnum):
+    """Why a decoding request went a step without a drafter that it could have used."""
+
+    LOAD = "load"  # the target's rows are too dear for this drafter's guesses
+    LOW_ACCEPTANCE = "low_acceptance"
+    CATCH_UP = "catch_up"  # reading the context would cost more than the rest of the reply saves
+    ALREADY_GUESSED = "already_guessed"  # a cheaper drafter is sure enough
+    FIRST_TOKEN_PENDING = "first_token_pending"  # catching up would delay another request's first token
+    CONTEXT_TOO_LONG = "context_too_long"
+    NO_GUESS = "no_guess"  # no match, no room in its cache, or still catching up
+    BATCH_FULL = "batch_full"
+    FAILED = "failed"
+
+
+@dataclass
+class Ledger:
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase
+    lengths: Counter[int] = field(default_factory=Counter)  # request-steps by the number of nodes verified
+    fallbacks: Counter[tuple[str, Fallback]] = field(default_factory=Counter)  # request-steps by drafter and reason
+    num_steps: int = 0
+    num_probes: int = 0
+    _recent: list[float] = field(default_factory=lambda: [0.0] * 4)
+
+    def compare(self, predicted_tokens: float, predicted_seconds: float, tokens: int, seconds: float) -> None:
+        latest = (predicted_tokens, predicted_seconds, tokens, seconds)
+        self._recent = [total * _RECENT_FADE + value for total, value in zip(self._recent, latest, strict=True)]
+
+    def describe(self) -> dict[str, Any]:
+        predicted_tokens, predicted_seconds, tokens, seconds = self._recent
+        fallbacks: dict[str, dict[str, int]] = {}
+        for (drafter, reason), count in self.fallbacks.items():
+            fallbacks.setdefault(drafter, {})[reason.value] = count
+        return {
+            "steps": self.num_steps,
+            "predicted_goodput": predicted_tokens / predicted_seconds if predicted_seconds else None,
+            "measured_goodput": tokens / seconds if seconds else None,
+            "seconds": dict(self.seconds),
+            "lengths": {str(length): count for length, count in sorted(self.lengths.items())},
+            "fallbacks": fallbacks,
+            "probes": self.num_probes,
+        }

@@ -1,0 +1,207 @@
+"""Brings the drafters and the controller together: from a step's scheduled work to the trees to verify."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from outrider.batch import PassShape
+from outrider.drafters.base import Drafter, DraftJob, Guesses
+from outrider.errors import RequestError
+from outrider.goodput.auction import Auction
+from outrider.goodput.controller import Controller
+from outrider.goodput.ledger import Fallback
+from outrider.request import Request
+from outrider.scheduler import Work
+from outrider.speculation import Speculation, Verifier, count_nodes
+from outrider.tree import TokenTree
+
+logger = logging.getLogger(__name__)
+
+_MAX_STEP_NODES = 1024  # over all requests, so that no set of fixed trees can make one step huge
+_PACED_SHAPE = (4,) * 32  # the bounds within which the controller shapes a tree
+_REJECTION_SHAPE = (1,) * 4  # that rule cannot be paced: pruning by worth would look at the tokens drawn
+_ORDINARY_BACKLOG = 8  # more than this is catching up
+
+
+@dataclass(slots=True)
+class Round:
+    """One step's speculation."""
+
+    auction: Auction
+    guesses: dict[str, dict[str, TokenTree]] = field(default_factory=dict)  # by drafter, then request
+    fixed: dict[str, TokenTree] = field(default_factory=dict)  # the trees of requests that chose their own shape
+    draft_seconds: float = 0.0
+    predicted_draft_seconds: float = 0.0
+    expected_accepted: float = 0.0
+
+
+class Speculator:
+    def __init__(self, drafters: Mapping[str, Drafter], controller: Controller, clock: Callable[[], float]) -> None:
+        """`drafters` go from the cheapest to the dearest, so that each is asked only for what is still open."""
+        self._drafters = drafters
+        self._controller = controller
+        self._ledger = controller.ledger
+        self._clock = clock
+
+    def resolve(self, wanted: Speculation, is_greedy: bool) -> Speculation:
+        """Fills in what a request left open, or refuses what cannot be done."""
+        if wanted.drafter is not None and wanted.drafter not in self._drafters:
+            message = f"speculation needs the drafter {wanted.drafter!r}; loaded are: {', '.join(self._drafters)}"
+            raise RequestError(message, "speculation")
+        if wanted.shape == () or (wanted.shape is None and wanted.verifier is Verifier.COUPLED):
+            return replace(wanted, verifier=Verifier.COUPLED)
+        name = wanted.drafter or list(self._drafters)[-1]
+        if wanted.verifier is not Verifier.COUPLED and not self._drafters[name].samples:
+            raise RequestError(f"speculation's rejection rule needs a draft model, not {name}", "speculation")
+        # For a greedy request the rules coincide.
+        return Speculation(name, wanted.shape or _REJECTION_SHAPE, Verifier.COUPLED if is_greedy else wanted.verifier)
+
+    def add(self, request: Request) -> None:
+        self._controller.add(request)
+
+    def suspend(self, request: Request) -> None:
+        for drafter in self._drafters.values():
+            drafter.release(request.id)
+
+    def remove(self, request: Request, *, remember: bool) -> None:
+        self.suspend(request)
+        self._controller.remove(request)
+        for drafter in self._drafters.values() if remember else ():
+            drafter.remember(_create_job(request))
+
+    def draft(self, work: Sequence[Work]) -> Round:
+        started = self._clock()
+        # A request's first token is never drafted, so that it does not wait for a draft to read the prompt.
+        decoding = [item.request for item in work if item.emits and item.request.usage.completion_tokens]
+        first_token_pending = not all(item.request.usage.completion_tokens for item in work)
+        jobs: list[tuple[Request, DraftJob]] = []
+        fixed_nodes: dict[str, int] = {}
+        room = _MAX_STEP_NODES
+        for request in decoding:
+            job = _create_job(request)
+            size = 0 if job.is_paced else count_nodes(job.shape)
+            if size > room:
+                self._ledger.fallbacks[str(request.speculation.drafter), Fallback.BATCH_FULL] += 1
+            elif job.shape:
+                jobs.append((request, job))
+                fixed_nodes[request.id] = size
+                room -= size
+        bidders = [request for request, job in jobs if job.is_paced]
+        current = Round(self._controller.open_auction(work, bidders, fixed_nodes, room))
+        for name in self._drafters:
+            own_jobs = [job for request, job in jobs if request.speculation.drafter in (None, name)]
+            if own_jobs:
+                self._consult(current, name, own_jobs, first_token_pending)
+        self._ledger.seconds["control"] += self._clock() - started - current.draft_seconds
+        return current
+
+    def budget(self, current: Round) -> dict[str, TokenTree]:
+        started = self._clock()
+        trees, current.expected_accepted = current.auction.settle()
+        self._ledger.seconds["control"] += self._clock() - started
+        return trees | current.fixed
+
+    def learn(
+        self,
+        current: Round,
+        shape: PassShape,
+        seconds: float,
+        lengths: Sequence[int],
+        emitted: dict[str, list[int]],
+    ) -> None:
+        """`seconds` is the time of the target's pass and of committing it; `lengths` counts each request's nodes."""
+        started = self._clock()
+        ledger, target = self._ledger, self._controller.target
+        ledger.num_steps += 1
+        ledger.seconds["verify"] += seconds
+        ledger.lengths.update(lengths)
+        if current.auction.bids and not current.fixed:
+            predicted_seconds = target.predict(shape) + target.per_call + current.predicted_draft_seconds
+            tokens = sum(map(len, emitted.values()))
+            ledger.compare(
+                len(emitted) + current.expected_accepted, predicted_seconds, tokens, seconds + current.draft_seconds
+            )
+        self._controller.learn_target_time(shape, seconds)
+        self._controller.learn_acceptance(current.guesses, emitted)
+        ledger.seconds["control"] += self._clock() - started
+
+    def stats(self) -> dict[str, Any]:
+        drafters = {name: drafter.stats() for name, drafter in self._drafters.items()}
+        return {"drafters": drafters, "controller": self._controller.describe()}
+
+    def _consult(self, current: Round, name: str, jobs: list[DraftJob], first_token_pending: bool) -> None:
+        drafter, fallbacks = self._drafters[name], self._ledger.fallbacks
+        try:
+            chosen = self._choose_jobs(current.auction, name, jobs, first_token_pending)
+            trees = self._run(current, name, chosen).trees if chosen else {}
+        except Exception:
+            logger.exception("the %s drafter failed; this step goes on without it", name)
+            fallbacks[name, Fallback.FAILED] += len(jobs)
+            for job in jobs:
+                drafter.release(job.request_id)
+            return
+        if len(chosen) > len(trees):
+            fallbacks[name, Fallback.NO_GUESS] += len(chosen) - len(trees)
+        current.auction.absorb(name, trees)
+        current.fixed |= {key: tree for key, tree in trees.items() if key not in current.auction.bids}
+        # A token that was drawn at random says nothing about how sure the drafter's best guesses are.
+        current.guesses[name] = {key: tree for key, tree in trees.items() if not tree.draft_probs}
+
+    def _choose_jobs(
+        self, auction: Auction, name: str, jobs: list[DraftJob], first_token_pending: bool
+    ) -> list[DraftJob]:
+        fixed, paced, backlogs = [], {}, {}
+        for job in jobs:
+            backlog = self._drafters[name].backlog(job)
+            if backlog is None:
+                self._ledger.fallbacks[name, Fallback.CONTEXT_TOO_LONG] += 1
+            elif first_token_pending and backlog > _ORDINARY_BACKLOG:
+                self._ledger.fallbacks[name, Fallback.FIRST_TOKEN_PENDING] += 1
+            elif job.is_paced:
+                paced[job.request_id], backlogs[job.request_id] = job, backlog
+            else:
+                fixed.append(job)
+        return fixed + [paced[key] for key in self._controller.engage(auction, name, backlogs, len(fixed))]
+
+    def _run(self, current: Round, name: str, jobs: list[DraftJob]) -> Guesses:
+        drafter, cost, auction = self._drafters[name], self._controller.drafters[name], current.auction
+        pacing_seconds = 0.0
+
+        def pace(
+            trees: Mapping[str, TokenTree], leaves: Mapping[str, Sequence[int]], other_rows: int
+        ) -> Mapping[str, list[int]]:
+            nonlocal pacing_seconds
+            started = self._clock()
+            auction.absorb(name, trees)
+            chosen = auction.expand(name, cost, leaves, other_rows) if cost else {}
+            pacing_seconds += self._clock() - started
+            return chosen
+
+        started = self._clock()
+        drafter.submit(jobs, pace)
+        guesses = drafter.collect()
+        seconds = self._clock() - started - pacing_seconds
+        current.draft_seconds += seconds
+        self._ledger.seconds[f"draft_{name}"] += seconds
+        if cost and guesses.passes:
+            current.predicted_draft_seconds += cost.per_call + sum(map(cost.predict, guesses.passes))
+            cost.observe(guesses.passes, seconds)
+        return guesses
+
+
+def _create_job(request: Request) -> DraftJob:
+    speculation = request.speculation
+    is_paced = speculation.shape is None
+    # A pass emits one token beyond the guesses that it accepts.
+    shape = (_PACED_SHAPE if speculation.shape is None else speculation.shape)[: max(0, request.num_tokens_left - 1)]
+    return DraftJob(
+        request.id,
+        request.tokens,
+        request.prediction,
+        request.table.scope,
+        request.sampler,
+        speculation.verifier,
+        shape,
+        is_paced,
+    )
