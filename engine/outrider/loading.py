@@ -76,7 +76,7 @@ def load_parts(
         executor = LocalExecutor(checkpoint, kernels, size.num_blocks, size.max_model_len, partial(on_progress, role))
         identity = f"{backend.describe()} {config} {may_approximate}"
         curve = cached_curve(state_dir, identity, partial(measure_curve, executor, size.max_model_len))
-        return executor, initial_cost(curve, config, checkpoint.num_parameters)
+        return executor, initial_cost(curve, config, checkpoint.num_parameters, may_hop=checkpoint is draft)
 
     executor, target_cost = load(target, "target", may_approximate=False)
     drafters: dict[str, Drafter] = {"lookup": LookupDrafter()}

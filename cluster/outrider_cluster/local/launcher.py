@@ -21,6 +21,7 @@ from outrider_cluster.local.display import StartupProgress, describe_server
 from outrider_cluster.local.environment import ray_environment
 from outrider_cluster.local.port import PortHolder
 from outrider_cluster.local.processes import kill_session
+from outrider_cluster.local.readahead import start_readahead
 from outrider_cluster.local.run_folder import RunFolder
 from outrider_cluster.plan import Plan
 from outrider_cluster.settings import Settings
@@ -85,7 +86,7 @@ def _prepare_logs(state_dir: Path, name: str) -> Path:
 
 def _make_plan(settings: Settings, *, loopback_only: bool) -> Plan:
     api_key, admin_key = (key.get_secret_value() if key else None for key in (settings.api_key, settings.admin_key))
-    return Plan(
+    plan = Plan(
         model_name=settings.target,
         target=fetch_model(settings.target).absolute(),
         draft=fetch_model(settings.draft_model).absolute() if settings.draft_model else None,
@@ -93,6 +94,8 @@ def _make_plan(settings: Settings, *, loopback_only: bool) -> Plan:
         access=Access.from_keys(api_key, admin_key, loopback_only=loopback_only),
         max_requests=settings.max_requests,
     )
+    start_readahead([plan.target, plan.draft] if plan.draft else [plan.target])
+    return plan
 
 
 @contextmanager

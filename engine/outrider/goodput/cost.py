@@ -19,6 +19,7 @@ _PER_SLOT, _PER_PAIR, _PER_CALL = range(len(KNOTS), len(KNOTS) + 3)
 # Standard deviations, relative to each value. Load on the machine moves the whole curve far more than its shape.
 _INITIAL_SCALE, _INITIAL_SHAPE, _INITIAL_EXTRAS = 0.2, 0.08, 0.5
 _DRIFT_SCALE, _DRIFT_SHAPE, _DRIFT_EXTRAS = 0.02, 0.002, 0.004
+_INITIAL_CALL, _INITIAL_HOP = 0.02, 4.0  # relative to a pass of one row: the guess, and its deviation for a hop
 _NOISE = 0.06
 _MAX_SURPRISE = 2.5  # deviations; a stall must not bend the curve
 
@@ -29,11 +30,15 @@ class PassCost:
     This is linear in its unknowns, so a Kalman filter tracks them.
     """
 
-    def __init__(self, curve: Sequence[float], per_slot: float, per_pair: float, per_call: float = 0.0) -> None:
-        self._values = np.array([*curve, per_slot, per_pair, per_call])
+    def __init__(self, curve: Sequence[float], per_slot: float, per_pair: float, *, may_hop: bool = False) -> None:
+        """`may_hop` says that a call may cost several passes' time, as one over a network does."""
+        self._values = np.array([*curve, per_slot, per_pair, curve[0] * _INITIAL_CALL])
         self._floor = self._values / 8
         self._covariance = self._spread(_INITIAL_SCALE, _INITIAL_SHAPE, _INITIAL_EXTRAS)
         self._drift = self._spread(_DRIFT_SCALE, _DRIFT_SHAPE, _DRIFT_EXTRAS)
+        if may_hop:
+            self._covariance[_PER_CALL, _PER_CALL] += (_INITIAL_HOP * curve[0]) ** 2
+            self._drift[_PER_CALL, _PER_CALL] += (_DRIFT_SCALE * curve[0]) ** 2
         self._publish()
 
     def by_rows(self, first: int, count: int, context: float) -> Floats:

@@ -78,7 +78,7 @@ def cached_curve(state_dir: Path | None, identity: str, measure: Callable[[], li
     return curve
 
 
-def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int) -> PassCost:
+def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int, *, may_hop: bool) -> PassCost:
     """Attention is too small a part of a short profile to measure, so it starts from the model's shape."""
     per_layer = 2 * config.num_layers * config.head_dim / num_parameters
     slope = (curve[-1] - curve[-2]) / (KNOTS[-1] - KNOTS[-2])
@@ -86,5 +86,5 @@ def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int) -
         curve,
         per_slot=curve[0] * per_layer * config.num_kv_heads,  # read as fast as the weights are
         per_pair=slope * per_layer * config.num_heads * 1.5,  # multiplied a little more slowly
-        per_call=curve[0] * 0.02,
+        may_hop=may_hop,
     )

@@ -69,6 +69,7 @@ def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threa
         raise StartupError("device cuda was asked for, but torch finds no CUDA GPU")
 
     cpu = torch.device("cpu")
+    torch.set_num_threads(threads)  # the native kernels have their own, but torch packs their weights
     # CPUs are slow at float16, and bfloat16 takes the same memory.
     wanted = DTYPES.get(dtype, torch.float32 if checkpoint_dtype == torch.float32 else torch.bfloat16)
     library, reason = _choose_library()
@@ -76,7 +77,6 @@ def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threa
         return Backend(cpu, wanted, threads, library)
     if dtype == "auto" and not _torch_is_fast_at_bf16():
         wanted = torch.float32
-    torch.set_num_threads(threads)
     return Backend(cpu, wanted, threads, fallback_reason=reason or "they need dtype bfloat16")
 
 

@@ -1,0 +1,32 @@
+"""Prints the real time that the controller and the lookup drafter take a step: python -m tests.engine.overhead"""
+
+from unittest import mock
+
+from tests.engine.simulator import CPU, EASY, H100_8B, ORDINARY, Simulation
+
+STEPS = 100
+
+
+def measure(machine, num_requests):
+    with mock.patch.dict("outrider.engine._BATCH_LIMITS", {machine.device: (2048, num_requests)}):
+        simulation = Simulation(machine, count_real_time=True)
+    engine = simulation.engine
+    for seed in range(num_requests):
+        # Easy replies soon repeat themselves, which gives the lookup drafter long matches to follow.
+        simulation.add(seed, topic=ORDINARY if seed % 4 else EASY, prompt_length=300, max_tokens=4000)
+    for _ in range(num_requests // 4 + 20):
+        engine.step()
+    before = engine.stats()
+    for _ in range(STEPS):
+        engine.step()
+    after = engine.stats()
+    assert after["running"] == num_requests
+    seconds = [stats["controller"]["seconds"] for stats in (before, after)]
+    return [1000 * (seconds[1][part] - seconds[0][part]) / STEPS for part in ("control", "draft_lookup")]
+
+
+if __name__ == "__main__":
+    for name, machine in (("two CPU cores", CPU), ("H100, 8B", H100_8B)):
+        for num_requests in (32, 320):
+            control, lookup = measure(machine, num_requests)
+            print(f"{name}, {num_requests} requests: controller {control:.2f} ms, lookup {lookup:.2f} ms")
