@@ -1,7 +1,7 @@
 """Brings the drafters and the controller together: from a step's scheduled work to the trees to verify."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,6 @@ from outrider.tree import TokenTree
 logger = logging.getLogger(__name__)
 
 _MAX_STEP_NODES = 1024  # over all requests, so that no set of fixed trees can make one step huge
-_PACED_SHAPE = (4,) * 32  # the bounds within which the controller shapes a tree
 _REJECTION_SHAPE = (1,) * 4  # that rule cannot be paced: pruning by worth would look at the tokens drawn
 _ORDINARY_BACKLOG = 8  # more than this is catching up
 
@@ -68,39 +67,31 @@ class Speculator:
         self.suspend(request)
         self._controller.remove(request)
         for drafter in self._drafters.values() if remember else ():
-            drafter.remember(_create_job(request))
+            drafter.remember(_create_job(request, ()))
 
     def draft(self, work: Sequence[Work]) -> Round:
         started = self._clock()
         # A request's first token is never drafted, so that it does not wait for a draft to read the prompt.
         decoding = [item.request for item in work if item.emits and item.request.usage.completion_tokens]
         first_token_pending = not all(item.request.usage.completion_tokens for item in work)
-        jobs: list[tuple[Request, DraftJob]] = []
-        fixed_nodes: dict[str, int] = {}
-        room = _MAX_STEP_NODES
-        for request in decoding:
-            job = _create_job(request)
-            size = 0 if job.is_paced else count_nodes(job.shape)
-            if size > room:
-                self._ledger.fallbacks[str(request.speculation.drafter), Fallback.BATCH_FULL] += 1
-            elif job.shape:
-                jobs.append((request, job))
-                fixed_nodes[request.id] = size
-                room -= size
-        bidders = [request for request, job in jobs if job.is_paced]
-        current = Round(self._controller.open_auction(work, bidders, fixed_nodes, room))
+        bidders = [request for request in decoding if request.speculation.shape is None and request.num_tokens_left > 1]
+        jobs = self._create_fixed_jobs(decoding)
+        fixed_nodes = {job.request_id: count_nodes(job.shape) for job in jobs}
+        auction = self._controller.open_auction(work, bidders, fixed_nodes, _MAX_STEP_NODES - sum(fixed_nodes.values()))
+        jobs += [_create_job(request, auction.shape) for request in bidders]
+        current = Round(auction)
         for name in self._drafters:
-            own_jobs = [job for request, job in jobs if request.speculation.drafter in (None, name)]
-            if own_jobs:
+            if own_jobs := [job for job in jobs if job.speculation.drafter in (None, name)]:
                 self._consult(current, name, own_jobs, first_token_pending)
         self._ledger.seconds["control"] += self._clock() - started - current.draft_seconds
         return current
 
     def budget(self, current: Round) -> dict[str, TokenTree]:
         started = self._clock()
-        trees, current.expected_accepted = current.auction.settle()
+        result = self._controller.settle(current.auction)
+        current.expected_accepted = result.expected_accepted
         self._ledger.seconds["control"] += self._clock() - started
-        return trees | current.fixed
+        return result.trees | current.fixed
 
     def learn(
         self,
@@ -130,6 +121,18 @@ class Speculator:
         drafters = {name: drafter.stats() for name, drafter in self._drafters.items()}
         return {"drafters": drafters, "controller": self._controller.describe()}
 
+    def _create_fixed_jobs(self, decoding: Sequence[Request]) -> list[DraftJob]:
+        jobs, room = [], _MAX_STEP_NODES
+        for request in decoding:
+            if request.speculation.shape and request.num_tokens_left > 1:
+                job = _create_job(request, request.speculation.shape)
+                if count_nodes(job.shape) <= room:
+                    jobs.append(job)
+                    room -= count_nodes(job.shape)
+                else:
+                    self._ledger.fallbacks[str(job.speculation.drafter)][Fallback.BATCH_FULL] += 1
+        return jobs
+
     def _consult(self, current: Round, name: str, jobs: list[DraftJob], first_token_pending: bool) -> None:
         drafter, fallbacks = self._drafters[name], self._ledger.fallbacks
         try:
@@ -137,12 +140,12 @@ class Speculator:
             trees = self._run(current, name, chosen).trees if chosen else {}
         except Exception:
             logger.exception("the %s drafter failed; this step goes on without it", name)
-            fallbacks[name, Fallback.FAILED] += len(jobs)
+            fallbacks[name][Fallback.FAILED] += len(jobs)
             for job in jobs:
                 drafter.release(job.request_id)
             return
         if len(chosen) > len(trees):
-            fallbacks[name, Fallback.NO_GUESS] += len(chosen) - len(trees)
+            fallbacks[name][Fallback.NO_GUESS] += len(chosen) - len(trees)
         current.auction.absorb(name, trees)
         current.fixed |= {key: tree for key, tree in trees.items() if key not in current.auction.bids}
         # A token that was drawn at random says nothing about how sure the drafter's best guesses are.
@@ -155,9 +158,9 @@ class Speculator:
         for job in jobs:
             backlog = self._drafters[name].backlog(job)
             if backlog is None:
-                self._ledger.fallbacks[name, Fallback.CONTEXT_TOO_LONG] += 1
+                self._ledger.fallbacks[name][Fallback.CONTEXT_TOO_LONG] += 1
             elif first_token_pending and backlog > _ORDINARY_BACKLOG:
-                self._ledger.fallbacks[name, Fallback.FIRST_TOKEN_PENDING] += 1
+                self._ledger.fallbacks[name][Fallback.FIRST_TOKEN_PENDING] += 1
             elif job.is_paced:
                 paced[job.request_id], backlogs[job.request_id] = job, backlog
             else:
@@ -169,7 +172,7 @@ class Speculator:
         pacing_seconds = 0.0
 
         def pace(
-            trees: Mapping[str, TokenTree], leaves: Mapping[str, Sequence[int]], other_rows: int
+            trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], other_rows: int
         ) -> Mapping[str, list[int]]:
             nonlocal pacing_seconds
             started = self._clock()
@@ -190,18 +193,7 @@ class Speculator:
         return guesses
 
 
-def _create_job(request: Request) -> DraftJob:
-    speculation = request.speculation
-    is_paced = speculation.shape is None
-    # A pass emits one token beyond the guesses that it accepts.
-    shape = (_PACED_SHAPE if speculation.shape is None else speculation.shape)[: max(0, request.num_tokens_left - 1)]
-    return DraftJob(
-        request.id,
-        request.tokens,
-        request.prediction,
-        request.table.scope,
-        request.sampler,
-        speculation.verifier,
-        shape,
-        is_paced,
-    )
+def _create_job(request: Request, shape: tuple[int, ...]) -> DraftJob:
+    shape = shape[: request.num_tokens_left - 1]  # a pass emits one token beyond the guesses that it accepts
+    scope = request.table.scope
+    return DraftJob(request.id, request.tokens, request.prediction, scope, request.sampler, request.speculation, shape)

@@ -89,3 +89,12 @@ def test_help_and_docs_list_every_option():
         assert flag_name(field) in help_text
         assert variable_name(field) in help_text
         assert f"| `{flag_name(field)}" in docs
+
+
+def test_learning_can_be_turned_off_in_each_way(config, monkeypatch):
+    assert load_settings({}).learn
+    assert not load_settings({"learn": False}).learn
+    config.write_text("learn: no")
+    assert not load_settings({"config": config}).learn
+    monkeypatch.setenv("OUTRIDER_LEARN", "false")
+    assert not load_settings({}).learn

@@ -8,13 +8,13 @@ STEPS = 100
 
 
 def measure(machine, num_requests):
-    with mock.patch.dict("outrider.engine._BATCH_LIMITS", {machine.device: (2048, num_requests)}):
+    with mock.patch.dict("outrider.engine._BATCH_LIMITS", {machine.device: (300 * num_requests, num_requests)}):
         simulation = Simulation(machine, count_real_time=True)
     engine = simulation.engine
     for seed in range(num_requests):
         # Easy replies soon repeat themselves, which gives the lookup drafter long matches to follow.
         simulation.add(seed, topic=ORDINARY if seed % 4 else EASY, prompt_length=300, max_tokens=4000)
-    for _ in range(num_requests // 4 + 20):
+    for _ in range(20):
         engine.step()
     before = engine.stats()
     for _ in range(STEPS):

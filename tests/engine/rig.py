@@ -1,6 +1,7 @@
 """Helpers that the engine's tests share."""
 
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from outrider import Engine, SamplingParams
 from outrider.executor import LocalExecutor
+from outrider.goodput.cost import KNOTS, PassCost
 from outrider.kernels.native import NativeKernels
 from outrider.kernels.native_library import INSTRUCTION_SETS, load_library
 from outrider.kernels.reference import TorchKernels
@@ -28,10 +30,21 @@ def create_executor(folder, backend, dtype=torch.float32, int8=False, num_blocks
     return LocalExecutor(checkpoint, kernels, num_blocks, checkpoint.config.max_positions)
 
 
+class SteadyCost(PassCost):
+    """A large model's costs, whatever the clock says, so that `auto` speculates, and does the same in every run."""
+
+    def __init__(self, *_, may_hop):
+        super().__init__([max(16, rows) * (2e-4 if may_hop else 5e-3) for rows in KNOTS], 1e-9, 1e-9)
+
+    def observe(self, passes, seconds):
+        pass
+
+
 def create_engine(target, draft=None, **options):
     """On torch, only fp32 is precise enough for replies to be equal; the native kernels are exact in bf16."""
     threads = 1 if "dtype" in options else None  # at this size, torch's threads only wait for each other
-    engine = Engine(target, draft, **{"device": "cpu", "draft_precision": "exact", "threads": threads} | options)
+    with mock.patch("outrider.loading.initial_cost", SteadyCost):
+        engine = Engine(target, draft, **{"device": "cpu", "draft_precision": "exact", "threads": threads} | options)
     if engine.info.backend == "torch" and "dtype" not in options:
         return create_engine(target, draft, dtype="float32", **options)
     return engine

@@ -114,16 +114,16 @@ class Simulation:
         return self.now - started, outputs
 
     def open_loop(self, arrivals, **options):
-        """Returns each request's latency."""
-        pending, arrived, latencies = [(self.now + at, seed) for seed, at in enumerate(arrivals)][::-1], {}, []
+        """Returns the requests' latencies, in the order that they arrived."""
+        pending, arrived, latencies = [(self.now + at, seed) for seed, at in enumerate(arrivals)][::-1], {}, {}
         while pending or self.engine.has_work:
             if not self.engine.has_work:
                 self.now = max(self.now, pending[-1][0])
             while pending and pending[-1][0] <= self.now:
                 at, seed = pending.pop()
                 arrived[self.add(seed, **options)] = at
-            latencies += [self.now - arrived[output.request_id] for output in self.finished()]
-        return latencies
+            latencies |= {output.request_id: self.now - arrived[output.request_id] for output in self.finished()}
+        return [latencies[request_id] for request_id in arrived]
 
     def _profile(self, executor, speed):
         # As on real hardware, attention starts from a rough guess and the hop is unknown.

@@ -123,6 +123,7 @@ def chi_square_score(target, draft, speculation):
 @pytest.mark.parametrize(
     "speculation",
     [
+        "auto",
         {"length": 2},
         {"tree": [2, 2]},
         {"length": 2, "verifier": "rejection"},

@@ -1,12 +1,12 @@
 """What every drafter is asked, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from outrider.batch import PassShape
 from outrider.sampling import Sampler
-from outrider.speculation import Verifier
+from outrider.speculation import Speculation
 from outrider.tree import TokenTree
 
 
@@ -19,9 +19,13 @@ class DraftJob:
     prediction: Sequence[int]  # what the client expects the reply to be
     scope: bytes  # nothing learned from a request may serve another scope
     sampler: Sampler
-    verifier: Verifier
+    speculation: Speculation
     shape: tuple[int, ...]  # the most children that a node may have, at each depth
-    is_paced: bool  # whether the pacer decides how much of the shape is filled
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether the pacer decides how much of the shape is filled."""
+        return self.speculation.shape is None
 
 
 @dataclass(slots=True)
@@ -32,7 +36,7 @@ class Guesses:
 
 class Pacer(Protocol):
     def __call__(
-        self, trees: Mapping[str, TokenTree], leaves: Mapping[str, Sequence[int]], other_rows: int
+        self, trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], other_rows: int
     ) -> Mapping[str, list[int]]:
         """Of the paced trees' leaves, those worth expanding in a pass that already has `other_rows`."""
 

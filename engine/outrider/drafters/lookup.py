@@ -68,9 +68,10 @@ def _grow(job: DraftJob, matches: list[Match], context: str) -> TokenTree:
     votes: dict[str, int] = {}
     longest: dict[str, Match] = {}
     for match in matches:
-        token = match.text[match.end]
-        votes[token] = votes.get(token, 0) + match.length**2
-        if token not in longest or match.length > longest[token].length:
+        length, text, end = match
+        token = text[end]
+        votes[token] = votes.get(token, 0) + length * length
+        if token not in longest or length > longest[token][0]:
             longest[token] = match
     total = sum(votes.values())
     tree = TokenTree()

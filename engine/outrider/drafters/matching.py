@@ -5,7 +5,7 @@ Token sequences are held as strings of one character a token, so that the search
 
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 LONGEST_MATCH = _MATCH_LENGTHS[-1]
@@ -13,10 +13,8 @@ _KEY_LENGTHS = (8, 2)  # a long key finds the best occurrences, and a short one 
 _OCCURRENCES_PER_KEY = 4
 
 
-class Match(NamedTuple):
-    length: int  # at least this many tokens agree
-    text: str
-    end: int  # where the continuation starts
+# At least this many tokens agree, in this text, whose continuation starts at this index.
+Match: TypeAlias = tuple[int, str, int]
 
 
 def as_text(tokens: Sequence[int]) -> str:
@@ -34,7 +32,7 @@ def find_matches(text: str, latest: str) -> list[Match]:
         if start + length == end and matches:
             matches.pop()
         end = start + length
-        matches.append(Match(length, text, end))
+        matches.append((length, text, end))
     return matches
 
 
@@ -73,7 +71,7 @@ class ReplyMemory:
         self._num_positions += len(text) - start
 
     def find_matches(self, scope: bytes, latest: str) -> list[Match]:
-        for length in _KEY_LENGTHS:
+        for length in _KEY_LENGTHS if self._num_positions else ():
             if matches := list(self._follow_chain(scope, latest, length)):
                 return matches
         return []
@@ -87,7 +85,7 @@ class ReplyMemory:
                 return
             end = position - reply.first_position
             if reply.scope == scope and reply.text.endswith(key, 0, end):  # hashes collide
-                yield Match(_measure(reply.text, end, latest, len(key)), reply.text, end)
+                yield _measure(reply.text, end, latest, len(key)), reply.text, end
             position = self._previous[key_length][position % self._capacity]
 
 

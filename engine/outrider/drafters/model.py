@@ -56,9 +56,10 @@ class ModelDrafter:
     def submit(self, jobs: Sequence[DraftJob], pacer: Pacer) -> None:
         self._guesses = Guesses()
         growths = self._catch_up([_Growth(job, self._update_cache(job)) for job in jobs])
+        self._guesses.trees = {growth.job.request_id: growth.tree for growth in growths}
         while frontier := self._choose_frontier(growths, pacer):
             self._expand(frontier)
-        self._guesses.trees = {growth.job.request_id: growth.tree for growth in growths}
+            growths = [growth for growth, _ in frontier]  # a tree that is passed over has stopped growing
 
     def collect(self) -> Guesses:
         return self._guesses
@@ -110,7 +111,7 @@ class ModelDrafter:
         chosen = {growth.job.request_id: list(growth.leaves) for growth in growths if not growth.job.is_paced}
         if paced := {growth.job.request_id: growth for growth in growths if growth.job.is_paced}:
             trees = {request_id: growth.tree for request_id, growth in paced.items()}
-            leaves = {request_id: list(growth.leaves) for request_id, growth in paced.items()}
+            leaves = {request_id: growth.leaves for request_id, growth in paced.items()}
             chosen |= pacer(trees, leaves, sum(map(len, chosen.values())))
         frontier = []
         for growth in growths:
@@ -118,8 +119,6 @@ class ModelDrafter:
                 num_slots = len(growth.job.tokens) + len(growth.cache.guesses) + len(nodes)
                 if self._blocks.reserve(growth.cache.table, num_slots):
                     frontier.append((growth, nodes))
-                else:
-                    growth.leaves.clear()
         return frontier
 
     def _expand(self, frontier: list[tuple[_Growth, list[int]]]) -> None:
@@ -139,7 +138,7 @@ class ModelDrafter:
         job, tree = growth.job, growth.tree
         first_child = len(tree)
         logits = logits[: self._target_vocab_size]
-        add_children(tree, node, job.shape[depth], logits, job.tokens, job.sampler, job.verifier)
+        add_children(tree, node, job.shape[depth], logits, job.tokens, job.sampler, job.speculation.verifier)
         if depth + 1 < len(job.shape) and len(job.tokens) + depth < self._max_positions:
             for child in range(first_child, len(tree)):
                 if not (job.is_paced and tree.tokens[child] in job.sampler.end_tokens):

@@ -40,12 +40,7 @@ class Acceptance:
         self._odds_factor = 1.0
         self._hits = self._expected_hits = self._tests = 0.0
         self._first_choice_hits = self._first_choice_tests = 0.0
-
-    @property
-    def mean(self) -> float:
-        """The chance that the next first choice is right, before its confidence is known."""
-        hits = self._first_choice_hits + _REQUEST_PRIOR * self._calibration.mean
-        return min(hits / (self._first_choice_tests + _REQUEST_PRIOR), _CEILING)
+        self._update_mean()
 
     def probability(self, confidence: float) -> float:
         shared = self._calibration.probabilities[bisect(_EDGES, confidence)]
@@ -53,14 +48,15 @@ class Acceptance:
         return _CEILING * shifted / (shifted + 1 - shared)
 
     def fade(self) -> None:
-        """Called every step, so that a request which was written off is tried again."""
+        """Called for a step without this drafter too, so that a request which was written off is tried again."""
+        self._first_choice_hits *= _REQUEST_FADE
+        self._first_choice_tests *= _REQUEST_FADE
+        self._update_mean()
+
+    def observe(self, tree: TokenTree, emitted: Sequence[int]) -> None:
         self._hits *= _REQUEST_FADE
         self._expected_hits *= _REQUEST_FADE
         self._tests *= _REQUEST_FADE
-        self._first_choice_hits *= _REQUEST_FADE
-        self._first_choice_tests *= _REQUEST_FADE
-
-    def observe(self, tree: TokenTree, emitted: Sequence[int]) -> None:
         shared = self._calibration
         probabilities, weights = shared.probabilities, shared.weights
         depth_of = {ROOT: 0}  # the nodes after which a token was emitted
@@ -90,3 +86,9 @@ class Acceptance:
         hit_ratio = (self._hits + _ODDS_PRIOR) / (self._expected_hits + _ODDS_PRIOR)
         miss_ratio = (self._tests - self._hits + _ODDS_PRIOR) / (self._tests - self._expected_hits + _ODDS_PRIOR)
         self._odds_factor = hit_ratio / miss_ratio
+        self.fade()
+
+    def _update_mean(self) -> None:
+        hits = self._first_choice_hits + _REQUEST_PRIOR * self._calibration.mean
+        # The chance that the next first choice is right, before its confidence is known.
+        self.mean = _CEILING * hits / (self._first_choice_tests + _REQUEST_PRIOR)

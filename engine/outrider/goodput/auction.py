@@ -4,7 +4,8 @@ Time has a price in tokens, which is the goodput that the step would reach with 
 if it is worth more than the time that its row adds, and a draft pass is run if its nodes are expected to be.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
@@ -14,10 +15,11 @@ from outrider.batch import PassShape
 from outrider.goodput.bid import Bid
 from outrider.goodput.cost import Floats, PassCost
 from outrider.goodput.ledger import Fallback
-from outrider.tree import ROOT, TokenTree
+from outrider.tree import TokenTree
 
 _MIN_WORTH = 0.02
-_MIN_WORTH_ROWS = 16
+_MAX_WIDTH, _MAX_DEPTH = 4, 32
+_PRICED_ROWS = 8  # the going price of a row is the average over the next this many
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,27 +32,34 @@ class Baseline:
 
 
 @dataclass(frozen=True, slots=True)
-class _Outcome:
-    """The best choice among the nodes in hand."""
-
-    ranked: Floats  # all worths, highest first
-    count: int
-    goodput: float
+class Result:
+    trees: dict[str, TokenTree]
+    expected_accepted: float
+    speed_up: float  # the goodput expected, over that of the baseline
 
 
 class Auction:
-    def __init__(self, bids: dict[str, Bid], baseline: Baseline, target: PassCost, max_nodes: int) -> None:
+    def __init__(
+        self, bids: dict[str, Bid], baseline: Baseline, target: PassCost, max_nodes: int, recent_speed_up: float
+    ) -> None:
         self.bids = bids
         self._baseline = baseline
-        self._target = target
-        self._max_nodes = max_nodes
-        self._context = sum(bid.context for bid in bids.values()) / max(1, len(bids))
+        self._max_nodes = min(max_nodes, len(bids) * _MAX_WIDTH * _MAX_DEPTH)
+        self._context = sum([bid.context for bid in bids.values()]) / max(1, len(bids))
+        # Both are indexed by the number of nodes verified.
+        count = self._max_nodes + _PRICED_ROWS
+        self._decoding_seconds = self._whole_seconds = target.by_rows(baseline.decoding.rows, count, self._context)
+        if baseline.whole.rows != baseline.decoding.rows:
+            self._whole_seconds = target.by_rows(baseline.whole.rows, count, self._context)
         self._other_seconds = target.attention(baseline.decoding) + target.per_call  # and drafting, as it is decided
-        # No node under half of the going price can win, so those need not be tracked.
-        seconds = target.by_rows(baseline.whole.rows, _MIN_WORTH_ROWS, self._context)
-        plain_goodput = baseline.tokens / (target.predict(baseline.decoding) + target.per_call)
-        going_price = plain_goodput * float(seconds[-1] - seconds[0]) / _MIN_WORTH_ROWS
-        self._min_worth = max(_MIN_WORTH, going_price / 2)
+        self._plain_goodput = baseline.tokens / (float(self._decoding_seconds[0]) + self._other_seconds)
+
+        # A node far below the going price cannot win, so it need not be drafted or tracked.
+        row_seconds = float(self._whole_seconds[_PRICED_ROWS] - self._whole_seconds[0]) / _PRICED_ROWS
+        going_price = self._plain_goodput * row_seconds
+        self._min_worth = max(_MIN_WORTH, min(going_price * recent_speed_up, 1) * 0.6)
+        # Each further sibling tends to be about a third as likely as the one before.
+        self.shape = (min(_MAX_WIDTH, 1 + int(math.log(self._min_worth, 1 / 3))),) * _MAX_DEPTH
 
     def absorb(self, drafter: str, trees: Mapping[str, TokenTree]) -> None:
         for request_id, tree in trees.items():
@@ -59,116 +68,97 @@ class Auction:
 
     def engage(self, drafter: str, cost: PassCost, backlogs: Mapping[str, int], other_rows: int) -> list[str]:
         """The requests worth calling a drafter for, given how many tokens it must first read for each."""
-        bids = [self.bids[request_id] for request_id in backlogs]
-        means = [bid.acceptance[drafter].mean for bid in bids]
-        # Catching up is paid once, and serves every step that the request has left.
-        seconds = [
-            catch_up_seconds(cost, backlog - 1, bid.context) * (1 + mean) / bid.horizon
-            for bid, mean, backlog in zip(bids, means, backlogs.values(), strict=True)
-        ]
-        worths = [bid.open_worth(drafter, ROOT) for bid in bids]
+        candidates = []
+        for request_id, backlog in backlogs.items():
+            bid = self.bids[request_id]
+            mean = bid.acceptance[drafter].mean
+            # Catching up is paid once, and serves every step that the request has left.
+            catch_up = cost.catch_up(backlog - 1, bid.context) * (1 + mean) / bid.horizon
+            candidates.append((bid.open_worth, mean, catch_up))
         # The call, perhaps over a network, is paid once for all levels; the first brings this share of the gain.
-        call_seconds = 0.0 if other_rows else cost.per_call * min(1.0, 1 - max(means) + 2 * self._min_worth)
-        chosen = self._choose_rows(cost, worths, means, seconds, other_rows, call_seconds)
+        first_share = min(1.0, 1 - max([mean for _, mean, _ in candidates]) + self._min_worth)
+        chosen = self._choose_rows(cost, candidates, other_rows, 0 if other_rows else cost.per_call * first_share)
         if chosen:
             self._other_seconds += cost.per_call
-        return [bids[index].request_id for index in chosen]
+        request_ids = list(backlogs)
+        return [request_ids[index] for index in chosen]
 
     def expand(
-        self, drafter: str, cost: PassCost, leaves: Mapping[str, Sequence[int]], other_rows: int
+        self, drafter: str, cost: PassCost, leaves: Mapping[str, Iterable[int]], other_rows: int
     ) -> dict[str, list[int]]:
         """The leaves worth one more draft pass. None are once the next level does not pay."""
-        candidates, worths, means = [], [], []
+        places, candidates = [], []
         for request_id, nodes in leaves.items():
             bid = self.bids[request_id]
             mean = bid.acceptance[drafter].mean
-            for node in nodes:
-                if (worth := bid.open_worth(drafter, node)) > self._min_worth:
-                    candidates.append((request_id, node))
-                    worths.append(worth)
-                    means.append(mean)
+            for node, worth in bid.open_worths(drafter, nodes):
+                if worth > self._min_worth:
+                    places.append((request_id, node))
+                    candidates.append((worth, mean, 0.0))
         chosen: dict[str, list[int]] = {}
-        for index in self._choose_rows(cost, worths, means, [0.0] * len(worths), other_rows, 0.0):
-            chosen.setdefault(candidates[index][0], []).append(candidates[index][1])
+        for index in self._choose_rows(cost, candidates, other_rows, 0) if candidates else ():
+            request_id, node = places[index]
+            chosen.setdefault(request_id, []).append(node)
         return chosen
 
     def explain(self, drafter: str, request_id: str, backlog: int) -> Fallback:
         """What weighed most against a request that `engage` left out."""
         bid = self.bids[request_id]
-        if bid.open_worth(drafter, ROOT) < 0.5:
+        if bid.open_worth < 0.5:
             return Fallback.ALREADY_GUESSED
         if bid.acceptance[drafter].mean < 0.3:
             return Fallback.LOW_ACCEPTANCE
-        return Fallback.CATCH_UP if backlog > bid.horizon and self._min_worth < 0.1 else Fallback.LOAD
+        return Fallback.CATCH_UP if backlog > bid.horizon and self._min_worth < 0.2 else Fallback.LOAD
 
-    def settle(self) -> tuple[dict[str, TokenTree], float]:
-        """Each request's tree to verify, and how many of all their nodes are expected to be accepted."""
+    def settle(self) -> Result:
         worths = self._all_worths()
-        outcome = self._best_outcome(worths)
-        owners = [(bid, node) for bid in self.bids.values() for node in range(len(bid.worths))]
-        chosen: dict[Bid, list[int]] = {}
-        for index in np.argsort(-worths, kind="stable")[: outcome.count].tolist():
-            bid, node = owners[index]
-            chosen.setdefault(bid, []).append(node)
-        trees = {bid.request_id: bid.subtree(nodes) for bid, nodes in chosen.items()}
-        return trees, float(outcome.ranked[: outcome.count].sum())
+        ranked, count, goodput = self._best_choice(worths)
+        owners = [(request_id, node) for request_id, bid in self.bids.items() for node in range(len(bid.worths))]
+        chosen: dict[str, list[int]] = {}
+        for index in np.argsort(-worths, kind="stable")[:count].tolist():
+            request_id, node = owners[index]
+            chosen.setdefault(request_id, []).append(node)
+        trees = {request_id: self.bids[request_id].subtree(nodes) for request_id, nodes in chosen.items()}
+        return Result(trees, float(ranked[:count].sum()), goodput / self._plain_goodput)
 
     def _all_worths(self) -> Floats:
         return np.fromiter(chain.from_iterable([bid.worths for bid in self.bids.values()]), np.float64)
 
-    def _best_outcome(self, worths: Floats) -> _Outcome:
-        baseline = self._baseline
+    def _best_choice(self, worths: Floats) -> tuple[Floats, int, float]:
+        """The worths from the highest down, how many of them to verify, and the goodput that this gives."""
         ranked = np.sort(worths)[::-1][: self._max_nodes]
-        tokens = np.concatenate(([baseline.tokens], ranked)).cumsum()
-        seconds = self._target.by_rows(baseline.decoding.rows, len(ranked), self._context)
-        goodputs = tokens / (seconds + self._other_seconds)
+        tokens = np.concatenate(([self._baseline.tokens], ranked)).cumsum()
+        goodputs = tokens / (self._decoding_seconds[: len(tokens)] + self._other_seconds)
         count = int(goodputs.argmax())
         goodput = float(goodputs[count])
-        if baseline.whole.rows != baseline.decoding.rows:  # rows cost what they add to the real pass
-            seconds = self._target.by_rows(baseline.whole.rows, len(ranked), self._context)
-            count = int((tokens - goodput * seconds).argmax())
-        return _Outcome(ranked, count, goodput)
+        if self._whole_seconds is not self._decoding_seconds:  # rows cost what they add to the real pass
+            count = int((tokens - goodput * self._whole_seconds[: len(tokens)]).argmax())
+        return ranked, count, goodput
 
     def _choose_rows(
-        self,
-        cost: PassCost,
-        worths: list[float],
-        means: list[float],
-        own_seconds: list[float],
-        other_rows: int,
-        call_seconds: float,
+        self, cost: PassCost, candidates: list[tuple[float, float, float]], other_rows: int, call_seconds: float
     ) -> list[int]:
-        """Which candidates to put in a draft pass that already has `other_rows`. Each would gain one child."""
-        if not worths:
-            return []
-        count = len(worths)
-        outcome = self._best_outcome(self._all_worths())
-        # A child takes a new row of the verify pass or the place of a chosen node, whichever is cheaper.
-        verify_seconds = self._target.by_rows(self._baseline.whole.rows + outcome.count, count, self._context)
-        new_rows = (verify_seconds[1:] - verify_seconds[:-1]) * outcome.goodput
-        prices = np.sort(np.concatenate((new_rows, outcome.ranked[: outcome.count])))[:count]
+        """Which candidates to add to a draft pass that has `other_rows`. Each would gain one child.
 
-        table = np.array([worths, means, own_seconds])
-        order = np.argsort(table[2] * outcome.goodput - table[0] * table[1])
-        worth, mean, own = table[:, order]
-        draft_seconds = cost.by_rows(other_rows, count, self._context)
-        added_seconds = draft_seconds[1:] - draft_seconds[0] + self._context * cost.per_slot * _count_up(count)
-        gains = (_expected_surplus(worth, mean, prices) - own * outcome.goodput).cumsum()
-        net = gains - (added_seconds + call_seconds) * outcome.goodput
+        A candidate is its open worth, the chance that its child is right, and any seconds that it alone costs.
+        """
+        ranked, count, goodput = self._best_choice(self._all_worths())
+        # A child takes a new row of the verify pass or the place of a chosen node, whichever is cheaper.
+        seconds = self._whole_seconds[count : count + len(candidates) + 1]
+        prices = np.sort(np.concatenate(((seconds[1:] - seconds[:-1]) * goodput, ranked[:count])))[: len(candidates)]
+
+        table = np.fromiter(chain.from_iterable(candidates), np.float64).reshape(-1, 3).T
+        order = np.argsort(table[2] * goodput - table[0] * table[1])[: len(prices)]
+        worth, mean, own_seconds = table[:, order]
+        draft_seconds = cost.by_rows(other_rows, len(order), self._context)
+        own_seconds += self._context * cost.per_slot
+        net = (_expected_surplus(worth, mean, prices) - own_seconds * goodput).cumsum() - draft_seconds[1:] * goodput
         best = int(net.argmax())
-        if net[best] <= 0:
+        if net[best] <= (call_seconds - draft_seconds[0]) * goodput:
             return []
-        self._other_seconds += float(added_seconds[best])
+        self._other_seconds += float(draft_seconds[best + 1] - draft_seconds[0])
         chosen: list[int] = order[: best + 1].tolist()
         return chosen
-
-
-def catch_up_seconds(cost: PassCost, num_tokens: int, context: int) -> float:
-    return num_tokens * (cost.per_bulk_row + cost.per_pair * (context - num_tokens / 2))
-
-
-def _count_up(count: int) -> Floats:
-    return np.arange(1.0, count + 1)
 
 
 def _expected_surplus(worth: Floats, mean: Floats, price: Floats) -> Floats:

@@ -1,75 +1,73 @@
 """One request's guesses from all drafters, merged into one tree and valued."""
 
+from collections.abc import Iterable
+
 from outrider.goodput.acceptance import Acceptance
 from outrider.tree import ROOT, TokenTree
-
-_DROPPED = -2
 
 
 class Bid:
     """A node's worth is the chance that it is accepted: the product of the probabilities on its path."""
 
-    def __init__(self, request_id: str, context: int, horizon: float, acceptance: dict[str, Acceptance]) -> None:
-        self.request_id = request_id
+    __slots__ = ("_covered", "_edges", "_merged", "_probabilities", "acceptance", "context", "horizon", "worths")
+
+    def __init__(self, context: int, horizon: float, acceptance: dict[str, Acceptance]) -> None:
         self.context = context
         self.horizon = horizon  # tokens that the request is still expected to generate
         self.acceptance = acceptance
-        self.tokens: list[int] = []
-        self.parents: list[int] = []
         self.worths: list[float] = []
         self._probabilities: list[float] = []
-        self._node_by_edge: dict[tuple[int, int], int] = {}
+        self._edges: dict[tuple[int, int], int] = {}  # (parent, token) to node, in the nodes' order
         self._covered: dict[int, float] = {}  # the probability that a node's children hold between them
-        self._merged_nodes: dict[str, list[int]] = {}  # for each drafter, where each of its nodes went
+        self._merged: dict[str, list[int | None]] = {}  # for each drafter, where each of its nodes went, if anywhere
 
     def absorb(self, drafter: str, tree: TokenTree, min_worth: float) -> None:
         """Merges the nodes that a drafter's tree has gained since the last call."""
-        merged = self._merged_nodes.setdefault(drafter, [])
-        estimate, worths = self.acceptance[drafter].probability, self.worths
+        merged = self._merged.setdefault(drafter, [])
+        estimate, worths, edges, covered = self.acceptance[drafter].probability, self.worths, self._edges, self._covered
         for node in range(len(merged), len(tree.tokens)):
             parent = ROOT if tree.parents[node] == ROOT else merged[tree.parents[node]]
-            if parent == _DROPPED:
-                merged.append(_DROPPED)
+            if parent is None:
+                merged.append(None)
                 continue
             probability = estimate(tree.confidences[node])
             worth = probability if parent == ROOT else probability * worths[parent]
             edge = (parent, tree.tokens[node])
-            if edge in self._node_by_edge:
-                merged.append(self._node_by_edge[edge])
-                self._second(merged[-1], probability)
+            if edge in edges:
+                merged.append(edges[edge])
+                self._second(edge, probability)
             elif worth < min_worth:
-                merged.append(_DROPPED)
+                merged.append(None)
             else:
+                edges[edge] = len(worths)
                 merged.append(len(worths))
-                self._node_by_edge[edge] = len(worths)
-                self._covered[parent] = self._covered.get(parent, 0) + probability
-                self.tokens.append(edge[1])
-                self.parents.append(parent)
+                covered[parent] = covered.get(parent, 0) + probability
                 self._probabilities.append(probability)
                 worths.append(worth)
 
-    def open_worth(self, drafter: str, node: int) -> float:
-        """The chance that a drafter's node is accepted and that no guess so far follows it: what a child can gain."""
-        merged = ROOT if node == ROOT else self._merged_nodes[drafter][node]
-        if merged == _DROPPED:
-            return 0.0
-        return (1.0 if merged == ROOT else self.worths[merged]) * (1 - self._covered.get(merged, 0))
+    @property
+    def open_worth(self) -> float:
+        """The chance that no guess so far has the next token: what a new first guess can gain."""
+        return 1 - self._covered.get(ROOT, 0)
+
+    def open_worths(self, drafter: str, nodes: Iterable[int]) -> list[tuple[int, float]]:
+        """The same for a child of each of a drafter's nodes, which must be accepted first."""
+        merged, worths, covered = self._merged[drafter], self.worths, self._covered
+        return [(node, worths[own] * (1 - covered.get(own, 0))) for node in nodes if (own := merged[node]) is not None]
 
     def subtree(self, nodes: list[int]) -> TokenTree:
         """`nodes` must list a parent before its children, as they do when ranked by worth."""
-        index = {node: place for place, node in enumerate(nodes)}
-        return TokenTree(
-            [self.tokens[node] for node in nodes],
-            [index.get(self.parents[node], ROOT) for node in nodes],
-            [self._probabilities[node] for node in nodes],
-        )
+        tree, edges, places = TokenTree(), list(self._edges), {ROOT: ROOT}
+        for node in nodes:
+            parent, token = edges[node]
+            places[node] = tree.add(token, places[parent], self._probabilities[node])
+        return tree
 
-    def _second(self, node: int, probability: float) -> None:
+    def _second(self, edge: tuple[int, int], probability: float) -> None:
         """Where two drafters agree, the surer one counts."""
-        if probability <= self._probabilities[node]:
-            return
-        self._covered[self.parents[node]] += probability - self._probabilities[node]
-        self._probabilities[node] = probability
-        for later in range(node, len(self.worths)):
-            parent = self.parents[later]
-            self.worths[later] = self._probabilities[later] * (1.0 if parent == ROOT else self.worths[parent])
+        first = self._edges[edge]
+        if probability > self._probabilities[first]:
+            self._covered[edge[0]] += probability - self._probabilities[first]
+            self._probabilities[first] = probability
+            for node, (parent, _) in enumerate(list(self._edges)[first:], first):
+                self.worths[node] = self._probabilities[node] * (1.0 if parent == ROOT else self.worths[parent])

@@ -1,11 +1,12 @@
 """What outlasts a step: the cost curves, the acceptance estimates, and the budget for probing."""
 
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outrider.batch import PassShape
 from outrider.goodput.acceptance import Acceptance, Calibration
-from outrider.goodput.auction import Auction, Baseline, catch_up_seconds
+from outrider.goodput.auction import Auction, Baseline, Result
 from outrider.goodput.bid import Bid
 from outrider.goodput.cost import PassCost
 from outrider.goodput.ledger import Ledger
@@ -15,7 +16,9 @@ from outrider.tree import TokenTree
 
 _PROBE_SHARE = 0.005  # of serving time, spent on a drafter that is not being used
 _INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
-_TYPICAL_ACCEPTANCE = 0.7  # only to guess what fixed shapes yield
+_TYPICAL_ACCEPTANCE = 0.7  # only to guess what the fixed shapes beside the bidders yield
+_MAX_SPEED_UP = 2.5  # one step's luck must not price the next step's guesses out
+_LESSONS_PER_STEP = 8  # requests that each drafter learns from; sampling a larger batch bounds the time it takes
 
 
 class Controller:
@@ -29,6 +32,8 @@ class Controller:
         self._acceptance: dict[str, dict[str, Acceptance]] = {}
         self._probe_seconds = dict.fromkeys(drafters, 0.0)
         self._reply_length = float(_INITIAL_REPLY_LENGTH)
+        self._speed_up = 1.0
+        self._random = random.Random(0)
 
     def add(self, request: Request) -> None:
         calibrations = self._calibrations[request.params.is_greedy]
@@ -36,25 +41,30 @@ class Controller:
 
     def remove(self, request: Request) -> None:
         del self._acceptance[request.id]
-        self._reply_length += (request.usage.completion_tokens - self._reply_length) / _REPLY_MEMORY
+        if request.usage.completion_tokens:
+            self._reply_length += (request.usage.completion_tokens - self._reply_length) / _REPLY_MEMORY
 
     def open_auction(
         self, work: Sequence[Work], bidders: Sequence[Request], fixed_nodes: Mapping[str, int], max_nodes: int
     ) -> Auction:
         """`fixed_nodes` are the sizes of the trees that requests asked for themselves."""
-        whole, decoding = [], []
-        tokens = 0.0
-        for item in work:
-            nodes = fixed_nodes.get(item.request.id, 0)
-            whole.append((item.num_tokens + nodes, item.request.table.num_computed))
-            if item.emits:
-                decoding.append((1 + nodes, len(item.request.tokens)))
-                tokens += (1 - _TYPICAL_ACCEPTANCE ** (1 + nodes)) / (1 - _TYPICAL_ACCEPTANCE)
+        segments = [
+            (item.num_tokens + fixed_nodes.get(item.request.id, 0), item.request.table.num_computed) for item in work
+        ]
+        whole = decoding = PassShape.of(segments)
+        if any(item.num_tokens > 1 for item in work):
+            decoding = PassShape.of(
+                (1 + fixed_nodes.get(item.request.id, 0), len(item.request.tokens)) for item in work if item.emits
+            )
+        odds = _TYPICAL_ACCEPTANCE / (1 - _TYPICAL_ACCEPTANCE)
+        tokens = sum([item.emits for item in work]) + sum(
+            odds * (1 - _TYPICAL_ACCEPTANCE**nodes) for nodes in fixed_nodes.values()
+        )
         bids = {}
         for request in bidders:
             horizon = min(request.num_tokens_left, max(self._reply_length, request.usage.completion_tokens))
-            bids[request.id] = Bid(request.id, len(request.tokens), horizon, self._acceptance[request.id])
-        return Auction(bids, Baseline(PassShape.of(whole), PassShape.of(decoding), tokens), self.target, max_nodes)
+            bids[request.id] = Bid(len(request.tokens), horizon, self._acceptance[request.id])
+        return Auction(bids, Baseline(whole, decoding, tokens), self.target, max_nodes, self._speed_up)
 
     def engage(self, auction: Auction, drafter: str, backlogs: Mapping[str, int], other_rows: int) -> list[str]:
         """The bidders that a drafter should serve in this step."""
@@ -67,18 +77,27 @@ class Controller:
         else:
             engaged = self._probe(auction, drafter, cost, backlogs)
         for request_id in backlogs.keys() - engaged:
-            self.ledger.fallbacks[drafter, auction.explain(drafter, request_id, backlogs[request_id])] += 1
+            auction.bids[request_id].acceptance[drafter].fade()
+            self.ledger.fallbacks[drafter][auction.explain(drafter, request_id, backlogs[request_id])] += 1
         return engaged
+
+    def settle(self, auction: Auction) -> Result:
+        if not auction.bids:
+            return Result({}, 0.0, 1.0)
+        result = auction.settle()
+        self._speed_up = min(max(1.0, result.speed_up), _MAX_SPEED_UP)
+        return result
 
     def learn_acceptance(
         self, guesses: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
     ) -> None:
         """`guesses` are each drafter's whole trees, before any pruning."""
-        for request_id, tokens in emitted.items():
-            for drafter, acceptance in self._acceptance[request_id].items():
-                acceptance.fade()
-                if tree := guesses.get(drafter, {}).get(request_id):
-                    acceptance.observe(tree, tokens)
+        for drafter, trees in guesses.items():
+            tested = [request_id for request_id in trees if request_id in emitted]
+            if len(tested) > _LESSONS_PER_STEP:
+                tested = self._random.sample(tested, _LESSONS_PER_STEP)
+            for request_id in tested:
+                self._acceptance[request_id][drafter].observe(trees[request_id], emitted[request_id])
 
     def learn_target_time(self, shape: PassShape, seconds: float) -> None:
         self.target.observe([shape], seconds)
@@ -99,9 +118,8 @@ class Controller:
         """An unused drafter teaches nothing and so could stay unused for ever. Now and then it gets one request."""
         request_id = min(backlogs, key=backlogs.__getitem__)
         context = auction.bids[request_id].context
-        seconds = cost.per_call + cost.predict(PassShape.of([(1, context)]))
-        seconds += catch_up_seconds(cost, backlogs[request_id] - 1, context)
-        if seconds > self._probe_seconds[drafter]:
+        seconds = cost.per_call + cost.predict(PassShape(1, context, context))
+        if seconds + cost.catch_up(backlogs[request_id] - 1, context) > self._probe_seconds[drafter]:
             return []
         self._probe_seconds[drafter] = 0.0
         self.ledger.num_probes += 1

@@ -18,7 +18,7 @@ _PER_SLOT, _PER_PAIR, _PER_CALL = range(len(KNOTS), len(KNOTS) + 3)
 
 # Standard deviations, relative to each value. Load on the machine moves the whole curve far more than its shape.
 _INITIAL_SCALE, _INITIAL_SHAPE, _INITIAL_EXTRAS = 0.2, 0.08, 0.5
-_DRIFT_SCALE, _DRIFT_SHAPE, _DRIFT_EXTRAS = 0.02, 0.002, 0.004
+_DRIFT_SCALE, _DRIFT_SHAPE, _DRIFT_EXTRAS = 0.02, 0.006, 0.004
 _INITIAL_CALL, _INITIAL_HOP = 0.02, 4.0  # relative to a pass of one row: the guess, and its deviation for a hop
 _NOISE = 0.06
 _MAX_SURPRISE = 2.5  # deviations; a stall must not bend the curve
@@ -52,6 +52,10 @@ class PassCost:
 
     def predict(self, shape: PassShape) -> float:
         return float(np.interp(shape.rows, _KNOTS, self._curve)) + self.attention(shape)
+
+    def catch_up(self, num_tokens: int, context: int) -> float:
+        """Seconds to read the last tokens of a context, in bulk."""
+        return num_tokens * (self._per_bulk_row + self.per_pair * (context - num_tokens / 2))
 
     def observe(self, passes: Sequence[PassShape], seconds: float) -> None:
         """Learns from the time that one step's passes took together."""
@@ -87,7 +91,7 @@ class PassCost:
         self.per_slot: float = float(self._values[_PER_SLOT])
         self.per_pair: float = float(self._values[_PER_PAIR])
         self.per_call: float = float(self._values[_PER_CALL])
-        self.per_bulk_row = float(self._curve[KNOTS.index(256)]) / 256
+        self._per_bulk_row = float(self._curve[KNOTS.index(256)]) / 256
 
     def _spread(self, scale: float, shape: float, extras: float) -> Floats:
         """A covariance under which neighbouring knots move together."""

@@ -26,7 +26,8 @@ class Fallback(StrEnum):
 class Ledger:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase
     lengths: Counter[int] = field(default_factory=Counter)  # request-steps by the number of nodes verified
-    fallbacks: Counter[tuple[str, Fallback]] = field(default_factory=Counter)  # request-steps by drafter and reason
+    # Request-steps, by drafter and reason.
+    fallbacks: defaultdict[str, Counter[Fallback]] = field(default_factory=lambda: defaultdict(Counter))
     num_steps: int = 0
     num_probes: int = 0
     _recent: list[float] = field(default_factory=lambda: [0.0] * 4)
@@ -37,15 +38,15 @@ class Ledger:
 
     def describe(self) -> dict[str, Any]:
         predicted_tokens, predicted_seconds, tokens, seconds = self._recent
-        fallbacks: dict[str, dict[str, int]] = {}
-        for (drafter, reason), count in self.fallbacks.items():
-            fallbacks.setdefault(drafter, {})[reason.value] = count
         return {
             "steps": self.num_steps,
             "predicted_goodput": predicted_tokens / predicted_seconds if predicted_seconds else None,
             "measured_goodput": tokens / seconds if seconds else None,
             "seconds": dict(self.seconds),
             "lengths": {str(length): count for length, count in sorted(self.lengths.items())},
-            "fallbacks": fallbacks,
+            "fallbacks": {
+                drafter: {reason.value: count for reason, count in reasons.items()}
+                for drafter, reasons in self.fallbacks.items()
+            },
             "probes": self.num_probes,
         }

@@ -91,11 +91,12 @@ def test_every_sampling_option_reaches_the_engine(rig):
         "ignore_eos": True,
         "logprobs": 0,
         "speculation": {"drafter": "model", "length": 2},
+        "prediction": "abc",
         "cache_salt": "pepper",
         "store": False,
     }
     assert options.keys() == {field.name for field in fields(SamplingParams)}
-    rig.complete(**options)
+    rig.complete(**options | {"prediction": {"type": "content", "content": "abc"}})
     assert rig.engine.requests[-1][1] == SamplingParams(**options)
 
 
@@ -153,3 +154,15 @@ def test_models(rig):
     [model] = rig.client.models.list()
     assert (model.id, model.max_model_len) == (MODEL, 512)
     assert rig.client.models.retrieve(MODEL) == model
+
+
+@pytest.mark.parametrize("as_parts", [False, True])
+def test_prediction_is_used_for_guesses_and_counted(wrong_rig, as_parts):
+    options = {"logit_bias": LETTERS, "temperature": 2, "seed": 1, "max_tokens": 19, "store": False}
+    text = wrong_rig.chat(speculation="off", **options).choices[0].message.content
+    content = [{"type": "text", "text": part} for part in (text[:5], text[5:], "12")] if as_parts else text + "12"
+    prediction = {"type": "content", "content": content}
+    reply = wrong_rig.chat(prediction=prediction, speculation={"drafter": "lookup", "length": 8}, **options)
+    details = reply.usage.completion_tokens_details
+    assert (reply.choices[0].message.content, reply.speculation["steps"]) == (text, 3)
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (19, 2)
