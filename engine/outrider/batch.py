@@ -72,6 +72,10 @@ class PassShape(NamedTuple):
             pairs += count * (context + count // 2)
         return cls(rows, slots, pairs)
 
+    @classmethod
+    def of_segments(cls, segments: Iterable[Segment]) -> "PassShape":
+        return cls.of([(len(segment.tokens), segment.first_slot) for segment in segments])
+
 
 class Batch:
     """The segments' rows, end to end."""

@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from outrider.batch import PassShape, Segment
+from outrider.batch import Segment
 from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
 from outrider.errors import RequestError, first_line
 from outrider.loading import load_parts
@@ -68,7 +68,6 @@ class Engine:
         self.tokenizer = parts.tokenizer
         self._end_tokens = parts.end_tokens
         self._executor = parts.executor
-        self._clock = parts.clock
         self._learn = learn
         self._speculator = Speculator(parts.drafters, parts.controller, parts.clock)
         self._blocks = BlockManager(self.info.kv_cache_tokens // BLOCK_SLOTS)
@@ -147,17 +146,12 @@ class Engine:
         work = self._scheduler.schedule()
         if not work:
             return []
-        drafts = self._speculator.draft(work)
-        trees = self._fit(work, self._speculator.budget(drafts))
-        started = self._clock()
+        guesses = self._speculator.draft(work)
+        trees = self._fit(work, self._speculator.budget(guesses))
         segments = [_describe(item, tree) for item, tree in zip(work, trees, strict=True)]
         logits = self._executor.execute(segments)
         outputs = self._commit(work, trees, logits)
-
-        shape = PassShape.of((len(segment.tokens), segment.first_slot) for segment in segments)
-        emitted = {output.request_id: output.token_ids for output in outputs if output.token_ids}
-        lengths = [len(tree) for item, tree in zip(work, trees, strict=True) if item.emits]
-        self._speculator.learn(drafts, shape, self._clock() - started, lengths, emitted)
+        self._speculator.learn(guesses, segments, outputs)
         for output in outputs:
             if output.finish_reason:
                 self._remove(self._requests[output.request_id], is_complete=output.finish_reason != "error")

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from outrider.batch import PassShape
+from outrider.batch import PassShape, Segment
 from outrider.drafters.base import Drafter, DraftJob, Guesses
 from outrider.errors import RequestError
 from outrider.goodput.auction import Auction
 from outrider.goodput.controller import Controller
 from outrider.goodput.ledger import Fallback
+from outrider.outputs import Output
 from outrider.request import Request
 from outrider.scheduler import Work
 from outrider.speculation import Speculation, Verifier, count_nodes
@@ -33,6 +34,7 @@ class Round:
     draft_seconds: float = 0.0
     predicted_draft_seconds: float = 0.0
     expected_accepted: float = 0.0
+    verify_started: float = 0.0
 
 
 class Speculator:
@@ -90,28 +92,25 @@ class Speculator:
         started = self._clock()
         result = self._controller.settle(current.auction)
         current.expected_accepted = result.expected_accepted
-        self._ledger.seconds["control"] += self._clock() - started
+        current.verify_started = self._clock()
+        self._ledger.seconds["control"] += current.verify_started - started
         return result.trees | current.fixed
 
-    def learn(
-        self,
-        current: Round,
-        shape: PassShape,
-        seconds: float,
-        lengths: Sequence[int],
-        emitted: dict[str, list[int]],
-    ) -> None:
-        """`seconds` is the time of the target's pass and of committing it; `lengths` counts each request's nodes."""
+    def learn(self, current: Round, segments: Sequence[Segment], outputs: Sequence[Output]) -> None:
+        """Takes in the target's pass, which is timed up to this call, and what it emitted."""
         started = self._clock()
-        ledger, target = self._ledger, self._controller.target
+        ledger, target, seconds = self._ledger, self._controller.target, started - current.verify_started
+        shape = PassShape.of_segments(segments)
+        emitted = {output.request_id: output.token_ids for output in outputs if output.token_ids}
         ledger.num_steps += 1
         ledger.seconds["verify"] += seconds
-        ledger.lengths.update(lengths)
+        ledger.lengths.update([segment.num_logits - 1 for segment in segments if segment.num_logits])
         if current.auction.bids and not current.fixed:
-            predicted_seconds = target.predict(shape) + target.per_call + current.predicted_draft_seconds
-            tokens = sum(map(len, emitted.values()))
             ledger.compare(
-                len(emitted) + current.expected_accepted, predicted_seconds, tokens, seconds + current.draft_seconds
+                predicted_tokens=len(emitted) + current.expected_accepted,
+                predicted_seconds=target.predict(shape) + target.per_call + current.predicted_draft_seconds,
+                tokens=sum(map(len, emitted.values())),
+                seconds=seconds + current.draft_seconds,
             )
         self._controller.learn_target_time(shape, seconds)
         self._controller.learn_acceptance(current.guesses, emitted)

@@ -1,6 +1,11 @@
-"""Prints the real time that the controller and the lookup drafter take a step: python -m tests.engine.overhead"""
+"""Prints the median real time that the controller and the lookup drafter take a step.
+
+Run it as `python -m tests.engine.overhead`.
+"""
 
 from unittest import mock
+
+import numpy as np
 
 from tests.engine.simulator import CPU, EASY, H100_8B, ORDINARY, Simulation
 
@@ -16,13 +21,12 @@ def measure(machine, num_requests):
         simulation.add(seed, topic=ORDINARY if seed % 4 else EASY, prompt_length=300, max_tokens=4000)
     for _ in range(20):
         engine.step()
-    before = engine.stats()
+    totals = []
     for _ in range(STEPS):
         engine.step()
-    after = engine.stats()
-    assert after["running"] == num_requests
-    seconds = [stats["controller"]["seconds"] for stats in (before, after)]
-    return [1000 * (seconds[1][part] - seconds[0][part]) / STEPS for part in ("control", "draft_lookup")]
+        totals.append([simulation.controller.ledger.seconds[part] for part in ("control", "draft_lookup")])
+    assert engine.stats()["running"] == num_requests
+    return 1000 * np.median(np.diff(totals, axis=0), axis=0)
 
 
 if __name__ == "__main__":

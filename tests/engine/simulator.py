@@ -132,7 +132,7 @@ class Simulation:
         return PassCost(curve, speed.per_slot * 1.4, per_pair, may_hop=speed is self.machine.draft)
 
     def _pass(self, segments, speed):
-        shape = PassShape.of((len(segment.tokens), segment.first_slot) for segment in segments)
+        shape = PassShape.of_segments(segments)
         self.now += speed(shape) * self._rng.lognormal(0, self._noise)
         for segment in segments:
             rows = slice(len(segment.tokens) - segment.num_logits, None)

@@ -84,7 +84,7 @@ def test_acceptance_is_not_biased_by_the_cut_off_at_a_rejection(confidence):
             accepted = min(5, rng.geometric(0.3) - 1)
             acceptance.observe(chain([1] * 5, confidence), [1] * accepted + [2])
         means.append(acceptance.mean)
-        probabilities.append(acceptance.probability(confidence))
+        probabilities.append(acceptance.probabilities([confidence])[0])
     assert np.mean(means[10:]) == pytest.approx(0.7, abs=0.03)
     assert np.mean(probabilities[10:]) == pytest.approx(0.7, abs=0.03)
 
@@ -95,8 +95,8 @@ def test_a_requests_own_record_shifts_its_estimate():
     for _ in range(20):
         lucky.observe(chain([1], 0.5), [1, 1])
         unlucky.observe(chain([1], 0.5), [2])
-    assert lucky.probability(0.5) > 0.75
-    assert unlucky.probability(0.5) < 0.25
+    assert lucky.probabilities([0.5])[0] > 0.75
+    assert unlucky.probabilities([0.5])[0] < 0.25
 
 
 def test_two_drafters_trees_merge_into_one():

@@ -147,5 +147,5 @@ class ModelDrafter:
     def _execute(self, segments: list[Segment]) -> list[Logits]:
         if not segments:
             return []
-        self._guesses.passes.append(PassShape.of((len(segment.tokens), segment.first_slot) for segment in segments))
+        self._guesses.passes.append(PassShape.of_segments(segments))
         return self._executor.execute(segments)

@@ -42,10 +42,10 @@ class Acceptance:
         self._first_choice_hits = self._first_choice_tests = 0.0
         self._update_mean()
 
-    def probability(self, confidence: float) -> float:
-        shared = self._calibration.probabilities[bisect(_EDGES, confidence)]
-        shifted = shared * self._odds_factor
-        return _CEILING * shifted / (shifted + 1 - shared)
+    def probabilities(self, confidences: Sequence[float]) -> list[float]:
+        table, factor = self._calibration.probabilities, self._odds_factor
+        shared = [table[bisect(_EDGES, confidence)] for confidence in confidences]
+        return [_CEILING * factor * chance / (factor * chance + 1 - chance) for chance in shared]
 
     def fade(self) -> None:
         """Called for a step without this drafter too, so that a request which was written off is tried again."""

@@ -17,8 +17,8 @@ from outrider.goodput.cost import Floats, PassCost
 from outrider.goodput.ledger import Fallback
 from outrider.tree import TokenTree
 
-_MIN_WORTH = 0.02
-_MAX_WIDTH, _MAX_DEPTH = 4, 32
+_MIN_WORTH = 0.01
+_MAX_WIDTH, _MAX_DEPTH = 5, 32
 _PRICED_ROWS = 8  # the going price of a row is the average over the next this many
 
 

@@ -24,15 +24,19 @@ class Bid:
     def absorb(self, drafter: str, tree: TokenTree, min_worth: float) -> None:
         """Merges the nodes that a drafter's tree has gained since the last call."""
         merged = self._merged.setdefault(drafter, [])
-        estimate, worths, edges, covered = self.acceptance[drafter].probability, self.worths, self._edges, self._covered
-        for node in range(len(merged), len(tree.tokens)):
-            parent = ROOT if tree.parents[node] == ROOT else merged[tree.parents[node]]
+        start, worths, edges, covered = len(merged), self.worths, self._edges, self._covered
+        if start == len(tree.tokens):
+            return
+        probabilities = self.acceptance[drafter].probabilities(tree.confidences[start:])
+        for token, own_parent, probability in zip(
+            tree.tokens[start:], tree.parents[start:], probabilities, strict=True
+        ):
+            parent = ROOT if own_parent == ROOT else merged[own_parent]
             if parent is None:
                 merged.append(None)
                 continue
-            probability = estimate(tree.confidences[node])
             worth = probability if parent == ROOT else probability * worths[parent]
-            edge = (parent, tree.tokens[node])
+            edge = (parent, token)
             if edge in edges:
                 merged.append(edges[edge])
                 self._second(edge, probability)
@@ -57,11 +61,12 @@ class Bid:
 
     def subtree(self, nodes: list[int]) -> TokenTree:
         """`nodes` must list a parent before its children, as they do when ranked by worth."""
-        tree, edges, places = TokenTree(), list(self._edges), {ROOT: ROOT}
-        for node in nodes:
-            parent, token = edges[node]
-            places[node] = tree.add(token, places[parent], self._probabilities[node])
-        return tree
+        edges, places = list(self._edges), dict(zip((ROOT, *nodes), range(ROOT, len(nodes)), strict=True))
+        return TokenTree(
+            [edges[node][1] for node in nodes],
+            [places[edges[node][0]] for node in nodes],
+            [self._probabilities[node] for node in nodes],
+        )
 
     def _second(self, edge: tuple[int, int], probability: float) -> None:
         """Where two drafters agree, the surer one counts."""

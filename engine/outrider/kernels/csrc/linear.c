@@ -7,6 +7,7 @@
 #include "simd.h"
 
 #define CHUNK_DEPTH 256
+#define PREFETCH_BYTES 8192 // how far ahead a lone tile reads; at half of this, 12 rows take 15% longer
 #define ROWS_PER_SWEEP (24 * TILE_ROWS) // rows whose partial sums are kept between chunks
 
 // Staged input is [chunk][row][CHUNK_DEPTH], so that each sweep over a panel reads it front to back.
@@ -37,10 +38,10 @@ INLINE void multiply_tile(int rows, bool is_int8, Chunk *chunk, const Operand *i
     const char *next_input = (const char *)(input + rows * CHUNK_DEPTH);
     const int64_t ahead_step = chunk->ahead_step;
     for (const Operand *end = input + chunk->depth; input < end; input += 2, weights += step_bytes) {
-        __builtin_prefetch(ahead, 0, 2);
-        if (step_bytes > 64) __builtin_prefetch(ahead + 64, 0, 2);
+        __builtin_prefetch(ahead);
+        if (step_bytes > 64) __builtin_prefetch(ahead + 64);
         ahead += ahead_step;
-        if (rows > TILE_ROWS / 2) __builtin_prefetch(next_input += 2 * rows * sizeof(Operand));
+        if (rows == TILE_ROWS) __builtin_prefetch(next_input += 2 * rows * sizeof(Operand));
         Pairs left = is_int8 ? load_int8_pairs((const int8_t *)weights) : load_pairs((const bf16 *)weights);
         Pairs right = is_int8 ? load_int8_pairs((const int8_t *)weights + PANEL)
                               : load_pairs((const bf16 *)weights + PANEL);
@@ -74,7 +75,7 @@ INLINE void multiply_panel(bool is_int8, const Call *call, const Batch *batch, i
         for (int64_t start = 0; start < depth; start += CHUNK_DEPTH) {
             Chunk chunk = {.depth = MIN(CHUNK_DEPTH, depth - start), .is_first = start == 0};
             chunk.weights = (const char *)call->weights + (panel * depth + start) * bytes_per_depth;
-            chunk.ahead = chunk.weights + (num_tiles == 1 ? 4096 : CHUNK_DEPTH * bytes_per_depth);
+            chunk.ahead = chunk.weights + (num_tiles == 1 ? PREFETCH_BYTES : CHUNK_DEPTH * bytes_per_depth);
             chunk.ahead_step = divide_up(2 * bytes_per_depth, num_tiles);
             const Operand *input = (const Operand *)call->staging + start * num_rows + first_row * CHUNK_DEPTH;
             for (int tile = 0, row = 0; tile < num_tiles; tile++) {
