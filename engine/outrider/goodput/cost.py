@@ -16,9 +16,13 @@ KNOTS = (1, 2, 4, 8, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 10
 _KNOTS = np.array(KNOTS, dtype=np.float64)
 _PER_SLOT, _PER_PAIR, _PER_CALL = range(len(KNOTS), len(KNOTS) + 3)
 
-# Standard deviations, relative to each value. Load on the machine moves the whole curve far more than its shape.
-_INITIAL_SCALE, _INITIAL_SHAPE, _INITIAL_EXTRAS = 0.2, 0.08, 0.5
-_DRIFT_SCALE, _DRIFT_SHAPE, _DRIFT_EXTRAS = 0.02, 0.006, 0.004
+# Standard deviations, relative to each value. Load on the machine changes the speed of its memory and of its
+# arithmetic far more than anything else about the curve.
+_INITIAL_SPEEDS, _INITIAL_SHAPE, _INITIAL_EXTRAS = 0.2, 0.08, 0.5
+_DRIFT_SPEEDS, _DRIFT_SHAPE, _DRIFT_EXTRAS = 0.025, 0.004, 0.004  # a step
+_DRIFT_PERIOD = 8  # steps between updates of the drift's direction
+_OCTAVES = np.log2(_KNOTS)
+_NEARNESS = np.exp(-(((_OCTAVES[:, None] - _OCTAVES) / 1.5) ** 2))  # neighbouring knots move together
 _INITIAL_CALL, _INITIAL_HOP = 0.02, 4.0  # relative to a pass of one row: the guess, and its deviation for a hop
 _NOISE = 0.06
 _MAX_SURPRISE = 2.5  # deviations; a stall must not bend the curve
@@ -34,12 +38,10 @@ class PassCost:
         """`may_hop` says that a call may cost several passes' time, as one over a network does."""
         self._values = np.array([*curve, per_slot, per_pair, curve[0] * _INITIAL_CALL])
         self._floor = self._values / 8
-        self._covariance = self._spread(_INITIAL_SCALE, _INITIAL_SHAPE, _INITIAL_EXTRAS)
-        self._drift = self._spread(_DRIFT_SCALE, _DRIFT_SHAPE, _DRIFT_EXTRAS)
-        if may_hop:
-            self._covariance[_PER_CALL, _PER_CALL] += (_INITIAL_HOP * curve[0]) ** 2
-            self._drift[_PER_CALL, _PER_CALL] += (_DRIFT_SCALE * curve[0]) ** 2
+        self._hop_scale = curve[0] if may_hop else 0.0
+        self._num_observed = 0
         self._publish()
+        self._covariance = self._spread(_INITIAL_SPEEDS, _INITIAL_SHAPE, _INITIAL_EXTRAS, _INITIAL_HOP)
 
     def by_rows(self, first: int, count: int, context: float) -> Floats:
         """Seconds at `first` rows and at each of `count` more, the added ones attending to `context` slots each."""
@@ -69,6 +71,9 @@ class PassCost:
             features[_PER_PAIR] += shape.pairs
         features[_PER_CALL] = 1
         predicted = float(features @ self._values)
+        if self._num_observed % _DRIFT_PERIOD == 0:
+            self._drift = self._spread(_DRIFT_SPEEDS, _DRIFT_SHAPE, _DRIFT_EXTRAS, _DRIFT_SPEEDS)
+        self._num_observed += 1
         self._covariance += self._drift
         influence = self._covariance @ features
         variance = float(features @ influence) + (_NOISE * predicted) ** 2
@@ -87,17 +92,22 @@ class PassCost:
         }
 
     def _publish(self) -> None:
-        self._curve = np.maximum.accumulate(self._values[: len(KNOTS)])  # no row has a negative price
+        # No row has a negative price. Where knots disagree the larger passes win, since they are the ones being run.
+        self._curve = self._values[: len(KNOTS)] = np.minimum.accumulate(self._values[len(KNOTS) - 1 :: -1])[::-1]
         self.per_slot: float = float(self._values[_PER_SLOT])
         self.per_pair: float = float(self._values[_PER_PAIR])
         self.per_call: float = float(self._values[_PER_CALL])
         self._per_bulk_row = float(self._curve[KNOTS.index(256)]) / 256
 
-    def _spread(self, scale: float, shape: float, extras: float) -> Floats:
-        """A covariance under which neighbouring knots move together."""
-        octaves = np.log2(_KNOTS)
-        relative: Floats = np.full((len(self._values),) * 2, scale**2)
-        relative[: len(KNOTS), : len(KNOTS)] += shape**2 * np.exp(-(((octaves[:, None] - octaves) / 1.5) ** 2))
-        relative[len(KNOTS) :, len(KNOTS) :] += extras**2 * np.eye(3)
-        relative *= np.outer(self._values, self._values)
-        return relative
+    def _spread(self, speeds: float, shape: float, extras: float, hop: float) -> Floats:
+        """The covariance of a change in the values."""
+        # Slower arithmetic acts as more rows would, which moves the bend. What does not grow with rows is memory time.
+        arithmetic = self._values.copy()
+        arithmetic[: len(KNOTS)] = np.minimum(_KNOTS * np.gradient(self._curve, _KNOTS), self._curve)
+        arithmetic[_PER_SLOT] = 0
+        memory = self._values - arithmetic
+        spread: Floats = speeds**2 * (np.outer(arithmetic, arithmetic) + np.outer(memory, memory))
+        spread[: len(KNOTS), : len(KNOTS)] += shape**2 * _NEARNESS * np.outer(self._curve, self._curve)
+        spread[len(KNOTS) :, len(KNOTS) :] += np.diag((extras * self._values[len(KNOTS) :]) ** 2)
+        spread[_PER_CALL, _PER_CALL] += (hop * self._hop_scale) ** 2
+        return spread
