@@ -1,6 +1,7 @@
 """Brings the drafters and the controller together: from a step's scheduled work to the trees to verify."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ from outrider.batch import PassShape, Segment
 from outrider.drafters.base import Drafter, DraftJob, Guesses
 from outrider.errors import RequestError
 from outrider.goodput.auction import Auction
-from outrider.goodput.controller import Controller
+from outrider.goodput.controller import ORDINARY_BACKLOG, Controller
 from outrider.goodput.ledger import Fallback
 from outrider.outputs import Output
 from outrider.request import Request
@@ -20,8 +21,10 @@ from outrider.tree import TokenTree
 logger = logging.getLogger(__name__)
 
 _MAX_STEP_NODES = 1024  # over all requests, so that no set of fixed trees can make one step huge
+_MIN_PACED_NODES = 256  # on top of them if need be, so that fixed trees cannot crowd out `auto`
 _REJECTION_SHAPE = (1,) * 4  # that rule cannot be paced: pruning by worth would look at the tokens drawn
-_ORDINARY_BACKLOG = 8  # more than this is catching up
+# While a first token is pending, catching up gets this share of the step. With none, steady arrivals would starve it.
+_CATCH_UP_SHARE = 0.02
 
 
 @dataclass(slots=True)
@@ -79,7 +82,8 @@ class Speculator:
         bidders = [request for request in decoding if request.speculation.shape is None and request.num_tokens_left > 1]
         jobs = self._create_fixed_jobs(decoding)
         fixed_nodes = {job.request_id: count_nodes(job.shape) for job in jobs}
-        auction = self._controller.open_auction(work, bidders, fixed_nodes, _MAX_STEP_NODES - sum(fixed_nodes.values()))
+        max_nodes = max(_MIN_PACED_NODES, _MAX_STEP_NODES - sum(fixed_nodes.values()))
+        auction = self._controller.open_auction(work, bidders, fixed_nodes, max_nodes)
         jobs += [_create_job(request, auction.shape) for request in bidders]
         current = Round(auction)
         for name in self._drafters:
@@ -108,7 +112,7 @@ class Speculator:
         if current.auction.bids and not current.fixed:
             ledger.compare(
                 predicted_tokens=len(emitted) + current.expected_accepted,
-                predicted_seconds=target.predict(shape) + target.per_call + current.predicted_draft_seconds,
+                predicted_seconds=target.predict(shape) + current.predicted_draft_seconds,
                 tokens=sum(map(len, emitted.values())),
                 seconds=seconds + current.draft_seconds,
             )
@@ -154,13 +158,19 @@ class Speculator:
         self, auction: Auction, name: str, jobs: list[DraftJob], first_token_pending: bool
     ) -> list[DraftJob]:
         fixed, paced, backlogs = [], {}, {}
+        cost = self._controller.drafters[name]
+        allowance = auction.plain_seconds * _CATCH_UP_SHARE if first_token_pending else math.inf
         for job in jobs:
             backlog = self._drafters[name].backlog(job)
             if backlog is None:
                 self._ledger.fallbacks[name][Fallback.CONTEXT_TOO_LONG] += 1
-            elif first_token_pending and backlog > _ORDINARY_BACKLOG:
-                self._ledger.fallbacks[name][Fallback.FIRST_TOKEN_PENDING] += 1
-            elif job.is_paced:
+                continue
+            if cost and backlog > ORDINARY_BACKLOG:
+                if (seconds := cost.catch_up(backlog, len(job.tokens))) > allowance:
+                    self._ledger.fallbacks[name][Fallback.FIRST_TOKEN_PENDING] += 1
+                    continue
+                allowance -= seconds
+            if job.is_paced:
                 paced[job.request_id], backlogs[job.request_id] = job, backlog
             else:
                 fixed.append(job)

@@ -44,10 +44,11 @@ def test_auto_is_within_3_percent_at_every_stage_of_a_poisson_ramp(machine, peak
 
 @every_machine
 @pytest.mark.parametrize("clients", [1, 8])
-def test_a_confident_but_useless_draft_costs_under_3_percent(machine, clients):
+@pytest.mark.parametrize("speculation", ["auto", {"drafter": "model"}], ids=["auto", "without lookup"])
+def test_a_confident_but_useless_draft_costs_under_3_percent(machine, clients, speculation):
     off, auto = Simulation(machine), Simulation(machine)
     plain_seconds, _ = off.closed_loop(clients, 16, speculation="off", topic=HOPELESS)
-    assert auto.closed_loop(clients, 16, speculation={"drafter": "model"}, topic=HOPELESS)[0] <= 1.03 * plain_seconds
+    assert auto.closed_loop(clients, 16, speculation=speculation, topic=HOPELESS)[0] <= 1.03 * plain_seconds
     assert controller_stats(auto)["fallbacks"]["model"]["low_acceptance"] > 500
 
 
@@ -58,6 +59,31 @@ def test_probes_bring_back_a_draft_that_has_become_useful():
     assert controller_stats(simulation)["probes"] > 0
     _, outputs = simulation.closed_loop(1, 10, **options)
     assert all(output.speculation.accepted > output.speculation.steps for output in outputs[-4:])
+
+
+def test_a_probe_sees_a_long_prompt_through():
+    simulation = Simulation(CPU)
+    options = {"speculation": {"drafter": "model"}, "prompt_length": 1500, "max_tokens": 200}
+    simulation.closed_loop(1, 10, topic=HOPELESS, speculation={"drafter": "model"})
+    _, outputs = simulation.closed_loop(1, 50, **options)
+    assert all(output.speculation.accepted > output.speculation.steps for output in outputs[-4:])
+
+
+def test_an_arrival_in_every_step_does_not_starve_the_draft():
+    simulation, outputs = Simulation(H100_70B), []
+    for seed in range(100):
+        simulation.add(seed, prompt_length=30, max_tokens=24)
+        outputs += simulation.finished()
+    assert sum(output.speculation.accepted for output in outputs) > 10 * len(outputs)
+
+
+def test_fixed_trees_cannot_crowd_out_auto():
+    simulation = Simulation(H100_8B)
+    for seed in range(9):
+        simulation.add(seed, {"drafter": "lookup", "length": 128}, max_tokens=4000)
+    _, [output] = simulation.closed_loop(1, 1, max_tokens=60)
+    assert output.speculation.accepted > 0
+    assert controller_stats(simulation)["fallbacks"]["lookup"]["batch_full"] > 0
 
 
 def test_speculation_stops_under_load_and_returns_at_once():
@@ -123,6 +149,7 @@ def test_the_hop_is_learned_and_a_hopelessly_slow_one_turns_the_draft_off():
     assert controller_stats(remote)["costs"]["model"]["per_call"] == pytest.approx(0.003, rel=0.2)
     slow = Simulation(replace(H100_8B, hop=0.05))
     slow.closed_loop(1, 4)
+    assert controller_stats(slow)["fallbacks"]["model"]["slow_call"] > 0
     assert slow.closed_loop(1, 10)[0] <= 1.03 * Simulation(H100_8B).closed_loop(1, 10, speculation="off")[0]
 
 

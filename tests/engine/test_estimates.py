@@ -33,8 +33,17 @@ def test_live_steps_correct_a_wrong_profile():
     shapes = [PassShape.of([(rng.integers(1, 9), rng.integers(3000))] * rng.integers(1, 9)) for _ in range(600)]
     for shape in shapes[:500]:
         cost.observe([shape], CPU.target(shape) * rng.lognormal(0, 0.03))
-    predicted = [cost.predict(shape) + cost.per_call for shape in shapes[500:]]
+    predicted = [cost.predict(shape) for shape in shapes[500:]]
     np.testing.assert_allclose(predicted, [CPU.target(shape) for shape in shapes[500:]], rtol=0.08)
+
+
+def test_what_no_step_measures_does_not_wander_off():
+    cost, rng = PassCost(CURVE, CPU.target.per_slot, CPU.target.per_pair), np.random.default_rng(0)
+    for step in range(40_000):
+        shape = PassShape.of([(1, 100 + step % 100)] if step % 100 else [(100, 0)])
+        cost.observe([shape], CPU.target(shape) * rng.lognormal(0, 0.05) * (3 if rng.random() < 0.01 else 1))
+    shapes = [PassShape.of([segment]) for segment in ((1, 0), (1, 4000), (16, 0), (32, 100), (4096, 0))]
+    np.testing.assert_allclose([cost.predict(shape) for shape in shapes], list(map(CPU.target, shapes)), rtol=0.3)
 
 
 def test_one_stall_does_not_bend_the_curve():

@@ -51,7 +51,7 @@ class Auction:
         self._decoding_seconds = self._whole_seconds = target.by_rows(baseline.decoding.rows, count, self._context)
         if baseline.whole.rows != baseline.decoding.rows:
             self._whole_seconds = target.by_rows(baseline.whole.rows, count, self._context)
-        self._other_seconds = target.attention(baseline.decoding) + target.per_call  # and drafting, as it is decided
+        self._other_seconds = target.attention(baseline.decoding)  # and drafting, as it is decided
         self._plain_goodput = baseline.tokens / (float(self._decoding_seconds[0]) + self._other_seconds)
 
         # A node far below the going price cannot win, so it need not be drafted or tracked.
@@ -60,6 +60,11 @@ class Auction:
         self._min_worth = max(_MIN_WORTH, min(going_price * recent_speed_up, 1) * 0.6)
         # Each further sibling tends to be about a third as likely as the one before.
         self.shape = (min(_MAX_WIDTH, 1 + int(math.log(self._min_worth, 1 / 3))),) * _MAX_DEPTH
+
+    @property
+    def plain_seconds(self) -> float:
+        """The step's time without the nodes up for auction, or attention."""
+        return float(self._whole_seconds[0])
 
     def absorb(self, drafter: str, trees: Mapping[str, TokenTree]) -> None:
         for request_id, tree in trees.items():
@@ -101,13 +106,15 @@ class Auction:
             chosen.setdefault(request_id, []).append(node)
         return chosen
 
-    def explain(self, drafter: str, request_id: str, backlog: int) -> Fallback:
+    def explain(self, drafter: str, cost: PassCost, request_id: str, backlog: int) -> Fallback:
         """What weighed most against a request that `engage` left out."""
         bid = self.bids[request_id]
         if bid.open_worth < 0.5:
             return Fallback.ALREADY_GUESSED
         if bid.acceptance[drafter].mean < 0.3:
             return Fallback.LOW_ACCEPTANCE
+        if cost.per_call > self._decoding_seconds[0] / 2:
+            return Fallback.SLOW_CALL
         return Fallback.CATCH_UP if backlog > bid.horizon and self._min_worth < 0.2 else Fallback.LOAD
 
     def settle(self) -> Result:

@@ -14,6 +14,8 @@ from outrider.request import Request
 from outrider.scheduler import Work
 from outrider.tree import TokenTree
 
+ORDINARY_BACKLOG = 8  # more than this is catching up
+_PROBE_STEPS = 4
 _PROBE_SHARE = 0.005  # of serving time, spent on a drafter that is not being used
 _INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
 _TYPICAL_ACCEPTANCE = 0.7  # only to guess what the fixed shapes beside the bidders yield
@@ -31,6 +33,7 @@ class Controller:
         self._calibrations = {is_greedy: {name: Calibration() for name in drafters} for is_greedy in (False, True)}
         self._acceptance: dict[str, dict[str, Acceptance]] = {}
         self._probe_seconds = dict.fromkeys(drafters, 0.0)
+        self._probes: dict[str, tuple[str, int]] = {}  # by drafter: the request, and the steps that it has left
         self._reply_length = float(_INITIAL_REPLY_LENGTH)
         self._speed_up = 1.0
         self._random = random.Random(0)
@@ -52,7 +55,7 @@ class Controller:
             (item.num_tokens + fixed_nodes.get(item.request.id, 0), item.request.table.num_computed) for item in work
         ]
         whole = decoding = PassShape.of(segments)
-        if any(item.num_tokens > 1 for item in work):
+        if bidders and any(item.num_tokens > 1 for item in work):
             decoding = PassShape.of(
                 (1 + fixed_nodes.get(item.request.id, 0), len(item.request.tokens)) for item in work if item.emits
             )
@@ -78,7 +81,7 @@ class Controller:
             engaged = self._probe(auction, drafter, cost, backlogs)
         for request_id in backlogs.keys() - engaged:
             auction.bids[request_id].acceptance[drafter].fade()
-            self.ledger.fallbacks[drafter][auction.explain(drafter, request_id, backlogs[request_id])] += 1
+            self.ledger.fallbacks[drafter][auction.explain(drafter, cost, request_id, backlogs[request_id])] += 1
         return engaged
 
     def settle(self, auction: Auction) -> Result:
@@ -116,11 +119,15 @@ class Controller:
 
     def _probe(self, auction: Auction, drafter: str, cost: PassCost, backlogs: Mapping[str, int]) -> list[str]:
         """An unused drafter teaches nothing and so could stay unused for ever. Now and then it gets one request."""
-        request_id = min(backlogs, key=backlogs.__getitem__)
-        context = auction.bids[request_id].context
-        seconds = cost.per_call + cost.predict(PassShape(1, context, context))
-        if seconds + cost.catch_up(backlogs[request_id] - 1, context) > self._probe_seconds[drafter]:
-            return []
-        self._probe_seconds[drafter] = 0.0
-        self.ledger.num_probes += 1
+        request_id, steps_left = self._probes.pop(drafter, ("", 0))
+        if not steps_left or request_id not in backlogs:
+            request_id, steps_left = min(backlogs, key=backlogs.__getitem__), _PROBE_STEPS
+            context = auction.bids[request_id].context
+            seconds = _PROBE_STEPS * (cost.per_call + cost.predict(PassShape(1, context, context)))
+            if seconds + cost.catch_up(backlogs[request_id] - 1, context) > self._probe_seconds[drafter]:
+                return []
+            self._probe_seconds[drafter] = 0.0
+            self.ledger.num_probes += 1
+        # Reading a long context takes several steps, which test nothing yet.
+        self._probes[drafter] = (request_id, steps_left - (backlogs[request_id] <= ORDINARY_BACKLOG))
         return [request_id]

@@ -19,7 +19,8 @@ _PER_SLOT, _PER_PAIR, _PER_CALL = range(len(KNOTS), len(KNOTS) + 3)
 # Standard deviations, relative to each value. Load on the machine changes the speed of its memory and of its
 # arithmetic far more than anything else about the curve.
 _INITIAL_SPEEDS, _INITIAL_SHAPE, _INITIAL_EXTRAS = 0.2, 0.08, 0.5
-_DRIFT_SPEEDS, _DRIFT_SHAPE, _DRIFT_EXTRAS = 0.025, 0.004, 0.004  # a step
+_DRIFT_SPEEDS, _DRIFT_SHAPE, _DRIFT_EXTRAS = 0.025, 0.004, 0.01  # a step
+_RETURN = 0.0005  # a step, towards the profile: what no step measures must not wander off
 _DRIFT_PERIOD = 8  # steps between updates of the drift's direction
 _OCTAVES = np.log2(_KNOTS)
 _NEARNESS = np.exp(-(((_OCTAVES[:, None] - _OCTAVES) / 1.5) ** 2))  # neighbouring knots move together
@@ -35,8 +36,9 @@ class PassCost:
     """
 
     def __init__(self, curve: Sequence[float], per_slot: float, per_pair: float, *, may_hop: bool = False) -> None:
-        """`may_hop` says that a call may cost several passes' time, as one over a network does."""
-        self._values = np.array([*curve, per_slot, per_pair, curve[0] * _INITIAL_CALL])
+        """`may_hop` says that a step's call has a cost of its own, which over a network may be several passes'."""
+        self._values = np.array([*curve, per_slot, per_pair, curve[0] * _INITIAL_CALL * may_hop])
+        self._profile = self._values.copy()
         self._floor = self._values / 8
         self._hop_scale = curve[0] if may_hop else 0.0
         self._num_observed = 0
@@ -70,6 +72,8 @@ class PassCost:
             features[_PER_SLOT] += shape.slots
             features[_PER_PAIR] += shape.pairs
         features[_PER_CALL] = 1
+        self._values += (self._profile - self._values) * _RETURN
+        self._covariance *= 1 - 2 * _RETURN
         predicted = float(features @ self._values)
         if self._num_observed % _DRIFT_PERIOD == 0:
             self._drift = self._spread(_DRIFT_SPEEDS, _DRIFT_SHAPE, _DRIFT_EXTRAS, _DRIFT_SPEEDS)

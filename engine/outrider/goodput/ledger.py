@@ -13,6 +13,7 @@ class Fallback(StrEnum):
 
     LOAD = "load"  # the target's rows are too dear for this drafter's guesses
     LOW_ACCEPTANCE = "low_acceptance"
+    SLOW_CALL = "slow_call"  # merely reaching the drafter takes much of a step
     CATCH_UP = "catch_up"  # reading the context would cost more than the rest of the reply saves
     ALREADY_GUESSED = "already_guessed"  # a cheaper drafter is sure enough
     FIRST_TOKEN_PENDING = "first_token_pending"  # catching up would delay another request's first token

@@ -1,0 +1,76 @@
+"""Seeded random mixes of requests, speculation settings and cancels in a tiny cache, against plain decoding."""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+
+from outrider.outputs import join_outputs
+from tests.engine.rig import assert_idle, assert_same_reply, create_engine, params, shared_engine
+
+SPECULATIONS = [
+    *["auto"] * 6,
+    "off",
+    1,
+    5,
+    128,
+    {"drafter": "lookup"},
+    {"drafter": "model"},
+    {"drafter": "lookup", "tree": [3, 1, 1]},
+    {"tree": [4, 2, 2]},
+    {"tree": [128]},
+    {"verifier": "rejection"},
+    {"tree": [3, 2], "verifier": "rejection-with-replacement"},
+]
+OPTIONS = [
+    {},
+    {"temperature": 1.0},
+    {"temperature": 2, "top_k": 2},
+    {"temperature": 0.7, "top_p": 0.5, "min_p": 0.1},
+    {"presence_penalty": -2, "repetition_penalty": 0.7},
+    {"temperature": 1.0, "logit_bias": dict.fromkeys(b"abc", 100), "stop": "abca", "min_tokens": 1},
+    {"temperature": 1.0, "logit_bias": {261: 4}, "ignore_eos": False},
+]
+
+
+def random_request(rng):
+    prefix = rng.choice([b"", b"a prefix longer than a block"])
+    prompt = [*prefix, *rng.choices(b"abc", k=rng.randint(1, 20))]
+    return prompt, params(
+        max_tokens=rng.choice([1, 2, 3, 17, 70, 70]),
+        seed=rng.randrange(3),
+        speculation=rng.choice(SPECULATIONS),
+        prediction=rng.choice([None, "a", "".join(rng.choices("abc", k=60))]),
+        cache_salt=rng.choice([None, "salt"]),
+        store=rng.random() < 0.7,
+        **rng.choice(OPTIONS),
+    )
+
+
+@pytest.mark.parametrize("kv_cache_gb", [2e-4, 2e-3], ids=["tight", "roomy"])
+@pytest.mark.parametrize("draft", ["target", "noisy_draft", "wrong_draft"])
+def test_any_mix_equals_plain_decoding(request, target, draft, kv_cache_gb):
+    rng = random.Random(f"{draft} {kv_cache_gb}")
+    engine = create_engine(target, request.getfixturevalue(draft), kv_cache_gb=kv_cache_gb, max_model_len=128)
+    sent, outputs = {}, defaultdict(list)
+    while len(sent) < 40 or engine.has_work:
+        for _ in range(rng.choice([0, 0, 0, 1, 6]) if len(sent) < 40 else 0):
+            prompt, options = random_request(rng)
+            sent[engine.add_request(prompt, options, tenant=rng.choice("ab"))] = prompt, options
+        if sent and rng.random() < 0.1:
+            engine.abort(rng.choice(list(sent)))
+        for output in engine.step():
+            outputs[output.request_id].append(output)
+
+    assert_idle(engine)
+    stats = engine.stats()
+    assert stats["drafted"] > 0
+    assert stats["preemptions"] > 0 or stats["total_blocks"] > 20
+    assert not any("failed" in reasons for reasons in stats["controller"]["fallbacks"].values())
+    for request_id, parts in outputs.items():
+        prompt, options = sent[request_id]
+        assert parts[-1].finish_reason != "error"
+        if parts[-1].finish_reason and (options.is_greedy or "rejection" not in str(options.speculation)):
+            [plain] = shared_engine(target).generate([prompt], replace(options, speculation="off"))
+            assert_same_reply(engine, join_outputs(parts), plain)
