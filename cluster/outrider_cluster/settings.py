@@ -24,6 +24,13 @@ def _default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "outrider"
 
 
+def _expand_home(path: str | Path) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise StartupError(f"{path} starts with the home folder of an unknown user") from error
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=_ENV_PREFIX, extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -65,7 +72,7 @@ class Settings(BaseSettings):
     @field_validator("state_dir")
     @classmethod
     def _anchor(cls, path: Path) -> Path:
-        return path.expanduser().absolute()  # replicas have another HOME
+        return _expand_home(path).absolute()  # replicas have another HOME
 
     @field_validator("api_key", "admin_key")
     @classmethod
@@ -99,7 +106,7 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     """A flag beats a variable, which beats the file. An error names the place that the value came from."""
     variables = EnvSettingsSource(Settings)()
     config = flags.get("config") or variables.get("config")
-    from_file = _read_config(Path(config).expanduser()) if config else {}
+    from_file = _read_config(_expand_home(config)) if config else {}
     try:
         return Settings(**from_file | variables | dict(flags))
     except ValidationError as error:

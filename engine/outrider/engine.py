@@ -234,7 +234,7 @@ class Engine:
             raise RequestError("the prompt is empty", "prompt")
         if room < (wanted := params.max_tokens or max(1, params.min_tokens)):
             message = f"the context holds {limit} tokens, too few for a prompt of {len(prompt)} and a reply of {wanted}"
-            raise RequestError(message, "prompt" if room < 1 else "max_tokens", "context_length_exceeded")
+            raise RequestError(message, None if room < 1 else "max_tokens", "context_length_exceeded")
         for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
             for token in tokens:
                 if not isinstance(token, int | Integral) or not 0 <= token < vocab_size:

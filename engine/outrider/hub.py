@@ -1,6 +1,8 @@
 """Turns a model's name into a local folder. Imports neither torch nor transformers, so a launcher can call it early."""
 
 import json
+import os
+import sys
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
@@ -16,8 +18,8 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 def fetch_model(name: str | Path) -> Path:
     """The folder of a supported checkpoint, downloaded with a progress bar unless it is complete on disk."""
-    if Path(name).expanduser().is_dir():
-        folder = Path(name).expanduser().resolve()
+    if os.path.isdir(path := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (pathlib raises on odd names)
+        folder = Path(path).resolve()
         _check_family(folder, str(name))
     else:
         folder = _find_cached(str(name)) or _download(str(name))
@@ -62,6 +64,7 @@ def _download(name: str) -> Path:
     try:
         folder = Path(snapshot_download(name, allow_patterns=_METADATA_PATTERNS + _TOKENIZER_PATTERNS))
         _check_family(folder, name)  # before gigabytes are fetched
+        print(f"Downloading {name}", file=sys.stderr, flush=True)  # the hub's bars do not name it
         return Path(snapshot_download(name, allow_patterns=[file.name for file in weight_files(folder)]))
     except StartupError:
         raise
@@ -70,7 +73,10 @@ def _download(name: str) -> Path:
     except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
         raise StartupError(f"{name} is neither a folder nor a model on the Hugging Face hub") from error
     except Exception as error:  # the hub passes on whatever its HTTP client raises
-        raise StartupError(f"{name} is not a folder, and downloading it failed: {first_line(error)}") from error
+        cause = first_line(error).rstrip(".")
+        raise StartupError(
+            f"{name} is not a folder, and downloading it failed: {cause}; check the name, the network and HF_TOKEN"
+        ) from error
 
 
 def _check_family(folder: Path, name: str) -> None:

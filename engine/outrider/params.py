@@ -9,6 +9,7 @@ from outrider.errors import RequestError
 from outrider.speculation import parse_speculation
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASED_TOKENS = 1024  # each costs time at every node, in a step that all requests share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +50,10 @@ class SamplingParams:
         _check_number("presence_penalty", self.presence_penalty, -2, 2)
         _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         _check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        if len(self.logit_bias) > MAX_BIASED_TOKENS:
+            raise RequestError(f"logit_bias may hold at most {MAX_BIASED_TOKENS} tokens", "logit_bias")
         for token, bias in self.logit_bias.items():
-            if not isinstance(token, Integral) or token < 0:
+            if not isinstance(token, (int, Integral)) or token < 0:
                 raise RequestError(f"logit_bias keys must be token ids, not {token!r}", "logit_bias")
             _check_number("logit_bias", bias, -100, 100)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
@@ -76,5 +79,5 @@ def _check_integer(name: str, value: int, low: int, high: int | None = None) -> 
 
 
 def _check_number(name: str, value: float, low: float, high: float) -> None:
-    if not isinstance(value, Real) or not low <= value <= high:  # NaN fails the comparison too
+    if not isinstance(value, (float, Real)) or not low <= value <= high:  # NaN fails the comparison too
         raise RequestError(f"{name} must be a number from {low} to {high}, not {value!r}", name)

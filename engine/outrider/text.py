@@ -15,8 +15,9 @@ class TextStream:
         self._longest_stop = max(map(len, stops), default=0)
         self.is_stopped = False
         # A token's text can depend on the one before (a leading space), so some stay in the window as context.
-        context = list(prompt[-_CONTEXT_TOKENS:])
-        self._window = [] if decode(context).endswith(_INCOMPLETE) else context
+        # It must start and end between characters, each of which may be four tokens.
+        contexts = (list(prompt[-size:]) for size in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4))
+        self._window = next((context for context in contexts if not decode(context).endswith(_INCOMPLETE)), [])
         self._num_context = len(self._window)
         self._num_decoded = len(decode(self._window))  # characters of the window's text already passed on
         self._held = ""  # text that may be the start of a stop string

@@ -84,6 +84,19 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mistral", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("llama", {"tie_word_embeddings": True}),
+    ],
+    ids=["mistral with layer types", "tied, yet with its own output layer"],
+)
+def test_odd_config_is_read_as_transformers_reads_it(tmp_path, family, changes):
+    edit_config(tiny.write_checkpoint(tmp_path, family), **changes)
+    assert relative_error(compute_logits(create_executor(tmp_path, "torch")), oracle_logits(tmp_path, TOKENS)) < 1e-5
+
+
 def test_older_spelling_of_rope(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, **rope("linear"))
     expected = compute_logits(create_executor(folder, "torch"))
@@ -102,6 +115,8 @@ def test_older_spelling_of_rope(tmp_path):
         (rope("linear", partial_rotary_factor=0.5), "partial_rotary_factor"),
         ({"intermediate_size": 128}, "gate_proj.weight has shape"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rope_theta"),
         ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )

@@ -95,6 +95,7 @@ def test_logprobs_are_the_log_softmax():
         {"repetition_penalty": 0},
         {"logit_bias": {-1: 1}},
         {"logit_bias": {1: float("inf")}},
+        {"logit_bias": dict.fromkeys(range(1025), 1)},
         {"stop": [""]},
         {"logprobs": 21},
         {"seed": "one"},

@@ -24,3 +24,4 @@ def test_sentencepiece_spaces_and_bytes_stream_correctly():
     stream = TextStream(raw.decode, [0], [])
     chunks = [stream.push(token, may_stop=True) for token in (1, 2, 3, 4, 2, 3, 4, 1, 5)]
     assert [*chunks, stream.finish()] == [" world", "", "", "한", "", "", "한", " world", "!", ""]
+    assert TextStream(raw.decode, [0, 2, 3, 4, 2, 3, 4], []).push(1, may_stop=True) == " world"

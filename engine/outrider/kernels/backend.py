@@ -48,7 +48,7 @@ class Backend:
 
     def weight_bytes(self, checkpoint: Checkpoint) -> int:
         config = checkpoint.config
-        copied = config.vocab_size * config.hidden_size if config.ties_embeddings else 0  # as the output layer
+        copied = config.vocab_size * config.hidden_size if checkpoint.shares_embedding else 0  # as the output layer
         return (checkpoint.num_parameters + copied) * self.dtype.itemsize
 
     def free_memory(self) -> int:
@@ -92,7 +92,9 @@ def _choose_library() -> tuple[Library | None, str | None]:
         if library.is_supported:
             return library, None
     reason = (
-        "this CPU lacks their instructions" if built else "they were not built, which takes x86-64 and a C compiler"
+        "this CPU lacks their instructions"
+        if built
+        else "they were not built; on x86-64, add a C compiler and install again"
     )
     if forced != "auto":
         raise StartupError(f"OUTRIDER_KERNELS asks for the {forced} kernels, but {reason}")

@@ -31,6 +31,8 @@ class Checkpoint:
                     self._files[key] = path
                     self._headers[key] = (tuple(header.get_shape()), header.get_dtype())
                     self.num_parameters += prod(header.get_shape())
+        # As in transformers, an output layer that is stored wins over a config that ties it.
+        self.shares_embedding = self.config.ties_embeddings and "lm_head.weight" not in self._files
         self.dtype = self._check("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size))
 
     def read(self, key: str, *shape: int) -> torch.Tensor:

@@ -13,6 +13,7 @@ from outrider.hub import read_json
 
 # "dynamic" departs from the default only past max_position_embeddings, which no request reaches.
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_SIZES = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ def read_config(folder: Path) -> ModelConfig:
         hub = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise many kinds
         raise StartupError(f"cannot read {folder / 'config.json'}: {' '.join(str(error).split())}") from error
+    sizes = {name: getattr(hub, name) for name in _SIZES} | {"rope_theta": hub.rope_parameters.get("rope_theta", 1)}
+    for name, value in sizes.items():
+        if not isinstance(value, int | float) or not value > 0:
+            raise StartupError(f"{folder / 'config.json'}: {name} must be a positive number, not {value!r}")
     head_dim = getattr(hub, "head_dim", None) or hub.hidden_size // hub.num_attention_heads
     if feature := _find_unsupported(hub, head_dim):
         raise StartupError(f"{folder} uses {feature}, which is not supported")
@@ -105,7 +110,7 @@ def _compute_rope(hub: Any, head_dim: int) -> tuple[torch.Tensor, float]:
 
 
 def _read_windows(hub: Any) -> tuple[int | None, ...]:
-    if hub.model_type in ("qwen2", "qwen3"):
+    if hub.model_type in ("qwen2", "qwen3", "ministral"):  # the last is how transformers reads a Mistral's layer_types
         return tuple(hub.sliding_window if kind == "sliding_attention" else None for kind in hub.layer_types)
     window: int | None = hub.sliding_window if hub.model_type == "mistral" else None
     return (window,) * int(hub.num_hidden_layers)

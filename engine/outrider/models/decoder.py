@@ -50,7 +50,7 @@ class Decoder:
         shape = (config.vocab_size, config.hidden_size)
         embedding = checkpoint.read("model.embed_tokens.weight", *shape)
         self._embedding = kernels.prepare_embedding(embedding)
-        head = embedding if config.ties_embeddings else checkpoint.read("lm_head.weight", *shape)
+        head = embedding if checkpoint.shares_embedding else checkpoint.read("lm_head.weight", *shape)
         self._head = kernels.prepare_matrix([head], None)
         self._final_norm = kernels.prepare_floats(checkpoint.read("model.norm.weight", config.hidden_size))
         self._rotary_table = kernels.prepare_floats(config.rotary_table(num_positions))

@@ -212,6 +212,8 @@ class CompletionBody(Body):
             raise PydanticCustomError("invalid_value", message) from None
 
     def prompts(self) -> list[PromptSource]:
+        if self.prediction and len(self.prompt) > 1:
+            raise RequestError("prediction needs a single prompt", "prediction")
         return list(self.prompt)
 
     def _num_top_logprobs(self) -> int | None:

@@ -5,6 +5,8 @@ import re
 import openai
 import pytest
 
+from tests import tiny
+
 RUN = 4  # a chain of 3, and the target's own token
 LETTERS = dict.fromkeys(range(ord("a"), ord("z") + 1), 100)
 SAMPLED = {"temperature": 2, "seed": 1}
@@ -51,6 +53,13 @@ def test_the_two_drafts_are_perfect_and_always_wrong(rig, wrong_rig):
 def test_token_limit(agreed, max_tokens):
     reply = agreed(max_tokens=max_tokens)
     assert (len(reply["tokens"]), reply["finish_reason"]) == (max_tokens, "length")
+
+
+@pytest.mark.parametrize("length", range(2 * RUN + 1))
+@pytest.mark.parametrize("end", [tiny.END, tiny.SECOND_END])
+def test_end_token(agreed, length, end):
+    reply = agreed(logit_bias={end: 100}, min_tokens=length, ignore_eos=False)
+    assert (len(reply["tokens"]), reply["finish_reason"]) == (length + 1, "stop")
 
 
 @pytest.mark.parametrize("start", range(2 * RUN + 1))

@@ -25,6 +25,7 @@ def test_200_clients_leave_and_only_their_work_stops(rig, stream):
         assert staying.result().choices[0].text == expected
     assert rig.engine.num_tokens - tokens_before == 16
     assert rig.replica("target")["free_blocks"] == idle["free_blocks"]
+    assert rig.replica("target")["drafters"]["model"] == idle["drafters"]["model"]
     assert rig.replica("gateway")["requests"] == 0
 
 

@@ -1,0 +1,71 @@
+"""Downloads, with the hub's client replaced by one that copies from a folder."""
+
+import shutil
+from fnmatch import fnmatch
+from unittest import mock
+
+import pytest
+from huggingface_hub import errors
+
+from outrider import StartupError, hub
+from tests import tiny
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    """The repository's folder. Downloads land in `cache`, beside it."""
+    source, cache = tiny.write_checkpoint(tmp_path / "remote"), tmp_path / "cache"
+
+    def download(name, allow_patterns, local_files_only=False):
+        if local_files_only and not cache.is_dir():
+            raise errors.LocalEntryNotFoundError(name)
+        cache.mkdir(exist_ok=True)
+        for file in [] if local_files_only else source.iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copy(file, cache)
+        return str(cache)
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    return source
+
+
+def test_only_needed_files_are_fetched_and_only_once(remote):
+    (remote / "pytorch_model.bin").touch()
+    folder = hub.fetch_model("some/model")
+    assert {file.name for file in remote.iterdir()} - {file.name for file in folder.iterdir()} == {"pytorch_model.bin"}
+    shutil.rmtree(remote)
+    assert hub.fetch_model("some/model") == folder
+
+
+def test_an_interrupted_download_is_completed(remote):
+    weights = hub.fetch_model("some/model") / "model.safetensors"
+    weights.unlink()
+    hub.fetch_model("some/model")
+    assert weights.is_file()
+
+
+def test_an_unsupported_family_is_refused_before_its_weights_are_fetched(remote):
+    (remote / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(StartupError, match="is a gpt2 model"):
+        hub.fetch_model("some/model")
+    assert not list(remote.parent.glob("cache/*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (errors.GatedRepoError("no", response=mock.MagicMock()), "is gated"),
+        (errors.RepositoryNotFoundError("no", response=mock.MagicMock()), "neither a folder nor a model"),
+        (ConnectionError("no route\nto the hub"), "downloading it failed: no route; check"),
+    ],
+)
+def test_a_failed_download_is_one_line(monkeypatch, error, message):
+    monkeypatch.setattr(hub, "snapshot_download", mock.Mock(side_effect=[FileNotFoundError(), error]))
+    with pytest.raises(StartupError, match=message):
+        hub.fetch_model("some/model")
+
+
+@pytest.mark.parametrize("name", ["~nobody-by-this-name/model", "x" * 300, "./no/such/folder"])
+def test_a_name_that_is_neither_is_one_line(name):
+    with pytest.raises(StartupError, match="neither a folder nor a model"):
+        hub.fetch_model(name)
