@@ -4,13 +4,14 @@ import logging
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from outrider.batch import Segment
 from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
-from outrider.errors import RequestError, first_line
+from outrider.errors import RequestError, StartupError, first_line
 from outrider.loading import load_parts
 from outrider.outputs import Output, join_outputs
 from outrider.params import SamplingParams
@@ -18,7 +19,9 @@ from outrider.request import Request
 from outrider.sampling import Logits
 from outrider.scheduler import Scheduler, Work
 from outrider.speculation import parse_speculation
-from outrider.speculator import Speculator
+from outrider.speculator import Round, Speculator
+from outrider.swapping import DraftSlot, LoadedDraft
+from outrider.trace import Tracer
 from outrider.tree import ROOT, TokenTree
 from outrider.verify import verify
 
@@ -68,6 +71,7 @@ class Engine:
         self.tokenizer = parts.tokenizer
         self._end_tokens = parts.end_tokens
         self._executor = parts.executor
+        self._draft_slot = parts.draft_slot
         self._learn = learn
         self._speculator = Speculator(parts.drafters, parts.controller, parts.clock)
         self._blocks = BlockManager(self.info.kv_cache_tokens // BLOCK_SLOTS)
@@ -106,8 +110,12 @@ class Engine:
         *,
         request_id: str | None = None,
         tenant: str = "",
+        trace: bool = False,
     ) -> str:
-        """Queues a request and returns its id. Cached prefixes are shared only within one tenant and cache_salt."""
+        """Queues a request and returns its id. Cached prefixes are shared only within one tenant and cache_salt.
+
+        With `trace`, the last output carries what a draft can learn from the request, unless nothing may be kept.
+        """
         params = params or SamplingParams()
         tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         request_id = request_id or uuid.uuid4().hex
@@ -127,6 +135,8 @@ class Engine:
             decode=self.tokenizer.decode,
         )
         request.report.draft_version = self.info.draft_version
+        if trace and self._learn and params.store:
+            request.tracer = Tracer()
         self._requests[request_id] = request
         self._scheduler.add(request)
         self._speculator.add(request)
@@ -153,9 +163,27 @@ class Engine:
         outputs = self._commit(work, trees, logits)
         self._speculator.learn(guesses, segments, outputs)
         for output in outputs:
+            self._trace(guesses, output)
             if output.finish_reason:
                 self._remove(self._requests[output.request_id], is_complete=output.finish_reason != "error")
         return outputs
+
+    def load_draft(
+        self, folder: str | Path, version: str, on_progress: Callable[[float], None] = lambda fraction: None
+    ) -> LoadedDraft:
+        """Reads other weights for the draft model. Unlike the other methods, it may run beside `step`."""
+        return self._require_draft_slot().load(folder, version, on_progress)
+
+    def swap_draft(self, draft: LoadedDraft) -> None:
+        """Drafts with these weights from the next step on, for running requests too."""
+        self._require_draft_slot().swap(draft)
+        self.info = replace(self.info, draft_version=draft.version)
+        for request in self._requests.values():
+            request.report.draft_version = draft.version
+
+    def forget_replies(self) -> None:
+        """Empties the lookup drafter's memory of earlier replies."""
+        self._speculator.forget_replies()
 
     def stats(self) -> dict[str, Any]:
         """The state of the queue and the caches, and totals over the requests that have ended."""
@@ -201,6 +229,19 @@ class Engine:
         output = request.emit(tokens, [logits[node - ROOT] for node in (ROOT, *path)])
         self._blocks.commit(request.table, request.tokens, len(request.tokens) - 1)
         return output
+
+    def _trace(self, guesses: Round, output: Output) -> None:
+        request = self._requests[output.request_id]
+        if request.tracer and output.finish_reason != "error":
+            request.tracer.end_step(self._speculator.trained_hits(guesses, output))
+            if output.finish_reason:
+                temperature = 0.0 if request.params.is_greedy else float(request.params.temperature)
+                output.trace = request.tracer.finish(request.tokens, temperature, self.info.draft_version or "")
+
+    def _require_draft_slot(self) -> DraftSlot:
+        if self._draft_slot is None:
+            raise StartupError("this engine was started without a draft model")
+        return self._draft_slot
 
     def _remove(self, request: Request, *, is_complete: bool) -> None:
         del self._requests[request.id]

@@ -1,8 +1,9 @@
 """Runs forward passes. The rest of the engine knows a model only through this interface."""
 
+import copy
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import Protocol
+from typing import Protocol, Self
 
 from outrider.batch import Batch, Segment
 from outrider.cache.blocks import cache_slot
@@ -33,7 +34,15 @@ class LocalExecutor:
     ) -> None:
         self._kernels = kernels
         self._decoder = Decoder(checkpoint, kernels, num_positions, on_progress)
+        self._num_positions = num_positions
         kernels.allocate_cache(num_blocks)
+
+    def with_weights(self, checkpoint: Checkpoint, on_progress: Callable[[float], None]) -> Self:
+        """An executor to take this one's place, on the same KV cache. This one can run meanwhile."""
+        twin = copy.copy(self)
+        twin._kernels = self._kernels.sharing_cache()
+        twin._decoder = Decoder(checkpoint, twin._kernels, self._num_positions, on_progress)
+        return twin
 
     def execute(self, segments: Sequence[Segment]) -> list[Logits]:
         logits = self._kernels.run(self._decoder.forward, Batch(segments))

@@ -37,6 +37,12 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(map(str, weight_map.values())))]
 
 
+def companion_files(folder: Path) -> list[Path]:
+    """What a model needs beside its weights."""
+    patterns = [*_METADATA_PATTERNS, *_TOKENIZER_PATTERNS]
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
+
+
 def read_json(path: Path) -> dict[str, object]:
     try:
         content = json.loads(path.read_bytes())

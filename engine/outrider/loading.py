@@ -18,8 +18,9 @@ from outrider.goodput.cost import PassCost
 from outrider.goodput.profile import cached_curve, initial_cost, measure_curve
 from outrider.kernels.backend import choose_backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.outputs import EngineInfo
+from outrider.outputs import BASE_VERSION, EngineInfo
 from outrider.resources import available_cores
+from outrider.swapping import DraftSlot
 from outrider.tokenizer import Tokenizer
 
 
@@ -32,6 +33,7 @@ class Parts:
     drafters: dict[str, Drafter]
     controller: Controller
     clock: Callable[[], float] = time.perf_counter
+    draft_slot: DraftSlot | None = None
 
 
 def load_parts(
@@ -70,7 +72,7 @@ def load_parts(
         max_model_len=max_model_len,
     )
 
-    def load(checkpoint: Checkpoint, role: str, may_approximate: bool) -> tuple[Executor, PassCost]:
+    def load(checkpoint: Checkpoint, role: str, may_approximate: bool) -> tuple[LocalExecutor, PassCost]:
         config = checkpoint.config
         kernels = backend.create_kernels(config, may_approximate=may_approximate)
         executor = LocalExecutor(checkpoint, kernels, size.num_blocks, size.max_model_len, partial(on_progress, role))
@@ -81,15 +83,17 @@ def load_parts(
     executor, target_cost = load(target, "target", may_approximate=False)
     drafters: dict[str, Drafter] = {"lookup": LookupDrafter()}
     costs: dict[str, PassCost | None] = {"lookup": None}
+    draft_slot = None
     if draft:
         draft_executor, costs["model"] = load(draft, "draft", may_approximate=draft_precision == "auto")
-        drafters["model"] = ModelDrafter(
+        drafters["model"] = model_drafter = ModelDrafter(
             draft_executor,
             size.num_blocks,
             draft.config.max_positions,
             draft.config.vocab_size,
             target.config.vocab_size,
         )
+        draft_slot = DraftSlot(model_drafter, draft_executor, draft.config)
     info = EngineInfo(
         backend=backend.name,
         fallback_reason=backend.fallback_reason,
@@ -100,11 +104,11 @@ def load_parts(
         kv_cache_tokens=size.num_blocks * BLOCK_SLOTS,
         kv_cache_bytes=size.num_blocks * BLOCK_SLOTS * bytes_per_token,
         drafters=tuple(drafters),
-        draft_version="base" if draft else None,
+        draft_version=BASE_VERSION if draft else None,
     )
     tokenizer_end = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
     end_tokens = target.config.end_tokens | tokenizer_end
-    return Parts(info, tokenizer, end_tokens, executor, drafters, Controller(target_cost, costs))
+    return Parts(info, tokenizer, end_tokens, executor, drafters, Controller(target_cost, costs), draft_slot=draft_slot)
 
 
 def _check_same_vocabulary(tokenizer: Tokenizer, draft: Checkpoint) -> None:

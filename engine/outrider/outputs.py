@@ -2,7 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from outrider.trace import Trace
+
+BASE_VERSION = "base"  # the draft as it was given
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -47,6 +52,7 @@ class Output:
     usage: Usage | None = None
     speculation: SpeculationReport | None = None
     error: str | None = None  # the cause, when finish_reason is "error"
+    trace: "Trace | None" = None  # for the server's query log
 
 
 @dataclass(frozen=True)
@@ -76,4 +82,5 @@ def join_outputs(outputs: Sequence[Output]) -> Output:
         last.usage,
         last.speculation,
         last.error,
+        last.trace,
     )

@@ -12,6 +12,7 @@ from outrider.params import SamplingParams
 from outrider.sampling import Logits, Sampler, read_logprob
 from outrider.speculation import Speculation
 from outrider.text import TextStream
+from outrider.trace import Tracer
 
 
 class Request:
@@ -39,6 +40,7 @@ class Request:
         self.sampler = Sampler(params, seed, len(prompt), frozenset() if params.ignore_eos else end_tokens)
         self.usage = Usage(len(prompt))
         self.report = SpeculationReport()
+        self.tracer: Tracer | None = None
         self._text = TextStream(decode, prompt, params.stop_strings)
 
     @property
@@ -59,6 +61,8 @@ class Request:
             output.token_ids.append(token)
             if self.params.logprobs is not None:
                 output.logprobs.append(read_logprob(row, token, self.params.logprobs))
+            if self.tracer:
+                self.tracer.add_token(row)
             is_end = token in self.sampler.end_tokens
             if not is_end:
                 output.text += self._text.push(token, may_stop=self.usage.completion_tokens > self.params.min_tokens)

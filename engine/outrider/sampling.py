@@ -106,9 +106,14 @@ def gumbel_noise(seed: int, position: int, token_ids: TokenIds) -> Probs:
     return -np.log(-np.log(uniform))
 
 
-def read_logprob(logits: Logits, token: int, num_top: int) -> TokenLogprob:
+def log_softmax(logits: Logits) -> Logits:
     shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
+    logprobs: Logits = shifted - np.log(np.exp(shifted).sum())
+    return logprobs
+
+
+def read_logprob(logits: Logits, token: int, num_top: int) -> TokenLogprob:
+    logprobs = log_softmax(logits)
     top = [(int(index), float(logprobs[index])) for index in top_indices(logprobs, num_top)]
     return TokenLogprob(token, float(logprobs[token]), top)
 

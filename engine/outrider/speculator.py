@@ -74,6 +74,10 @@ class Speculator:
         for drafter in self._drafters.values() if remember else ():
             drafter.remember(_create_job(request, ()))
 
+    def forget_replies(self) -> None:
+        for drafter in self._drafters.values():
+            drafter.forget_all()
+
     def draft(self, work: Sequence[Work]) -> Round:
         started = self._clock()
         # A request's first token is never drafted, so that it does not wait for a draft to read the prompt.
@@ -119,6 +123,13 @@ class Speculator:
         self._controller.learn_target_time(shape, seconds)
         self._controller.learn_acceptance(current.guesses, emitted)
         ledger.seconds["control"] += self._clock() - started
+
+    def trained_hits(self, current: Round, output: Output) -> list[bool]:
+        """How the trained drafter's first choices fared against a step's tokens, verified or not."""
+        for name, trees in current.guesses.items():
+            if self._drafters[name].is_trained and output.request_id in trees:
+                return trees[output.request_id].first_choice_hits(output.token_ids)
+        return []
 
     def stats(self) -> dict[str, Any]:
         drafters = {name: drafter.stats() for name, drafter in self._drafters.items()}

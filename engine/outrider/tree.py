@@ -49,5 +49,10 @@ class TokenTree:
                 path.append(node)
         return path
 
+    def first_choice_hits(self, tokens: Sequence[int]) -> list[bool]:
+        """For as many of `tokens` as the tree had guesses for, whether the first of those guesses was right."""
+        first_children = (self.children(node)[:1] for node in (ROOT, *self.follow(tokens)))
+        return [self.tokens[first[0]] == token for first, token in zip(first_children, tokens, strict=False) if first]
+
     def prefix(self, count: int) -> "TokenTree":
         return TokenTree(self.tokens[:count], self.parents[:count], self.confidences[:count], self.draft_probs)

@@ -43,6 +43,7 @@ class Pacer(Protocol):
 
 class Drafter(Protocol):
     samples: bool  # whether it can draw its guesses from a distribution, as the rejection rule needs
+    is_trained: bool  # whether its misses are logged for the trainer
 
     def backlog(self, job: DraftJob) -> int | None:
         """How many tokens it must run through a model before it can guess. None if the request is too long for it."""
@@ -54,6 +55,9 @@ class Drafter(Protocol):
 
     def remember(self, job: DraftJob) -> None:
         """Offers a finished request that may be kept."""
+
+    def forget_all(self) -> None:
+        """Drops whatever `remember` kept."""
 
     def release(self, request_id: str) -> None:
         """Forgets a request, which it may never have seen."""

@@ -23,8 +23,10 @@ class _Texts:
 
 class LookupDrafter:
     samples = False
+    is_trained = False
 
     def __init__(self, memory_tokens: int = _MEMORY_TOKENS) -> None:
+        self._memory_tokens = memory_tokens
         self._memory = ReplyMemory(memory_tokens)
         self._texts: dict[str, _Texts] = {}
         self._guesses = Guesses()
@@ -42,6 +44,9 @@ class LookupDrafter:
         start = job.sampler.num_prompt_tokens
         lead_in = min(start, _LEAD_IN)
         self._memory.add(job.scope, as_text(job.tokens[start - lead_in : start + _MAX_REMEMBERED]), lead_in)
+
+    def forget_all(self) -> None:
+        self._memory = ReplyMemory(self._memory_tokens)
 
     def release(self, request_id: str) -> None:
         self._texts.pop(request_id, None)

@@ -35,6 +35,7 @@ class _Growth:
 
 class ModelDrafter:
     samples = True
+    is_trained = True
 
     def __init__(
         self, executor: Executor, num_blocks: int, max_positions: int, vocab_size: int, target_vocab_size: int
@@ -45,6 +46,7 @@ class ModelDrafter:
         self._vocab_size = vocab_size
         self._target_vocab_size = target_vocab_size
         self._caches: dict[str, _Cache] = {}
+        self._num_swaps = 0
         self._guesses = Guesses()
 
     def backlog(self, job: DraftJob) -> int | None:
@@ -65,7 +67,20 @@ class ModelDrafter:
         return self._guesses
 
     def remember(self, job: DraftJob) -> None:
-        """Its weights do not change while it serves."""
+        """It learns only through new weights."""
+
+    def forget_all(self) -> None:
+        pass
+
+    def swap(self, executor: Executor) -> Executor:
+        """Changes the weights under the same KV cache, and returns the executor that it no longer needs.
+
+        Running requests keep the keys and values of the old weights, which are close enough for a guess and spare them
+        reading their contexts again. Later requests never find those blocks, because their scope differs.
+        """
+        self._num_swaps += 1
+        self._executor, old = executor, self._executor
+        return old
 
     def release(self, request_id: str) -> None:
         if cache := self._caches.pop(request_id, None):
@@ -78,7 +93,7 @@ class ModelDrafter:
         """Starts on a cached prefix, or keeps the last step's guesses that came true."""
         cache = self._caches.get(job.request_id)
         if cache is None:
-            cache = self._caches[job.request_id] = _Cache(BlockTable(job.scope))
+            cache = self._caches[job.request_id] = _Cache(BlockTable(job.scope + self._num_swaps.to_bytes(8)))
             self._blocks.reuse_prefix(cache.table, job.tokens)
         elif cache.guesses:
             table = cache.table

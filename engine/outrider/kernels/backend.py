@@ -61,10 +61,9 @@ def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threa
     if dtype != "auto" and dtype not in DTYPES:
         raise StartupError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
     if device != "cpu" and torch.cuda.is_available():
-        lacks_bf16 = checkpoint_dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False)
-        return Backend(
-            torch.device("cuda"), DTYPES.get(dtype, torch.float16 if lacks_bf16 else checkpoint_dtype), threads
-        )
+        gpu = torch.device("cuda")
+        lacks_bf16 = checkpoint_dtype == torch.bfloat16 and not is_fast_at_bf16(gpu)
+        return Backend(gpu, DTYPES.get(dtype, torch.float16 if lacks_bf16 else checkpoint_dtype), threads)
     if device == "cuda":
         raise StartupError("device cuda was asked for, but torch finds no CUDA GPU")
 
@@ -75,7 +74,7 @@ def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threa
     library, reason = _choose_library()
     if library and wanted == torch.bfloat16:
         return Backend(cpu, wanted, threads, library)
-    if dtype == "auto" and not _torch_is_fast_at_bf16():
+    if dtype == "auto" and not is_fast_at_bf16(cpu):
         wanted = torch.float32
     return Backend(cpu, wanted, threads, fallback_reason=reason or "they need dtype bfloat16")
 
@@ -101,5 +100,7 @@ def _choose_library() -> tuple[Library | None, str | None]:
     return None, reason
 
 
-def _torch_is_fast_at_bf16() -> bool:
+def is_fast_at_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())  # type: ignore[no-untyped-call]

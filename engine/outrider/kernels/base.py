@@ -1,8 +1,9 @@
 """The interface that a model is written against."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 
@@ -23,6 +24,10 @@ class Kernels(ABC):
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
+
+    def sharing_cache(self) -> Self:
+        """Kernels for other weights of the same shapes, on this KV cache."""
+        return copy.copy(self)
 
     @abstractmethod
     def prepare_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None) -> Weights:

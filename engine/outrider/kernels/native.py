@@ -6,6 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -41,6 +42,11 @@ class NativeKernels(Kernels):
         self._weights = Arena()
         self._max_rows = 0
         self._scores = np.empty((self._threads, library.tile_rows, 0), np.float32)
+
+    def sharing_cache(self) -> Self:
+        twin = super().sharing_cache()
+        twin._weights, twin._max_rows = Arena(), 0
+        return twin
 
     def prepare_matrix(self, parts: Sequence[Tensor], bias: Tensor | None) -> PackedMatrix:
         return pack_matrix(parts, bias, self._library.panel_width, self._int8_weights, self._weights)

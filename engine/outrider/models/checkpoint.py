@@ -13,12 +13,13 @@ from outrider.errors import StartupError, first_line
 from outrider.hub import fetch_model, weight_files
 from outrider.models.config import read_config
 
-_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Checkpoint:
-    def __init__(self, name: str | Path) -> None:
+    def __init__(self, name: str | Path, *, require_finite: bool = False) -> None:
         self.name = str(name)
+        self._require_finite = require_finite
         self.folder = fetch_model(name)
         self.config = read_config(self.folder)
         self.num_parameters = 0
@@ -39,7 +40,12 @@ class Checkpoint:
         self._check(key, shape)
         with _open(self._files[key]) as file:
             tensor: torch.Tensor = file.get_tensor(key)
+        if self._require_finite and not tensor.sum(dtype=torch.float32).isfinite():
+            raise StartupError(f"{self.name}: {key} holds NaN or infinity")
         return tensor
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._files
 
     def _check(self, key: str, shape: tuple[int, ...]) -> torch.dtype:
         if key not in self._headers:
@@ -47,9 +53,9 @@ class Checkpoint:
         found_shape, dtype = self._headers[key]
         if found_shape != shape:
             raise StartupError(f"{self.name}: {key} has shape {found_shape}, but config.json implies {shape}")
-        if dtype not in _FLOAT_TYPES:
-            raise StartupError(f"{self.name}: {key} is stored as {dtype}; supported are {', '.join(_FLOAT_TYPES)}")
-        return _FLOAT_TYPES[dtype]
+        if dtype not in FLOAT_TYPES:
+            raise StartupError(f"{self.name}: {key} is stored as {dtype}; supported are {', '.join(FLOAT_TYPES)}")
+        return FLOAT_TYPES[dtype]
 
 
 @contextmanager

@@ -1,0 +1,62 @@
+"""What a request can teach a draft, gathered from the passes that served it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.sampling import Logits, log_softmax, top_indices
+
+NUM_TOP = 16
+_LIKELY = -12.0  # a logprob; usually enough tokens lie above it, and only those need ranking
+
+
+class Verdict(IntEnum):
+    """How the draft model's first choice fared at a position. The values are stored."""
+
+    UNTESTED = 0
+    ACCEPTED = 1
+    REJECTED = 2
+
+
+@dataclass(frozen=True)
+class Trace:
+    """All but `tokens` have a row for each generated token."""
+
+    tokens: NDArray[np.int32]  # the prompt, then the reply
+    top_ids: NDArray[np.int32]  # the target's likeliest tokens, best first
+    top_logprobs: NDArray[np.float16]  # before penalties, bias and temperature
+    verdicts: NDArray[np.uint8]
+    temperature: float
+    draft_version: str
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.tokens) - len(self.verdicts)
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._ids: list[NDArray[np.int32]] = []
+        self._logprobs: list[NDArray[np.float16]] = []
+        self._verdicts: list[Verdict] = []
+
+    def add_token(self, logits: Logits) -> None:
+        logprobs = log_softmax(logits)
+        likely = np.flatnonzero(logprobs > _LIKELY)
+        best = (
+            likely[top_indices(logprobs[likely], NUM_TOP)] if len(likely) >= NUM_TOP else top_indices(logprobs, NUM_TOP)
+        )
+        self._ids.append(best.astype(np.int32))
+        self._logprobs.append(logprobs[best].clip(min=-1e4).astype(np.float16))
+
+    def end_step(self, hits: Sequence[bool]) -> None:
+        """`hits` are for the first tokens that the step emitted."""
+        self._verdicts += [Verdict.ACCEPTED if hit else Verdict.REJECTED for hit in hits]
+        self._verdicts += [Verdict.UNTESTED] * (len(self._ids) - len(self._verdicts))
+
+    def finish(self, tokens: Sequence[int], temperature: float, draft_version: str) -> Trace:
+        arrays = np.array(self._ids), np.array(self._logprobs), np.array(self._verdicts, np.uint8)
+        return Trace(np.array(tokens, np.int32), *arrays, temperature, draft_version)
