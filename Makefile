@@ -16,6 +16,7 @@ serve: install
 	exec $(BIN)/outrider serve $(ARGS)
 
 test: install
+	scripts/services.sh install
 	$(BIN)/pytest $(ARGS)
 
 check: install

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.services_rig import Services
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +25,21 @@ def noisy_draft(tmp_path_factory):
     model = tiny.build_model()
     model.lm_head.weight.data += 0.08 * torch.randn_like(model.lm_head.weight)
     return tiny.save(model, tmp_path_factory.mktemp("noisy"))
+
+
+@pytest.fixture(scope="session")
+def student(tmp_path_factory):
+    """The target with a flaw that a few steps of training can mend: it favours a handful of tokens."""
+    model = tiny.build_model()
+    model.lm_head.weight.data[:16] *= 3
+    return tiny.save(model, tmp_path_factory.mktemp("student"))
+
+
+@pytest.fixture(scope="session")
+def services(tmp_path_factory):
+    services = Services(tmp_path_factory.mktemp("services"))
+    try:
+        services.run("start")
+        yield services
+    finally:
+        services.run("stop")

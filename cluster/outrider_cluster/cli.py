@@ -7,7 +7,10 @@ import typer
 from pydantic.fields import FieldInfo
 
 from outrider.errors import StartupError
+from outrider_cluster.purge_command import purge
 from outrider_cluster.settings import Settings, flag_name, load_settings, variable_name
+from outrider_services.admin.drafts_command import drafts
+from outrider_services.admin.train_command import train
 from outrider_services.bench.command import bench
 
 
@@ -24,7 +27,8 @@ def serve(**flags: str | bool | None) -> None:
 
 def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Flags arrive as text, so that Settings checks them just as it checks variables and the file."""
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
     default = "" if field.default is None or field.default_factory else f" Default: {field.default}."
     text = f"{field.description}{default} Env: {variable_name(name)}."
     annotation: Any
@@ -46,6 +50,7 @@ def main() -> None:
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
     )
-    app.command()(serve)
-    app.command()(bench)
+    for command in (serve, bench, train, purge):
+        app.command()(command)
+    app.add_typer(drafts, name="drafts")
     app()

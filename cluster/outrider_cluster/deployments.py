@@ -1,4 +1,4 @@
-"""The Ray Serve application: a Gateway in front of a Target.
+"""The Ray Serve applications: a Gateway in front of a Target, and a Trainer that serving never waits for.
 
 Every Serve process imports this module, so whatever pulls in torch or transformers is imported by the replica alone.
 """
@@ -6,6 +6,7 @@ Every Serve process imports this module, so whatever pulls in torch or transform
 import asyncio
 import os
 import sys
+import threading
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +20,8 @@ from starlette.types import ASGIApp
 from outrider.outputs import EngineInfo
 from outrider_cluster.events import StartupEvents
 from outrider_cluster.plan import Plan
+from outrider_learning.config import Storage, Training
+from outrider_learning.replica import TargetLearning
 from outrider_services.target.host import EngineHost
 from outrider_services.target.link import Command, Updates
 
@@ -36,7 +39,8 @@ class Target:
 
             return Engine(plan.target, plan.draft, on_progress=report_progress, **plan.engine_options)
 
-        self._host = EngineHost(build_engine, _identity())
+        learning = TargetLearning(plan.storage, plan.draft, logs=plan.training is not None)
+        self._host = EngineHost(build_engine, learning, _identity())
         with events.reporting_errors("the target"):
             await self._host.start()
         events.report("loaded", info=asdict(self._host.info))
@@ -92,6 +96,7 @@ class Gateway:
         # transformers imports torch wherever it can: 4 s and 500 MB that a tokenizer has no use for.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from outrider.tokenizer import Tokenizer
+        from outrider_services.admin.routes import LearningRoutes
         from outrider_services.app import create_app
 
         plan = self._plan
@@ -100,25 +105,53 @@ class Gateway:
             Tokenizer(plan.target),
             model=plan.model_name,
             access=plan.access,
+            learning=LearningRoutes(plan.storage, plan.draft, plan.access, learn=plan.engine_options["learn"]),
             max_requests=plan.max_requests,
             identity=identity,
         )
 
 
+class Trainer:
+    def __init__(self, storage: Storage, training: Training) -> None:
+        from outrider_learning.trainer.supervisor import Supervisor
+
+        self._stopping = threading.Event()
+        supervisor = Supervisor(storage, training, _identity())
+        self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
+        self._thread.start()
+
+    async def check_health(self) -> None:
+        if not self._thread.is_alive():
+            raise RuntimeError("the trainer's thread has stopped")
+
+    def __del__(self) -> None:
+        self._stopping.set()
+
+
 def build_application(plan: Plan, events: StartupEvents, logs: Path) -> serve.Application:
-    options: dict[str, Any] = {
+    options: dict[str, Any] = _common_options(logs) | {
         # The gateway bounds the load itself. A bound here would queue health checks and 429s behind streams.
         "max_ongoing_requests": 1_000_000,
         "max_constructor_retry_count": 1,
+    }
+    target = serve.deployment(Target, **options).bind(plan, events)
+    gateway: serve.Application = serve.deployment(serve.ingress()(Gateway), **options).bind(plan, events, target)
+    return gateway
+
+
+def build_trainer(storage: Storage, training: Training, logs: Path) -> serve.Application:
+    trainer: serve.Application = serve.deployment(Trainer, **_common_options(logs)).bind(storage, training)
+    return trainer
+
+
+def _common_options(logs: Path) -> dict[str, Any]:
+    return {
         "health_check_period_s": 5,
         "graceful_shutdown_timeout_s": 1,  # a gateway's `listen` call never ends by itself
         "logging_config": {"enable_access_log": False, "logs_dir": str(logs)},
         # A replica that reserves no GPU sees all of the machine's, and the engine counts its own threads.
         "ray_actor_options": {"num_cpus": 0},
     }
-    target = serve.deployment(Target, **options).bind(plan, events)
-    gateway: serve.Application = serve.deployment(serve.ingress()(Gateway), **options).bind(plan, events, target)
-    return gateway
 
 
 def _identity() -> dict[str, Any]:

@@ -2,16 +2,18 @@
 
 import difflib
 import os
-import re
 from collections.abc import Mapping
+from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
-from outrider.errors import StartupError, first_line
+from outrider.errors import StartupError
+from outrider_cluster.addresses import check_brokers, check_redis_url, check_store_url
+from outrider_cluster.yaml_file import read_entries
+from outrider_learning.config import KafkaConfig, Loss, Training
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,21 +44,56 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     state_dir: Path = Field(
         default_factory=_default_state_dir,
-        description="Where logs and speed profiles are kept. Default: ~/.local/state/outrider.",
+        description="Where logs, logged requests and learned drafts are kept. Default: ~/.local/state/outrider.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field("auto", description="The weights' precision.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where the models run.")
     api_key: SecretStr | None = Field(None, description="The key that /v1 routes require.")
+    keys_file: Path | None = Field(None, description="A YAML file of tenants, each with its own API key.")
     admin_key: SecretStr | None = Field(None, description="The key that /admin routes require.")
     max_model_len: int | None = Field(None, ge=2, description="The most tokens in a prompt and its reply together.")
     kv_cache_gb: float | None = Field(None, gt=0, description="Memory for the KV cache.")
     draft_precision: Literal["auto", "exact"] = Field(
         "auto", description="'exact' runs the draft unquantised and whole."
     )
-    learn: bool = Field(True, description="Keep replies in memory, as guesses for later requests with the same key.")
     threads: int | None = Field(None, ge=1, description="CPU threads for the models. Default: every usable core.")
     max_requests: int = Field(256, ge=1, description="The most requests running or queued; more get a 429.")
     config: Path | None = Field(None, description="A YAML file with any of these options.")
+
+    learn: bool = Field(True, description="Log requests, train the draft on them, and remember replies as guesses.")
+    retention_days: float = Field(30, gt=0, le=36500, description="How long a logged request is kept.")
+    retention_gb: float = Field(1, ge=0.001, le=1e6, description="The size of the query log, and of the replay buffer.")
+    checkpoint_store: _Name | None = Field(
+        None, description="A folder or an fsspec URL for learned drafts. Default: in the state folder."
+    )
+    train_after: int = Field(
+        Training.after_records, ge=0, le=10**9, description="New prompts that start a job; 0 is never."
+    )
+    train_every_hours: float = Field(0, ge=0, description="Also start a job this often, if there is news; 0 is never.")
+    train_on_drift: float = Field(
+        Training.on_drift, ge=0, le=1, description="Also start one when acceptance falls by this much; 0 is never."
+    )
+    train_loss: Loss = Field(Training.loss, description="The divergence that training minimises.")
+    train_learning_rate: float = Field(Training.learning_rate, gt=0, description="The peak rate of each job.")
+    train_share: float = Field(0, ge=0, le=1, description="The share of time that training gets on a busy server.")
+    train_memory_gb: float | None = Field(
+        None,
+        ge=0.1,
+        le=1e6,
+        description="The most memory for a job. Default: 3, plus 18 bytes a parameter of the draft.",
+    )
+
+    redis: SecretStr | None = Field(None, description="Keep the registry at this redis:// URL, not in SQLite.")
+    kafka: _Name | None = Field(None, description="Keep the query log on these brokers (HOST:PORT,...), not in SQLite.")
+    kafka_topic: str = Field(
+        KafkaConfig.topic, pattern=r"^[A-Za-z0-9._-]{1,249}$", description="The topic, which is made if it is missing."
+    )
+    kafka_tls: bool = Field(False, description="Reach Kafka over TLS.")
+    kafka_ca_file: Path | None = Field(None, description="The authority to trust, in PEM. Default: the system's.")
+    kafka_cert_file: Path | None = Field(None, description="A client certificate and its key, in one PEM file.")
+    kafka_sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = Field(None, description="Log in to Kafka.")
+    kafka_username: _Name | None = Field(None, description="For SASL.")
+    kafka_password: SecretStr | None = Field(None, description="For SASL.")
 
     @field_validator("*", mode="before")
     @classmethod
@@ -74,6 +111,30 @@ class Settings(BaseSettings):
     def _anchor(cls, path: Path) -> Path:
         return _expand_home(path).absolute()  # replicas have another HOME
 
+    @field_validator("keys_file", "kafka_ca_file", "kafka_cert_file")
+    @classmethod
+    def _find_file(cls, path: Path | None) -> Path | None:
+        if path and not os.path.exists(path := _expand_home(path).absolute()):  # noqa: PTH110 (pathlib raises on odd names)
+            raise ValueError(f"names {path}, which does not exist")
+        return path
+
+    @field_validator("kafka")
+    @classmethod
+    def _check_brokers(cls, brokers: str | None) -> str | None:
+        return brokers and check_brokers(brokers)
+
+    @field_validator("redis")
+    @classmethod
+    def _check_redis_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url:
+            check_redis_url(url.get_secret_value())
+        return url
+
+    @field_validator("checkpoint_store")
+    @classmethod
+    def _check_store_url(cls, url: str | None) -> str | None:
+        return url and check_store_url(url if "://" in url else str(_expand_home(url)))
+
     @field_validator("api_key", "admin_key")
     @classmethod
     def _fit_in_a_header(cls, key: SecretStr | None) -> SecretStr | None:
@@ -87,11 +148,25 @@ class Settings(BaseSettings):
             raise ValueError("the admin key must differ from the API key")
         return self
 
+    @model_validator(mode="after")
+    def _complete_kafka_options(self) -> Self:
+        given = [name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default]
+        needs = {name: "kafka" for name in given if name.startswith("kafka_")}.items()
+        tls = [(name, "kafka_tls") for name in ("kafka_ca_file", "kafka_cert_file")]
+        for name, needed in (*needs, *tls, *permutations(("kafka_sasl", "kafka_username", "kafka_password"), 2)):
+            if name in given and needed not in given:
+                raise ValueError(f"{flag_name(name)} needs {flag_name(needed)}")
+        return self
+
     @property
     def draft_model(self) -> str | None:
         if self.draft is None:
             return DEFAULT_DRAFT if self.target == DEFAULT_TARGET else None
         return None if self.draft.lower() == "none" else self.draft
+
+
+def reveal(secret: SecretStr | None) -> str | None:
+    return secret.get_secret_value() if secret else None
 
 
 def flag_name(field: str) -> str:
@@ -122,31 +197,15 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()  # as bytes, so that YAML's own rules pick the encoding
-        root, values = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = re.sub(r" '[^']{3,}'", "", error.problem or "")  # what it quotes may be a key
-        raise StartupError(f"{path}{line}: not valid YAML: {problem}") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise StartupError(f"{path} is not valid YAML in UTF-8 or UTF-16: {first_line(error)}") from error
-    if values is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode) or not isinstance(values, dict):
-        raise StartupError(f"{path} must hold lines of the form 'key: value'")
-
     known = [field for field in Settings.model_fields if field != "config"]
     options = {}
-    for key, _ in root.value:  # the nodes, because the loaded mapping hides repeated keys
-        place, field = f"{path}, line {key.start_mark.line + 1}", str(key.value).replace("-", "_")
+    for entry in read_entries(path):
+        field = entry.name.replace("-", "_")
         if field not in known:
             hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(field, known, 1))
-            raise StartupError(f"{place}: unknown key {key.value!r}{hint}")
+            raise StartupError(f"{entry.place}: unknown key {entry.name!r}{hint}")
         if field in options:
-            raise StartupError(f"{place}: {field} is given twice")
+            raise StartupError(f"{entry.place}: {field} is given twice")
         # A key with nothing after it is refused as empty, rather than taken for the default.
-        options[field] = "" if values[key.value] is None else values[key.value]
+        options[field] = "" if entry.value is None else entry.value
     return options

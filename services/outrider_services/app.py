@@ -11,7 +11,9 @@ from starlette.requests import ClientDisconnect
 
 from outrider.errors import RequestError
 from outrider.tokenizer import Tokenizer
+from outrider_learning.errors import Conflict, LearningError, NotFound
 from outrider_services.access import Access
+from outrider_services.admin.routes import LearningRoutes
 from outrider_services.capacity import Capacity
 from outrider_services.errors import ApiError
 from outrider_services.openai_api.routes import OpenAIRoutes
@@ -25,6 +27,7 @@ def create_app(
     *,
     model: str,
     access: Access,
+    learning: LearningRoutes,
     max_requests: int,
     identity: Mapping[str, Any],
 ) -> FastAPI:
@@ -40,9 +43,10 @@ def create_app(
         connection.cancel()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, RequestError, LearningError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
-    app.include_router(OpenAIRoutes(model, tokenizer, target, access, capacity).router)
+    app.include_router(OpenAIRoutes(model, tokenizer, target, access, capacity, logs=learning.is_on).router)
+    app.include_router(learning.router)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -52,9 +56,10 @@ def create_app(
     @app.get("/admin/status")
     async def status(request: Request) -> dict[str, Any]:
         access.require_admin(request)
-        targets = await target.replicas()
+        targets, (summary, trainers) = await asyncio.gather(target.replicas(), learning.status())
         load = {"requests": capacity.in_use, "max_requests": capacity.limit, "refused_requests": capacity.refused}
-        return {"model": model, "replicas": [{"role": "gateway", **identity, "draft_version": None, **load}, *targets]}
+        gateway = {"role": "gateway", **identity, "draft_version": None, **load}
+        return {"model": model, "replicas": [gateway, *targets, *trainers], "learning": summary}
 
     return app
 
@@ -65,6 +70,9 @@ async def _answer_error(request: Request, error: Exception) -> Response:
             return error.response()
         case RequestError():
             return ApiError(400, str(error), error.param, error.code).response()
+        case LearningError():
+            status = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Conflict) else 503
+            return ApiError(status, str(error)).response()
         case HTTPException():
             response = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}").response()
             response.headers.update(error.headers or {})

@@ -20,12 +20,14 @@ _EVENT_HEADERS = [
 ]
 
 
-async def read_json_object(request: Request) -> dict[str, Any]:
+async def read_json_object(request: Request, *, may_be_empty: bool = False) -> dict[str, Any]:
     body = bytearray()
     async for piece in request.stream():
         body += piece
         if len(body) > MAX_BODY_BYTES:
             raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
+    if may_be_empty and not body.strip():
+        return {}
     try:
         # Unlike the standard parser, this one refuses NaN, lone surrogates and deep nesting.
         content = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)

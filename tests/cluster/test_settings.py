@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from outrider import StartupError
+from outrider_cluster.keys_file import read_keys
 from outrider_cluster.settings import DEFAULT_DRAFT, Settings, flag_name, load_settings, variable_name
+from outrider_services.access import ApiKey
 
 
 @pytest.fixture(autouse=True)
@@ -98,3 +100,57 @@ def test_learning_can_be_turned_off_in_each_way(config, monkeypatch):
     assert not load_settings({"config": config}).learn
     monkeypatch.setenv("OUTRIDER_LEARN", "false")
     assert not load_settings({}).learn
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"kafka": "http://broker:9092"}, "--kafka must be HOST:PORT"),
+        ({"kafka": "a:9092,,b:9092"}, "--kafka must be HOST:PORT"),
+        ({"kafka_tls": True}, "--kafka-tls needs --kafka"),
+        ({"kafka": "a", "kafka_ca_file": __file__}, "--kafka-ca-file needs --kafka-tls"),
+        ({"kafka": "a", "kafka_tls": True, "kafka_ca_file": "missing.pem"}, "missing.pem, which does not exist"),
+        ({"kafka": "a", "kafka_sasl": "PLAIN", "kafka_password": "987654"}, "needs --kafka-username"),
+        ({"redis": "user:987654@host:6379"}, "--redis must be a URL"),
+        ({"checkpoint_store": "nowhere://bucket"}, "--checkpoint-store cannot be used"),
+        ({"train_loss": "mse"}, "--train-loss should be 'forward-kl'"),
+        ({"train_share": "10"}, "--train-share should be less than or equal to 1"),
+    ],
+)
+def test_a_bad_learning_option_is_named_without_its_password(flags, message):
+    with pytest.raises(StartupError, match=re.escape(message)) as refusal:
+        load_settings(flags)
+    assert "987654" not in str(refusal.value)
+
+
+def test_a_keys_file_names_tenants(config):
+    config.write_bytes(
+        "\ufeffalice: {key: a1, learn: true}\r\n\r\n2024: b2\r\ncarol:\r\n  key: c3\r\n  learn: no\r\n".encode()
+    )
+    assert read_keys(load_settings({"keys_file": config, "api_key": "d4"})) == [
+        ApiKey("default", "d4"),
+        ApiKey("alice", "a1", True),
+        ApiKey("2024", "b2"),
+        ApiKey("carol", "c3", False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no keys"),
+        ("a: k987654\nb: k987654", "line 2: this key is already"),
+        ("a: admin987654", "the admin key"),
+        ("a: k987654\na: other", "line 2: this tenant already has a key"),
+        ("a: 987654", "put it in quotes"),
+        ("a:", "put it in quotes"),
+        ("a: {key: k987654, lern: true}", "only the fields key and learn"),
+        ("a: {key: k987654, learn: 'false'}", "true or false"),
+        ("a b: k987654", "a tenant's name"),
+    ],
+)
+def test_a_bad_keys_file_is_explained_without_its_keys(config, content, message):
+    config.write_text(content)
+    with pytest.raises(StartupError, match=re.escape(message)) as refusal:
+        read_keys(load_settings({"keys_file": config, "admin_key": "admin987654"}))
+    assert "987654" not in str(refusal.value)

@@ -8,6 +8,10 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from outrider.cache.sizing import GIB
+from outrider.outputs import BASE_VERSION
+from outrider_cluster.addresses import without_credentials
+from outrider_cluster.plan import Plan
 from outrider_cluster.settings import Settings, variable_name
 
 
@@ -41,22 +45,22 @@ class StartupProgress:
             self._bars.update(self._stages[label], total=1, completed=fraction)
 
 
-def describe_server(settings: Settings, info: dict[str, Any], url: str, logs: str, *, loopback_only: bool) -> str:
+def describe_server(settings: Settings, plan: Plan, info: dict[str, Any], url: str, logs: str) -> str:
     body = {"model": settings.target, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
-    key = f' -H "Authorization: Bearer ${variable_name("api_key")}"' if settings.api_key else ""
+    key = f' -H "Authorization: Bearer ${variable_name("api_key")}"' if plan.access.tenants else ""
+    learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
     lines = [
         f"  Target   {settings.target}",
-        f"  Draft    {settings.draft_model or 'none'}",
+        f"  Draft    {settings.draft_model or 'none'}{learned}",
         f"  Runs on  {info['device']}, {info['backend']} kernels, {info['dtype']}",
         f"  Context  {info['max_model_len']:,} tokens; the KV cache holds {info['kv_cache_tokens']:,}"
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
         f"  Logs     {logs}",
+        *_describe_learning(settings, plan),
     ]
-    if settings.learn:
-        lines.append("  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out")
     if info["fallback_reason"]:
         lines.append(f"  Note     the native kernels are off: {info['fallback_reason']}")
-    if not loopback_only and not settings.api_key:
+    if not plan.access.loopback_only and not plan.access.tenants:
         lines.append(f"  Warning  anyone who can reach {settings.host} can use this server; set --api-key")
     return "\n".join(
         [
@@ -70,3 +74,23 @@ def describe_server(settings: Settings, info: dict[str, Any], url: str, logs: st
             "",
         ]
     )
+
+
+def _describe_learning(settings: Settings, plan: Plan) -> list[str]:
+    if not settings.learn:
+        return ["  Keeps    nothing of requests (--no-learn)"]
+    if plan.training is None:
+        return ["  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out"]
+    storage, tenants = plan.storage, plan.access.tenants.values()
+    places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
+    store = without_credentials(storage.checkpoint_url or str(storage.state_dir / "checkpoints"))
+    share = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
+    lines = [
+        f"  Keeps    prompts and replies, to train the draft, {places}in {storage.folder.parent},",
+        f"           for {settings.retention_days:g} days and up to {settings.retention_gb:g} GiB; "
+        "store: false or --no-learn opts out, outrider purge erases",
+        f"  Trains   {share}, within {plan.training.memory_bytes / GIB:.1f} GiB; drafts go to {store}",
+    ]
+    if (num_logged := sum(tenant.is_logged for tenant in tenants)) < len(tenants):
+        lines.append(f"           on {num_logged} of {len(tenants)} keys: 'learn: true' in the keys file opts one in")
+    return lines

@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 import time
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def main() -> None:
         import ray
         from ray import serve
 
-        from outrider_cluster.deployments import build_application
+        from outrider_cluster.deployments import build_application, build_trainer
 
         ray.init(
             address="local",  # always a new cluster
@@ -60,6 +61,11 @@ def main() -> None:
         # A replica that raises has already reported why, so this one was killed.
         events.report("crash", message="a replica died while starting, most likely for lack of memory")
         raise
+    if training := orders.plan.training:
+        try:
+            serve.run(build_trainer(orders.plan.storage, training, orders.logs), name="trainer", route_prefix=None)
+        except RuntimeError:
+            traceback.print_exc()  # serving goes on without it
     events.report("deployed")
     while not {"gcs_server", "raylet"} & {name for name, _ in node.dead_processes()}:
         time.sleep(_WATCH_PERIOD_S)

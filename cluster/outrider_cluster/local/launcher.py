@@ -15,7 +15,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from outrider.errors import StartupError
-from outrider.hub import fetch_model
 from outrider_cluster.local import driver
 from outrider_cluster.local.display import StartupProgress, describe_server
 from outrider_cluster.local.environment import ray_environment
@@ -23,11 +22,9 @@ from outrider_cluster.local.port import PortHolder
 from outrider_cluster.local.processes import kill_session
 from outrider_cluster.local.readahead import start_readahead
 from outrider_cluster.local.run_folder import RunFolder
-from outrider_cluster.plan import Plan
+from outrider_cluster.plan import make_plan
 from outrider_cluster.settings import Settings
-from outrider_services.access import Access
 
-_ENGINE_OPTIONS = {"device", "dtype", "kv_cache_gb", "max_model_len", "draft_precision", "threads", "learn"}
 _STARTING_POLL_S = 0.1
 _SERVING_POLL_S = 0.4
 
@@ -42,7 +39,8 @@ def launch(settings: Settings) -> None:
     _on_stop_signals(lambda: os._exit(0))
     holder = PortHolder(settings.host, settings.port)
     logs = _prepare_logs(settings.state_dir, f"{holder.address}-{holder.port}")
-    plan = _make_plan(settings, loopback_only=holder.address.is_loopback)
+    plan = make_plan(settings, loopback_only=holder.address.is_loopback)
+    start_readahead([plan.target, plan.draft] if plan.draft else [plan.target])
 
     # From here a signal only sets a flag, so that none can interrupt the clean-up.
     stop_signals: list[bool] = []
@@ -59,8 +57,7 @@ def launch(settings: Settings) -> None:
 
         info = _await_ready(orders.run, holder, keep_going)
         if info is not None:
-            summary = describe_server(settings, info, holder.url, str(logs), loopback_only=plan.access.loopback_only)
-            print(summary, flush=True)
+            print(describe_server(settings, plan, info, holder.url, str(logs)), flush=True)
         while keep_going(_SERVING_POLL_S):
             pass
 
@@ -84,23 +81,10 @@ def _prepare_logs(state_dir: Path, name: str) -> Path:
     return logs
 
 
-def _make_plan(settings: Settings, *, loopback_only: bool) -> Plan:
-    api_key, admin_key = (key.get_secret_value() if key else None for key in (settings.api_key, settings.admin_key))
-    plan = Plan(
-        model_name=settings.target,
-        target=fetch_model(settings.target).absolute(),
-        draft=fetch_model(settings.draft_model).absolute() if settings.draft_model else None,
-        engine_options=settings.model_dump(include=_ENGINE_OPTIONS) | {"state_dir": settings.state_dir},
-        access=Access.from_keys(api_key, admin_key, loopback_only=loopback_only),
-        max_requests=settings.max_requests,
-    )
-    start_readahead([plan.target, plan.draft] if plan.draft else [plan.target])
-    return plan
-
-
 @contextmanager
 def _running_driver(orders: driver.Orders) -> Iterator[subprocess.Popen[bytes]]:
-    with (orders.logs / "driver.log").open("wb") as log:
+    (log_file := orders.logs / "driver.log").touch(0o600)
+    with log_file.open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", driver.__name__],
             stdin=subprocess.PIPE,

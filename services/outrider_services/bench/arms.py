@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from outrider_services.bench.errors import BenchError
+from outrider_services.command_error import CommandError
 
 _ARM_KEYS = ("url", "model", "key", "body")
 # Arms that differed in these could not be timed, or would not be answering the same request.
@@ -31,13 +31,13 @@ class Arm:
 def parse_arms(
     url: str, model: str | None, key: str | None, speculation: str | None, specs: Sequence[str]
 ) -> list[Arm]:
-    main = Arm("default", _api_root(url), model, _checked_key(key))
+    main = Arm("default", api_root(url), model, checked_key(key))
     settings = [] if speculation is None else split_list(speculation)
     arms = [replace(main, name=text, body={"speculation": _speculation(text)}) for text in settings]
     arms += [_parse_arm(spec, main) for spec in specs]
     names = [arm.name for arm in arms]
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise BenchError(f"two arms are named {repeated[0]!r}; --arm gives each a name of its own")
+        raise CommandError(f"two arms are named {repeated[0]!r}; --arm gives each a name of its own")
     return arms or [main]
 
 
@@ -60,54 +60,54 @@ def _speculation(text: str) -> object:
         return int(text)
     if text.startswith("{"):
         return _json_object(text, "--speculation")
-    raise BenchError(f"--speculation takes off, auto, whole numbers and JSON objects, not {text!r}")
+    raise CommandError(f"--speculation takes off, auto, whole numbers and JSON objects, not {text!r}")
 
 
 def _parse_arm(spec: str, main: Arm) -> Arm:
     # A mistyped spec may hold a key, so no message repeats it.
     name, *items = split_list(spec)
     if not name or name.startswith("name=") or any(f"{key}=" in name for key in _ARM_KEYS):
-        raise BenchError("--arm starts with a name and a comma, as in --arm peer,url=http://127.0.0.1:8080")
+        raise CommandError("--arm starts with a name and a comma, as in --arm peer,url=http://127.0.0.1:8080")
     given: dict[str, str] = {}
     for item in items:
         key, equals, value = item.partition("=")
         if not equals or key not in _ARM_KEYS or key in given:
-            raise BenchError(f"--arm {name}: after the name come url=, model=, key= and body=, each at most once")
+            raise CommandError(f"--arm {name}: after the name come url=, model=, key= and body=, each at most once")
         given[key] = value
     body = _json_object(given.get("body", "{}"), f"--arm {name}: body")
     if fixed := body.keys() & _FIXED_FIELDS:
-        raise BenchError(f"--arm {name}: body may not set {min(fixed)!r}")
-    url = _api_root(given.get("url", main.url))
+        raise CommandError(f"--arm {name}: body may not set {min(fixed)!r}")
+    url = api_root(given.get("url", main.url))
     # The main server's key and model apply to that server alone.
     server = main if url == main.url else Arm(name, url)
-    return Arm(name, url, given.get("model", server.model), _checked_key(given.get("key", server.key)), body)
+    return Arm(name, url, given.get("model", server.model), checked_key(given.get("key", server.key)), body)
 
 
 def _json_object(text: str, option: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise BenchError(f"{option} is not valid JSON ({error.msg}); put the option in single quotes") from None
+        raise CommandError(f"{option} is not valid JSON ({error.msg}); put the option in single quotes") from None
     if not isinstance(value, dict):
-        raise BenchError(f"{option} must be a JSON object")
+        raise CommandError(f"{option} must be a JSON object")
     return value
 
 
-def _api_root(text: str) -> str:
+def api_root(text: str) -> str:
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
     except httpx.InvalidURL as error:
-        raise BenchError(f"a server's URL is invalid: {error}") from None
+        raise CommandError(f"a server's URL is invalid: {error}") from None
     if url.userinfo or url.query or url.fragment:
-        raise BenchError("a server's URL may not hold a password or a query; give a key with --api-key or key=")
+        raise CommandError("a server's URL may not hold a password or a query; give a key with --api-key or key=")
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
-        raise BenchError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
+        raise CommandError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
     root = re.sub(r"/v1(/chat/completions|/completions|/models)?$", "", str(url).rstrip("/"))
     return f"{root}/v1"
 
 
-def _checked_key(key: str | None) -> str | None:
+def checked_key(key: str | None) -> str | None:
     key = (key or "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise BenchError("an API key may hold only printable ASCII")
+        raise CommandError("an API key may hold only printable ASCII")
     return key or None

@@ -8,11 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from outrider_services.bench.arms import Arm
 from outrider_services.bench.endpoint import connect, open_client
-from outrider_services.bench.errors import BenchError
 from outrider_services.bench.figures import summarise
 from outrider_services.bench.outputs import check_outputs, write_outputs
 from outrider_services.bench.plan import Round, make_plan
@@ -21,6 +19,8 @@ from outrider_services.bench.runner import Runner
 from outrider_services.bench.settings import Settings
 from outrider_services.bench.tables import tables
 from outrider_services.bench.workload import Row, read_workload
+from outrider_services.command_error import CommandError
+from outrider_services.terminal import progress_bar
 
 _ERRORS_SHOWN = 5
 
@@ -30,9 +30,9 @@ def run_benchmark(arms: Sequence[Arm], settings: Settings, json_file: Path | Non
     names = [arm.name for arm in arms]
     report = Report(settings, settings.baseline or names[0])
     if report.baseline not in names:
-        raise BenchError(f"--baseline {report.baseline} is not one of the arms: {', '.join(names)}")
+        raise CommandError(f"--baseline {report.baseline} is not one of the arms: {', '.join(names)}")
     if not math.isfinite(settings.temperature + settings.timeout):
-        raise BenchError("--temperature and --timeout must be finite")
+        raise CommandError("--temperature and --timeout must be finite")
     rows = read_workload(settings.workload, settings.skip, settings.limit)
     plan = make_plan(settings, len(rows))
     check_outputs(json_file, plot_file, settings.workload)
@@ -63,7 +63,7 @@ async def _measure(
 ) -> None:
     num_requests = sum(len(planned.requests) for planned in plan)
     async with open_client(report.settings.timeout) as client:
-        with _progress_bar(console) as progress:
+        with progress_bar(console) as progress:
             task = progress.add_task("Warming up", total=len(arms))
             for arm in arms:
                 report.endpoints.append(await connect(client, arm, report.settings, rows[0].is_chat))
@@ -72,7 +72,7 @@ async def _measure(
         if num_requests > len(rows):
             _warn(report, console, [f"rows repeat: each arm gets {num_requests} requests from {len(rows)} rows"])
 
-        with _progress_bar(console) as progress:
+        with progress_bar(console) as progress:
             task = progress.add_task("", total=num_requests * len(arms))
             runner = Runner(client, report.endpoints, rows, on_sample=lambda: progress.advance(task))
             start, cpu_start = time.perf_counter(), time.process_time()
@@ -83,12 +83,6 @@ async def _measure(
                     console.print(stage)
                 report.rounds.append(await runner.run_round(index, planned))
                 report.client_cores_used = (time.process_time() - cpu_start) / (time.perf_counter() - start)
-
-
-def _progress_bar(console: Console) -> Progress:
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    # Each redraw takes time from a server that shares these cores.
-    return Progress(*columns, console=console, refresh_per_second=0.5, transient=True, disable=not console.is_terminal)
 
 
 def _warn(report: Report, console: Console, warnings: Sequence[str]) -> None:

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from outrider_services.bench.errors import BenchError
 from outrider_services.bench.settings import Settings
+from outrider_services.command_error import CommandError, exiting_on_error
 
 
 def _option(panel: str, metavar: str | None, text: str, *names: str, **extra: Any) -> Any:
@@ -30,7 +30,7 @@ def bench(
         str | None, _option("Arms", "NAME", "The arm that speed-ups refer to. By default, the first.")
     ] = None,
     workload: Annotated[
-        Path | None, _option("Requests", "FILE", "JSONL, one request a line. By default, 32 built-in prompts.")
+        Path | None, _option("Requests", "FILE", "JSONL, or one prompt a line. By default, 32 built-in prompts.")
     ] = None,
     skip: Annotated[int, _option("Requests", "N", "Leave out the first N rows.", min=0)] = 0,
     limit: Annotated[int | None, _option("Requests", "N", "Use only N rows.", min=1)] = None,
@@ -58,6 +58,15 @@ def bench(
     rounds: Annotated[
         str | None, _option("Load", "LIST", "Turns that each arm takes: one number, or one for each concurrency.")
     ] = None,
+    learn: Annotated[
+        list[Path] | None, _option("Learning", "FILE", "Measure learning on this workload instead. Repeatable.")
+    ] = None,
+    after: Annotated[
+        list[str] | None, _option("Learning", "LIST", "Train after this many of its requests: 64,200,500 by default.")
+    ] = None,
+    admin_key: Annotated[
+        str | None, _option("Learning", "KEY", "The server's admin key.", envvar="OUTRIDER_ADMIN_KEY")
+    ] = None,
     json_file: Annotated[
         Path | None, _option("Output", "FILE", "Write settings, figures and every request's sample.", "--json")
     ] = None,
@@ -83,9 +92,14 @@ def bench(
         rounds=rounds,
         baseline=baseline,
     )
-    try:
-        status = run_benchmark(parse_arms(url, model, api_key, speculation, arm or []), settings, json_file, plot)
-    except BenchError as error:
-        typer.echo(f"error: {error}", err=True)
-        status = 2
-    raise typer.Exit(status)
+    with exiting_on_error(status=2):
+        arms = parse_arms(url, model, api_key, speculation, arm or [])
+        if learn:
+            from outrider_services.bench.learning.benchmark import run_learning_benchmark
+
+            if any((speculation, arm, baseline, workload, concurrency, per_client, rounds, temperature, logprobs)):
+                raise CommandError("--learn sets its own arms, workload and clients, and is greedy")
+            raise typer.Exit(run_learning_benchmark(arms[0], admin_key, settings, learn, after or [], json_file, plot))
+        if after:
+            raise CommandError("--after goes with --learn")
+        raise typer.Exit(run_benchmark(arms, settings, json_file, plot))

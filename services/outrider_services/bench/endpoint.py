@@ -10,10 +10,11 @@ from typing import Any
 import httpx
 
 from outrider_services.bench.arms import Arm
-from outrider_services.bench.errors import BenchError, ReplyError
+from outrider_services.bench.errors import ReplyError
 from outrider_services.bench.settings import Settings
 from outrider_services.bench.stream import Reply, check_status, describe_failure, read_reply
 from outrider_services.bench.workload import Row
+from outrider_services.command_error import CommandError
 
 # By `owned_by` in /v1/models. Outrider refuses fields that it does not know, so no one set fits all.
 _ISOLATION = {
@@ -34,6 +35,19 @@ class Endpoint:
     model: str
     owned_by: str | None
     isolation: tuple[str, ...]
+    learns: bool = False  # whether the server trains on this key's requests
+
+    def sending(self, name: str, **body: Any) -> "Endpoint":
+        return replace(self, arm=replace(self.arm, name=name, body=body))
+
+    def teaching(self) -> "Endpoint":
+        """The same server, as an ordinary client uses it: requests are logged and replies remembered."""
+        if not self.learns:
+            raise CommandError(
+                f"{self.arm.url} would not learn from these requests: it needs a draft model and --learn, "
+                "and among several keys one with 'learn: true'"
+            )
+        return replace(self, isolation=())
 
     def body(self, row: Row, salt: str, number: int) -> dict[str, Any]:
         body: dict[str, Any] = {"max_tokens": self.settings.max_tokens, "temperature": self.settings.temperature}
@@ -81,8 +95,8 @@ def fresh_salt() -> str:
 async def connect(client: httpx.AsyncClient, arm: Arm, settings: Settings, chat: bool) -> Endpoint:
     """Find out what the server is, and warm it up with a request that also proves the arm's fields."""
     try:
-        model, owned_by = await _discover(client, arm)
-        endpoint = Endpoint(arm, settings, model, owned_by, _ISOLATION.get(owned_by or "", _ALL_ISOLATION))
+        model, owned_by, learns = await _discover(client, arm)
+        endpoint = Endpoint(arm, settings, model, owned_by, _ISOLATION.get(owned_by or "", _ALL_ISOLATION), learns)
         try:
             await _warm_up(client, endpoint, chat)
         except ReplyError as error:
@@ -92,26 +106,31 @@ async def connect(client: httpx.AsyncClient, arm: Arm, settings: Settings, chat:
             endpoint = replace(endpoint, isolation=())
             await _warm_up(client, endpoint, chat)
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-        raise BenchError(f"cannot reach {arm.url} ({describe_failure(error, arm.key)}); is it running?") from None
+        raise CommandError(f"cannot reach {arm.url} ({describe_failure(error, arm.key)}); is it running?") from None
     except (httpx.HTTPError, ReplyError) as error:
         needs_key = isinstance(error, ReplyError) and error.status in (401, 403)
         hint = " (give its key with --api-key, or key= in --arm)" * needs_key
-        raise BenchError(f"arm {arm.name} at {arm.url}: {describe_failure(error, arm.key)}{hint}") from None
+        raise CommandError(f"arm {arm.name} at {arm.url}: {describe_failure(error, arm.key)}{hint}") from None
     return endpoint
 
 
-async def _discover(client: httpx.AsyncClient, arm: Arm) -> tuple[str, str | None]:
+async def _discover(client: httpx.AsyncClient, arm: Arm) -> tuple[str, str | None, bool]:
     response = await client.get(f"{arm.url}/models", headers=arm.headers)
     if response.status_code not in (404, 405):
         await check_status(response)
     try:
-        owners = {str(entry["id"]): str(entry.get("owned_by") or "") for entry in response.json()["data"]}
+        entries = response.json()["data"]
+        owners = {str(entry["id"]): str(entry.get("owned_by") or "") for entry in entries}
     except (ValueError, TypeError, KeyError):
-        owners = {}
+        entries, owners = [], {}
     model = arm.model or next(iter(owners), None)
     if model is None:
         raise ReplyError("it lists no models; check the URL, or name one with --model, or model= in --arm")
-    return model, owners.get(model, next(iter(owners.values()), None))
+    return (
+        model,
+        owners.get(model, next(iter(owners.values()), None)),
+        any(entry.get("learns_from_requests") for entry in entries),
+    )
 
 
 async def _warm_up(client: httpx.AsyncClient, endpoint: Endpoint, chat: bool) -> None:

@@ -1,7 +1,3 @@
-class BenchError(Exception):
-    """The run cannot start. The message is one line that names the cause."""
-
-
 class ReplyError(Exception):
     """A server answered with an error, or with something that cannot be measured."""
 

@@ -1,30 +1,32 @@
 """The files that a run writes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from outrider_services.bench.errors import BenchError
 from outrider_services.bench.report import Report, to_json
+from outrider_services.command_error import CommandError
 
 
 def check_outputs(json_file: Path | None, plot_file: Path | None, workload: Path | None) -> None:
     """Refuse now what would fail after the run, and touch nothing."""
     if plot_file and plot_file.suffix.lower() not in (".png", ".svg"):
-        raise BenchError(f"--plot {plot_file}: the name must end in .png or .svg")
+        raise CommandError(f"--plot {plot_file}: the name must end in .png or .svg")
     taken = {workload.resolve()} if workload else set()
     for path in filter(None, (json_file, plot_file)):
         if path.resolve() in taken:
-            raise BenchError(f"cannot write {path}: it is already the workload or the other output")
+            raise CommandError(f"cannot write {path}: it is already the workload or the other output")
         taken.add(path.resolve())
         try:
             if problem := _why_unwritable(path):
-                raise BenchError(f"cannot write {path}: {problem}")
+                raise CommandError(f"cannot write {path}: {problem}")
         except OSError as error:
-            raise BenchError(f"cannot write {path}: {error.strerror}") from None
+            raise CommandError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_outputs(report: Report, json_file: Path | None, plot_file: Path | None) -> None:
-    try:
+    with explaining_write_errors():
         if json_file:
             json_file.write_text(to_json(report), encoding="utf-8")
         if plot_file:
@@ -32,8 +34,14 @@ def write_outputs(report: Report, json_file: Path | None, plot_file: Path | None
             from outrider_services.bench.plot import draw
 
             draw(report, plot_file)
+
+
+@contextmanager
+def explaining_write_errors() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise BenchError(f"cannot write {error.filename or 'the results'}: {error.strerror}") from None
+        raise CommandError(f"cannot write {error.filename or 'the results'}: {error.strerror}") from None
 
 
 def _why_unwritable(path: Path) -> str | None:

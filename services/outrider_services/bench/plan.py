@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate, count, islice
 from typing import TypeVar
 
-from outrider_services.bench.errors import BenchError
 from outrider_services.bench.settings import Settings
+from outrider_services.command_error import CommandError
 
 Number = TypeVar("Number", int, float)
 Item = TypeVar("Item")
@@ -56,11 +56,11 @@ class Round:
 def make_plan(settings: Settings, num_rows: int) -> list[Round]:
     if settings.rate is None:
         if settings.duration is not None:
-            raise BenchError("--duration goes with --rate; --rounds sets the length of a closed-loop run")
+            raise CommandError("--duration goes with --rate; --rounds sets the length of a closed-loop run")
         return _closed_loop(settings, num_rows)
     if settings.concurrency is not None or settings.per_client is not None:
-        raise BenchError("--rate cannot be combined with --concurrency or --per-client")
-    return _poisson(settings, _numbers(settings.rate, float, "--rate"))
+        raise CommandError("--rate cannot be combined with --concurrency or --per-client")
+    return _poisson(settings, parse_numbers(settings.rate, float, "--rate"))
 
 
 def turn_order(arms: Sequence[Item], round_index: int) -> list[Item]:
@@ -69,9 +69,9 @@ def turn_order(arms: Sequence[Item], round_index: int) -> list[Item]:
 
 
 def _closed_loop(settings: Settings, num_rows: int) -> list[Round]:
-    levels = _numbers(settings.concurrency or "1", int, "--concurrency")
+    levels = parse_numbers(settings.concurrency or "1", int, "--concurrency")
     if len(set(levels)) < len(levels):
-        raise BenchError("--concurrency lists a level twice; --rounds repeats a level")
+        raise CommandError("--concurrency lists a level twice; --rounds repeats a level")
     # A client's second request is what makes the loop closed. A lone client has nobody to overlap with.
     sizes = [clients * (settings.per_client or min(clients, 2)) for clients in levels]
     if settings.rounds is not None:
@@ -107,16 +107,16 @@ def _poisson(settings: Settings, rates: list[float]) -> list[Round]:
         if requests:
             plan.append(Round(stages, tuple(requests)))
     if not plan:
-        raise BenchError("no request arrives in so short a time; raise --rate or --duration")
+        raise CommandError("no request arrives in so short a time; raise --rate or --duration")
     return plan
 
 
 def _check_size(num_requests: float) -> None:
     if num_requests > _MAX_REQUESTS:
-        raise BenchError(f"this load is more than {_MAX_REQUESTS:,} requests an arm; lower it, or --rounds")
+        raise CommandError(f"this load is more than {_MAX_REQUESTS:,} requests an arm; lower it, or --rounds")
 
 
-def _numbers(text: str, kind: Callable[[str], Number], option: str) -> list[Number]:
+def parse_numbers(text: str, kind: Callable[[str], Number], option: str) -> list[Number]:
     try:
         values = [kind(item) for item in text.split(",")]
         if all(0 < value < math.inf for value in values):
@@ -124,11 +124,11 @@ def _numbers(text: str, kind: Callable[[str], Number], option: str) -> list[Numb
     except ValueError:
         pass
     noun = "whole numbers" if kind is int else "numbers"
-    raise BenchError(f"{option} takes positive {noun} with commas between them, not {text!r}")
+    raise CommandError(f"{option} takes positive {noun} with commas between them, not {text!r}")
 
 
 def _one_for_each(text: str, kind: Callable[[str], Number], option: str, length: int) -> list[Number]:
-    values = _numbers(text, kind, option)
+    values = parse_numbers(text, kind, option)
     if len(values) not in (1, length):
-        raise BenchError(f"{option} takes one number{f' or {length}' * (length > 1)} here, not {len(values)}")
+        raise CommandError(f"{option} takes one number{f' or {length}' * (length > 1)} here, not {len(values)}")
     return values * (length // len(values))

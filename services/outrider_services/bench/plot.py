@@ -18,7 +18,7 @@ from outrider_services.bench.tables import short_number
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#7f7f7f", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS = "os^Dv<>PX"
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "font.size": 10,
     "axes.titlesize": 10,
@@ -47,10 +47,14 @@ _LATENCY = Panel("Mean latency, s", lambda figures: figures.mean_latency_s, lamb
 
 def draw(report: Report, path: Path) -> None:
     results = [result for result in report.results if result.load.clients or result.load.rate]
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = _bars(report, results[0]) if len(results) == 1 else _lines(report, results)
         figure.suptitle(_title(report, results), x=0.008, ha="left", fontweight="bold", fontsize=11, wrap=True)
         figure.savefig(path, dpi=150)
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "markersize": 4}
 
 
 def _title(report: Report, results: Sequence[Result]) -> str:
@@ -100,7 +104,7 @@ def _lines(report: Report, results: Sequence[Result]) -> Figure:
     figure = Figure(figsize=(11, 4), layout="constrained")
     panels = figure.subplots(1, 3 if len(report.arms) > 1 else 2)
     for index, arm in enumerate(report.arms):
-        style = {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "markersize": 4}
+        style = line_style(index)
         for axes, panel in zip(panels, (headline, _DECODE), strict=False):
             axes.plot([panel.value(result.figures[arm]) or math.nan for result in results], **style)
             axes.set_title(panel.title)

@@ -9,7 +9,7 @@ import httpx
 
 from outrider_services.bench.endpoint import Endpoint, fresh_salt
 from outrider_services.bench.errors import ReplyError
-from outrider_services.bench.plan import Request, Round, turn_order
+from outrider_services.bench.plan import Load, Request, Round, turn_order
 from outrider_services.bench.stream import Reply, describe_failure
 from outrider_services.bench.workload import Row
 
@@ -42,9 +42,9 @@ class Runner:
 
     async def run_round(self, index: int, plan: Round) -> FinishedRound:
         order = turn_order(self.endpoints, index)
-        return FinishedRound(plan, {endpoint.arm.name: await self._run_turn(endpoint, plan) for endpoint in order})
+        return FinishedRound(plan, {endpoint.arm.name: await self.run_turn(endpoint, plan) for endpoint in order})
 
-    async def _run_turn(self, endpoint: Endpoint, plan: Round) -> list[Sample]:
+    async def run_turn(self, endpoint: Endpoint, plan: Round) -> list[Sample]:
         salt, start = fresh_salt(), time.perf_counter()
         samples: list[Sample] = []
 
@@ -75,3 +75,12 @@ class Runner:
                     await asyncio.sleep(start + (request.arrival or 0.0) - time.perf_counter())
                     tasks.create_task(send(request))
         return sorted(samples, key=lambda sample: sample.request.number)
+
+
+async def run_closed_loop(
+    client: httpx.AsyncClient, endpoint: Endpoint, rows: Sequence[Row], clients: int, on_sample: Callable[[], None]
+) -> list[Sample]:
+    """Each row once."""
+    load = Load(clients)
+    plan = Round((load,), tuple(Request(number, load) for number in range(len(rows))))
+    return await Runner(client, [endpoint], rows, on_sample).run_turn(endpoint, plan)

@@ -27,10 +27,12 @@ class Reply:
     speculation: dict[str, Any] | None = None
     text: str = ""
     logprobs: list[float | None] = field(default_factory=list)
+    # For each chunk with logprobs, its time and how many it held. Outrider sends one such chunk a step.
+    timeline: list[tuple[float, int]] = field(default_factory=list)
 
     def add(self, chunk: dict[str, Any], elapsed: float) -> None:
         if chunk.get("error"):
-            raise ReplyError(f"error in the stream: {_error_message(chunk)}")
+            raise ReplyError(f"error in the stream: {error_message(chunk)}")
         for choice in chunk.get("choices") or ():
             self._add_choice(choice, elapsed)
         if usage := chunk.get("usage"):
@@ -58,6 +60,7 @@ class Reply:
         self.chunks += has_output
         self.text += text
         self.logprobs += logprobs
+        self.timeline += [(elapsed, len(logprobs))] if logprobs else []
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
 
 
@@ -86,7 +89,7 @@ async def check_status(response: httpx.Response) -> None:
         return
     await response.aread()
     try:
-        message = _error_message(response.json())
+        message = error_message(response.json())
     except ValueError:
         message = response.text
     raise ReplyError(f"HTTP {response.status_code}: {message or response.reason_phrase}", response.status_code)
@@ -109,7 +112,7 @@ async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
                 yield data
 
 
-def _error_message(body: object) -> str:
+def error_message(body: object) -> str:
     while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
         body = inner
     return str(body)

@@ -36,8 +36,8 @@ def _speeds(report: Report) -> Table:
                 _name(arm, figures),
                 short_number(figures.decode_tokens_per_s),
                 short_number(figures.total_tokens_per_s),
-                _milliseconds(figures.first_token_s),
-                _milliseconds(figures.per_token_s),
+                format_milliseconds(figures.first_token_s),
+                format_milliseconds(figures.per_token_s),
                 short_number(figures.mean_latency_s),
                 short_number(figures.tokens_per_step),
             )
@@ -52,7 +52,7 @@ def _speed_ups(report: Report) -> Table:
         for arm, against in result.speed_ups.items():
             if up := against.get(report.baseline):
                 ratios = (up.decode, up.total, up.first_token, up.latency)
-                table.add_row(_name(arm, result.figures[arm]), *map(_ratio, ratios))
+                table.add_row(_name(arm, result.figures[arm]), *map(format_ratio, ratios))
     return table
 
 
@@ -103,11 +103,11 @@ def _name(arm: str, figures: Figures) -> Text:
     return Text.assemble(f" {arm}", (f" ({figures.errors} failed)" if figures.errors else "", "red"))
 
 
-def _milliseconds(seconds: Percentiles | None) -> str:
+def format_milliseconds(seconds: Percentiles | None) -> str:
     return f"{short_number(seconds.p50 * 1000)}/{short_number(seconds.p99 * 1000)}" if seconds else "-"
 
 
-def _ratio(ratio: Ratio | None) -> Text:
+def format_ratio(ratio: Ratio | None) -> Text:
     if ratio is None:
         return Text("-")
     interval = "" if ratio.low is None else f" {short_number(ratio.low)}-{short_number(ratio.high)}"

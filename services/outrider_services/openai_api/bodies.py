@@ -5,49 +5,27 @@ from abc import abstractmethod
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import PydanticCustomError, to_json
+from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from outrider.errors import RequestError
 from outrider.params import MAX_TOP_LOGPROBS, SamplingParams
 from outrider_services.openai_api.encoder import Chat, PromptSource
+from outrider_services.strict_body import StrictObject
 
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, fail_fast=True)]
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 
 
-class _Object(BaseModel):
-    """A null counts as a field left out. A field that is not implemented is refused, unless it asks for nothing."""
-
-    model_config = ConfigDict(strict=True, extra="forbid")
-    neutral_values: ClassVar[dict[str, list[Any]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_neutral_fields(cls, content: Any) -> Any:
-        if not isinstance(content, dict):
-            return content
-        kept = {}
-        for name, value in content.items():
-            if value is None or value in cls.neutral_values.get(name, ()):
-                continue
-            if name not in cls.model_fields:
-                allowed = " or ".join(to_json(neutral).decode() for neutral in cls.neutral_values.get(name, ()))
-                context = {"field": name[:100], "hint": f", except as {allowed}" if allowed else ""}
-                raise PydanticCustomError("unsupported_parameter", "is not supported{hint}", context)
-            kept[name] = value
-        return kept
-
-
-class StreamOptions(_Object):
+class StreamOptions(StrictObject):
     neutral_values: ClassVar = {"include_obfuscation": [False]}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class _TextPart(_Object):
+class _TextPart(StrictObject):
     text: str
 
     @model_validator(mode="before")
@@ -58,7 +36,7 @@ class _TextPart(_Object):
         return {name: value for name, value in part.items() if name != "type"}
 
 
-class _WithContent(_Object):
+class _WithContent(StrictObject):
     content: Annotated[list[_TextPart], Field(fail_fast=True)]
 
     @field_validator("content", mode="before")
@@ -71,7 +49,7 @@ class _Prediction(_WithContent):
     type: Literal["content"]
 
 
-class Body(_Object):
+class Body(StrictObject):
     """What chat and completions share."""
 
     neutral_values: ClassVar = {
@@ -122,13 +100,6 @@ class Body(_Object):
     @classmethod
     def _wrap_single_stop(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
-
-    @classmethod
-    def parse(cls, content: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(content)
-        except ValidationError as error:
-            raise _explain(error) from None
 
     def sampling_params(self) -> SamplingParams:
         """Without a seed in the body, each call draws a new one: any replica can then reproduce the request."""
@@ -218,17 +189,3 @@ class CompletionBody(Body):
 
     def _num_top_logprobs(self) -> int | None:
         return self.logprobs
-
-
-def _explain(error: ValidationError) -> RequestError:
-    problem = error.errors(include_input=False)[0]
-    path = [step for step in problem["loc"] if step != "[key]"]
-    if problem["type"] == "unsupported_parameter":
-        path.append(problem["ctx"]["field"])
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
-    if problem["type"] == "missing":
-        return RequestError(f"{param} is required", param, "missing_required_parameter")
-    if problem["type"] in ("unsupported_parameter", "unsupported_value", "invalid_value"):
-        return RequestError(f"{param} {problem['msg']}", param, problem["type"])
-    reason = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
-    return RequestError(f"{param}: {reason}", param, "invalid_value")

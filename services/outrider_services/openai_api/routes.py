@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
 from outrider.tokenizer import Tokenizer
-from outrider_services.access import Access
+from outrider_services.access import Access, Tenant
 from outrider_services.capacity import Capacity
 from outrider_services.errors import ApiError
 from outrider_services.openai_api.bodies import Body, ChatBody, CompletionBody
@@ -23,8 +23,9 @@ from outrider_services.transport import CancellableResponse, read_json_object, s
 
 class OpenAIRoutes:
     def __init__(
-        self, model: str, tokenizer: Tokenizer, target: TargetClient, access: Access, capacity: Capacity
+        self, model: str, tokenizer: Tokenizer, target: TargetClient, access: Access, capacity: Capacity, *, logs: bool
     ) -> None:
+        self._logs = logs
         self._model = model
         self._tokenizer = tokenizer
         self._target = target
@@ -48,7 +49,7 @@ class OpenAIRoutes:
         return {"object": "list", "data": [await self._describe_model(request, self._model)]}
 
     async def _describe_model(self, request: Request, model: str) -> dict[str, Any]:
-        self._access.identify_tenant(request)
+        tenant = self._access.identify_tenant(request)
         self._check_model(model)
         return {
             "id": self._model,
@@ -56,15 +57,18 @@ class OpenAIRoutes:
             "created": self._started,
             "owned_by": "outrider",
             "max_model_len": self._target.require_ready().max_model_len,
+            "learns_from_requests": self._logs and tenant.is_logged,
         }
 
     async def _accept(self, request: Request, body_type: type[Body], style: type[ChoiceWriter]) -> Response:
         tenant = self._access.identify_tenant(request)
         body = body_type.parse(await read_json_object(request))
         self._check_model(body.model)
+        if not tenant.may_store:
+            body.store = False
         return CancellableResponse(partial(self._generate, body, style, tenant))
 
-    async def _generate(self, body: Body, style: type[ChoiceWriter], tenant: str, send: Send) -> None:
+    async def _generate(self, body: Body, style: type[ChoiceWriter], tenant: Tenant, send: Send) -> None:
         reply_id = f"{style.id_prefix}-{uuid.uuid4().hex}"
         sources, context = body.prompts(), self._target.require_ready().max_model_len
         with self._capacity.reserve(len(sources)):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from outrider.outputs import EngineInfo, Output
+from outrider_services.access import Tenant
 from outrider_services.errors import ApiError, not_ready
 from outrider_services.target.link import Abort, Command, Prompt, Refusal, Submit, TargetLink
 
@@ -55,13 +56,13 @@ class TargetClient:
             return []
 
     @contextmanager
-    def generate(self, prompts: Sequence[Prompt], tenant: str) -> Iterator[Outputs]:
+    def generate(self, prompts: Sequence[Prompt], tenant: Tenant) -> Iterator[Outputs]:
         """Leaving the block aborts whatever has not finished."""
         self.require_ready()
         request_ids = [prompt.request_id for prompt in prompts]
         inbox: _Inbox = asyncio.Queue()
         self._inboxes.update(dict.fromkeys(request_ids, inbox))
-        self._commands.put_nowait(Submit(prompts, tenant))
+        self._commands.put_nowait(Submit(prompts, tenant.name, tenant.is_logged))
         try:
             yield _read_outputs(inbox, request_ids)
         finally:

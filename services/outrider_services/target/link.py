@@ -21,6 +21,7 @@ class Submit:
 
     prompts: Sequence[Prompt]
     tenant: str
+    is_logged: bool  # whether this tenant's requests feed the shared draft
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import asyncio
 import socket
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import openai
@@ -12,12 +14,15 @@ import uvicorn
 
 from outrider import Engine
 from outrider.tokenizer import Tokenizer
+from outrider_learning.config import Storage
+from outrider_learning.replica import TargetLearning
 from outrider_services.access import Access
+from outrider_services.admin.routes import LearningRoutes
 from outrider_services.app import create_app
 from outrider_services.target.host import EngineHost
 
 MODEL = "tiny/model"
-OPEN = Access.from_keys(None, None, loopback_only=True)
+OPEN = Access.from_keys([], None, loopback_only=True)
 
 
 def wait_until(condition, timeout=60):
@@ -31,8 +36,9 @@ def wait_until(condition, timeout=60):
 class SteerableEngine:
     """A real engine that a test can hold still or break, and that records what it was asked."""
 
-    def __init__(self, target, draft):
-        self._engine = Engine(target, draft, dtype="float32", draft_precision="exact", kv_cache_gb=0.05, threads=1)
+    def __init__(self, target, draft, learn):
+        options = {"dtype": "float32", "draft_precision": "exact", "kv_cache_gb": 0.05, "threads": 1}
+        self._engine = Engine(target, draft, learn=learn, **options)
         self.held = False
         self.broken = False
         self.requests = []
@@ -94,11 +100,21 @@ class Rig:
 
 
 @contextmanager
-def serving(target, draft=None, access=OPEN, max_requests=256):
-    engine = SteerableEngine(target, draft)
-    host = EngineHost(lambda: engine, {"pid": 2, "node": "here"})
-    identity = {"pid": 1, "node": "here"}
-    app = create_app(host, Tokenizer(target), model=MODEL, access=access, max_requests=max_requests, identity=identity)
+def serving(target, draft=None, access=OPEN, max_requests=256, storage=None, learn=True):
+    state = tempfile.TemporaryDirectory()
+    storage = storage or Storage(Path(state.name), "target", "draft")
+    engine = SteerableEngine(target, draft, learn)
+    learning = TargetLearning(storage, draft, logs=learn and draft is not None)
+    host = EngineHost(lambda: engine, learning, {"pid": 2, "node": "here"})
+    app = create_app(
+        host,
+        Tokenizer(target),
+        model=MODEL,
+        access=access,
+        learning=LearningRoutes(storage, draft, access, learn=learn),
+        max_requests=max_requests,
+        identity={"pid": 1, "node": "here"},
+    )
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
     listener = socket.create_server(("127.0.0.1", 0), backlog=512)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -119,3 +135,4 @@ def serving(target, draft=None, access=OPEN, max_requests=256):
         rig.client.close()
         server.should_exit = True
         thread.join()
+        state.cleanup()

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from outrider.tokenizer import Tokenizer
-from outrider_services.access import Access
+from outrider_services.access import Access, ApiKey
 from outrider_services.openai_api.encoder import PromptEncoder
 from outrider_services.transport import MAX_BODY_BYTES
 from tests import tiny
@@ -136,7 +136,7 @@ def test_a_dead_engine_ends_streams_with_an_error_and_fails_health_checks(target
 
 
 def test_each_key_opens_only_its_own_routes(target):
-    with serving(target, access=Access.from_keys("user-key", "admin-key", loopback_only=True)) as rig:
+    with serving(target, access=Access.from_keys([ApiKey("user", "user-key")], "admin-key", loopback_only=True)) as rig:
 
         def statuses(authorization):
             headers = {"Authorization": authorization} if authorization else {}
@@ -148,9 +148,9 @@ def test_each_key_opens_only_its_own_routes(target):
         assert statuses("Bearer admin-key") == [401, 401, 401, 200, 200]
         for wrong in (None, "Bearer user-ke", "Basic user-key", "Bearer clé".encode()):
             assert statuses(wrong) == [401, 401, 401, 401, 200]
-        assert rig.engine.requests[-1][2]["tenant"] not in ("", "user-key")
+        assert rig.engine.requests[-1][2]["tenant"] == "user"
 
 
 def test_admin_routes_need_a_key_beyond_loopback(target):
-    with serving(target, access=Access.from_keys(None, None, loopback_only=False)) as rig:
+    with serving(target, access=Access.from_keys([], None, loopback_only=False)) as rig:
         assert "--admin-key" in error_of(rig.http.get("/admin/status"), 403)["message"]

@@ -1,0 +1,43 @@
+"""Checks the addresses of services at start, without calling them: a service that is down must not stop serving."""
+
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from outrider.errors import first_line
+
+_BROKER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?")
+
+
+def check_brokers(text: str) -> str:
+    brokers = [broker.strip() for broker in text.split(",")]
+    if not all((match := _BROKER.fullmatch(broker)) and 0 < int(match["port"] or 1) < 65536 for broker in brokers):
+        raise ValueError("must be HOST:PORT, or several with commas between them")
+    return ",".join(brokers)
+
+
+def check_redis_url(url: str) -> None:
+    from redis.connection import parse_url
+
+    try:
+        parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError:  # its message may quote the password
+        raise ValueError("must be a URL such as redis://HOST:6379/0, rediss://... or unix://...") from None
+
+
+def check_store_url(url: str) -> str:
+    """A plain path comes back absolute, because replicas have another working directory."""
+    if "://" not in url:
+        return str(Path(url).absolute())
+    import fsspec
+
+    try:
+        fsspec.get_filesystem_class(url.partition("://")[0].partition("::")[0])
+    except (ValueError, ImportError) as error:
+        raise ValueError(f"cannot be used: {first_line(error)}") from None
+    return url
+
+
+def without_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}" if "://" in url else url

@@ -1,0 +1,152 @@
+"""The records that the trainer keeps: the replay buffer, and the held-out set within it."""
+
+import sqlite3
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from outrider_learning.config import Storage
+from outrider_learning.database import Database, used_bytes
+from outrider_learning.log.record import Record
+
+HELD_OUT_ONE_IN = 8
+_REMEMBERED_IDS = 200_000  # of records that were evicted, so that they too count once
+_SCHEMA = (
+    """CREATE TABLE records (
+        id TEXT UNIQUE, tenant TEXT, created REAL, arrived REAL, prompt BLOB, held_out INTEGER, draft_version TEXT,
+        payload BLOB)""",
+    # Every choice of records is made from an index, without reading a payload.
+    "CREATE INDEX records_by_arrival ON records (held_out, arrived, tenant, prompt)",
+    "CREATE INDEX records_by_version ON records (draft_version, arrived, tenant, prompt)",
+    "CREATE INDEX records_by_tenant ON records (tenant, length(payload))",
+    "CREATE INDEX records_by_age ON records (created)",
+    "CREATE TABLE evicted (id TEXT UNIQUE)",
+    "CREATE TABLE purges (tenant TEXT PRIMARY KEY, until REAL)",
+    "CREATE TABLE identity AS SELECT lower(hex(randomblob(6))) AS name",
+)
+_INSERT = """
+    INSERT OR IGNORE INTO records SELECT :id, :tenant, :created, :arrived, :prompt, :held_out, :draft_version, :payload
+    WHERE NOT EXISTS (SELECT 1 FROM evicted WHERE id = :id)
+      AND NOT EXISTS (SELECT 1 FROM purges WHERE tenant = :tenant AND until >= :created)"""
+# One record for each prompt, and the tenants in turn, so that neither repeats nor a heavy user crowd out the rest.
+_CHOOSE = """
+    WITH latest AS (SELECT rowid AS row, tenant, max(arrived) AS arrived FROM records WHERE {where} GROUP BY prompt),
+    chosen AS (
+        SELECT row FROM latest ORDER BY row_number() OVER (PARTITION BY tenant ORDER BY {order}), random() LIMIT ?)
+    SELECT payload FROM records JOIN chosen ON records.rowid = chosen.row"""
+_NEWEST = "arrived DESC, row DESC"
+
+
+@dataclass(frozen=True)
+class Contents:
+    records: int
+    held_out: int
+    size_bytes: int
+    tenants: dict[str, int]
+
+
+def is_held_out(record: Record) -> bool:
+    """By the prompt alone, so that a repeated prompt is never on both sides, even after the buffer is lost."""
+    return record.prompt_digest[0] % HELD_OUT_ONE_IN == 0
+
+
+class ReplayBuffer:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._database = Database(storage.folder / "buffer.sqlite", 1, _SCHEMA)
+
+    def name(self) -> str:
+        """New with each file, so that a lost buffer is refilled from Kafka rather than resumed at its offsets."""
+        return str(self._query("SELECT name FROM identity")[0][0])
+
+    def add(self, entries: Sequence[tuple[Record, bytes]]) -> list[Record]:
+        """Takes records with their payloads. Returns those that were new, and are now on disk."""
+        added = []
+        with self._database.writing() as connection:
+            arrived = time.time()
+            for record, payload in entries:
+                row = {
+                    "id": record.id,
+                    "tenant": record.tenant,
+                    "created": record.created,
+                    "arrived": arrived,
+                    "prompt": record.prompt_digest,
+                    "held_out": is_held_out(record),
+                    "draft_version": record.trace.draft_version,
+                    "payload": payload,
+                }
+                if (
+                    record.created > arrived - self._storage.retention_seconds
+                    and connection.execute(_INSERT, row).rowcount
+                ):
+                    added.append(record)
+            self._evict(connection)
+        return added
+
+    def expire(self) -> None:
+        with self._database.writing() as connection:
+            connection.execute("DELETE FROM records WHERE created < ?", [time.time() - self._storage.retention_seconds])
+            self._evict(connection)
+
+    def erase(self, tenant: str, until: float) -> int:
+        """Also bars the tenant's records up to that time from ever being added."""
+        with self._database.writing() as connection:
+            bar = "INSERT INTO purges VALUES (?, ?) ON CONFLICT DO UPDATE SET until = max(until, excluded.until)"
+            connection.execute(bar, [tenant, until])
+            return connection.execute("DELETE FROM records WHERE tenant = ? AND created <= ?", [tenant, until]).rowcount
+
+    def fresh(self, since: float, until: float, limit: int) -> list[bytes]:
+        return self._choose("held_out = 0 AND arrived > ? AND arrived <= ?", [since, until], _NEWEST, limit)
+
+    def replay(self, until: float, limit: int) -> list[bytes]:
+        return self._choose("held_out = 0 AND arrived <= ?", [until], "random()", limit)
+
+    def held_out(self, limit: int) -> list[bytes]:
+        return self._choose("held_out = 1", [], _NEWEST, limit)
+
+    def served_by(self, version: str, since: float, limit: int) -> list[bytes]:
+        return self._choose("draft_version = ? AND arrived > ?", [version, since], _NEWEST, limit)
+
+    def count_since(self, since: float, limit: int) -> int:
+        return self._count("held_out IN (0, 1) AND arrived > ?", [since], limit)
+
+    def count_held_out(self, limit: int) -> int:
+        return self._count("held_out = 1", [], limit)
+
+    def count_served_by(self, version: str, since: float, limit: int) -> int:
+        return self._count("draft_version = ? AND arrived > ?", [version, since], limit)
+
+    def contents(self) -> Contents:
+        with self._database.reading() as connection:
+            tenants = dict(connection.execute("SELECT tenant, count(*) FROM records GROUP BY tenant"))
+            [held_out] = connection.execute("SELECT count(*) FROM records WHERE held_out = 1").fetchone()
+            return Contents(sum(tenants.values()), held_out, used_bytes(connection), tenants)
+
+    def _evict(self, connection: sqlite3.Connection) -> None:
+        """From whoever holds the most, and at random, so that old traffic thins out rather than vanishes."""
+        limit = self._storage.retention_bytes
+        while used_bytes(connection) > limit:
+            largest = "SELECT tenant, count(*) FROM records GROUP BY tenant ORDER BY sum(length(payload)) DESC LIMIT 1"
+            if (found := connection.execute(largest).fetchone()) is None:
+                return
+            tenant, count = found
+            evicted = connection.execute(
+                "DELETE FROM records WHERE rowid IN "
+                "(SELECT rowid FROM records WHERE tenant = ? ORDER BY random() LIMIT ?) RETURNING id",
+                [tenant, 1 + count // 20],
+            ).fetchall()
+            connection.executemany("INSERT OR IGNORE INTO evicted VALUES (?)", evicted)
+            keep = min(_REMEMBERED_IDS, limit // 1000)  # an id takes about 100 bytes, so at most a tenth of the room
+            connection.execute("DELETE FROM evicted WHERE rowid <= (SELECT max(rowid) FROM evicted) - ?", [keep])
+
+    def _choose(self, where: str, values: list[Any], order: str, limit: int) -> list[bytes]:
+        return [payload for (payload,) in self._query(_CHOOSE.format(where=where, order=order), *values, limit)]
+
+    def _count(self, where: str, values: list[Any], limit: int) -> int:
+        query = f"SELECT count(*) FROM (SELECT DISTINCT prompt FROM records WHERE {where} LIMIT ?)"
+        return int(self._query(query, *values, limit)[0][0])
+
+    def _query(self, query: str, *values: Any) -> list[Any]:
+        with self._database.reading() as connection:
+            return connection.execute(query, values).fetchall()

@@ -1,0 +1,33 @@
+"""Tells trainers on this machine whether any target on it is decoding.
+
+Each busy target locks one byte of a shared file. The system drops the lock if the target dies, and a trainer can test
+for locks without taking one, so neither side ever waits for the other.
+"""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+class BusySignal:
+    def __init__(self, path: Path) -> None:
+        self._descriptor: int | None = None
+        self._is_set = False
+        with suppress(OSError):  # without a state folder there is no trainer to tell
+            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def set(self, busy: bool) -> None:
+        if busy != self._is_set and self._descriptor is not None:
+            self._is_set = busy
+            with suppress(OSError):  # a process of the same id, in another container, says the same
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if busy else fcntl.LOCK_UN, 1, os.getpid())
+
+    def others_are_busy(self) -> bool:
+        if self._descriptor is None:
+            return False
+        try:
+            os.lockf(self._descriptor, os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+        return False

@@ -1,0 +1,82 @@
+"""Where learning keeps its state, and how it trains."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from outrider.cache.sizing import GIB
+
+Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv"]
+BYTES_PER_PARAMETER = 18  # in training: weights, gradients and Adam's moments in fp32, and a bf16 copy
+
+
+@dataclass(frozen=True)
+class KafkaConfig:
+    servers: str
+    topic: str = "outrider-queries"
+    tls: bool = False
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    sasl: str | None = None
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """One namespace's state. A namespace is a pair of a target and a draft, so state never meets another model."""
+
+    state_dir: Path
+    target_fingerprint: str
+    draft_fingerprint: str
+    kafka: KafkaConfig | None = None
+    redis_url: str | None = field(default=None, repr=False)
+    checkpoint_url: str | None = field(default=None, repr=False)
+    retention_bytes: int = GIB
+    retention_seconds: float = 30 * 86400
+
+    @property
+    def namespace(self) -> str:
+        return f"{self.target_fingerprint}-{self.draft_fingerprint}"
+
+    @property
+    def folder(self) -> Path:
+        return self.state_dir / "learning" / self.namespace
+
+    @property
+    def scratch(self) -> Path:
+        """Candidates that have not passed the gate yet."""
+        return self.folder / "scratch"
+
+    @property
+    def busy_file(self) -> Path:
+        return self.state_dir / "busy.lock"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """How the draft is served, which the gate must reproduce."""
+
+    base_draft: Path
+    target_dtype: str  # as safetensors names it; `dtype="auto"` follows it
+    device: str = "auto"
+    dtype: str = "auto"
+    draft_precision: str = "auto"
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Training:
+    runtime: Runtime
+    memory_bytes: int
+    loss: Loss = "forward-kl"
+    learning_rate: float = 1.5e-4
+    min_share: float = 0.0
+    # What starts a job. 0 turns a trigger off.
+    after_records: int = 64
+    every_seconds: float = 0.0
+    on_drift: float = 0.05
+
+
+def default_training_memory(num_parameters: int) -> int:
+    return BYTES_PER_PARAMETER * num_parameters + 3 * GIB  # torch itself, and one batch's activations

@@ -1,0 +1,69 @@
+"""A private, versioned SQLite file that several processes share."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from outrider.errors import first_line
+from outrider_learning.errors import Unavailable
+
+_BUSY_TIMEOUT_S = 10
+
+
+@dataclass(frozen=True)
+class Database:
+    """Each use opens its own connection, so any thread may call, and a file that was removed simply starts anew."""
+
+    path: Path
+    format_version: int
+    schema: Sequence[str]
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        try:
+            make_private_folder(self.path.parent)
+            if not self.path.exists():  # closing any descriptor of a file drops the process's locks on it
+                self.path.touch(0o600)
+            with closing(sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)) as connection:
+                self._prepare(connection)
+                yield connection
+        except (sqlite3.Error, OSError) as error:
+            is_damaged = getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+            advice = "; move it away, and a new one is made" if is_damaged else ""
+            raise Unavailable(f"cannot use {self.path}: {first_line(error)}{advice}") from error
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """One transaction, on disk when the block ends."""
+        with self.reading() as connection:
+            connection.execute("PRAGMA secure_delete = ON")  # a deleted record must not linger in a free page
+            connection.execute("BEGIN IMMEDIATE")
+            yield connection
+            connection.commit()
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        [found] = connection.execute("PRAGMA user_version").fetchone()
+        if found == 0:
+            connection.execute("BEGIN IMMEDIATE")
+            if connection.execute("PRAGMA user_version").fetchone() == (0,):  # unless another process was first
+                for statement in self.schema:
+                    connection.execute(statement)
+                connection.execute(f"PRAGMA user_version = {self.format_version}")
+            connection.commit()
+        elif found != self.format_version:
+            raise Unavailable(f"{self.path} has format {found}; this release reads format {self.format_version}")
+
+
+def used_bytes(connection: sqlite3.Connection) -> int:
+    names = ("page_count", "freelist_count", "page_size")
+    pages, free_pages, page_size = (int(connection.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
+    return (pages - free_pages) * page_size
+
+
+def make_private_folder(path: Path) -> None:
+    """Unlike `mkdir(parents=True)`, it gives the mode to every folder that it makes."""
+    if not path.is_dir():
+        make_private_folder(path.parent)
+        path.mkdir(0o700, exist_ok=True)

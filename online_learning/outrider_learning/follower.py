@@ -1,0 +1,128 @@
+"""Keeps an engine on the draft that the registry names."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from outrider.errors import StartupError
+from outrider.outputs import BASE_VERSION
+from outrider_learning.config import Storage
+from outrider_learning.erasure import expire
+from outrider_learning.errors import BadCheckpoint
+from outrider_learning.problem import Problem
+from outrider_learning.registry.drafts import Drafts, Version
+from outrider_learning.registry.registry import Registry
+
+if TYPE_CHECKING:
+    from outrider.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+BetweenSteps = Callable[[Callable[[], None]], None]  # runs a call on the engine's thread, and waits for it
+_POLL_S = 0.5
+_RETRY_BAD_CHECKPOINT_S = 30
+_EXPIRE_PERIOD_S = 3600
+
+
+class Follower:
+    """Polls rather than listens, so a replica that is late, restarted or was cut off needs nothing special."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        engine: "Engine",
+        base_draft: Path | None,
+        between_steps: BetweenSteps,
+        pause: Callable[[], None],
+    ) -> None:
+        """`pause` is called between the pieces of a load, to let decoding go first."""
+        self._storage = storage
+        self._engine = engine
+        self._base_draft = base_draft
+        self._between_steps = between_steps
+        self._pause = pause
+        self._serving: Version | None = None
+        self._purges: dict[str, float] = {}
+        self._refused: tuple[str, float, BadCheckpoint] | None = None
+        self._num_swaps = 0
+        self._problem = Problem("following the registry")
+        self._stopping = threading.Event()
+        self.has_tried = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="draft-follower", daemon=True)
+        self._thread.start()
+
+    def status(self) -> dict[str, Any]:
+        checksum = self._serving.checksum if self._serving else None
+        return {"draft_checksum": checksum, "draft_swaps": self._num_swaps, "draft_error": self._problem.message}
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        registry, next_expiry, retention = None, 0.0, Problem("retention")
+        while True:
+            with self._problem.catching():
+                registry = registry or Registry(self._storage)
+                self._follow(registry)
+            self.has_tried.set()
+            if time.monotonic() > next_expiry:  # here too, because old records age with no trainer running
+                next_expiry = time.monotonic() + _EXPIRE_PERIOD_S
+                with retention.catching():
+                    expire(self._storage)
+            if self._stopping.wait(_POLL_S):
+                return
+
+    def _follow(self, registry: Registry) -> None:
+        drafts = registry.read().drafts
+        if drafts.purges != self._purges:
+            self._between_steps(self._engine.forget_replies)
+            self._purges = drafts.purges
+        wanted = drafts.find(drafts.active)
+        if self._base_draft is None or _identity(wanted) == _identity(self._serving):
+            return
+        try:
+            self._adopt(registry, wanted)
+        except Exception:
+            if self._serving and not _may_stay(self._serving, drafts):
+                self._adopt(registry, None)
+            raise
+
+    def _adopt(self, registry: Registry, version: Version | None) -> None:
+        if version is None:
+            assert self._base_draft is not None
+            self._swap_in(self._base_draft, None)
+            return
+        if self._refused and self._refused[0] == version.version and time.monotonic() < self._refused[1]:
+            raise self._refused[2].with_traceback(None)
+        try:
+            with registry.store.fetch(version, self._pause) as folder:
+                self._swap_in(folder, version)
+        except (BadCheckpoint, StartupError) as error:
+            self._refused = version.version, time.monotonic() + _RETRY_BAD_CHECKPOINT_S, BadCheckpoint(str(error))
+            raise self._refused[2] from error
+
+    def _swap_in(self, folder: Path, version: Version | None) -> None:
+        name = version.version if version else BASE_VERSION
+        loaded = self._engine.load_draft(folder, name, lambda fraction: self._pause())
+
+        def swap() -> None:
+            self._engine.swap_draft(loaded)
+            self._serving = version
+            self._num_swaps += 1
+
+        self._between_steps(swap)
+        loaded.replaced = None  # frees the old weights, on this thread
+        logger.info("now drafting with %s", name)
+
+
+def _identity(version: Version | None) -> tuple[str, str] | None:
+    return (version.version, version.checksum) if version else None
+
+
+def _may_stay(serving: Version, drafts: Drafts) -> bool:
+    listed = drafts.find(serving.version)
+    return listed is not None and listed.state == "promoted"

@@ -1,0 +1,1 @@
+"""The query log: from the targets to the trainer."""

@@ -1,0 +1,184 @@
+"""The query log of a cluster: one Kafka topic.
+
+kafka-python's constructors and several of its calls block while a broker is away, so clients are made on first use, by
+the background threads that own them, and made anew after any error.
+"""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, OffsetAndMetadata, TopicPartition, errors
+
+from outrider.errors import first_line
+from outrider_learning.config import KafkaConfig
+from outrider_learning.errors import Unavailable
+from outrider_learning.log.base import MAX_BATCH, MAX_RECORD_BYTES
+from outrider_learning.log.record import Record, encode
+
+_TIMEOUT_MS = 5000
+_POLL_MS = 200
+_CHECK_PERIOD_S = 5  # a poll cannot tell a quiet topic from a dead broker
+
+logging.getLogger("kafka").setLevel(logging.CRITICAL)  # it logs every retry; the status has the error once
+
+
+class _Client(ABC):
+    def __init__(self, config: KafkaConfig) -> None:
+        self._config = config
+        self._client: Any = None
+        self._options = {
+            "bootstrap_servers": config.servers,
+            "client_id": "outrider",
+            "bootstrap_timeout_ms": _TIMEOUT_MS,
+            "request_timeout_ms": _TIMEOUT_MS,
+            "reconnect_backoff_max_ms": 1000,
+            "security_protocol": ("SASL_" if config.sasl else "") + ("SSL" if config.tls else "PLAINTEXT"),
+            "ssl_cafile": config.ca_file and str(config.ca_file),
+            "ssl_certfile": config.cert_file and str(config.cert_file),
+            "ssl_keyfile": config.cert_file and str(config.cert_file),
+            "sasl_mechanism": config.sasl,
+            "sasl_plain_username": config.username,
+            "sasl_plain_password": config.password,
+        }
+
+    def close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            with suppress(errors.KafkaError):
+                self._close(client)
+
+    @abstractmethod
+    def _close(self, client: Any) -> None: ...
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (errors.KafkaError, OSError, ValueError) as error:
+            self.close()
+            raise Unavailable(f"Kafka at {self._config.servers}: {first_line(error)}") from error
+
+
+class KafkaSink(_Client):
+    def __init__(self, config: KafkaConfig, retention_bytes: int, retention_seconds: float) -> None:
+        super().__init__(config)
+        # Kafka deletes whole segments only, so they must be small beside the limits.
+        self._topic_settings = {
+            "retention.bytes": retention_bytes,
+            "retention.ms": int(retention_seconds * 1000),
+            "segment.bytes": min(max(retention_bytes // 8, 2 << 20), 1 << 30),
+            "segment.ms": max(int(retention_seconds * 1000) // 30, 60_000),
+        }
+        self._max_record_bytes = MAX_RECORD_BYTES
+
+    def append(self, records: Sequence[Record]) -> int:
+        with self._explaining_errors():
+            while not self._send([encode(record, self._max_record_bytes) for record in records]):
+                self.close()
+        return 0
+
+    def _send(self, payloads: Sequence[bytes]) -> bool:
+        """False if the broker's limit has turned out lower. Asking for it would need a permission that few grant."""
+        self._client = self._client or self._connect()
+        deliveries = [self._client.send(self._config.topic, payload) for payload in payloads]
+        for payload, delivery in zip(payloads, deliveries, strict=True):
+            try:
+                delivery.get(3 * _TIMEOUT_MS / 1000)
+            except errors.MessageSizeTooLargeError:
+                if len(payload) > self._max_record_bytes:  # it cannot get any shorter
+                    raise
+                self._max_record_bytes = len(payload) * 3 // 4
+                return False
+        return True
+
+    def _connect(self) -> Any:
+        with (
+            closing(KafkaAdminClient(**self._options)) as admin,
+            suppress(errors.TopicAlreadyExistsError, errors.TopicAuthorizationFailedError),
+        ):
+            settings = {name: str(value) for name, value in self._topic_settings.items()}
+            admin.create_topics({self._config.topic: {"configs": settings}}, wait_for_metadata=True)
+        return KafkaProducer(
+            **self._options,
+            allow_auto_create_topics=False,  # such a topic would lack the retention limits
+            batch_size=1,  # a record to a batch, so that a refusal for size is about that record
+            max_block_ms=_TIMEOUT_MS,
+            delivery_timeout_ms=2 * _TIMEOUT_MS,
+            metrics_enabled=False,
+        )
+
+    def _close(self, client: Any) -> None:
+        client.close(timeout=0)
+
+
+class KafkaSource(_Client):
+    """Reads every partition itself, and uses its group only to store offsets: no rebalance is ever waited for."""
+
+    def __init__(self, config: KafkaConfig, group: str) -> None:
+        super().__init__(config)
+        self._group = group
+        self._unconfirmed: list[Any] = []
+        self._committed: dict[Any, int] = {}
+        self._ends: dict[Any, int] = {}
+        self._next_check = 0.0
+
+    def read(self) -> list[bytes]:
+        with self._explaining_errors():
+            if self._client is None or time.monotonic() > self._next_check:
+                self._check()
+            if self._ends and not self._unconfirmed:
+                batches = self._client.poll(_POLL_MS, MAX_BATCH).values()
+                self._unconfirmed = [message for batch in batches for message in batch]
+        return [message.value or b"" for message in self._unconfirmed]
+
+    def commit(self) -> None:
+        offsets = {
+            TopicPartition(message.topic, message.partition): message.offset + 1 for message in self._unconfirmed
+        }
+        if offsets:
+            with self._explaining_errors():
+                self._client.commit({key: OffsetAndMetadata(end) for key, end in offsets.items()}, _TIMEOUT_MS)
+            self._committed |= offsets
+            self._unconfirmed = []
+
+    def lag(self) -> int:
+        return sum(max(0, end - self._committed[partition]) for partition, end in self._ends.items())
+
+    def close(self) -> None:
+        super().close()
+        self._unconfirmed, self._ends = [], {}
+
+    def _check(self) -> None:
+        """Connects, finds new partitions, and sees how far they reach."""
+        topic = self._config.topic
+        if self._client is None:
+            # The consumer's own lookup of an unknown topic has no timeout.
+            with closing(KafkaAdminClient(**self._options)) as admin:
+                if topic not in admin.list_topics():
+                    return
+            self._client = self._connect()
+        consumer = self._client
+        partitions = {TopicPartition(topic, number) for number in consumer.partitions_for_topic(topic)}
+        if partitions != consumer.assignment():
+            consumer.assign(list(partitions))
+            self._committed = {partition: consumer.position(partition, _TIMEOUT_MS) or 0 for partition in partitions}
+        self._ends = consumer.end_offsets(list(partitions), _TIMEOUT_MS)
+        self._next_check = time.monotonic() + _CHECK_PERIOD_S
+
+    def _connect(self) -> Any:
+        return KafkaConsumer(
+            **self._options,
+            group_id=self._group,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            allow_auto_create_topics=False,
+            session_timeout_ms=_TIMEOUT_MS - 1,
+            metrics_enabled=False,
+        )
+
+    def _close(self, client: Any) -> None:
+        client.close(autocommit=False, timeout_ms=0)

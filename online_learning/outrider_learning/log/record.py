@@ -1,0 +1,134 @@
+"""One finished request, as it is logged.
+
+Format 1: the bytes `OQL`, the format's number, a CRC-32 of the rest, and a MessagePack map. Its arrays are
+little-endian: token ids in `id_bytes` bytes each, logprobs in float16, and a byte for each verdict.
+"""
+
+import hashlib
+import math
+import zlib
+from dataclasses import dataclass, replace
+
+import msgpack
+import numpy as np
+
+from outrider.trace import Trace, Verdict
+from outrider_learning.errors import BadRecord
+
+FORMAT_VERSION = 1
+_MAGIC = b"OQL"
+_HEADER_BYTES = 8
+_PROMPT_HEAD = 32  # tokens that a cut prompt keeps from its start, because attention leans on the first ones
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    created: float  # when the request arrived, in Unix time
+    fingerprint: str  # of the target
+    tenant: str
+    prompt_digest: bytes  # of the whole prompt, even if the trace is cut
+    trace: Trace
+
+
+def digest_prompt(trace: Trace) -> bytes:
+    return hashlib.sha256(trace.tokens[: trace.num_prompt_tokens].astype("<i4").tobytes()).digest()[:16]
+
+
+def shorten(trace: Trace, max_tokens: int) -> Trace:
+    """Cuts the end of the reply and the middle of the prompt. Each keeps half of the room, if it needs it."""
+    if len(trace.tokens) <= max_tokens:
+        return trace
+    prompt_end = trace.num_prompt_tokens
+    num_reply = min(len(trace.verdicts), max(max_tokens // 2, max_tokens - prompt_end))
+    num_prompt = max_tokens - num_reply
+    head = min(_PROMPT_HEAD, num_prompt // 2)
+    return replace(
+        trace,
+        tokens=np.concatenate(
+            [trace.tokens[:head], trace.tokens[prompt_end - num_prompt + head : prompt_end + num_reply]]
+        ),
+        top_ids=trace.top_ids[:num_reply],
+        top_logprobs=trace.top_logprobs[:num_reply],
+        verdicts=trace.verdicts[:num_reply],
+    )
+
+
+def encode(record: Record, max_bytes: int) -> bytes:
+    """A record that would be larger than `max_bytes` is shortened, down to two tokens."""
+    trace = record.trace
+    while len(payload := _pack(record, trace)) > max_bytes and len(trace.tokens) > 2:
+        trace = shorten(
+            record.trace, max(2, min(len(trace.tokens) * max_bytes // len(payload), len(trace.tokens) * 9 // 10))
+        )
+    return payload
+
+
+def decode(payload: bytes) -> Record:
+    if len(payload) < _HEADER_BYTES or not payload.startswith(_MAGIC):
+        raise BadRecord("not a query record")
+    if payload[3] != FORMAT_VERSION:
+        raise BadRecord(f"the record has format {payload[3]}; this release reads format {FORMAT_VERSION}")
+    body = payload[_HEADER_BYTES:]
+    if payload[4:_HEADER_BYTES] != zlib.crc32(body).to_bytes(4):
+        raise BadRecord("the record's checksum is wrong")
+    try:
+        record = _unpack(body)
+    except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
+        raise BadRecord("the record's fields are malformed") from error
+    if not _is_consistent(record):
+        raise BadRecord("the record's fields contradict each other")
+    return record
+
+
+def _pack(record: Record, trace: Trace) -> bytes:
+    id_bytes = 2 if max(trace.tokens.max(), trace.top_ids.max()) < 1 << 16 else 4
+    fields = {
+        "id": record.id,
+        "created": record.created,
+        "fingerprint": record.fingerprint,
+        "tenant": record.tenant,
+        "prompt_digest": record.prompt_digest,
+        "draft_version": trace.draft_version,
+        "temperature": trace.temperature,
+        "id_bytes": id_bytes,
+        "tokens": trace.tokens.astype(f"<u{id_bytes}").tobytes(),
+        "top_ids": trace.top_ids.astype(f"<u{id_bytes}").tobytes(),
+        "top_logprobs": trace.top_logprobs.astype("<f2").tobytes(),
+        "verdicts": trace.verdicts.tobytes(),
+    }
+    body: bytes = msgpack.packb(fields)
+    return _MAGIC + bytes([FORMAT_VERSION]) + zlib.crc32(body).to_bytes(4) + body
+
+
+def _unpack(body: bytes) -> Record:
+    fields = msgpack.unpackb(body)
+    id_type = {2: "<u2", 4: "<u4"}[fields["id_bytes"]]
+    verdicts = np.frombuffer(fields["verdicts"], np.uint8)
+    trace = Trace(
+        np.frombuffer(fields["tokens"], id_type).astype(np.int32),
+        np.frombuffer(fields["top_ids"], id_type).astype(np.int32).reshape(len(verdicts), -1),
+        np.frombuffer(fields["top_logprobs"], "<f2").reshape(len(verdicts), -1),
+        verdicts,
+        float(fields["temperature"]),
+        fields["draft_version"],
+    )
+    labels = fields["fingerprint"], fields["tenant"], fields["prompt_digest"]
+    return Record(fields["id"], float(fields["created"]), *labels, trace)
+
+
+def _is_consistent(record: Record) -> bool:
+    trace = record.trace
+    return bool(
+        all(isinstance(text, str) for text in (record.id, record.fingerprint, record.tenant, trace.draft_version))
+        and isinstance(record.prompt_digest, bytes)
+        and record.prompt_digest
+        and math.isfinite(record.created)
+        and 0 <= trace.temperature < math.inf
+        and trace.num_prompt_tokens > 0
+        and trace.top_ids.size > 0
+        and trace.top_ids.shape == trace.top_logprobs.shape
+        and min(trace.tokens.min(), trace.top_ids.min()) >= 0
+        and (np.isfinite(trace.top_logprobs) & (trace.top_logprobs <= 0)).all()
+        and trace.verdicts.max() <= max(Verdict)
+    )

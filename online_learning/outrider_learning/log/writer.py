@@ -1,0 +1,72 @@
+"""Takes records from the engine's thread without ever making it wait."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from outrider_learning.log.base import MAX_BATCH, Sink
+from outrider_learning.log.record import Record
+from outrider_learning.problem import Problem
+
+_MAX_QUEUED_BYTES = 64 << 20
+_OVERHEAD_BYTES = 1024  # of a record's Python objects
+_RETRY_DELAY_S = 1
+
+
+class LogWriter:
+    """A record leaves the queue only once the log has it. A retry may write it twice, which its id makes harmless."""
+
+    def __init__(self, open_sink: Callable[[], Sink], max_queued_bytes: int = _MAX_QUEUED_BYTES) -> None:
+        self._queue: deque[Record] = deque()
+        self._room = max_queued_bytes
+        self._changed = threading.Condition()
+        self._stopping = threading.Event()
+        self._num_logged = self._num_dropped = 0
+        self._problem = Problem("the query log")
+        self._thread = threading.Thread(target=self._run, args=[open_sink], name="query-log", daemon=True)
+        self._thread.start()
+
+    def offer(self, record: Record) -> None:
+        with self._changed:
+            if _size(record) > self._room:
+                self._num_dropped += 1
+                return
+            self._room -= _size(record)
+            self._queue.append(record)
+            self._changed.notify()
+
+    def status(self) -> dict[str, Any]:
+        with self._changed:
+            counts = {"logged": self._num_logged, "queued": len(self._queue), "dropped": self._num_dropped}
+        return counts | {"error": self._problem.message}
+
+    def stop(self) -> None:
+        self._stopping.set()
+        with self._changed:
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self, open_sink: Callable[[], Sink]) -> None:
+        sink = open_sink()
+        while batch := self._wait_for_batch():
+            with self._problem.catching():
+                num_evicted = sink.append(batch)
+                with self._changed:
+                    self._room += sum(_size(self._queue.popleft()) for _ in batch)
+                    self._num_logged += len(batch)
+                    self._num_dropped += num_evicted
+            if self._problem.message and self._stopping.wait(_RETRY_DELAY_S):
+                break
+        sink.close()
+
+    def _wait_for_batch(self) -> list[Record]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._stopping.is_set())
+            return list(islice(self._queue, MAX_BATCH))
+
+
+def _size(record: Record) -> int:
+    trace = record.trace
+    return _OVERHEAD_BYTES + trace.tokens.nbytes + trace.top_ids.nbytes + trace.top_logprobs.nbytes

@@ -1,0 +1,115 @@
+"""The registry's one document: the drafts, the jobs and the trainer's lease, which change together or not at all."""
+
+import time
+import uuid
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from outrider_learning.config import Loss
+from outrider_learning.errors import Conflict, NotFound
+from outrider_learning.registry.drafts import Comparison, Drafts
+
+FORMAT_VERSION = 1
+_KEPT_JOBS = 50
+_MAX_ATTEMPTS = 3
+
+Trigger = Literal["manual", "traffic", "schedule", "drift"]
+Outcome = Literal["promoted", "rejected", "failed", "cancelled"]
+
+
+class Job(BaseModel):
+    id: str = Field(default_factory=lambda: f"job-{uuid.uuid4().hex[:12]}")
+    state: Literal["queued", "running"] | Outcome = "queued"
+    trigger: Trigger
+    loss: Loss | None = None  # None is the server's
+    created: float = Field(default_factory=time.time)
+    started: float | None = None
+    finished: float | None = None
+    attempts: int = 0
+    phase: str | None = None
+    progress: float = 0.0  # of the phase
+    version: str | None = None
+    tokens: int | None = None
+    tokens_per_s: float | None = None  # over the time that it was allowed to run
+    final_loss: float | None = None
+    held_out: Comparison | None = None
+    reason: str | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.state not in ("queued", "running")
+
+    def end(self, outcome: Outcome, reason: str) -> None:
+        self.state, self.reason, self.finished, self.phase = outcome, reason, time.time(), None
+
+
+class Lease(BaseModel):
+    """The time only says when another trainer may take over. What fences the old one out is the token."""
+
+    token: str
+    expires: float
+    trainer: dict[str, Any] = {}  # the holder's entry in /admin/status
+
+
+class State(BaseModel):
+    format_version: int = FORMAT_VERSION
+    drafts: Drafts = Drafts()
+    jobs: list[Job] = []  # oldest first
+    lease: Lease | None = None
+    paused: bool = False
+
+    @property
+    def live_lease(self) -> Lease | None:
+        return self.lease if self.lease and self.lease.expires > time.time() else None
+
+    @property
+    def queued_job(self) -> Job | None:
+        return next((job for job in self.jobs if job.state == "queued"), None)
+
+    def job(self, job_id: str) -> Job:
+        for job in self.jobs:
+            if job.id == job_id:
+                return job
+        raise NotFound(f"there is no job {job_id!r:.100}")
+
+    def request_job(self, trigger: Trigger, loss: Loss | None = None) -> Job:
+        """A job takes whatever data there is when it starts, so one that is still queued serves this request too."""
+        if job := self.queued_job:
+            if trigger == "manual":
+                job.trigger, job.loss = trigger, loss or job.loss
+            return job
+        self.jobs = [job for job in self.jobs[:-_KEPT_JOBS] if not job.is_over] + self.jobs[-_KEPT_JOBS:]
+        self.jobs.append(Job(trigger=trigger, loss=loss))
+        return self.jobs[-1]
+
+    def cancel_job(self, job_id: str) -> Job:
+        job = self.job(job_id)
+        if job.is_over and job.state != "cancelled":
+            raise Conflict(f"{job_id} has already ended as {job.state}")
+        if not job.is_over:
+            job.end("cancelled", "cancelled by an operator")
+        return job
+
+    def holds_lease(self, token: str | None) -> bool:
+        return self.lease is not None and self.lease.token == token
+
+    def require_lease(self, token: str | None) -> None:
+        if not self.holds_lease(token):
+            raise Conflict("another trainer has taken over")
+
+    def take_lease(self, lease: Lease) -> None:
+        if self.live_lease:
+            raise Conflict("another trainer holds the lease")
+        self.lease = lease
+        for job in self.jobs:
+            if job.state == "running":
+                self.retry(job, "its trainer died")
+
+    def retry(self, job: Job, cause: str) -> None:
+        if job.is_over:
+            return
+        if job.attempts >= _MAX_ATTEMPTS:
+            job.end("failed", f"{cause}, in the last of {_MAX_ATTEMPTS} attempts")
+        else:
+            job.state, job.phase, job.progress = "queued", None, 0.0

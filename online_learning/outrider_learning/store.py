@@ -1,0 +1,200 @@
+"""Checkpoints at any fsspec URL. A checkpoint is complete once its manifest is written, and never changes after.
+
+NAMESPACE/v3/{config.json, model.safetensors, manifest.json}
+NAMESPACE/decisions/EPOCH.json
+"""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, Literal, cast
+
+from pydantic import BaseModel, ValidationError
+
+from outrider.errors import first_line
+from outrider_learning.config import Storage
+from outrider_learning.database import make_private_folder
+from outrider_learning.errors import BadCheckpoint, LearningError, Unavailable
+from outrider_learning.registry.drafts import Drafts, Version
+
+WEIGHTS_FILE = "model.safetensors"
+FILES = ("config.json", WEIGHTS_FILE)
+_MANIFEST = "manifest.json"
+_CHUNK_BYTES = 32 << 20
+
+
+class _Manifest(BaseModel):
+    format_version: Literal[1] = 1
+    namespace: str
+    checksums: dict[str, str]
+    draft: Version
+
+
+class _Decisions(BaseModel):
+    format_version: Literal[1] = 1
+    drafts: Drafts
+
+
+class CheckpointStore:
+    def __init__(self, storage: Storage) -> None:
+        self._url = storage.checkpoint_url or str(storage.state_dir / "checkpoints")
+        self._namespace = storage.namespace
+
+    def put(self, version: Version, folder: Path) -> None:
+        checksums = {}
+        with self._explaining_errors():
+            for name in FILES:
+                with (folder / name).open("rb") as source, self._creating(version.version, name) as target:
+                    checksums[name] = _copy(source, target)
+            manifest = _Manifest(namespace=self._namespace, checksums=checksums, draft=version)
+            with self._creating(version.version, _MANIFEST) as target:
+                target.write(manifest.model_dump_json(indent=1).encode())
+
+    @contextmanager
+    def fetch(self, version: Version, pause: Callable[[], None] = lambda: None) -> Iterator[Path]:
+        """A local folder with the version's files, checked. `pause` is called between pieces of the work."""
+        name = version.version
+        with self._explaining_errors():
+            place = nullcontext(self._path(name)) if self._is_local else tempfile.TemporaryDirectory(prefix="outrider-")
+        with place as folder:
+            with self._explaining_errors():
+                manifest = self._read_manifest(name)
+                for file in FILES:
+                    expected = version.checksum if file == WEIGHTS_FILE else manifest.checksums.get(file)
+                    if self._download(name, file, None if self._is_local else Path(folder), pause) != expected:
+                        raise BadCheckpoint(f"{name} is damaged: the checksum of its {file} is wrong")
+            yield Path(folder)
+
+    def open(self, name: str, file: str) -> IO[bytes]:
+        with self._explaining_errors():
+            try:
+                return cast(IO[bytes], self._files.open(self._path(name, file), "rb"))
+            except FileNotFoundError as error:
+                raise BadCheckpoint(f"{name} is damaged: its {file} is missing") from error
+
+    def delete(self, name: str) -> None:
+        with self._explaining_errors():
+            for path in (self._path(name, _MANIFEST), self._path(name)):  # so that half of it never looks complete
+                with suppress(FileNotFoundError):
+                    self._files.rm(path, recursive=True)
+
+    def list_versions(self) -> list[str]:
+        """Oldest first, complete or not."""
+        return sorted(self._list(r"v\d+", self._path()), key=lambda name: int(name[1:]))
+
+    def list_namespaces(self) -> list[str]:
+        with self._explaining_errors():
+            return self._list(r"\w+-\w+", self._opened[1])
+
+    def read_manifests(self) -> list[Version]:
+        versions = []
+        for name in self.list_versions():
+            with suppress(BadCheckpoint), self._explaining_errors():
+                versions.append(self._read_manifest(name).draft)
+        return versions
+
+    def write_decisions(self, drafts: Drafts) -> None:
+        """A file for each epoch, because two writers of one file could finish in the wrong order."""
+        with self._explaining_errors():
+            with self._creating("decisions", f"{drafts.epoch:010}.json") as target:
+                target.write(_Decisions(drafts=drafts).model_dump_json().encode())
+            for name in self._list_decisions()[1:]:
+                with suppress(FileNotFoundError):
+                    self._files.rm(self._path("decisions", name))
+
+    def read_decisions(self) -> Drafts | None:
+        with self._explaining_errors():
+            while names := self._list_decisions():
+                path = self._path("decisions", names[0])
+                try:
+                    return _Decisions.model_validate_json(self._files.cat_file(path)).drafts
+                except FileNotFoundError:
+                    continue  # a newer one has just replaced it
+                except ValidationError as error:
+                    raise Unavailable(f"{path} is damaged, or from a later release; move it away") from error
+        return None
+
+    @cached_property
+    def _opened(self) -> tuple[Any, str]:
+        import fsspec
+
+        files, root = fsspec.url_to_fs(self._url)
+        return files, root.rstrip("/")
+
+    @property
+    def _files(self) -> Any:
+        return self._opened[0]
+
+    @property
+    def _is_local(self) -> bool:
+        return bool(getattr(self._files, "local_file", False)) and "file" in self._files.protocol
+
+    def _path(self, *parts: str) -> str:
+        with self._explaining_errors():
+            return "/".join([self._opened[1], self._namespace, *parts])
+
+    def _list(self, pattern: str, folder: str) -> list[str]:
+        with self._explaining_errors(), suppress(FileNotFoundError):
+            self._files.invalidate_cache()
+            names = (path.rstrip("/").rpartition("/")[2] for path in self._files.ls(folder, detail=False))
+            return [name for name in names if re.fullmatch(pattern, name)]
+        return []
+
+    def _list_decisions(self) -> list[str]:
+        return sorted(self._list(r"\d+\.json", self._path("decisions")), reverse=True)
+
+    def _read_manifest(self, name: str) -> _Manifest:
+        try:
+            manifest = _Manifest.model_validate_json(self._files.cat_file(self._path(name, _MANIFEST)))
+        except (FileNotFoundError, ValidationError) as error:
+            raise BadCheckpoint(f"{name} is incomplete: its manifest is missing or unreadable") from error
+        if (manifest.namespace, manifest.draft.version) != (self._namespace, name):
+            raise BadCheckpoint(f"{name} holds {manifest.draft.version} of the models {manifest.namespace}")
+        return manifest
+
+    def _download(self, name: str, file: str, folder: Path | None, pause: Callable[[], None]) -> str:
+        with self.open(name, file) as source, (folder / file).open("wb") if folder else nullcontext() as target:
+            return _copy(source, target, pause)
+
+    @contextmanager
+    def _creating(self, folder: str, name: str) -> Iterator[IO[bytes]]:
+        """The file appears whole or not at all, as in an object store."""
+        if not self._is_local:
+            self._files.makedirs(self._path(folder), exist_ok=True)
+            with self._files.open(self._path(folder, name), "wb") as file:
+                yield file
+            return
+        make_private_folder(Path(self._path(folder)))
+        with tempfile.NamedTemporaryFile(dir=self._path(folder), suffix=".part", delete=False) as file:
+            try:
+                yield file.file
+                file.flush()
+                os.fsync(file.fileno())
+                Path(file.name).replace(self._path(folder, name))
+            finally:
+                Path(file.name).unlink(missing_ok=True)
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except LearningError:
+            raise
+        except Exception as error:  # each file system has errors of its own
+            raise Unavailable(f"the checkpoint store: {first_line(error)}") from error
+
+
+def _copy(source: IO[bytes], target: IO[bytes] | None, pause: Callable[[], None] = lambda: None) -> str:
+    """Returns the SHA-256 of what it read."""
+    digest = hashlib.sha256()
+    while chunk := source.read(_CHUNK_BYTES):
+        digest.update(chunk)
+        if target:
+            target.write(chunk)
+        pause()
+    return digest.hexdigest()

@@ -1,0 +1,129 @@
+"""One pass of distillation over logged requests."""
+
+import random
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from outrider.kernels.backend import is_fast_at_bf16
+from outrider.models.checkpoint import Checkpoint
+from outrider.trace import Trace, Verdict
+from outrider_learning.config import Loss
+from outrider_learning.errors import LearningError
+from outrider_learning.store import WEIGHTS_FILE
+from outrider_learning.trainer.losses import divergence, draft_buckets, target_buckets
+
+BATCH_TOKENS = 1024  # also the longest request; it bounds the activations' memory
+_GREEDY_TEMPERATURE = 0.7  # a greedy request wants the argmax, so its teacher is sharpened
+_REJECTED_WEIGHT = 2.0
+_WARM_UP_STEPS = 3
+
+
+class Student:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._checkpoint = checkpoint
+        self._device = device
+        AttentionInterface.register("outrider_packed", _attend_within_requests)
+        self._model: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, dtype=torch.float32, attn_implementation="outrider_packed", use_safetensors=True
+        )
+        self._model.to(device)
+        # A few hundred requests touch few rows of the embedding, and it is a fifth of a small model.
+        self._model.get_input_embeddings().requires_grad_(False)
+
+    def train(
+        self, traces: Sequence[Trace], loss: Loss, learning_rate: float, on_progress: Callable[[float], None]
+    ) -> float:
+        """Returns the mean loss of the last quarter of the steps."""
+        batches = list(_pack(random.sample(traces, len(traces))))
+        parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(parameters, learning_rate, betas=(0.9, 0.99), weight_decay=0, fused=True)
+        losses = []
+        for step, batch in enumerate(batches):
+            optimizer.param_groups[0]["lr"] = learning_rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / len(batches))
+            value = self._loss(batch, loss)
+            if not value.isfinite():
+                raise LearningError("the loss is not finite; lower --train-learning-rate")
+            value.backward()  # type: ignore[no-untyped-call]
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(value.item())
+            on_progress((step + 1) / len(batches))
+        return float(np.mean(losses[len(losses) * 3 // 4 :]))
+
+    def save(self, folder: Path) -> None:
+        """With the tensors, the type and the config of the checkpoint that it came from."""
+        weights = {
+            key: tensor.to("cpu", self._checkpoint.dtype, copy=True).contiguous()
+            for key, tensor in self._model.state_dict().items()
+            if key in self._checkpoint
+        }
+        save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
+        shutil.copyfile(self._checkpoint.folder / "config.json", folder / "config.json")
+
+    def _loss(self, batch: Sequence[Trace], loss: Loss) -> Tensor:
+        def joined(arrays: Iterator[Any], dtype: torch.dtype) -> Tensor:
+            return torch.tensor(np.concatenate(list(arrays)), dtype=dtype, device=self._device)
+
+        # A reply's last token is only ever predicted. Row i predicts token i + 1.
+        lengths = [len(trace.tokens) - 1 for trace in batch]
+        tokens = joined((trace.tokens[:-1] for trace in batch), torch.long)
+        tokens[tokens >= self._checkpoint.config.vocab_size] = 0
+        rows = (np.arange(end - len(trace.verdicts), end) for trace, end in zip(batch, np.cumsum(lengths), strict=True))
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=is_fast_at_bf16(self._device)):
+            logits = self._model(
+                input_ids=tokens[None],
+                position_ids=joined(map(np.arange, lengths), torch.long)[None],
+                logits_to_keep=joined(rows, torch.long),
+                use_cache=False,
+                request_lengths=lengths,
+            ).logits[0]
+        temperatures = (
+            np.full(len(trace.verdicts), 1 if trace.temperature else _GREEDY_TEMPERATURE) for trace in batch
+        )
+        target = target_buckets(
+            joined((trace.top_logprobs for trace in batch), torch.float32), joined(temperatures, torch.float32)
+        )
+        draft = draft_buckets(logits, joined((trace.top_ids for trace in batch), torch.long))
+        weights = joined(
+            (np.where(trace.verdicts == Verdict.REJECTED, _REJECTED_WEIGHT, 1) for trace in batch), torch.float32
+        )
+        return (divergence(loss, target, draft) * weights).sum() / weights.sum()
+
+
+def _pack(traces: Sequence[Trace]) -> Iterator[list[Trace]]:
+    batch: list[Trace] = []
+    for trace in traces:
+        if batch and sum(len(other.tokens) for other in batch) + len(trace.tokens) > BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(trace)
+    yield batch
+
+
+def _attend_within_requests(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, request_lengths: list[int], **options: Any
+) -> tuple[Tensor, None]:
+    """Requests lie end to end with no padding. A mask over all of them would cost the square of the whole batch."""
+    outputs = []
+    pieces = (torch.split(part, request_lengths, dim=2) for part in (query, key, value))
+    for queries, keys, values in zip(*pieces, strict=True):
+        length, window = queries.shape[2], options.get("sliding_window")
+        band = None
+        if window and window < length:
+            band = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+        outputs.append(
+            scaled_dot_product_attention(
+                queries, keys, values, band, is_causal=band is None, scale=options["scaling"], enable_gqa=True
+            )
+        )
+    return torch.cat(outputs, dim=2).transpose(1, 2), None

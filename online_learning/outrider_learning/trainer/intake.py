@@ -1,0 +1,91 @@
+"""Moves records from the query log into the replay buffer."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from outrider.trace import Trace
+from outrider_learning.buffer import ReplayBuffer
+from outrider_learning.config import Storage
+from outrider_learning.errors import BadRecord
+from outrider_learning.log.backends import open_source
+from outrider_learning.log.base import Source
+from outrider_learning.log.record import decode
+from outrider_learning.problem import Problem
+
+_IDLE_POLL_S = 1.0
+
+
+class Intake:
+    """On a thread of its own, so that a broker that hangs holds up neither the lease nor a job."""
+
+    def __init__(self, storage: Storage, buffer: ReplayBuffer, on_new: Callable[[Trace], None]) -> None:
+        self._storage = storage
+        self._buffer = buffer
+        self._on_new = on_new
+        self._counts = Counter(dict.fromkeys(("added", "bad", "foreign", "unwanted"), 0))
+        self._lag: int | None = None
+        self._source: tuple[str, Source] | None = None
+        self._problem = Problem("reading the query log")
+        self._wake, self._stopping = threading.Event(), threading.Event()
+        self._waiting: list[threading.Event] = []
+        self._thread = threading.Thread(target=self._run, name="intake", daemon=True)
+        self._thread.start()
+
+    def catch_up(self, timeout: float) -> None:
+        """Waits until what is in the log now has been taken, or cannot be."""
+        self._waiting.append(done := threading.Event())
+        self._wake.set()
+        done.wait(timeout)
+
+    def status(self) -> dict[str, Any]:
+        return {**self._counts, "lag": self._lag, "error": self._problem.message}
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._wake.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            self._wake.clear()
+            num_waiting, found_any = len(self._waiting), False
+            with self._problem.catching():
+                found_any = self._take_batch()
+            if not found_any:
+                for _ in range(num_waiting):
+                    self._waiting.pop(0).set()
+                self._wake.wait(_IDLE_POLL_S)
+        if self._source:
+            self._source[1].close()
+
+    def _take_batch(self) -> bool:
+        """Returns whether there may be more."""
+        source = self._open_source()
+        payloads, entries, counts = source.read(), [], Counter[str]()
+        for payload in payloads:
+            try:
+                record = decode(payload)
+            except BadRecord:
+                counts["bad"] += 1
+                continue
+            if record.fingerprint == self._storage.target_fingerprint:
+                entries.append((record, payload))
+            else:
+                counts["foreign"] += 1
+        added = self._buffer.add(entries) if entries else []
+        self._counts.update(counts, added=len(added), unwanted=len(entries) - len(added))
+        for record in added:
+            self._on_new(record.trace)
+        source.commit()  # only now: a crash before this line repeats the batch, and loses nothing
+        self._lag = source.lag()
+        return bool(payloads or self._lag)
+
+    def _open_source(self) -> Source:
+        name = self._buffer.name()
+        if self._source and self._source[0] != name:
+            self._source[1].close()
+            self._source = None
+        self._source = self._source or (name, open_source(self._storage, name))
+        return self._source[1]

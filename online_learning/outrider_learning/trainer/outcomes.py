@@ -1,0 +1,56 @@
+"""What a worker's progress and result do to the registry's document."""
+
+from contextlib import suppress
+
+from outrider_learning.errors import Conflict
+from outrider_learning.registry.state import Job, State
+from outrider_learning.trainer import gate
+from outrider_learning.trainer.process import WorkerProcess
+from outrider_learning.trainer.tasks import Progress, Train, Watch
+
+
+def note_progress(state: State, worker: WorkerProcess) -> None:
+    if isinstance(worker.task, Train) and (job := state.job(worker.task.job_id)).state == "running":
+        progress = worker.progress
+        job.phase, job.progress, job.held_out = progress.phase, progress.fraction, progress.comparison
+        job.tokens, job.tokens_per_s, job.final_loss = progress.tokens, worker.tokens_per_s, progress.final_loss
+
+
+def conclude(state: State, worker: WorkerProcess) -> None:
+    """Changes nothing more when it runs a second time, as it does if the first answer was lost."""
+    note_progress(state, worker)
+    task, result = worker.task, worker.progress
+    if result.damaged:
+        with suppress(Conflict):
+            state.drafts.roll_back(str(result.error), expected=result.damaged)
+    if isinstance(task, Watch):
+        _conclude_watch(state, task, result)
+    elif (job := state.job(task.job_id)).state == "running":
+        if worker.was_killed or result.damaged:
+            state.retry(job, str(result.error))
+        else:
+            _conclude_job(state, job, result)
+
+
+def _conclude_job(state: State, job: Job, result: Progress) -> None:
+    if result.error:
+        job.end("failed", result.error)
+    elif result.stored is None:
+        job.end("rejected", f"no clear gain on held-out traffic: {result.comparison}")
+    else:
+        try:
+            state.drafts.promote(result.stored)
+        except Conflict as refusal:
+            job.end("rejected", str(refusal))
+        else:
+            job.version, job.progress = result.stored.version, 1.0
+            job.end("promoted", str(result.comparison))
+
+
+def _conclude_watch(state: State, task: Watch, result: Progress) -> None:
+    if (version := state.drafts.find(task.version.version)) is None:
+        return
+    version.watched, version.live = task.num_served, result.comparison or version.live
+    if result.comparison and gate.clearly_loses(result.comparison):
+        with suppress(Conflict):  # it was pinned or replaced meanwhile
+            state.drafts.roll_back(f"worse live: {result.comparison}", expected=version.version)

@@ -1,0 +1,54 @@
+"""What the supervisor hands to a worker process, and what comes back. Records travel as their encoded payloads."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from outrider_learning.config import Storage, Training
+from outrider_learning.registry.drafts import Comparison, Version
+
+Phase = Literal["loading", "training", "scoring", "storing"]
+
+
+@dataclass(frozen=True)
+class Train:
+    """Distil a candidate from the parent, and store it if it passes the gate. A parent of None is the base draft."""
+
+    job_id: str
+    name: str
+    parent: Version | None
+    records: list[bytes]
+    held_out: list[bytes]
+    data_until: float
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Compare a version with its predecessor on requests that it served."""
+
+    version: Version
+    parent: Version | None
+    records: list[bytes]
+    num_served: int
+
+
+@dataclass(frozen=True)
+class Orders:
+    storage: Storage
+    training: Training
+    task: Train | Watch
+
+
+class Progress(BaseModel):
+    """The worker sends all of it each time that any of it changes."""
+
+    phase: Phase = "loading"
+    fraction: float = 0.0
+    tokens: int | None = None
+    final_loss: float | None = None
+    comparison: Comparison | None = None
+    stored: Version | None = None
+    error: str | None = None
+    damaged: str | None = None  # the version whose checkpoint caused the error
+    is_done: bool = False

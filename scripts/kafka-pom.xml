@@ -1,0 +1,19 @@
+<!-- The jars of a Kafka broker, for services.sh. 4.3 is the newest line that kafka-python is tested against. -->
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>outrider</groupId>
+  <artifactId>kafka-broker</artifactId>
+  <version>1</version>
+  <dependencies>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka_2.13</artifactId>
+      <version>4.3.2</version>
+    </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId>
+      <artifactId>slf4j-simple</artifactId>
+      <version>1.7.36</version>
+    </dependency>
+  </dependencies>
+</project>

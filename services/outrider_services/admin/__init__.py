@@ -1,0 +1,1 @@
+"""The admin routes for learning, and the commands that call them."""

@@ -1,0 +1,81 @@
+"""The admin API, as the commands call it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from outrider_services.bench.arms import api_root, checked_key
+from outrider_services.bench.stream import describe_failure, error_message
+from outrider_services.command_error import CommandError
+
+_TIMEOUT_S = 120
+_POLL_S = 0.5
+
+
+class Unreachable(CommandError):
+    """The server, or its registry, may be back soon."""
+
+
+class AdminClient:
+    def __init__(self, url: str, admin_key: str | None) -> None:
+        self._root = api_root(url).removesuffix("/v1")
+        self._key = checked_key(admin_key)
+        self._http = httpx.Client(
+            base_url=f"{self._root}/admin",
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=_TIMEOUT_S,
+            transport=httpx.HTTPTransport(),  # a transport of our own bypasses proxies
+        )
+
+    def get(self, *path: str) -> Any:
+        return self._call("GET", path)
+
+    def post(self, *path: str, **body: Any) -> Any:
+        return self._call("POST", path, json=body)
+
+    @contextmanager
+    def stream(self, method: str, *path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, "/".join(quote(part, safe="") for part in path), **options) as response:
+                if not response.is_success:
+                    response.read()
+                    raise _explain(response)
+                yield response
+        except httpx.HTTPError as error:
+            cause = describe_failure(error, self._key)
+            raise Unreachable(f"cannot reach {self._root} ({cause}); is it running?") from None
+
+    def replicas(self, role: str) -> list[dict[str, Any]]:
+        return [replica for replica in self.get("status")["replicas"] if replica["role"] == role]
+
+    def wait_until_serving(self, version: str, timeout_s: float = 60) -> None:
+        deadline = time.monotonic() + timeout_s
+        while behind := [target for target in self.replicas("target") if target["draft_version"] != version]:
+            if time.monotonic() > deadline:
+                cause = behind[0]["draft_error"] or "it is still loading"
+                raise CommandError(
+                    f"{version} is active, but a target still uses {behind[0]['draft_version']}: {cause}"
+                )
+            time.sleep(_POLL_S)
+
+    def _call(self, method: str, path: tuple[str, ...], **options: Any) -> Any:
+        with self.stream(method, *path, **options) as response:
+            response.read()
+        try:
+            return response.json()
+        except ValueError:
+            raise CommandError(f"{self._root} does not answer as an Outrider server does") from None
+
+
+def _explain(response: httpx.Response) -> CommandError:
+    try:
+        message = error_message(response.json())
+    except ValueError:
+        message = f"HTTP {response.status_code} {response.reason_phrase}; is this an Outrider server?"
+    if response.status_code == 401:
+        message = "missing or wrong admin key; give it with --admin-key or OUTRIDER_ADMIN_KEY"
+    return (Unreachable if response.status_code == 503 else CommandError)(message)

@@ -1,0 +1,39 @@
+"""Copies a version of the draft from a server into a folder."""
+
+import hashlib
+import shutil
+import tempfile
+from pathlib import Path
+
+from outrider_services.admin.client import AdminClient
+from outrider_services.command_error import CommandError
+
+
+def download_draft(admin: AdminClient, version: str, folder: Path) -> None:
+    """The folder gets all of the files or none, and nothing in it is overwritten."""
+    files = admin.get("drafts", version, "files")["files"]
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise CommandError(f"{folder} exists and is not an empty folder")
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # a draft can memorise what it was trained on
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
+            for file in files:
+                checksum = _download(admin, version, file["name"], Path(partial))
+                if file["sha256"] not in (None, checksum):
+                    raise CommandError(f"{version} is damaged: the checksum of its {file['name']} is wrong")
+            for path in Path(partial).iterdir():
+                shutil.move(path, folder)
+    except OSError as error:
+        raise CommandError(f"cannot write {folder}: {error.strerror}") from None
+
+
+def _download(admin: AdminClient, version: str, name: str, folder: Path) -> str:
+    digest = hashlib.sha256()
+    with (
+        admin.stream("GET", "drafts", version, "files", name) as response,
+        (folder / Path(name).name).open("wb") as file,
+    ):
+        for chunk in response.iter_bytes():
+            digest.update(chunk)
+            file.write(chunk)
+    return digest.hexdigest()

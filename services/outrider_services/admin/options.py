@@ -1,0 +1,11 @@
+"""The options of every command that calls a running server."""
+
+from typing import Annotated
+
+import typer
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="OUTRIDER_URL", help="The server.")]
+AdminKey = Annotated[str | None, typer.Option(metavar="KEY", envvar="OUTRIDER_ADMIN_KEY", help="Its admin key.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the server's answer as JSON.")]

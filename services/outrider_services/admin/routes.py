@@ -1,0 +1,167 @@
+"""Drafts, jobs and purges. Each route is a change to the registry, which targets and the trainer then follow."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Request
+from pydantic import Field
+from starlette.responses import StreamingResponse
+
+from outrider.outputs import BASE_VERSION
+from outrider_learning.config import Loss, Storage
+from outrider_learning.erasure import purge
+from outrider_learning.errors import Conflict, LearningError
+from outrider_learning.export import Export
+from outrider_learning.registry.drafts import Drafts
+from outrider_learning.registry.registry import Registry
+from outrider_learning.registry.state import State
+from outrider_services.access import Access
+from outrider_services.strict_body import StrictObject
+from outrider_services.transport import read_json_object
+
+Result = TypeVar("Result")
+_Name = Annotated[str, Field(min_length=1, max_length=100)]
+
+
+class _JobBody(StrictObject):
+    loss: Loss | None = None
+
+
+class _PinBody(StrictObject):
+    version: _Name
+
+
+class _RollbackBody(StrictObject):
+    version: _Name | None = None  # refuse unless this one is active, so that a retry cannot go back twice
+
+
+class _PurgeBody(StrictObject):
+    tenant: _Name
+
+
+class _LearningBody(StrictObject):
+    paused: bool
+
+
+class LearningRoutes:
+    def __init__(self, storage: Storage, base_draft: Path | None, access: Access, *, learn: bool) -> None:
+        self._storage = storage
+        self._base_draft = base_draft
+        self._why_off = "it runs with --no-learn" if not learn else None if base_draft else "it has no draft model"
+        # Its own threads, so that a registry that hangs cannot use up those that replies need.
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="registry")
+
+        async def require_admin(request: Request) -> None:
+            access.require_admin(request)
+
+        self.router = router = APIRouter(prefix="/admin", dependencies=[Depends(require_admin)])
+        router.get("/drafts")(self._list_drafts)
+        router.post("/drafts/pin")(self._pin)
+        router.post("/drafts/unpin")(self._unpin)
+        router.post("/drafts/rollback")(self._roll_back)
+        router.get("/drafts/{version}/files")(self._list_files)
+        router.get("/drafts/{version}/files/{name}")(self._download)
+        router.get("/jobs")(self._list_jobs)
+        router.post("/jobs")(self._start_job)
+        router.get("/jobs/{job_id}")(self._show_job)
+        router.post("/jobs/{job_id}/cancel")(self._cancel_job)
+        router.post("/learning")(self._pause_or_resume)
+        router.post("/purge")(self._purge)
+
+    @property
+    def is_on(self) -> bool:
+        return self._why_off is None
+
+    async def status(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The summary of learning, and the trainer's entry if one is alive."""
+        summary = {"enabled": self.is_on, "namespace": self._storage.namespace}
+        try:
+            state = await self._call(lambda: self._registry.read())
+        except LearningError as error:
+            return summary | {"error": str(error)}, []
+        summary |= {"active": state.drafts.active, "pinned": state.drafts.pinned, "paused": state.paused, "error": None}
+        return summary, [state.live_lease.trainer] if state.live_lease else []
+
+    async def _list_drafts(self) -> dict[str, Any]:
+        return self._describe((await self._call(lambda: self._registry.read())).drafts)
+
+    async def _pin(self, request: Request) -> dict[str, Any]:
+        body = _PinBody.parse(await read_json_object(request))
+        return await self._decide(lambda drafts: drafts.pin(body.version))
+
+    async def _unpin(self) -> dict[str, Any]:
+        return await self._decide(Drafts.unpin)
+
+    async def _roll_back(self, request: Request) -> dict[str, Any]:
+        body = _RollbackBody.parse(await read_json_object(request, may_be_empty=True))
+        return await self._decide(lambda drafts: drafts.roll_back("rolled back by an operator", body.version))
+
+    async def _list_files(self, version: str) -> dict[str, Any]:
+        export = await self._open_export(version)
+        return {"version": version, "files": [asdict(file) for file in await self._call(export.list_files)]}
+
+    async def _download(self, version: str, name: str) -> StreamingResponse:
+        export = await self._open_export(version)
+        return StreamingResponse(await self._call(lambda: export.read(name)), media_type="application/octet-stream")
+
+    async def _list_jobs(self) -> dict[str, Any]:
+        return {"jobs": [job.model_dump() for job in (await self._call(lambda: self._registry.read())).jobs]}
+
+    async def _start_job(self, request: Request) -> dict[str, Any]:
+        body = _JobBody.parse(await read_json_object(request, may_be_empty=True))
+        if self._why_off:
+            raise Conflict(f"this server does not train: {self._why_off}")
+        job = await self._call(lambda: self._registry.update(lambda state: state.request_job("manual", body.loss)))
+        return job.model_dump()
+
+    async def _show_job(self, job_id: str) -> dict[str, Any]:
+        return (await self._call(lambda: self._registry.read())).job(job_id).model_dump()
+
+    async def _cancel_job(self, job_id: str) -> dict[str, Any]:
+        return (await self._call(lambda: self._registry.update(lambda state: state.cancel_job(job_id)))).model_dump()
+
+    async def _pause_or_resume(self, request: Request) -> dict[str, Any]:
+        body = _LearningBody.parse(await read_json_object(request))
+        await self._call(lambda: self._registry.update(lambda state: setattr(state, "paused", body.paused)))
+        return {"paused": body.paused}
+
+    async def _purge(self, request: Request) -> dict[str, Any]:
+        body = _PurgeBody.parse(await read_json_object(request))
+        return asdict(await self._call(lambda: purge(self._storage, body.tenant)))
+
+    @cached_property
+    def _registry(self) -> Registry:
+        return Registry(self._storage)
+
+    async def _call(self, call: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._threads.submit(call))
+
+    async def _decide(self, change: Callable[[Drafts], None]) -> dict[str, Any]:
+        self._require_draft()
+
+        def decide(state: State) -> Drafts:
+            change(state.drafts)
+            return state.drafts
+
+        return self._describe(await self._call(lambda: self._registry.update(decide)))
+
+    async def _open_export(self, version: str) -> Export:
+        base_draft = self._require_draft()
+        return await self._call(lambda: Export(self._registry, base_draft, version))
+
+    def _require_draft(self) -> Path:
+        if self._base_draft is None:
+            raise Conflict("this server has no draft model")
+        return self._base_draft
+
+    def _describe(self, drafts: Drafts) -> dict[str, Any]:
+        if self._base_draft is None:
+            return {"active": None, "pinned": None, "versions": []}
+        base = {"version": BASE_VERSION, "state": "base", "stored": True}
+        learned = [version.model_dump(exclude={"data_until", "watched"}) for version in drafts.versions]
+        return {"active": drafts.active, "pinned": drafts.pinned, "versions": [base, *learned]}

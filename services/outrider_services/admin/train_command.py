@@ -1,0 +1,65 @@
+"""`outrider train`. Every command of the CLI imports this file, so it stays light."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outrider_services.admin.options import DEFAULT_URL, AdminKey, AsJson, Url
+from outrider_services.command_error import CommandError, exiting_on_error
+
+
+def train(
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Prompts to run through the server first: JSONL, or one a line.")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply to a prompt of --data.")] = 128,
+    loss: Annotated[
+        str | None, typer.Option(metavar="NAME", help="forward-kl, reverse-kl, jsd or tv. By default, the server's.")
+    ] = None,
+    wait: Annotated[bool, typer.Option(help="Follow the job to its end.")] = True,
+    history: Annotated[bool, typer.Option("--history", help="List the recent jobs instead.")] = False,
+    status: Annotated[str | None, typer.Option(metavar="JOB", help="Show this job instead.")] = None,
+    cancel: Annotated[str | None, typer.Option(metavar="JOB", help="Cancel this job instead.")] = None,
+    url: Url = DEFAULT_URL,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="OUTRIDER_API_KEY", help="The key to send --data with.")
+    ] = None,
+    admin_key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a running server's draft on its logged requests now, and swap it in if it is better."""
+    from typing import get_args
+
+    from outrider_learning.config import Loss
+    from outrider_services.admin.client import AdminClient
+    from outrider_services.admin.display import follow_job, print_jobs, print_json
+
+    with exiting_on_error():
+        if sum(map(bool, (history, status, cancel, data or loss))) > 1:
+            raise CommandError("--history, --status and --cancel each go alone")
+        if loss not in (None, *get_args(Loss)):
+            raise CommandError(f"--loss must be one of {', '.join(get_args(Loss))}")
+        admin = AdminClient(url, admin_key)
+        jobs = admin.get("jobs")  # also proves the admin key, before any prompt is run
+        if history or status or cancel:
+            answer = admin.post("jobs", cancel, "cancel") if cancel else admin.get("jobs", status) if status else jobs
+            print_json(answer) if as_json else print_jobs(answer.get("jobs", [answer]))
+            return
+        num_failed = 0
+        if data:
+            from outrider_services.admin.warming import run_prompts
+
+            num_failed = run_prompts(data, url, api_key, max_tokens)
+        job = admin.post("jobs", loss=loss)
+        if wait:
+            try:
+                job = follow_job(admin, job)
+            except KeyboardInterrupt:
+                typer.echo(f"The job goes on. To stop it: outrider train --cancel {job['id']}", err=True)
+                raise typer.Exit(130) from None
+        if job["state"] == "promoted":
+            admin.wait_until_serving(admin.get("drafts")["active"])
+    outcome = " ".join(filter(None, (job["id"], job["state"], job["version"])))
+    print_json(job) if as_json else typer.echo(f"{outcome}: {job['reason']}" if job["reason"] else outcome)
+    raise typer.Exit(int(job["state"] in ("failed", "cancelled") or num_failed > 0))

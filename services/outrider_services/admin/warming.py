@@ -1,0 +1,53 @@
+"""`outrider train --data`: runs a file's prompts through the server, which logs them like any others."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+
+from outrider_services.bench.arms import parse_arms
+from outrider_services.bench.endpoint import connect, open_client
+from outrider_services.bench.runner import Sample, run_closed_loop
+from outrider_services.bench.settings import Settings
+from outrider_services.bench.workload import Row, read_workload
+from outrider_services.command_error import CommandError
+from outrider_services.terminal import progress_bar
+
+_CLIENTS = 16
+_ERRORS_SHOWN = 10
+# Data sets carry ids, answers and the like, which the server would refuse.
+_REQUEST_FIELDS = ("messages", "prompt", "max_tokens", "temperature", "top_p", "stop")
+
+
+def run_prompts(path: Path, url: str, api_key: str | None, max_tokens: int) -> int:
+    """Returns how many failed, after naming their lines. The whole file is checked before the first is sent."""
+    rows = [_as_request(row) for row in read_workload(path)]
+    console = Console(stderr=True, markup=False, highlight=False)
+    samples = asyncio.run(_send(rows, url, api_key, Settings(max_tokens=max_tokens), console))
+    failed = [sample for sample in samples if sample.error]
+    for sample in failed[:_ERRORS_SHOWN]:
+        console.print(f"error: {path}, line {sample.row.line}: {sample.error}", soft_wrap=True)
+    if len(failed) == len(rows):
+        raise CommandError(f"none of the {len(rows)} prompts could be run")
+    console.print(f"Ran {len(rows) - len(failed)} of {len(rows)} prompts")
+    return len(failed)
+
+
+async def _send(rows: list[Row], url: str, api_key: str | None, settings: Settings, console: Console) -> list[Sample]:
+    [arm] = parse_arms(url, None, api_key, None, [])
+    async with open_client(settings.timeout) as client:
+        endpoint = await connect(client, replace(arm, name="server"), settings, rows[0].is_chat)
+        with progress_bar(console) as progress:
+            task = progress.add_task(f"Running {len(rows)} prompts", total=len(rows))
+            if not console.is_terminal:
+                console.print(f"Running {len(rows)} prompts")
+            return await run_closed_loop(client, endpoint.teaching(), rows, _CLIENTS, lambda: progress.advance(task))
+
+
+def _as_request(row: Row) -> Row:
+    fields = {name: value for name, value in row.fields.items() if name in _REQUEST_FIELDS}
+    # The draft must learn the target's answer, so a chat's own last answer is left for the target to give.
+    if len(messages := fields.get("messages", [])) > 1 and messages[-1]["role"] == "assistant":
+        fields["messages"] = messages[:-1]
+    return replace(row, fields=fields)

@@ -1,0 +1,52 @@
+"""The base of every request body: nothing in it is ignored, and an error names the field."""
+
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError, to_json
+
+from outrider.errors import RequestError
+
+
+class StrictObject(BaseModel):
+    """A null counts as a field left out. A field that is not implemented is refused, unless it asks for nothing."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+    neutral_values: ClassVar[dict[str, list[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_neutral_fields(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        kept = {}
+        for name, value in content.items():
+            if value is None or value in cls.neutral_values.get(name, ()):
+                continue
+            if name not in cls.model_fields:
+                allowed = " or ".join(to_json(neutral).decode() for neutral in cls.neutral_values.get(name, ()))
+                context = {"field": name[:100], "hint": f", except as {allowed}" if allowed else ""}
+                raise PydanticCustomError("unsupported_parameter", "is not supported{hint}", context)
+            kept[name] = value
+        return kept
+
+    @classmethod
+    def parse(cls, content: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise _explain(error) from None
+
+
+def _explain(error: ValidationError) -> RequestError:
+    problem = error.errors(include_input=False)[0]
+    path = [step for step in problem["loc"] if step != "[key]"]
+    if problem["type"] == "unsupported_parameter":
+        path.append(problem["ctx"]["field"])
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    if problem["type"] == "missing":
+        return RequestError(f"{param} is required", param, "missing_required_parameter")
+    if problem["type"] in ("unsupported_parameter", "unsupported_value", "invalid_value"):
+        return RequestError(f"{param} {problem['msg']}", param, problem["type"])
+    reason = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+    return RequestError(f"{param}: {reason}", param, "invalid_value")

@@ -1,0 +1,148 @@
+"""Learning on real Ray, Kafka and Redis, while each of them is killed."""
+
+import os
+import signal
+import threading
+import uuid
+from contextlib import contextmanager
+
+import psutil
+
+from tests.cluster.server import Server
+from tests.learning.rig import LEARNING_RATE, files_holding, random_prompts
+from tests.services.api.rig import wait_until
+
+PROBE = {
+    "prompt": "Once upon",
+    "max_tokens": 100,
+    "temperature": 0,
+    "ignore_eos": True,
+    "store": False,
+    "speculation": 4,
+}
+
+
+def start(folder, target, student, *flags):
+    models = ["--target", target, "--draft", student, "--dtype", "float32"]
+    return Server(folder, *models, "--train-learning-rate", LEARNING_RATE, *flags)
+
+
+def probe(server):
+    return server.http.post("/v1/completions", json=PROBE).raise_for_status().json()
+
+
+def send(server, count, seed):
+    body = PROBE | {"prompt": random_prompts(count, seed), "max_tokens": 64, "store": True, "speculation": 1}
+    server.http.post("/v1/completions", json=body).raise_for_status()
+
+
+def trainer(server):
+    return server.replicas().get("trainer", {})
+
+
+def wait_for_version(server, is_wanted):
+    return wait_until(
+        lambda: is_wanted((target := server.replicas()["target"])["draft_version"]) and target, timeout=180
+    )
+
+
+@contextmanager
+def steady_requests(server):
+    """Fails if any of them does, or if their text changes."""
+    outcomes, done = [], threading.Event()
+
+    def run():
+        while not done.wait(0.5):
+            try:
+                outcomes.append(probe(server)["choices"][0]["text"])
+            except Exception as error:
+                outcomes.append(error)
+
+    expected, thread = probe(server)["choices"][0]["text"], threading.Thread(target=run)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+    assert set(outcomes) == {expected}
+
+
+def test_a_plain_server_gets_better_by_itself_and_starts_again_where_it_was(tmp_path, target, student):
+    with start(tmp_path, target, student) as server:
+        server.wait_until_ready()
+        assert f"prompts and replies, to train the draft, in {server.state_dir / 'learning'}" in server.output
+        before = probe(server)
+        with steady_requests(server):
+            send(server, 160, seed=0)
+            checksum = wait_for_version(server, lambda version: version != "base")["draft_checksum"]
+        assert probe(server)["speculation"]["steps"] < before["speculation"]["steps"]
+        assert {path.stat().st_mode & 0o077 for path in server.state_dir.rglob("*")} == {0}
+    with start(tmp_path, target, student, "--no-learn") as server:
+        server.wait_until_ready()
+        assert "learned version v1" in server.output
+        assert server.replicas()["target"]["draft_checksum"] == checksum
+
+
+def test_killing_kafka_redis_and_the_trainer_fails_no_request_and_loses_no_record(tmp_path, target, student, services):
+    services.run("stop")
+    flags = [
+        "--kafka",
+        services.kafka,
+        "--kafka-topic",
+        uuid.uuid4().hex,
+        "--redis",
+        services.redis,
+        "--train-after",
+        0,
+    ]
+
+    def buffered():
+        return (trainer(server).get("buffer") or {}).get("records")
+
+    def query_log():
+        return server.replicas()["target"]["query_log"]
+
+    try:
+        with start(tmp_path, target, student, *flags) as server:
+            server.wait_until_ready()
+            with steady_requests(server):
+                send(server, 40, seed=1)  # from a cold start with both down
+                assert "Redis" in server.http.get("/admin/status").json()["learning"]["error"]
+                services.run("start")
+                wait_until(lambda: buffered() == 40)
+
+                send(server, 40, seed=2)
+                wait_until(lambda: query_log()["logged"] == 80)
+                services.kill("kafka")
+                send(server, 80, seed=3)
+                assert "Kafka" in wait_until(lambda: query_log()["error"])
+                services.run("start", "kafka")
+                wait_until(lambda: buffered() == 160, timeout=120)
+
+                job_id = server.http.post("/admin/jobs", json={}).json()["id"]
+                worker = psutil.Process(wait_until(lambda: trainer(server).get("worker_pid")))
+                os.kill(first_trainer := trainer(server)["pid"], signal.SIGKILL)
+                send(server, 40, seed=4)
+                wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+                wait_until(
+                    lambda: (
+                        trainer(server).get("pid") not in (None, first_trainer) and trainer(server).get("worker_pid")
+                    )
+                )
+
+                services.kill("redis")
+                send(server, 40, seed=5)
+                assert server.http.get("/admin/drafts").status_code == 503
+                services.run("start", "redis")
+                checksum = wait_for_version(server, lambda version: version != "base")["draft_checksum"]
+                assert server.http.get(f"/admin/jobs/{job_id}").json()["state"] == "promoted"
+                wait_until(lambda: buffered() == 240)
+                assert query_log() == {"logged": 240, "queued": 0, "dropped": 0, "error": None}
+
+            os.kill(first_target := server.replicas()["target"]["pid"], signal.SIGKILL)
+            wait_until(lambda: server.replicas().get("target", {}).get("pid") not in (None, first_target), timeout=180)
+            assert server.replicas()["target"]["draft_checksum"] == trainer(server)["draft_checksum"] == checksum
+            assert not files_holding(server.state_dir / "logs", b"Once upon")
+    finally:
+        services.run("start")

@@ -1,0 +1,104 @@
+"""Helpers that the tests of learning share."""
+
+import hashlib
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from outrider.outputs import join_outputs
+from outrider.trace import NUM_TOP, Trace
+from outrider_learning.buffer import ReplayBuffer
+from outrider_learning.config import Runtime, Training
+from outrider_learning.log.record import Record, digest_prompt, encode
+from outrider_learning.registry.drafts import Comparison, Version
+from outrider_learning.trainer.supervisor import Supervisor
+from tests.engine.rig import params, run_to_end, shared_engine
+
+LEARNING_RATE = 2e-3  # a tiny model needs more than the default
+
+
+def record_of(trace, **fields):
+    record = Record(uuid.uuid4().hex, time.time(), "target", "default", digest_prompt(trace), trace)
+    return replace(record, **fields)
+
+
+def random_record(seed=0, prompt=20, reply=10, vocab_size=50_000, **fields):
+    rng = np.random.default_rng(seed)
+    trace = Trace(
+        rng.integers(vocab_size, size=prompt + reply).astype(np.int32),
+        rng.integers(vocab_size, size=(reply, NUM_TOP)).astype(np.int32),
+        np.sort(-3 - rng.random((reply, NUM_TOP)))[:, ::-1].astype(np.float16),
+        rng.integers(3, size=reply).astype(np.uint8),
+        0.0,
+        fields.pop("draft_version", "base"),
+    )
+    return record_of(trace, **fields)
+
+
+def payloads(records):
+    return [encode(record, 1 << 20) for record in records]
+
+
+def fill(storage, records):
+    return ReplayBuffer(storage).add(list(zip(records, payloads(records), strict=True)))
+
+
+def random_prompts(count, seed=0):
+    return np.random.default_rng(seed).integers(97, 123, size=(count, 12)).tolist()
+
+
+def serve_prompts(target, draft, count, seed=0, **options):
+    engine = shared_engine(target, draft)
+    for prompt in random_prompts(count, seed):
+        engine.add_request(prompt, params(max_tokens=64, logprobs=None, speculation=1, **options), trace=True)
+    return [record_of(join_outputs(outputs).trace) for outputs in run_to_end(engine).values()]
+
+
+def training_of(draft, **options):
+    runtime = Runtime(draft, "BF16", device="cpu", threads=1)
+    defaults = {"memory_bytes": 4 << 30, "learning_rate": LEARNING_RATE, "after_records": 0, "on_drift": 0}
+    return Training(runtime, **defaults | options)
+
+
+def version_of(name, parent="base", tenants=("default",), checksum=""):
+    scores = Comparison(acceptance=0.9, parent_acceptance=0.8, standard_error=0.01, prompts=10, tokens=100)
+    return Version(
+        version=name,
+        parent=parent,
+        created=time.time(),
+        checksum=checksum,
+        tenants=list(tenants),
+        data_until=time.time(),
+        held_out=scores,
+    )
+
+
+def publish(registry, folder, **fields):
+    """Stores and promotes a folder's weights, past the gate."""
+    name, parent = registry.update(lambda state: (state.drafts.reserve_name(), state.drafts.head))
+    version = version_of(
+        name, parent, checksum=hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest(), **fields
+    )
+    registry.store.put(version, folder)
+    registry.update(lambda state: state.drafts.promote(version))
+    return version
+
+
+@contextmanager
+def supervising(storage, training):
+    stopping = threading.Event()
+    thread = threading.Thread(target=Supervisor(storage, training, {"pid": 3, "node": "here"}).run, args=[stopping])
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+
+
+def files_holding(folder, content):
+    return [file for file in folder.rglob("*") if file.is_file() and content in file.read_bytes()]
