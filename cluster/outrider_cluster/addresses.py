@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from outrider.errors import first_line
 
@@ -39,5 +38,4 @@ def check_store_url(url: str) -> str:
 
 
 def without_credentials(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}" if "://" in url else url
+    return re.sub(r"(?<=://).*@|\?.*", "", url) if "://" in url else url

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from outrider.errors import StartupError
+from outrider_cluster.addresses import without_credentials
 from outrider_services.admin.options import DEFAULT_URL, AdminKey, Url
 from outrider_services.command_error import CommandError, exiting_on_error
 
@@ -44,6 +45,11 @@ def _purge_directly(tenant: str, flags: dict[str, Path | None]) -> dict[str, Any
         settings = load_settings({name: value for name, value in flags.items() if value})
         if not settings.state_dir.is_dir():
             raise CommandError(f"there is no state folder {settings.state_dir}")
-        return asdict(erasure.purge(make_storage(settings, "any", "any"), tenant))
+        storage = make_storage(settings, "any", "any")
+        folders = [storage.folder.with_name(name) for name in erasure.local_namespaces(storage)]
+        if not storage.redis_url and not all((folder / "registry.sqlite").exists() for folder in folders):
+            raise CommandError("this state's registry is in Redis; give its URL in OUTRIDER_REDIS or --config")
+        typer.echo(f"Looking for drafts in {without_credentials(storage.store_url)}", err=True)
+        return asdict(erasure.purge(storage, tenant))
     except (StartupError, LearningError) as error:
         raise CommandError(str(error)) from None

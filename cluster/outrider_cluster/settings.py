@@ -80,7 +80,7 @@ class Settings(BaseSettings):
         None,
         ge=0.1,
         le=1e6,
-        description="The most memory for a job. Default: 3, plus 18 bytes a parameter of the draft.",
+        description="The most memory for a job. Default: 4, plus 24 bytes a parameter of the draft.",
     )
 
     redis: SecretStr | None = Field(None, description="Keep the registry at this redis:// URL, not in SQLite.")

@@ -10,7 +10,7 @@ from outrider_learning.config import Storage
 from outrider_learning.database import Database, used_bytes
 from outrider_learning.log.record import Record
 
-HELD_OUT_ONE_IN = 8
+_HELD_OUT_ONE_IN = 8
 _REMEMBERED_IDS = 200_000  # of records that were evicted, so that they too count once
 _SCHEMA = (
     """CREATE TABLE records (
@@ -48,7 +48,7 @@ class Contents:
 
 def is_held_out(record: Record) -> bool:
     """By the prompt alone, so that a repeated prompt is never on both sides, even after the buffer is lost."""
-    return record.prompt_digest[0] % HELD_OUT_ONE_IN == 0
+    return record.prompt_digest[0] % _HELD_OUT_ONE_IN == 0
 
 
 class ReplayBuffer:
@@ -111,8 +111,8 @@ class ReplayBuffer:
     def count_since(self, since: float, limit: int) -> int:
         return self._count("held_out IN (0, 1) AND arrived > ?", [since], limit)
 
-    def count_held_out(self, limit: int) -> int:
-        return self._count("held_out = 1", [], limit)
+    def had_prompt(self, record: Record, until: float) -> bool:
+        return bool(self._count("held_out = 0 AND arrived <= ? AND prompt = ?", [until, record.prompt_digest], 1))
 
     def count_served_by(self, version: str, since: float, limit: int) -> int:
         return self._count("draft_version = ? AND arrived > ?", [version, since], limit)

@@ -7,7 +7,6 @@ from typing import Literal
 from outrider.cache.sizing import GIB
 
 Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv"]
-BYTES_PER_PARAMETER = 18  # in training: weights, gradients and Adam's moments in fp32, and a bf16 copy
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,17 @@ class Storage:
 
     @property
     def scratch(self) -> Path:
-        """Candidates that have not passed the gate yet."""
+        """A job's own files. It may be killed at any moment, so others clear them away."""
         return self.folder / "scratch"
+
+    @property
+    def downloads(self) -> Path:
+        """Drafts that a target is loading from a remote store."""
+        return self.folder / "downloads"
+
+    @property
+    def store_url(self) -> str:
+        return self.checkpoint_url or str(self.state_dir / "checkpoints")
 
     @property
     def busy_file(self) -> Path:
@@ -78,5 +86,11 @@ class Training:
     on_drift: float = 0.05
 
 
+def least_training_memory(num_parameters: int) -> int:
+    """Weights, gradients and Adam's moments in fp32, a bf16 copy, and a batch's activations."""
+    return 18 * num_parameters + min(GIB, 8 * num_parameters)
+
+
 def default_training_memory(num_parameters: int) -> int:
-    return BYTES_PER_PARAMETER * num_parameters + 3 * GIB  # torch itself, and one batch's activations
+    """With room for torch itself, a deep model's activations and a large vocabulary's logits."""
+    return 24 * num_parameters + 4 * GIB

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from outrider.errors import first_line
 from outrider_learning.errors import Unavailable
+from outrider_learning.folders import make_private_folder
 
 _BUSY_TIMEOUT_S = 10
 
@@ -60,10 +61,3 @@ def used_bytes(connection: sqlite3.Connection) -> int:
     names = ("page_count", "freelist_count", "page_size")
     pages, free_pages, page_size = (int(connection.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
     return (pages - free_pages) * page_size
-
-
-def make_private_folder(path: Path) -> None:
-    """Unlike `mkdir(parents=True)`, it gives the mode to every folder that it makes."""
-    if not path.is_dir():
-        make_private_folder(path.parent)
-        path.mkdir(0o700, exist_ok=True)

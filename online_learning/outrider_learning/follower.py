@@ -1,17 +1,18 @@
 """Keeps an engine on the draft that the registry names."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from outrider.errors import StartupError
+from outrider.errors import first_line
 from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Storage
 from outrider_learning.erasure import expire
-from outrider_learning.errors import BadCheckpoint
+from outrider_learning.errors import LearningError
 from outrider_learning.problem import Problem
 from outrider_learning.registry.drafts import Drafts, Version
 from outrider_learning.registry.registry import Registry
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 BetweenSteps = Callable[[Callable[[], None]], None]  # runs a call on the engine's thread, and waits for it
 _POLL_S = 0.5
-_RETRY_BAD_CHECKPOINT_S = 30
+_RETRY_LOAD_S = 15
 _EXPIRE_PERIOD_S = 3600
 
 
@@ -46,7 +47,8 @@ class Follower:
         self._pause = pause
         self._serving: Version | None = None
         self._purges: dict[str, float] = {}
-        self._refused: tuple[str, float, BadCheckpoint] | None = None
+        self._refused: dict[str, tuple[float, str]] = {}  # by version: when to try it again, and why it failed
+        self._epoch = math.inf
         self._num_swaps = 0
         self._problem = Problem("following the registry")
         self._stopping = threading.Event()
@@ -78,6 +80,10 @@ class Follower:
 
     def _follow(self, registry: Registry) -> None:
         drafts = registry.read().drafts
+        if drafts.epoch < self._epoch:  # at first, and if the registry has gone back to an old dump
+            registry.reconcile()
+            drafts = registry.read().drafts
+        self._epoch = drafts.epoch
         if drafts.purges != self._purges:
             self._between_steps(self._engine.forget_replies)
             self._purges = drafts.purges
@@ -92,21 +98,20 @@ class Follower:
             raise
 
     def _adopt(self, registry: Registry, version: Version | None) -> None:
-        if version is None:
-            assert self._base_draft is not None
-            self._swap_in(self._base_draft, None)
-            return
-        if self._refused and self._refused[0] == version.version and time.monotonic() < self._refused[1]:
-            raise self._refused[2].with_traceback(None)
-        try:
-            with registry.store.fetch(version, self._pause) as folder:
-                self._swap_in(folder, version)
-        except (BadCheckpoint, StartupError) as error:
-            self._refused = version.version, time.monotonic() + _RETRY_BAD_CHECKPOINT_S, BadCheckpoint(str(error))
-            raise self._refused[2] from error
-
-    def _swap_in(self, folder: Path, version: Version | None) -> None:
         name = version.version if version else BASE_VERSION
+        if (refusal := self._refused.get(name)) and time.monotonic() < refusal[0]:
+            raise LearningError(refusal[1])
+        try:
+            if version:
+                with registry.store.fetch(version, self._storage.downloads, self._pause) as folder:
+                    self._swap_in(folder, name, version)
+            elif self._base_draft:
+                self._swap_in(self._base_draft, name, None)
+        except Exception as error:  # whatever the cause, loading over and over would slow decoding down
+            self._refused[name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
+            raise
+
+    def _swap_in(self, folder: Path, name: str, version: Version | None) -> None:
         loaded = self._engine.load_draft(folder, name, lambda fraction: self._pause())
 
         def swap() -> None:

@@ -2,30 +2,34 @@
 
 NAMESPACE/v3/{config.json, model.safetensors, manifest.json}
 NAMESPACE/decisions/EPOCH.json
+purges/ID.json
 """
 
 import hashlib
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
 from outrider.errors import first_line
 from outrider_learning.config import Storage
-from outrider_learning.database import make_private_folder
 from outrider_learning.errors import BadCheckpoint, LearningError, Unavailable
+from outrider_learning.folders import make_private_folder, temporary_folder
 from outrider_learning.registry.drafts import Drafts, Version
 
 WEIGHTS_FILE = "model.safetensors"
 FILES = ("config.json", WEIGHTS_FILE)
 _MANIFEST = "manifest.json"
 _CHUNK_BYTES = 32 << 20
+
+Document = TypeVar("Document", bound=BaseModel)
 
 
 class _Manifest(BaseModel):
@@ -40,27 +44,33 @@ class _Decisions(BaseModel):
     drafts: Drafts
 
 
+class _Purge(BaseModel):
+    format_version: Literal[1] = 1
+    tenant: str
+    until: float
+
+
 class CheckpointStore:
     def __init__(self, storage: Storage) -> None:
-        self._url = storage.checkpoint_url or str(storage.state_dir / "checkpoints")
+        self._url = storage.store_url
         self._namespace = storage.namespace
 
     def put(self, version: Version, folder: Path) -> None:
         checksums = {}
         with self._explaining_errors():
             for name in FILES:
-                with (folder / name).open("rb") as source, self._creating(version.version, name) as target:
+                with (folder / name).open("rb") as source, self._creating(self._path(version.version), name) as target:
                     checksums[name] = _copy(source, target)
             manifest = _Manifest(namespace=self._namespace, checksums=checksums, draft=version)
-            with self._creating(version.version, _MANIFEST) as target:
+            with self._creating(self._path(version.version), _MANIFEST) as target:
                 target.write(manifest.model_dump_json(indent=1).encode())
 
     @contextmanager
-    def fetch(self, version: Version, pause: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    def fetch(self, version: Version, downloads: Path, pause: Callable[[], None] = lambda: None) -> Iterator[Path]:
         """A local folder with the version's files, checked. `pause` is called between pieces of the work."""
         name = version.version
         with self._explaining_errors():
-            place = nullcontext(self._path(name)) if self._is_local else tempfile.TemporaryDirectory(prefix="outrider-")
+            place = nullcontext(self._path(name)) if self._is_local else temporary_folder(downloads)
         with place as folder:
             with self._explaining_errors():
                 manifest = self._read_manifest(name)
@@ -88,8 +98,7 @@ class CheckpointStore:
         return sorted(self._list(r"v\d+", self._path()), key=lambda name: int(name[1:]))
 
     def list_namespaces(self) -> list[str]:
-        with self._explaining_errors():
-            return self._list(r"\w+-\w+", self._opened[1])
+        return self._list(r"\w+-\w+", self._root)
 
     def read_manifests(self) -> list[Version]:
         versions = []
@@ -101,23 +110,31 @@ class CheckpointStore:
     def write_decisions(self, drafts: Drafts) -> None:
         """A file for each epoch, because two writers of one file could finish in the wrong order."""
         with self._explaining_errors():
-            with self._creating("decisions", f"{drafts.epoch:010}.json") as target:
+            with self._creating(self._path("decisions"), f"{drafts.epoch:010}.json") as target:
                 target.write(_Decisions(drafts=drafts).model_dump_json().encode())
             for name in self._list_decisions()[1:]:
                 with suppress(FileNotFoundError):
                     self._files.rm(self._path("decisions", name))
 
     def read_decisions(self) -> Drafts | None:
-        with self._explaining_errors():
-            while names := self._list_decisions():
-                path = self._path("decisions", names[0])
-                try:
-                    return _Decisions.model_validate_json(self._files.cat_file(path)).drafts
-                except FileNotFoundError:
-                    continue  # a newer one has just replaced it
-                except ValidationError as error:
-                    raise Unavailable(f"{path} is damaged, or from a later release; move it away") from error
+        while names := self._list_decisions():
+            try:
+                return self._read_json(self._path("decisions", names[0]), _Decisions).drafts
+            except Unavailable:
+                if self._list_decisions() == names:  # or a newer one has just replaced it
+                    raise
         return None
+
+    def write_purge(self, tenant: str, until: float) -> None:
+        """Outside any namespace: a model that is first served later would read the same records from Kafka."""
+        with self._explaining_errors(), self._creating(f"{self._root}/purges", f"{uuid.uuid4().hex}.json") as target:
+            target.write(_Purge(tenant=tenant, until=until).model_dump_json().encode())
+
+    def read_purges(self) -> dict[str, float]:
+        """Each tenant's latest."""
+        paths = [f"{self._root}/purges/{name}" for name in self._list(r"\w+\.json", f"{self._root}/purges")]
+        purges = sorted((self._read_json(path, _Purge) for path in paths), key=lambda purge: purge.until)
+        return {purge.tenant: purge.until for purge in purges}
 
     @cached_property
     def _opened(self) -> tuple[Any, str]:
@@ -131,12 +148,16 @@ class CheckpointStore:
         return self._opened[0]
 
     @property
+    def _root(self) -> str:
+        with self._explaining_errors():
+            return self._opened[1]
+
+    @property
     def _is_local(self) -> bool:
         return bool(getattr(self._files, "local_file", False)) and "file" in self._files.protocol
 
     def _path(self, *parts: str) -> str:
-        with self._explaining_errors():
-            return "/".join([self._opened[1], self._namespace, *parts])
+        return "/".join([self._root, self._namespace, *parts])
 
     def _list(self, pattern: str, folder: str) -> list[str]:
         with self._explaining_errors(), suppress(FileNotFoundError):
@@ -147,6 +168,13 @@ class CheckpointStore:
 
     def _list_decisions(self) -> list[str]:
         return sorted(self._list(r"\d+\.json", self._path("decisions")), reverse=True)
+
+    def _read_json(self, path: str, kind: type[Document]) -> Document:
+        with self._explaining_errors():
+            try:
+                return kind.model_validate_json(self._files.cat_file(path))
+            except ValidationError as error:
+                raise Unavailable(f"{path} is damaged, or from a later release; move it away") from error
 
     def _read_manifest(self, name: str) -> _Manifest:
         try:
@@ -165,17 +193,17 @@ class CheckpointStore:
     def _creating(self, folder: str, name: str) -> Iterator[IO[bytes]]:
         """The file appears whole or not at all, as in an object store."""
         if not self._is_local:
-            self._files.makedirs(self._path(folder), exist_ok=True)
-            with self._files.open(self._path(folder, name), "wb") as file:
+            self._files.makedirs(folder, exist_ok=True)
+            with self._files.open(f"{folder}/{name}", "wb") as file:
                 yield file
             return
-        make_private_folder(Path(self._path(folder)))
-        with tempfile.NamedTemporaryFile(dir=self._path(folder), suffix=".part", delete=False) as file:
+        make_private_folder(Path(folder))
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as file:
             try:
                 yield file.file
                 file.flush()
                 os.fsync(file.fileno())
-                Path(file.name).replace(self._path(folder, name))
+                Path(file.name).replace(f"{folder}/{name}")
             finally:
                 Path(file.name).unlink(missing_ok=True)
 

@@ -77,7 +77,7 @@ def test_a_plain_server_gets_better_by_itself_and_starts_again_where_it_was(tmp_
             send(server, 160, seed=0)
             checksum = wait_for_version(server, lambda version: version != "base")["draft_checksum"]
         assert probe(server)["speculation"]["steps"] < before["speculation"]["steps"]
-        assert {path.stat().st_mode & 0o077 for path in server.state_dir.rglob("*")} == {0}
+    assert {path.stat().st_mode & 0o077 for path in server.state_dir.rglob("*")} == {0}
     with start(tmp_path, target, student, "--no-learn") as server:
         server.wait_until_ready()
         assert "learned version v1" in server.output

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from outrider_learning.buffer import ReplayBuffer
-from outrider_learning.errors import Unavailable
+from outrider_learning.buffer import ReplayBuffer, is_held_out
+from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.trainer.planning import plan_training
@@ -24,6 +24,20 @@ def test_a_repeated_prompt_counts_once_and_is_never_on_both_sides(storage):
     training, held_out = ([record.prompt_digest for record in side] for side in plan(storage))
     assert len(training) + len(held_out) == len({*training, *held_out}) == 120
     assert 8 < len(held_out) < 24
+
+
+def test_a_few_prompts_are_enough_even_if_chance_holds_none_out_and_trained_ones_never_judge(storage):
+    seeds = [seed for seed in range(60) if not is_held_out(random_record(seed))]
+    fill(storage, [random_record(seed) for seed in seeds[:11]])
+    with pytest.raises(LearningError, match="needs 12 different prompts"):
+        plan(storage)
+    fill(storage, [random_record(seeds[11])])
+    assert [len({record.id for record in side}) for side in plan(storage)] == [8, 4]
+    drafts = Drafts(head="v1", versions=[version_of("v1")])
+    fill(storage, [random_record(seed) for seed in (*seeds[12:17], *seeds[:12])])
+    training, held_out = ({record.prompt_digest for record in side} for side in plan(storage, drafts))
+    assert held_out == {random_record(seed).prompt_digest for seed in seeds[12:17]}
+    assert not training & held_out
 
 
 def test_a_job_takes_what_is_new_and_as_much_again_of_the_old(storage):

@@ -81,6 +81,19 @@ def test_a_registry_that_restarts_from_an_old_dump_gets_its_rollback_back(any_st
     assert registry.read().drafts.active == "base"
 
 
+@pytest.mark.parametrize("num_lost", [1, 3])
+def test_a_decision_made_on_an_old_dump_keeps_the_ones_that_it_lacks(any_storage, num_lost):
+    registry, cell = Registry(any_storage), open_cell(any_storage)
+    registry.update(lambda state: state.drafts.reserve_name())
+    dump = cell.get()
+    for tenant in "abc"[:num_lost]:
+        registry.update(lambda state, tenant=tenant: state.drafts.purge(tenant, 1.0))
+    cell.compare_and_set(cell.get(), dump)
+    registry.update(lambda state: state.drafts.purge("z", 1.0))
+    assert registry.read().drafts == registry.store.read_decisions()
+    assert "".join(registry.read().drafts.purges) == "abc"[:num_lost] + "z"
+
+
 @pytest.mark.parametrize(("document", "message"), [(b"{", "damaged"), (b'{"format_version": 2}', "format 2")])
 def test_an_unreadable_document_is_never_overwritten(any_storage, document, message):
     open_cell(any_storage).compare_and_set(b"", document)
@@ -174,7 +187,7 @@ def test_the_store_returns_what_was_put_and_refuses_damage(storage, target, url)
     registry = Registry(storage)
     version, store = publish(registry, target), registry.store
     weights = (target / "model.safetensors").read_bytes()
-    with store.fetch(version) as folder:
+    with store.fetch(version, storage.downloads) as folder:
         assert (folder / "model.safetensors").read_bytes() == weights
 
     manifest = json.load(store.open("v1", "manifest.json"))
@@ -186,7 +199,8 @@ def test_the_store_returns_what_was_put_and_refuses_damage(storage, target, url)
     ]
     for name, content, message in damages:
         store._files.pipe_file(store._path("v1", name), content)
-        with pytest.raises(BadCheckpoint, match=message), store.fetch(version):
+        with pytest.raises(BadCheckpoint, match=message), store.fetch(version, storage.downloads):
             pass
+    assert list(storage.downloads.glob("*")) == []
     store.delete("v1")
     assert store.list_versions() == []

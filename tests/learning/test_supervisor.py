@@ -15,7 +15,9 @@ from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.erasure import purge
 from outrider_learning.errors import Conflict
 from outrider_learning.log.backends import open_sink
+from outrider_learning.registry.cells import open_cell
 from outrider_learning.registry.registry import Registry
+from outrider_learning.trainer.planning import plan_watch
 from outrider_learning.trainer.supervisor import Supervisor
 from tests.learning.rig import files_holding, fill, publish, supervising, training_of
 from tests.services.api.rig import wait_until
@@ -107,13 +109,13 @@ def test_a_trainer_that_was_paused_past_its_lease_cannot_promote(any_storage, st
     sleeper, successor = (Supervisor(any_storage, training_of(student), {"pid": pid}) for pid in (1, 2))
     sleeper.tick()
     # The worst moment: it has just seen its own lease, and has a winner in hand.
-    stale, worker = registry.read(), sleeper._worker
+    worker = sleeper._worker
     wait_until(lambda: worker.is_over, timeout=120)
     assert worker.progress.stored
     registry.update(lambda state: (setattr(state.lease, "expires", 0), setattr(state, "paused", True)))
     successor.tick()
     with pytest.raises(Conflict, match="taken over"):
-        sleeper._follow(worker, stale)
+        sleeper._follow(worker)
     sleeper.tick()
     state = registry.read()
     assert (state.drafts.active, state.job(job_id).state, state.lease.trainer["pid"]) == ("base", "queued", 2)
@@ -131,6 +133,28 @@ def test_a_version_that_loses_live_is_rolled_back(storage, student, wrong_draft,
     [version] = registry.read().drafts.versions
     assert (version.state, version.live.prompts) == ("rolled_back", 20)
     assert "worse live" in version.reason
+
+
+def test_a_rollback_check_that_fails_is_reported_and_still_due(storage, student, wrong_draft, traffic):
+    registry = Registry(storage)
+    publish(registry, wrong_draft)
+    fill(storage, served_by("v1", traffic[:20]))
+    with supervising(storage, training_of(student, memory_bytes=100 << 20)):
+        assert "the rollback check failed" in wait_until(lambda: trainer(registry).get("error"))
+    assert plan_watch(registry.read().drafts, ReplayBuffer(storage))
+
+
+def test_a_registry_that_goes_back_to_before_the_running_job_does_not_wedge_the_trainer(storage, student, traffic):
+    registry, cell = Registry(storage), open_cell(storage)
+    fill(storage, traffic)
+    with supervising(storage, training_of(student)):
+        wait_until(lambda: trainer(registry))
+        dump = cell.get()
+        start_job(registry)
+        worker = worker_of(registry)
+        wait_until(lambda: cell.compare_and_set(cell.get(), dump))
+        wait_until(lambda: not worker.is_running())
+        assert ended(registry, start_job(registry)).version == "v2"
 
 
 def test_a_shift_in_traffic_is_not_a_regression(storage, student, traffic):
@@ -185,6 +209,10 @@ def test_a_purge_outlasts_a_replay_of_kafka_a_lost_buffer_and_an_emptied_redis(c
         wait_until(lambda: "bob" in tenants())
     assert tenants() == {"alice": 10, "bob": 1}
     assert registry.read().drafts.active == "v1"
+
+    later_draft = replace(storage, draft_fingerprint="later")
+    with supervising(later_draft, training_of(student)):
+        wait_until(lambda: ReplayBuffer(later_draft).contents().tenants == {"alice": 10, "bob": 1})
     for record in records:
         found = files_holding(storage.state_dir, record.trace.tokens.astype("<u2").tobytes())
-        assert len(found) == (2 if record.tenant == "alice" else 0)
+        assert len(found) == (3 if record.tenant == "alice" else 0)

@@ -91,7 +91,7 @@ def test_each_loss_improves_the_draft_and_the_gate_reports_its_true_agreement(st
     assert result.error is None
     assert result.comparison.gain > 0.05
     assert (result.stored.parent, result.stored.tenants) == ("base", ["default"])
-    with CheckpointStore(storage).fetch(result.stored) as folder:
+    with CheckpointStore(storage).fetch(result.stored, storage.downloads) as folder:
         for model, reported in ((folder, result.comparison.acceptance), (student, result.comparison.parent_acceptance)):
             hits = [
                 oracle_logits(model, trace.tokens[:-1].tolist())[-len(trace.verdicts) :].argmax(1)
@@ -107,7 +107,7 @@ def test_sampled_traffic_trains_a_tied_sharded_draft_with_a_shorter_vocabulary(s
     draft = tiny.save(tiny.build_model(seed=1, tie_word_embeddings=True), tmp_path / "draft", max_shard_size="50KB")
     result = train(storage, draft, serve_prompts(target, draft, 80, temperature=1), learning_rate=0.01)
     assert result.comparison.gain > 3 * result.comparison.standard_error > 0
-    with CheckpointStore(storage).fetch(result.stored) as folder:
+    with CheckpointStore(storage).fetch(result.stored, storage.downloads) as folder:
         assert Checkpoint(folder).shares_embedding
 
 

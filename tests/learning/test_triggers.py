@@ -52,13 +52,14 @@ def test_a_fall_in_acceptance_starts_one_job_and_noise_none(storage):
     assert due(storage, drift=drift, on_drift=0.05) is None
 
 
-@pytest.mark.parametrize(
-    ("busy", "min_share", "expected"), [(False, 0, 1), (True, 0, 0), (True, 0.25, 0.25), (True, 1, 1)]
-)
-def test_a_busy_server_leaves_the_trainer_its_minimum_share_or_starves_it(busy, min_share, expected):
-    times = iter(np.arange(0, 100, 0.01))
-    share = Share(lambda: busy, min_share, lambda: next(times))
-    assert np.mean([share.may_run() for _ in range(6000)]) == pytest.approx(expected, abs=0.015)
+@pytest.mark.parametrize(("busy", "min_share"), [(False, 0), (True, 0), (True, 0.02), (True, 0.25), (True, 1)])
+def test_a_busy_server_leaves_the_trainer_its_minimum_share_or_starves_it(busy, min_share):
+    now, running, expected = 0.0, 0.0, min_share if busy else 1
+    share = Share(lambda: busy, min_share, lambda: now)
+    while now < 200:
+        seconds = 0.005 if share.may_run() else 0.025  # as the worker's throttle polls
+        now, running = now + seconds, running + seconds * (seconds == 0.005)
+    assert running / now == pytest.approx(expected, rel=0.05)
     assert share.is_starved == (expected == 0)
     assert share.may_start() == (expected > 0)
     share.is_paused = True

@@ -83,7 +83,7 @@ def _describe_learning(settings: Settings, plan: Plan) -> list[str]:
         return ["  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out"]
     storage, tenants = plan.storage, plan.access.tenants.values()
     places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
-    store = without_credentials(storage.checkpoint_url or str(storage.state_dir / "checkpoints"))
+    store = without_credentials(storage.store_url)
     share = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
     lines = [
         f"  Keeps    prompts and replies, to train the draft, {places}in {storage.folder.parent},",

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from outrider.outputs import BASE_VERSION
@@ -36,6 +37,9 @@ class Registry:
             before = state.drafts.model_copy(deep=True)
             result = change(state)
             is_decision = state.drafts != before
+            with suppress(Unavailable):  # a rollback must work while the store is away
+                if is_decision and self._restore(document, self.store.read_decisions()):
+                    continue
             state.drafts.epoch += is_decision
             if self._cell.compare_and_set(document, state.model_dump_json().encode()):
                 break
@@ -48,16 +52,20 @@ class Registry:
 
     def reconcile(self) -> None:
         """Brings the older of the registry and the store's copy up to date: a Redis may restart from an old dump."""
-        copy, drafts = self.store.read_decisions(), self.read().drafts
-        if copy and copy.epoch > drafts.epoch:
-            restored = self._rebuild()
-
-            def restore(state: State) -> None:
-                state.drafts = max(state.drafts, restored, key=lambda drafts: drafts.epoch)
-
-            self.update(restore)
-        elif drafts.epoch > (copy.epoch if copy else 0):
+        copy = self.store.read_decisions()
+        while self._restore(self._cell.get(), copy):
+            copy = self.store.read_decisions()
+        if (drafts := self.read().drafts).epoch > (copy.epoch if copy else 0):
             self.store.write_decisions(drafts)
+
+    def _restore(self, document: bytes, copy: Drafts | None) -> bool:
+        """Returns whether the document was older than the copy, and must be read again."""
+        state = self._parse(document)
+        if copy is None or copy.epoch <= state.drafts.epoch:
+            return False
+        state.drafts = self._rebuild()
+        self._cell.compare_and_set(document, state.model_dump_json().encode())
+        return True
 
     def _parse(self, document: bytes) -> State:
         if not document:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from outrider.kernels.backend import is_fast_at_bf16
@@ -25,6 +25,7 @@ BATCH_TOKENS = 1024  # also the longest request; it bounds the activations' memo
 _GREEDY_TEMPERATURE = 0.7  # a greedy request wants the argmax, so its teacher is sharpened
 _REJECTED_WEIGHT = 2.0
 _WARM_UP_STEPS = 3
+_LOGIT_ROWS_MULTIPLE = 64
 
 
 class Student:
@@ -43,7 +44,7 @@ class Student:
         self, traces: Sequence[Trace], loss: Loss, learning_rate: float, on_progress: Callable[[float], None]
     ) -> float:
         """Returns the mean loss of the last quarter of the steps."""
-        batches = list(_pack(random.sample(traces, len(traces))))
+        batches = _pack(random.sample(traces, len(traces)))
         parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(parameters, learning_rate, betas=(0.9, 0.99), weight_decay=0, fused=True)
         losses = []
@@ -76,17 +77,20 @@ class Student:
 
         # A reply's last token is only ever predicted. Row i predicts token i + 1.
         lengths = [len(trace.tokens) - 1 for trace in batch]
-        tokens = joined((trace.tokens[:-1] for trace in batch), torch.long)
-        tokens[tokens >= self._checkpoint.config.vocab_size] = 0
         rows = (np.arange(end - len(trace.verdicts), end) for trace, end in zip(batch, np.cumsum(lengths), strict=True))
+        logit_rows = joined(rows, torch.long)
+        # Shapes repeat, because each new one leaves a compiled kernel behind and a hole in the heap.
+        lengths.append(BATCH_TOKENS - sum(lengths))
+        tokens = pad(joined((trace.tokens[:-1] for trace in batch), torch.long), (0, lengths[-1]))
+        tokens[tokens >= self._checkpoint.config.vocab_size] = 0
         with torch.autocast(self._device.type, torch.bfloat16, enabled=is_fast_at_bf16(self._device)):
             logits = self._model(
                 input_ids=tokens[None],
                 position_ids=joined(map(np.arange, lengths), torch.long)[None],
-                logits_to_keep=joined(rows, torch.long),
+                logits_to_keep=pad(logit_rows, (0, -len(logit_rows) % _LOGIT_ROWS_MULTIPLE)),
                 use_cache=False,
                 request_lengths=lengths,
-            ).logits[0]
+            ).logits[0, : len(logit_rows)]
         temperatures = (
             np.full(len(trace.verdicts), 1 if trace.temperature else _GREEDY_TEMPERATURE) for trace in batch
         )
@@ -100,30 +104,37 @@ class Student:
         return (divergence(loss, target, draft) * weights).sum() / weights.sum()
 
 
-def _pack(traces: Sequence[Trace]) -> Iterator[list[Trace]]:
-    batch: list[Trace] = []
+def _pack(traces: Sequence[Trace]) -> list[list[Trace]]:
+    """Each request goes into the first batch that has room for it, so little is left to pad."""
+    batches: list[list[Trace]] = []
+    rooms: list[int] = []
     for trace in traces:
-        if batch and sum(len(other.tokens) for other in batch) + len(trace.tokens) > BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(trace)
-    yield batch
+        index = next((index for index, room in enumerate(rooms) if room >= len(trace.tokens)), len(rooms))
+        if index == len(rooms):
+            batches.append([])
+            rooms.append(BATCH_TOKENS)
+        batches[index].append(trace)
+        rooms[index] -= len(trace.tokens)
+    return batches
 
 
 def _attend_within_requests(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, request_lengths: list[int], **options: Any
 ) -> tuple[Tensor, None]:
-    """Requests lie end to end with no padding. A mask over all of them would cost the square of the whole batch."""
+    """Requests lie end to end. A mask over all of them would cost the square of the whole batch."""
+    # In bf16, a CPU compiles and keeps a kernel for every new length: 20 MB a step, and no faster.
+    dtype = torch.float32 if query.is_cpu else value.dtype
+    pieces = (torch.split(part.to(dtype), request_lengths, dim=2) for part in (query, key, value))
     outputs = []
-    pieces = (torch.split(part, request_lengths, dim=2) for part in (query, key, value))
     for queries, keys, values in zip(*pieces, strict=True):
         length, window = queries.shape[2], options.get("sliding_window")
         band = None
         if window and window < length:
             band = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-        outputs.append(
-            scaled_dot_product_attention(
-                queries, keys, values, band, is_causal=band is None, scale=options["scaling"], enable_gqa=True
+        with torch.autocast(query.device.type, enabled=False):
+            outputs.append(
+                scaled_dot_product_attention(
+                    queries, keys, values, band, is_causal=band is None, scale=options["scaling"], enable_gqa=True
+                )
             )
-        )
     return torch.cat(outputs, dim=2).transpose(1, 2), None

@@ -1,11 +1,13 @@
 """Chooses the records for a task."""
 
-from outrider_learning.buffer import HELD_OUT_ONE_IN, ReplayBuffer
+from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.errors import LearningError
+from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.trainer.gate import MIN_PROMPTS
 from outrider_learning.trainer.tasks import Train, Watch
 
+MIN_NEW_PROMPTS = 3 * MIN_PROMPTS
 _MAX_FRESH = 1024
 _MIN_REPLAY = 32
 _MAX_HELD_OUT = 48
@@ -17,13 +19,14 @@ def plan_training(job_id: str, name: str, drafts: Drafts, buffer: ReplayBuffer, 
     parent = drafts.find(drafts.head)
     seen_until = parent.data_until if parent else 0.0
     fresh = buffer.fresh(seen_until, now, _MAX_FRESH)
-    records = fresh + buffer.replay(seen_until, max(len(fresh), _MIN_REPLAY))
     held_out = buffer.held_out(_MAX_HELD_OUT)
+    # Among few prompts, chance may hold out almost none. Then this job also holds out some that no draft has seen.
+    if (shortfall := min(2 * MIN_PROMPTS, (len(fresh) + len(held_out)) // 3) - len(held_out)) > 0:
+        lent = [payload for payload in fresh if not buffer.had_prompt(decode(payload), seen_until)][:shortfall]
+        fresh, held_out = [payload for payload in fresh if payload not in lent], held_out + lent
+    records = fresh + buffer.replay(seen_until, max(len(fresh), _MIN_REPLAY))
     if len(held_out) < MIN_PROMPTS or not records:
-        raise LearningError(
-            f"too little traffic: {len(records)} prompts to train on and {len(held_out)} held out; the gate needs "
-            f"{MIN_PROMPTS}, and holds out one prompt in {HELD_OUT_ONE_IN}"
-        )
+        raise LearningError(f"too little traffic: a job needs {MIN_NEW_PROMPTS} different prompts that are new")
     return Train(job_id, name, parent, records, held_out, now)
 
 

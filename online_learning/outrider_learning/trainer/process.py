@@ -22,6 +22,8 @@ from outrider_learning.trainer.tasks import Orders, Progress
 _WORKER = "outrider_learning.trainer.worker"  # by name: importing it would import torch
 _RUNNING_POLL_S, _STOPPED_POLL_S = 0.005, 0.025
 _MEMORY_POLL_S = 0.2
+# Otherwise glibc returns each step's activations to the system, and faulting them in again takes a fifth of the time.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 class WorkerProcess:
@@ -36,7 +38,12 @@ class WorkerProcess:
         self._verdict: str | None = None
         # In a process group of its own, the system ends it if it is orphaned while stopped.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", _WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0, umask=0o077
+            [sys.executable, "-m", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _KEEP_FREED_MEMORY,
+            process_group=0,
+            umask=0o077,
         )
         _demote(self._process.pid, idle_only=not orders.training.min_share)
         self._talker = threading.Thread(target=self._talk, args=[orders], name="worker-channel", daemon=True)
@@ -85,14 +92,13 @@ class WorkerProcess:
         self.progress = progress
 
     def _throttle(self) -> None:
-        is_running, was_allowed, before, next_memory_check = True, True, time.monotonic(), 0.0
+        is_running, before, next_memory_check = True, time.monotonic(), 0.0
         while not self.is_over:
-            allowed, now = self._may_run(), time.monotonic()
+            should_run, now = self._may_run(), time.monotonic()
             self._running_seconds += (now - before) * is_running
-            # It takes two polls to resume, so that it stays out of the gap between a client's requests.
-            if (should_run := allowed and was_allowed) != is_running:
+            if should_run != is_running:
                 self._process.send_signal(signal.SIGCONT if should_run else signal.SIGSTOP)
-            is_running, was_allowed, before = should_run, allowed, now
+            is_running, before = should_run, now
             if is_running and now > next_memory_check:
                 next_memory_check = now + _MEMORY_POLL_S
                 self._check_memory()

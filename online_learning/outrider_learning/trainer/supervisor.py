@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 _TICK_S = 0.5
 _LEASE_S, _HEARTBEAT_S = 10.0, 2.0
-_TIDY_PERIOD_S = 60
+_TIDY_PERIOD_S = _RETRY_WATCH_S = 60
 _CATCH_UP_TIMEOUT_S = 3
 
 
@@ -49,7 +49,8 @@ class Supervisor:
         self._token: str | None = None
         self._erased: tuple[str, dict[str, float]] | None = None
         self._started = time.time()
-        self._next_heartbeat = self._next_tidy = 0.0
+        self._next_heartbeat = self._next_tidy = self._next_watch = 0.0
+        self._watch_error: str | None = None
         self._problem, self._tidy_problem = Problem("training"), Problem("tidying up")
 
     def run(self, stopping: threading.Event) -> None:
@@ -64,6 +65,9 @@ class Supervisor:
     def tick(self) -> None:
         state = self._registry.read()
         self._share.is_paused = state.paused
+        task = self._worker and self._worker.task
+        if isinstance(task, Train) and task.job_id not in (job.id for job in state.jobs if job.state == "running"):
+            self._drop_worker("it was cancelled, or the registry has gone back to a dump from before it")
         if not state.holds_lease(self._token):
             self._drop_worker("the lease was lost")
             if not state.live_lease:
@@ -75,7 +79,7 @@ class Supervisor:
         if not state.holds_lease(self._token):
             return
         if self._worker:
-            self._follow(self._worker, state)
+            self._follow(self._worker)
         else:
             self._start_what_is_due(state)
         if time.monotonic() > self._next_tidy:
@@ -112,21 +116,25 @@ class Supervisor:
         return self._registry.update(fenced)
 
     def _apply_purges(self, state: State) -> None:
-        """Before the first record is read, and before any job, so that a replay cannot bring a tenant back."""
+        """Before the first record is read, so that a replay cannot bring a tenant back."""
         if self._erased != (current := (self._buffer.name(), state.drafts.purges)):
-            for tenant, until in state.drafts.purges.items():
-                self._buffer.erase(tenant, until)
+            self._erase_purged()
             if self._erased and self._worker:  # it may hold the tenant's records, so it starts again without them
                 self._worker.kill(None)
             self._erased = current
 
-    def _follow(self, worker: WorkerProcess, state: State) -> None:
-        if isinstance(worker.task, Train) and state.job(worker.task.job_id).state == "cancelled":
-            worker.kill("cancelled")
+    def _erase_purged(self) -> None:
+        for tenant, until in self._registry.store.read_purges().items():
+            self._buffer.erase(tenant, until)
+
+    def _follow(self, worker: WorkerProcess) -> None:
         if worker.is_over:
             self._update(lambda state: outcomes.conclude(state, worker))
             logger.info("a task has ended: %s", worker.progress.error or worker.progress.comparison)
             self._worker, self._next_tidy = None, 0.0
+            if isinstance(worker.task, Watch):
+                self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
+                self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
 
     def _start_what_is_due(self, state: State) -> None:
         if orphan := next((job for job in state.jobs if job.state == "running"), None):  # its claim's answer was lost
@@ -137,7 +145,8 @@ class Supervisor:
         may_trigger = job is None and not state.drafts.pinned
         if may_trigger and (trigger := due_trigger(self._training, state, self._buffer, self._drift, self._started)):
             job = self._update(lambda state: state.request_job(trigger))
-        if watch := plan_watch(state.drafts, self._buffer):  # first, so that no job builds on a bad version
+        # First, so that no job builds on a bad version.
+        if time.monotonic() > self._next_watch and (watch := plan_watch(state.drafts, self._buffer)):
             if self._share.may_start():
                 self._spawn(watch, None)
         elif job and (state.drafts.pinned or self._share.may_start()):
@@ -159,7 +168,7 @@ class Supervisor:
         if not name:
             return
         try:
-            self._apply_purges(state)
+            self._erase_purged()
             task = plan_training(job_id, name, state.drafts, self._buffer, job.started or time.time())
             self._spawn(task, job.loss)
         except (LearningError, OSError) as error:
@@ -174,10 +183,11 @@ class Supervisor:
     def _drop_worker(self, reason: str) -> None:
         if self._worker:
             self._worker.kill(reason)
-            self._worker = None
+            self._worker, self._next_tidy = None, 0.0
 
     def _tidy(self) -> None:
         self._buffer.expire()
+        self._erase_purged()  # one made through another model's server may not have reached this registry
         self._registry.reconcile()
         if self._worker is None:
             found = self._registry.store.list_versions()  # before the registry is read, so that none is newer than it
@@ -208,5 +218,5 @@ class Supervisor:
             "memory_limit_bytes": self._training.memory_bytes,
             "acceptance": {"recent": self._drift.fast, "usual": self._drift.slow},
             "intake": self._intake.status() if self._intake else None,
-            "error": self._problem.message or self._tidy_problem.message,
+            "error": self._problem.message or self._tidy_problem.message or self._watch_error,
         }

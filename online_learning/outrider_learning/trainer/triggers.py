@@ -9,10 +9,9 @@ from outrider.trace import Trace, Verdict
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Training
 from outrider_learning.registry.state import State, Trigger
-from outrider_learning.trainer.gate import MIN_PROMPTS
+from outrider_learning.trainer.planning import MIN_NEW_PROMPTS
 
 _FAST_TOKENS, _SLOW_TOKENS = 1000, 10_000
-_MIN_DRIFT_PROMPTS = 16
 _MAX_DOUBLINGS = 4
 
 
@@ -49,12 +48,12 @@ def due_trigger(training: Training, state: State, buffer: ReplayBuffer, drift: D
     # Once the draft has learned what there is, each fruitless job doubles the traffic that the next one waits for.
     fruitless = sum(1 for _ in takewhile(lambda job: job.state in ("rejected", "failed"), reversed(state.jobs)))
     enough = training.after_records << min(fruitless, _MAX_DOUBLINGS)
-    num_new = buffer.count_since(last_job, max(enough, _MIN_DRIFT_PROMPTS))
-    if not num_new or buffer.count_held_out(MIN_PROMPTS) < MIN_PROMPTS:
+    num_new = buffer.count_since(last_job, max(enough, MIN_NEW_PROMPTS))
+    if num_new < MIN_NEW_PROMPTS:
         return None
     if 0 < enough <= num_new:
         return "traffic"
-    if 0 < training.on_drift < drift.fall and num_new >= _MIN_DRIFT_PROMPTS:
+    if 0 < training.on_drift < drift.fall:
         return "drift"
     if 0 < training.every_seconds < time.time() - (last_job or started):
         return "schedule"

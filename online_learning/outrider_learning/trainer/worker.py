@@ -4,7 +4,6 @@ import hashlib
 import os
 import pickle
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +24,9 @@ from outrider.outputs import BASE_VERSION
 from outrider.resources import available_cores
 from outrider.swapping import open_successor
 from outrider.trace import Trace
-from outrider_learning.config import BYTES_PER_PARAMETER
-from outrider_learning.database import make_private_folder
+from outrider_learning.config import least_training_memory
 from outrider_learning.errors import BadCheckpoint, LearningError
+from outrider_learning.folders import temporary_folder
 from outrider_learning.log.record import decode, shorten
 from outrider_learning.registry.drafts import Comparison, Version
 from outrider_learning.store import WEIGHTS_FILE, CheckpointStore
@@ -67,8 +66,7 @@ class Worker:
     def _train(self, task: Train) -> None:
         training, scratch = self._orders.training, self._orders.storage.scratch
         traces = self._read(task.records)
-        make_private_folder(scratch)
-        with self._opening(task.parent) as parent, tempfile.TemporaryDirectory(dir=scratch) as temporary:
+        with self._opening(task.parent) as parent, temporary_folder(scratch) as temporary:
             folder = Path(temporary)
             self._check_memory(parent)
             student = Student(parent, self._backend.device)
@@ -87,7 +85,7 @@ class Worker:
                 self._report(stored=version)
 
     def _check_memory(self, checkpoint: Checkpoint) -> None:
-        needed, free = BYTES_PER_PARAMETER * checkpoint.num_parameters, self._backend.free_memory()
+        needed, free = least_training_memory(checkpoint.num_parameters), self._backend.free_memory()
         if needed > free:
             raise LearningError(
                 f"too little memory: training takes over {needed / GIB:.1f} GiB, and {free / GIB:.1f} is free"
@@ -117,7 +115,7 @@ class Worker:
             yield Checkpoint(self._runtime.base_draft)
             return
         try:
-            with self._store.fetch(version) as folder:
+            with self._store.fetch(version, self._orders.storage.scratch) as folder:
                 yield open_successor(folder, self._config)
         except BadCheckpoint:
             self._report(damaged=self._progress.damaged or version.version)

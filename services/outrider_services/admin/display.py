@@ -68,7 +68,7 @@ def _stage(job: dict[str, Any], trainers: Sequence[dict[str, Any]]) -> str:
     if trainers[0].get("activity") == "starved":
         return f"{stage}; waiting for idle time (see --train-share)"
     if trainers[0].get("activity") == "paused":
-        return f"{stage}; learning is paused"
+        return f"{stage}; learning is paused (see outrider train --resume)"
     return f"{stage}; {trainers[0]['error']}" if trainers[0].get("error") else stage
 
 

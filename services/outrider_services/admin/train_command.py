@@ -21,6 +21,9 @@ def train(
     history: Annotated[bool, typer.Option("--history", help="List the recent jobs instead.")] = False,
     status: Annotated[str | None, typer.Option(metavar="JOB", help="Show this job instead.")] = None,
     cancel: Annotated[str | None, typer.Option(metavar="JOB", help="Cancel this job instead.")] = None,
+    pause: Annotated[
+        bool | None, typer.Option("--pause/--resume", help="Hold all training instead, or let it go on.")
+    ] = None,
     url: Url = DEFAULT_URL,
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", envvar="OUTRIDER_API_KEY", help="The key to send --data with.")
@@ -36,11 +39,15 @@ def train(
     from outrider_services.admin.display import follow_job, print_jobs, print_json
 
     with exiting_on_error():
-        if sum(map(bool, (history, status, cancel, data or loss))) > 1:
-            raise CommandError("--history, --status and --cancel each go alone")
+        if sum(map(bool, (history, status, cancel, pause is not None, data or loss))) > 1:
+            raise CommandError("--history, --status, --cancel, --pause and --resume each go alone")
         if loss not in (None, *get_args(Loss)):
             raise CommandError(f"--loss must be one of {', '.join(get_args(Loss))}")
         admin = AdminClient(url, admin_key)
+        if pause is not None:
+            admin.post("learning", paused=pause)
+            typer.echo(f"Learning is {'paused' if pause else 'running'}")
+            return
         jobs = admin.get("jobs")  # also proves the admin key, before any prompt is run
         if history or status or cancel:
             answer = admin.post("jobs", cancel, "cancel") if cancel else admin.get("jobs", status) if status else jobs

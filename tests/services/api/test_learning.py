@@ -125,11 +125,12 @@ def test_a_damaged_version_is_refused_and_a_retired_one_does_not_linger(target, 
 
 def test_purge_works_with_no_server(storage, student):
     fill(storage, [random_record(0, tenant="alice"), random_record(1, tenant="bob")])
+    command = ["purge", "bob", "--state-dir", storage.state_dir]
+    assert "registry is in Redis" in outrider(None, *command, status=1)
     publish(Registry(storage), student, tenants=["bob"])
-    assert (
-        outrider(None, "purge", "bob", "--state-dir", storage.state_dir)
-        == "Erased 1 records of bob. Drafts retired: v1.\n"
-    )
+    (storage.state_dir / "checkpoints" / storage.namespace / "v1" / "manifest.json").write_text("damaged")
+    assert "Erased 1 records of bob. Drafts retired: v1." in outrider(None, *command)
+    assert Registry(storage).store.list_versions() == []
     assert ReplayBuffer(storage).contents().tenants == {"alice": 1}
     assert "no state folder" in outrider(None, "purge", "bob", "--state-dir", storage.state_dir / "typo", status=1)
 
@@ -151,6 +152,9 @@ def test_jobs_are_queued_once_listed_and_cancelled(rig):
     job = rig.http.post("/admin/jobs").json()
     assert job["state"] == "queued"
     assert rig.http.post("/admin/jobs", json={"loss": "jsd"}).json() == job | {"loss": "jsd"}
+    for flag in ("--pause", "--resume"):
+        outrider(rig, "train", flag)
+        assert rig.http.get("/admin/status").json()["learning"]["paused"] == (flag == "--pause")
     assert job["id"] in outrider(rig, "train", "--history")
     assert json.loads(outrider(rig, "train", "--cancel", job["id"], "--json"))["state"] == "cancelled"
     assert rig.http.get(f"/admin/jobs/{job['id']}").json()["state"] == "cancelled"
