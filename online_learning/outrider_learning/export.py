@@ -1,16 +1,12 @@
 """A version as a model folder in the hub's format: its own weights, and the base draft's other files."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from outrider.hub import companion_files, weight_files
 from outrider_learning.errors import NotFound
 from outrider_learning.registry.registry import Registry
 from outrider_learning.store import WEIGHTS_FILE
-
-_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -36,15 +32,13 @@ class Export:
         learned = [ExportedFile(WEIGHTS_FILE, self._version.checksum)] if self._version else []
         return [*map(ExportedFile, self._base_files), *learned]
 
-    def read(self, name: str) -> Iterator[bytes]:
+    def read(self, name: str, offset: int, size: int) -> bytes:
         if self._version and name == WEIGHTS_FILE:
-            return _chunks(self._store.open(self._version.version, name))
-        if name not in self._base_files:
+            file = self._store.open(self._version.version, name)
+        elif name in self._base_files:
+            file = self._base_files[name].open("rb")
+        else:
             raise NotFound(f"the draft has no file {name!r:.100}")
-        return _chunks(self._base_files[name].open("rb"))
-
-
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    with file:
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
+        with file:
+            file.seek(offset)
+            return file.read(size)

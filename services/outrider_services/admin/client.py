@@ -1,8 +1,6 @@
 """The admin API, as the commands call it."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
@@ -37,17 +35,15 @@ class AdminClient:
     def post(self, *path: str, **body: Any) -> Any:
         return self._call("POST", path, json=body)
 
-    @contextmanager
-    def stream(self, method: str, *path: str, **options: Any) -> Iterator[httpx.Response]:
+    def send(self, method: str, *path: str, **options: Any) -> httpx.Response:
         try:
-            with self._http.stream(method, "/".join(quote(part, safe="") for part in path), **options) as response:
-                if not response.is_success:
-                    response.read()
-                    raise _explain(response)
-                yield response
+            response = self._http.request(method, "/".join(quote(part, safe="") for part in path), **options)
         except httpx.HTTPError as error:
             cause = describe_failure(error, self._key)
             raise Unreachable(f"cannot reach {self._root} ({cause}); is it running?") from None
+        if not response.is_success:
+            raise _explain(response)
+        return response
 
     def replicas(self, role: str) -> list[dict[str, Any]]:
         return [replica for replica in self.get("status")["replicas"] if replica["role"] == role]
@@ -63,8 +59,7 @@ class AdminClient:
             time.sleep(_POLL_S)
 
     def _call(self, method: str, path: tuple[str, ...], **options: Any) -> Any:
-        with self.stream(method, *path, **options) as response:
-            response.read()
+        response = self.send(method, *path, **options)
         try:
             return response.json()
         except ValueError:

@@ -29,11 +29,8 @@ def download_draft(admin: AdminClient, version: str, folder: Path) -> None:
 
 def _download(admin: AdminClient, version: str, name: str, folder: Path) -> str:
     digest = hashlib.sha256()
-    with (
-        admin.stream("GET", "drafts", version, "files", name) as response,
-        (folder / Path(name).name).open("wb") as file,
-    ):
-        for chunk in response.iter_bytes():
-            digest.update(chunk)
-            file.write(chunk)
+    with (folder / Path(name).name).open("wb") as file:
+        while piece := admin.send("GET", "drafts", version, "files", name, params={"offset": file.tell()}).content:
+            digest.update(piece)
+            file.write(piece)
     return digest.hexdigest()

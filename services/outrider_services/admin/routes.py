@@ -1,6 +1,7 @@
 """Drafts, jobs and purges. Each route is a change to the registry, which targets and the trainer then follow."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -10,8 +11,9 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request
 from pydantic import Field
-from starlette.responses import StreamingResponse
+from starlette.responses import Response
 
+from outrider.errors import RequestError
 from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Loss, Storage
 from outrider_learning.erasure import purge
@@ -25,6 +27,8 @@ from outrider_services.strict_body import StrictObject
 from outrider_services.transport import read_json_object
 
 Result = TypeVar("Result")
+# Serve gathers a streamed body into messages with no back-pressure, and one over 4 MiB ends the response.
+_PIECE_BYTES = 2 << 20
 _Name = Annotated[str, Field(min_length=1, max_length=100)]
 
 
@@ -105,9 +109,12 @@ class LearningRoutes:
         export = await self._open_export(version)
         return {"version": version, "files": [asdict(file) for file in await self._call(export.list_files)]}
 
-    async def _download(self, version: str, name: str) -> StreamingResponse:
+    async def _download(self, version: str, name: str, offset: str = "0") -> Response:
+        if not re.fullmatch(r"[0-9]{1,13}", offset):
+            raise RequestError("offset must be a number of bytes", "offset")
         export = await self._open_export(version)
-        return StreamingResponse(await self._call(lambda: export.read(name)), media_type="application/octet-stream")
+        piece = await self._call(lambda: export.read(name, int(offset), _PIECE_BYTES))
+        return Response(piece, media_type="application/octet-stream")
 
     async def _list_jobs(self) -> dict[str, Any]:
         return {"jobs": [job.model_dump() for job in (await self._call(lambda: self._registry.read())).jobs]}

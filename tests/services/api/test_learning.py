@@ -183,6 +183,7 @@ def test_a_bad_admin_call_names_the_cause(rig, path, body, status, message):
 def test_only_a_drafts_own_files_can_be_downloaded(rig):
     assert rig.http.get("/admin/drafts/base/files/config.json").json()["model_type"] == "llama"
     assert rig.http.get("/admin/drafts/base/files/%2E%2E").status_code == 404
+    assert rig.http.get("/admin/drafts/base/files/config.json?offset=-1").status_code == 400
 
 
 @pytest.mark.parametrize(
