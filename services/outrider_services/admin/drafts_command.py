@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from outrider.outputs import BASE_VERSION
 from outrider_services.admin.options import DEFAULT_URL, AdminKey, AsJson, Url
 from outrider_services.command_error import exiting_on_error
 
@@ -53,7 +54,7 @@ def export(
 
     with exiting_on_error():
         admin = AdminClient(url, admin_key)
-        version = version or admin.get("drafts")["active"] or "base"
+        version = version or admin.get("drafts")["active"] or BASE_VERSION
         download_draft(admin, version, folder)
     typer.echo(f"Exported {version} to {folder}")
 

@@ -85,14 +85,14 @@ class LearningRoutes:
         """The summary of learning, and the trainer's entry if one is alive."""
         summary = {"enabled": self.is_on, "namespace": self._storage.namespace}
         try:
-            state = await self._call(lambda: self._registry.read())
+            state = await self._read()
         except LearningError as error:
             return summary | {"error": str(error)}, []
         summary |= {"active": state.drafts.active, "pinned": state.drafts.pinned, "paused": state.paused, "error": None}
         return summary, [state.live_lease.trainer] if state.live_lease else []
 
     async def _list_drafts(self) -> dict[str, Any]:
-        return self._describe((await self._call(lambda: self._registry.read())).drafts)
+        return self._describe((await self._read()).drafts)
 
     async def _pin(self, request: Request) -> dict[str, Any]:
         body = _PinBody.parse(await read_json_object(request))
@@ -117,24 +117,24 @@ class LearningRoutes:
         return Response(piece, media_type="application/octet-stream")
 
     async def _list_jobs(self) -> dict[str, Any]:
-        return {"jobs": [job.model_dump() for job in (await self._call(lambda: self._registry.read())).jobs]}
+        return {"jobs": [job.model_dump() for job in (await self._read()).jobs]}
 
     async def _start_job(self, request: Request) -> dict[str, Any]:
         body = _JobBody.parse(await read_json_object(request, may_be_empty=True))
         if self._why_off:
             raise Conflict(f"this server does not train: {self._why_off}")
-        job = await self._call(lambda: self._registry.update(lambda state: state.request_job("manual", body.loss)))
+        job = await self._update(lambda state: state.request_job("manual", body.loss))
         return job.model_dump()
 
     async def _show_job(self, job_id: str) -> dict[str, Any]:
-        return (await self._call(lambda: self._registry.read())).job(job_id).model_dump()
+        return (await self._read()).job(job_id).model_dump()
 
     async def _cancel_job(self, job_id: str) -> dict[str, Any]:
-        return (await self._call(lambda: self._registry.update(lambda state: state.cancel_job(job_id)))).model_dump()
+        return (await self._update(lambda state: state.cancel_job(job_id))).model_dump()
 
     async def _pause_or_resume(self, request: Request) -> dict[str, Any]:
         body = _LearningBody.parse(await read_json_object(request))
-        await self._call(lambda: self._registry.update(lambda state: setattr(state, "paused", body.paused)))
+        await self._update(lambda state: setattr(state, "paused", body.paused))
         return {"paused": body.paused}
 
     async def _purge(self, request: Request) -> dict[str, Any]:
@@ -148,6 +148,12 @@ class LearningRoutes:
     async def _call(self, call: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self._threads.submit(call))
 
+    async def _read(self) -> State:
+        return await self._call(lambda: self._registry.read())
+
+    async def _update(self, change: Callable[[State], Result]) -> Result:
+        return await self._call(lambda: self._registry.update(change))
+
     async def _decide(self, change: Callable[[Drafts], None]) -> dict[str, Any]:
         self._require_draft()
 
@@ -155,7 +161,7 @@ class LearningRoutes:
             change(state.drafts)
             return state.drafts
 
-        return self._describe(await self._call(lambda: self._registry.update(decide)))
+        return self._describe(await self._update(decide))
 
     async def _open_export(self, version: str) -> Export:
         base_draft = self._require_draft()
