@@ -7,19 +7,27 @@ import typer
 from pydantic.fields import FieldInfo
 
 from outrider.errors import StartupError
+from outrider_cluster.fetch_command import fetch
 from outrider_cluster.purge_command import purge
 from outrider_cluster.settings import Settings, flag_name, load_settings, variable_name
 from outrider_services.admin.drafts_command import drafts
 from outrider_services.admin.train_command import train
 from outrider_services.bench.command import bench
+from outrider_services.grafana.command import dashboards
 
 
 def serve(**flags: str | bool | None) -> None:
-    """Serve a model behind the OpenAI API, on a local Ray that starts and stops with this command."""
-    from outrider_cluster.local.launcher import launch
-
+    """Serve a model behind the OpenAI API, on a local Ray that starts and stops with this command, or on yours."""
     try:
-        launch(load_settings({name: value for name, value in flags.items() if value is not None}))
+        settings = load_settings({name: value for name, value in flags.items() if value is not None})
+        if settings.ray_address:
+            from outrider_cluster.joined import join
+
+            join(settings)
+        else:
+            from outrider_cluster.local.launcher import launch
+
+            launch(settings)
     except StartupError as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None
@@ -50,7 +58,8 @@ def main() -> None:
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, bench, train, purge):
+    for command in (serve, bench, train, purge, fetch):
         app.command()(command)
     app.add_typer(drafts, name="drafts")
+    app.add_typer(dashboards, name="dashboards")
     app()

@@ -1,124 +1,181 @@
-"""The Ray Serve applications: a Gateway in front of a Target, and a Trainer that serving never waits for.
+"""The Ray Serve deployments.
 
 Every Serve process imports this module, so whatever pulls in torch or transformers is imported by the replica alone.
 """
 
 import asyncio
-import os
+import importlib
 import sys
 import threading
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import asdict
-from pathlib import Path
+import time
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-import ray
-from ray import serve
-from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from outrider.outputs import EngineInfo
+from outrider.drafters.remote.drafter import RemoteDrafter
+from outrider.hub import fetch_model, fetch_tokenizer
+from outrider_cluster import replica
+from outrider_cluster.directory import DRAFTING, SERVING, TRAINING, ServeDirectory
 from outrider_cluster.events import StartupEvents
-from outrider_cluster.plan import Plan
-from outrider_learning.config import Storage, Training
-from outrider_learning.replica import TargetLearning
+from outrider_cluster.plan import Learning, Plan
+from outrider_learning.fingerprint import ModelFacts, inspect_model
+from outrider_learning.replica import DraftLearning, TargetLearning
+from outrider_services.draft.binding import stay_bound
+from outrider_services.draft.host import DraftHost
 from outrider_services.target.host import EngineHost
-from outrider_services.target.link import Command, Updates
+from outrider_services.wire import Address
 
 if TYPE_CHECKING:
+    from outrider.drafters.remote.service import DraftService
     from outrider.engine import Engine
+    from outrider.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TargetFacts:
+    """The other replicas ask a target for these, so that only targets download its weights."""
+
+    model: ModelFacts
+    vocab_size: int
 
 
 class Target:
     async def __init__(self, plan: Plan, events: StartupEvents) -> None:  # type: ignore[misc]
+        settings = plan.settings
+        remote = RemoteDrafter(settings.draft_deadline_ms / 1000, time.perf_counter) if plan.is_split else None
+
         def build_engine() -> "Engine":
             from outrider.engine import Engine
 
-            def report_progress(label: str, fraction: float) -> None:
-                events.report("progress", label=label, fraction=fraction)
+            return Engine(folder, found.draft, on_progress=events.report_progress, remote=remote, **plan.engine_options)
 
-            return Engine(plan.target, plan.draft, on_progress=report_progress, **plan.engine_options)
-
-        learning = TargetLearning(plan.storage, plan.draft, logs=plan.training is not None)
-        self._host = EngineHost(build_engine, learning, _identity())
         with events.reporting_errors("the target"):
-            await self._host.start()
-        events.report("loaded", info=asdict(self._host.info))
+            identity = replica.enter(SERVING, settings.state_dir)
+            folder = await asyncio.to_thread(fetch_model, plan.target)
+            self._model = await asyncio.to_thread(inspect_model, folder)
+            found = await asyncio.to_thread(plan.find_learning, self._model)
+            learning = TargetLearning(found.storage, None if remote else found.draft, logs=plan.trains)
+            host = EngineHost(build_engine, learning, identity)
+            await host.start(replica.node_address())
+        self._host = host
+        if remote:
+            self._binding = asyncio.create_task(stay_bound(remote, ServeDirectory(), replica.rank))
+        events.report("loaded", info=asdict(host.info))
+        replica.mark_ready(settings.state_dir, "target")
 
     async def check_health(self) -> None:
         self._host.check_health()
 
-    async def listen(self, connection: str) -> AsyncIterator[EngineInfo | Updates]:
-        async for message in self._host.listen(connection):
-            yield message
+    async def address(self) -> Address:
+        return self._host.address()
 
-    async def send(self, connection: str, commands: Sequence[Command]) -> None:
-        await self._host.send(connection, commands)
+    async def facts(self) -> TargetFacts:
+        return TargetFacts(self._model, self._host.info.vocab_size)
 
     async def status(self) -> dict[str, Any]:
         return await self._host.status()
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        status = await self._host.status()
+        return {
+            "queued_tokens": status["queued_tokens"],
+            "cache_use": 1 - status["free_blocks"] / status["total_blocks"],
+        }
 
-class _HandleLink:
-    """A TargetLink over a Serve handle."""
+    async def __del__(self) -> None:
+        if hasattr(self, "_host"):
+            await self._host.drain()
+            await self._host.stop()
 
-    def __init__(self, target: DeploymentHandle[Any]) -> None:
-        self._target: Any = target
 
-    async def listen(self, connection: str) -> AsyncIterator[EngineInfo | Updates]:
-        # gRPC costs less per message than an actor's stream, and ends the call if this gateway dies.
-        # Commands stay on actor calls, because a replica takes at most 4 MiB over gRPC.
-        messages = self._target.options(stream=True, _by_reference=False).listen.remote(connection)
-        try:
-            async for message in messages:
-                yield message
-        finally:
-            messages.cancel()
+class Draft:
+    async def __init__(self, plan: Plan, events: StartupEvents) -> None:  # type: ignore[misc]
+        def build_service() -> "DraftService":
+            from outrider.loading import load_draft_service
 
-    async def send(self, connection: str, commands: Sequence[Command]) -> None:
-        await self._target.send.remote(connection, commands)
+            options = plan.draft_options | {"on_progress": events.report_progress}
+            return load_draft_service(str(found.draft), target.model.dtype, target.vocab_size, **options)
+
+        with events.reporting_errors("the draft"):
+            identity = replica.enter(DRAFTING, plan.settings.state_dir)
+            await asyncio.to_thread(importlib.import_module, "outrider.loading")  # seconds, while the target loads
+            target, found = await _ask_target(plan)
+            self._host = DraftHost(build_service, DraftLearning(found.storage, found.draft), identity)
+            await self._host.start(replica.node_address())
+        self._last_reading = (time.monotonic(), 0.0)
+        replica.mark_ready(plan.settings.state_dir, "draft")
+
+    async def check_health(self) -> None:
+        self._host.check_health()
+
+    async def address(self) -> Address:
+        return self._host.address()
 
     async def status(self) -> dict[str, Any]:
-        return dict(await self._target.status.remote())
+        return await self._host.status()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        then, busy_then = self._last_reading
+        busy_now = (await self._host.status())["busy_seconds"]
+        self._last_reading = time.monotonic(), busy_now
+        return {"busy": (busy_now - busy_then) / (time.monotonic() - then)}
 
 
 class Gateway:
-    def __init__(self, plan: Plan, events: StartupEvents, target: DeploymentHandle[Any]) -> None:
+    def __init__(self, plan: Plan, events: StartupEvents, target: object) -> None:
+        """`target` only puts that deployment in this application."""
         self._plan = plan
         self._events = events
-        self._link = _HandleLink(target)
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
+        plan, settings = self._plan, self._plan.settings
         with self._events.reporting_errors("the gateway"):
-            return await asyncio.to_thread(self._create_app, _identity())
+            identity = replica.enter(SERVING, settings.state_dir)
+            tokenizer = await asyncio.to_thread(self._load_tokenizer)
+            from outrider_services.admin.routes import LearningRoutes
+            from outrider_services.app import GatewayApp
 
-    def _create_app(self, identity: dict[str, Any]) -> ASGIApp:
+            _, found = await _ask_target(plan)
+            self._app = GatewayApp(
+                ServeDirectory(),
+                tokenizer,
+                model=settings.target,
+                access=plan.access,
+                learning=LearningRoutes(found.storage, found.draft, plan.access, learn=settings.learn),
+                max_requests=settings.max_requests,
+                failover_seconds=settings.failover_seconds,
+                is_split=plan.is_split,
+                identity=identity,
+            )
+        return self._app.asgi
+
+    async def status(self) -> dict[str, Any]:
+        return self._app.status()
+
+    async def metrics(self) -> object:
+        return self._app.metrics()
+
+    def _load_tokenizer(self) -> "Tokenizer":
         # transformers imports torch wherever it can: 4 s and 500 MB that a tokenizer has no use for.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from outrider.tokenizer import Tokenizer
-        from outrider_services.admin.routes import LearningRoutes
-        from outrider_services.app import create_app
 
-        plan = self._plan
-        return create_app(
-            self._link,
-            Tokenizer(plan.target),
-            model=plan.model_name,
-            access=plan.access,
-            learning=LearningRoutes(plan.storage, plan.draft, plan.access, learn=plan.engine_options["learn"]),
-            max_requests=plan.max_requests,
-            identity=identity,
-        )
+        return Tokenizer(fetch_tokenizer(self._plan.target))
 
 
 class Trainer:
-    def __init__(self, storage: Storage, training: Training) -> None:
+    async def __init__(self, plan: Plan) -> None:  # type: ignore[misc]
         from outrider_learning.trainer.supervisor import Supervisor
 
         self._stopping = threading.Event()
-        supervisor = Supervisor(storage, training, _identity())
+        identity = replica.enter(TRAINING, plan.settings.state_dir)
+        _, found = await _ask_target(plan)
+        assert found.training is not None
+        supervisor = Supervisor(found.storage, found.training, identity)
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
+        replica.mark_ready(plan.settings.state_dir, "trainer")
 
     async def check_health(self) -> None:
         if not self._thread.is_alive():
@@ -128,31 +185,6 @@ class Trainer:
         self._stopping.set()
 
 
-def build_application(plan: Plan, events: StartupEvents, logs: Path) -> serve.Application:
-    options: dict[str, Any] = _common_options(logs) | {
-        # The gateway bounds the load itself. A bound here would queue health checks and 429s behind streams.
-        "max_ongoing_requests": 1_000_000,
-        "max_constructor_retry_count": 1,
-    }
-    target = serve.deployment(Target, **options).bind(plan, events)
-    gateway: serve.Application = serve.deployment(serve.ingress()(Gateway), **options).bind(plan, events, target)
-    return gateway
-
-
-def build_trainer(storage: Storage, training: Training, logs: Path) -> serve.Application:
-    trainer: serve.Application = serve.deployment(Trainer, **_common_options(logs)).bind(storage, training)
-    return trainer
-
-
-def _common_options(logs: Path) -> dict[str, Any]:
-    return {
-        "health_check_period_s": 5,
-        "graceful_shutdown_timeout_s": 1,  # a gateway's `listen` call never ends by itself
-        "logging_config": {"enable_access_log": False, "logs_dir": str(logs)},
-        # A replica that reserves no GPU sees all of the machine's, and the engine counts its own threads.
-        "ray_actor_options": {"num_cpus": 0},
-    }
-
-
-def _identity() -> dict[str, Any]:
-    return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
+async def _ask_target(plan: Plan) -> tuple[TargetFacts, Learning]:
+    target: TargetFacts = await ServeDirectory().wait_for("target", "facts")
+    return target, await asyncio.to_thread(plan.find_learning, target.model)

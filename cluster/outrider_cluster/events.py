@@ -10,14 +10,19 @@ from outrider.errors import StartupError, first_line
 
 
 class StartupEvents:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
+        """On a cluster there is no shared file, and errors reach the operator through Serve's status."""
         self._path = path
         self._bytes_read = 0
 
     def report(self, kind: str, **details: Any) -> None:
-        # One unbuffered append, so that lines from several processes cannot interleave.
-        with self._path.open("ab", buffering=0) as file:
-            file.write(json.dumps({"kind": kind, **details}).encode() + b"\n")
+        if self._path:
+            # One unbuffered append, so that lines from several processes cannot interleave.
+            with self._path.open("ab", buffering=0) as file:
+                file.write(json.dumps({"kind": kind, **details}).encode() + b"\n")
+
+    def report_progress(self, label: str, fraction: float) -> None:
+        self.report("progress", label=label, fraction=fraction)
 
     @contextmanager
     def reporting_errors(self, part: str) -> Iterator[None]:
@@ -31,7 +36,7 @@ class StartupEvents:
             raise
 
     def read_new(self) -> list[dict[str, Any]]:
-        unread = self._path.read_bytes()[self._bytes_read :] if self._path.exists() else b""
+        unread = self._path.read_bytes()[self._bytes_read :] if self._path and self._path.exists() else b""
         whole_lines = unread[: unread.rfind(b"\n") + 1]
         self._bytes_read += len(whole_lines)
         return [json.loads(line) for line in whole_lines.splitlines()]

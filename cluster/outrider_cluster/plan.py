@@ -1,13 +1,15 @@
-"""What the deployments need to know: the settings, with models resolved to folders and keys to digests."""
+"""What the deployments need to know: the settings, with keys reduced to digests."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from outrider.cache.sizing import GIB
+from outrider.errors import StartupError
 from outrider.hub import fetch_model
 from outrider_cluster.keys_file import read_keys
-from outrider_cluster.settings import Settings, reveal
+from outrider_cluster.settings import Settings, flag_name, reveal
 from outrider_learning.config import KafkaConfig, Runtime, Storage, Training, default_training_memory
 from outrider_learning.fingerprint import ModelFacts, inspect_model
 from outrider_services.access import Access
@@ -17,36 +19,78 @@ _ENGINE_OPTIONS = _RUNTIME_OPTIONS | {"kv_cache_gb", "max_model_len", "learn", "
 
 
 @dataclass(frozen=True)
-class Plan:
-    model_name: str
-    target: Path
+class Learning:
+    """As one node sees it."""
+
     draft: Path | None
-    engine_options: dict[str, Any]
-    access: Access
-    max_requests: int
     storage: Storage
-    training: Training | None  # None under --no-learn, or with no draft to train
+    training: Training | None
 
 
-def make_plan(settings: Settings, *, loopback_only: bool) -> Plan:
-    access = Access.from_keys(read_keys(settings), reveal(settings.admin_key), loopback_only=loopback_only)
-    target = fetch_model(settings.target).absolute()
-    draft = fetch_model(settings.draft_model).absolute() if settings.draft_model else None
-    target_facts, draft_facts = inspect_model(target), inspect_model(draft) if draft else None
-    training = None
-    if settings.learn and draft and draft_facts:
-        runtime = Runtime(draft, target_facts.dtype, **settings.model_dump(include=_RUNTIME_OPTIONS))
-        training = _make_training(settings, runtime, draft_facts)
-    return Plan(
-        model_name=settings.target,
-        target=target,
-        draft=draft,
-        engine_options=settings.model_dump(include=_ENGINE_OPTIONS),
-        access=access,
-        max_requests=settings.max_requests,
-        storage=make_storage(settings, target_facts.fingerprint, draft_facts.fingerprint if draft_facts else "none"),
-        training=training,
-    )
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings  # without the API and admin keys
+    access: Access
+    # Each a folder, or a hub name for every node to fetch.
+    target: str
+    draft: str | None
+
+    @property
+    def trains(self) -> bool:
+        return self.settings.learn and self.draft is not None
+
+    @property
+    def is_split(self) -> bool:
+        return self.settings.placement == "split"
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        return self.settings.model_dump(include=_ENGINE_OPTIONS)
+
+    @property
+    def draft_options(self) -> dict[str, Any]:
+        options = self.settings.model_dump(include=_RUNTIME_OPTIONS | {"state_dir"})
+        return options | {"kv_cache_gb": self.settings.draft_kv_cache_gb}
+
+    def find_learning(self, target: ModelFacts) -> Learning:
+        """Downloads the draft model, if this node lacks it."""
+        if self.draft is None:
+            return Learning(None, make_storage(self.settings, target.fingerprint, "none"), None)
+        draft = fetch_model(self.draft).absolute()
+        facts = inspect_model(draft)
+        runtime = Runtime(draft, target.dtype, **self.settings.model_dump(include=_RUNTIME_OPTIONS))
+        training = _make_training(self.settings, runtime, facts) if self.trains else None
+        return Learning(draft, make_storage(self.settings, target.fingerprint, facts.fingerprint), training)
+
+
+def plan_for_this_machine(settings: Settings, *, loopback_only: bool) -> Plan:
+    if settings.node_groups:
+        raise StartupError("--node-groups needs --ray-address")
+    access = _make_access(settings, loopback_only=loopback_only)
+    target = str(fetch_model(settings.target).absolute())
+    draft = str(fetch_model(settings.draft_model).absolute()) if settings.draft_model else None
+    return Plan(_without_keys(settings), access, target, draft)
+
+
+def plan_for_cluster(settings: Settings) -> Plan:
+    """Nodes share no disk, so what one machine keeps in its state folder must be in services."""
+    needed = ["redis", "checkpoint_store", *(["kafka"] if settings.learn and settings.draft_model else [])]
+    if missing := [flag_name(name) for name in needed if not getattr(settings, name)]:
+        raise StartupError(f"a cluster's replicas share no state folder, so it needs {' and '.join(missing)}")
+    draft = settings.draft_model and _anchor(settings.draft_model)
+    return Plan(_without_keys(settings), _make_access(settings, loopback_only=False), _anchor(settings.target), draft)
+
+
+def _anchor(model: str) -> str:
+    return str(fetch_model(model)) if os.path.isdir(os.path.expanduser(model)) else model  # noqa: PTH111, PTH112
+
+
+def _make_access(settings: Settings, *, loopback_only: bool) -> Access:
+    return Access.from_keys(read_keys(settings), reveal(settings.admin_key), loopback_only=loopback_only)
+
+
+def _without_keys(settings: Settings) -> Settings:
+    return settings.model_copy(update={"api_key": None, "admin_key": None})
 
 
 def make_storage(settings: Settings, target_fingerprint: str, draft_fingerprint: str) -> Storage:
@@ -80,7 +124,7 @@ def _make_training(settings: Settings, runtime: Runtime, draft: ModelFacts) -> T
         memory_bytes=int((settings.train_memory_gb or 0) * GIB) or default_training_memory(draft.num_parameters),
         loss=settings.train_loss,
         learning_rate=settings.train_learning_rate,
-        min_share=settings.train_share,
+        min_share=1 if settings.trainer_gpus >= 1 else settings.train_share,  # a GPU of its own is never busy
         after_records=settings.train_after,
         every_seconds=settings.train_every_hours * 3600,
         on_drift=settings.train_on_drift,

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from outrider.errors import StartupError
 from outrider_cluster.addresses import check_brokers, check_redis_url, check_store_url
-from outrider_cluster.yaml_file import read_entries
+from outrider_cluster.yaml_file import Entry, read_entries
 from outrider_learning.config import KafkaConfig, Loss, Training
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -20,6 +20,9 @@ DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENV_PREFIX = "OUTRIDER_"
 
 _Name = Annotated[str, Field(min_length=1)]
+_Count = Annotated[int, Field(ge=1, le=1000)]
+_GpuShare = Annotated[float, Field(ge=0, le=1)]
+_SPLIT_OPTIONS = ("draft_replicas", "draft_max_replicas", "draft_gpus", "draft_kv_cache_gb", "draft_deadline_ms")
 
 
 def _default_state_dir() -> Path:
@@ -59,6 +62,27 @@ class Settings(BaseSettings):
     threads: int | None = Field(None, ge=1, description="CPU threads for the models. Default: every usable core.")
     max_requests: int = Field(256, ge=1, description="The most requests running or queued; more get a 429.")
     config: Path | None = Field(None, description="A YAML file with any of these options.")
+
+    placement: Literal["colocated", "split"] = Field(
+        "colocated", description="Whether the draft runs inside each target, or in replicas of its own."
+    )
+    ray_address: _Name | None = Field(None, description="Deploy on this running Ray cluster: HOST:PORT, or 'auto'.")
+    node_groups: bool = Field(False, description="Give each replica one unit of the Ray resource outrider_ROLE.")
+    gateway_replicas: _Count = Field(1, description="Gateways; the fewest, under autoscaling.")
+    gateway_max_replicas: _Count | None = Field(None, description="Autoscale gateways up to this many.")
+    target_replicas: _Count = Field(1, description="Targets; the fewest, under autoscaling.")
+    target_max_replicas: _Count | None = Field(None, description="Autoscale targets up to this many.")
+    draft_replicas: _Count = Field(1, description="Split drafts; the fewest, under autoscaling.")
+    draft_max_replicas: _Count | None = Field(None, description="Autoscale split drafts up to this many.")
+    target_gpus: _GpuShare = Field(0, description="The share of a GPU that each target reserves.")
+    draft_gpus: _GpuShare = Field(0, description="The share of a GPU that each split draft reserves.")
+    trainer_gpus: _GpuShare = Field(0, description="The share of a GPU that the trainer reserves.")
+    draft_kv_cache_gb: float | None = Field(None, gt=0, description="Memory for a split draft's KV cache.")
+    draft_deadline_ms: float = Field(250, gt=0, le=60_000, description="How long a step waits for a split draft.")
+    failover_seconds: float = Field(
+        60, ge=0, le=3600, description="How long the requests of a dead target wait for another."
+    )
+    drain_seconds: float = Field(30, ge=0, le=3600, description="How long a stopping replica's requests may go on.")
 
     learn: bool = Field(True, description="Log requests, train the draft on them, and remember replies as guesses.")
     retention_days: float = Field(30, gt=0, le=36500, description="How long a logged request is kept.")
@@ -150,13 +174,32 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _complete_kafka_options(self) -> Self:
-        given = [name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default]
+        given = self._given()
         needs = {name: "kafka" for name in given if name.startswith("kafka_")}.items()
         tls = [(name, "kafka_tls") for name in ("kafka_ca_file", "kafka_cert_file")]
         for name, needed in (*needs, *tls, *permutations(("kafka_sasl", "kafka_username", "kafka_password"), 2)):
             if name in given and needed not in given:
                 raise ValueError(f"{flag_name(name)} needs {flag_name(needed)}")
         return self
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        if self.placement == "split" and self.draft_model is None:
+            raise ValueError("--placement split needs a draft model")
+        if self.placement != "split" and (given := [name for name in self._given() if name in _SPLIT_OPTIONS]):
+            raise ValueError(f"{flag_name(given[0])} needs --placement split")
+        for role in ("gateway", "target", "draft"):
+            least, most = self.replica_range(role)
+            if most < least:
+                raise ValueError(f"--{role}-max-replicas must be at least --{role}-replicas")
+        return self
+
+    def _given(self) -> list[str]:
+        return [name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default]
+
+    def replica_range(self, role: str) -> tuple[int, int]:
+        least = getattr(self, f"{role}_replicas", 1)
+        return least, getattr(self, f"{role}_max_replicas", None) or least
 
     @property
     def draft_model(self) -> str | None:
@@ -177,11 +220,16 @@ def variable_name(field: str) -> str:
     return _ENV_PREFIX + field.upper()
 
 
+def load_arguments(arguments: Mapping[str, Any]) -> Settings:
+    """From a Serve application's `args`, which are spelled as in the file and beat variables as flags do."""
+    return load_settings(_as_options(Entry("the application's args", *argument) for argument in arguments.items()))
+
+
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """A flag beats a variable, which beats the file. An error names the place that the value came from."""
     variables = EnvSettingsSource(Settings)()
     config = flags.get("config") or variables.get("config")
-    from_file = _read_config(_expand_home(config)) if config else {}
+    from_file = _as_options(read_entries(_expand_home(config))) if config else {}
     try:
         return Settings(**from_file | variables | dict(flags))
     except ValidationError as error:
@@ -196,10 +244,10 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         raise StartupError(f"{origin} {reason}") from None
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _as_options(entries: Iterable[Entry]) -> dict[str, Any]:
     known = [field for field in Settings.model_fields if field != "config"]
     options = {}
-    for entry in read_entries(path):
+    for entry in entries:
         field = entry.name.replace("-", "_")
         if field not in known:
             hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(field, known, 1))

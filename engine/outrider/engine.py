@@ -2,7 +2,6 @@
 
 import logging
 import uuid
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -11,9 +10,10 @@ from typing import Any
 
 from outrider.batch import Segment
 from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
+from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.errors import RequestError, StartupError, first_line
 from outrider.loading import load_parts
-from outrider.outputs import Output, join_outputs
+from outrider.outputs import Output, Resumption, join_outputs
 from outrider.params import SamplingParams
 from outrider.request import Request
 from outrider.sampling import Logits
@@ -21,6 +21,7 @@ from outrider.scheduler import Scheduler, Work
 from outrider.speculation import parse_speculation
 from outrider.speculator import Round, Speculator
 from outrider.swapping import DraftSlot, LoadedDraft
+from outrider.tally import Tally
 from outrider.trace import Tracer
 from outrider.tree import ROOT, TokenTree
 from outrider.verify import verify
@@ -54,6 +55,7 @@ class Engine:
         state_dir: str | Path | None = None,
         learn: bool = True,
         on_progress: Callable[[str, float], None] | None = None,
+        remote: RemoteDrafter | None = None,
     ) -> None:
         parts = load_parts(
             target,
@@ -66,20 +68,20 @@ class Engine:
             threads=threads,
             state_dir=None if state_dir is None else Path(state_dir).expanduser(),
             on_progress=on_progress or (lambda label, fraction: None),
+            remote=remote,
         )
         self.info = parts.info
         self.tokenizer = parts.tokenizer
         self._end_tokens = parts.end_tokens
         self._executor = parts.executor
         self._draft_slot = parts.draft_slot
+        self._remote = remote
         self._learn = learn
         self._speculator = Speculator(parts.drafters, parts.controller, parts.clock)
         self._blocks = BlockManager(self.info.kv_cache_tokens // BLOCK_SLOTS)
         self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._speculator.suspend)
         self._requests: dict[str, Request] = {}
-        self._counters = Counter(
-            dict.fromkeys(("prompt_tokens", "completion_tokens", "steps", "drafted", "accepted"), 0)
-        )
+        self._tally = Tally()
 
     def generate(
         self,
@@ -111,6 +113,7 @@ class Engine:
         request_id: str | None = None,
         tenant: str = "",
         trace: bool = False,
+        resume: Resumption | None = None,
     ) -> str:
         """Queues a request and returns its id. Cached prefixes are shared only within one tenant and cache_salt.
 
@@ -134,9 +137,11 @@ class Engine:
             end_tokens=self._end_tokens,
             decode=self.tokenizer.decode,
         )
-        request.report.draft_version = self.info.draft_version
-        if trace and self._learn and params.store:
-            request.tracer = Tracer()
+        if resume and resume.token_ids:
+            request.resume(resume)
+        else:
+            self._tally.add_prompt(len(tokens))
+            request.tracer = Tracer() if trace and self._learn and params.store else None
         self._requests[request_id] = request
         self._scheduler.add(request)
         self._speculator.add(request)
@@ -156,6 +161,7 @@ class Engine:
         work = self._scheduler.schedule()
         if not work:
             return []
+        self._refresh()
         guesses = self._speculator.draft(work)
         trees = self._fit(work, self._speculator.budget(guesses))
         segments = [_describe(item, tree) for item, tree in zip(work, trees, strict=True)]
@@ -178,24 +184,33 @@ class Engine:
         """Drafts with these weights from the next step on, for running requests too."""
         self._require_draft_slot().swap(draft)
         self.info = replace(self.info, draft_version=draft.version)
-        for request in self._requests.values():
-            request.report.draft_version = draft.version
+
+    def switch_speculation(self, is_on: bool) -> None:
+        """While it is off every request decodes plainly, whatever it asked for. Any thread may call this."""
+        self._speculator.is_on = is_on
 
     def forget_replies(self) -> None:
         """Empties the lookup drafter's memory of earlier replies."""
         self._speculator.forget_replies()
 
     def stats(self) -> dict[str, Any]:
-        """The state of the queue and the caches, and totals over the requests that have ended."""
+        """The state of the queue and the caches, and totals since the start."""
+        self._refresh()
         return {
             "running": len(self._scheduler.running),
             "waiting": len(self._scheduler.waiting),
+            "queued_tokens": self._scheduler.num_queued_tokens,
             "free_blocks": self._blocks.num_free,
             "total_blocks": self._blocks.num_blocks,
             "preemptions": self._scheduler.num_preemptions,
-            **self._counters,
+            **self._tally.describe(),
             **self._speculator.stats(),
         }
+
+    def _refresh(self) -> None:
+        self._speculator.refresh()
+        if self._remote and self._remote.version != self.info.draft_version:
+            self.info = replace(self.info, draft_version=self._remote.version)
 
     def _fit(self, work: list[Work], guesses: dict[str, TokenTree]) -> list[TokenTree]:
         """Guesses take only free blocks: nobody is preempted for them."""
@@ -214,6 +229,7 @@ class Engine:
             if not item.emits:
                 self._blocks.commit(request.table, request.tokens, request.table.num_computed + item.num_tokens)
                 continue
+            request.report.draft_version = self.info.draft_version
             try:
                 outputs.append(self._accept(request, tree, rows))
             except Exception as error:
@@ -228,6 +244,7 @@ class Engine:
         tokens = [*(tree.tokens[node] for node in path), last_token]
         output = request.emit(tokens, [logits[node - ROOT] for node in (ROOT, *path)])
         self._blocks.commit(request.table, request.tokens, len(request.tokens) - 1)
+        self._tally.add_step(tree, len(output.token_ids))
         return output
 
     def _trace(self, guesses: Round, output: Output) -> None:
@@ -240,20 +257,13 @@ class Engine:
 
     def _require_draft_slot(self) -> DraftSlot:
         if self._draft_slot is None:
-            raise StartupError("this engine was started without a draft model")
+            raise StartupError("this engine was started without a draft model of its own")
         return self._draft_slot
 
     def _remove(self, request: Request, *, is_complete: bool) -> None:
         del self._requests[request.id]
         self._scheduler.remove(request)
         self._speculator.remove(request, remember=is_complete and self._learn and request.params.store)
-        self._counters.update(
-            prompt_tokens=request.usage.prompt_tokens,
-            completion_tokens=request.usage.completion_tokens,
-            steps=request.report.steps,
-            drafted=request.report.drafted,
-            accepted=request.report.accepted,
-        )
 
     def _encode_prediction(self, text: str | None) -> list[int]:
         if not text:

@@ -28,6 +28,13 @@ def fetch_model(name: str | Path) -> Path:
     return folder
 
 
+def fetch_tokenizer(name: str | Path) -> Path:
+    """A folder with all of a model but its weights."""
+    if os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
+        return fetch_model(name)
+    return _find_cached(str(name)) or _download(str(name), with_weights=False)
+
+
 def weight_files(folder: Path) -> list[Path]:
     if not (folder / _SHARD_INDEX).is_file():
         return [folder / _SINGLE_FILE]
@@ -66,10 +73,12 @@ def _find_cached(name: str) -> Path | None:
     return folder
 
 
-def _download(name: str) -> Path:
+def _download(name: str, *, with_weights: bool = True) -> Path:
     try:
         folder = Path(snapshot_download(name, allow_patterns=_METADATA_PATTERNS + _TOKENIZER_PATTERNS))
         _check_family(folder, name)  # before gigabytes are fetched
+        if not with_weights:
+            return folder
         print(f"Downloading {name}", file=sys.stderr, flush=True)  # the hub's bars do not name it
         return Path(snapshot_download(name, allow_patterns=[file.name for file in weight_files(folder)]))
     except StartupError:

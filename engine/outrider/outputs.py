@@ -55,6 +55,14 @@ class Output:
     trace: "Trace | None" = None  # for the server's query log
 
 
+@dataclass
+class Resumption:
+    """The part of an unfinished reply that its client already has."""
+
+    token_ids: list[int] = field(default_factory=list)
+    steps: int = 0
+
+
 @dataclass(frozen=True)
 class EngineInfo:
     """What the engine settled on at start."""

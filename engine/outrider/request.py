@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from outrider.cache.blocks import BlockTable
-from outrider.outputs import FinishReason, Output, SpeculationReport, Usage
+from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, Usage
 from outrider.params import SamplingParams
 from outrider.sampling import Logits, Sampler, read_logprob
 from outrider.speculation import Speculation
@@ -52,20 +52,24 @@ class Request:
     def num_tokens_left(self) -> int:
         return self.max_tokens - self.usage.completion_tokens
 
+    def resume(self, earlier: Resumption) -> None:
+        """Takes up a reply that another engine began. Its text so far has been sent, and is not repeated."""
+        for token in earlier.token_ids:
+            self._append(token)
+        self.report.steps = earlier.steps
+        self.report.drafted = self.report.accepted = len(earlier.token_ids) - earlier.steps
+
     def emit(self, tokens: Sequence[int], logits: Sequence[Logits]) -> Output:
         """Takes one pass's tokens one at a time, as plain decoding would, and drops those after the reply's end."""
         output = Output(self.id)
         for token, row in zip(tokens, logits, strict=True):
-            self.tokens.append(token)
-            self.usage.completion_tokens += 1
+            output.text += self._append(token)
             output.token_ids.append(token)
             if self.params.logprobs is not None:
                 output.logprobs.append(read_logprob(row, token, self.params.logprobs))
             if self.tracer:
                 self.tracer.add_token(row)
             is_end = token in self.sampler.end_tokens
-            if not is_end:
-                output.text += self._text.push(token, may_stop=self.usage.completion_tokens > self.params.min_tokens)
             if is_end or self._text.is_stopped or not self.num_tokens_left:
                 self.finish(output, "stop" if is_end or self._text.is_stopped else "length")
                 break
@@ -81,6 +85,13 @@ class Request:
             self.usage.rejected_prediction_tokens = len(self.prediction) - accepted
         output.finish_reason, output.usage, output.speculation = reason, self.usage, self.report
         return output
+
+    def _append(self, token: int) -> str:
+        self.tokens.append(token)
+        self.usage.completion_tokens += 1
+        if token in self.sampler.end_tokens:
+            return ""
+        return self._text.push(token, may_stop=self.usage.completion_tokens > self.params.min_tokens)
 
 
 def count_reproduced(prediction: Sequence[int], reply: Sequence[int]) -> int:

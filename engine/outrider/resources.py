@@ -32,15 +32,24 @@ def available_cores(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def core_names() -> frozenset[str]:
+    machine = "".join(_read_words(Path("/proc/sys/kernel/random/boot_id"))) or platform.node()
+    return frozenset(f"{machine}:{cpu}" for cpu in _usable_cpus())
+
+
 def processor_name() -> str:
     """Cloud machines often share one name across generations, so the family and model numbers go with it."""
     words = _read_words(Path("/proc/cpuinfo"))
     return " ".join(takewhile(lambda word: word not in ("stepping", "BogoMIPS"), words)) or platform.processor()
 
 
+def _usable_cpus() -> list[int]:
+    return list(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def _count_physical_cores(root: Path) -> int:
     """Two hardware threads of one core share its arithmetic units, so they count once."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cpus = _usable_cpus()
     siblings = (_read_words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus)
     return len({words[0] if words else cpu for cpu, words in zip(cpus, siblings, strict=True)})
 

@@ -31,6 +31,11 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.num_preemptions = 0
 
+    @property
+    def num_queued_tokens(self) -> int:
+        """Of prompts, and of preempted requests."""
+        return sum(request.num_uncomputed - 1 for request in (*self.running, *self.waiting))
+
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 

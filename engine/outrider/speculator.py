@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from outrider.errors import RequestError
 from outrider.goodput.auction import Auction
 from outrider.goodput.controller import ORDINARY_BACKLOG, Controller
 from outrider.goodput.ledger import Fallback
+from outrider.goodput.pacing import Pacing
 from outrider.outputs import Output
 from outrider.request import Request
 from outrider.scheduler import Work
@@ -47,6 +48,7 @@ class Speculator:
         self._controller = controller
         self._ledger = controller.ledger
         self._clock = clock
+        self.is_on = True
 
     def resolve(self, wanted: Speculation, is_greedy: bool) -> Speculation:
         """Fills in what a request left open, or refuses what cannot be done."""
@@ -57,7 +59,9 @@ class Speculator:
             return replace(wanted, verifier=Verifier.COUPLED)
         name = wanted.drafter or list(self._drafters)[-1]
         if wanted.verifier is not Verifier.COUPLED and not self._drafters[name].samples:
-            raise RequestError(f"speculation's rejection rule needs a draft model, not {name}", "speculation")
+            raise RequestError(
+                "speculation's rejection rule needs a draft model in the target's replica", "speculation"
+            )
         # For a greedy request the rules coincide.
         return Speculation(name, wanted.shape or _REJECTION_SHAPE, Verifier.COUPLED if is_greedy else wanted.verifier)
 
@@ -78,10 +82,18 @@ class Speculator:
         for drafter in self._drafters.values():
             drafter.forget_all()
 
+    def refresh(self) -> None:
+        for drafter in self._drafters.values():
+            drafter.refresh()
+
     def draft(self, work: Sequence[Work]) -> Round:
         started = self._clock()
         # A request's first token is never drafted, so that it does not wait for a draft to read the prompt.
         decoding = [item.request for item in work if item.emits and item.request.usage.completion_tokens]
+        if not self.is_on:
+            for name in self._wanted():
+                self._ledger.fallbacks[name][Fallback.SWITCHED_OFF] += len(decoding)
+            decoding = []
         first_token_pending = not all(item.request.usage.completion_tokens for item in work)
         bidders = [request for request in decoding if request.speculation.shape is None and request.num_tokens_left > 1]
         jobs = self._create_fixed_jobs(decoding)
@@ -90,9 +102,11 @@ class Speculator:
         auction = self._controller.open_auction(work, bidders, fixed_nodes, max_nodes)
         jobs += [_create_job(request, auction.shape) for request in bidders]
         current = Round(auction)
-        for name in self._drafters:
+        for name in self._wanted():
             if own_jobs := [job for job in jobs if job.speculation.drafter in (None, name)]:
                 self._consult(current, name, own_jobs, first_token_pending)
+        for drafter in self._drafters.values():
+            drafter.flush()
         self._ledger.seconds["control"] += self._clock() - started - current.draft_seconds
         return current
 
@@ -113,6 +127,7 @@ class Speculator:
         ledger.num_steps += 1
         ledger.seconds["verify"] += seconds
         ledger.lengths.update([segment.num_logits - 1 for segment in segments if segment.num_logits])
+        ledger.plain_seconds += seconds * self._plain_ratio(segments, shape, sum(map(len, emitted.values())))
         if current.auction.bids and not current.fixed:
             ledger.compare(
                 predicted_tokens=len(emitted) + current.expected_accepted,
@@ -133,7 +148,20 @@ class Speculator:
 
     def stats(self) -> dict[str, Any]:
         drafters = {name: drafter.stats() for name, drafter in self._drafters.items()}
-        return {"drafters": drafters, "controller": self._controller.describe()}
+        return {"speculation": self.is_on, "drafters": drafters, "controller": self._controller.describe()}
+
+    def _wanted(self) -> list[str]:
+        return [name for name, drafter in self._drafters.items() if drafter.is_wanted()]
+
+    def _plain_ratio(self, segments: Sequence[Segment], shape: PassShape, num_emitted: int) -> float:
+        """The predicted time of the plain steps that would emit as much, over that of this pass."""
+        if not any(segment.tree_parents for segment in segments):
+            return 1.0
+        target = self._controller.target
+        first = PassShape.of((segment.tree_start - segment.first_slot, segment.first_slot) for segment in segments)
+        further = PassShape.of((1, segment.tree_start) for segment in segments if segment.num_logits)
+        num_further = max(0.0, num_emitted / further.rows - 1)
+        return (target.predict(first) + num_further * target.predict(further)) / target.predict(shape)
 
     def _create_fixed_jobs(self, decoding: Sequence[Request]) -> list[DraftJob]:
         jobs, room = [], _MAX_STEP_NODES
@@ -149,6 +177,9 @@ class Speculator:
 
     def _consult(self, current: Round, name: str, jobs: list[DraftJob], first_token_pending: bool) -> None:
         drafter, fallbacks = self._drafters[name], self._ledger.fallbacks
+        if not drafter.is_available():
+            fallbacks[name][Fallback.UNAVAILABLE] += len(jobs)
+            return
         try:
             chosen = self._choose_jobs(current.auction, name, jobs, first_token_pending)
             trees = self._run(current, name, chosen).trees if chosen else {}
@@ -159,7 +190,9 @@ class Speculator:
                 drafter.release(job.request_id)
             return
         if len(chosen) > len(trees):
-            fallbacks[name][Fallback.NO_GUESS] += len(chosen) - len(trees)
+            fallbacks[name][Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE] += len(chosen) - len(
+                trees
+            )
         current.auction.absorb(name, trees)
         current.fixed |= {key: tree for key, tree in trees.items() if key not in current.auction.bids}
         # A token that was drawn at random says nothing about how sure the drafter's best guesses are.
@@ -188,23 +221,12 @@ class Speculator:
         return fixed + [paced[key] for key in self._controller.engage(auction, name, backlogs, len(fixed))]
 
     def _run(self, current: Round, name: str, jobs: list[DraftJob]) -> Guesses:
-        drafter, cost, auction = self._drafters[name], self._controller.drafters[name], current.auction
-        pacing_seconds = 0.0
-
-        def pace(
-            trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], other_rows: int
-        ) -> Mapping[str, list[int]]:
-            nonlocal pacing_seconds
-            started = self._clock()
-            auction.absorb(name, trees)
-            chosen = auction.expand(name, cost, leaves, other_rows) if cost else {}
-            pacing_seconds += self._clock() - started
-            return chosen
-
+        drafter, cost = self._drafters[name], self._controller.drafters[name]
+        pacing = Pacing(current.auction, name, cost, self._clock)
         started = self._clock()
-        drafter.submit(jobs, pace)
+        drafter.submit(jobs, pacing)
         guesses = drafter.collect()
-        seconds = self._clock() - started - pacing_seconds
+        seconds = self._clock() - started - pacing.seconds
         current.draft_seconds += seconds
         self._ledger.seconds[f"draft_{name}"] += seconds
         if cost and guesses.passes:

@@ -39,6 +39,12 @@ class TokenTree:
             node = self.parents[node]
         return tokens[::-1]
 
+    def depth(self) -> int:
+        depths = {ROOT: 0}
+        for node, parent in enumerate(self.parents):
+            depths[node] = depths[parent] + 1
+        return max(depths.values())
+
     def follow(self, tokens: Sequence[int]) -> list[int]:
         """The nodes that spell the longest prefix of `tokens`."""
         path: list[int] = []

@@ -1,4 +1,4 @@
-"""Keeps an engine on the draft that the registry names."""
+"""Keeps a replica on the draft that the registry names."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from outrider.errors import first_line
 from outrider.outputs import BASE_VERSION
@@ -16,9 +16,10 @@ from outrider_learning.errors import LearningError
 from outrider_learning.problem import Problem
 from outrider_learning.registry.drafts import Drafts, Version
 from outrider_learning.registry.registry import Registry
+from outrider_learning.registry.state import State
 
 if TYPE_CHECKING:
-    from outrider.engine import Engine
+    from outrider.swapping import LoadedDraft
 
 logger = logging.getLogger(__name__)
 
@@ -28,25 +29,32 @@ _RETRY_LOAD_S = 15
 _EXPIRE_PERIOD_S = 3600
 
 
+class DraftHolder(Protocol):
+    def load_draft(self, folder: Path, version: str, on_progress: Callable[[float], None]) -> "LoadedDraft": ...
+
+    def swap_draft(self, draft: "LoadedDraft") -> None: ...
+
+
 class Follower:
     """Polls rather than listens, so a replica that is late, restarted or was cut off needs nothing special."""
 
     def __init__(
         self,
         storage: Storage,
-        engine: "Engine",
+        holder: DraftHolder,
         base_draft: Path | None,
         between_steps: BetweenSteps,
-        pause: Callable[[], None],
+        pause: Callable[[], object],
+        on_state: Callable[[State], None],
     ) -> None:
         """`pause` is called between the pieces of a load, to let decoding go first."""
         self._storage = storage
-        self._engine = engine
+        self._holder = holder
         self._base_draft = base_draft
         self._between_steps = between_steps
         self._pause = pause
+        self._on_state = on_state
         self._serving: Version | None = None
-        self._purges: dict[str, float] = {}
         self._refused: dict[str, tuple[float, str]] = {}  # by version: when to try it again, and why it failed
         self._epoch = math.inf
         self._num_swaps = 0
@@ -79,14 +87,12 @@ class Follower:
                 return
 
     def _follow(self, registry: Registry) -> None:
-        drafts = registry.read().drafts
-        if drafts.epoch < self._epoch:  # at first, and if the registry has gone back to an old dump
+        state = registry.read()
+        self._on_state(state)  # first, so that an on-call switch does not depend on the checkpoint store
+        if state.drafts.epoch < self._epoch:  # at first, and if the registry has gone back to an old dump
             registry.reconcile()
-            drafts = registry.read().drafts
-        self._epoch = drafts.epoch
-        if drafts.purges != self._purges:
-            self._between_steps(self._engine.forget_replies)
-            self._purges = drafts.purges
+            state = registry.read()
+        drafts, self._epoch = state.drafts, state.drafts.epoch
         wanted = drafts.find(drafts.active)
         if self._base_draft is None or _identity(wanted) == _identity(self._serving):
             return
@@ -111,11 +117,14 @@ class Follower:
             self._refused[name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
             raise
 
+    def _pause_in_load(self, fraction: float) -> None:
+        self._pause()
+
     def _swap_in(self, folder: Path, name: str, version: Version | None) -> None:
-        loaded = self._engine.load_draft(folder, name, lambda fraction: self._pause())
+        loaded = self._holder.load_draft(folder, name, self._pause_in_load)
 
         def swap() -> None:
-            self._engine.swap_draft(loaded)
+            self._holder.swap_draft(loaded)
             self._serving = version
             self._num_swaps += 1
 

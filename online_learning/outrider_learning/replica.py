@@ -1,17 +1,19 @@
-"""A target's part in learning: it logs its requests, follows the registry, and tells trainers when it is busy."""
+"""A replica's part in learning: it follows the registry and tells trainers when it is busy. A target also logs."""
 
 import threading
 import uuid
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrider.trace import Trace
 from outrider_learning.busy import BusySignal
 from outrider_learning.config import Storage
-from outrider_learning.follower import BetweenSteps, Follower
+from outrider_learning.follower import BetweenSteps, DraftHolder, Follower
 from outrider_learning.log.backends import open_sink
 from outrider_learning.log.record import Record, digest_prompt
 from outrider_learning.log.writer import LogWriter
+from outrider_learning.registry.state import State
 
 if TYPE_CHECKING:
     from outrider.engine import Engine
@@ -20,29 +22,51 @@ _MAX_PAUSE_S = 0.25  # for each piece of a load, so that a server that is never 
 _FIRST_LOAD_TIMEOUT_S = 15
 
 
-class TargetLearning:
-    def __init__(self, storage: Storage, base_draft: Path | None, *, logs: bool) -> None:
-        self.logs = logs
+class DraftLearning:
+    def __init__(self, storage: Storage, base_draft: Path | None) -> None:
+        """`base_draft` is None for a replica that holds no draft model."""
         self._storage = storage
         self._base_draft = base_draft
         self._busy = BusySignal(storage.busy_file)
         self._idle = threading.Event()
         self._idle.set()
-        self._writer = LogWriter(lambda: open_sink(storage)) if logs else None
 
-    def start(self, engine: "Engine", between_steps: BetweenSteps) -> None:
+    def start(self, holder: DraftHolder, between_steps: BetweenSteps) -> None:
         """Waits a moment for the active draft, so that a restart does not begin on the base."""
-        self._follower = Follower(self._storage, engine, self._base_draft, between_steps, self._pause)
+        pause = partial(self._idle.wait, _MAX_PAUSE_S)
+        self._follower = Follower(self._storage, holder, self._base_draft, between_steps, pause, self._obey)
         self._follower.has_tried.wait(_FIRST_LOAD_TIMEOUT_S)
 
     def stop(self) -> None:
         self._follower.stop()
-        if self._writer:
-            self._writer.stop()
 
     def set_busy(self, busy: bool) -> None:
         self._busy.set(busy)
         (self._idle.clear if busy else self._idle.set)()
+
+    def status(self) -> dict[str, Any]:
+        return self._follower.status()
+
+    def _obey(self, state: State) -> None:
+        """What the registry asks beyond the draft's version."""
+
+
+class TargetLearning(DraftLearning):
+    def __init__(self, storage: Storage, base_draft: Path | None, *, logs: bool) -> None:
+        super().__init__(storage, base_draft)
+        self.logs = logs
+        self._writer = LogWriter(lambda: open_sink(storage)) if logs else None
+        self._purges: dict[str, float] = {}
+
+    def attach(self, engine: "Engine", between_steps: BetweenSteps) -> None:
+        self._engine = engine
+        self._between_steps = between_steps
+        self.start(engine, between_steps)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._writer:
+            self._writer.stop()
 
     def log(self, trace: Trace, tenant: str, arrived: float) -> None:
         if self._writer:
@@ -50,7 +74,10 @@ class TargetLearning:
             self._writer.offer(Record(uuid.uuid4().hex, arrived, fingerprint, tenant, digest_prompt(trace), trace))
 
     def status(self) -> dict[str, Any]:
-        return self._follower.status() | {"query_log": self._writer.status() if self._writer else None}
+        return super().status() | {"query_log": self._writer.status() if self._writer else None}
 
-    def _pause(self) -> None:
-        self._idle.wait(_MAX_PAUSE_S)
+    def _obey(self, state: State) -> None:
+        self._engine.switch_speculation(state.speculation)
+        if state.drafts.purges != self._purges:
+            self._between_steps(self._engine.forget_replies)
+            self._purges = state.drafts.purges

@@ -66,7 +66,7 @@ class CheckpointStore:
                 target.write(manifest.model_dump_json(indent=1).encode())
 
     @contextmanager
-    def fetch(self, version: Version, downloads: Path, pause: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    def fetch(self, version: Version, downloads: Path, pause: Callable[[], object] = lambda: None) -> Iterator[Path]:
         """A local folder with the version's files, checked. `pause` is called between pieces of the work."""
         name = version.version
         with self._explaining_errors():
@@ -185,7 +185,7 @@ class CheckpointStore:
             raise BadCheckpoint(f"{name} holds {manifest.draft.version} of the models {manifest.namespace}")
         return manifest
 
-    def _download(self, name: str, file: str, folder: Path | None, pause: Callable[[], None]) -> str:
+    def _download(self, name: str, file: str, folder: Path | None, pause: Callable[[], object]) -> str:
         with self.open(name, file) as source, (folder / file).open("wb") if folder else nullcontext() as target:
             return _copy(source, target, pause)
 
@@ -217,7 +217,7 @@ class CheckpointStore:
             raise Unavailable(f"the checkpoint store: {first_line(error)}") from error
 
 
-def _copy(source: IO[bytes], target: IO[bytes] | None, pause: Callable[[], None] = lambda: None) -> str:
+def _copy(source: IO[bytes], target: IO[bytes] | None, pause: Callable[[], object] = lambda: None) -> str:
     """Returns the SHA-256 of what it read."""
     digest = hashlib.sha256()
     while chunk := source.read(_CHUNK_BYTES):

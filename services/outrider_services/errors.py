@@ -3,7 +3,11 @@
 from http import HTTPStatus
 from typing import Any
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
+
+from outrider.errors import RequestError
+from outrider_learning.errors import Conflict, LearningError, NotFound
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -28,5 +32,22 @@ class ApiError(Exception):
         return JSONResponse(self.body(), self.status, headers)
 
 
+EXPECTED_ERRORS = (ApiError, RequestError, LearningError, ClientDisconnect)
+
+
+def explain(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RequestError():
+            return ApiError(400, str(error), error.param, error.code)
+        case LearningError():
+            status = 404 if isinstance(error, NotFound) else 409 if isinstance(error, Conflict) else 503
+            return ApiError(status, str(error))
+        case ClientDisconnect():
+            return ApiError(400, "the body ended early")
+    return ApiError(500, "internal error; the server's log has the cause")
+
+
 def not_ready() -> ApiError:
-    return ApiError(503, "the model is not loaded yet", code="not_ready")
+    return ApiError(503, "the model is not loaded, or the server is stopping", code="not_ready")

@@ -1,6 +1,8 @@
 """The real engine on a simulated clock: its models are tables, and their passes take the time that a formula says."""
 
+import pickle
 import time
+from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
@@ -11,14 +13,17 @@ from outrider import Engine, SamplingParams
 from outrider.batch import PassShape
 from outrider.drafters.lookup import LookupDrafter
 from outrider.drafters.model import ModelDrafter
+from outrider.drafters.remote.drafter import RemoteDrafter
+from outrider.drafters.remote.service import DraftService
 from outrider.goodput.controller import Controller
 from outrider.goodput.cost import PassCost
 from outrider.goodput.profile import measure_curve
-from outrider.loading import Parts
+from outrider.loading import Parts, add_remote
 from outrider.outputs import EngineInfo
 
 # A reply stays within one topic, a block of token ids, which decides how well the draft guesses it.
 TOPIC_SIZE, PERIOD, NUM_BLOCKS = 128, 101, 16384
+DEADLINE = 0.25
 ORDINARY, EASY, HARD, HOPELESS = range(4)
 VOCAB_SIZE = 4 * TOPIC_SIZE
 _FIRST_CHOICE_BETA = {ORDINARY: (0.9, 0.33), EASY: (9, 0.3), HARD: (1, 3), HOPELESS: (0.9, 0.33)}
@@ -75,9 +80,40 @@ def _build_tables():
 GUESSES, GUESS_PROBS, TRUTH = _build_tables()
 
 
+class SimulatedChannel:
+    """To a draft on another device. A call is worked out at once, and its answers are held until they are due."""
+
+    def __init__(self, simulation, service, hop):
+        self._simulation, self.service, self._one_way = simulation, service, hop / 2
+        self._free_at, self._answers = 0.0, deque()
+        self.calls, self.delay, self.is_broken = [], 0.0, False
+
+    def send(self, call, timeout):
+        if self.is_broken:
+            raise ConnectionError("broken on purpose")
+        simulation, sent = self._simulation, self._simulation.now
+        self.calls.append(call)
+        simulation.now = max(self._free_at, sent + self._one_way) + self.delay
+        for answer in self.service.answer(self, pickle.loads(pickle.dumps(call)), sent + self._one_way, lambda: False):
+            self._answers.append((simulation.now + self._one_way, pickle.dumps(answer)))
+        self._free_at, simulation.now = simulation.now, sent
+
+    def receive(self, timeout):
+        simulation = self._simulation
+        if self._answers and self._answers[0][0] <= simulation.now + timeout:
+            due, answer = self._answers.popleft()
+            simulation.now = max(simulation.now, due)
+            return pickle.loads(answer)
+        simulation.now += timeout
+        return None
+
+    def close(self):
+        self.service.forget(self)
+
+
 class Simulation:
-    def __init__(self, machine, noise=0.03, count_real_time=False):
-        """With `count_real_time`, the clock runs on while the engine's own Python does."""
+    def __init__(self, machine, noise=0.03, count_real_time=False, split=False):
+        """With `count_real_time`, the clock runs on while the engine's own Python does. If `split`, call `bind`."""
         self.now, self.machine, self._noise, self._rng = 0.0, machine, noise, np.random.default_rng(0)
         self.draft_passes = []
         target = SimpleNamespace(execute=self._run_target, keep_path=lambda *_: None)
@@ -85,13 +121,26 @@ class Simulation:
         drafters = {"lookup": LookupDrafter(1024), "model": ModelDrafter(draft, NUM_BLOCKS, 8192, *[VOCAB_SIZE] * 2)}
         self._hop_is_paid = True
         costs = [self._profile(target, machine.target), self._profile(draft, machine.draft)]
-        self.controller = Controller(costs[0], {"lookup": None, "model": costs[1]})
+        self._draft, self._draft_cost, draft_costs = draft, costs[1], {"lookup": None, "model": costs[1]}
+        self.remote = RemoteDrafter(DEADLINE, lambda: self.now) if split else None
+        if self.remote:
+            del drafters["model"], draft_costs["model"]
+            add_remote(self.remote, frozenset({"target's"}), drafters, draft_costs)
+        self.controller = Controller(costs[0], draft_costs)
         info = EngineInfo("table", None, machine.device, "", 8192, VOCAB_SIZE, NUM_BLOCKS * 16, 0, (*drafters,), "base")
         tokenizer = SimpleNamespace(decode=lambda tokens: "x" * len(tokens))
         clock = (lambda: self.now + time.perf_counter()) if count_real_time else (lambda: self.now)
         parts = Parts(info, tokenizer, frozenset(), target, drafters, self.controller, clock)
         with mock.patch("outrider.engine.load_parts", return_value=parts):
-            self.engine = Engine("simulated")
+            self.engine = Engine("simulated", remote=self.remote)
+
+    def bind(self, hop, processor="draft's"):
+        """To a new draft replica."""
+        drafter = ModelDrafter(self._draft, NUM_BLOCKS, 8192, VOCAB_SIZE, VOCAB_SIZE)
+        service = DraftService(drafter, self._draft_cost, None, frozenset({processor}), lambda: self.now)
+        channel = SimulatedChannel(self, service, hop)
+        self.remote.bind(channel, pickle.loads(pickle.dumps(service.greet("simulated"))))
+        return channel
 
     def add(self, seed, speculation="auto", topic=ORDINARY, prompt_length=100, max_tokens=None):
         rng = np.random.default_rng(seed)

@@ -11,8 +11,8 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from outrider.cache.sizing import GIB
 from outrider.outputs import BASE_VERSION
 from outrider_cluster.addresses import without_credentials
-from outrider_cluster.plan import Plan
-from outrider_cluster.settings import Settings, variable_name
+from outrider_cluster.plan import Learning, Plan
+from outrider_cluster.settings import variable_name
 
 
 class StartupProgress:
@@ -45,18 +45,20 @@ class StartupProgress:
             self._bars.update(self._stages[label], total=1, completed=fraction)
 
 
-def describe_server(settings: Settings, plan: Plan, info: dict[str, Any], url: str, logs: str) -> str:
+def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: str, logs: str) -> str:
+    settings = plan.settings
     body = {"model": settings.target, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     key = f' -H "Authorization: Bearer ${variable_name("api_key")}"' if plan.access.tenants else ""
     learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
     lines = [
         f"  Target   {settings.target}",
-        f"  Draft    {settings.draft_model or 'none'}{learned}",
+        f"  Draft    {settings.draft_model or 'none'}{learned}{', in replicas of its own' if plan.is_split else ''}",
         f"  Runs on  {info['device']}, {info['backend']} kernels, {info['dtype']}",
         f"  Context  {info['max_model_len']:,} tokens; the KV cache holds {info['kv_cache_tokens']:,}"
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
         f"  Logs     {logs}",
-        *_describe_learning(settings, plan),
+        f"  Status   {url}/ in a browser, and {url}/metrics for Prometheus",
+        *_describe_learning(plan, learning),
     ]
     if info["fallback_reason"]:
         lines.append(f"  Note     the native kernels are off: {info['fallback_reason']}")
@@ -76,12 +78,13 @@ def describe_server(settings: Settings, plan: Plan, info: dict[str, Any], url: s
     )
 
 
-def _describe_learning(settings: Settings, plan: Plan) -> list[str]:
+def _describe_learning(plan: Plan, learning: Learning) -> list[str]:
+    settings = plan.settings
     if not settings.learn:
         return ["  Keeps    nothing of requests (--no-learn)"]
-    if plan.training is None:
+    if learning.training is None:
         return ["  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out"]
-    storage, tenants = plan.storage, plan.access.tenants.values()
+    storage, tenants = learning.storage, plan.access.tenants.values()
     places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
     store = without_credentials(storage.store_url)
     share = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
@@ -89,7 +92,7 @@ def _describe_learning(settings: Settings, plan: Plan) -> list[str]:
         f"  Keeps    prompts and replies, to train the draft, {places}in {storage.folder.parent},",
         f"           for {settings.retention_days:g} days and up to {settings.retention_gb:g} GiB; "
         "store: false or --no-learn opts out, outrider purge erases",
-        f"  Trains   {share}, within {plan.training.memory_bytes / GIB:.1f} GiB; drafts go to {store}",
+        f"  Trains   {share}, within {learning.training.memory_bytes / GIB:.1f} GiB; drafts go to {store}",
     ]
     if (num_logged := sum(tenant.is_logged for tenant in tenants)) < len(tenants):
         lines.append(f"           on {num_logged} of {len(tenants)} keys: 'learn: true' in the keys file opts one in")

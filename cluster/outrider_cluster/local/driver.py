@@ -5,17 +5,16 @@ import pickle
 import shutil
 import sys
 import threading
-import time
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from outrider.errors import StartupError
 from outrider_cluster.local.processes import kill_session
 from outrider_cluster.local.run_folder import RunFolder
 from outrider_cluster.plan import Plan
 
-_OBJECT_STORE_BYTES = 128 << 20  # only long prompts pass through it
+_OBJECT_STORE_BYTES = 128 << 20  # next to nothing passes through it
 _WATCH_PERIOD_S = 2
 
 
@@ -30,13 +29,15 @@ class Orders:
 
 def main() -> None:
     orders: Orders = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_follow_launcher, args=[orders.run], daemon=True).start()
+    drain = threading.Event()
+    threading.Thread(target=_follow_launcher, args=[orders.run, drain], daemon=True).start()
     events = orders.run.open_events()
     with events.reporting_errors("Ray"):
         import ray
         from ray import serve
 
-        from outrider_cluster.deployments import build_application, build_trainer
+        from outrider_cluster.applications import Builder, logging_config, wait_until_settled
+        from outrider_cluster.directory import SERVING
 
         ray.init(
             address="local",  # always a new cluster
@@ -50,29 +51,38 @@ def main() -> None:
         node: Any = ray._private.worker._global_node
         for stop in (node.kill_monitor, node.kill_log_monitor, node.kill_dashboard):
             stop(check_alive=False)
+        _check_gpus(orders.plan, ray.cluster_resources().get("GPU", 0))
         serve.start(
             http_options={"host": orders.host, "port": orders.port},
-            logging_config={"enable_access_log": False, "logs_dir": str(orders.logs)},
+            logging_config=logging_config(orders.logs),
         )
     events.report("deploying")
     try:
-        serve.run(build_application(orders.plan, events, orders.logs))
+        Builder(orders.plan, events, orders.logs).deploy()
     except RuntimeError:
         # A replica that raises has already reported why, so this one was killed.
         events.report("crash", message="a replica died while starting, most likely for lack of memory")
         raise
-    if training := orders.plan.training:
-        try:
-            serve.run(build_trainer(orders.plan.storage, training, orders.logs), name="trainer", route_prefix=None)
-        except RuntimeError:
-            traceback.print_exc()  # serving goes on without it
+    for application in wait_until_settled(orders.plan):
+        print(f"{application} did not start; serving goes on without it", file=sys.stderr)
     events.report("deployed")
     while not {"gcs_server", "raylet"} & {name for name, _ in node.dead_processes()}:
-        time.sleep(_WATCH_PERIOD_S)
+        if drain.wait(_WATCH_PERIOD_S):
+            serve.delete(SERVING)
+            return
 
 
-def _follow_launcher(run: RunFolder) -> None:
-    os.read(sys.stdin.fileno(), 1)  # returns when the launcher's end of the pipe closes, however it died
+def _check_gpus(plan: Plan, found: float) -> None:
+    settings = plan.settings
+    wanted = settings.target_gpus * settings.target_replicas + settings.draft_gpus * settings.draft_replicas
+    if (wanted := wanted + settings.trainer_gpus * plan.trains) > found + 1e-6:
+        raise StartupError(f"the replicas reserve {wanted:g} GPUs, but this machine has {found:g}")
+
+
+def _follow_launcher(run: RunFolder, drain: threading.Event) -> None:
+    # A byte asks for a drain. The launcher's end of the pipe closes when it ends, however it died.
+    while os.read(sys.stdin.fileno(), 1):
+        drain.set()
     kill_session(os.getsid(0))
     shutil.rmtree(run.path, ignore_errors=True)
     os._exit(1)

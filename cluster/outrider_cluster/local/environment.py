@@ -7,6 +7,8 @@ from pathlib import Path
 from outrider_cluster.local.run_folder import RunFolder
 from outrider_cluster.settings import Settings, variable_name
 
+_LOG_FILE_BYTES = 32 << 20
+
 _PRIVATE = {
     "RAY_AUTH_MODE": "token",  # a new one for each run, in the run's HOME
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
@@ -58,6 +60,8 @@ def ray_environment(run: RunFolder) -> dict[str, str]:
     real_home = {"XDG_CACHE_HOME": str(Path.home() / ".cache"), "PYTHONUSERBASE": site.getuserbase()}
     ours = {
         "HOME": str(run.path),
+        "RAY_ROTATION_MAX_BYTES": str(_LOG_FILE_BYTES),
+        "RAY_ROTATION_BACKUP_COUNT": "1",
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "outrider_cluster.local.proxy_gate.middlewares",
         "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",  # the launcher already holds the port
     }

@@ -22,8 +22,9 @@ from outrider_cluster.local.port import PortHolder
 from outrider_cluster.local.processes import kill_session
 from outrider_cluster.local.readahead import start_readahead
 from outrider_cluster.local.run_folder import RunFolder
-from outrider_cluster.plan import make_plan
+from outrider_cluster.plan import plan_for_this_machine
 from outrider_cluster.settings import Settings
+from outrider_learning.fingerprint import inspect_model
 
 _STARTING_POLL_S = 0.1
 _SERVING_POLL_S = 0.4
@@ -39,8 +40,9 @@ def launch(settings: Settings) -> None:
     _on_stop_signals(lambda: os._exit(0))
     holder = PortHolder(settings.host, settings.port)
     logs = _prepare_logs(settings.state_dir, f"{holder.address}-{holder.port}")
-    plan = make_plan(settings, loopback_only=holder.address.is_loopback)
-    start_readahead([plan.target, plan.draft] if plan.draft else [plan.target])
+    plan = plan_for_this_machine(settings, loopback_only=holder.address.is_loopback)
+    learning = plan.find_learning(inspect_model(Path(plan.target)))
+    start_readahead([Path(model) for model in (plan.target, plan.draft) if model])
 
     # From here a signal only sets a flag, so that none can interrupt the clean-up.
     stop_signals: list[bool] = []
@@ -56,10 +58,24 @@ def launch(settings: Settings) -> None:
             return not stop_signals
 
         info = _await_ready(orders.run, holder, keep_going)
-        if info is not None:
-            print(describe_server(settings, plan, info, holder.url, str(logs)), flush=True)
+        if info is None:
+            return
+        print(describe_server(plan, learning, info, holder.url, str(logs)), flush=True)
         while keep_going(_SERVING_POLL_S):
             pass
+        _drain(process, orders.run, settings.drain_seconds, lambda: len(stop_signals) > 1)
+
+
+def _drain(driver: subprocess.Popen[bytes], run: RunFolder, seconds: float, is_impatient: Callable[[], bool]) -> None:
+    """New requests get a 503. The driver exits once the others have ended."""
+    assert driver.stdin is not None
+    with suppress(OSError):  # the terminal or the driver may be gone
+        run.ready_marker.unlink()
+        driver.stdin.write(b"d")
+        print(f"Stopping. Requests in progress have {seconds:g} s; Ctrl-C again cuts them off.", flush=True)
+    deadline = time.monotonic() + seconds
+    while driver.poll() is None and time.monotonic() < deadline and not is_impatient():
+        time.sleep(_STARTING_POLL_S)
 
 
 def _on_stop_signals(action: Callable[[], object]) -> None:

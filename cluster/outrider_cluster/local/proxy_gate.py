@@ -1,4 +1,4 @@
-"""Runs inside Serve's proxy, which by itself answers 404, or not at all, until the gateway is up."""
+"""Runs inside Serve's proxy, which by itself answers 404, or not at all, before the gateway is up and after."""
 
 from pathlib import Path
 
@@ -9,16 +9,14 @@ from outrider_cluster.local.run_folder import RunFolder
 from outrider_services.errors import not_ready
 
 
-class _NotReadyUntilMarked:
+class _NotReadyUnlessMarked:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._marker = RunFolder(Path.home()).ready_marker
-        self._ready = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._ready = self._ready or self._marker.exists()
-        await (self._app if self._ready else not_ready().response())(scope, receive, send)
+        await (self._app if self._marker.exists() else not_ready().response())(scope, receive, send)
 
 
 def middlewares() -> list[Middleware]:
-    return [Middleware(_NotReadyUntilMarked)]
+    return [Middleware(_NotReadyUnlessMarked)]

@@ -1,10 +1,12 @@
 """What every drafter is asked, and what it answers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from outrider.batch import PassShape
+from outrider.goodput.pacing import Pacing
 from outrider.sampling import Sampler
 from outrider.speculation import Speculation
 from outrider.tree import TokenTree
@@ -41,25 +43,47 @@ class Pacer(Protocol):
         """Of the paced trees' leaves, those worth expanding in a pass that already has `other_rows`."""
 
 
-class Drafter(Protocol):
-    samples: bool  # whether it can draw its guesses from a distribution, as the rejection rule needs
-    is_trained: bool  # whether its misses are logged for the trainer
+class Drafter(ABC):
+    samples = False  # whether it can draw its guesses from a distribution, as the rejection rule needs
+    is_trained = False  # whether its misses are logged for the trainer
+
+    def refresh(self) -> None:
+        """Takes in what has happened outside the engine since the last call."""
+        return
+
+    def is_wanted(self) -> bool:
+        """Whether it has any part in this engine at present."""
+        return True
+
+    def is_available(self) -> bool:
+        return True
 
     def backlog(self, job: DraftJob) -> int | None:
         """How many tokens it must run through a model before it can guess. None if the request is too long for it."""
+        return 0
 
-    def submit(self, jobs: Sequence[DraftJob], pacer: Pacer) -> None:
+    @abstractmethod
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
         """Starts a step's drafting."""
 
+    @abstractmethod
     def collect(self) -> Guesses: ...
+
+    def flush(self) -> None:
+        """Called when every drafter has been asked, just before the target's pass."""
+        return
 
     def remember(self, job: DraftJob) -> None:
         """Offers a finished request that may be kept."""
+        return
 
     def forget_all(self) -> None:
         """Drops whatever `remember` kept."""
+        return
 
     def release(self, request_id: str) -> None:
         """Forgets a request, which it may never have seen."""
+        return
 
-    def stats(self) -> dict[str, int]: ...
+    def stats(self) -> dict[str, Any]:
+        return {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.drafters.base import DraftJob, Guesses, Pacer
+from outrider.drafters.base import Drafter, DraftJob, Guesses, Pacer
 from outrider.drafters.matching import LONGEST_MATCH, Match, ReplyMemory, as_text, find_matches
 from outrider.speculation import MAX_TREE_NODES
 from outrider.tree import ROOT, TokenTree
@@ -21,20 +21,14 @@ class _Texts:
     prediction: str
 
 
-class LookupDrafter:
-    samples = False
-    is_trained = False
-
+class LookupDrafter(Drafter):
     def __init__(self, memory_tokens: int = _MEMORY_TOKENS) -> None:
         self._memory_tokens = memory_tokens
         self._memory = ReplyMemory(memory_tokens)
         self._texts: dict[str, _Texts] = {}
         self._guesses = Guesses()
 
-    def backlog(self, job: DraftJob) -> int:
-        return 0
-
-    def submit(self, jobs: Sequence[DraftJob], pacer: Pacer) -> None:
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
         self._guesses = Guesses({job.request_id: tree for job in jobs if (tree := self._guess(job))})
 
     def collect(self) -> Guesses:

@@ -1,11 +1,11 @@
 """Drafts with a small model that shares the target's tokenizer, one pass for each level of the trees."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from outrider.batch import PassShape, Segment
 from outrider.cache.blocks import BlockManager, BlockTable
-from outrider.drafters.base import DraftJob, Guesses, Pacer
+from outrider.drafters.base import Drafter, DraftJob, Guesses, Pacer
 from outrider.executor import Executor
 from outrider.sampling import Logits
 from outrider.tree import ROOT, TokenTree
@@ -33,7 +33,7 @@ class _Growth:
     cached_index: dict[int, int] = field(default_factory=dict)  # a node's place among the cache's guesses
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     samples = True
     is_trained = True
 
@@ -42,35 +42,46 @@ class ModelDrafter:
     ) -> None:
         self._executor = executor
         self._blocks = BlockManager(num_blocks)
-        self._max_positions = max_positions
+        self.max_positions = max_positions
         self._vocab_size = vocab_size
         self._target_vocab_size = target_vocab_size
         self._caches: dict[str, _Cache] = {}
         self._num_swaps = 0
+        self._growths: list[_Growth] = []
         self._guesses = Guesses()
 
     def backlog(self, job: DraftJob) -> int | None:
-        if len(job.tokens) > self._max_positions:
+        if len(job.tokens) > self.max_positions:
             self.release(job.request_id)
             return None
         return len(job.tokens) - self._update_cache(job).table.num_computed
 
-    def submit(self, jobs: Sequence[DraftJob], pacer: Pacer) -> None:
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
         self._guesses = Guesses()
-        growths = self._catch_up([_Growth(job, self._update_cache(job)) for job in jobs])
-        self._guesses.trees = {growth.job.request_id: growth.tree for growth in growths}
-        while frontier := self._choose_frontier(growths, pacer):
-            self._expand(frontier)
-            growths = [growth for growth, _ in frontier]  # a tree that is passed over has stopped growing
+        self._growths = self._catch_up([_Growth(job, self._update_cache(job)) for job in jobs])
+        self._guesses.trees = {growth.job.request_id: growth.tree for growth in self._growths}
+        self._grow(self._growths, pacing)
 
     def collect(self) -> Guesses:
         return self._guesses
 
-    def remember(self, job: DraftJob) -> None:
-        """It learns only through new weights."""
+    def grow_beyond(
+        self, jobs: Sequence[DraftJob], pending: Mapping[str, TokenTree], pacer: Pacer, *, resume: bool
+    ) -> dict[str, TokenTree]:
+        """Trees that hold the pending ones, whoever drafted those. With `resume`, those of `submit` grow on."""
+        self._guesses = Guesses()
+        begun = {growth.job.request_id: growth for growth in self._growths} if resume else {}
+        growths = [begun[job.request_id] for job in jobs if job.request_id in begun]
+        growths += self._catch_up(
+            [_Growth(job, self._update_cache(job)) for job in jobs if job.request_id not in begun]
+        )
+        for growth in growths:
+            self._graft(growth, pending.get(growth.job.request_id, TokenTree()))
+        self._grow(growths, pacer)
+        return {growth.job.request_id: growth.tree for growth in growths}
 
-    def forget_all(self) -> None:
-        pass
+    def num_computed(self, request_id: str) -> int:
+        return self._caches[request_id].table.num_computed
 
     def swap(self, executor: Executor) -> Executor:
         """Changes the weights under the same KV cache, and returns the executor that it no longer needs.
@@ -122,6 +133,24 @@ class ModelDrafter:
                 self._add_children(growth, ROOT, 0, logits[0])
         return [growth for growth in served if growth.tree]
 
+    def _graft(self, growth: _Growth, other: TokenTree) -> None:
+        tree = growth.tree
+        nodes = {edge: node for node, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}
+        places = {ROOT: (ROOT, 0)}  # where a node of the other tree went, and its depth
+        for node, (parent, token) in enumerate(zip(other.parents, other.tokens, strict=True)):
+            if parent in places and token < self._vocab_size:
+                own_parent, depth = places[parent]
+                if (own := nodes.get((own_parent, token))) is None:
+                    own = tree.add(token, own_parent, other.confidences[node])
+                    self._offer_leaf(growth, own, depth + 1)
+                if own in growth.leaves or own in growth.cached_index:
+                    places[node] = own, depth + 1
+
+    def _grow(self, growths: list[_Growth], pacer: Pacer) -> None:
+        while frontier := self._choose_frontier(growths, pacer):
+            self._expand(frontier)
+            growths = [growth for growth, _ in frontier]  # a tree that is passed over has stopped growing
+
     def _choose_frontier(self, growths: list[_Growth], pacer: Pacer) -> list[tuple[_Growth, list[int]]]:
         chosen = {growth.job.request_id: list(growth.leaves) for growth in growths if not growth.job.is_paced}
         if paced := {growth.job.request_id: growth for growth in growths if growth.job.is_paced}:
@@ -154,10 +183,14 @@ class ModelDrafter:
         first_child = len(tree)
         logits = logits[: self._target_vocab_size]
         add_children(tree, node, job.shape[depth], logits, job.tokens, job.sampler, job.speculation.verifier)
-        if depth + 1 < len(job.shape) and len(job.tokens) + depth < self._max_positions:
-            for child in range(first_child, len(tree)):
-                if not (job.is_paced and tree.tokens[child] in job.sampler.end_tokens):
-                    growth.leaves[child] = depth + 1
+        for child in range(first_child, len(tree)):
+            self._offer_leaf(growth, child, depth + 1)
+
+    def _offer_leaf(self, growth: _Growth, node: int, depth: int) -> None:
+        job = growth.job
+        ends_reply = job.is_paced and growth.tree.tokens[node] in job.sampler.end_tokens
+        if depth < len(job.shape) and len(job.tokens) + depth <= self.max_positions and not ends_reply:
+            growth.leaves[node] = depth
 
     def _execute(self, segments: list[Segment]) -> list[Logits]:
         if not segments:

@@ -38,6 +38,15 @@ class Result:
     speed_up: float  # the goodput expected, over that of the baseline
 
 
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    """The target's coming pass."""
+
+    trees: dict[str, TokenTree]
+    seconds: float
+    min_worth: float  # below which a node has no chance of being verified
+
+
 class Auction:
     def __init__(
         self, bids: dict[str, Bid], baseline: Baseline, target: PassCost, max_nodes: int, recent_speed_up: float
@@ -51,8 +60,9 @@ class Auction:
         self._decoding_seconds = self._whole_seconds = target.by_rows(baseline.decoding.rows, count, self._context)
         if baseline.whole.rows != baseline.decoding.rows:
             self._whole_seconds = target.by_rows(baseline.whole.rows, count, self._context)
-        self._other_seconds = target.attention(baseline.decoding)  # and drafting, as it is decided
-        self._plain_goodput = baseline.tokens / (float(self._decoding_seconds[0]) + self._other_seconds)
+        self._attention_seconds = target.attention(baseline.whole)
+        self.committed_seconds = target.attention(baseline.decoding)  # and drafting, as it is decided
+        self._plain_goodput = baseline.tokens / (float(self._decoding_seconds[0]) + self.committed_seconds)
 
         # A node far below the going price cannot win, so it need not be drafted or tracked.
         row_seconds = float(self._whole_seconds[_PRICED_ROWS] - self._whole_seconds[0]) / _PRICED_ROWS
@@ -84,7 +94,7 @@ class Auction:
         first_share = min(1.0, 1 - max([mean for _, mean, _ in candidates]) + self._min_worth)
         chosen = self._choose_rows(cost, candidates, other_rows, 0 if other_rows else cost.per_call * first_share)
         if chosen:
-            self._other_seconds += cost.per_call
+            self.committed_seconds += cost.per_call
         request_ids = list(backlogs)
         return [request_ids[index] for index in chosen]
 
@@ -128,6 +138,11 @@ class Auction:
         trees = {request_id: self.bids[request_id].subtree(nodes) for request_id, nodes in chosen.items()}
         return Result(trees, float(ranked[:count].sum()), goodput / self._plain_goodput)
 
+    def forecast(self) -> Forecast:
+        trees = self.settle().trees
+        seconds = float(self._whole_seconds[sum(map(len, trees.values()))]) + self._attention_seconds
+        return Forecast(trees, seconds, self._min_worth)
+
     def _all_worths(self) -> Floats:
         return np.fromiter(chain.from_iterable([bid.worths for bid in self.bids.values()]), np.float64)
 
@@ -135,7 +150,7 @@ class Auction:
         """The worths from the highest down, how many of them to verify, and the goodput that this gives."""
         ranked = np.sort(worths)[::-1][: self._max_nodes]
         tokens = np.concatenate(([self._baseline.tokens], ranked)).cumsum()
-        goodputs = tokens / (self._decoding_seconds[: len(tokens)] + self._other_seconds)
+        goodputs = tokens / (self._decoding_seconds[: len(tokens)] + self.committed_seconds)
         count = int(goodputs.argmax())
         goodput = float(goodputs[count])
         if self._whole_seconds is not self._decoding_seconds:  # rows cost what they add to the real pass
@@ -163,7 +178,7 @@ class Auction:
         best = int(net.argmax())
         if net[best] <= (call_seconds - draft_seconds[0]) * goodput:
             return []
-        self._other_seconds += float(draft_seconds[best + 1] - draft_seconds[0])
+        self.committed_seconds += float(draft_seconds[best + 1] - draft_seconds[0])
         chosen: list[int] = order[: best + 1].tolist()
         return chosen
 

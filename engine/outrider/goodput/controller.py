@@ -24,7 +24,7 @@ _LESSONS_PER_STEP = 8  # requests that each drafter learns from; sampling a larg
 
 
 class Controller:
-    def __init__(self, target: PassCost, drafters: Mapping[str, PassCost | None]) -> None:
+    def __init__(self, target: PassCost, drafters: dict[str, PassCost | None]) -> None:
         """A drafter without a cost is free, and is always asked."""
         self.target = target
         self.drafters = drafters

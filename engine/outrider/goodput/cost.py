@@ -25,6 +25,7 @@ _DRIFT_PERIOD = 8  # steps between updates of the drift's direction
 _OCTAVES = np.log2(_KNOTS)
 _NEARNESS = np.exp(-(((_OCTAVES[:, None] - _OCTAVES) / 1.5) ** 2))  # neighbouring knots move together
 _INITIAL_CALL, _INITIAL_HOP = 0.02, 4.0  # relative to a pass of one row: the guess, and its deviation for a hop
+_CHEAP = 1.25
 _NOISE = 0.06
 _MAX_SURPRISE = 2.5  # deviations; a stall must not bend the curve
 
@@ -60,6 +61,10 @@ class PassCost:
     def catch_up(self, num_tokens: int, context: int) -> float:
         """Seconds to read the last tokens of a context, in bulk."""
         return num_tokens * (self._per_bulk_row + self.per_pair * (context - num_tokens / 2))
+
+    def cheap_rows(self) -> int:
+        """The most rows in a pass that takes little longer than one row's."""
+        return KNOTS[int(np.searchsorted(self._curve, self._curve[0] * _CHEAP, side="right")) - 1]
 
     def observe(self, passes: Sequence[PassShape], seconds: float) -> None:
         """Learns from the time that one step's passes took together."""

@@ -21,6 +21,8 @@ class Fallback(StrEnum):
     NO_GUESS = "no_guess"  # no match, no room in its cache, or still catching up
     BATCH_FULL = "batch_full"
     FAILED = "failed"
+    UNAVAILABLE = "unavailable"  # its replica is dead, restarting or past a deadline
+    SWITCHED_OFF = "switched_off"
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Ledger:
     lengths: Counter[int] = field(default_factory=Counter)  # request-steps by the number of nodes verified
     # Request-steps, by drafter and reason.
     fallbacks: defaultdict[str, Counter[Fallback]] = field(default_factory=lambda: defaultdict(Counter))
+    plain_seconds: float = 0.0  # predicted for the same tokens without speculation
     num_steps: int = 0
     num_probes: int = 0
     _recent: list[float] = field(default_factory=lambda: [0.0] * 4)
@@ -44,6 +47,7 @@ class Ledger:
             "predicted_goodput": predicted_tokens / predicted_seconds if predicted_seconds else None,
             "measured_goodput": tokens / seconds if seconds else None,
             "seconds": dict(self.seconds),
+            "plain_seconds": self.plain_seconds,
             "lengths": {str(length): count for length, count in sorted(self.lengths.items())},
             "fallbacks": {
                 drafter: {reason.value: count for reason, count in reasons.items()}

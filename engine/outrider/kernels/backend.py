@@ -13,7 +13,7 @@ from outrider.kernels.native_memory import padded
 from outrider.kernels.reference import TorchKernels
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import ModelConfig
-from outrider.resources import available_memory, processor_name
+from outrider.resources import available_memory, core_names, processor_name
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -34,6 +34,12 @@ class Backend:
         """All about this machine that the time of a pass depends on."""
         hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else processor_name()
         return f"{hardware} {self.name} {self.dtype} {self.threads} {torch.__version__}"
+
+    def processors(self) -> frozenset[str]:
+        """Names for what it computes on, which are the same in every process and container."""
+        if self.device.type == "cuda":
+            return frozenset({str(torch.cuda.get_device_properties(self.device).uuid)})
+        return core_names()
 
     def create_kernels(self, config: ModelConfig, *, may_approximate: bool = False) -> Kernels:
         if self.library is None:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 
@@ -58,6 +58,8 @@ class State(BaseModel):
     jobs: list[Job] = []  # oldest first
     lease: Lease | None = None
     paused: bool = False
+    speculation: bool = True
+    forgotten_outcomes: dict[str, int] = {}  # of the jobs that are no longer listed
 
     @property
     def live_lease(self) -> Lease | None:
@@ -79,7 +81,9 @@ class State(BaseModel):
             if trigger == "manual":
                 job.trigger, job.loss = trigger, loss or job.loss
             return job
-        self.jobs = [job for job in self.jobs[:-_KEPT_JOBS] if not job.is_over] + self.jobs[-_KEPT_JOBS:]
+        old, recent = self.jobs[:-_KEPT_JOBS], self.jobs[-_KEPT_JOBS:]
+        self.forgotten_outcomes = self._count_with_forgotten(old)
+        self.jobs = [job for job in old if not job.is_over] + recent
         self.jobs.append(Job(trigger=trigger, loss=loss))
         return self.jobs[-1]
 
@@ -90,6 +94,9 @@ class State(BaseModel):
         if not job.is_over:
             job.end("cancelled", "cancelled by an operator")
         return job
+
+    def count_outcomes(self) -> dict[str, int]:
+        return self._count_with_forgotten(self.jobs)
 
     def holds_lease(self, token: str | None) -> bool:
         return self.lease is not None and self.lease.token == token
@@ -113,3 +120,9 @@ class State(BaseModel):
             job.end("failed", f"{cause}, in the last of {_MAX_ATTEMPTS} attempts")
         else:
             job.state, job.phase, job.progress = "queued", None, 0.0
+
+    def _count_with_forgotten(self, jobs: list[Job]) -> dict[str, int]:
+        return {
+            outcome: self.forgotten_outcomes.get(outcome, 0) + sum(job.state == outcome for job in jobs)
+            for outcome in get_args(Outcome)
+        }

@@ -45,17 +45,17 @@ class AdminClient:
             raise _explain(response)
         return response
 
-    def replicas(self, role: str) -> list[dict[str, Any]]:
-        return [replica for replica in self.get("status")["replicas"] if replica["role"] == role]
+    def replicas(self, *roles: str) -> list[dict[str, Any]]:
+        return [replica for replica in self.get("status")["replicas"] if replica["role"] in roles]
 
     def wait_until_serving(self, version: str, timeout_s: float = 60) -> None:
         deadline = time.monotonic() + timeout_s
-        while behind := [target for target in self.replicas("target") if target["draft_version"] != version]:
+        current = (version, None)  # a target has none while its draft replica is away
+        while behind := [entry for entry in self.replicas("draft", "target") if entry["draft_version"] not in current]:
             if time.monotonic() > deadline:
-                cause = behind[0]["draft_error"] or "it is still loading"
-                raise CommandError(
-                    f"{version} is active, but a target still uses {behind[0]['draft_version']}: {cause}"
-                )
+                cause = next((entry["draft_error"] for entry in behind if entry["draft_error"]), "it is still loading")
+                role, found = behind[-1]["role"], behind[-1]["draft_version"]
+                raise CommandError(f"{version} is active, but a {role} still uses {found}: {cause}")
             time.sleep(_POLL_S)
 
     def _call(self, method: str, path: tuple[str, ...], **options: Any) -> Any:

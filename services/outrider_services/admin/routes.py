@@ -52,6 +52,10 @@ class _LearningBody(StrictObject):
     paused: bool
 
 
+class _SpeculationBody(StrictObject):
+    enabled: bool
+
+
 class LearningRoutes:
     def __init__(self, storage: Storage, base_draft: Path | None, access: Access, *, learn: bool) -> None:
         self._storage = storage
@@ -75,6 +79,7 @@ class LearningRoutes:
         router.get("/jobs/{job_id}")(self._show_job)
         router.post("/jobs/{job_id}/cancel")(self._cancel_job)
         router.post("/learning")(self._pause_or_resume)
+        router.post("/speculation")(self._switch_speculation)
         router.post("/purge")(self._purge)
 
     @property
@@ -88,7 +93,16 @@ class LearningRoutes:
             state = await self._read()
         except LearningError as error:
             return summary | {"error": str(error)}, []
-        summary |= {"active": state.drafts.active, "pinned": state.drafts.pinned, "paused": state.paused, "error": None}
+        scored = [job for job in state.jobs if job.held_out]
+        summary |= {
+            "active": state.drafts.active if self._base_draft else None,
+            "pinned": state.drafts.pinned,
+            "rolled_back": [version.version for version in state.drafts.versions if version.state == "rolled_back"],
+            "paused": state.paused,
+            "job_outcomes": state.count_outcomes(),
+            "last_job": scored[-1].model_dump() if scored else None,
+            "error": None,
+        }
         return summary, [state.live_lease.trainer] if state.live_lease else []
 
     async def _list_drafts(self) -> dict[str, Any]:
@@ -136,6 +150,11 @@ class LearningRoutes:
         body = _LearningBody.parse(await read_json_object(request))
         await self._update(lambda state: setattr(state, "paused", body.paused))
         return {"paused": body.paused}
+
+    async def _switch_speculation(self, request: Request) -> dict[str, Any]:
+        body = _SpeculationBody.parse(await read_json_object(request))
+        await self._update(lambda state: setattr(state, "speculation", body.enabled))
+        return {"enabled": body.enabled}
 
     async def _purge(self, request: Request) -> dict[str, Any]:
         body = _PurgeBody.parse(await read_json_object(request))

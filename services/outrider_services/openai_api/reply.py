@@ -10,8 +10,8 @@ from outrider.outputs import Output, SpeculationReport, Usage, join_outputs
 from outrider.tokenizer import Tokenizer
 from outrider_services.openai_api.bodies import StreamOptions
 from outrider_services.openai_api.choices import ChoiceWriter
-from outrider_services.target.client import Outputs
 from outrider_services.target.link import Prompt
+from outrider_services.target.pool import Outputs
 
 
 class Reply:

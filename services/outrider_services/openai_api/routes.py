@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -12,23 +13,33 @@ from outrider.tokenizer import Tokenizer
 from outrider_services.access import Access, Tenant
 from outrider_services.capacity import Capacity
 from outrider_services.errors import ApiError
+from outrider_services.metrics.requests import RequestMetrics, RequestRecord
 from outrider_services.openai_api.bodies import Body, ChatBody, CompletionBody
 from outrider_services.openai_api.choices import ChatChoice, ChoiceWriter, CompletionChoice
 from outrider_services.openai_api.encoder import PromptEncoder
 from outrider_services.openai_api.reply import Reply
-from outrider_services.target.client import TargetClient
-from outrider_services.target.link import Prompt
+from outrider_services.target.link import Prompt, Submit
+from outrider_services.target.pool import TargetPool
 from outrider_services.transport import CancellableResponse, read_json_object, send_events, send_json
 
 
 class OpenAIRoutes:
     def __init__(
-        self, model: str, tokenizer: Tokenizer, target: TargetClient, access: Access, capacity: Capacity, *, logs: bool
+        self,
+        model: str,
+        tokenizer: Tokenizer,
+        targets: TargetPool,
+        access: Access,
+        capacity: Capacity,
+        metrics: RequestMetrics,
+        *,
+        logs: bool,
     ) -> None:
         self._logs = logs
         self._model = model
         self._tokenizer = tokenizer
-        self._target = target
+        self._targets = targets
+        self._metrics = metrics
         self._access = access
         self._capacity = capacity
         self._started = int(time.time())
@@ -56,32 +67,38 @@ class OpenAIRoutes:
             "object": "model",
             "created": self._started,
             "owned_by": "outrider",
-            "max_model_len": self._target.require_ready().max_model_len,
+            "max_model_len": self._targets.require_ready().max_model_len,
             "learns_from_requests": self._logs and tenant.is_logged,
         }
 
     async def _accept(self, request: Request, body_type: type[Body], style: type[ChoiceWriter]) -> Response:
-        tenant = self._access.identify_tenant(request)
-        body = body_type.parse(await read_json_object(request))
-        self._check_model(body.model)
+        record = RequestRecord(self._metrics, f"{style.id_prefix}-{uuid.uuid4().hex}")
+        with record.failing():
+            tenant = self._access.identify_tenant(request)
+            record.tenant = tenant.name
+            body = body_type.parse(await read_json_object(request))
+            self._check_model(body.model)
         if not tenant.may_store:
             body.store = False
-        return CancellableResponse(partial(self._generate, body, style, tenant))
+        return CancellableResponse(partial(self._generate, body, style, tenant, record))
 
-    async def _generate(self, body: Body, style: type[ChoiceWriter], tenant: Tenant, send: Send) -> None:
-        reply_id = f"{style.id_prefix}-{uuid.uuid4().hex}"
-        sources, context = body.prompts(), self._target.require_ready().max_model_len
-        with self._capacity.reserve(len(sources)):
-            prompts = [
-                Prompt(f"{reply_id}-{index}", await self._encoder.encode(source, context), body.sampling_params())
-                for index, source in enumerate(sources)
-            ]
-            reply = Reply(reply_id, self._model, prompts, style, self._tokenizer)
-            with self._target.generate(prompts, tenant) as outputs:
-                if body.stream:
-                    await send_events(send, reply.chunks(outputs, body.stream_options))
-                else:
-                    await send_json(send, await reply.whole(outputs))
+    async def _generate(
+        self, body: Body, style: type[ChoiceWriter], tenant: Tenant, record: RequestRecord, send: Send
+    ) -> None:
+        with record.failing():
+            sources, context = body.prompts(), self._targets.require_ready().max_model_len
+            with self._capacity.reserve(len(sources)):
+                encoded = [await self._encoder.encode(source, context) for source in sources]
+                prompts = [
+                    Prompt(f"{record.reply_id}-{index}", tokens, body.sampling_params())
+                    for index, tokens in enumerate(encoded)
+                ]
+                reply = Reply(record.reply_id, self._model, prompts, style, self._tokenizer)
+                async with aclosing(self._targets.generate(Submit(prompts, tenant.name, tenant.is_logged))) as outputs:
+                    if body.stream:
+                        await send_events(send, reply.chunks(record.following(outputs), body.stream_options))
+                    else:
+                        await send_json(send, await reply.whole(record.following(outputs)))
 
     def _check_model(self, model: str | None) -> None:
         if model not in (None, self._model):

@@ -1,10 +1,13 @@
-"""What crosses between a gateway and a target, whatever carries it."""
+"""What crosses between a gateway and a target.
 
-from collections.abc import AsyncIterator, Sequence
+The target sends its EngineInfo first, then a Pulse each second, and one list of updates a step for all of the
+gateway's requests. The gateway sends commands. The end of the connection aborts its requests.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-from outrider.outputs import EngineInfo, Output
+from outrider.outputs import Output, Resumption
 from outrider.params import SamplingParams
 
 
@@ -13,6 +16,7 @@ class Prompt:
     request_id: str
     token_ids: list[int]
     params: SamplingParams
+    resume: Resumption | None = None
 
 
 @dataclass(frozen=True)
@@ -40,19 +44,10 @@ class Refusal:
     code: str | None = None
 
 
-Command = Submit | Abort
+@dataclass(frozen=True)
+class Pulse:
+    other_requests: int  # those of other gateways
+    is_draining: bool  # it wants no more, and stops once every gateway has hung up
+
+
 Updates = list[Output | Refusal]
-
-
-class TargetLink(Protocol):
-    def listen(self, connection: str) -> AsyncIterator[EngineInfo | Updates]:
-        """Opens a connection: first the engine's facts, then one message a step for all of its requests.
-
-        Closing it aborts those requests.
-        """
-
-    async def send(self, connection: str, commands: Sequence[Command]) -> None:
-        """Queues commands, in order, without waiting for the step in progress."""
-
-    async def status(self) -> dict[str, Any]:
-        """The target's entry among the replicas of /admin/status."""

@@ -5,7 +5,8 @@ import socket
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import httpx
@@ -13,15 +14,21 @@ import openai
 import uvicorn
 
 from outrider import Engine
+from outrider.drafters.remote.drafter import RemoteDrafter
+from outrider.loading import load_draft_service
 from outrider.tokenizer import Tokenizer
 from outrider_learning.config import Storage
-from outrider_learning.replica import TargetLearning
+from outrider_learning.replica import DraftLearning, TargetLearning
 from outrider_services.access import Access
 from outrider_services.admin.routes import LearningRoutes
-from outrider_services.app import create_app
+from outrider_services.app import GatewayApp
+from outrider_services.draft.binding import stay_bound
+from outrider_services.draft.host import DraftHost
 from outrider_services.target.host import EngineHost
+from tests import tiny
 
 MODEL = "tiny/model"
+OPTIONS = {"device": "cpu", "dtype": "float32", "draft_precision": "exact", "kv_cache_gb": 0.05, "threads": 1}
 OPEN = Access.from_keys([], None, loopback_only=True)
 
 
@@ -36,9 +43,8 @@ def wait_until(condition, timeout=60):
 class SteerableEngine:
     """A real engine that a test can hold still or break, and that records what it was asked."""
 
-    def __init__(self, target, draft, learn):
-        options = {"dtype": "float32", "draft_precision": "exact", "kv_cache_gb": 0.05, "threads": 1}
-        self._engine = Engine(target, draft, learn=learn, **options)
+    def __init__(self, target, draft, learn, remote):
+        self._engine = Engine(target, draft, learn=learn, remote=remote, **OPTIONS)
         self.held = False
         self.broken = False
         self.requests = []
@@ -62,13 +68,72 @@ class SteerableEngine:
         return outputs
 
 
+class Replicas:
+    """Stands in for Serve: it starts replicas on one event loop, and is their directory. Their links are real."""
+
+    def __init__(self, target, draft, storage, learn, deadline):
+        self._models, self._storage, self._learn, self._deadline = (target, draft), storage, learn, deadline
+        self.running = {"gateway": [], "target": [], "draft": []}
+        self.engines, self.services, self._tasks, self._names = [], [], [], count()
+
+    def identity(self):
+        return {"replica": f"replica-{next(self._names)}", "pid": 1, "node": "here"}
+
+    async def ask(self, role, question, timeout):
+        answers = []
+        for replica in list(self.running[role]):
+            with suppress(RuntimeError, TimeoutError):
+                answer = getattr(replica, question)()
+                answers.append(await asyncio.wait_for(answer, timeout) if asyncio.iscoroutine(answer) else answer)
+        return answers
+
+    async def add_target(self):
+        target, draft = self._models
+        remote = RemoteDrafter(self._deadline, time.perf_counter) if self._deadline else None
+        engine, rank = await asyncio.to_thread(SteerableEngine, target, draft, self._learn, remote), len(self.engines)
+        learning = TargetLearning(self._storage, None if remote else draft, logs=self._learn and draft is not None)
+        await self._add("target", EngineHost(lambda: engine, learning, self.identity()))
+        self.engines.append(engine)
+        if remote:
+            self._tasks.append(asyncio.create_task(stay_bound(remote, self, lambda: rank)))
+
+    async def add_draft(self, processors=None):
+        draft = self._models[1]
+        options = OPTIONS | {"state_dir": None, "on_progress": lambda label, fraction: None}
+        service = await asyncio.to_thread(load_draft_service, draft, "BF16", tiny.VOCAB_SIZE, **options)
+        service._processors = processors or service._processors
+        await self._add("draft", DraftHost(lambda: service, DraftLearning(self._storage, draft), self.identity()))
+        self.services.append(service)
+
+    async def stop(self):
+        for task in self._tasks:
+            task.cancel()
+        for host in (*self.running["target"], *self.running["draft"]):
+            await host.stop()
+
+    async def _add(self, role, host):
+        await host.start("127.0.0.1")
+        self.running[role].append(host)
+
+
 class Rig:
-    def __init__(self, url, engine, host):
+    def __init__(self, url, replicas, loop):
         self.url = url
-        self.engine = engine
-        self.host = host
+        self.replicas = replicas
+        self._loop = loop
         self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=60)
+
+    @property
+    def engine(self):
+        return self.replicas.engines[0]
+
+    @property
+    def host(self):
+        return self.replicas.running["target"][0]
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def complete(self, prompt="Once upon", **options):
         """Greedy and deaf to end tokens, unless told otherwise."""
@@ -82,8 +147,11 @@ class Rig:
         stream = options.pop("stream", False)
         return self.client.chat.completions.create(model=MODEL, messages=messages, stream=stream, extra_body=options)
 
+    def statuses(self, role):
+        return [entry for entry in self.http.get("/admin/status").json()["replicas"] if entry["role"] == role]
+
     def replica(self, role):
-        [replica] = [entry for entry in self.http.get("/admin/status").json()["replicas"] if entry["role"] == role]
+        [replica] = self.statuses(role)
         return replica
 
     def num_in_engine(self):
@@ -100,32 +168,39 @@ class Rig:
 
 
 @contextmanager
-def serving(target, draft=None, access=OPEN, max_requests=256, storage=None, learn=True):
+def serving(target, draft=None, access=OPEN, max_requests=256, storage=None, learn=True, failover=0.2, deadline=None):
+    """With a `deadline`, in seconds, placement is split, and there is no draft replica until one is added."""
     state = tempfile.TemporaryDirectory()
     storage = storage or Storage(Path(state.name), "target", "draft")
-    engine = SteerableEngine(target, draft, learn)
-    learning = TargetLearning(storage, draft, logs=learn and draft is not None)
-    host = EngineHost(lambda: engine, learning, {"pid": 2, "node": "here"})
-    app = create_app(
-        host,
+    replicas = Replicas(target, draft, storage, learn, deadline)
+    gateway = GatewayApp(
+        replicas,
         Tokenizer(target),
         model=MODEL,
         access=access,
         learning=LearningRoutes(storage, draft, access, learn=learn),
         max_requests=max_requests,
-        identity={"pid": 1, "node": "here"},
+        failover_seconds=failover,
+        is_split=bool(deadline),
+        identity=replicas.identity(),
     )
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+    replicas.running["gateway"].append(gateway)
+    server = uvicorn.Server(uvicorn.Config(gateway.asgi, log_level="critical", timeout_graceful_shutdown=1))
     listener = socket.create_server(("127.0.0.1", 0), backlog=512)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def run():
-        await host.start()
+        await replicas.add_target()
         await server.serve([listener])
-        await host.stop()
+        await replicas.stop()
 
-    rig = Rig(f"http://127.0.0.1:{listener.getsockname()[1]}", engine, host)
-    thread = threading.Thread(target=asyncio.run, args=[run()], daemon=True)
+    def run_and_close():
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(run())
+
+    loop = asyncio.new_event_loop()
+    rig = Rig(f"http://127.0.0.1:{listener.getsockname()[1]}", replicas, loop)
+    thread = threading.Thread(target=run_and_close, daemon=True)
     thread.start()
     try:
         wait_until(lambda: rig.http.get("/health").status_code == 200)

@@ -1,0 +1,121 @@
+"""Builds the Serve applications. `serving`, `drafting` and `training` are import paths for `serve deploy` and KubeRay.
+
+Their arguments are the options of `outrider serve`, as in its YAML file. OUTRIDER_* variables fill in the rest.
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+
+from outrider.errors import StartupError
+from outrider_cluster.deployments import Draft, Gateway, Target, Trainer
+from outrider_cluster.directory import DRAFTING, SERVING, TRAINING
+from outrider_cluster.events import StartupEvents
+from outrider_cluster.plan import Plan, plan_for_cluster
+from outrider_cluster.settings import load_arguments
+
+__all__ = ["drafting", "serving", "training"]
+
+_STREAMS_PER_GATEWAY = 128
+_START_ATTEMPTS = 3
+
+
+def serving(arguments: dict[str, Any]) -> serve.Application:
+    return Builder(plan_for_cluster(load_arguments(arguments))).serving()
+
+
+def drafting(arguments: dict[str, Any]) -> serve.Application:
+    plan = plan_for_cluster(load_arguments(arguments))
+    if not plan.is_split:
+        raise StartupError("draft replicas need placement: split")
+    return Builder(plan).drafting()
+
+
+def training(arguments: dict[str, Any]) -> serve.Application:
+    plan = plan_for_cluster(load_arguments(arguments))
+    if not plan.trains:
+        raise StartupError("a trainer needs a draft model, and learn: true")
+    return Builder(plan).training()
+
+
+@dataclass(frozen=True)
+class Builder:
+    plan: Plan
+    # Only on one machine.
+    events: StartupEvents = StartupEvents(None)  # noqa: RUF009 (it has no state without a path)
+    logs: Path | None = None
+
+    def serving(self) -> serve.Application:
+        settings = self.plan.settings
+        target = self._deployment(Target, "target", settings.target_gpus, settings.drain_seconds)
+        # The gateway bounds the load itself. A bound here would queue health checks and 429s behind streams.
+        gateway = self._deployment(serve.ingress()(Gateway), "gateway", 0, settings.drain_seconds)
+        application: serve.Application = gateway.options(max_ongoing_requests=1_000_000).bind(
+            self.plan, self.events, target.bind(self.plan, self.events)
+        )
+        return application
+
+    def drafting(self) -> serve.Application:
+        draft = self._deployment(Draft, "draft", self.plan.settings.draft_gpus, 0)
+        application: serve.Application = draft.bind(self.plan, self.events)
+        return application
+
+    def training(self) -> serve.Application:
+        trainer = self._deployment(Trainer, "trainer", self.plan.settings.trainer_gpus, 0)
+        application: serve.Application = trainer.bind(self.plan)
+        return application
+
+    def deploy(self) -> None:
+        """Returns once requests would be served. Raises RuntimeError if a replica of theirs cannot start."""
+        if self.plan.is_split:
+            draft = serve.RunTarget(self.drafting(), DRAFTING, route_prefix=None)
+            serve.run_many([draft], wait_for_applications_running=False)
+        serve.run(self.serving(), name=SERVING)
+        if self.plan.trains:  # last, because on one machine its start would slow theirs
+            trainer = serve.RunTarget(self.training(), TRAINING, route_prefix=None)
+            serve.run_many([trainer], wait_for_applications_running=False)
+
+    def _deployment(self, replica: type, role: str, gpus: float, drain_seconds: float) -> Any:
+        settings = self.plan.settings
+        return serve.deployment(
+            replica,
+            **self._scale(role),
+            health_check_period_s=5,
+            graceful_shutdown_wait_loop_s=0.2,
+            graceful_shutdown_timeout_s=drain_seconds + 1,
+            max_constructor_retry_count=1 if self.logs else _START_ATTEMPTS,
+            logging_config=logging_config(self.logs),
+            # A replica that reserves no GPU sees all of its node's, and the engine counts its own threads.
+            ray_actor_options={
+                "num_cpus": 0,
+                "num_gpus": gpus,
+                "resources": {f"outrider_{role}": 1} if settings.node_groups else {},
+            },
+        )
+
+    def _scale(self, role: str) -> dict[str, Any]:
+        least, most = self.plan.settings.replica_range(role)
+        if least == most:
+            return {"num_replicas": least}
+        signal: dict[str, Any] = {"policy": {"policy_function": "outrider_cluster.scaling:follow_load"}}
+        if role == "gateway":
+            signal = {"target_ongoing_requests": _STREAMS_PER_GATEWAY}
+        return {"autoscaling_config": {"min_replicas": least, "max_replicas": most} | signal}
+
+
+def logging_config(logs: Path | None) -> dict[str, Any]:
+    return {"enable_access_log": False, "encoding": "JSON", "logs_dir": logs and str(logs)}
+
+
+def wait_until_settled(plan: Plan) -> list[str]:
+    """Waits for the drafts and the trainer to start or fail. Returns the applications that failed."""
+    wanted = [name for name, is_wanted in ((DRAFTING, plan.is_split), (TRAINING, plan.trains)) if is_wanted]
+    while True:
+        applications = serve.status().applications
+        states = {name: applications[name].status for name in wanted}
+        if not {"NOT_STARTED", "DEPLOYING"} & set(states.values()):
+            return [name for name, state in states.items() if state != "RUNNING"]
+        time.sleep(0.25)

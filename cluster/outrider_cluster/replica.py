@@ -1,0 +1,44 @@
+"""What every replica does first, and how it shows itself to the outside."""
+
+import fcntl
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from outrider.errors import StartupError
+
+_PACKAGES = ("outrider", "outrider_learning", "outrider_services", "outrider_cluster")
+
+
+def enter(application: str, state_dir: Path) -> dict[str, Any]:
+    """Returns the replica's identity."""
+    context = serve.get_replica_context()
+    if context.app_name != application:
+        raise StartupError(f"replicas find each other by name: call this application {application}")
+    for package in _PACKAGES:  # into Serve's log file, as JSON
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = logging.getLogger("ray.serve").handlers, False
+        logger.setLevel(logging.INFO)
+    with suppress(OSError):  # whatever needs the folder reports it
+        state_dir.mkdir(0o700, parents=True, exist_ok=True)
+    node = ray.get_runtime_context().get_node_id()
+    return {"replica": context.replica_id.unique_id, "pid": os.getpid(), "node": node}
+
+
+def mark_ready(state_dir: Path, role: str) -> None:
+    """For a pod's readiness probe: a lock, which unlike a file's presence ends with the process."""
+    with suppress(OSError):
+        fcntl.flock(os.open(state_dir / f"{role}.ready", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+
+
+def node_address() -> str:
+    return str(ray.util.get_node_ip_address())
+
+
+def rank() -> int:
+    return int(serve.get_replica_context().rank.rank)

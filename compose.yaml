@@ -1,0 +1,73 @@
+# The whole stack on one machine: OUTRIDER_ADMIN_KEY=... docker compose up
+# The API and its status page are at 127.0.0.1:8000, and Grafana at 127.0.0.1:3000 (admin, and the same key).
+name: outrider
+
+services:
+  outrider:
+    build: .
+    ports: ["127.0.0.1:8000:8000"]
+    environment:
+      OUTRIDER_ADMIN_KEY: ${OUTRIDER_ADMIN_KEY:?choose a key for the admin routes and Grafana}
+      OUTRIDER_KAFKA: kafka:9092
+      OUTRIDER_REDIS: redis://redis:6379/0
+      HF_TOKEN:
+    volumes: ["models:/models", "state:/state"]
+    init: true
+    shm_size: 512m
+    stop_grace_period: 40s
+    # On an NVIDIA GPU, add: gpus: all
+
+  kafka:
+    image: apache/kafka:4.3.2
+    environment:
+      KAFKA_HEAP_OPTS: -Xmx768m
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_LISTENERS: PLAINTEXT://:9092,CONTROLLER://localhost:9093
+      KAFKA_ADVERTISED_LISTENERS: PLAINTEXT://kafka:9092
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@localhost:9093
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+    volumes: ["kafka:/var/lib/kafka/data"]
+
+  redis:
+    image: redis:8.2
+    command: [redis-server, --appendonly, "yes"]
+    volumes: ["redis:/data"]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    configs: [{source: prometheus, target: /etc/prometheus/prometheus.yml}]
+    volumes: ["./dashboards/alerts.yaml:/etc/prometheus/alerts.yaml:ro", "prometheus:/prometheus"]
+
+  grafana:
+    image: grafana/grafana:12.4.0
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${OUTRIDER_ADMIN_KEY}
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /dashboards/serving.json
+    configs:
+      - {source: grafana-source, target: /etc/grafana/provisioning/datasources/outrider.yaml}
+      - {source: grafana-dashboards, target: /etc/grafana/provisioning/dashboards/outrider.yaml}
+    volumes: ["./dashboards:/dashboards:ro"]
+
+configs:
+  prometheus:
+    content: |
+      global: {scrape_interval: 15s}
+      rule_files: [alerts.yaml]
+      scrape_configs:
+        - job_name: outrider
+          static_configs: [{targets: ["outrider:8000"]}]
+  grafana-source:
+    content: |
+      apiVersion: 1
+      datasources: [{name: Prometheus, type: prometheus, url: "http://prometheus:9090", access: proxy, isDefault: true}]
+  grafana-dashboards:
+    content: |
+      apiVersion: 1
+      providers: [{name: Outrider, folder: Outrider, options: {path: /dashboards}}]
+
+volumes: {models: {}, state: {}, kafka: {}, redis: {}, prometheus: {}}

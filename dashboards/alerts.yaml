@@ -1,0 +1,85 @@
+# Prometheus alert rules, for any job with "outrider" in its name. docs/runbook.md has an entry for each.
+groups:
+  - name: outrider
+    rules:
+      - alert: OutriderDown
+        expr: min by (job) (up{job=~".*outrider.*"}) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: No gateway answers the scrape.}
+      - alert: OutriderNoTarget
+        expr: sum by (job) (outrider_replica_up{job=~".*outrider.*",role="target"} or 0 * outrider_replica_up{job=~".*outrider.*"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: No target is running.}
+      - alert: OutriderErrors
+        expr: >-
+          sum by (job) (rate(outrider_requests_total{job=~".*outrider.*",status=~"5.."}[5m]))
+          / sum by (job) (rate(outrider_requests_total{job=~".*outrider.*"}[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: Over 2% of requests fail.}
+      - alert: OutriderOverloaded
+        expr: >-
+          sum by (job) (rate(outrider_requests_total{job=~".*outrider.*",status="429"}[5m]))
+          / sum by (job) (rate(outrider_requests_total{job=~".*outrider.*"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: Over 5% of requests are turned away.}
+      - alert: OutriderSlowFirstToken
+        expr: >-
+          histogram_quantile(0.99,
+          sum by (job, le) (rate(outrider_time_to_first_token_seconds_bucket{job=~".*outrider.*"}[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: The slowest 1% of first tokens take over 10 s.}
+      - alert: OutriderCacheFull
+        expr: sum by (job) (rate(outrider_preemptions_total{job=~".*outrider.*"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: Requests keep being preempted.}
+      - alert: OutriderDraftUnavailable
+        expr: min by (job) (outrider_draft_available{job=~".*outrider.*"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: A target is decoding without a draft replica.}
+      - alert: OutriderSpeculationLoses
+        expr: >-
+          sum by (job) (rate(outrider_plain_seconds_total{job=~".*outrider.*"}[15m]))
+          / sum by (job) (rate(outrider_step_seconds_total{job=~".*outrider.*"}[15m])) < 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: Decoding is slower than it would be without speculation.}
+      - alert: OutriderRegistryDown
+        expr: max by (job) (outrider_registry_error{job=~".*outrider.*"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: The registry cannot be read.}
+      - alert: OutriderDraftNotLoaded
+        expr: max by (job) (outrider_draft_error{job=~".*outrider.*"}) - max by (job) (outrider_registry_error{job=~".*outrider.*"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: A replica cannot load the active draft.}
+      - alert: OutriderQueryLogFailing
+        expr: >-
+          sum by (job) (outrider_query_log_error{job=~".*outrider.*"})
+          + sum by (job) (rate(outrider_query_log_dropped_total{job=~".*outrider.*"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: Requests are not reaching the query log.}
+      - alert: OutriderTrainerMissing
+        expr: >-
+          sum by (job) (outrider_replica_up{job=~".*outrider.*",role="trainer"}
+          or 0 * (outrider_learning_enabled{job=~".*outrider.*"} > 0)) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: No trainer holds the lease.}
+      - alert: OutriderTrainerBehind
+        expr: max by (job) (outrider_consumer_lag{job=~".*outrider.*"}) > 10000
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: The trainer is far behind the query log.}
+      - alert: OutriderJobsFailing
+        expr: max by (job) (increase(outrider_jobs_total{job=~".*outrider.*",outcome="failed"}[6h])) > 2.5
+        labels: {severity: warning}
+        annotations: {summary: Three training jobs have failed in six hours.}

@@ -1,0 +1,154 @@
+# For `promtool test rules`. In each case the first hour is healthy, and the second is not.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="outrider"}', values: 1x60 0x60}
+    alert_rule_test:
+      - {alertname: OutriderDown, eval_time: 55m}
+      - alertname: OutriderDown
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: critical}
+            exp_annotations: {summary: No gateway answers the scrape.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_replica_up{job="outrider",role="gateway"}', values: 1x121}
+      - {series: 'outrider_replica_up{job="outrider",role="target"}', values: 1x60 stale}
+    alert_rule_test:
+      - {alertname: OutriderNoTarget, eval_time: 55m}
+      - alertname: OutriderNoTarget
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: critical}
+            exp_annotations: {summary: No target is running.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_requests_total{job="outrider",status="200"}', values: 0+100x121}
+      - {series: 'outrider_requests_total{job="outrider",status="503"}', values: 0+1x60 63+3x60}
+    alert_rule_test:
+      - {alertname: OutriderErrors, eval_time: 55m}
+      - alertname: OutriderErrors
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: critical}
+            exp_annotations: {summary: Over 2% of requests fail.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_requests_total{job="outrider",status="200"}', values: 0+100x121}
+      - {series: 'outrider_requests_total{job="outrider",status="429"}', values: 0+4x60 247+7x60}
+    alert_rule_test:
+      - {alertname: OutriderOverloaded, eval_time: 55m}
+      - alertname: OutriderOverloaded
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: Over 5% of requests are turned away.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_time_to_first_token_seconds_bucket{job="outrider",le="1.0"}', values: 0+100x60 6090+90x60}
+      - {series: 'outrider_time_to_first_token_seconds_bucket{job="outrider",le="20.0"}', values: 0+100x121}
+      - {series: 'outrider_time_to_first_token_seconds_bucket{job="outrider",le="+Inf"}', values: 0+100x121}
+    alert_rule_test:
+      - {alertname: OutriderSlowFirstToken, eval_time: 55m}
+      - alertname: OutriderSlowFirstToken
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: The slowest 1% of first tokens take over 10 s.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_preemptions_total{job="outrider"}', values: 0+3x60 192+12x60}
+    alert_rule_test:
+      - {alertname: OutriderCacheFull, eval_time: 55m}
+      - alertname: OutriderCacheFull
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: Requests keep being preempted.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_draft_available{job="outrider",replica="a"}', values: 1x121}
+      - {series: 'outrider_draft_available{job="outrider",replica="b"}', values: 1x60 0x60}
+    alert_rule_test:
+      - {alertname: OutriderDraftUnavailable, eval_time: 55m}
+      - alertname: OutriderDraftUnavailable
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: A target is decoding without a draft replica.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_step_seconds_total{job="outrider"}', values: 0+50x121}
+      - {series: 'outrider_plain_seconds_total{job="outrider"}', values: 0+49x60 2980+40x60}
+    alert_rule_test:
+      - {alertname: OutriderSpeculationLoses, eval_time: 55m}
+      - alertname: OutriderSpeculationLoses
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: Decoding is slower than it would be without speculation.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_registry_error{job="outrider"}', values: 0x60 1x60}
+    alert_rule_test:
+      - {alertname: OutriderRegistryDown, eval_time: 55m}
+      - alertname: OutriderRegistryDown
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: The registry cannot be read.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_draft_error{job="outrider"}', values: 1x121}
+      - {series: 'outrider_registry_error{job="outrider"}', values: 1x60 0x60}
+    alert_rule_test:
+      - {alertname: OutriderDraftNotLoaded, eval_time: 55m}
+      - alertname: OutriderDraftNotLoaded
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: A replica cannot load the active draft.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_query_log_error{job="outrider"}', values: 0x121}
+      - {series: 'outrider_query_log_dropped_total{job="outrider"}', values: 0+0x60 1+1x60}
+    alert_rule_test:
+      - {alertname: OutriderQueryLogFailing, eval_time: 55m}
+      - alertname: OutriderQueryLogFailing
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: Requests are not reaching the query log.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_learning_enabled{job="outrider"}', values: 1x121}
+      - {series: 'outrider_replica_up{job="outrider",role="trainer"}', values: 1x60 stale}
+    alert_rule_test:
+      - {alertname: OutriderTrainerMissing, eval_time: 55m}
+      - alertname: OutriderTrainerMissing
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: No trainer holds the lease.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_consumer_lag{job="outrider"}', values: 500x60 20000x60}
+    alert_rule_test:
+      - {alertname: OutriderTrainerBehind, eval_time: 55m}
+      - alertname: OutriderTrainerBehind
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: The trainer is far behind the query log.}
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_jobs_total{job="outrider",outcome="failed"}', values: 0x30 1x30 2x20 3x40}
+    alert_rule_test:
+      - {alertname: OutriderJobsFailing, eval_time: 55m}
+      - alertname: OutriderJobsFailing
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: Three training jobs have failed in six hours.}

@@ -1,0 +1,206 @@
+"""Writes the dashboards beside this file: `make dashboards`. Each begins with what an operator asks first."""
+
+import json
+from pathlib import Path
+from string import ascii_uppercase
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.common import DataSourceRef
+from grafana_foundation_sdk.models.dashboard import (
+    DashboardCursorSync,
+    DashboardLinkType,
+    FieldColorModeId,
+    VariableRefresh,
+)
+
+SOURCE = DataSourceRef("prometheus", "${datasource}")
+
+
+def series(name: str, *matchers: str) -> str:
+    return f"outrider_{name}{{" + ",".join(['job="$job"', *matchers]) + "}"
+
+
+def rate(name: str, *matchers: str, by: str = "") -> str:
+    return f"sum by ({by}) (rate({series(name, *matchers)}[$__rate_interval]))"
+
+
+def quantiles(name: str) -> dict[str, str]:
+    return {f"p{p}": f"histogram_quantile({p / 100}, {rate(f'{name}_bucket', by='le')})" for p in (50, 90, 99)}
+
+
+def filled(
+    panel: stat.Panel | timeseries.Panel, title: str, unit: str, queries: dict[str, str] | str, note: str
+) -> stat.Panel | timeseries.Panel:
+    panel.title(title).description(note).unit(unit).datasource(SOURCE)
+    named = {title: queries} if isinstance(queries, str) else queries
+    for letter, (legend, expression) in zip(ascii_uppercase, named.items(), strict=False):
+        query = prometheus.Dataquery().ref_id(letter).expr(expression).legend_format(legend)
+        panel.with_target(query.instant() if isinstance(panel, stat.Panel) else query.range())
+    return panel
+
+
+def figure(title: str, unit: str, queries: dict[str, str] | str, note: str = "") -> stat.Panel | timeseries.Panel:
+    plain = dashboard.FieldColor().mode(FieldColorModeId.FIXED).fixed_color("text")
+    latest = common.ReduceDataOptions().calcs(["lastNotNull"])
+    return filled(stat.Panel().span(6).height(4).color_scheme(plain).reduce_options(latest), title, unit, queries, note)
+
+
+def chart(title: str, unit: str, queries: dict[str, str] | str, note: str = "") -> stat.Panel | timeseries.Panel:
+    legend = common.VizLegendOptions().show_legend(True)
+    return filled(timeseries.Panel().span(8).height(8).min(0).legend(legend), title, unit, queries, note)
+
+
+def event(name: str, colour: str, metric: str, title: str) -> dashboard.AnnotationQuery:
+    """A version that the metric did not have a moment ago. The last term leaves out gaps in the data."""
+    now, before = (f"max by (version) ({series(metric)}{offset})" for offset in ("", " offset 30s"))
+    expression = f"({now} unless {before}) and on () {series('active_draft')} offset 30s"
+    annotation = dashboard.AnnotationQuery().name(name).datasource(SOURCE).enable(True).icon_color(colour)
+    return annotation.expr(expression).step("15s").title_format(title).tag_keys("version")
+
+
+def board(name: str, rows: dict[str, list[stat.Panel | timeseries.Panel]]) -> str:
+    job = dashboard.QueryVariable("job").label("Server").datasource(SOURCE)
+    links = dashboard.DashboardLink("Outrider").type(DashboardLinkType.DASHBOARDS).tags(["outrider"])
+    builder = (
+        dashboard.Dashboard(f"Outrider: {name}")
+        .uid(f"outrider-{name}")
+        .tags(["outrider"])
+        .time("now-3h", "now")
+        .refresh("30s")
+        .tooltip(DashboardCursorSync.CROSSHAIR)
+        .link(links.include_vars(True).keep_time(True))
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Prometheus").type("prometheus"))
+        .with_variable(
+            job.query("label_values(outrider_replica_up, job)").refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+        )
+        .annotation(event("Swaps", "green", "active_draft", "Draft {{version}} became active"))
+        .annotation(event("Rollbacks", "red", "rolled_back_draft", "Draft {{version}} was rolled back"))
+    )
+    for question, panels in rows.items():
+        builder.with_row(dashboard.Row(question))
+        for panel in panels:
+            builder.with_panel(panel)
+    content = json.loads(JSONEncoder().encode(builder.build()))
+    for number, panel_content in enumerate(content["panels"], 1):
+        panel_content["id"] = number
+    return json.dumps(content, indent=1, sort_keys=True) + "\n"
+
+
+SPEED_UP = f"{rate('plain_seconds_total')} / {rate('step_seconds_total')}"
+SPEED_UP_NOTE = "The time that plain decoding would take by the controller's cost curve, over the time taken."
+TOKENS_A_STEP = f"{rate('generation_tokens_total')} / {rate('request_steps_total')}"
+FIRST_GUESS = " / ".join(
+    rate(f"spec_decode_num_{kind}_tokens_per_pos_total", 'position="0"') for kind in ("accepted", "draft")
+)
+FAILED = rate("requests_total", 'status=~"5..|429"')
+
+SERVING = {
+    "Are requests being served, and how fast?": [
+        figure("Served", "percentunit", f"1 - {FAILED} / {rate('requests_total')}", "Neither a 5xx nor a 429."),
+        figure("First token, p99", "s", quantiles("time_to_first_token_seconds")["p99"]),
+        figure("Per token, median", "s", quantiles("time_per_output_token_seconds")["p50"]),
+        figure("Tokens a second", "short", rate("generation_tokens_total")),
+        chart("Time to first token", "s", quantiles("time_to_first_token_seconds")),
+        chart("Time per token", "s", quantiles("time_per_output_token_seconds")),
+        chart("Whole request", "s", quantiles("request_latency_seconds")),
+    ],
+    "Is there room for more?": [
+        chart("Requests by status", "reqps", {"{{status}}": rate("requests_total", by="status")}, "499: it hung up."),
+        chart("Requests", "short", {state: f"sum({series(f'requests_{state}')})" for state in ("running", "waiting")}),
+        chart("Queued prompt tokens", "short", {"{{replica}}": series("queued_tokens")}),
+        chart("KV cache in use", "percentunit", {"{{replica}}": series("kv_cache_usage_ratio")}),
+        chart("Preemptions", "ops", rate("preemptions_total")),
+        chart("Tokens a second", "short", {kind: rate(f"{kind}_tokens_total") for kind in ("prompt", "generation")}),
+    ],
+    "Are the replicas well?": [
+        chart("Replicas", "short", {"{{role}}": f"sum by (role) ({series('replica_up')})"}),
+        chart("Targets' busy time", "percentunit", {"{{replica}}": rate("step_seconds_total", by="replica")}),
+        chart("Requests resumed on another target", "reqps", rate("resumed_requests_total")),
+    ],
+}
+
+SPECULATION = {
+    "Is speculation paying?": [
+        figure("Speed-up over plain decoding", "suffix:x", SPEED_UP, SPEED_UP_NOTE),
+        figure("Tokens a step", "short", TOKENS_A_STEP),
+        figure("Drafts whose first guess held", "percentunit", FIRST_GUESS),
+        figure("Switched on", "bool_on_off", f"min({series('speculation_enabled')})"),
+        chart("Speed-up over plain decoding", "suffix:x", SPEED_UP, SPEED_UP_NOTE),
+        chart(
+            "Acceptance by position",
+            "percentunit",
+            {
+                "{{position}}": rate(
+                    "spec_decode_num_accepted_tokens_per_pos_total", 'position=~"[0-7]"', by="position"
+                )
+                + f" / on () group_left {rate('spec_decode_num_drafts_total')}"
+            },
+            "The share of drafts that were accepted this deep.",
+        ),
+        chart(
+            "Guesses a second",
+            "short",
+            {kind: rate(f"spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")},
+        ),
+    ],
+    "What is the controller choosing, and why?": [
+        chart("Guesses for a request in a step", "short", quantiles("speculation_length")),
+        chart("Goodput", "short", {kind: f"avg({series(f'{kind}_goodput')})" for kind in ("predicted", "measured")}),
+        chart(
+            "Steps without a drafter",
+            "ops",
+            {"{{drafter}}: {{reason}}": rate("fallbacks_total", by="drafter, reason") + " > 0"},
+        ),
+        chart("Where the time goes", "percentunit", {"{{phase}}": rate("step_seconds_total", by="phase")}),
+    ],
+    "Are the draft replicas keeping up? (split placement)": [
+        chart("Targets that have a draft", "percentunit", f"avg({series('draft_available')})"),
+        chart("Drafts' busy time", "percentunit", {"{{replica}}": rate("draft_busy_seconds_total", by="replica")}),
+        chart("Missed deadlines", "ops", rate("draft_missed_deadlines_total")),
+    ],
+}
+
+LEARNING = {
+    "Is the draft getting better?": [
+        figure("Held-out acceptance, last job", "percentunit", {"{{draft}}": series("gate_acceptance")}),
+        figure("Drafts promoted", "short", series("jobs_total", 'outcome="promoted"')),
+        figure("Rolled back", "short", f"count({series('rolled_back_draft')}) or vector(0)"),
+        figure("Paused", "bool_yes_no", f"max({series('learning_paused')})"),
+        chart("Drafts whose first guess held", "percentunit", FIRST_GUESS),
+        chart("Tokens a step", "short", TOKENS_A_STEP),
+        chart(
+            "Replicas by draft version",
+            "short",
+            {"{{version}} on {{role}}s": f"count by (role, version) ({series('draft_info')})"},
+        ),
+    ],
+    "How do jobs end?": [
+        chart("Jobs", "short", {"{{outcome}}": f"max by (outcome) ({series('jobs_total')})"}),
+        chart("The gate", "percentunit", {"{{draft}}": series("gate_acceptance")}),
+        chart("Final loss", "short", series("training_loss")),
+    ],
+    "Is data reaching the trainer?": [
+        chart(
+            "Query log",
+            "ops",
+            {"logged": rate("query_log_records_total"), "dropped": rate("query_log_dropped_total")},
+        ),
+        chart(
+            "Records",
+            "short",
+            {
+                "waiting for the log": f"sum({series('query_log_queued')})",
+                "consumer lag": f"max({series('consumer_lag')})",
+                "in the replay buffer": f"max({series('buffer_records')})",
+            },
+        ),
+        chart("The trainer", "short", {"{{activity}}": f"max by (activity) ({series('trainer_activity')})"}),
+    ],
+}
+
+BOARDS = {"serving": SERVING, "speculation": SPECULATION, "learning": LEARNING}
+
+if __name__ == "__main__":
+    for board_name, board_rows in BOARDS.items():
+        Path(__file__).with_name(f"{board_name}.json").write_text(board(board_name, board_rows))

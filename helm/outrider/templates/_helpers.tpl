@@ -1,0 +1,115 @@
+{{- define "outrider.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-outrider" .Release.Name) (contains "outrider" .Release.Name) -}}
+{{- if gt (len $name) 40 }}{{ fail (printf "the name %s is over 40 characters, which leaves KubeRay too few" $name) }}{{ end -}}
+{{- $name -}}
+{{- end }}
+
+{{/* Not app.kubernetes.io/name, which KubeRay's own selectors depend on. */}}
+{{- define "outrider.selector" -}}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/part-of: outrider
+{{- end }}
+
+{{/* Takes the root and a component. */}}
+{{- define "outrider.componentLabels" -}}
+{{ include "outrider.selector" (index . 0) }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end }}
+
+{{/* Takes the root, a suffix for the name, and optionally more labels. */}}
+{{- define "outrider.metadata" -}}
+{{- $root := index . 0 -}}
+metadata:
+  name: {{ include "outrider.name" $root }}{{ index . 1 }}
+  labels:
+    {{- include "outrider.selector" $root | nindent 4 }}
+    app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+    app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+    {{- if gt (len .) 2 }}{{ with index . 2 }}{{ toYaml . | nindent 4 }}{{ end }}{{ end }}
+{{- end }}
+
+{{- define "outrider.secretName" -}}
+{{ .Values.secrets.existingSecret | default (include "outrider.name" .) }}
+{{- end }}
+
+{{/* Each is empty for false. */}}
+{{- define "outrider.hasDraft" }}{{ if ne (lower .Values.model.draft) "none" }}true{{ end }}{{ end }}
+{{- define "outrider.isSplit" }}{{ if and (include "outrider.hasDraft" .) (eq .Values.placement "split") }}true{{ end }}{{ end }}
+{{- define "outrider.trains" }}{{ if and (include "outrider.hasDraft" .) .Values.learn }}true{{ end }}{{ end }}
+{{- define "outrider.ownKafka" }}{{ if and (include "outrider.trains" .) (not .Values.kafka.servers) }}true{{ end }}{{ end }}
+
+{{- define "outrider.workerRoles" -}}
+gateway target{{ if include "outrider.isSplit" . }} draft{{ end }}{{ if include "outrider.trains" . }} trainer{{ end }}
+{{- end }}
+
+{{/* Takes a group's values. */}}
+{{- define "outrider.replicasPerPod" }}{{ divf 1 (.gpus | default 1) | floor }}{{ end }}
+
+{{/* Takes a user id. */}}
+{{- define "outrider.podSecurity" -}}
+# A Service called outrider would otherwise set OUTRIDER_PORT, which is an option.
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: {{ . }}
+  runAsGroup: {{ . }}
+  fsGroup: {{ . }}
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "outrider.containerSecurity" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "outrider.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{ include "outrider.containerSecurity" . }}
+{{- end }}
+
+{{- define "outrider.pod" -}}
+{{ include "outrider.podSecurity" 1000 }}
+imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+{{- end }}
+
+{{/* Takes a variable, a Secret, a key, and whether it may be missing. */}}
+{{- define "outrider.secretEnv" -}}
+- name: {{ index . 0 }}
+  valueFrom:
+    secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}, optional: {{ index . 3 }}}
+{{- end }}
+
+{{- define "outrider.hubEnv" -}}
+- {name: HF_HOME, value: /models}
+{{- with .Values.modelCache.hubEndpoint }}
+- {name: HF_ENDPOINT, value: {{ quote . }}}
+{{- end }}
+{{ include "outrider.secretEnv" (list "HF_TOKEN" (include "outrider.secretName" .) "hub-token" true) }}
+{{- end }}
+
+{{- define "outrider.modelsVolume" -}}
+- name: models
+  {{- if .Values.modelCache.persistent }}
+  persistentVolumeClaim:
+    claimName: {{ .Values.modelCache.existingClaim | default (printf "%s-models" (include "outrider.name" .)) | quote }}
+  {{- else }}
+  emptyDir: {sizeLimit: {{ .Values.modelCache.size }}}
+  {{- end }}
+{{- end }}
+
+{{- define "outrider.models" -}}
+{{ quote .Values.model.target }}{{ if include "outrider.hasDraft" . }}, {{ quote .Values.model.draft }}{{ end }}
+{{- end }}
+
+{{/* Takes a map with accessMode, size and storageClass. */}}
+{{- define "outrider.claim" -}}
+accessModes: [{{ .accessMode | default "ReadWriteOnce" }}]
+resources:
+  requests: {storage: {{ .size }}}
+{{- with .storageClass }}
+storageClassName: {{ quote . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,105 @@
+{{/* Takes the root and a role. Every Ray pod gets all the secrets, because any node may build the applications. */}}
+{{- define "outrider.rayPod" -}}
+{{- $root := index . 0 }}{{ $role := index . 1 -}}
+{{- $v := $root.Values }}{{ $group := get $v $role -}}
+{{- $name := include "outrider.name" $root }}{{ $secret := include "outrider.secretName" $root -}}
+{{- $resources := deepCopy $group.resources -}}
+{{- if $group.gpus }}{{ $_ := set $resources "limits" (merge (dict $v.gpuResource 1) ($resources.limits | default dict)) }}{{ end -}}
+{{- $mounted := dict "tenants" $v.secrets.keysFileSecret "kafka-ca" $v.kafka.caSecret "kafka-client" $v.kafka.clientSecret -}}
+metadata:
+  labels:
+    {{- include "outrider.componentLabels" (list $root $role) | nindent 4 }}
+  # Other models start a new cluster, so that one model's gateway never talks to another's target.
+  annotations: {{ merge (dict "outrider/models" (printf "%s %s" $v.model.target $v.model.draft)) $v.podAnnotations | toJson }}
+spec:
+  {{- include "outrider.pod" $root | nindent 2 }}
+  {{- with $v.serviceAccountName }}
+  serviceAccountName: {{ quote . }}
+  {{- end }}
+  terminationGracePeriodSeconds: {{ add $v.drainSeconds 15 }}
+  nodeSelector: {{ toJson $group.nodeSelector }}
+  tolerations: {{ toJson $group.tolerations }}
+  affinity: {{ toJson $group.affinity }}
+  {{- if and $v.modelCache.prefetch (ne $role "head") }}
+  initContainers:
+    - name: wait-for-models
+      {{- include "outrider.image" $root | nindent 6 }}
+      command: [sh, -c, 'until outrider fetch "$@"; do sleep 10; done', sh, {{ include "outrider.models" $root }}]
+      env: [{name: HF_HOME, value: /models}, {name: HF_HUB_OFFLINE, value: "1"}]
+      volumeMounts: [{name: models, mountPath: /models}]
+  {{- end }}
+  containers:
+    - name: ray
+      {{- include "outrider.image" $root | nindent 6 }}
+      resources: {{ toJson $resources }}
+      ports:
+        - {name: serve, containerPort: 8000}
+        {{- if eq $role "head" }}
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        {{- end }}
+      {{- if eq $role "gateway" }}
+      readinessProbe:
+        httpGet: {path: /health, port: serve}
+        periodSeconds: 5
+        timeoutSeconds: 3
+      lifecycle:
+        preStop:
+          sleep: {seconds: {{ max $v.drainSeconds 1 }}}
+      {{- else if ne $role "head" }}
+      readinessProbe:
+        # A replica holds this lock from when its model is loaded.
+        exec:
+          command: [sh, -c, 'flock -n -E 7 "$0" true; test $? = 7', /state/outrider/{{ $role }}.ready]
+        periodSeconds: 5
+        timeoutSeconds: 3
+      {{- end }}
+      env:
+        - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+        - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+        - {name: RAY_SERVE_ENABLE_DIRECT_INGRESS, value: "0"}
+        - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "0"}
+        - {name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1"}
+        - {name: RAY_ROTATION_MAX_BYTES, value: {{ mul $v.storage.logFileMiB 1048576 | quote }}}
+        - {name: RAY_ROTATION_BACKUP_COUNT, value: {{ quote $v.storage.logBackups }}}
+        {{- include "outrider.hubEnv" $root | nindent 8 }}
+        {{- if $v.modelCache.prefetch }}
+        - {name: HF_HUB_OFFLINE, value: "1"}
+        {{- end }}
+        {{- include "outrider.secretEnv" (list "OUTRIDER_API_KEY" $secret "api-key" false) | nindent 8 }}
+        {{- include "outrider.secretEnv" (list "OUTRIDER_ADMIN_KEY" $secret "admin-key" false) | nindent 8 }}
+        {{- if and $v.kafka.sasl (include "outrider.trains" $root) }}
+        {{- include "outrider.secretEnv" (list "OUTRIDER_KAFKA_PASSWORD" $secret "kafka-password" false) | nindent 8 }}
+        {{- end }}
+        {{- if $v.redis.external }}
+        {{- include "outrider.secretEnv" (list "OUTRIDER_REDIS" $secret "redis-url" false) | nindent 8 }}
+        {{- else }}
+        {{- include "outrider.secretEnv" (list "REGISTRY_PASSWORD" (printf "%s-services" $name) "redis" false) | nindent 8 }}
+        - {name: OUTRIDER_REDIS, value: "redis://:$(REGISTRY_PASSWORD)@{{ $name }}-redis:6379/0"}
+        {{- end }}
+        {{- with $v.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
+      volumeMounts:
+        - {name: ray-logs, mountPath: /tmp/ray}
+        - {name: state, mountPath: /state}
+        - {name: models, mountPath: /models}
+        {{- if not $v.checkpoints.url }}
+        - {name: checkpoints, mountPath: /checkpoints}
+        {{- end }}
+        {{- range $volume, $source := $mounted }}{{ if $source }}
+        - {name: {{ $volume }}, mountPath: /secrets/{{ $volume }}, readOnly: true}
+        {{- end }}{{ end }}
+        {{- with $v.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+    {{- with $v.extraContainers }}{{ toYaml . | nindent 4 }}{{ end }}
+  volumes:
+    - {name: ray-logs, emptyDir: {sizeLimit: {{ $v.storage.logs }}}}
+    - {name: state, emptyDir: {sizeLimit: {{ $v.storage.state }}}}
+    {{- include "outrider.modelsVolume" $root | nindent 4 }}
+    {{- if not $v.checkpoints.url }}
+    - name: checkpoints
+      persistentVolumeClaim: {claimName: {{ $v.checkpoints.existingClaim | default (printf "%s-checkpoints" $name) | quote }}}
+    {{- end }}
+    {{- range $volume, $source := $mounted }}{{ if $source }}
+    - {name: {{ $volume }}, secret: {secretName: {{ quote $source }}}}
+    {{- end }}{{ end }}
+    {{- with $v.extraVolumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}

@@ -1,0 +1,82 @@
+{{/* The options of `outrider serve`. Secrets are not among them: they come from the pods' variables. */}}
+{{- define "outrider.arguments" -}}
+{{- $v := .Values -}}
+{{- $options := dict
+  "target" $v.model.target
+  "draft" $v.model.draft
+  "placement" (ternary "split" "colocated" (ne (include "outrider.isSplit" .) ""))
+  "learn" $v.learn
+  "node_groups" true
+  "target_gpus" $v.target.gpus
+  "trainer_gpus" $v.trainer.gpus
+  "drain_seconds" $v.drainSeconds
+  "state_dir" "/state/outrider"
+  "checkpoint_store" ($v.checkpoints.url | default "/checkpoints/outrider") -}}
+{{- if include "outrider.isSplit" . }}{{ $_ := set $options "draft_gpus" $v.draft.gpus }}{{ end -}}
+{{- if $v.secrets.keysFileSecret }}{{ $_ := set $options "keys_file" "/secrets/tenants/keys.yaml" }}{{ end -}}
+{{- if include "outrider.trains" . -}}
+  {{- $kafka := dict
+    "kafka" ($v.kafka.servers | default (printf "%s-kafka:9092" (include "outrider.name" .)))
+    "kafka_topic" $v.kafka.topic
+    "kafka_tls" $v.kafka.tls
+    "kafka_ca_file" (and $v.kafka.caSecret "/secrets/kafka-ca/ca.crt")
+    "kafka_cert_file" (and $v.kafka.clientSecret "/secrets/kafka-client/tls-combined.pem")
+    "kafka_sasl" $v.kafka.sasl
+    "kafka_username" $v.kafka.username -}}
+  {{- range $name, $value := $kafka }}{{ if $value }}{{ $_ := set $options $name $value }}{{ end }}{{ end -}}
+{{- end -}}
+{{- range $given, $value := $v.options -}}
+  {{- $name := replace "-" "_" $given -}}
+  {{- if or (hasKey $options $name) (regexMatch "_(key|replicas|gpus)$|^(kafka.*|redis|host|port|ray_address)$" $name) -}}
+    {{- fail (printf "options.%s is set by the chart's own values" $given) -}}
+  {{- end -}}
+  {{- $_ := set $options $name $value -}}
+{{- end -}}
+{{- toJson $options -}}
+{{- end }}
+
+{{/* Takes a deployment's name and its values. Counts are not arguments, whose change restarts every replica. */}}
+{{- define "outrider.scale" -}}
+{{- $name := index . 0 }}{{ $group := index . 1 -}}
+- name: {{ $name }}
+  {{- if gt (int $group.maxReplicas) (int $group.replicas) }}
+  num_replicas: auto
+  autoscaling_config:
+    min_replicas: {{ $group.replicas }}
+    max_replicas: {{ $group.maxReplicas }}
+    {{- if eq $name "Gateway" }}
+    target_ongoing_requests: 128
+    {{- else }}
+    policy: {policy_function: "outrider_cluster.scaling:follow_load"}
+    {{- end }}
+  {{- else }}
+  num_replicas: {{ $group.replicas }}
+  {{- end }}
+{{- end }}
+
+{{- define "outrider.serveConfig" -}}
+http_options: {host: 0.0.0.0, port: 8000}
+logging_config: {enable_access_log: false, encoding: JSON}
+applications:
+  - name: outrider
+    route_prefix: /
+    import_path: outrider_cluster.applications:serving
+    args: {{ include "outrider.arguments" . }}
+    deployments:
+      {{- include "outrider.scale" (list "Gateway" .Values.gateway) | nindent 6 }}
+      {{- include "outrider.scale" (list "Target" .Values.target) | nindent 6 }}
+  {{- if include "outrider.isSplit" . }}
+  - name: outrider-draft
+    route_prefix: null
+    import_path: outrider_cluster.applications:drafting
+    args: {{ include "outrider.arguments" . }}
+    deployments:
+      {{- include "outrider.scale" (list "Draft" .Values.draft) | nindent 6 }}
+  {{- end }}
+  {{- if include "outrider.trains" . }}
+  - name: outrider-trainer
+    route_prefix: null
+    import_path: outrider_cluster.applications:training
+    args: {{ include "outrider.arguments" . }}
+  {{- end }}
+{{- end }}

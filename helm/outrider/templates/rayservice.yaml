@@ -1,0 +1,55 @@
+{{- $name := include "outrider.name" . -}}
+{{- $roles := splitList " " (include "outrider.workerRoles" .) -}}
+{{- $autoscales := false -}}
+{{- range $roles }}{{ with get $.Values . }}{{ if gt (int .maxReplicas) (int .replicas) }}{{ $autoscales = true }}{{ end }}{{ end }}{{ end -}}
+apiVersion: ray.io/v1
+kind: RayService
+{{ include "outrider.metadata" (list . "") }}
+spec:
+  serveConfigV2: |
+    {{- include "outrider.serveConfig" . | nindent 4 }}
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions:
+      mode: token
+      {{- with .Values.secrets.rayTokenSecret }}
+      secretName: {{ quote . }}
+      {{- end }}
+    {{- if $autoscales }}
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      {{- include "outrider.containerSecurity" . | nindent 6 }}
+    {{- end }}
+    {{- with .Values.head.faultTolerance }}{{ if .enabled }}
+    gcsFaultToleranceOptions:
+      redisAddress: {{ .redisAddress | default (printf "%s-head-redis:6379" $name) | quote }}
+      redisPassword:
+        valueFrom:
+          {{- if .redisAddress }}
+          secretKeyRef: {name: {{ include "outrider.secretName" $ | quote }}, key: head-redis-password, optional: true}
+          {{- else }}
+          secretKeyRef: {name: {{ $name }}-services, key: head-redis}
+          {{- end }}
+    {{- end }}{{ end }}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0", num-gpus: "0", object-store-memory: "134217728"}
+      template:
+        {{- include "outrider.rayPod" (list . "head") | nindent 8 }}
+    workerGroupSpecs:
+      {{- range $role := $roles }}
+      {{- $group := get $.Values $role }}
+      {{- $perPod := include "outrider.replicasPerPod" $group | int }}
+      {{- $least := $group.replicas | default 1 }}
+      {{- $pods := divf $least $perPod | ceil | int }}
+      - groupName: {{ $role }}
+        replicas: {{ $pods }}
+        minReplicas: {{ $pods }}
+        maxReplicas: {{ divf ($group.maxReplicas | default $least) $perPod | ceil | int }}
+        rayStartParams:
+          num-gpus: {{ ternary "1" "0" (gt (float64 $group.gpus) 0.0) | quote }}
+          object-store-memory: "134217728"
+          resources: {{ printf "'{\"outrider_%s\": %d}'" $role $perPod | quote }}
+        template:
+          {{- include "outrider.rayPod" (list $ $role) | nindent 10 }}
+      {{- end }}

@@ -1,0 +1,1 @@
+"""`outrider dashboards`, and the dashboards that it installs."""

@@ -1,0 +1,1 @@
+"""Prometheus metrics. Any gateway answers for the whole cluster."""
