@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test check
+.PHONY: install serve test check dashboards
 
 install: $(INSTALLED)
 
@@ -17,6 +17,7 @@ serve: install
 
 test: install
 	scripts/services.sh install
+	scripts/tools.sh
 	$(BIN)/pytest $(ARGS)
 
 check: install
@@ -24,3 +25,6 @@ check: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+dashboards: install
+	$(BIN)/python dashboards/build.py

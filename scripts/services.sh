@@ -16,19 +16,7 @@ controller_port=${KAFKA_CONTROLLER_PORT:-9093}
 redis_port=${REDIS_PORT:-6379}
 jars=$root/.services/kafka-$(cksum <"$root/scripts/kafka-pom.xml" | cut -d' ' -f1)
 
-fail() {
-  echo "error: $*" >&2
-  exit 1
-}
-
-require() { # a command, and the Debian package that has it
-  command -v "$1" >/dev/null && return
-  command -v apt-get >/dev/null || fail "$1 is missing; install it, and run this again"
-  local as_root=
-  [ "$(id -u)" = 0 ] || as_root=sudo
-  $as_root apt-get update -qq
-  $as_root apt-get install -y -qq --no-install-recommends "$2"
-}
+source "$root/scripts/common.sh"
 
 install_redis() { require redis-server redis-server; }
 

@@ -78,7 +78,7 @@ class Training:
     runtime: Runtime
     memory_bytes: int
     loss: Loss = "forward-kl"
-    learning_rate: float = 1.5e-4
+    learning_rate: float = 1e-4
     min_share: float = 0.0
     # What starts a job. 0 turns a trigger off.
     after_records: int = 64

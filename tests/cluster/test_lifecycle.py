@@ -12,11 +12,7 @@ import pytest
 
 from tests.cluster.server import Server
 from tests.services.api.rig import wait_until
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.tools import free_port
 
 
 def run_folder(server):

@@ -1,6 +1,7 @@
 """One running server, on real Ray."""
 
 import ipaddress
+import json
 import os
 import select
 import signal
@@ -35,6 +36,7 @@ def server(model, tmp_path_factory):
     (folder / "home").mkdir()
     (folder / "config.yaml").write_text(f"max_requests: {MAX_REQUESTS}\ndraft_precision: exact\ndtype: float32\n")
     flags = ["--target", model, "--draft", model, "--config", folder / "config.yaml", "--kv-cache-gb", 0.2]
+    flags += ["--drain-seconds", 600]
     others_ray = {"RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_MODE": "disabled"}
     with Server(folder, *flags, OUTRIDER_ADMIN_KEY=ADMIN_KEY, HOME=str(folder / "home"), **others_ray) as server:
         yield server.wait_until_ready()
@@ -145,13 +147,40 @@ def test_a_burst_gets_429s_and_restarts_nothing(server):
     assert [replica["pid"] for replica in replicas(server).values()] == pids
 
 
-def test_a_killed_target_fails_its_requests_and_comes_back(server, model):
-    expected = complete(server, model).choices[0].text
+def test_the_requests_of_a_killed_target_go_on_when_it_is_back(server, model):
+    body = {"prompt": "Once", "max_tokens": 1500, "ignore_eos": True, "seed": 1}
+    expected = server.http.post("/v1/completions", json=body).json()
     with ThreadPoolExecutor(1) as pool:
-        doomed = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
-        wait_until(lambda: num_in_engine(server) == 1)
-        os.kill(replicas(server)["target"]["pid"], signal.SIGKILL)
-        assert (doomed.result().status_code, doomed.result().json()["error"]["code"]) == (503, "target_lost")
-    assert server.http.get("/health").status_code == 503
-    wait_until(lambda: server.http.get("/health").status_code == 200, timeout=180)
-    assert complete(server, model).choices[0].text == expected
+        interrupted = pool.submit(server.http.post, "/v1/completions", json=body)
+        os.kill(wait_until(lambda: (target := replicas(server)["target"])["running"] and target)["pid"], signal.SIGKILL)
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert interrupted.result().json()["choices"] == expected["choices"]
+    assert replicas(server)["gateway"]["resumed_requests"] == 1
+
+
+def test_each_request_leaves_one_json_line_with_its_id_and_no_text(server, model):
+    reply = server.client.completions.create(model=str(model), prompt="A secret plan", max_tokens=3)
+
+    def lines():
+        return [line for file in server.state_dir.glob("logs/*/*.log") for line in file.read_text().splitlines()]
+
+    [line] = wait_until(lambda: [line for line in lines() if reply.id in line])
+    expected = {"status": 200, "tenant": "default", "request_id": reply._request_id}
+    assert json.loads(line).items() >= (expected | {"completion_tokens": reply.usage.completion_tokens}).items()
+    assert not any("secret plan" in line for line in lines())
+
+
+def test_a_signal_lets_requests_finish_and_a_second_one_does_not(server):
+    """The last test of this server."""
+    with start_request(server.url, ENDLESS), ThreadPoolExecutor(1) as pool:
+        finishing = pool.submit(server.http.post, "/v1/completions", json=ENDLESS | {"max_tokens": 1500})
+        wait_until(lambda: num_in_engine(server) == 2)
+        server.press_ctrl_c()
+        server.wait_for("Stopping")
+        assert not finishing.done()
+        assert server.http.post("/v1/completions", json=ENDLESS).status_code == 503
+        assert finishing.result().json()["usage"]["completion_tokens"] == 1500
+        assert server.process.poll() is None
+        server.press_ctrl_c()
+        assert server.process.wait(60) == 0
+    assert server.processes() == []

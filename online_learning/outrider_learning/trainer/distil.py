@@ -21,7 +21,8 @@ from outrider_learning.errors import LearningError
 from outrider_learning.store import WEIGHTS_FILE
 from outrider_learning.trainer.losses import divergence, draft_buckets, target_buckets
 
-BATCH_TOKENS = 1024  # also the longest request; it bounds the activations' memory
+MAX_REQUEST_TOKENS = 1024  # which bounds the activations' memory
+_BATCH_TOKENS = 512  # on a few hundred requests, more steps gain more than larger ones
 _GREEDY_TEMPERATURE = 0.7  # a greedy request wants the argmax, so its teacher is sharpened
 _REJECTED_WEIGHT = 2.0
 _WARM_UP_STEPS = 3
@@ -80,7 +81,7 @@ class Student:
         rows = (np.arange(end - len(trace.verdicts), end) for trace, end in zip(batch, np.cumsum(lengths), strict=True))
         logit_rows = joined(rows, torch.long)
         # Shapes repeat, because each new one leaves a compiled kernel behind and a hole in the heap.
-        lengths.append(BATCH_TOKENS - sum(lengths))
+        lengths.append(_BATCH_TOKENS - sum(lengths) % _BATCH_TOKENS)
         tokens = pad(joined((trace.tokens[:-1] for trace in batch), torch.long), (0, lengths[-1]))
         tokens[tokens >= self._checkpoint.config.vocab_size] = 0
         with torch.autocast(self._device.type, torch.bfloat16, enabled=is_fast_at_bf16(self._device)):
@@ -112,7 +113,7 @@ def _pack(traces: Sequence[Trace]) -> list[list[Trace]]:
         index = next((index for index, room in enumerate(rooms) if room >= len(trace.tokens)), len(rooms))
         if index == len(rooms):
             batches.append([])
-            rooms.append(BATCH_TOKENS)
+            rooms.append(_BATCH_TOKENS if len(trace.tokens) <= _BATCH_TOKENS else MAX_REQUEST_TOKENS)
         batches[index].append(trace)
         rooms[index] -= len(trace.tokens)
     return batches

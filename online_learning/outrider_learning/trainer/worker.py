@@ -31,7 +31,7 @@ from outrider_learning.log.record import decode, shorten
 from outrider_learning.registry.drafts import Comparison, Version
 from outrider_learning.store import WEIGHTS_FILE, CheckpointStore
 from outrider_learning.trainer import gate
-from outrider_learning.trainer.distil import BATCH_TOKENS, Student
+from outrider_learning.trainer.distil import MAX_REQUEST_TOKENS, Student
 from outrider_learning.trainer.scoring import score
 from outrider_learning.trainer.tasks import Orders, Progress, Train, Watch
 
@@ -107,7 +107,9 @@ class Worker:
         return comparison
 
     def _read(self, payloads: Sequence[bytes]) -> list[Trace]:
-        return [shorten(decode(payload).trace, min(BATCH_TOKENS, self._config.max_positions)) for payload in payloads]
+        return [
+            shorten(decode(payload).trace, min(MAX_REQUEST_TOKENS, self._config.max_positions)) for payload in payloads
+        ]
 
     @contextmanager
     def _opening(self, version: Version | None) -> Iterator[Checkpoint]:

@@ -1,0 +1,115 @@
+"""A Ray cluster of several nodes on loopback, each with its own raylet, and a Prometheus."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from outrider_cluster.local.environment import ray_environment
+from outrider_cluster.local.processes import kill_session
+from outrider_cluster.local.run_folder import RunFolder
+from tests.services.api.rig import wait_until
+from tests.tools import free_port, running
+
+BIN = Path(sys.executable).parent
+# The variable that keeps Ray on loopback also makes its command refuse a second node. This lifts the refusal alone.
+RAY_ON_LOOPBACK = """
+from types import SimpleNamespace
+from ray.scripts import scripts
+scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
+
+
+class Nodes:
+    def __init__(self, run, variables):
+        self.run, self.address, self._dashboard_port = run, f"127.0.0.1:{free_port()}", free_port()
+        # The launcher's, which keeps Ray on loopback and away from cloud metadata, but for what only suits one node.
+        inherited = {
+            name: value
+            for name, value in ray_environment(run).items()
+            if not re.search("PROXY_CALLBACK|resource", name)
+        }
+        self.environment = inherited | {"RAY_AUTH_TOKEN": secrets.token_hex(), "HF_HUB_OFFLINE": "1"} | variables
+        self.sessions = []
+
+    def start_head(self, resources):
+        ports = [f"--port={self.address.partition(':')[2]}", f"--dashboard-port={self._dashboard_port}"]
+        self._start(
+            resources, "--head", *ports, f"--ray-client-server-port={free_port()}", f"--temp-dir={self.run.ray_files}"
+        )
+
+    def start_worker(self, resources):
+        self._start(resources, f"--address={self.address}")
+
+    def deploy(self, config):
+        (file := self.run.path / "serve.yaml").write_text(json.dumps(config))
+        self.serve("deploy", file)
+
+    def serve(self, *arguments):
+        command = [BIN / "serve", *arguments, "-a", f"http://127.0.0.1:{self._dashboard_port}"]
+        result = subprocess.run(command, env=self.environment, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def kill_node_of(self, pid):
+        session = os.getsid(pid)
+        assert session in self.sessions
+        kill_session(session)
+
+    def _start(self, resources, *flags):
+        """Every node declares a GPU, which Ray only counts."""
+        command = [
+            *(sys.executable, "-c", RAY_ON_LOOPBACK),
+            "start",
+            "--block",
+            "--num-cpus=0",
+            "--num-gpus=1",
+            f"--resources={json.dumps(resources)}",
+        ]
+        command += ["--object-store-memory=80000000", "--dashboard-agent-listen-port=0", "--include-log-monitor=false"]
+        command += ["--min-worker-port=0", "--max-worker-port=0", *flags]
+        with tempfile.NamedTemporaryFile(dir=self.run.path, suffix=".log", delete=False) as log:
+            variables = self.environment | {"PYTHONUNBUFFERED": "1"}
+            process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
+        self.sessions.append(process.pid)
+        wait_until(lambda: "Ray runtime started" in Path(log.name).read_text() or process.poll() is not None, 180)
+        assert process.poll() is None, Path(log.name).read_text()
+
+
+@contextmanager
+def cluster(variables):
+    nodes = Nodes(RunFolder.create(), variables)
+    try:
+        yield nodes
+    finally:
+        for session in nodes.sessions:
+            kill_session(session)
+        shutil.rmtree(nodes.run.path, ignore_errors=True)
+
+
+@contextmanager
+def prometheus(folder, port):
+    """Scrapes the port as the job `outrider`. Yields a function from a query to all its values since the start."""
+    job = {"job_name": "outrider", "scrape_interval": "3s", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    address, started = f"127.0.0.1:{free_port()}", time.time()
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={address}"]
+
+    def values(query):
+        span = {"query": query, "start": started, "end": time.time(), "step": 3}
+        answer = httpx.get(f"http://{address}/api/v1/query_range", params=span, trust_env=False).json()
+        assert answer["status"] == "success", (query, answer)
+        return [float(value) for series in answer["data"]["result"] for _, value in series["values"] if value != "NaN"]
+
+    with running(folder, "prometheus", *flags):
+        yield values

@@ -1,0 +1,239 @@
+"""The chart's Serve config on five Ray nodes, with real Kafka, Redis and Prometheus. The tests run in order."""
+
+import json
+import os
+import signal
+import threading
+import time
+import uuid
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+import pytest
+
+from outrider import Engine, SamplingParams
+from tests.cluster.nodes import cluster, prometheus
+from tests.cluster.server import Server
+from tests.dashboards.queries import all_queries
+from tests.helm.chart import container, groups, render, serve_config
+from tests.learning.rig import LEARNING_RATE, random_prompts
+from tests.services.api.rig import wait_until
+from tests.tools import free_port
+
+PATIENCE = 240
+PROMPTS = ["Once upon", "A long time ago", "In the beginning", "x"]
+BODY = {"max_tokens": 400, "temperature": 0, "ignore_eos": True, "store": False}
+
+
+class Deployed:
+    def __init__(self, nodes, folder, target, student, services):
+        self.nodes, self.port, self.state_dir = nodes, free_port(), folder / "state"
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=120, trust_env=False)
+        options = {"dtype": "float32", "threads": 1, "kv_cache_gb": 0.05, "draft_kv_cache_gb": 0.05}
+        options |= {"train_learning_rate": LEARNING_RATE, "train_after": 0, "draft_deadline_ms": 2000}
+        self.values = {
+            "model": {"target": str(target), "draft": str(student)},
+            "options": options | {"max_model_len": 512},
+            "checkpoints": {"url": str(folder / "checkpoints")},
+            "kafka": {"servers": services.kafka, "topic": uuid.uuid4().hex, "tls": False, "sasl": "", "username": ""},
+            "drainSeconds": 120,
+        }
+
+    def apply(self, example, patch=lambda config: None, **values):
+        config = serve_config(render(example, **self.values, **values))
+        # The nodes share one loopback and one disk, which pods do not.
+        config |= {"http_options": {"host": "127.0.0.1", "port": self.port}, "proxy_location": "HeadOnly"}
+        for application in config["applications"]:
+            application["args"]["state_dir"] = str(self.state_dir)
+        patch(config)
+        self.nodes.deploy(config)
+
+    def admin(self, path, body=None):
+        method = "GET" if body is None else "POST"
+        return self.http.request(method, f"/admin/{path}", json=body, headers={"Authorization": "Bearer admin"})
+
+    def replicas(self, role):
+        with suppress(httpx.TransportError, ValueError, KeyError):
+            return [entry for entry in self.admin("status").json()["replicas"] if entry["role"] == role]
+        return []
+
+    def complete(self, **body):
+        response = self.http.post("/v1/completions", json=BODY | body, headers={"Authorization": "Bearer api"})
+        return response.raise_for_status().json()
+
+    def wait_until_whole(self, count=2, without=None):
+        """Until there are this many targets, each bound to a draft of its own."""
+
+        def is_whole():
+            targets, drafts = self.replicas("target"), self.replicas("draft")
+            links = [target["drafters"]["model"] for target in targets]
+            bound = {link["replica"] for link in links if link["available"]}
+            is_gone = all(entry["pid"] != without for entry in targets + drafts)
+            return time.sleep(0.5) or (is_gone and len(targets) == count == len(bound & {d["replica"] for d in drafts}))
+
+        wait_until(is_whole, PATIENCE)
+
+
+def fixed(count):
+    return {"replicas": count, "maxReplicas": 0, "gpus": 1}
+
+
+def gpu_layout(targets=2):
+    return {"gateway": {"replicas": 1, "maxReplicas": 0}, "target": fixed(targets), "draft": fixed(2)}
+
+
+def resources_of(role):
+    return json.loads(groups(render("gpu-cluster", **gpu_layout()))[role]["rayStartParams"]["resources"].strip("'"))
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory, target, student, services):
+    folder = tmp_path_factory.mktemp("nodes")
+    services.run("stop")
+    ray_variables = {entry["name"]: entry.get("value") for entry in container(render(), "head")["env"]}
+    variables = {name: value for name, value in ray_variables.items() if name.startswith("RAY_")}
+    variables |= {"OUTRIDER_API_KEY": "api", "OUTRIDER_ADMIN_KEY": "admin", "OUTRIDER_REDIS": services.redis}
+    variables |= {"RAY_SERVE_REPLICA_AUTOSCALING_METRIC_RECORD_INTERVAL_S": "1"}
+    try:
+        with cluster(variables) as nodes:
+            nodes.start_head(resources_of("gateway") | resources_of("trainer"))
+            for role in ("target", "target", "draft", "draft"):
+                nodes.start_worker(resources_of(role))
+            deployed = Deployed(nodes, folder, target, student, services)
+            deployed.apply("gpu-cluster", **gpu_layout())
+            deployed.wait_until_whole()
+            engine = Engine(target, dtype="float32", kv_cache_gb=0.05, threads=1)
+            replies = engine.generate(PROMPTS, SamplingParams(**BODY))
+            deployed.expected = {prompt: reply.text for prompt, reply in zip(PROMPTS, replies, strict=True)}
+            with prometheus(folder, deployed.port) as deployed.query:
+                yield deployed
+    finally:
+        services.run("start")
+
+
+@contextmanager
+def under_load(deployed):
+    """Fails if a request does, or if its text is not the engine's own."""
+    outcomes, done = [], threading.Event()
+
+    def run(prompt, speculation):
+        while not done.is_set():
+            try:
+                reply = deployed.complete(prompt=prompt, speculation=speculation)
+                outcomes.append(reply["choices"][0]["text"] == deployed.expected[prompt])
+            except Exception as error:
+                outcomes.append(error)
+
+    threads = [threading.Thread(target=run, args=pair) for pair in zip(PROMPTS, ["auto", 3, 2, "auto"], strict=True)]
+    for thread in threads:
+        thread.start()
+    try:
+        wait_until(lambda: all(target["running"] for target in deployed.replicas("target")))
+        yield
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+    assert set(outcomes) == {True}
+
+
+def test_it_serves_from_a_cold_start_without_kafka_and_redis_and_each_replica_has_its_node(deployed):
+    reply = deployed.complete(prompt=PROMPTS[0], speculation=3)
+    assert reply["choices"][0]["text"] == deployed.expected[PROMPTS[0]]
+    assert reply["speculation"]["accepted"] > 0
+    assert "Redis" in deployed.admin("status").json()["learning"]["error"]
+    assert len({entry["node"] for role in ("gateway", "target", "draft") for entry in deployed.replicas(role)}) == 5
+
+
+def test_killing_a_draft_a_target_and_a_node_under_load_fails_no_request(deployed, services):
+    services.run("start")
+    for role, kill in (("draft", "process"), ("target", "process"), ("target", "node")):
+        with under_load(deployed):
+            pid = wait_until(lambda role=role: [e for e in deployed.replicas(role) if e.get("running", 1)])[0]["pid"]
+            os.kill(pid, signal.SIGKILL) if kill == "process" else deployed.nodes.kill_node_of(pid)
+            time.sleep(3)
+        if kill == "node":
+            deployed.nodes.start_worker(resources_of(role))
+        deployed.wait_until_whole(without=pid)
+    assert deployed.replicas("gateway")[0]["resumed_requests"] >= 2
+
+
+def test_a_promotion_and_a_rollback_reach_every_draft_replica(deployed):
+    def versions():
+        return {(entry["draft_version"], entry["draft_checksum"]) for entry in deployed.replicas("draft")}
+
+    deployed.complete(prompt=random_prompts(160, 0), max_tokens=64, store=True, speculation=1)
+    wait_until(
+        lambda: [(entry.get("buffer") or {}).get("records") for entry in deployed.replicas("trainer")] == [160],
+        PATIENCE,
+    )
+    before = deployed.complete(prompt=PROMPTS[0], speculation=3)
+    job = deployed.admin("jobs", {}).json()["id"]
+    wait_until(lambda: time.sleep(1) or deployed.admin(f"jobs/{job}").json()["finished"], PATIENCE)
+    promoted = deployed.admin("drafts").json()["versions"][-1]
+    wait_until(lambda: versions() == {("v1", promoted["checksum"])})
+    wait_until(lambda: [entry["draft_version"] for entry in deployed.replicas("target")] == ["v1", "v1"])
+    after = deployed.complete(prompt=PROMPTS[0], speculation=3)
+    assert after["choices"] == before["choices"]
+    assert after["speculation"]["steps"] < before["speculation"]["steps"]
+    wait_until(lambda: deployed.query('outrider_active_draft{version="v1"}'))
+    deployed.admin("drafts/rollback", {}).raise_for_status()
+    wait_until(lambda: versions() == {("base", None)})
+
+
+def test_the_switch_reaches_every_target(deployed):
+    for enabled in (False, True):
+        deployed.admin("speculation", {"enabled": enabled}).raise_for_status()
+        wait_until(
+            lambda enabled=enabled: [entry["speculation"] for entry in deployed.replicas("target")] == [enabled] * 2
+        )
+
+
+def test_every_query_of_the_dashboards_and_alerts_returns_data(deployed):
+    wait_until(lambda: deployed.query("outrider_rolled_back_draft"))
+    assert [name for name, query in all_queries("outrider").items() if not deployed.query(query)] == []
+    assert not deployed.query("outrider_no_such_metric")
+
+
+def test_scaling_down_drains_and_a_queue_scales_up(deployed):
+    def autoscale_soon(config):
+        scaling = config["applications"][0]["deployments"][1]["autoscaling_config"]
+        scaling |= {"upscale_delay_s": 1, "downscale_delay_s": 1, "look_back_period_s": 4, "metrics_interval_s": 1}
+
+    resumed, pids = deployed.replicas("gateway")[0]["resumed_requests"], {e["pid"] for e in deployed.replicas("target")}
+    with under_load(deployed):
+        deployed.apply("gpu-cluster", autoscale_soon, **gpu_layout() | {"target": fixed(1) | {"maxReplicas": 2}})
+        wait_until(lambda: sum(map(psutil.pid_exists, pids)) == 1, PATIENCE)
+    assert deployed.replicas("gateway")[0]["resumed_requests"] == resumed
+
+    def queue_until_scaled():
+        deployed.complete(prompt=[[index] * 500 for index in range(250)], max_tokens=1, cache_salt=uuid.uuid4().hex)
+        return not pids >= {entry["pid"] for entry in deployed.replicas("target")}
+
+    wait_until(queue_until_scaled, PATIENCE)
+
+
+def test_the_cpu_examples_config_serves_too(deployed):
+    old = deployed.replicas("gateway")[0]["pid"]
+    deployed.apply("cpu-trial")
+    wait_until(lambda: not psutil.pid_exists(old), PATIENCE)
+    deployed.wait_until_whole(1)
+    assert deployed.complete(prompt=PROMPTS[0])["choices"][0]["text"] == deployed.expected[PROMPTS[0]]
+
+
+def test_outrider_serve_joins_the_cluster_and_leaves_it_empty(deployed, tmp_path, target):
+    deployed.nodes.serve("shutdown", "-y")
+    wait_until(lambda: not deployed.replicas("gateway"))
+    flags = ["--target", target, "--ray-address", deployed.nodes.address, "--port", free_port(), "--node-groups"]
+    with Server(tmp_path, *flags, **deployed.nodes.environment) as server:
+        assert "--checkpoint-store" in server.error_line()
+    flags += ["--checkpoint-store", tmp_path / "store"]
+    with Server(tmp_path, *flags, "--kv-cache-gb", 1e6, **deployed.nodes.environment) as server:
+        assert "too little memory" in server.error_line()
+    with Server(tmp_path, *flags, **deployed.nodes.environment) as server:
+        server.wait_until_ready(api_key="api")
+        assert server.client.completions.create(model=str(target), prompt="a").usage.completion_tokens > 0
+        server.press_ctrl_c()
+        assert server.process.wait(PATIENCE) == 0
+    assert "outrider" not in deployed.nodes.serve("status")

@@ -1,0 +1,34 @@
+"""Renders the chart."""
+
+import json
+
+import yaml
+
+from tests.tools import ROOT, output_of
+
+CHART = ROOT / "helm" / "outrider"
+EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
+
+
+def render(example=None, **values):
+    """The objects, by kind and name."""
+    files = ["-f", CHART / "examples" / f"{example}.yaml"] if example else []
+    text = output_of("helm", "template", "outrider", CHART, "-n", "llm", *files, "-f", "-", input=json.dumps(values))
+    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(text) if item}
+
+
+def ray_service(objects):
+    return objects["RayService", "outrider"]["spec"]
+
+
+def serve_config(objects):
+    return yaml.safe_load(ray_service(objects)["serveConfigV2"])
+
+
+def groups(objects):
+    cluster = ray_service(objects)["rayClusterConfig"]
+    return {"head": cluster["headGroupSpec"]} | {group["groupName"]: group for group in cluster["workerGroupSpecs"]}
+
+
+def container(objects, role):
+    return groups(objects)[role]["template"]["spec"]["containers"][0]

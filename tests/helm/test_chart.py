@@ -1,0 +1,116 @@
+"""What the chart renders. tests/cluster/test_nodes.py runs its Serve config."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from ray.serve.schema import ServeDeploySchema
+
+from outrider_cluster import replica
+from outrider_cluster.plan import plan_for_cluster
+from outrider_cluster.settings import load_arguments
+from tests.helm.chart import CHART, container, groups, ray_service, render, serve_config
+from tests.tools import ROOT, output_of, run
+
+
+@pytest.mark.parametrize(
+    ("example", "values", "roles"),
+    [
+        (None, {}, "gateway target draft trainer"),
+        ("cpu-trial", {"placement": "colocated"}, "gateway target trainer"),
+        ("cpu-trial", {"learn": False}, "gateway target draft"),
+        (None, {"model": {"draft": "none"}}, "gateway target"),
+        ("gpu-cluster", {"checkpoints": {"url": ""}}, "gateway target draft trainer"),
+    ],
+)
+def test_the_pods_variables_and_the_arguments_make_valid_settings(example, values, roles, monkeypatch):
+    objects = render(example, **values)
+    assert list(groups(objects)) == ["head", *roles.split()]
+    for variable in container(objects, "head")["env"]:
+        from_secret = "redis://secret" if variable["name"] == "OUTRIDER_REDIS" else f"{variable['name']}-secret"
+        monkeypatch.setenv(variable["name"], variable.get("value", from_secret))
+    config = ServeDeploySchema.model_validate(serve_config(objects))
+    assert len(config.applications) == len(roles.split()) - 1
+    for application in config.applications:
+        plan = plan_for_cluster(load_arguments(application.args))
+        assert (plan.is_split, plan.trains) == ("draft" in roles, "trainer" in roles)
+        assert plan.access.tenants and plan.access.admin_digest
+
+
+def test_half_a_gpu_puts_two_replicas_in_a_pod():
+    objects = render("gpu-cluster", draft={"replicas": 3, "maxReplicas": 5})
+    draft = groups(objects)["draft"]
+    assert (draft["minReplicas"], draft["maxReplicas"]) == (2, 3)
+    assert draft["rayStartParams"]["resources"] == """'{"outrider_draft": 2}'"""
+    assert container(objects, "draft")["resources"]["limits"]["nvidia.com/gpu"] == 1
+    assert draft["template"]["spec"]["nodeSelector"] == {"pool": "small-gpus"}
+    assert "nvidia.com/gpu" not in container(objects, "gateway")["resources"]["limits"]
+
+
+def test_a_replica_count_restarts_nothing_and_a_model_starts_a_new_cluster():
+    before, scaled, upgraded = render(), render(target={"replicas": 3}), render(model={"target": "other/model"})
+    assert serve_config(scaled)["applications"][0]["args"] == serve_config(before)["applications"][0]["args"]
+    assert groups(scaled)["target"]["template"] == groups(before)["target"]["template"]
+    assert groups(upgraded)["head"]["template"] != groups(before)["head"]["template"]
+
+
+def test_secrets_stay_in_secrets_and_text_stays_text():
+    given = {"apiKey": "sk-api", "adminKey": "sk-admin", "hubToken": "sk-hub", "redisUrl": "redis://:sk-pw@redis"}
+    odd = "a/b\": {{ x }} #'$(reboot)"
+    objects = render(secrets=given, redis={"external": True}, model={"target": odd})
+    assert "sk-" not in json.dumps([item for (kind, _), item in objects.items() if kind != "Secret"])
+    assert serve_config(objects)["applications"][0]["args"]["target"] == odd
+    assert ray_service(objects)["rayClusterConfig"]["authOptions"] == {"mode": "token"}
+
+
+def test_the_ingress_leaves_out_the_admin_routes_and_alerts_watch_this_release():
+    objects = render("gpu-cluster")
+    [rule] = objects["Ingress", "outrider"]["spec"]["rules"]
+    assert {path["path"] for path in rule["http"]["paths"]} == {"/v1", "/health"}
+    for alert in objects["PrometheusRule", "outrider"]["spec"]["groups"][0]["rules"]:
+        assert 'job="llm/outrider"' in alert["expr"] and "job=~" not in alert["expr"]
+    dashboard = objects["ConfigMap", "outrider-serving"]["data"]["outrider-serving.json"]
+    assert dashboard == (ROOT / "dashboards" / "serving.json").read_text()
+
+
+def test_a_worker_is_ready_only_while_a_replica_has_marked_it(tmp_path):
+    *probe, path = container(render(), "target")["readinessProbe"]["exec"]["command"]
+    assert path == serve_config(render())["applications"][0]["args"]["state_dir"] + "/target.ready"
+
+    def is_ready(folder):
+        return subprocess.run([*probe, folder / "target.ready"], check=False, capture_output=True).returncode == 0
+
+    assert not is_ready(tmp_path / "missing")
+    assert not is_ready(tmp_path)
+    replica.mark_ready(tmp_path, "target")
+    assert is_ready(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("target.replica=2", "replica"),
+        ("target.gpus=2", "gpus"),
+        ("placement=beside", "placement"),
+        ("target.replicas=3,target.maxReplicas=2", "target.maxReplicas"),
+        ("modelCache.prefetch=true", "modelCache.persistent"),
+        ("ingress.enabled=true", "ingress.host"),
+        ("redis.external=true", "secrets.redisUrl"),
+        ("kafka.tls=true", "kafka.servers"),
+        ("options.api-key=x", "options.api-key"),
+        ("retraining.enabled=true,learn=false", "retraining.enabled"),
+    ],
+)
+def test_a_bad_value_is_named(setting, named):
+    result = run("helm", "template", "outrider", CHART, "--set", setting)
+    assert result.returncode != 0
+    assert named in result.stderr
+
+
+def test_the_compose_file_is_valid_and_needs_a_key():
+    arguments = ["-f", ROOT / "compose.yaml", "config", "--services"]
+    variables = {name: value for name, value in os.environ.items() if name != "OUTRIDER_ADMIN_KEY"}
+    assert "choose a key" in run("docker-compose", *arguments, env=variables).stderr
+    services = output_of("docker-compose", *arguments, env=variables | {"OUTRIDER_ADMIN_KEY": "key"})
+    assert set(services.split()) == {"outrider", "kafka", "redis", "prometheus", "grafana"}

@@ -1,0 +1,120 @@
+"""Several targets behind one gateway."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import openai
+import pytest
+
+from outrider_services.target.routing import Router
+from outrider_services.wire import BlockingPeer, pack
+from tests.services.api.rig import serving, wait_until
+from tests.services.api.sockets import read_status, start_request
+
+
+def add_target(rig):
+    rig.run(rig.replicas.add_target()).result()
+    wait_until(lambda: rig.replicas.running["target"][-1]._listener.peers)
+    wait_until(lambda: len(rig.replicas.running["gateway"][0]._targets._open()) == len(rig.statuses("target")))
+
+
+def die_after(engine, num_steps):
+    step = engine.step
+
+    def counted():
+        nonlocal num_steps
+        engine.broken = (num_steps := num_steps - 1) < 0
+        return step()
+
+    engine.step = counted
+
+
+def streamed(rig, body):
+    events = rig.http.post("/v1/completions", json=body | {"stream": True, "stream_options": {"include_usage": True}})
+    *chunks, last = [json.loads(event[6:]) for event in events.text.split("\n\n")[:-2]]
+    choices = [{"text": "", "tokens": []} for _ in body["prompt"]]
+    for [choice] in (chunk["choices"] for chunk in chunks):
+        whole = choices[choice["index"]]
+        whole["text"] += choice["text"]
+        whole["tokens"] += choice["logprobs"]["tokens"]
+        whole["finish_reason"] = choice["finish_reason"]
+    assert last["speculation"]["steps"] + last["speculation"]["accepted"] == last["usage"]["completion_tokens"]
+    return choices, last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]
+
+
+def test_a_reply_is_the_same_wherever_its_target_dies(target, noisy_draft):
+    """A tiny model's text is full of split characters, and the stop string is held back across steps."""
+    body = {"prompt": ["Once upon", "A"], "max_tokens": 24, "seed": 5, "ignore_eos": True, "logprobs": 0}
+    body |= {"speculation": 2, "frequency_penalty": 0.5, "min_tokens": 4}
+    with serving(target, noisy_draft, failover=60) as rig, ThreadPoolExecutor(1) as pool:
+        body["stop"] = streamed(rig, body)[0][0]["text"][-7:-2]
+        expected = streamed(rig, body)
+        assert [choice["finish_reason"] for choice in expected[0]] == ["stop", "length"]
+        for num_steps in range(8):
+            die_after(rig.replicas.engines[-1], num_steps)
+            reply = pool.submit(streamed, rig, body)
+            wait_until(lambda: rig.http.get("/health").status_code == 503)
+            add_target(rig)
+            assert reply.result() == expected
+        assert rig.replica("gateway")["resumed_requests"] == 8
+
+
+def test_a_request_that_kills_its_target_gets_only_one_more(target):
+    with serving(target, failover=60) as rig:
+        for _ in range(2):
+            add_target(rig)
+        for engine in rig.replicas.engines:
+            die_after(engine, 1)
+        with pytest.raises(openai.InternalServerError, match="second replica too"):
+            rig.complete()
+        assert len(rig.statuses("target")) == 1
+
+
+def test_requests_spread_and_a_draining_target_finishes_its_own(target):
+    with serving(target) as rig:
+        add_target(rig)
+        for engine in rig.replicas.engines:
+            engine.held = True
+        connections = [start_request(rig.url, {"prompt": "a"}) for _ in range(6)]
+        wait_until(lambda: [len(engine.requests) for engine in rig.replicas.engines] == [3, 3])
+        drained = rig.run(rig.host.drain())
+        wait_until(lambda: len(rig.replicas.running["gateway"][0]._targets._open()) == 1)
+        connections += [start_request(rig.url, {"prompt": "a"}) for _ in range(2)]
+        wait_until(lambda: [len(engine.requests) for engine in rig.replicas.engines] == [3, 5])
+        assert not drained.done()
+        for engine in rig.replicas.engines:
+            engine.held = False
+        assert [read_status(connection) for connection in connections] == [200] * 8
+        drained.result(60)
+        assert rig.replica("gateway")["resumed_requests"] == 0
+
+
+def test_a_target_that_falls_silent_is_given_up(target, monkeypatch):
+    monkeypatch.setattr("outrider_services.target.connection._SILENCE_S", 2)
+    with serving(target) as rig, rig.holding():
+        monkeypatch.setattr(rig.host, "_send_pulse", lambda gateway: None)
+        monkeypatch.setitem(rig.replicas.running, "target", [])
+        with pytest.raises(openai.InternalServerError, match="no other replica came"):
+            rig.complete()
+        monkeypatch.undo()
+        wait_until(lambda: rig.num_in_engine() == 0)
+
+
+def test_a_long_prefix_outweighs_some_load_but_not_much_and_only_in_its_scope():
+    router, document = Router(), list(range(1024))
+    assert router.choose({"a": 1, "b": 0}, "tenant", document) == "b"
+    assert router.choose({"a": 0, "b": 3}, "tenant", [*document, 1, 2]) == "b"
+    assert router.choose({"a": 0, "b": 3}, "other tenant", document) == "a"
+    assert router.choose({"a": 0, "b": 3}, "tenant", [0, *document]) == "a"
+    assert router.choose({"a": 0, "b": 5}, "tenant", document) == "a"
+
+
+def test_neither_end_of_a_link_reads_from_a_stranger(rig):
+    address = rig.host.address()
+    with socket.create_connection((address.host, address.port)) as stranger:
+        stranger.sendall(bytes(32))
+        assert stranger.recv(len(pack(None))) == b""
+    with pytest.raises(ConnectionError, match="is not the replica"):
+        BlockingPeer(replace(address, listener_proof=bytes(32)))
