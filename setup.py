@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 
 SOURCE_FOLDER = Path("engine/outrider/kernels/csrc")
 INSTRUCTION_SETS = {
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512bf16", "-mfma"],
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512bf16", "-mavx512vnni", "-mfma"],
     "avx2": ["-mavx2", "-mfma"],
 }
 # Without contraction, the compiler cannot round one row's sums differently from another's.

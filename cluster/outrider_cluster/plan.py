@@ -15,7 +15,7 @@ from outrider_learning.fingerprint import ModelFacts, inspect_model
 from outrider_services.access import Access
 
 _RUNTIME_OPTIONS = {"device", "dtype", "draft_precision", "threads"}
-_ENGINE_OPTIONS = _RUNTIME_OPTIONS | {"kv_cache_gb", "max_model_len", "learn", "state_dir"}
+_ENGINE_OPTIONS = _RUNTIME_OPTIONS | {"quantize", "kv_cache_gb", "max_model_len", "learn", "state_dir"}
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,9 @@ class Settings(BaseSettings):
         description="Where logs, logged requests and learned drafts are kept. Default: ~/.local/state/outrider.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field("auto", description="The weights' precision.")
+    quantize: Literal["none", "int8"] = Field(
+        "none", description="'int8' rounds the target's weights: faster on a CPU, but it changes replies slightly."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where the models run.")
     api_key: SecretStr | None = Field(None, description="The key that /v1 routes require.")
     keys_file: Path | None = Field(None, description="A YAML file of tenants, each with its own API key.")

@@ -1,7 +1,7 @@
 """Start-up: checks the models and the memory, then loads."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,11 +42,11 @@ class Parts:
 
 
 class _Loader:
-    """Loads models that share a device, each with a KV cache of the same number of blocks."""
+    """Loads models that share a device, each with a KV cache of the same number of blocks. They go by role."""
 
     def __init__(
         self,
-        checkpoints: Sequence[Checkpoint],
+        checkpoints: Mapping[str, Checkpoint],
         target_dtype: torch.dtype,
         *,
         device: str,
@@ -54,6 +54,7 @@ class _Loader:
         kv_cache_gb: float | None,
         max_model_len: int | None = None,
         draft_precision: str,
+        quantize: str = "none",
         threads: int | None,
         state_dir: Path | None,
         on_progress: Callable[[str, float], None],
@@ -62,24 +63,33 @@ class _Loader:
             raise StartupError(f"draft_precision must be auto or exact, not {draft_precision!r}")
         if threads is not None and threads < 1:
             raise StartupError(f"threads must be at least 1, not {threads}")
-        self._draft_precision = draft_precision
+        if quantize not in ("none", "int8"):
+            raise StartupError(f"quantize must be none or int8, not {quantize!r}")
+        self._checkpoints = checkpoints
+        self._may_approximate = {"target": quantize == "int8", "draft": draft_precision == "auto"}
         self._state_dir = state_dir
         self._on_progress = on_progress
         self.backend = backend = choose_backend(device, dtype, target_dtype, threads or available_cores())
-        self.bytes_per_token = sum(backend.cache_bytes_per_token(checkpoint.config) for checkpoint in checkpoints)
+        if quantize != "none" and backend.library is None:
+            reason = backend.fallback_reason or "this is a GPU"
+            raise StartupError(f"quantize {quantize} needs the native CPU kernels, but {reason}")
+        self.bytes_per_token = sum(backend.cache_bytes_per_token(model.config) for model in checkpoints.values())
         self.size = size_cache(
             free_bytes=backend.free_memory(),
-            weight_bytes=sum(backend.weight_bytes(checkpoint) for checkpoint in checkpoints),
+            weight_bytes=sum(
+                backend.weight_bytes(model, may_approximate=self._may_approximate[role])
+                for role, model in checkpoints.items()
+            ),
             bytes_per_token=self.bytes_per_token,
-            max_positions=checkpoints[0].config.max_positions,
+            max_positions=next(iter(checkpoints.values())).config.max_positions,
             on_gpu=backend.device.type == "cuda",
             kv_cache_gb=kv_cache_gb,
             max_model_len=max_model_len,
         )
 
-    def load(self, checkpoint: Checkpoint, role: str) -> tuple[LocalExecutor, PassCost]:
+    def load(self, role: str) -> tuple[LocalExecutor, PassCost]:
+        checkpoint, may_approximate = self._checkpoints[role], self._may_approximate[role]
         config, size = checkpoint.config, self.size
-        may_approximate = role == "draft" and self._draft_precision == "auto"
         kernels = self.backend.create_kernels(config, may_approximate=may_approximate)
         on_progress = partial(self._on_progress, role)
         executor = LocalExecutor(checkpoint, kernels, size.num_blocks, size.max_model_len, on_progress)
@@ -87,8 +97,8 @@ class _Loader:
         curve = cached_curve(self._state_dir, identity, partial(measure_curve, executor, size.max_model_len))
         return executor, initial_cost(curve, config, checkpoint.num_parameters, may_hop=role == "draft")
 
-    def load_draft(self, draft: Checkpoint, target_vocab_size: int) -> tuple[ModelDrafter, PassCost, DraftSlot]:
-        executor, cost = self.load(draft, "draft")
+    def load_draft(self, target_vocab_size: int) -> tuple[ModelDrafter, PassCost, DraftSlot]:
+        draft, (executor, cost) = self._checkpoints["draft"], self.load("draft")
         max_positions = min(draft.config.max_positions, self.size.max_model_len)
         drafter = ModelDrafter(
             executor, self.size.num_blocks, max_positions, draft.config.vocab_size, target_vocab_size
@@ -105,22 +115,23 @@ def load_parts(
     draft = None if draft_name is None else Checkpoint(draft_name)
     if draft:
         _check_same_vocabulary(tokenizer, draft)
-    loader = _Loader([target, draft] if draft and not remote else [target], target.dtype, **options)
+    loader = _Loader({"target": target} | ({"draft": draft} if draft and not remote else {}), target.dtype, **options)
     backend, size = loader.backend, loader.size
 
-    executor, target_cost = loader.load(target, "target")
+    executor, target_cost = loader.load("target")
     drafters: dict[str, Drafter] = {"lookup": LookupDrafter()}
     costs: dict[str, PassCost | None] = {"lookup": None}
     draft_slot = None
     if remote:
         add_remote(remote, backend.processors(), drafters, costs)
     elif draft:
-        drafters["model"], costs["model"], draft_slot = loader.load_draft(draft, target.config.vocab_size)
+        drafters["model"], costs["model"], draft_slot = loader.load_draft(target.config.vocab_size)
     info = EngineInfo(
         backend=backend.name,
         fallback_reason=backend.fallback_reason,
         device=backend.device.type,
         dtype=str(backend.dtype).removeprefix("torch."),
+        quantize=options["quantize"],
         max_model_len=size.max_model_len,
         vocab_size=target.config.vocab_size,
         kv_cache_tokens=size.num_blocks * BLOCK_SLOTS,
@@ -144,9 +155,8 @@ def add_remote(
 
 def load_draft_service(name: str | Path, target_dtype: str, target_vocab_size: int, **options: Any) -> DraftService:
     """`target_dtype` is as safetensors names it. The options are the engine's."""
-    draft = Checkpoint(name)
-    loader = _Loader([draft], FLOAT_TYPES[target_dtype], **options)
-    drafter, cost, slot = loader.load_draft(draft, target_vocab_size)
+    loader = _Loader({"draft": Checkpoint(name)}, FLOAT_TYPES[target_dtype], **options)
+    drafter, cost, slot = loader.load_draft(target_vocab_size)
     return DraftService(drafter, cost, slot, loader.backend.processors(), time.perf_counter)
 
 

@@ -77,6 +77,7 @@ class EngineInfo:
     kv_cache_bytes: int
     drafters: tuple[str, ...]
     draft_version: str | None
+    quantize: str = "none"
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

@@ -31,7 +31,12 @@ class Deployed:
         self.nodes, self.port, self.state_dir = nodes, free_port(), folder / "state"
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=120, trust_env=False)
         options = {"dtype": "float32", "threads": 1, "kv_cache_gb": 0.05, "draft_kv_cache_gb": 0.05}
-        options |= {"train_learning_rate": LEARNING_RATE, "train_after": 0, "draft_deadline_ms": 2000}
+        options |= {
+            "train_learning_rate": LEARNING_RATE,
+            "train_after": 0,
+            "train_on_drift": 0,
+            "draft_deadline_ms": 2000,
+        }
         self.values = {
             "model": {"target": str(target), "draft": str(student)},
             "options": options | {"max_model_len": 512},

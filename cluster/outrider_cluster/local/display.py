@@ -50,10 +50,11 @@ def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: s
     body = {"model": settings.target, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     key = f' -H "Authorization: Bearer ${variable_name("api_key")}"' if plan.access.tenants else ""
     learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
+    precision = info["dtype"] if info["quantize"] == "none" else info["quantize"]
     lines = [
         f"  Target   {settings.target}",
         f"  Draft    {settings.draft_model or 'none'}{learned}{', in replicas of its own' if plan.is_split else ''}",
-        f"  Runs on  {info['device']}, {info['backend']} kernels, {info['dtype']}",
+        f"  Runs on  {info['device']}, {info['backend']} kernels, {precision}",
         f"  Context  {info['max_model_len']:,} tokens; the KV cache holds {info['kv_cache_tokens']:,}"
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
         f"  Logs     {logs}",

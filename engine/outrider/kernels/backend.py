@@ -9,7 +9,7 @@ from outrider.errors import StartupError
 from outrider.kernels.base import Kernels
 from outrider.kernels.native import NativeKernels
 from outrider.kernels.native_library import INSTRUCTION_SETS, MAX_HEAD_DIM, Library, load_library
-from outrider.kernels.native_memory import padded
+from outrider.kernels.native_memory import INT8_BYTES_PER_WEIGHT, padded
 from outrider.kernels.reference import TorchKernels
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import ModelConfig
@@ -52,10 +52,11 @@ class Backend:
         head_dim = padded(config.head_dim) if self.library else config.head_dim
         return 2 * config.num_layers * config.num_kv_heads * head_dim * self.dtype.itemsize
 
-    def weight_bytes(self, checkpoint: Checkpoint) -> int:
-        config = checkpoint.config
-        copied = config.vocab_size * config.hidden_size if checkpoint.shares_embedding else 0  # as the output layer
-        return (checkpoint.num_parameters + copied) * self.dtype.itemsize
+    def weight_bytes(self, checkpoint: Checkpoint, *, may_approximate: bool) -> int:
+        embedding = checkpoint.config.vocab_size * checkpoint.config.hidden_size
+        matrices = checkpoint.num_parameters - (0 if checkpoint.shares_embedding else embedding)  # a tied one is copied
+        size = INT8_BYTES_PER_WEIGHT if may_approximate and self.library else self.dtype.itemsize
+        return int(matrices * size) + embedding * self.dtype.itemsize
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else available_memory()

@@ -20,7 +20,7 @@ from outrider.kernels.native_memory import Arena, PackedMatrix, pack_matrix, pad
 from outrider.models.config import ModelConfig
 from outrider.sampling import Logits
 
-_STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/linear.c
+_STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/tiles.h
 _EXTENT_BLOCKS = 32  # as in csrc/attention.c
 
 
@@ -101,9 +101,8 @@ class NativeKernels(Kernels):
     def linear(self, rows: _Rows, matrix: PackedMatrix) -> _Rows:
         output = self._new_rows(matrix.num_columns, rows.logit_rows_only)
         staged = self._new_rows(padded(rows.width, _STAGING_MULTIPLE), rows.logit_rows_only)
-        return self._call(
-            "linear", rows, output, weights=matrix.panels, scale=matrix.scale, bias=matrix.bias, staging=staged.buffer
-        )
+        kernel = "linear_int8" if self._int8_weights else "linear_bf16"
+        return self._call(kernel, rows, output, weights=matrix.panels, bias=matrix.bias, staging=staged.buffer)
 
     def add(self, rows: _Rows, other: _Rows) -> _Rows:
         return self._call("add", rows, self._new_rows(rows.width, rows.logit_rows_only), other=other.buffer)

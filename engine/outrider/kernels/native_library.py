@@ -23,7 +23,7 @@ class CBatch(ctypes.Structure):
 
 class CCall(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "kernel input other output weights scale bias staging keys values"),
+        *_fields(c_void_p, "kernel input other output weights bias staging keys values"),
         *_fields(c_int64, "input_width output_width logit_rows_only num_heads num_kv_heads head_dim window"),
         ("extent_size", c_int64),
         ("epsilon", c_float),

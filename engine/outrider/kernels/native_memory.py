@@ -12,7 +12,9 @@ from torch.nn.functional import pad
 
 _HUGE_PAGE = 2 << 20
 _MIN_MAPPING = 256 << 20
-_COLUMNS_AT_ONCE = 2048  # keeps the temporaries of packing small
+_COLUMNS_AT_ONCE = 1024  # keeps the temporaries of packing small
+_GROUP = 64  # int8 weights that share a scale, as in csrc/tiles.h
+INT8_BYTES_PER_WEIGHT = 1 + 2 / _GROUP
 
 
 def padded(width: int, multiple: int = 32) -> int:
@@ -40,9 +42,8 @@ class Arena:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    panels: Tensor  # [panel, depth / 2, panel width], each element a pair of consecutive weights
+    panels: Tensor  # as csrc/tiles.h lays them out
     num_columns: int
-    scale: Tensor | None  # of each column, where the weights are int8
     bias: Tensor | None
 
 
@@ -50,20 +51,30 @@ def pack_matrix(
     parts: Sequence[Tensor], bias: Tensor | None, panel_width: int, as_int8: bool, arena: Arena
 ) -> PackedMatrix:
     num_columns, depth = sum(map(len, parts)), parts[0].shape[1]
-    extra_columns = padded(num_columns) - num_columns
-    if any(size % 32 for part in parts for size in part.shape):
-        parts = [pad(torch.cat(list(parts)), (0, padded(depth) - depth, 0, extra_columns))]
-    shape = (padded(num_columns) // panel_width, padded(depth) // 2, panel_width)
-    panels = arena.zeros(shape, torch.int16 if as_int8 else torch.int32)
-    scales, num_packed = [], 0
+    extra_columns, extra_depth = padded(num_columns) - num_columns, padded(depth, _GROUP if as_int8 else 32) - depth
+    if extra_depth or any(len(part) % 32 for part in parts):
+        parts = [pad(torch.cat(list(parts)), (0, extra_depth, 0, extra_columns))]
+    # In 32-bit words, each of which holds consecutive weights of one column.
+    words = int((depth + extra_depth) * panel_width * (INT8_BYTES_PER_WEIGHT if as_int8 else 2)) // 4
+    panels, num_packed = arena.zeros((padded(num_columns) // panel_width, words), torch.int32), 0
     for piece in (piece for part in parts for piece in torch.split(part, _COLUMNS_AT_ONCE)):
-        if as_int8:
-            scales.append(piece.abs().amax(dim=1).float().clamp_(min=1e-30) / 127)
-            weights = (piece / scales[-1][:, None]).round_().to(torch.int8)
-        else:
-            weights = piece.bfloat16()
-        pairs = weights.view(panels.dtype).view(-1, panel_width, shape[1]).transpose(1, 2)
-        panels[num_packed : num_packed + len(pairs)] = pairs
-        num_packed += len(pairs)
-    padded_bias = None if bias is None else pad(bias.float(), (0, extra_columns))
-    return PackedMatrix(panels, num_columns, torch.cat(scales) if as_int8 else None, padded_bias)
+        by_panel = piece.view(-1, panel_width, piece.shape[1])
+        (_pack_int8 if as_int8 else _pack_bf16)(by_panel, panels[num_packed : num_packed + len(by_panel)])
+        num_packed += len(by_panel)
+    return PackedMatrix(panels, num_columns, None if bias is None else pad(bias.float(), (0, extra_columns)))
+
+
+def _pack_bf16(weights: Tensor, panels: Tensor) -> None:
+    panels.view(len(weights), -1, weights.shape[1]).copy_(weights.bfloat16().view(torch.int32).transpose(1, 2))
+
+
+def _pack_int8(weights: Tensor, panels: Tensor) -> None:
+    num_panels, width, _ = weights.shape
+    grouped = weights.view(num_panels, width, -1, _GROUP).to(torch.float32, copy=True)
+    scales = (grouped.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-30) / 127).bfloat16()
+    quads = grouped.div_(scales).round_().clamp_(-127, 127).add_(128).to(torch.uint8).view(torch.int32)
+    groups = panels.view(num_panels, grouped.shape[2], -1)
+    groups[..., : width // 2] = (
+        scales.view(num_panels, 2, width // 2, -1).permute(0, 3, 2, 1).flatten(2).view(torch.int32)
+    )
+    groups[..., width // 2 :].unflatten(2, (-1, width)).copy_(quads.permute(0, 2, 3, 1))

@@ -33,7 +33,7 @@ struct Call {
     const float *input, *other;
     float *output;
     const void *weights;
-    const float *scale, *bias;
+    const float *bias;
     void *staging; // the matrix product's rearranged input
     bf16 *keys, *values;
     int64_t input_width, output_width;

@@ -1,6 +1,7 @@
 // All that differs between AVX-512 BF16 and AVX2. The other files are compiled once for each.
 //
 // Products take their weights as "pairs": each 32-bit lane holds two consecutive bf16 values of one column.
+// Or as "quads": four consecutive int8 values, each stored plus 128.
 #pragma once
 #include <immintrin.h>
 #include <string.h>
@@ -20,6 +21,7 @@ INLINE bf16 to_bf16(float value) {
 #define LANES 8
 #define TILE_ROWS 4
 #endif
+#define ROUNDER 0x1.8p23f // adding it leaves the nearest integer in the low bits
 #define PANEL (2 * LANES) // columns that one tile computes
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -38,15 +40,18 @@ INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Pairs load_pairs(const bf16 *source) { return (Pairs)_mm512_loadu_si512(source); }
-INLINE Pairs load_int8_pairs(const int8_t *source) {
-    __m512 low = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)source)));
-    __m512 high = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)source + 1)));
-    return _mm512_cvtne2ps_pbh(high, low);
-}
 INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *pair) {
     int32_t both;
     memcpy(&both, pair, sizeof both);
     return _mm512_dpbf16_ps(sum, weights, (Pairs)_mm512_set1_epi32(both));
+}
+
+#define QUAD_OFFSET 128 // the instruction reads a weight as it is stored, so each sum must start lower by as much
+INLINE Ints load_quads(const uint8_t *source) { return *(const Ints *)source; }
+INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {
+    // In assembly, because GCC 12 copies every sum through another register for the intrinsic.
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(_mm512_set1_epi32(quad)));
+    return sum;
 }
 
 #else
@@ -64,12 +69,17 @@ INLINE Pairs load_pairs(const bf16 *source) {
     Ints pairs = *(const Ints *)source;
     return (Pairs){even_halves(pairs), odd_halves(pairs)};
 }
-INLINE Pairs load_int8_pairs(const int8_t *source) {
-    Ints pairs = (Ints)_mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)source));
-    return (Pairs){__builtin_convertvector(pairs << 24 >> 24, Floats), __builtin_convertvector(pairs >> 8, Floats)};
-}
 INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *pair) {
     return multiply_add(weights.odd, splat(pair[1]), multiply_add(weights.even, splat(pair[0]), sum));
+}
+
+#define QUAD_OFFSET 0
+INLINE Ints load_quads(const uint8_t *source) { return *(const Ints *)source ^ (int32_t)0x80808080; }
+INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {
+    // With the signs moved to one side, a sum of two products fits in 16 bits.
+    __m256i signed_quads = _mm256_sign_epi8(_mm256_set1_epi32(quad), (__m256i)weights);
+    __m256i halves = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_quads);
+    return sum + (Ints)_mm256_madd_epi16(halves, _mm256_set1_epi16(1));
 }
 
 #endif
@@ -82,9 +92,8 @@ INLINE float sum_lanes(Floats values) {
 
 // e^x for x <= 0, to about 2e-7. Exactly 0 below -80, so a masked score adds nothing and no sum turns denormal.
 INLINE Floats exp_nonpositive(Floats x) {
-    const float rounder = 0x1.8p23f; // adding it leaves the nearest integer in the low bits
-    Floats shifted = multiply_add(x, splat(1.44269504f), splat(rounder));
-    Floats exponent = shifted - rounder;
+    Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER));
+    Floats exponent = shifted - ROUNDER;
     Floats rest = multiply_add(exponent, splat(2.12194440e-4f), multiply_add(exponent, splat(-0.693359375f), x));
     Floats series = splat(1.0f / 720);
     const float coefficients[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};

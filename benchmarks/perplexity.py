@@ -1,0 +1,49 @@
+"""The target's perplexity on a text, with and without --quantize int8: `python benchmarks/perplexity.py FILE`.
+
+As llama.cpp's llama-perplexity does, it cuts the text into windows of 512 tokens and scores the second half of each.
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from outrider.batch import Segment
+from outrider.cache.blocks import count_blocks
+from outrider.executor import LocalExecutor
+from outrider.kernels.backend import choose_backend
+from outrider.models.checkpoint import Checkpoint
+from outrider.resources import available_cores
+from outrider.sampling import log_softmax
+from outrider.tokenizer import Tokenizer
+from outrider_cluster.settings import DEFAULT_TARGET
+from outrider_services.terminal import print_table
+
+WINDOW, SCORED = 512, 255
+
+
+def main(path: str) -> None:
+    checkpoint, blocks = Checkpoint(DEFAULT_TARGET), range(count_blocks(WINDOW))
+    backend = choose_backend("cpu", "auto", checkpoint.dtype, available_cores())
+    executors = [
+        LocalExecutor(
+            checkpoint, backend.create_kernels(checkpoint.config, may_approximate=as_int8), len(blocks), WINDOW
+        )
+        for as_int8 in (False, True)
+    ]
+    tokens, scores = Tokenizer(checkpoint.folder).encode(Path(path).read_text()), []
+    for start in range(0, len(tokens) - WINDOW + 1, WINDOW):
+        window = tokens[start : start + WINDOW]
+        logits = [executor.execute([Segment(window[:-1], 0, blocks, SCORED)])[0] for executor in executors]
+        for token, *rows in zip(window[-SCORED:], *logits, strict=True):
+            whole, rounded = map(log_softmax, rows)
+            divergence = np.exp(whole) @ (whole - rounded)
+            scores.append((whole[token], rounded[token], divergence, whole.argmax() == rounded.argmax()))
+    whole, rounded, divergence, agreement = np.mean(scores, axis=0)
+    row = [len(scores), f"{math.exp(-whole):.4f}", f"{math.exp(-rounded):.4f}", f"{divergence:.5f}", f"{agreement:.3f}"]
+    print_table(["Tokens", "bf16", "int8", "KL divergence", "Same first choice"], [row])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
