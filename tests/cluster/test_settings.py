@@ -8,7 +8,8 @@ import pytest
 
 from outrider import StartupError
 from outrider_cluster.keys_file import read_keys
-from outrider_cluster.settings import DEFAULT_DRAFT, Settings, flag_name, load_settings, variable_name
+from outrider_cluster.plan import plan_for_cluster
+from outrider_cluster.settings import DEFAULT_DRAFT, Settings, flag_name, load_arguments, load_settings, variable_name
 from outrider_services.access import ApiKey
 
 
@@ -121,6 +122,23 @@ def test_a_bad_learning_option_is_named_without_its_password(flags, message):
     with pytest.raises(StartupError, match=re.escape(message)) as refusal:
         load_settings(flags)
     assert "987654" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"placement": "split", "draft": "none"}, "--placement split needs a draft model"),
+        ({"draft_replicas": 2}, "--draft-replicas needs --placement split"),
+        ({"target-replicas": 3, "target_max_replicas": 2}, "--target-max-replicas must be at least"),
+        ({"target_gpus": 2}, "--target-gpus should be less than or equal to 1"),
+        ({"target_gpu": 1}, "unknown key 'target_gpu'; did you mean target_gpus"),
+        ({"redis": "redis://host"}, "needs --checkpoint-store and --kafka"),
+        ({"learn": False}, "needs --redis and --checkpoint-store$"),
+    ],
+)
+def test_a_bad_layout_is_named(arguments, message):
+    with pytest.raises(StartupError, match=message):
+        plan_for_cluster(load_arguments(arguments))
 
 
 def test_a_keys_file_names_tenants(config):

@@ -21,12 +21,13 @@ native_backends = pytest.mark.parametrize("backend", NATIVE)
 PROMPT = list(b"Once upon a time, in a land far away")
 
 
-def create_executor(folder, backend, dtype=torch.float32, int8=False, num_blocks=80):
+def create_executor(folder, backend, dtype=torch.float32, num_blocks=80):
+    """A native back end's name may end in " int8"."""
     checkpoint = Checkpoint(folder)
     if backend == "torch":
         kernels = TorchKernels(checkpoint.config, torch.device("cpu"), dtype)
     else:
-        kernels = NativeKernels(checkpoint.config, load_library(backend), 2, int8)
+        kernels = NativeKernels(checkpoint.config, load_library(backend.split()[0]), 2, backend.endswith("int8"))
     return LocalExecutor(checkpoint, kernels, num_blocks, checkpoint.config.max_positions)
 
 

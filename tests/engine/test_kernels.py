@@ -12,9 +12,9 @@ from outrider.batch import Segment
 from outrider.kernels import backend as backend_module
 from outrider.tree import ROOT, TokenTree
 from tests import tiny
-from tests.engine.rig import NATIVE, create_executor, native_backends, reply
+from tests.engine.rig import NATIVE, assert_same_reply, create_executor, native_backends, reply
 
-all_backends = pytest.mark.parametrize("backend", ["torch", *NATIVE])
+all_backends = pytest.mark.parametrize("backend", ["torch", *NATIVE, *(f"{name} int8" for name in NATIVE)])
 
 
 @pytest.fixture(scope="module", params=[None, 5, 21], ids="window={}".format)
@@ -89,6 +89,30 @@ def test_tree_nodes_equal_their_paths(model, backend, context_length):
     executor.keep_path(blocks, context_length, path)
     after = executor.execute([Segment([9], context_length + len(path), blocks, 1)])[0].copy()
     assert_same(backend, after, prefill(executor, [*context, *tree.tokens_to(path[-1]), 9])[-1:])
+
+
+@native_backends
+def test_int8_stays_close_at_widths_that_fill_no_group_or_panel(model, backend):
+    tokens = random_tokens(np.random.default_rng(2), 40)
+    rounded, whole = (prefill(create_executor(model, name), tokens) for name in (f"{backend} int8", backend))
+    assert 0 < np.linalg.norm(rounded - whole) / np.linalg.norm(whole) < 0.05
+
+
+@native_backends
+def test_speculation_changes_no_bit_of_a_quantised_target(target, noisy_draft, backend, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_KERNELS", backend)
+    engine = Engine(target, noisy_draft, device="cpu", quantize="int8")
+    plain, speculated = (reply(engine, speculation=speculation) for speculation in ("off", {"tree": [3, 2]}))
+    assert_same_reply(engine, speculated, plain)
+    assert speculated.speculation.accepted > 5
+    assert plain.logprobs != reply(Engine(target, device="cpu")).logprobs
+
+
+def test_quantising_is_refused_where_it_would_be_ignored(target):
+    with pytest.raises(StartupError, match="quantize int8 needs the native CPU kernels"):
+        Engine(target, device="cpu", dtype="float32", quantize="int8")
+    with pytest.raises(StartupError, match="quantize must be none or int8"):
+        Engine(target, quantize="int4")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cc"), reason="needs x86-64 and a compiler")

@@ -64,7 +64,7 @@ def test_half_precision_on_torch(target, dtype):
 
 @pytest.mark.parametrize("backend", NATIVE)
 def test_int8_weights_stay_close(target, backend):
-    logits = compute_logits(create_executor(target, backend, int8=True))
+    logits = compute_logits(create_executor(target, f"{backend} int8"))
     assert 0 < relative_error(logits, compute_logits(create_executor(target, backend))) < 0.04
 
 
