@@ -3,7 +3,7 @@ groups:
   - name: outrider
     rules:
       - alert: OutriderDown
-        expr: min by (job) (up{job=~".*outrider.*"}) == 0
+        expr: max by (job) (up{job=~".*outrider.*"}) == 0
         for: 5m
         labels: {severity: critical}
         annotations: {summary: No gateway answers the scrape.}

@@ -110,7 +110,7 @@ class Draft:
         self._host.check_health()
 
     async def address(self) -> Address:
-        return self._host.address()
+        return await self._host.address()
 
     async def status(self) -> dict[str, Any]:
         return await self._host.status()

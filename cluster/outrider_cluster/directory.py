@@ -25,11 +25,15 @@ class ServeDirectory:
         try:
             if role not in self._handles:
                 self._handles[role] = await asyncio.to_thread(serve.get_deployment_handle, *_PLACES[role])
-            response = self._handles[role].broadcast(question)
-            answers = await response.results_async(timeout_s=timeout, return_exceptions=True)
+            # Its public `results_async` has one timeout for all, so a frozen replica would hide the others' answers.
+            results = await asyncio.wait_for(
+                self._handles[role].broadcast(question)._fetch_replica_results_async(), timeout
+            )
         except Exception as error:  # it is not deployed, or has no replica
             logger.debug("no %s answered: %s", role, first_line(error))
             return []
+        waiting = [asyncio.wait_for(result.get_async(), timeout) for result in results]
+        answers = await asyncio.gather(*waiting, return_exceptions=True)
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     async def wait_for(self, role: Role, question: Question) -> Any:

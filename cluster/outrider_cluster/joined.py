@@ -8,7 +8,7 @@ import ray
 from ray import serve
 
 from outrider.errors import StartupError, first_line
-from outrider_cluster.applications import Builder, logging_config
+from outrider_cluster.applications import Builder, logging_config, wait_until_settled
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING
 from outrider_cluster.plan import plan_for_cluster
 from outrider_cluster.settings import Settings
@@ -22,6 +22,8 @@ def join(settings: Settings) -> None:
         ray.init(address=settings.ray_address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # it raises many kinds
         raise StartupError(f"cannot join the Ray cluster at {settings.ray_address}: {first_line(error)}") from error
+    if {SERVING, DRAFTING, TRAINING} & serve.status().applications.keys():
+        raise StartupError("Outrider already runs on this Ray cluster; stop it first, if need be with `serve shutdown`")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     try:
@@ -31,6 +33,10 @@ def join(settings: Settings) -> None:
         if not plan.access.tenants:
             print("Warning: anyone who can reach the cluster can use this server; set --api-key")
         print(f"Outrider is ready at http://{settings.host}:{settings.port}/v1 on the head node", flush=True)
+        for application in wait_until_settled(plan):
+            print(
+                f"Warning: {application} did not start, and serving goes on without it; see `serve status`", flush=True
+            )
         signal.pause()
     except KeyboardInterrupt:
         print("Draining", flush=True)

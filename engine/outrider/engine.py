@@ -127,6 +127,8 @@ class Engine:
         if request_id in self._requests:
             raise RequestError(f"a request with the id {request_id!r} is already running")
         max_tokens = self._check_request(tokens, params)
+        if resume and len(resume.token_ids) >= max_tokens:  # replicas size their contexts by their own memory
+            raise RequestError("the reply has outgrown this replica's context", None, "context_length_exceeded")
         speculation = self._speculator.resolve(parse_speculation(params.speculation), params.is_greedy)
         request = Request(
             request_id,

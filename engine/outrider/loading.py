@@ -93,7 +93,7 @@ class _Loader:
         kernels = self.backend.create_kernels(config, may_approximate=may_approximate)
         on_progress = partial(self._on_progress, role)
         executor = LocalExecutor(checkpoint, kernels, size.num_blocks, size.max_model_len, on_progress)
-        identity = f"{self.backend.describe()} {config} {may_approximate}"
+        identity = f"{self.backend.describe()} {config} int8={may_approximate}"
         curve = cached_curve(self._state_dir, identity, partial(measure_curve, executor, size.max_model_len))
         return executor, initial_cost(curve, config, checkpoint.num_parameters, may_hop=role == "draft")
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -11,12 +12,15 @@ from typing import TypeVar
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
+_HUNG_AFTER_S = 300  # far beyond any step
+
 
 class ModelThread:
     def __init__(self, name: str) -> None:
         self._name = name
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._stopped = False
+        self._busy_since: float | None = None
 
     async def start(self, load: Callable[[], None], work: Callable[[], None], on_end: Callable[[], None]) -> None:
         """Returns after `load`, or raises what it raised. `work` should then loop on `run_job`."""
@@ -49,6 +53,8 @@ class ModelThread:
     def check_health(self) -> None:
         if self._stopped:
             raise RuntimeError(f"the {self._name}'s thread has stopped")
+        if (since := self._busy_since) and time.monotonic() - since > _HUNG_AFTER_S:
+            raise RuntimeError(f"the {self._name}'s thread has hung")
 
     def post(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
@@ -69,5 +75,10 @@ class ModelThread:
     def run_job(self) -> bool:
         """Sleeps until there is one. False means stop."""
         if job := self._jobs.get():
-            job()
+            self.run_watched(job)
         return job is not None
+
+    def run_watched(self, job: Callable[[], object]) -> None:
+        self._busy_since = time.monotonic()
+        job()
+        self._busy_since = None

@@ -134,7 +134,7 @@ def under_load(deployed):
     for thread in threads:
         thread.start()
     try:
-        wait_until(lambda: all(target["running"] for target in deployed.replicas("target")))
+        wait_until(lambda: [target["running"] > 0 for target in deployed.replicas("target")] == [True, True])
         yield
     finally:
         done.set()
@@ -162,6 +162,17 @@ def test_killing_a_draft_a_target_and_a_node_under_load_fails_no_request(deploye
             deployed.nodes.start_worker(resources_of(role))
         deployed.wait_until_whole(without=pid)
     assert deployed.replicas("gateway")[0]["resumed_requests"] >= 2
+
+
+def test_a_frozen_draft_hides_no_other_and_its_target_moves(deployed):
+    frozen, healthy = deployed.replicas("draft")
+    os.kill(frozen["pid"], signal.SIGSTOP)
+    try:
+        assert deployed.complete(prompt=PROMPTS[0])["choices"][0]["text"] == deployed.expected[PROMPTS[0]]
+        wait_until(lambda: [(e["pid"], e["targets"]) for e in deployed.replicas("draft")] == [(healthy["pid"], 2)])
+    finally:
+        os.kill(frozen["pid"], signal.SIGCONT)
+    deployed.wait_until_whole()
 
 
 def test_a_promotion_and_a_rollback_reach_every_draft_replica(deployed):
@@ -239,6 +250,8 @@ def test_outrider_serve_joins_the_cluster_and_leaves_it_empty(deployed, tmp_path
     with Server(tmp_path, *flags, **deployed.nodes.environment) as server:
         server.wait_until_ready(api_key="api")
         assert server.client.completions.create(model=str(target), prompt="a").usage.completion_tokens > 0
+        with Server(tmp_path, *flags, **deployed.nodes.environment) as second:
+            assert "already runs" in second.error_line()
         server.press_ctrl_c()
         assert server.process.wait(PATIENCE) == 0
     assert "outrider" not in deployed.nodes.serve("status")

@@ -41,7 +41,7 @@ def test_the_pods_variables_and_the_arguments_make_valid_settings(example, value
 def test_half_a_gpu_puts_two_replicas_in_a_pod():
     objects = render("gpu-cluster", draft={"replicas": 3, "maxReplicas": 5})
     draft = groups(objects)["draft"]
-    assert (draft["minReplicas"], draft["maxReplicas"]) == (2, 3)
+    assert draft["replicas"] == 2
     assert draft["rayStartParams"]["resources"] == """'{"outrider_draft": 2}'"""
     assert container(objects, "draft")["resources"]["limits"]["nvidia.com/gpu"] == 1
     assert draft["template"]["spec"]["nodeSelector"] == {"pool": "small-gpus"}
@@ -52,6 +52,8 @@ def test_a_replica_count_restarts_nothing_and_a_model_starts_a_new_cluster():
     before, scaled, upgraded = render(), render(target={"replicas": 3}), render(model={"target": "other/model"})
     assert serve_config(scaled)["applications"][0]["args"] == serve_config(before)["applications"][0]["args"]
     assert groups(scaled)["target"]["template"] == groups(before)["target"]["template"]
+    assert ray_service(before)["rayClusterConfig"]["enableInTreeAutoscaling"]  # or no pod would come for the new ones
+    assert groups(before)["target"]["maxReplicas"] >= 3
     assert groups(upgraded)["head"]["template"] != groups(before)["head"]["template"]
 
 

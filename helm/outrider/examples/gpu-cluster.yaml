@@ -5,6 +5,7 @@ model:
   draft: meta-llama/Llama-3.2-1B-Instruct
 options:
   max_model_len: 16384
+  draft_kv_cache_gb: 6  # two drafts share a 24 GB GPU
 secrets:
   existingSecret: outrider-credentials
 

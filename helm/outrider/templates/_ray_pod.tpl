@@ -9,8 +9,8 @@
 metadata:
   labels:
     {{- include "outrider.componentLabels" (list $root $role) | nindent 4 }}
-  # Other models start a new cluster, so that one model's gateway never talks to another's target.
-  annotations: {{ merge (dict "outrider/models" (printf "%s %s" $v.model.target $v.model.draft)) $v.podAnnotations | toJson }}
+  # A change here starts a new cluster. One model's gateway must not meet another's target, and KubeRay ignores tolerations.
+  annotations: {{ merge (dict "outrider/built-for" (toJson (list $v.model $group.tolerations))) $v.podAnnotations | toJson }}
 spec:
   {{- include "outrider.pod" $root | nindent 2 }}
   {{- with $v.serviceAccountName }}
@@ -60,6 +60,7 @@ spec:
         - {name: RAY_SERVE_ENABLE_DIRECT_INGRESS, value: "0"}
         - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "0"}
         - {name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1"}
+        - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ quote $v.drainSeconds }}}
         - {name: RAY_ROTATION_MAX_BYTES, value: {{ mul $v.storage.logFileMiB 1048576 | quote }}}
         - {name: RAY_ROTATION_BACKUP_COUNT, value: {{ quote $v.storage.logBackups }}}
         {{- include "outrider.hubEnv" $root | nindent 8 }}

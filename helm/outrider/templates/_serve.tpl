@@ -35,23 +35,20 @@
 {{- toJson $options -}}
 {{- end }}
 
-{{/* Takes a deployment's name and its values. Counts are not arguments, whose change restarts every replica. */}}
+{{/* Takes a deployment's name and its values. Serve restarts every replica if the arguments or a policy change,
+so counts are kept out of the first, and a fixed count keeps the second. */}}
 {{- define "outrider.scale" -}}
 {{- $name := index . 0 }}{{ $group := index . 1 -}}
 - name: {{ $name }}
-  {{- if gt (int $group.maxReplicas) (int $group.replicas) }}
   num_replicas: auto
   autoscaling_config:
     min_replicas: {{ $group.replicas }}
-    max_replicas: {{ $group.maxReplicas }}
+    max_replicas: {{ $group.maxReplicas | default $group.replicas }}
     {{- if eq $name "Gateway" }}
     target_ongoing_requests: 128
     {{- else }}
     policy: {policy_function: "outrider_cluster.scaling:follow_load"}
     {{- end }}
-  {{- else }}
-  num_replicas: {{ $group.replicas }}
-  {{- end }}
 {{- end }}
 
 {{- define "outrider.serveConfig" -}}

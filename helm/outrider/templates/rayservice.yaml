@@ -1,7 +1,5 @@
 {{- $name := include "outrider.name" . -}}
 {{- $roles := splitList " " (include "outrider.workerRoles" .) -}}
-{{- $autoscales := false -}}
-{{- range $roles }}{{ with get $.Values . }}{{ if gt (int .maxReplicas) (int .replicas) }}{{ $autoscales = true }}{{ end }}{{ end }}{{ end -}}
 apiVersion: ray.io/v1
 kind: RayService
 {{ include "outrider.metadata" (list . "") }}
@@ -15,12 +13,11 @@ spec:
       {{- with .Values.secrets.rayTokenSecret }}
       secretName: {{ quote . }}
       {{- end }}
-    {{- if $autoscales }}
+    # Always: KubeRay applies no change to a group's counts, so pods follow the replicas that Serve asks for.
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
       {{- include "outrider.containerSecurity" . | nindent 6 }}
-    {{- end }}
     {{- with .Values.head.faultTolerance }}{{ if .enabled }}
     gcsFaultToleranceOptions:
       redisAddress: {{ .redisAddress | default (printf "%s-head-redis:6379" $name) | quote }}
@@ -40,13 +37,12 @@ spec:
       {{- range $role := $roles }}
       {{- $group := get $.Values $role }}
       {{- $perPod := include "outrider.replicasPerPod" $group | int }}
-      {{- $least := $group.replicas | default 1 }}
-      {{- $pods := divf $least $perPod | ceil | int }}
       - groupName: {{ $role }}
-        replicas: {{ $pods }}
-        minReplicas: {{ $pods }}
-        maxReplicas: {{ divf ($group.maxReplicas | default $least) $perPod | ceil | int }}
+        replicas: {{ divf ($group.replicas | default 1) $perPod | ceil | int }}
+        minReplicas: 1
+        maxReplicas: 1000
         rayStartParams:
+          num-cpus: "0"
           num-gpus: {{ ternary "1" "0" (gt (float64 $group.gpus) 0.0) | quote }}
           object-store-memory: "134217728"
           resources: {{ printf "'{\"outrider_%s\": %d}'" $role $perPod | quote }}

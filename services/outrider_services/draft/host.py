@@ -44,9 +44,10 @@ class DraftHost:
     def check_health(self) -> None:
         self._thread.check_health()
 
-    def address(self) -> Address:
+    async def address(self) -> Address:
+        """By way of the draft's thread, so that targets move away from one that hangs."""
         self.check_health()
-        return self._listener.address
+        return await asyncio.wrap_future(self._thread.call(lambda: self._listener.address))
 
     async def status(self) -> dict[str, Any]:
         self.check_health()

@@ -113,7 +113,7 @@ class EngineHost:
             while True:
                 self._learning.set_busy(self._engine.has_work)
                 if self._engine.has_work and not self._thread.has_jobs():
-                    self._step()
+                    self._thread.run_watched(self._step)
                 elif not self._thread.run_job():
                     return
         finally:

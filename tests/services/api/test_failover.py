@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -100,6 +101,20 @@ def test_a_target_that_falls_silent_is_given_up(target, monkeypatch):
             rig.complete()
         monkeypatch.undo()
         wait_until(lambda: rig.num_in_engine() == 0)
+
+
+def test_a_hung_step_fails_the_health_check(target, monkeypatch):
+    monkeypatch.setattr("outrider_services.model_thread._HUNG_AFTER_S", 0)
+    with serving(target) as rig:
+        entered, released, step = threading.Event(), threading.Event(), rig.engine.step
+        wait_until(lambda: rig.host._thread._busy_since is None)
+        rig.host.check_health()
+        rig.engine.step = lambda: (entered.set(), released.wait(), step())[-1]
+        with start_request(rig.url, {"prompt": "a"}):
+            entered.wait()
+            with pytest.raises(RuntimeError, match="has hung"):
+                rig.host.check_health()
+            released.set()
 
 
 def test_a_long_prefix_outweighs_some_load_but_not_much_and_only_in_its_scope():

@@ -125,7 +125,7 @@ class RemoteDrafter(Drafter):
 
     def stats(self) -> dict[str, Any]:
         replica = self._bound[1].replica if self._bound else None
-        available = self._bound is not None and self._is_trusted
+        available = self._bound is not None and (self._is_trusted or self._unanswered is None)
         return {"replica": replica, "available": available, "overlaps": self.overlaps, **self._counts}
 
     def _call(self, now: Sequence[DraftJob], pacing: Pacing) -> None:
