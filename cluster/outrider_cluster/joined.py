@@ -41,8 +41,16 @@ def join(settings: Settings) -> None:
     except KeyboardInterrupt:
         print("Draining", flush=True)
     except RuntimeError as error:
-        causes = re.findall(r"StartupError: (.*)", str(error)) or str(error).strip().splitlines()
-        raise StartupError(causes[-1]) from error
+        raise StartupError(_find_cause() or first_line(error)) from error
     finally:
         for application in (SERVING, DRAFTING, TRAINING):
             serve.delete(application)
+
+
+def _find_cause() -> str | None:
+    """The last exception in the traceback that Serve kept of a replica."""
+    application = serve.status().applications.get(SERVING)
+    for name, deployment in application.deployments.items() if application else ():
+        if causes := re.findall(r"^[\w.]+Error: (.*)", deployment.message, re.MULTILINE):
+            return f"the {name.lower()} failed to start: {causes[-1]}"
+    return None

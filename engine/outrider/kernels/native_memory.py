@@ -77,4 +77,4 @@ def _pack_int8(weights: Tensor, panels: Tensor) -> None:
     groups[..., : width // 2] = (
         scales.view(num_panels, 2, width // 2, -1).permute(0, 3, 2, 1).flatten(2).view(torch.int32)
     )
-    groups[..., width // 2 :].unflatten(2, (-1, width)).copy_(quads.permute(0, 2, 3, 1))
+    groups[..., width // 2 :].view(num_panels, grouped.shape[2], -1, width).copy_(quads.permute(0, 2, 3, 1))

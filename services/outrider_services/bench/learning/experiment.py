@@ -138,17 +138,17 @@ class Experiment:
         settings, old = self._endpoint.settings, self._active()
         load = replace(settings, rate=settings.rate or str(rate), duration=settings.duration or "30")
         runner, rounds = Runner(self._client, [], rows, lambda: None), []
-        for plan in make_plan(replace(load, rounds=str(_MAX_LOADED_ROUNDS)), len(rows)):
+        arms = ["paused", "training"]
+        for index, plan in enumerate(make_plan(replace(load, rounds=str(_MAX_LOADED_ROUNDS)), len(rows))):
             self._console.print(f"Training under load: {job['phase'] or job['state']} {job['progress']:.0%}")
             turns = {}
-            for name in ("paused", "training"):
+            for name in turn_order(arms, index):
                 self._pause(name == "paused")
                 await asyncio.sleep(_SWITCH_DELAY_S)
                 turns[name] = _require_success(await runner.run_turn(self._endpoint, plan))
             rounds.append(FinishedRound(plan, turns))
             if (job := self._admin.get("jobs", job["id"]))["state"] not in ("queued", "running"):
                 break
-        arms = ["paused", "training"]
         [result] = summarise(rounds, arms)
         # A new draft is faster, which would hide a slowdown.
         [before_swap] = summarise([_served_by(old, finished) for finished in rounds], arms)
