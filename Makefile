@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test check dashboards
+.PHONY: install serve test check dashboards gpu-check
 
 install: $(INSTALLED)
 
@@ -28,3 +28,8 @@ check: install
 
 dashboards: install
 	$(BIN)/python dashboards/build.py
+
+# It installs nothing: PYTHON needs torch, triton, transformers and pytest.
+gpu-check:
+	PYTHONPATH=engine $(PYTHON) -m pytest -q tests/gpu
+	PYTHONPATH=engine $(PYTHON) benchmarks/gpu.py

@@ -1,0 +1,7 @@
+import os
+
+import torch
+
+# Triton reads this as it is imported, which transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"

@@ -51,6 +51,10 @@ class Builder:
     def serving(self) -> serve.Application:
         settings = self.plan.settings
         target = self._deployment(Target, "target", settings.target_gpus, settings.drain_seconds)
+        if settings.tensor_parallel > 1:
+            bundle = {"GPU": settings.target_gpus} if settings.target_gpus else {"memory": 1}  # none may be empty
+            bundles = [bundle | self._resources("target"), *[bundle] * (settings.tensor_parallel - 1)]
+            target = target.options(placement_group_bundles=bundles, placement_group_strategy="STRICT_PACK")
         # The gateway bounds the load itself. A bound here would queue health checks and 429s behind streams.
         gateway = self._deployment(serve.ingress()(Gateway), "gateway", 0, settings.drain_seconds)
         application: serve.Application = gateway.options(max_ongoing_requests=1_000_000).bind(
@@ -79,7 +83,6 @@ class Builder:
             serve.run_many([trainer], wait_for_applications_running=False)
 
     def _deployment(self, replica: type, role: str, gpus: float, drain_seconds: float) -> Any:
-        settings = self.plan.settings
         return serve.deployment(
             replica,
             **self._scale(role),
@@ -89,12 +92,11 @@ class Builder:
             max_constructor_retry_count=1 if self.logs else _START_ATTEMPTS,
             logging_config=logging_config(self.logs),
             # A replica that reserves no GPU sees all of its node's, and the engine counts its own threads.
-            ray_actor_options={
-                "num_cpus": 0,
-                "num_gpus": gpus,
-                "resources": {f"outrider_{role}": 1} if settings.node_groups else {},
-            },
+            ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "resources": self._resources(role)},
         )
+
+    def _resources(self, role: str) -> dict[str, float]:
+        return {f"outrider_{role}": 1} if self.plan.settings.node_groups else {}
 
     def _scale(self, role: str) -> dict[str, Any]:
         least, most = self.plan.settings.replica_range(role)

@@ -19,6 +19,7 @@ from outrider_cluster import replica
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING, ServeDirectory
 from outrider_cluster.events import StartupEvents
 from outrider_cluster.plan import Learning, Plan
+from outrider_cluster.ranks import RankTasks
 from outrider_learning.fingerprint import ModelFacts, inspect_model
 from outrider_learning.replica import DraftLearning, TargetLearning
 from outrider_services.draft.binding import stay_bound
@@ -48,7 +49,8 @@ class Target:
         def build_engine() -> "Engine":
             from outrider.engine import Engine
 
-            return Engine(folder, found.draft, on_progress=events.report_progress, remote=remote, **plan.engine_options)
+            options = plan.engine_options | {"remote": remote, "ranks": ranks.describe() if ranks else None}
+            return Engine(folder, found.draft, on_progress=events.report_progress, **options)
 
         with events.reporting_errors("the target"):
             identity = replica.enter(SERVING, settings.state_dir)
@@ -57,8 +59,9 @@ class Target:
             found = await asyncio.to_thread(plan.find_learning, self._model)
             learning = TargetLearning(found.storage, None if remote else found.draft, logs=plan.trains)
             host = EngineHost(build_engine, learning, identity)
-            await host.start(replica.node_address())
-        self._host = host
+            ranks = RankTasks(settings.tensor_parallel, settings.target_gpus) if settings.tensor_parallel > 1 else None
+            await (ranks.guard if ranks else asyncio.ensure_future)(host.start(replica.node_address()))
+        self._host, self._ranks = host, ranks
         if remote:
             self._binding = asyncio.create_task(stay_bound(remote, ServeDirectory(), replica.rank))
         events.report("loaded", info=asdict(host.info))
@@ -66,6 +69,8 @@ class Target:
 
     async def check_health(self) -> None:
         self._host.check_health()
+        if self._ranks:
+            self._ranks.check_health()
 
     async def address(self) -> Address:
         return self._host.address()

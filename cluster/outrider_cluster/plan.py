@@ -45,12 +45,12 @@ class Plan:
 
     @property
     def engine_options(self) -> dict[str, Any]:
-        return self.settings.model_dump(include=_ENGINE_OPTIONS)
+        return self.settings.model_dump(include=_ENGINE_OPTIONS) | {"owns_gpu": self.settings.target_gpus >= 1}
 
     @property
     def draft_options(self) -> dict[str, Any]:
         options = self.settings.model_dump(include=_RUNTIME_OPTIONS | {"state_dir"})
-        return options | {"kv_cache_gb": self.settings.draft_kv_cache_gb}
+        return options | {"kv_cache_gb": self.settings.draft_kv_cache_gb, "owns_gpu": self.settings.draft_gpus >= 1}
 
     def find_learning(self, target: ModelFacts) -> Learning:
         """Downloads the draft model, if this node lacks it."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.cache.blocks import BLOCK_SLOTS, cache_slot
+from outrider.sampling import Reading
 from outrider.tree import ROOT
 
 
@@ -22,6 +23,7 @@ class Segment:
     # The tree mask. The last len(tree_parents) slots hold tree nodes, some perhaps from earlier passes. A node sees
     # the slots before the tree, its ancestors and itself, and its position follows its parent's.
     tree_parents: Sequence[int] = field(default=())
+    reading: Reading | None = None  # with it, a back end may return digests in place of logits
 
     @property
     def end_slot(self) -> int:

@@ -14,9 +14,10 @@ from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.errors import RequestError, StartupError, first_line
 from outrider.loading import load_parts
 from outrider.outputs import Output, Resumption, join_outputs
+from outrider.parallel import Ranks
 from outrider.params import SamplingParams
 from outrider.request import Request
-from outrider.sampling import Logits
+from outrider.sampling import Row
 from outrider.scheduler import Scheduler, Work
 from outrider.speculation import parse_speculation
 from outrider.speculator import Round, Speculator
@@ -57,6 +58,8 @@ class Engine:
         learn: bool = True,
         on_progress: Callable[[str, float], None] | None = None,
         remote: RemoteDrafter | None = None,
+        ranks: Ranks | None = None,
+        owns_gpu: bool = False,
     ) -> None:
         parts = load_parts(
             target,
@@ -71,6 +74,8 @@ class Engine:
             state_dir=None if state_dir is None else Path(state_dir).expanduser(),
             on_progress=on_progress or (lambda label, fraction: None),
             remote=remote,
+            ranks=ranks,
+            owns_gpu=owns_gpu,
         )
         self.info = parts.info
         self.tokenizer = parts.tokenizer
@@ -226,7 +231,7 @@ class Engine:
             self._blocks.reserve(request.table, len(request.tokens) + len(trees[-1]))
         return trees
 
-    def _commit(self, work: list[Work], trees: list[TokenTree], logits: list[Logits]) -> list[Output]:
+    def _commit(self, work: list[Work], trees: list[TokenTree], logits: list[Sequence[Row]]) -> list[Output]:
         outputs = []
         for item, tree, rows in zip(work, trees, logits, strict=True):
             request = item.request
@@ -241,7 +246,7 @@ class Engine:
                 outputs.append(request.finish(Output(request.id, error=first_line(error)), "error"))
         return outputs
 
-    def _accept(self, request: Request, tree: TokenTree, logits: Logits) -> Output:
+    def _accept(self, request: Request, tree: TokenTree, logits: Sequence[Row]) -> Output:
         path, last_token = verify(tree, logits, request.tokens, request.sampler, request.speculation.verifier)
         self._executor.keep_path(request.table.blocks, len(request.tokens), path)
         request.report.drafted += len(tree)
@@ -300,4 +305,6 @@ class Engine:
 def _describe(item: Work, tree: TokenTree) -> Segment:
     table = item.request.table
     tokens = item.request.tokens[table.num_computed : table.num_computed + item.num_tokens] + tree.tokens
-    return Segment(tokens, table.num_computed, table.blocks, item.emits + len(tree), tree.parents)
+    return Segment(
+        tokens, table.num_computed, table.blocks, item.emits + len(tree), tree.parents, item.request.reading(tree)
+    )

@@ -8,14 +8,13 @@ from typing import Protocol, Self
 from outrider.batch import Batch, Segment
 from outrider.cache.blocks import cache_slot
 from outrider.kernels.base import Kernels
-from outrider.models.checkpoint import Checkpoint
-from outrider.models.decoder import Decoder
-from outrider.sampling import Logits
+from outrider.models.decoder import Decoder, WeightSource
+from outrider.sampling import Row
 
 
 class Executor(Protocol):
-    def execute(self, segments: Sequence[Segment]) -> list[Logits]:
-        """Each segment's logits, as [num_logits, vocabulary]. They are valid until the next pass."""
+    def execute(self, segments: Sequence[Segment]) -> list[Sequence[Row]]:
+        """Each segment's rows of logits, or their digests. They are valid until the next pass."""
 
     def keep_path(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
         """Moves the keys and values of a path's nodes to the slots that they would have had in a chain."""
@@ -26,7 +25,7 @@ class LocalExecutor:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: WeightSource,
         kernels: Kernels,
         num_blocks: int,
         num_positions: int,
@@ -37,14 +36,21 @@ class LocalExecutor:
         self._num_positions = num_positions
         kernels.allocate_cache(num_blocks)
 
-    def with_weights(self, checkpoint: Checkpoint, on_progress: Callable[[float], None]) -> Self:
+    def with_weights(self, checkpoint: WeightSource, on_progress: Callable[[float], None]) -> Self:
         """An executor to take this one's place, on the same KV cache. This one can run meanwhile."""
         twin = copy.copy(self)
         twin._kernels = self._kernels.sharing_cache()
         twin._decoder = Decoder(checkpoint, twin._kernels, self._num_positions, on_progress)
         return twin
 
-    def execute(self, segments: Sequence[Segment]) -> list[Logits]:
+    def hand_over(self, twin: Self) -> tuple[Self, Self]:
+        """The executor that now has the twin's weights, and the one that is left over."""
+        return (self, twin) if self._kernels.adopt_weights(twin._kernels) else (twin, self)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._kernels.allocate_cache(num_blocks)
+
+    def execute(self, segments: Sequence[Segment]) -> list[Sequence[Row]]:
         logits = self._kernels.run(self._decoder.forward, Batch(segments))
         ends = accumulate((segment.num_logits for segment in segments), initial=0)
         return [logits[start:end] for start, end in pairwise(ends)]

@@ -1,30 +1,26 @@
-"""Start-up: checks the models and the memory, then loads."""
+"""Start-up: checks the models, and puts an engine's parts together."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from outrider.cache.blocks import BLOCK_SLOTS
-from outrider.cache.sizing import size_cache
 from outrider.drafters.base import Drafter
 from outrider.drafters.lookup import LookupDrafter
-from outrider.drafters.model import ModelDrafter
 from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.drafters.remote.service import DraftService
 from outrider.errors import StartupError
-from outrider.executor import Executor, LocalExecutor
+from outrider.executor import Executor
 from outrider.goodput.controller import Controller
 from outrider.goodput.cost import PassCost
-from outrider.goodput.profile import cached_curve, initial_cost, measure_curve
-from outrider.kernels.backend import choose_backend
+from outrider.loader import Loader
 from outrider.models.checkpoint import FLOAT_TYPES, Checkpoint
+from outrider.models.sharding import Shard
 from outrider.outputs import BASE_VERSION, EngineInfo
-from outrider.resources import available_cores
+from outrider.parallel import Ranks
 from outrider.swapping import DraftSlot
 from outrider.tokenizer import Tokenizer
 
@@ -41,97 +37,40 @@ class Parts:
     draft_slot: DraftSlot | None = None
 
 
-class _Loader:
-    """Loads models that share a device, each with a KV cache of the same number of blocks. They go by role."""
-
-    def __init__(
-        self,
-        checkpoints: Mapping[str, Checkpoint],
-        target_dtype: torch.dtype,
-        *,
-        device: str,
-        dtype: str,
-        kv_cache_gb: float | None,
-        max_model_len: int | None = None,
-        draft_precision: str,
-        quantize: str = "none",
-        threads: int | None,
-        state_dir: Path | None,
-        on_progress: Callable[[str, float], None],
-    ) -> None:
-        if draft_precision not in ("auto", "exact"):
-            raise StartupError(f"draft_precision must be auto or exact, not {draft_precision!r}")
-        if threads is not None and threads < 1:
-            raise StartupError(f"threads must be at least 1, not {threads}")
-        if quantize not in ("none", "int8"):
-            raise StartupError(f"quantize must be none or int8, not {quantize!r}")
-        self._checkpoints = checkpoints
-        self._may_approximate = {"target": quantize == "int8", "draft": draft_precision == "auto"}
-        self._state_dir = state_dir
-        self._on_progress = on_progress
-        self.backend = backend = choose_backend(device, dtype, target_dtype, threads or available_cores())
-        if quantize != "none" and backend.library is None:
-            reason = backend.fallback_reason or "this is a GPU"
-            raise StartupError(f"quantize {quantize} needs the native CPU kernels, but {reason}")
-        self.bytes_per_token = sum(backend.cache_bytes_per_token(model.config) for model in checkpoints.values())
-        self.size = size_cache(
-            free_bytes=backend.free_memory(),
-            weight_bytes=sum(
-                backend.weight_bytes(model, may_approximate=self._may_approximate[role])
-                for role, model in checkpoints.items()
-            ),
-            bytes_per_token=self.bytes_per_token,
-            max_positions=next(iter(checkpoints.values())).config.max_positions,
-            on_gpu=backend.device.type == "cuda",
-            kv_cache_gb=kv_cache_gb,
-            max_model_len=max_model_len,
-        )
-
-    def load(self, role: str) -> tuple[LocalExecutor, PassCost]:
-        checkpoint, may_approximate = self._checkpoints[role], self._may_approximate[role]
-        config, size = checkpoint.config, self.size
-        kernels = self.backend.create_kernels(config, may_approximate=may_approximate)
-        on_progress = partial(self._on_progress, role)
-        executor = LocalExecutor(checkpoint, kernels, size.num_blocks, size.max_model_len, on_progress)
-        identity = f"{self.backend.describe()} {config} int8={may_approximate}"
-        curve = cached_curve(self._state_dir, identity, partial(measure_curve, executor, size.max_model_len))
-        return executor, initial_cost(curve, config, checkpoint.num_parameters, may_hop=role == "draft")
-
-    def load_draft(self, target_vocab_size: int) -> tuple[ModelDrafter, PassCost, DraftSlot]:
-        draft, (executor, cost) = self._checkpoints["draft"], self.load("draft")
-        max_positions = min(draft.config.max_positions, self.size.max_model_len)
-        drafter = ModelDrafter(
-            executor, self.size.num_blocks, max_positions, draft.config.vocab_size, target_vocab_size
-        )
-        return drafter, cost, DraftSlot(drafter, executor, draft.config)
-
-
 def load_parts(
-    target_name: str | Path, draft_name: str | Path | None, *, remote: RemoteDrafter | None, **options: Any
+    target_name: str | Path,
+    draft_name: str | Path | None,
+    *,
+    remote: RemoteDrafter | None,
+    ranks: Ranks | None,
+    **options: Any,
 ) -> Parts:
     """With `remote`, the draft is checked against the target but not loaded."""
-    target = Checkpoint(target_name)
+    target = Checkpoint(target_name, shard=Shard(0, ranks.size if ranks else 1))
     tokenizer = Tokenizer(target.folder)
     draft = None if draft_name is None else Checkpoint(draft_name)
     if draft:
         _check_same_vocabulary(tokenizer, draft)
-    loader = _Loader({"target": target} | ({"draft": draft} if draft and not remote else {}), target.dtype, **options)
+    loader = Loader(
+        {"target": target} | ({"draft": draft} if draft and not remote else {}), target.dtype, ranks=ranks, **options
+    )
     backend, size = loader.backend, loader.size
 
-    executor, target_cost = loader.load("target")
+    executor, target_cost = loader.executors["target"], loader.profile("target")
     drafters: dict[str, Drafter] = {"lookup": LookupDrafter()}
     costs: dict[str, PassCost | None] = {"lookup": None}
     draft_slot = None
     if remote:
         add_remote(remote, backend.processors(), drafters, costs)
     elif draft:
-        drafters["model"], costs["model"], draft_slot = loader.load_draft(target.config.vocab_size)
+        drafters["model"], costs["model"], draft_slot = loader.create_drafter(target.config.vocab_size)
     info = EngineInfo(
         backend=backend.name,
         fallback_reason=backend.fallback_reason,
         device=backend.device.type,
         dtype=str(backend.dtype).removeprefix("torch."),
         quantize=options["quantize"],
+        tensor_parallel=target.shard.size,
         max_model_len=size.max_model_len,
         vocab_size=target.config.vocab_size,
         kv_cache_tokens=size.num_blocks * BLOCK_SLOTS,
@@ -155,8 +94,8 @@ def add_remote(
 
 def load_draft_service(name: str | Path, target_dtype: str, target_vocab_size: int, **options: Any) -> DraftService:
     """`target_dtype` is as safetensors names it. The options are the engine's."""
-    loader = _Loader({"draft": Checkpoint(name)}, FLOAT_TYPES[target_dtype], **options)
-    drafter, cost, slot = loader.load_draft(target_vocab_size)
+    loader = Loader({"draft": Checkpoint(name)}, FLOAT_TYPES[target_dtype], **options)
+    drafter, cost, slot = loader.create_drafter(target_vocab_size)
     return DraftService(drafter, cost, slot, loader.backend.processors(), time.perf_counter)
 
 

@@ -67,8 +67,8 @@ class Resumption:
 class EngineInfo:
     """What the engine settled on at start."""
 
-    backend: str  # avx512, avx2 or torch
-    fallback_reason: str | None  # why a CPU runs on torch
+    backend: str  # avx512, avx2, triton or torch
+    fallback_reason: str | None  # why it runs on torch
     device: str
     dtype: str
     max_model_len: int
@@ -78,6 +78,7 @@ class EngineInfo:
     drafters: tuple[str, ...]
     draft_version: str | None
     quantize: str = "none"
+    tensor_parallel: int = 1
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from outrider.cache.blocks import BlockTable
 from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, Usage
 from outrider.params import SamplingParams
-from outrider.sampling import Logits, Sampler, read_logprob
-from outrider.speculation import Speculation
+from outrider.sampling import Reading, Row, Sampler, read_logprob
+from outrider.speculation import Speculation, Verifier
 from outrider.text import TextStream
-from outrider.trace import Tracer
+from outrider.trace import NUM_TOP, Tracer
+from outrider.tree import ROOT, TokenTree
 
 
 class Request:
@@ -52,6 +53,13 @@ class Request:
     def num_tokens_left(self) -> int:
         return self.max_tokens - self.usage.completion_tokens
 
+    def reading(self, tree: TokenTree) -> Reading | None:
+        """None for the rejection rules, which need whole distributions."""
+        if self.speculation.verifier is not Verifier.COUPLED:
+            return None
+        num_top = max(self.params.logprobs or 0, NUM_TOP if self.tracer else 0)
+        return Reading(self.sampler, self.tokens, tree, range(ROOT, len(tree)), num_top=num_top)
+
     def resume(self, earlier: Resumption) -> None:
         """Takes up a reply that another engine began. Its text so far has been sent, and is not repeated."""
         for token in earlier.token_ids:
@@ -59,7 +67,7 @@ class Request:
         self.report.steps = earlier.steps
         self.report.drafted = self.report.accepted = len(earlier.token_ids) - earlier.steps
 
-    def emit(self, tokens: Sequence[int], logits: Sequence[Logits]) -> Output:
+    def emit(self, tokens: Sequence[int], logits: Sequence[Row]) -> Output:
         """Takes one pass's tokens one at a time, as plain decoding would, and drops those after the reply's end."""
         output = Output(self.id)
         for token, row in zip(tokens, logits, strict=True):

@@ -5,7 +5,7 @@ Everything here is a pure function of the request's options, its seed and the to
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,40 @@ from numpy.typing import NDArray
 from outrider.outputs import TokenLogprob
 from outrider.params import SamplingParams
 
+if TYPE_CHECKING:
+    from outrider.tree import TokenTree
+
 Logits: TypeAlias = NDArray[np.float32]
 Probs: TypeAlias = NDArray[np.float64]  # over the whole vocabulary
 TokenIds: TypeAlias = NDArray[np.intp]
 
 _GUESS_RANGE = 16.0  # a draft ignores tokens this many nats below its favourite
+
+
+class Reading(NamedTuple):
+    """What will be asked of a segment's rows, so that a GPU can answer in place of sending them."""
+
+    sampler: "Sampler"
+    tokens: Sequence[int]
+    tree: "TokenTree"
+    nodes: Sequence[int]  # after which each row comes
+    num_choices: int = 1
+    num_top: int = 0
+    vocab_size: int | None = None  # of the tokens that may be chosen
+
+
+class Digest(NamedTuple):
+    """The answers for one row."""
+
+    is_finite: bool
+    choices: list[int]  # the token that `draw` gives, then the next best guesses
+    confidences: list[float]
+    logprob: float  # of the first choice
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+Row: TypeAlias = Logits | Digest
 
 
 @dataclass(frozen=True)
@@ -29,8 +58,11 @@ class Sampler:
     num_prompt_tokens: int
     end_tokens: frozenset[int]
 
-    def draw(self, logits: Logits, tokens: Sequence[int], guessed: Sequence[int]) -> int:
+    def draw(self, logits: Row, tokens: Sequence[int], guessed: Sequence[int]) -> int:
         """An exact sample, by the Gumbel-max trick."""
+        if isinstance(logits, Digest):
+            _require_finite(logits.is_finite)
+            return logits.choices[0]
         scores = self._adjust(logits, tokens, guessed)
         if self.params.is_greedy:
             return int(scores.argmax())
@@ -38,9 +70,13 @@ class Sampler:
         return int(candidates[np.argmax(scaled + gumbel_noise(self.seed, len(tokens) + len(guessed), candidates))])
 
     def guess(
-        self, logits: Logits, tokens: Sequence[int], guessed: Sequence[int], count: int
+        self, logits: Row, tokens: Sequence[int], guessed: Sequence[int], count: int
     ) -> tuple[list[int], list[float]]:
         """From a draft's logits, the tokens that the target's `draw` most likely returns, each with a confidence."""
+        if isinstance(logits, Digest):
+            _require_finite(logits.is_finite)
+            count = sum(confidence > 0 for confidence in logits.confidences[:count])
+            return logits.choices[:count], logits.confidences[:count]
         scores = self._adjust(logits, tokens, guessed)
         if self.params.is_greedy:
             candidates = np.flatnonzero(scores > scores.max() - _GUESS_RANGE)
@@ -52,8 +88,9 @@ class Sampler:
         best = top_indices(ranks, count)
         return candidates[best].tolist(), _softmax(ranks)[best].tolist()
 
-    def probs(self, logits: Logits, tokens: Sequence[int], guessed: Sequence[int]) -> Probs:
-        """The distribution that `draw` follows, unless the request is greedy."""
+    def probs(self, logits: Row, tokens: Sequence[int], guessed: Sequence[int]) -> Probs:
+        """The distribution that `draw` follows, unless the request is greedy. It needs a whole row."""
+        assert not isinstance(logits, Digest)
         candidates, scaled = self._truncate(self._adjust(logits, tokens, guessed))
         probs = np.zeros(len(logits))
         probs[candidates] = _softmax(scaled)
@@ -80,8 +117,7 @@ class Sampler:
             scores[repeated] -= params.presence_penalty + params.frequency_penalty * counts
         if len(tokens) + len(guessed) - self.num_prompt_tokens < params.min_tokens:
             scores[[token for token in self.end_tokens if token < size]] = -np.inf
-        if not np.isfinite(scores.max()):
-            raise FloatingPointError("the model's logits are not finite; its weights or its dtype may be at fault")
+        _require_finite(np.isfinite(scores.max()))
         return scores
 
     def _truncate(self, scores: Logits, max_range: float = np.inf) -> tuple[TokenIds, Probs]:
@@ -98,12 +134,19 @@ class Sampler:
         return candidates, scaled[candidates]
 
 
+def as_rows(logits: Logits) -> Sequence[Row]:
+    return cast(Sequence[Row], logits)
+
+
 def gumbel_noise(seed: int, position: int, token_ids: TokenIds) -> Probs:
     """One Gumbel draw for each token, a function of (seed, position, token id) alone. Seeded replies depend on it."""
-    key = _mix(_mix(np.array([seed], np.uint64)) + np.uint64(position))
-    bits = _mix(key + token_ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    bits = _mix(noise_keys([seed], [position]) + token_ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
     uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
     return -np.log(-np.log(uniform))
+
+
+def noise_keys(seeds: Sequence[int], positions: Sequence[int] | TokenIds) -> NDArray[np.uint64]:
+    return _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64))
 
 
 def log_softmax(logits: Logits) -> Logits:
@@ -112,7 +155,11 @@ def log_softmax(logits: Logits) -> Logits:
     return logprobs
 
 
-def read_logprob(logits: Logits, token: int, num_top: int) -> TokenLogprob:
+def read_logprob(logits: Row, token: int, num_top: int) -> TokenLogprob:
+    if isinstance(logits, Digest):
+        return TokenLogprob(
+            token, logits.logprob, list(zip(logits.top_ids, logits.top_logprobs, strict=True))[:num_top]
+        )
     logprobs = log_softmax(logits)
     top = [(int(index), float(logprobs[index])) for index in top_indices(logprobs, num_top)]
     return TokenLogprob(token, float(logprobs[token]), top)
@@ -125,6 +172,11 @@ def top_indices(values: Logits | Probs, count: int) -> TokenIds:
     count = min(count, len(values))
     contenders = np.flatnonzero(values >= np.partition(values, -count)[-count])
     return contenders[np.argsort(-values[contenders], kind="stable")[:count]]
+
+
+def _require_finite(is_finite: bool) -> None:
+    if not is_finite:
+        raise FloatingPointError("the model's logits are not finite; its weights or its dtype may be at fault")
 
 
 def _nucleus_floor(scaled: Probs, top_p: float) -> float:

@@ -29,8 +29,8 @@ class DraftSlot:
         return LoadedDraft(version, self._executor.with_weights(open_successor(folder, self._config), on_progress))
 
     def swap(self, draft: LoadedDraft) -> None:
-        self._executor = draft.executor
-        draft.replaced = self._drafter.swap(draft.executor)
+        self._executor, draft.replaced = self._executor.hand_over(draft.executor)
+        self._drafter.swap(self._executor)
 
 
 def open_successor(folder: str | Path, config: ModelConfig) -> Checkpoint:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from outrider.sampling import Logits, log_softmax, top_indices
+from outrider.sampling import Digest, Row, log_softmax, top_indices
 
 NUM_TOP = 16
 _LIKELY = -12.0  # a logprob; usually enough tokens lie above it, and only those need ranking
@@ -43,14 +43,16 @@ class Tracer:
         self._logprobs: list[NDArray[np.float16]] = []
         self._verdicts: list[Verdict] = []
 
-    def add_token(self, logits: Logits) -> None:
+    def add_token(self, logits: Row) -> None:
+        if isinstance(logits, Digest):
+            self._add(logits.top_ids[:NUM_TOP], logits.top_logprobs[:NUM_TOP])
+            return
         logprobs = log_softmax(logits)
         likely = np.flatnonzero(logprobs > _LIKELY)
         best = (
             likely[top_indices(logprobs[likely], NUM_TOP)] if len(likely) >= NUM_TOP else top_indices(logprobs, NUM_TOP)
         )
-        self._ids.append(best.astype(np.int32))
-        self._logprobs.append(logprobs[best].clip(min=-1e4).astype(np.float16))
+        self._add(best, logprobs[best])
 
     def end_step(self, hits: Sequence[bool]) -> None:
         """`hits` are for the first tokens that the step emitted."""
@@ -60,3 +62,7 @@ class Tracer:
     def finish(self, tokens: Sequence[int], temperature: float, draft_version: str) -> Trace:
         arrays = np.array(self._ids), np.array(self._logprobs), np.array(self._verdicts, np.uint8)
         return Trace(np.array(tokens, np.int32), *arrays, temperature, draft_version)
+
+    def _add(self, ids: ArrayLike, logprobs: ArrayLike) -> None:
+        self._ids.append(np.asarray(ids, np.int32))
+        self._logprobs.append(np.asarray(logprobs).clip(min=-1e4).astype(np.float16))

@@ -31,6 +31,7 @@ target:
   replicas: 1
   maxReplicas: 0
   gpus: 1
+  tensorParallel: 1  # ranks in each replica's pod, with a whole GPU each
   resources:
     requests: {cpu: "4", memory: 16Gi}
     limits: {memory: 16Gi}

@@ -44,7 +44,7 @@ class SteadyCost(PassCost):
 def create_engine(target, draft=None, **options):
     """On torch, only fp32 is precise enough for replies to be equal; the native kernels are exact in bf16."""
     threads = 1 if "dtype" in options else None  # at this size, torch's threads only wait for each other
-    with mock.patch("outrider.loading.initial_cost", SteadyCost):
+    with mock.patch("outrider.loader.initial_cost", SteadyCost):
         engine = Engine(target, draft, **{"device": "cpu", "draft_precision": "exact", "threads": threads} | options)
     if engine.info.backend == "torch" and "dtype" not in options:
         return create_engine(target, draft, dtype="float32", **options)

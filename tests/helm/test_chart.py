@@ -20,6 +20,7 @@ from tests.tools import ROOT, output_of, run
         (None, {}, "gateway target draft trainer"),
         ("cpu-trial", {"placement": "colocated"}, "gateway target trainer"),
         ("cpu-trial", {"learn": False}, "gateway target draft"),
+        ("llama-70b", {}, "gateway target draft trainer"),
         (None, {"model": {"draft": "none"}}, "gateway target"),
         ("gpu-cluster", {"checkpoints": {"url": ""}}, "gateway target draft trainer"),
     ],
@@ -46,6 +47,13 @@ def test_half_a_gpu_puts_two_replicas_in_a_pod():
     assert container(objects, "draft")["resources"]["limits"]["nvidia.com/gpu"] == 1
     assert draft["template"]["spec"]["nodeSelector"] == {"pool": "small-gpus"}
     assert "nvidia.com/gpu" not in container(objects, "gateway")["resources"]["limits"]
+
+
+def test_a_tensor_parallel_target_gets_a_gpu_for_each_rank():
+    objects = render("llama-70b")
+    assert container(objects, "target")["resources"]["limits"]["nvidia.com/gpu"] == 4
+    assert groups(objects)["target"]["rayStartParams"]["num-gpus"] == "4"
+    assert serve_config(objects)["applications"][0]["args"].items() >= {("tensor_parallel", 4), ("target_gpus", 1)}
 
 
 def test_a_replica_count_restarts_nothing_and_a_model_starts_a_new_cluster():

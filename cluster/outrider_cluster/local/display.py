@@ -62,7 +62,7 @@ def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: s
         *_describe_learning(plan, learning),
     ]
     if info["fallback_reason"]:
-        lines.append(f"  Note     the native kernels are off: {info['fallback_reason']}")
+        lines.append(f"  Note     the fast kernels are off: {info['fallback_reason']}")
     if not plan.access.loopback_only and not plan.access.tenants:
         lines.append(f"  Warning  anyone who can reach {settings.host} can use this server; set --api-key")
     return "\n".join(

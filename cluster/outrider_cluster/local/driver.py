@@ -74,7 +74,10 @@ def main() -> None:
 
 def _check_gpus(plan: Plan, found: float) -> None:
     settings = plan.settings
-    wanted = settings.target_gpus * settings.target_replicas + settings.draft_gpus * settings.draft_replicas
+    wanted = settings.target_gpus * settings.tensor_parallel * settings.target_replicas
+    wanted += settings.draft_gpus * settings.draft_replicas
+    if found and settings.device != "cpu" and settings.tensor_parallel > 1 and settings.target_gpus < 1:
+        raise StartupError("--tensor-parallel needs --target-gpus 1, so that each rank has a GPU of its own")
     if (wanted := wanted + settings.trainer_gpus * plan.trains) > found + 1e-6:
         raise StartupError(f"the replicas reserve {wanted:g} GPUs, but this machine has {found:g}")
 

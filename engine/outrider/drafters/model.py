@@ -7,7 +7,8 @@ from outrider.batch import PassShape, Segment
 from outrider.cache.blocks import BlockManager, BlockTable
 from outrider.drafters.base import Drafter, DraftJob, Guesses, Pacer
 from outrider.executor import Executor
-from outrider.sampling import Logits
+from outrider.sampling import Digest, Reading, Row
+from outrider.speculation import Verifier
 from outrider.tree import ROOT, TokenTree
 from outrider.verify import add_children
 
@@ -83,15 +84,14 @@ class ModelDrafter(Drafter):
     def num_computed(self, request_id: str) -> int:
         return self._caches[request_id].table.num_computed
 
-    def swap(self, executor: Executor) -> Executor:
-        """Changes the weights under the same KV cache, and returns the executor that it no longer needs.
+    def swap(self, executor: Executor) -> None:
+        """Changes the weights under the same KV cache.
 
         Running requests keep the keys and values of the old weights, which are close enough for a guess and spare them
         reading their contexts again. Later requests never find those blocks, because their scope differs.
         """
         self._num_swaps += 1
-        self._executor, old = executor, self._executor
-        return old
+        self._executor = executor
 
     def release(self, request_id: str) -> None:
         if cache := self._caches.pop(request_id, None):
@@ -125,7 +125,9 @@ class ModelDrafter(Drafter):
                 # The target may emit a padding row that the draft lacks. Any stand-in will do, for a guess.
                 unread = [token if token < self._vocab_size else 0 for token in tokens[start:end]]
                 served.append(growth)
-                segments.append(Segment(unread, start, table.blocks, int(end == len(tokens))))
+                segments.append(
+                    Segment(unread, start, table.blocks, int(end == len(tokens)), (), self._reading(growth, [ROOT]))
+                )
                 budget -= end - start
         for growth, segment, logits in zip(served, segments, self._execute(segments), strict=True):
             self._blocks.commit(growth.cache.table, growth.job.tokens, segment.end_slot)
@@ -173,15 +175,22 @@ class ModelDrafter(Drafter):
             for node in nodes:
                 parent = growth.cached_index.get(growth.tree.parents[node], ROOT)
                 growth.cached_index[node] = cached.add(growth.tree.tokens[node], parent, 0)
-            segments.append(Segment(cached.tokens[-len(nodes) :], first_slot, table.blocks, len(nodes), cached.parents))
+            tokens, reading = cached.tokens[-len(nodes) :], self._reading(growth, nodes)
+            segments.append(Segment(tokens, first_slot, table.blocks, len(nodes), cached.parents, reading))
         for (growth, nodes), logits in zip(frontier, self._execute(segments), strict=True):
             for node, row in zip(nodes, logits, strict=True):
                 self._add_children(growth, node, growth.leaves.pop(node), row)
 
-    def _add_children(self, growth: _Growth, node: int, depth: int, logits: Logits) -> None:
+    def _reading(self, growth: _Growth, nodes: list[int]) -> Reading | None:
+        job = growth.job
+        if job.speculation.verifier is not Verifier.COUPLED:
+            return None
+        return Reading(job.sampler, job.tokens, growth.tree, nodes, max(job.shape), 0, self._target_vocab_size)
+
+    def _add_children(self, growth: _Growth, node: int, depth: int, logits: Row) -> None:
         job, tree = growth.job, growth.tree
         first_child = len(tree)
-        logits = logits[: self._target_vocab_size]
+        logits = logits if isinstance(logits, Digest) else logits[: self._target_vocab_size]
         add_children(tree, node, job.shape[depth], logits, job.tokens, job.sampler, job.speculation.verifier)
         for child in range(first_child, len(tree)):
             self._offer_leaf(growth, child, depth + 1)
@@ -192,7 +201,7 @@ class ModelDrafter(Drafter):
         if depth < len(job.shape) and len(job.tokens) + depth <= self.max_positions and not ends_reply:
             growth.leaves[node] = depth
 
-    def _execute(self, segments: list[Segment]) -> list[Logits]:
+    def _execute(self, segments: list[Segment]) -> list[Sequence[Row]]:
         if not segments:
             return []
         self._guesses.passes.append(PassShape.of_segments(segments))

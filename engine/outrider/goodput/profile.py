@@ -16,6 +16,9 @@ from outrider.cache.blocks import BLOCK_SLOTS
 from outrider.executor import Executor
 from outrider.goodput.cost import KNOTS, PassCost
 from outrider.models.config import ModelConfig
+from outrider.params import SamplingParams
+from outrider.sampling import Reading, Sampler
+from outrider.tree import TokenTree
 
 _FORMAT_VERSION = 1
 _MAX_AGE = 7 * 86400  # a profile taken on a busy machine must not last for ever
@@ -23,6 +26,7 @@ _REPEATS = 3
 _MAX_ROWS = 512
 _COMPUTE_BOUND = 2.5  # once a pass costs this many times the smallest, and at least 32 rows are in, the rest is a line
 _SLOW_PASS = 1.0  # seconds; a slower one ends the profile whatever it has seen
+_GREEDY = Reading(Sampler(SamplingParams(temperature=0), 0, 0, frozenset()), [], TokenTree(), [])
 
 
 def measure_curve(
@@ -34,7 +38,7 @@ def measure_curve(
     def time_pass(rows: int) -> float:
         counts = [min(size, rows - start) for start in range(0, rows, size)]
         started = clock()
-        executor.execute([Segment([0] * count, 0, [0], count) for count in counts])
+        executor.execute([Segment([0] * count, 0, [0], count, (), _GREEDY) for count in counts])
         return clock() - started
 
     time_pass(1)  # pays for what is set up on first use

@@ -1,19 +1,25 @@
 """Chooses the device, the dtype and the kernels."""
 
+import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import torch
 
 from outrider.errors import StartupError
 from outrider.kernels.base import Kernels
+from outrider.kernels.gpu.self_check import find_fault
 from outrider.kernels.native import NativeKernels
 from outrider.kernels.native_library import INSTRUCTION_SETS, MAX_HEAD_DIM, Library, load_library
 from outrider.kernels.native_memory import INT8_BYTES_PER_WEIGHT, padded
 from outrider.kernels.reference import TorchKernels
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import ModelConfig
+from outrider.models.sharding import WHOLE, Shard
 from outrider.resources import available_memory, core_names, processor_name
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -24,11 +30,12 @@ class Backend:
     dtype: torch.dtype
     threads: int
     library: Library | None = None
-    fallback_reason: str | None = None  # why the native kernels are off, on a CPU
+    fallback_reason: str | None = None  # why it runs on torch
+    uses_triton: bool = False
 
     @property
     def name(self) -> str:
-        return self.library.name if self.library else "torch"
+        return self.library.name if self.library else "triton" if self.uses_triton else "torch"
 
     def describe(self) -> str:
         """All about this machine that the time of a pass depends on."""
@@ -41,9 +48,21 @@ class Backend:
             return frozenset({str(torch.cuda.get_device_properties(self.device).uuid)})
         return core_names()
 
-    def create_kernels(self, config: ModelConfig, *, may_approximate: bool = False) -> Kernels:
+    def checked(self, configs: Iterable[ModelConfig]) -> "Backend":
+        """Itself, or torch if the Triton kernels get any of these models wrong."""
+        for config in configs if self.uses_triton else ():
+            if fault := find_fault(config, self.device, self.dtype):
+                logger.warning("running on torch, without the Triton kernels: %s", fault)
+                return replace(self, uses_triton=False, fallback_reason=fault)
+        return self
+
+    def create_kernels(self, config: ModelConfig, *, may_approximate: bool = False, shard: Shard = WHOLE) -> Kernels:
+        if self.uses_triton:
+            from outrider.kernels.gpu.kernels import TritonKernels
+
+            return TritonKernels(config, self.device, self.dtype, shard)
         if self.library is None:
-            return TorchKernels(config, self.device, self.dtype)
+            return TorchKernels(config, self.device, self.dtype, shard)
         if config.head_dim > MAX_HEAD_DIM:
             raise StartupError(f"head_dim {config.head_dim} is unsupported: the kernels take at most {MAX_HEAD_DIM}")
         return NativeKernels(config, self.library, self.threads, int8_weights=may_approximate)
@@ -56,29 +75,49 @@ class Backend:
         embedding = checkpoint.config.vocab_size * checkpoint.config.hidden_size
         matrices = checkpoint.num_parameters - (0 if checkpoint.shares_embedding else embedding)  # a tied one is copied
         size = INT8_BYTES_PER_WEIGHT if may_approximate and self.library else self.dtype.itemsize
-        return int(matrices * size) + embedding * self.dtype.itemsize
+        return int(matrices * size + embedding * self.dtype.itemsize) // checkpoint.shard.size
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else available_memory()
 
+    def measure_memory(self, work: Callable[[], object]) -> int:
+        """The most that a GPU held during the work, beyond what it held before. It is all given back."""
+        before = torch.cuda.memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        torch.cuda.empty_cache()
+        return torch.cuda.max_memory_allocated(self.device) - before
 
-def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threads: int) -> Backend:
+
+def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threads: int, num_ranks: int = 1) -> Backend:
     if device not in ("auto", "cpu", "cuda"):
         raise StartupError(f"device must be auto, cpu or cuda, not {device!r}")
     if dtype != "auto" and dtype not in DTYPES:
         raise StartupError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+    forced = os.environ.get("OUTRIDER_KERNELS") or "auto"
+    if forced not in ("auto", "torch", "triton", *INSTRUCTION_SETS):
+        raise StartupError(
+            f"OUTRIDER_KERNELS must be auto, {', '.join(INSTRUCTION_SETS)}, triton or torch, not {forced!r}"
+        )
     if device != "cpu" and torch.cuda.is_available():
         gpu = torch.device("cuda")
         lacks_bf16 = checkpoint_dtype == torch.bfloat16 and not is_fast_at_bf16(gpu)
-        return Backend(gpu, DTYPES.get(dtype, torch.float16 if lacks_bf16 else checkpoint_dtype), threads)
+        wanted = DTYPES.get(dtype, torch.float16 if lacks_bf16 else checkpoint_dtype)
+        if forced == "torch":
+            return Backend(gpu, wanted, threads, fallback_reason="OUTRIDER_KERNELS is torch")
+        return Backend(gpu, wanted, threads, uses_triton=True)
     if device == "cuda":
         raise StartupError("device cuda was asked for, but torch finds no CUDA GPU")
 
     cpu = torch.device("cpu")
     torch.set_num_threads(threads)  # the native kernels have their own, but torch packs their weights
+    if forced == "triton":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise StartupError("OUTRIDER_KERNELS asks for the triton kernels, which on a CPU need TRITON_INTERPRET=1")
+        return Backend(cpu, DTYPES.get(dtype, torch.float32), threads, uses_triton=True)
     # CPUs are slow at float16, and bfloat16 takes the same memory.
     wanted = DTYPES.get(dtype, torch.float32 if checkpoint_dtype == torch.float32 else torch.bfloat16)
-    library, reason = _choose_library()
+    library, reason = _choose_library(forced) if num_ranks == 1 else (None, "they do not run across ranks")
     if library and wanted == torch.bfloat16:
         return Backend(cpu, wanted, threads, library)
     if dtype == "auto" and not is_fast_at_bf16(cpu):
@@ -86,13 +125,10 @@ def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threa
     return Backend(cpu, wanted, threads, fallback_reason=reason or "they need dtype bfloat16")
 
 
-def _choose_library() -> tuple[Library | None, str | None]:
+def _choose_library(forced: str) -> tuple[Library | None, str | None]:
     """The fastest build that this CPU runs, or the reason why there is none."""
-    forced = os.environ.get("OUTRIDER_KERNELS") or "auto"
     if forced == "torch":
         return None, "OUTRIDER_KERNELS is torch"
-    if forced not in ("auto", *INSTRUCTION_SETS):
-        raise StartupError(f"OUTRIDER_KERNELS must be auto, {', '.join(INSTRUCTION_SETS)} or torch, not {forced!r}")
     built = [library for name in INSTRUCTION_SETS if forced in ("auto", name) and (library := load_library(name))]
     for library in built:
         if library.is_supported:

@@ -9,7 +9,7 @@ import torch
 
 from outrider.batch import Batch
 from outrider.models.config import ModelConfig
-from outrider.sampling import Logits
+from outrider.sampling import Row
 
 # Each back end has its own forms of these, which a model only passes along.
 Rows: TypeAlias = Any
@@ -28,6 +28,18 @@ class Kernels(ABC):
     def sharing_cache(self) -> Self:
         """Kernels for other weights of the same shapes, on this KV cache."""
         return copy.copy(self)
+
+    def adopt_weights(self, twin: Self) -> bool:
+        """Copies the weights of a `sharing_cache` twin over its own, if that is cheaper than to go on with the twin."""
+        return False
+
+    def sum_over_ranks(self, rows: Rows) -> Rows:
+        """Under tensor parallelism, each rank has a term."""
+        return rows
+
+    def join_over_ranks(self, rows: Rows, width: int) -> Rows:
+        """Under tensor parallelism, each rank has some columns."""
+        return rows
 
     @abstractmethod
     def prepare_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None) -> Weights:
@@ -48,7 +60,7 @@ class Kernels(ABC):
         """Reads every source before it writes any destination."""
 
     @abstractmethod
-    def run(self, forward: Callable[[], Rows], batch: Batch) -> Logits:
+    def run(self, forward: Callable[[], Rows], batch: Batch) -> Sequence[Row]:
         """Runs `forward`, which must make the same calls each time. The result is valid until the next run."""
 
     @abstractmethod

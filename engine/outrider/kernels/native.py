@@ -18,7 +18,7 @@ from outrider.kernels.base import Kernels
 from outrider.kernels.native_library import CBatch, CCall, Library
 from outrider.kernels.native_memory import Arena, PackedMatrix, pack_matrix, padded
 from outrider.models.config import ModelConfig
-from outrider.sampling import Logits
+from outrider.sampling import Logits, Row, as_rows
 
 _STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/tiles.h
 _EXTENT_BLOCKS = 32  # as in csrc/attention.c
@@ -72,7 +72,7 @@ class NativeKernels(Kernels):
         for cache in (self._keys, self._values):
             cache[to_extent, :, :, to_block, :, to_slot] = cache[from_extent, :, :, from_block, :, from_slot]
 
-    def run(self, forward: Callable[[], _Rows], batch: Batch) -> Logits:
+    def run(self, forward: Callable[[], _Rows], batch: Batch) -> Sequence[Row]:
         if len(batch.tokens) > self._max_rows:
             self._record(forward, padded(len(batch.tokens), 512))
         # An odd number of cache lines apart, so that the rows of scores do not compete for one cache set.
@@ -92,7 +92,7 @@ class NativeKernels(Kernels):
         addresses = [items.buffer_info()[0] for items in (*per_row, blocks, parents, sequences)]
         scratch = (self._scores.ctypes.data, self._scores.shape[2])
         self._library.replay(self._calls, CBatch(row, len(batch.logit_rows), len(batch.segments), *addresses, *scratch))
-        return self._logits[: len(batch.logit_rows)]
+        return as_rows(self._logits[: len(batch.logit_rows)])
 
     def embed(self, table: Tensor) -> _Rows:
         output = self._new_rows(table.shape[1], logit_rows_only=False)

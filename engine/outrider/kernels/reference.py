@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -11,7 +12,8 @@ from outrider.batch import Batch
 from outrider.cache.blocks import BLOCK_SLOTS
 from outrider.kernels.base import Kernels
 from outrider.models.config import ModelConfig
-from outrider.sampling import Logits
+from outrider.models.sharding import WHOLE, Shard
+from outrider.sampling import Row, as_rows
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,9 @@ class _Context:
 class TorchKernels(Kernels):
     """Products and the cache use `dtype`; everything between them is fp32, as in the native kernels."""
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(config)
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype, shard: Shard = WHOLE) -> None:
+        super().__init__(shard.narrow(config))
+        self._shard = shard
         self._device = device
         self._dtype = dtype
 
@@ -49,7 +52,7 @@ class TorchKernels(Kernels):
     def copy_cache_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
         self._cache[:, self._indices(destinations)] = self._cache[:, self._indices(sources)]
 
-    def run(self, forward: Callable[[], Tensor], batch: Batch) -> Logits:
+    def run(self, forward: Callable[[], Tensor], batch: Batch) -> Sequence[Row]:
         self._tokens = self._indices(batch.tokens)
         self._positions = self._indices(batch.positions)
         self._cache_slots = self._indices(batch.cache_slots)
@@ -66,7 +69,20 @@ class TorchKernels(Kernels):
             self._contexts.append(_Context(rows, slots.flatten()[: segment.end_slot], masks))
             row = rows.stop
         with torch.no_grad():
-            return forward().cpu().numpy()
+            return as_rows(forward().cpu().numpy())
+
+    def sum_over_ranks(self, rows: Tensor) -> Tensor:
+        if self._shard.size > 1:
+            dist.all_reduce(rows)
+        return rows
+
+    def join_over_ranks(self, rows: Tensor, width: int) -> Tensor:
+        if self._shard.size == 1:
+            return rows
+        pieces = [torch.empty_like(rows) for _ in range(self._shard.size)]
+        if len(rows):
+            dist.all_gather(pieces, rows)
+        return torch.cat(pieces, 1)[:, :width].contiguous()
 
     def embed(self, table: Tensor) -> Tensor:
         return table[self._tokens].float()

@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch.nn.functional import pad
 
 from outrider.errors import StartupError, first_line
 from outrider.hub import fetch_model, weight_files
 from outrider.models.config import read_config
+from outrider.models.sharding import WHOLE, Shard
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Checkpoint:
-    def __init__(self, name: str | Path, *, require_finite: bool = False) -> None:
+    def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
+        self.shard = shard
         self.name = str(name)
         self._require_finite = require_finite
         self.folder = fetch_model(name)
@@ -36,10 +39,16 @@ class Checkpoint:
         self.shares_embedding = self.config.ties_embeddings and "lm_head.weight" not in self._files
         self.dtype = self._check("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size))
 
-    def read(self, key: str, *shape: int) -> torch.Tensor:
+    def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
+        """Of a tensor that ranks share along the axis `split`, only this rank's part is read."""
         self._check(key, shape)
         with _open(self._files[key]) as file:
-            tensor: torch.Tensor = file.get_tensor(key)
+            if split is None or self.shard.size == 1:
+                tensor: torch.Tensor = file.get_tensor(key)
+            else:
+                piece, padding = self.shard.piece(shape[split])
+                tensor = file.get_slice(key)[(slice(None),) * split + (piece,)]
+                tensor = pad(tensor, (0, 0) * (len(shape) - 1 - split) + (0, padding))
         if self._require_finite and not tensor.sum(dtype=torch.float32).isfinite():
             raise StartupError(f"{self.name}: {key} holds NaN or infinity")
         return tensor

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from outrider.sampling import Logits, Probs, Sampler
+from outrider.sampling import Probs, Row, Sampler
 from outrider.speculation import Verifier
 from outrider.tree import ROOT, TokenTree
 from outrider.verify.coupled import verify_coupled
@@ -10,7 +10,7 @@ from outrider.verify.rejection import DRAFT_PURPOSE, VERIFY_PURPOSE, SeededChanc
 
 
 def add_children(
-    tree: TokenTree, node: int, count: int, logits: Logits, tokens: Sequence[int], sampler: Sampler, rule: Verifier
+    tree: TokenTree, node: int, count: int, logits: Row, tokens: Sequence[int], sampler: Sampler, rule: Verifier
 ) -> None:
     """Grows a tree from the draft's logits after `node`."""
     guessed = tree.tokens_to(node)
@@ -26,7 +26,7 @@ def add_children(
 
 
 def verify(
-    tree: TokenTree, logits: Logits, tokens: Sequence[int], sampler: Sampler, rule: Verifier
+    tree: TokenTree, logits: Sequence[Row], tokens: Sequence[int], sampler: Sampler, rule: Verifier
 ) -> tuple[list[int], int]:
     """The accepted nodes and the token after them. `logits` has a row for the root, then one for each node."""
 

@@ -4,7 +4,7 @@
 {{- $v := $root.Values }}{{ $group := get $v $role -}}
 {{- $name := include "outrider.name" $root }}{{ $secret := include "outrider.secretName" $root -}}
 {{- $resources := deepCopy $group.resources -}}
-{{- if $group.gpus }}{{ $_ := set $resources "limits" (merge (dict $v.gpuResource 1) ($resources.limits | default dict)) }}{{ end -}}
+{{- if $group.gpus }}{{ $_ := set $resources "limits" (merge (dict $v.gpuResource ($group.tensorParallel | default 1 | int)) ($resources.limits | default dict)) }}{{ end -}}
 {{- $mounted := dict "tenants" $v.secrets.keysFileSecret "kafka-ca" $v.kafka.caSecret "kafka-client" $v.kafka.clientSecret -}}
 metadata:
   labels:

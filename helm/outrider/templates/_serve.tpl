@@ -8,6 +8,7 @@
   "learn" $v.learn
   "node_groups" true
   "target_gpus" $v.target.gpus
+  "tensor_parallel" $v.target.tensorParallel
   "trainer_gpus" $v.trainer.gpus
   "drain_seconds" $v.drainSeconds
   "state_dir" "/state/outrider"

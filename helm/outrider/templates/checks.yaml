@@ -6,6 +6,7 @@
     {{- fail (printf "%s.maxReplicas must be 0, or at least %s.replicas" $role $role) -}}
   {{- end -}}
 {{- end -}}
+{{- if and (gt (int $v.target.tensorParallel) 1) $v.target.gpus (lt (float64 $v.target.gpus) 1.0) }}{{ fail "target.tensorParallel needs target.gpus to be 1" }}{{ end -}}
 {{- if and $v.modelCache.prefetch (not $v.modelCache.persistent) }}{{ fail "modelCache.prefetch needs modelCache.persistent" }}{{ end -}}
 {{- if and $v.modelCache.existingClaim (not $v.modelCache.persistent) }}{{ fail "modelCache.existingClaim needs modelCache.persistent" }}{{ end -}}
 {{- if and $v.ingress.enabled (not $v.ingress.host) }}{{ fail "ingress.enabled needs ingress.host" }}{{ end -}}

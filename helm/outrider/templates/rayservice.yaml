@@ -43,7 +43,7 @@ spec:
         maxReplicas: 1000
         rayStartParams:
           num-cpus: "0"
-          num-gpus: {{ ternary "1" "0" (gt (float64 $group.gpus) 0.0) | quote }}
+          num-gpus: {{ ternary ($group.tensorParallel | default 1 | int) 0 (gt (float64 $group.gpus) 0.0) | quote }}
           object-store-memory: "134217728"
           resources: {{ printf "'{\"outrider_%s\": %d}'" $role $perPod | quote }}
         template:

@@ -29,7 +29,7 @@ def score(
     scores = []
     for trace in traces:
         tokens = np.where(trace.tokens < checkpoint.config.vocab_size, trace.tokens, 0)[:-1].tolist()
-        [logits] = executor.execute([Segment(tokens, 0, blocks, len(trace.verdicts))])
+        logits = np.asarray(executor.execute([Segment(tokens, 0, blocks, len(trace.verdicts))])[0])
         scores.append(_count_accepted(logits, trace) if np.isfinite(logits).all() else 0.0)
         on_progress(len(scores) / len(traces))
     return np.array(scores)

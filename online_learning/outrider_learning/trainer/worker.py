@@ -50,6 +50,7 @@ class Worker:
             self._config = read_config(runtime.base_draft)
             threads = runtime.threads or available_cores()
             self._backend = choose_backend(runtime.device, runtime.dtype, FLOAT_TYPES[runtime.target_dtype], threads)
+            self._backend = self._backend.checked([self._config])
             if self._backend.device.type == "cuda":
                 share = self._orders.training.memory_bytes / torch.cuda.mem_get_info()[1]
                 torch.cuda.set_per_process_memory_fraction(min(1.0, share))

@@ -1,0 +1,100 @@
+"""A random model of Llama 8B's shape, beside transformers: the second half of `make gpu-check`.
+
+Without a GPU it runs a toy under Triton's interpreter, which shows only that this script works.
+"""
+
+import gc
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
+    os.environ |= {"TRITON_INTERPRET": "1", "OUTRIDER_KERNELS": "triton"}  # before transformers imports Triton
+
+from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
+
+from outrider.batch import Segment  # noqa: E402
+from outrider.cache.blocks import count_blocks  # noqa: E402
+from outrider.executor import LocalExecutor  # noqa: E402
+from outrider.kernels.backend import Backend, choose_backend  # noqa: E402
+from outrider.models.config import ModelConfig, read_config  # noqa: E402
+from outrider.models.random_weights import RandomWeights  # noqa: E402
+from outrider.params import SamplingParams  # noqa: E402
+from outrider.sampling import Reading, Sampler  # noqa: E402
+from outrider.tree import ROOT, TokenTree  # noqa: E402
+
+SIZE_NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SIZES = (128256, 4096, 14336, 32, 32, 8) if ON_GPU else (64, 32, 32, 1, 2, 1)
+CONTEXTS, REPEATS, READ_BYTES = ((512, 8192), 30, 2 << 30) if ON_GPU else ((4,), 1, 1 << 20)
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    """The work must wait for the device itself. Its first run is left out."""
+    times = []
+    for _ in range(1 + REPEATS):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int], float]:
+    """Seconds by context and rows, for a pass with its greedy sampling."""
+    length = CONTEXTS[-1] + 16
+    blocks, sampler = range(count_blocks(length)), Sampler(SamplingParams(temperature=0), 0, 0, frozenset())
+    executor = LocalExecutor(RandomWeights(config, backend.device), backend.create_kernels(config), len(blocks), length)
+    for start in range(0, CONTEXTS[-1], 512):
+        executor.execute([Segment([1] * min(512, CONTEXTS[-1]), start, blocks, 0)])
+    reading, seconds = Reading(sampler, [], TokenTree(), []), {}
+    for context in CONTEXTS:
+        for rows in (1, 8):
+            segment = Segment([1] * rows, context, blocks, rows, range(ROOT, rows - 2), reading)
+            seconds[context, rows] = median_seconds(lambda segment=segment: executor.execute([segment]))
+    return seconds
+
+
+def time_transformers(hub: LlamaConfig, backend: Backend) -> tuple[float, int]:
+    """Seconds a token at the first context, and the bytes of weights that a pass reads."""
+    with backend.device:
+        model = AutoModelForCausalLM.from_config(hub, dtype=backend.dtype).eval()
+    prompt, times = torch.ones(1, CONTEXTS[0], dtype=torch.long, device=backend.device), []
+    for count in (2, 2, 2 + 2 * REPEATS):
+        started = time.perf_counter()
+        options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).cpu()
+        times.append(time.perf_counter() - started)
+    return (times[2] - times[1]) / (2 * REPEATS), model.num_parameters(exclude_embeddings=True) * backend.dtype.itemsize
+
+
+def main() -> None:
+    hub = LlamaConfig(**dict(zip(SIZE_NAMES.split(), SIZES, strict=True)), max_position_embeddings=16384)
+    with tempfile.TemporaryDirectory() as folder:
+        hub.save_pretrained(folder)
+        config = read_config(Path(folder))
+    backend = choose_backend("auto", "auto", torch.bfloat16, 1).checked([config])
+    device = torch.cuda.get_device_name() if ON_GPU else "No GPU: a toy model, whose times mean nothing"
+    print(f"{device}; {backend.name} kernels, {backend.dtype}. {backend.fallback_reason or ''}")
+    buffer = torch.ones(READ_BYTES // 4, device=backend.device)
+    bandwidth = READ_BYTES / median_seconds(lambda: buffer.sum().item())
+    seconds = time_outrider(config, backend)
+    gc.collect()  # frees the weights
+    their_seconds, weight_bytes = time_transformers(hub, backend)
+    print(f"A plain read: {bandwidth / 1e9:.0f} GB/s")
+    print(f"transformers at {CONTEXTS[0]} tokens: {1000 * their_seconds:.2f} ms a token")
+    for context in CONTEXTS:
+        one, eight = seconds[context, 1], seconds[context, 8]
+        share = (weight_bytes + context * backend.cache_bytes_per_token(config)) / one / bandwidth
+        print(
+            f"Outrider at {context} tokens: {1000 * one:.2f} ms a token, {share:.0%} of that read (aim: 75%)", end="; "
+        )
+        print(f"8 tokens cost {eight / one:.2f} times as much (aim: 1.15)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""A target across several processes of one machine. Rank 0 holds the engine; the others `follow` its passes."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outrider.batch import Segment
+from outrider.executor import LocalExecutor
+from outrider.kernels.backend import Backend
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.sharding import Shard
+from outrider.sampling import Row
+
+_PASS_TIMEOUT = timedelta(minutes=10)  # ranks also wait this long for each other's start and first compilation
+_IDLE_TIMEOUT = timedelta(days=3650)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    size: int
+    meeting: Path  # a file that does not exist yet, in a private folder
+
+
+class _Channel:
+    """Carries rank 0's orders. It fails at once when a rank's process ends."""
+
+    def __init__(self, ranks: Ranks, rank: int) -> None:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        store = dist.FileStore(str(ranks.meeting), ranks.size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks.size, timeout=_PASS_TIMEOUT)
+        self._group = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+
+    def share(self, order: Any = None) -> Any:
+        box = [order]
+        dist.broadcast_object_list(box, src=0, group=self._group)
+        return box[0]
+
+
+class ParallelExecutor(LocalExecutor):
+    def __init__(
+        self,
+        ranks: Ranks,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        num_blocks: int,
+        num_positions: int,
+        on_progress: Callable[[float], None],
+    ) -> None:
+        self._channel = _Channel(ranks, 0)
+        self._moves: list[tuple[Sequence[int], int, Sequence[int]]] = []  # they travel with the next pass
+        self._channel.share((checkpoint.folder, backend, num_blocks, num_positions))
+        super().__init__(
+            checkpoint,
+            backend.create_kernels(checkpoint.config, shard=checkpoint.shard),
+            num_blocks,
+            num_positions,
+            on_progress,
+        )
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._channel.share(num_blocks)
+        super().allocate_cache(num_blocks)
+
+    def execute(self, segments: Sequence[Segment]) -> list[Sequence[Row]]:
+        self._channel.share((self._moves, [replace(segment, reading=None) for segment in segments]))
+        self._moves = []
+        return super().execute(segments)
+
+    def keep_path(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
+        if path:
+            self._moves.append((list(blocks), tree_start, path))
+        super().keep_path(blocks, tree_start, path)
+
+
+def follow(ranks: Ranks, rank: int) -> None:
+    """Never returns: it raises once any other rank has gone."""
+    channel = _Channel(ranks, rank)
+    folder, backend, num_blocks, num_positions = channel.share()
+    torch.set_num_threads(backend.threads)
+    checkpoint = Checkpoint(folder, shard=Shard(rank, ranks.size))
+    kernels = backend.create_kernels(checkpoint.config, shard=checkpoint.shard)
+    executor = LocalExecutor(checkpoint, kernels, num_blocks, num_positions)
+    while True:
+        if isinstance(order := channel.share(), int):
+            executor.allocate_cache(order)
+            continue
+        moves, segments = order
+        for move in moves:
+            executor.keep_path(*move)
+        executor.execute(segments)

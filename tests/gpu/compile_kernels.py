@@ -1,0 +1,47 @@
+"""Compiles each launch of a model with Llama 8B's heads, in place of running it. It needs no GPU."""
+
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from outrider.batch import Segment
+from outrider.executor import LocalExecutor
+from outrider.kernels.gpu.kernels import TritonKernels
+from outrider.models.config import ModelConfig
+from outrider.models.random_weights import RandomWeights
+from outrider.params import SamplingParams
+from outrider.sampling import Reading, Sampler
+from outrider.tree import ROOT, TokenTree
+
+SHARED_MEMORY = 99 << 10  # of a block, on the smallest GPUs of these generations
+
+
+def compile_launch(kernel, *values, grid, warmup, **named):
+    options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
+    arguments = dict(zip(kernel.arg_names, values, strict=False)) | named
+    constants = {param.name: arguments[param.name] for param in kernel.params if param.is_constexpr}
+    signature = {name: "constexpr" if name in constants else mangle_type(arguments[name]) for name in kernel.arg_names}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
+    for number in (80, 90):
+        source = ASTSource(kernel, signature, constants, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", number, 32), options)
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY
+        print(f"{kernel.__name__}:sm_{number}")
+
+
+def main():
+    sizes = 128, 64, 64, 32, 8, 128, 16, 1e-5, (None,), (0.5,) * 64, 1.0
+    config = ModelConfig(*sizes, False, False, False, True, False, frozenset())
+    kernels = TritonKernels(config, torch.device("cpu"), torch.bfloat16)
+    executor = LocalExecutor(RandomWeights(config), kernels, 1, 16)
+    reading = Reading(Sampler(SamplingParams(), 0, 1, frozenset()), [1], TokenTree(), [ROOT])
+    with mock.patch.object(JITFunction, "run", compile_launch):
+        for rows in (1, 16):  # with its context split, and not
+            executor.execute([Segment([1] * rows, 0, [0], 1, (), reading)])
+
+
+main()

@@ -1,0 +1,108 @@
+"""The whole engine through the CUDA back end's code."""
+
+import contextlib
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from outrider import loader
+from outrider.goodput.cost import KNOTS
+from outrider.kernels.backend import choose_backend
+from outrider.kernels.gpu import self_check
+from outrider.kernels.gpu.kernels import TritonKernels
+from outrider.models.checkpoint import Checkpoint
+from outrider.outputs import join_outputs
+from tests.engine.rig import assert_idle, create_engine, params, reply, run_to_end
+from tests.gpu.rig import DEVICE
+
+PROMPT = list(b"Once")
+
+
+@pytest.fixture(scope="module")
+def engines(target, noisy_draft):
+    """Triton's, and torch's on the CPU."""
+    options = {"dtype": "float32", "kv_cache_gb": 0.01}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loader, "measure_curve", lambda *_: [1.0] * len(KNOTS))  # the interpreter's speed says nothing
+        patch.setenv("OUTRIDER_KERNELS", "triton")
+        ours = create_engine(target, noisy_draft, device=DEVICE.type, **options)
+        patch.setenv("OUTRIDER_KERNELS", "torch")
+        theirs = create_engine(target, noisy_draft, **options)
+    assert (ours.info.backend, ours.info.fallback_reason) == ("triton", None)
+    return ours, theirs
+
+
+def test_a_mixed_batch_has_torchs_text_logprobs_and_traces(engines):
+    requests = [
+        params(max_tokens=7, speculation={"tree": [2, 1]}),
+        params(max_tokens=7, speculation=2, temperature=0.9, seed=4, top_p=0.9, frequency_penalty=1),
+        params(max_tokens=4, speculation={"verifier": "rejection", "length": 1}, temperature=1, seed=1),
+        params(max_tokens=3),
+    ]
+    replies = []
+    for engine in engines:
+        ids = [engine.add_request(PROMPT[index % 2 :], each, trace=True) for index, each in enumerate(requests)]
+        outputs = run_to_end(engine)
+        replies.append([join_outputs(outputs[request_id]) for request_id in ids])
+        assert_idle(engine)
+    for ours, theirs in zip(*replies, strict=True):
+        assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, "length")
+        np.testing.assert_allclose(*([entry.logprob for entry in one.logprobs] for one in (ours, theirs)), atol=1e-3)
+        np.testing.assert_array_equal(ours.trace.top_ids, theirs.trace.top_ids)
+    assert sum(output.speculation.accepted for output in replies[0]) > 3
+
+
+def test_a_swap_keeps_the_graphs_and_changes_the_weights(engines, wrong_draft, target):
+    engine = engines[0]
+    kernels = engine._draft_slot._executor._kernels
+    for folder, accepted in ((wrong_draft, 0), (target, 2)):
+        graphs = kernels._graphs
+        engine.swap_draft(engine.load_draft(folder, folder.name))
+        assert reply(engine, PROMPT, max_tokens=4, speculation=2).speculation.accepted == accepted
+        assert engine._draft_slot._executor._kernels is kernels
+        assert graphs in (None, kernels._graphs)
+
+
+def test_a_pass_waits_for_the_device_once(engines, monkeypatch):
+    """A GPU reports each wait. On a CPU the copies to the host stand for them."""
+    engine, copies = engines[0], []
+    engine.add_request(PROMPT, params(speculation="off", temperature=1, top_k=5, repetition_penalty=1.1))
+    engine.step()
+    with warnings.catch_warnings(record=True) as waits, contextlib.ExitStack() as stack:
+        warnings.simplefilter("always")
+        if DEVICE.type == "cuda":
+            torch.cuda.set_sync_debug_mode("warn")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        else:
+            monkeypatch.setattr(
+                torch.Tensor,
+                "numpy",
+                lambda tensor, numpy=torch.Tensor.numpy: copies.append(tensor.numel()) or numpy(tensor),
+            )
+        [output] = engine.step()
+    engine.abort(output.request_id)
+    assert len(copies) + sum("called a synchronizing" in str(wait.message) for wait in waits) == 1
+    assert all(size < 16 for size in copies)
+
+
+@pytest.mark.parametrize("fault", ["differ from torch", "cannot run"])
+def test_kernels_that_fail_the_check_give_way_to_torch_with_a_warning(target, fault, monkeypatch, caplog):
+    def broken(self, gate_and_value):
+        if fault == "cannot run":
+            raise RuntimeError("no kernel image")
+        return gate_and_value.chunk(2, 1)[1]
+
+    monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
+    monkeypatch.setattr(TritonKernels, "gated_silu", broken)
+    monkeypatch.setattr(self_check, "_CONTEXT", 4)
+    backend = choose_backend(DEVICE.type, "float32", torch.float32, 1).checked([Checkpoint(target).config])
+    assert backend.name == "torch"
+    assert fault in backend.fallback_reason and fault in caplog.text
+
+
+def test_the_pass_that_sizes_the_cache_runs(engines, monkeypatch):
+    monkeypatch.setattr(loader, "_MOST_ROWS", 8)
+    monkeypatch.setattr(loader, "_MOST_LOGITS", 4)
+    assert [len(rows) for rows in engines[0]._executor.execute(loader.largest_pass(4))] == [4, 0]
