@@ -3,7 +3,6 @@
 Without a GPU it runs a toy under Triton's interpreter, which shows only that this script works.
 """
 
-import gc
 import os
 import statistics
 import tempfile
@@ -44,6 +43,11 @@ def median_seconds(work: Callable[[], object]) -> float:
     return statistics.median(times[1:])
 
 
+def measure_bandwidth(device: torch.device) -> float:
+    buffer = torch.ones(READ_BYTES // 4, device=device)
+    return READ_BYTES / median_seconds(lambda: buffer.sum().item())
+
+
 def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int], float]:
     """Seconds by context and rows, for a pass with its greedy sampling."""
     length = CONTEXTS[-1] + 16
@@ -80,10 +84,8 @@ def main() -> None:
     backend = choose_backend("auto", "auto", torch.bfloat16, 1).checked([config])
     device = torch.cuda.get_device_name() if ON_GPU else "No GPU: a toy model, whose times mean nothing"
     print(f"{device}; {backend.name} kernels, {backend.dtype}. {backend.fallback_reason or ''}")
-    buffer = torch.ones(READ_BYTES // 4, device=backend.device)
-    bandwidth = READ_BYTES / median_seconds(lambda: buffer.sum().item())
+    bandwidth = measure_bandwidth(backend.device)
     seconds = time_outrider(config, backend)
-    gc.collect()  # frees the weights
     their_seconds, weight_bytes = time_transformers(hub, backend)
     print(f"A plain read: {bandwidth / 1e9:.0f} GB/s")
     print(f"transformers at {CONTEXTS[0]} tokens: {1000 * their_seconds:.2f} ms a token")

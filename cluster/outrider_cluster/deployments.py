@@ -49,7 +49,10 @@ class Target:
         def build_engine() -> "Engine":
             from outrider.engine import Engine
 
-            options = plan.engine_options | {"remote": remote, "ranks": ranks.describe() if ranks else None}
+            options: dict[str, Any] = plan.engine_options | {
+                "remote": remote,
+                "ranks": ranks.describe() if ranks else None,
+            }
             return Engine(folder, found.draft, on_progress=events.report_progress, **options)
 
         with events.reporting_errors("the target"):
@@ -69,8 +72,6 @@ class Target:
 
     async def check_health(self) -> None:
         self._host.check_health()
-        if self._ranks:
-            self._ranks.check_health()
 
     async def address(self) -> Address:
         return self._host.address()

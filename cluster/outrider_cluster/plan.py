@@ -45,12 +45,17 @@ class Plan:
 
     @property
     def engine_options(self) -> dict[str, Any]:
-        return self.settings.model_dump(include=_ENGINE_OPTIONS) | {"owns_gpu": self.settings.target_gpus >= 1}
+        return self.settings.model_dump(include=_ENGINE_OPTIONS) | {
+            "owns_gpu": self._owns_gpu(self.settings.target_gpus)
+        }
 
     @property
     def draft_options(self) -> dict[str, Any]:
         options = self.settings.model_dump(include=_RUNTIME_OPTIONS | {"state_dir"})
-        return options | {"kv_cache_gb": self.settings.draft_kv_cache_gb, "owns_gpu": self.settings.draft_gpus >= 1}
+        return options | {
+            "kv_cache_gb": self.settings.draft_kv_cache_gb,
+            "owns_gpu": self._owns_gpu(self.settings.draft_gpus),
+        }
 
     def find_learning(self, target: ModelFacts) -> Learning:
         """Downloads the draft model, if this node lacks it."""
@@ -61,6 +66,16 @@ class Plan:
         runtime = Runtime(draft, target.dtype, **self.settings.model_dump(include=_RUNTIME_OPTIONS))
         training = _make_training(self.settings, runtime, facts) if self.trains else None
         return Learning(draft, make_storage(self.settings, target.fingerprint, facts.fingerprint), training)
+
+    def _owns_gpu(self, reserved: float) -> bool:
+        """A replica that reserves none uses the first GPU of its node, whoever has reserved that."""
+        settings = self.settings
+        shares = [
+            settings.target_gpus,
+            settings.draft_gpus or not self.is_split,
+            settings.trainer_gpus or not self.trains,
+        ]
+        return reserved >= 1 and (settings.node_groups or all(shares))
 
 
 def plan_for_this_machine(settings: Settings, *, loopback_only: bool) -> Plan:

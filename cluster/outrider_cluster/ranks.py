@@ -1,6 +1,8 @@
 """A target's other tensor-parallel ranks: Ray tasks in the bundles of its placement group, which end with it."""
 
 import asyncio
+import logging
+import os
 import tempfile
 from collections.abc import Awaitable
 from pathlib import Path
@@ -14,6 +16,8 @@ from outrider.errors import StartupError
 if TYPE_CHECKING:
     from outrider.parallel import Ranks
 
+logger = logging.getLogger(__name__)
+
 
 class RankTasks:
     def __init__(self, size: int, gpus: float) -> None:
@@ -21,7 +25,7 @@ class RankTasks:
         self._folder = tempfile.TemporaryDirectory(prefix="outrider-ranks-")
         self._meeting = Path(self._folder.name) / "meeting"
         task: Any = ray.remote(num_cpus=0, num_gpus=gpus, max_retries=0)(_follow)
-        group = ray.util.get_current_placement_group()
+        group: Any = ray.util.get_current_placement_group()
         self._tasks = [
             asyncio.ensure_future(
                 task.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank)).remote(
@@ -38,18 +42,25 @@ class RankTasks:
         return Ranks(self._size, self._meeting)
 
     async def guard(self, start: Awaitable[None]) -> None:
-        """Rank 0 would wait for minutes for a rank that has failed to start."""
+        """Rank 0 would wait for minutes for a rank that has failed to start. Later, a rank's end is this process's."""
         starting = asyncio.ensure_future(start)
         await asyncio.wait([starting, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
-        self.check_health()
-
-    def check_health(self) -> None:
-        for rank, task in enumerate(self._tasks, 1):
+        for task in self._tasks:
             if task.done():
-                cause = str(task.exception()).strip().splitlines()[-1]
-                raise StartupError(f"tensor-parallel rank {rank} has ended: {cause}")
+                raise StartupError(self._explain(task))
+            task.add_done_callback(self._exit)
+
+    def _exit(self, task: asyncio.Future[None]) -> None:
+        """Rank 0 may be stuck in a collective, where only the end of its process frees its requests."""
+        if not task.cancelled():
+            logger.error("%s", self._explain(task))
+            os._exit(1)
+
+    def _explain(self, task: asyncio.Future[None]) -> str:
+        cause = str(task.exception()).strip().splitlines()[-1]
+        return f"tensor-parallel rank {1 + self._tasks.index(task)} has ended: {cause}"
 
 
 def _follow(size: int, meeting: Path, rank: int) -> None:

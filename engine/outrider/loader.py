@@ -94,9 +94,12 @@ class Loader:
         if on_gpu:
             passes = [partial(executor.execute, largest_pass(num_positions)) for executor in self.executors.values()]
             working_bytes = max(map(backend.measure_memory, passes))
+            if "draft" in checkpoints:  # its successor is loaded beside it
+                working_bytes += backend.weight_bytes(checkpoints["draft"], may_approximate=False)
             self.size = size(free_bytes=backend.free_memory(), weight_bytes=0, working_bytes=working_bytes)
             for executor in self.executors.values():
                 executor.allocate_cache(self.size.num_blocks)
+                executor.execute([Segment([0], 0, [0], 1)])  # captures the graphs
 
     def profile(self, role: str) -> PassCost:
         model = self._checkpoints[role]

@@ -34,9 +34,10 @@ class _Channel:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        store = dist.FileStore(str(ranks.meeting), ranks.size)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks.size, timeout=_PASS_TIMEOUT)
-        self._group = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        dist.init_process_group(
+            backend, f"file://{ranks.meeting}", rank=rank, world_size=ranks.size, timeout=_PASS_TIMEOUT
+        )
+        self._group: Any = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
 
     def share(self, order: Any = None) -> Any:
         box = [order]

@@ -141,6 +141,20 @@ def test_a_bad_layout_is_named(arguments, message):
         plan_for_cluster(load_arguments(arguments))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "owns"),
+    [
+        ({}, False),
+        ({"trainer_gpus": 1}, True),
+        ({"learn": False}, True),
+        ({"learn": False, "placement": "split"}, False),
+    ],
+)
+def test_a_target_fills_its_gpu_only_if_no_other_replica_can_land_there(arguments, owns):
+    services = {"redis": "redis://host", "kafka": "host", "checkpoint_store": "/store", "target_gpus": 1}
+    assert plan_for_cluster(load_arguments(services | arguments)).engine_options["owns_gpu"] is owns
+
+
 def test_a_keys_file_names_tenants(config):
     config.write_bytes(
         "\ufeffalice: {key: a1, learn: true}\r\n\r\n2024: b2\r\ncarol:\r\n  key: c3\r\n  learn: no\r\n".encode()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 EXPIRY_S = 120.0  # of the requests of a target that has fallen silent
+_MAX_FAILURES = 3  # in a row; after a fatal CUDA error every call fails, and only a new process helps
 
 
 class DraftHost:
@@ -29,6 +30,7 @@ class DraftHost:
         self._identity = identity
         self._thread = ModelThread("draft")
         self._listener = Listener(self._serve)
+        self._num_failures = 0
         self._targets: set[Peer] = set()  # those that have been greeted; only the draft's thread uses it
 
     async def start(self, host: str) -> None:
@@ -94,7 +96,11 @@ class DraftHost:
         try:
             for answer in self._service.answer(target, call, arrived, self._thread.has_jobs):
                 self._send(target, answer)
+                self._num_failures = 0
         except Exception:
+            self._num_failures += 1
+            if self._num_failures == _MAX_FAILURES:
+                raise
             logger.exception("drafting failed; its target will connect again")
             self._hang_up(target)
         finally:

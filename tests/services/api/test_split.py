@@ -70,6 +70,21 @@ def test_a_hung_draft_costs_one_deadline_and_its_late_answer_is_dropped(target):
         assert rig.replica("target")["drafters"]["model"]["missed_deadlines"] == 1
 
 
+def test_a_draft_that_keeps_failing_fails_its_health_check_and_no_request(target):
+    with serving(target, target, deadline=PATIENT) as rig:
+        add_draft(rig)
+        expected = rig.complete(speculation="off").choices
+        rig.replicas.services[0]._drafter._executor = None
+
+        def has_stopped():
+            assert rig.complete(speculation=2).choices == expected
+            return not rig.statuses("draft")
+
+        wait_until(has_stopped)
+        with pytest.raises(RuntimeError, match="thread has stopped"):
+            rig.replicas.running["draft"][0].check_health()
+
+
 def test_the_state_of_a_silent_target_expires_and_is_rebuilt(target, monkeypatch):
     monkeypatch.setattr("outrider_services.draft.host.EXPIRY_S", 0.5)
     with serving(target, target, deadline=PATIENT) as rig:

@@ -1,5 +1,6 @@
 """Passes as CUDA graphs: one for each bucket of rows, all reading one static array."""
 
+import gc
 from collections.abc import Callable
 
 import numpy as np
@@ -24,9 +25,13 @@ class Graphs:
     ) -> None:
         """`forward` runs the plan in an array, at a size. `idle` gives a plan of that size with nothing but padding."""
         self._array = torch.zeros(CAPACITY, dtype=torch.int32, device=device)
-        self._forward = forward
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._forward = (
+            None if pool else forward
+        )  # it refers to the owner, whose memory must not wait for the collector
+        if pool:
+            gc.collect()  # freeing another graph during a capture would break it
         for bucket in reversed(BUCKETS):  # the smaller ones then fit in the memory of the first
             self._fill(idle(bucket))
             if pool:
@@ -37,7 +42,7 @@ class Graphs:
 
     def replay(self, plan: NDArray[np.int32], bucket: int) -> Tensor:
         self._fill(plan)
-        if not self._graphs:  # a CPU has none, and makes the same calls on the same array
+        if self._forward:  # a CPU has no graphs, and makes the same calls on the same array
             return self._forward(self._array, bucket)
         graph, logits = self._graphs[bucket]
         graph.replay()

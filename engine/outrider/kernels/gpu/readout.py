@@ -19,6 +19,8 @@ _ROWS_AT_ONCE = 128  # sorting a row of a large vocabulary takes 5 MB
 def read_out(logits: Tensor, batch: Batch) -> Sequence[Row]:
     """The one place where the host waits for the device. Only a segment without a reading gets whole rows."""
     readings = _by_row(batch.segments)
+    if not readings and logits.is_cuda:
+        torch.cuda.current_stream().synchronize()  # or the controller would charge this pass's time to the next
     if not any(readings):
         return as_rows(logits.float().cpu().numpy())
     positions = np.array(batch.positions)[batch.logit_rows] + 1
