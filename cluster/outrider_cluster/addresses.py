@@ -39,3 +39,12 @@ def check_store_url(url: str) -> str:
 
 def without_credentials(url: str) -> str:
     return re.sub(r"(?<=://).*@|\?.*", "", url) if "://" in url else url
+
+
+def check_origins(origins: str) -> str:
+    """Returns them as browsers send them, or they would never match."""
+    cleaned = [origin.strip().removesuffix("/").lower() for origin in origins.split(",")]
+    for origin in cleaned:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin):
+            raise ValueError(f"must list origins such as https://example.com:8443, not {origin!r}")
+    return ",".join(cleaned)

@@ -18,6 +18,7 @@ from outrider.hub import fetch_model, fetch_tokenizer
 from outrider_cluster import replica
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING, ServeDirectory
 from outrider_cluster.events import StartupEvents
+from outrider_cluster.keys_file import KeysFollower, read_keys
 from outrider_cluster.plan import Learning, Plan
 from outrider_cluster.ranks import RankTasks
 from outrider_learning.fingerprint import ModelFacts, inspect_model
@@ -143,14 +144,19 @@ class Gateway:
             from outrider_services.app import GatewayApp
 
             _, found = await _ask_target(plan)
+            if settings.keys_file:
+                plan.access.set_keys(read_keys(settings.keys_file, plan.access))  # the plan's may be revoked by now
+                self._following_keys = asyncio.create_task(KeysFollower(settings.keys_file, plan.access).follow())
             self._app = GatewayApp(
                 ServeDirectory(),
                 tokenizer,
-                model=settings.target,
+                model=settings.model_name,
                 access=plan.access,
                 learning=LearningRoutes(found.storage, found.draft, plan.access, learn=settings.learn),
                 max_requests=settings.max_requests,
                 failover_seconds=settings.failover_seconds,
+                timeout_seconds=settings.request_timeout_seconds,
+                cors_origins=settings.cors_origins.split(",") if settings.cors_origins else [],
                 is_split=plan.is_split,
                 identity=identity,
             )
@@ -167,7 +173,7 @@ class Gateway:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from outrider.tokenizer import Tokenizer
 
-        return Tokenizer(fetch_tokenizer(self._plan.target))
+        return Tokenizer(fetch_tokenizer(self._plan.target), self._plan.chat_template)
 
 
 class Trainer:

@@ -8,6 +8,7 @@ from typing import Any
 from outrider.cache.sizing import GIB
 from outrider.errors import StartupError
 from outrider.hub import fetch_model
+from outrider_cluster.chat_template import read_chat_template
 from outrider_cluster.keys_file import read_keys
 from outrider_cluster.settings import Settings, flag_name, reveal
 from outrider_learning.config import KafkaConfig, Runtime, Storage, Training, default_training_memory
@@ -31,6 +32,7 @@ class Learning:
 class Plan:
     settings: Settings  # without the API and admin keys
     access: Access
+    chat_template: str | None
     # Each a folder, or a hub name for every node to fetch.
     target: str
     draft: str | None
@@ -81,10 +83,10 @@ class Plan:
 def plan_for_this_machine(settings: Settings, *, loopback_only: bool) -> Plan:
     if settings.node_groups:
         raise StartupError("--node-groups needs --ray-address")
-    access = _make_access(settings, loopback_only=loopback_only)
+    access, template = _make_access(settings, loopback_only=loopback_only), _read_template(settings)
     target = str(fetch_model(settings.target).absolute())
     draft = str(fetch_model(settings.draft_model).absolute()) if settings.draft_model else None
-    return Plan(_without_keys(settings), access, target, draft)
+    return Plan(_without_keys(settings), access, template, target, draft)
 
 
 def plan_for_cluster(settings: Settings) -> Plan:
@@ -93,7 +95,8 @@ def plan_for_cluster(settings: Settings) -> Plan:
     if missing := [flag_name(name) for name in needed if not getattr(settings, name)]:
         raise StartupError(f"a cluster's replicas share no state folder, so it needs {' and '.join(missing)}")
     draft = settings.draft_model and _anchor(settings.draft_model)
-    return Plan(_without_keys(settings), _make_access(settings, loopback_only=False), _anchor(settings.target), draft)
+    access, template = _make_access(settings, loopback_only=False), _read_template(settings)
+    return Plan(_without_keys(settings), access, template, _anchor(settings.target), draft)
 
 
 def _anchor(model: str) -> str:
@@ -101,7 +104,14 @@ def _anchor(model: str) -> str:
 
 
 def _make_access(settings: Settings, *, loopback_only: bool) -> Access:
-    return Access.from_keys(read_keys(settings), reveal(settings.admin_key), loopback_only=loopback_only)
+    access = Access(reveal(settings.api_key), reveal(settings.admin_key), loopback_only=loopback_only)
+    if settings.keys_file:
+        access.set_keys(read_keys(settings.keys_file, access))
+    return access
+
+
+def _read_template(settings: Settings) -> str | None:
+    return read_chat_template(settings.chat_template) if settings.chat_template else None
 
 
 def _without_keys(settings: Settings) -> Settings:

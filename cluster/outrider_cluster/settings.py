@@ -11,7 +11,8 @@ from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_va
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from outrider.errors import StartupError
-from outrider_cluster.addresses import check_brokers, check_redis_url, check_store_url
+from outrider.hub import split_revision
+from outrider_cluster.addresses import check_brokers, check_origins, check_redis_url, check_store_url
 from outrider_cluster.yaml_file import Entry, read_entries
 from outrider_learning.config import KafkaConfig, Loss, Training
 
@@ -39,10 +40,12 @@ def _expand_home(path: str | Path) -> Path:
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=_ENV_PREFIX, extra="forbid", frozen=True, allow_inf_nan=False)
 
-    target: _Name = Field(DEFAULT_TARGET, description="The model to serve: a hub name or a folder.")
+    target: _Name = Field(DEFAULT_TARGET, description="The model to serve: a folder, a hub name, or NAME@REVISION.")
     draft: _Name | None = Field(
         None, description=f"The draft model, or 'none'. The default target comes with {DEFAULT_DRAFT}."
     )
+    served_model_name: _Name | None = Field(None, description="The model's name in the API. Default: the target's.")
+    chat_template: Path | None = Field(None, description="A Jinja file to use in place of the model's chat template.")
     host: _Name = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     state_dir: Path = Field(
@@ -57,6 +60,7 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = Field(None, description="The key that /v1 routes require.")
     keys_file: Path | None = Field(None, description="A YAML file of tenants, each with its own API key.")
     admin_key: SecretStr | None = Field(None, description="The key that /admin routes require.")
+    cors_origins: _Name | None = Field(None, description="Web origins that may call the API (URL,...), or '*'.")
     max_model_len: int | None = Field(None, ge=2, description="The most tokens in a prompt and its reply together.")
     kv_cache_gb: float | None = Field(None, gt=0, description="Memory for the KV cache.")
     draft_precision: Literal["auto", "exact"] = Field(
@@ -64,6 +68,7 @@ class Settings(BaseSettings):
     )
     threads: int | None = Field(None, ge=1, description="CPU threads for the models. Default: every usable core.")
     max_requests: int = Field(256, ge=1, description="The most requests running or queued; more get a 429.")
+    request_timeout_seconds: float = Field(3600, gt=0, le=1e6, description="How long a request may queue and run.")
     config: Path | None = Field(None, description="A YAML file with any of these options.")
 
     placement: Literal["colocated", "split"] = Field(
@@ -139,12 +144,17 @@ class Settings(BaseSettings):
     def _anchor(cls, path: Path) -> Path:
         return _expand_home(path).absolute()  # replicas have another HOME
 
-    @field_validator("keys_file", "kafka_ca_file", "kafka_cert_file")
+    @field_validator("keys_file", "chat_template", "kafka_ca_file", "kafka_cert_file")
     @classmethod
     def _find_file(cls, path: Path | None) -> Path | None:
         if path and not os.path.exists(path := _expand_home(path).absolute()):  # noqa: PTH110 (pathlib raises on odd names)
             raise ValueError(f"names {path}, which does not exist")
         return path
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _check_origins(cls, origins: str | None) -> str | None:
+        return origins and check_origins(origins)
 
     @field_validator("kafka")
     @classmethod
@@ -206,9 +216,13 @@ class Settings(BaseSettings):
         return least, getattr(self, f"{role}_max_replicas", None) or least
 
     @property
+    def model_name(self) -> str:
+        return self.served_model_name or split_revision(self.target)[0]
+
+    @property
     def draft_model(self) -> str | None:
         if self.draft is None:
-            return DEFAULT_DRAFT if self.target == DEFAULT_TARGET else None
+            return DEFAULT_DRAFT if split_revision(self.target)[0] == DEFAULT_TARGET else None
         return None if self.draft.lower() == "none" else self.draft
 
 

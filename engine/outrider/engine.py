@@ -2,16 +2,18 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outrider.batch import Segment
 from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
 from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.errors import RequestError, StartupError, first_line
+from outrider.grammar.constraint import Constraint
 from outrider.loading import load_parts
 from outrider.outputs import Output, Resumption, join_outputs
 from outrider.parallel import Ranks
@@ -26,6 +28,11 @@ from outrider.tally import Tally
 from outrider.trace import Tracer
 from outrider.tree import ROOT, TokenTree
 from outrider.verify import verify
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from outrider.grammar.compiler import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -121,6 +128,7 @@ class Engine:
         tenant: str = "",
         trace: bool = False,
         resume: Resumption | None = None,
+        compiled: "LLMatcher | None" = None,
     ) -> str:
         """Queues a request and returns its id. Cached prefixes are shared only within one tenant and cache_salt.
 
@@ -132,12 +140,14 @@ class Engine:
         if request_id in self._requests:
             raise RequestError(f"a request with the id {request_id!r} is already running")
         max_tokens = self._check_request(tokens, params)
-        if resume and len(resume.token_ids) >= max_tokens:  # replicas size their contexts by their own memory
+        if resume and len(resume.token_ids) >= max_tokens > 0:  # replicas size their contexts by their own memory
             raise RequestError("the reply has outgrown this replica's context", None, "context_length_exceeded")
         speculation = self._speculator.resolve(parse_speculation(params.speculation), params.is_greedy)
+        if compiled is None and params.grammar is not None:
+            compiled = self.compile_grammar(params.grammar)
         request = Request(
             request_id,
-            [int(token) for token in tokens],
+            list(map(int, tokens)),
             params,
             prediction=self._encode_prediction(params.prediction),
             speculation=speculation,
@@ -145,16 +155,21 @@ class Engine:
             max_tokens=max_tokens,
             end_tokens=self._end_tokens,
             decode=self.tokenizer.decode,
+            constraint=None if compiled is None else Constraint(compiled, len(tokens), self._end_tokens),
         )
         if resume and resume.token_ids:
             request.resume(resume)
         else:
             self._tally.add_prompt(len(tokens))
-            request.tracer = Tracer() if trace and self._learn and params.store else None
+            request.tracer = Tracer() if trace and self._learn and params.store and max_tokens else None
         self._requests[request_id] = request
         self._scheduler.add(request)
         self._speculator.add(request)
         return request_id
+
+    def compile_grammar(self, grammar: Mapping[str, Any] | str) -> "LLMatcher":
+        """For `add_request`'s `compiled`. It may run beside `step`, so that no stream waits for a hard schema."""
+        return self._grammar_compiler.compile(grammar)
 
     def abort(self, request_id: str) -> None:
         """Ends a request with no further output. An unknown or finished one is ignored."""
@@ -216,6 +231,12 @@ class Engine:
             **self._speculator.stats(),
         }
 
+    @cached_property
+    def _grammar_compiler(self) -> "GrammarCompiler":
+        from outrider.grammar.compiler import GrammarCompiler
+
+        return GrammarCompiler(self.tokenizer, self.info.vocab_size, self._end_tokens)
+
     def _refresh(self) -> None:
         self._speculator.refresh()
         if self._remote and self._remote.version != self.info.draft_version:
@@ -235,12 +256,17 @@ class Engine:
         outputs = []
         for item, tree, rows in zip(work, trees, logits, strict=True):
             request = item.request
+            if item.num_scored:
+                request.score_prompt(rows[: item.num_scored])
+                rows = rows[item.num_scored :]
             if not item.emits:
                 self._blocks.commit(request.table, request.tokens, request.table.num_computed + item.num_tokens)
                 continue
             request.report.draft_version = self.info.draft_version
             try:
                 outputs.append(self._accept(request, tree, rows))
+            except RequestError as error:
+                outputs.append(request.finish(Output(request.id, error=str(error), error_param=error.param), "error"))
             except Exception as error:
                 logger.exception("request %s failed", request.id)
                 outputs.append(request.finish(Output(request.id, error=first_line(error)), "error"))
@@ -253,7 +279,8 @@ class Engine:
         tokens = [*(tree.tokens[node] for node in path), last_token]
         output = request.emit(tokens, [logits[node - ROOT] for node in (ROOT, *path)])
         self._blocks.commit(request.table, request.tokens, len(request.tokens) - 1)
-        self._tally.add_step(tree, len(output.token_ids))
+        if output.token_ids:
+            self._tally.add_step(tree, len(output.token_ids))
         return output
 
     def _trace(self, guesses: Round, output: Output) -> None:
@@ -292,19 +319,18 @@ class Engine:
         room = limit - len(prompt)
         if len(prompt) == 0:
             raise RequestError("the prompt is empty", "prompt")
-        if room < (wanted := params.max_tokens or max(1, params.min_tokens)):
+        if room < (wanted := max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens):
             message = f"the context holds {limit} tokens, too few for a prompt of {len(prompt)} and a reply of {wanted}"
             raise RequestError(message, None if room < 1 else "max_tokens", "context_length_exceeded")
         for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
-            for token in tokens:
+            for token in set(tokens) if set(map(type, tokens)) == {int} else tokens:  # a long prompt has few kinds
                 if not isinstance(token, int | Integral) or not 0 <= token < vocab_size:
                     raise RequestError(f"{name} holds {token!r}, but token ids run from 0 to {vocab_size - 1}", name)
-        return params.max_tokens or room
+        return room if params.max_tokens is None else params.max_tokens
 
 
 def _describe(item: Work, tree: TokenTree) -> Segment:
     table = item.request.table
     tokens = item.request.tokens[table.num_computed : table.num_computed + item.num_tokens] + tree.tokens
-    return Segment(
-        tokens, table.num_computed, table.blocks, item.emits + len(tree), tree.parents, item.request.reading(tree)
-    )
+    num_logits = item.num_scored + item.emits + len(tree)
+    return Segment(tokens, table.num_computed, table.blocks, num_logits, tree.parents, item.request.reading(tree))

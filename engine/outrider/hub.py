@@ -35,6 +35,12 @@ def fetch_tokenizer(name: str | Path) -> Path:
     return _find_cached(str(name)) or _download(str(name), with_weights=False)
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A hub name may end in @ and a branch, tag or commit. A folder's name is kept whole."""
+    repository, _, revision = name.partition("@")
+    return (repository, revision) if revision and not os.path.isdir(os.path.expanduser(name)) else (name, None)  # noqa: PTH111, PTH112
+
+
 def weight_files(folder: Path) -> list[Path]:
     if not (folder / _SHARD_INDEX).is_file():
         return [folder / _SINGLE_FILE]
@@ -63,7 +69,7 @@ def read_json(path: Path) -> dict[str, object]:
 def _find_cached(name: str) -> Path | None:
     """A complete earlier download. Using it keeps a warm start off the network, and the weights from changing."""
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_METADATA_PATTERNS, local_files_only=True))
+        folder = _snapshot(name, _METADATA_PATTERNS, local_files_only=True)
     except (OSError, ValueError):
         return None
     needed = [folder / "config.json", folder / "tokenizer_config.json", *weight_files(folder)]
@@ -75,16 +81,18 @@ def _find_cached(name: str) -> Path | None:
 
 def _download(name: str, *, with_weights: bool = True) -> Path:
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_METADATA_PATTERNS + _TOKENIZER_PATTERNS))
+        folder = _snapshot(name, _METADATA_PATTERNS + _TOKENIZER_PATTERNS)
         _check_family(folder, name)  # before gigabytes are fetched
         if not with_weights:
             return folder
         print(f"Downloading {name}", file=sys.stderr, flush=True)  # the hub's bars do not name it
-        return Path(snapshot_download(name, allow_patterns=[file.name for file in weight_files(folder)]))
+        return _snapshot(name, [file.name for file in weight_files(folder)])
     except StartupError:
         raise
     except errors.GatedRepoError as error:
         raise StartupError(f"{name} is gated: accept its licence on the hub and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError("{} has no revision {!r}".format(*split_revision(name))) from error
     except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
         raise StartupError(f"{name} is neither a folder nor a model on the Hugging Face hub") from error
     except Exception as error:  # the hub passes on whatever its HTTP client raises
@@ -92,6 +100,13 @@ def _download(name: str, *, with_weights: bool = True) -> Path:
         raise StartupError(
             f"{name} is not a folder, and downloading it failed: {cause}; check the name, the network and HF_TOKEN"
         ) from error
+
+
+def _snapshot(name: str, patterns: list[str], *, local_files_only: bool = False) -> Path:
+    repository, revision = split_revision(name)
+    return Path(
+        snapshot_download(repository, revision=revision, allow_patterns=patterns, local_files_only=local_files_only)
+    )
 
 
 def _check_family(folder: Path, name: str) -> None:

@@ -10,6 +10,7 @@ from outrider.batch import Segment
 from outrider.cache.blocks import BLOCK_SLOTS
 from outrider.cache.sizing import size_cache
 from outrider.drafters.model import ModelDrafter
+from outrider.drafters.window import choose_window
 from outrider.errors import StartupError
 from outrider.executor import LocalExecutor
 from outrider.goodput.cost import PassCost
@@ -111,9 +112,10 @@ class Loader:
 
     def create_drafter(self, target_vocab_size: int) -> tuple[ModelDrafter, PassCost, DraftSlot]:
         config, executor = self._checkpoints["draft"].config, self.executors["draft"]
-        max_positions = min(config.max_positions, self.size.max_model_len)
-        drafter = ModelDrafter(executor, self.size.num_blocks, max_positions, config.vocab_size, target_vocab_size)
-        return drafter, self.profile("draft"), DraftSlot(drafter, executor, config)
+        cost = self.profile("draft")
+        cost.window = window = choose_window(cost, min(config.max_positions, self.size.max_model_len))
+        drafter = ModelDrafter(executor, self.size.num_blocks, window, config.vocab_size, target_vocab_size)
+        return drafter, cost, DraftSlot(drafter, executor, config)
 
 
 def largest_pass(num_positions: int) -> list[Segment]:

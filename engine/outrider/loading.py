@@ -9,6 +9,7 @@ from typing import Any
 
 from outrider.cache.blocks import BLOCK_SLOTS
 from outrider.drafters.base import Drafter
+from outrider.drafters.forced import ForcedDrafter
 from outrider.drafters.lookup import LookupDrafter
 from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.drafters.remote.service import DraftService
@@ -57,8 +58,8 @@ def load_parts(
     backend, size = loader.backend, loader.size
 
     executor, target_cost = loader.executors["target"], loader.profile("target")
-    drafters: dict[str, Drafter] = {"lookup": LookupDrafter()}
-    costs: dict[str, PassCost | None] = {"lookup": None}
+    drafters: dict[str, Drafter] = {"grammar": ForcedDrafter(), "lookup": LookupDrafter()}
+    costs: dict[str, PassCost | None] = dict.fromkeys(drafters)
     draft_slot = None
     if remote:
         add_remote(remote, backend.processors(), drafters, costs)

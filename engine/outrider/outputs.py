@@ -53,6 +53,8 @@ class Output:
     speculation: SpeculationReport | None = None
     error: str | None = None  # the cause, when finish_reason is "error"
     trace: "Trace | None" = None  # for the server's query log
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # from the second token on, in the first output
+    error_param: str | None = None  # the option that caused the error, if the caller's did
 
 
 @dataclass
@@ -93,4 +95,6 @@ def join_outputs(outputs: Sequence[Output]) -> Output:
         last.speculation,
         last.error,
         last.trace,
+        outputs[0].prompt_logprobs,
+        last.error_param,
     )

@@ -10,6 +10,14 @@ from outrider.speculation import parse_speculation
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024  # each costs time at every node, in a step that all requests share
+NUMBER_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +38,8 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report beside each token's own logprob; None reports nothing
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens. With it, max_tokens may be 0
+    grammar: Mapping[str, Any] | str | None = None  # that the reply follows: a JSON schema, or llguidance's Lark
     speculation: str | int | Mapping[str, Any] = "auto"
     prediction: str | None = None  # text that the reply is expected to resemble, used only for guesses
     cache_salt: str | None = None
@@ -37,19 +47,16 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
-            _check_integer("max_tokens", self.max_tokens, 1)
+            _check_integer("max_tokens", self.max_tokens, int(self.prompt_logprobs is None))
         _check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         _check_integer("top_k", self.top_k, -1)
-        if self.logprobs is not None:
-            _check_integer("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                _check_integer(name, getattr(self, name), 0, MAX_TOP_LOGPROBS)
         if self.seed is not None and not isinstance(self.seed, Integral):
             raise RequestError("seed must be an integer", "seed")
-        _check_number("temperature", self.temperature, 0, 2)
-        _check_number("top_p", self.top_p, 0, 1)
-        _check_number("min_p", self.min_p, 0, 1)
-        _check_number("presence_penalty", self.presence_penalty, -2, 2)
-        _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        _check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        for name, (low, high) in NUMBER_RANGES.items():
+            _check_number(name, getattr(self, name), low, high)
         if len(self.logit_bias) > MAX_BIASED_TOKENS:
             raise RequestError(f"logit_bias may hold at most {MAX_BIASED_TOKENS} tokens", "logit_bias")
         for token, bias in self.logit_bias.items():
@@ -61,6 +68,11 @@ class SamplingParams:
         for name in ("prediction", "cache_salt"):
             if not isinstance(getattr(self, name), str | None):
                 raise RequestError(f"{name} must be a string", name)
+        if not isinstance(self.grammar, Mapping | str | None):
+            raise RequestError("grammar must be a JSON schema or a string", "grammar")
+        for name in ("min_tokens", "ignore_eos") if self.grammar is not None else ():
+            if getattr(self, name):
+                raise RequestError(f"{name} cannot be used with a grammar, which decides where the reply ends", name)
         parse_speculation(self.speculation)
 
     @property

@@ -5,9 +5,11 @@ import json
 import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from outrider.cache.blocks import BlockTable
-from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, Usage
+from outrider.grammar.constraint import Constraint
+from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, TokenLogprob, Usage
 from outrider.params import SamplingParams
 from outrider.sampling import Reading, Row, Sampler, read_logprob
 from outrider.speculation import Speculation, Verifier
@@ -29,6 +31,7 @@ class Request:
         max_tokens: int,
         end_tokens: frozenset[int],
         decode: Callable[[Sequence[int]], str],
+        constraint: Constraint | None = None,
     ) -> None:
         self.id = request_id
         self.params = params
@@ -38,11 +41,13 @@ class Request:
         self.max_tokens = max_tokens
         self.table = BlockTable(hashlib.sha256(json.dumps([tenant, params.cache_salt or ""]).encode()).digest())
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
-        self.sampler = Sampler(params, seed, len(prompt), frozenset() if params.ignore_eos else end_tokens)
+        self.sampler = Sampler(params, seed, len(prompt), frozenset() if params.ignore_eos else end_tokens, constraint)
+        self.draft_sampler = replace(self.sampler, constraint=constraint and constraint.for_guesses())
         self.usage = Usage(len(prompt))
         self.report = SpeculationReport()
         self.tracer: Tracer | None = None
         self._text = TextStream(decode, prompt, params.stop_strings)
+        self._prompt_logprobs: list[TokenLogprob] = []
 
     @property
     def num_uncomputed(self) -> int:
@@ -53,9 +58,25 @@ class Request:
     def num_tokens_left(self) -> int:
         return self.max_tokens - self.usage.completion_tokens
 
+    @property
+    def first_unscored(self) -> int | None:
+        """The first position whose logits are still needed for the prompt's logprobs, if those are."""
+        is_scoring = self.params.prompt_logprobs is not None and not self.usage.completion_tokens
+        return len(self._prompt_logprobs) if is_scoring else None
+
+    def score_prompt(self, logits: Sequence[Row]) -> None:
+        """Takes the rows from `first_unscored` on. Only their few logprobs are kept."""
+        for row in logits:
+            token = self.tokens[len(self._prompt_logprobs) + 1]
+            self._prompt_logprobs.append(read_logprob(row, token, self.params.prompt_logprobs or 0))
+
     def reading(self, tree: TokenTree) -> Reading | None:
-        """None for the rejection rules, which need whole distributions."""
-        if self.speculation.verifier is not Verifier.COUPLED:
+        """None where whole distributions are needed."""
+        if (
+            self.speculation.verifier is not Verifier.COUPLED
+            or self.sampler.constraint
+            or self.first_unscored is not None
+        ):
             return None
         num_top = max(self.params.logprobs or 0, NUM_TOP if self.tracer else 0)
         return Reading(self.sampler, self.tokens, tree, range(ROOT, len(tree)), num_top=num_top)
@@ -69,7 +90,10 @@ class Request:
 
     def emit(self, tokens: Sequence[int], logits: Sequence[Row]) -> Output:
         """Takes one pass's tokens one at a time, as plain decoding would, and drops those after the reply's end."""
-        output = Output(self.id)
+        output = Output(self.id, prompt_logprobs=self._prompt_logprobs)
+        self._prompt_logprobs = []
+        if not self.max_tokens:
+            return self.finish(output, "length")
         for token, row in zip(tokens, logits, strict=True):
             output.text += self._append(token)
             output.token_ids.append(token)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider.grammar.constraint import Constraint
 from outrider.outputs import TokenLogprob
 from outrider.params import SamplingParams
 
@@ -57,6 +58,7 @@ class Sampler:
     seed: int
     num_prompt_tokens: int
     end_tokens: frozenset[int]
+    constraint: Constraint | None = None  # it needs whole rows, and stays in the target's process
 
     def draw(self, logits: Row, tokens: Sequence[int], guessed: Sequence[int]) -> int:
         """An exact sample, by the Gumbel-max trick."""
@@ -117,6 +119,8 @@ class Sampler:
             scores[repeated] -= params.presence_penalty + params.frequency_penalty * counts
         if len(tokens) + len(guessed) - self.num_prompt_tokens < params.min_tokens:
             scores[[token for token in self.end_tokens if token < size]] = -np.inf
+        if self.constraint and (allowed := self.constraint.allowed(tokens, guessed)) is not None:
+            scores[~allowed[:size]] = -np.inf
         _require_finite(np.isfinite(scores.max()))
         return scores
 

@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from outrider.cache.blocks import BlockManager
 from outrider.request import Request
 
+_MAX_SCORED_ROWS = 128  # a pass, since each is a whole row of logits
+
 
 @dataclass(frozen=True, slots=True)
 class Work:
     request: Request
     num_tokens: int
     emits: bool  # whether the pass reaches the request's last token
+    num_scored: int = 0  # rows whose logits give the prompt's logprobs; they come last, or just before one that emits
 
 
 class Scheduler:
@@ -51,8 +54,12 @@ class Scheduler:
             request = self.running[len(work)]
             if not self._make_room(request):
                 break
+            if (unscored := request.first_unscored) is not None:
+                budget = min(budget, _MAX_SCORED_ROWS)
             num_tokens = min(request.num_uncomputed, budget)
-            work.append(Work(request, num_tokens, emits=num_tokens == request.num_uncomputed))
+            emits = num_tokens == request.num_uncomputed
+            num_scored = 0 if unscored is None else max(0, request.table.num_computed + num_tokens - emits - unscored)
+            work.append(Work(request, num_tokens, emits, num_scored))
             budget -= num_tokens
         return work
 
@@ -60,7 +67,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_running:
             return False
         request = self.waiting[0]
-        self._blocks.reuse_prefix(request.table, request.tokens)
+        unscored = request.first_unscored  # the cache holds no logits
+        self._blocks.reuse_prefix(request.table, request.tokens if unscored is None else request.tokens[: unscored + 1])
         # Leaving a block for each running request to grow into keeps a newcomer from being preempted at once.
         if not self._blocks.reserve(request.table, len(request.tokens), keep_free=len(self.running)):
             self._blocks.release(request.table)

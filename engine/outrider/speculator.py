@@ -103,7 +103,8 @@ class Speculator:
         jobs += [_create_job(request, auction.shape) for request in bidders]
         current = Round(auction)
         for name in self._wanted():
-            if own_jobs := [job for job in jobs if job.speculation.drafter in (None, name)]:
+            serves = self._drafters[name].serves
+            if own_jobs := [job for job in jobs if job.speculation.drafter in (None, name) and serves(job)]:
                 self._consult(current, name, own_jobs, first_token_pending)
         for drafter in self._drafters.values():
             drafter.flush()
@@ -126,7 +127,7 @@ class Speculator:
         emitted = {output.request_id: output.token_ids for output in outputs if output.token_ids}
         ledger.num_steps += 1
         ledger.seconds["verify"] += seconds
-        ledger.lengths.update([segment.num_logits - 1 for segment in segments if segment.num_logits])
+        ledger.lengths.update([len(segment.tree_parents) for segment in segments if segment.num_logits])
         ledger.plain_seconds += seconds * self._plain_ratio(segments, shape, sum(map(len, emitted.values())))
         if current.auction.bids and not current.fixed:
             ledger.compare(
@@ -206,9 +207,6 @@ class Speculator:
         allowance = auction.plain_seconds * _CATCH_UP_SHARE if first_token_pending else math.inf
         for job in jobs:
             backlog = self._drafters[name].backlog(job)
-            if backlog is None:
-                self._ledger.fallbacks[name][Fallback.CONTEXT_TOO_LONG] += 1
-                continue
             if cost and backlog > ORDINARY_BACKLOG:
                 if (seconds := cost.catch_up(backlog, len(job.tokens))) > allowance:
                     self._ledger.fallbacks[name][Fallback.FIRST_TOKEN_PENDING] += 1
@@ -237,5 +235,5 @@ class Speculator:
 
 def _create_job(request: Request, shape: tuple[int, ...]) -> DraftJob:
     shape = shape[: request.num_tokens_left - 1]  # a pass emits one token beyond the guesses that it accepts
-    scope = request.table.scope
-    return DraftJob(request.id, request.tokens, request.prediction, scope, request.sampler, request.speculation, shape)
+    scope, sampler = request.table.scope, request.draft_sampler
+    return DraftJob(request.id, request.tokens, request.prediction, scope, sampler, request.speculation, shape)

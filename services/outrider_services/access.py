@@ -28,25 +28,29 @@ class Tenant:
     may_store: bool = True  # its replies are remembered, as guesses for itself alone
 
 
-@dataclass(frozen=True)
 class Access:
     """Holds the keys' digests only, so that no process it is sent to can leak a key."""
 
-    tenants: dict[bytes, Tenant] = field(repr=False)
-    admin_digest: bytes | None = field(repr=False)
-    loopback_only: bool
+    def __init__(self, default_key: str | None, admin_key: str | None, *, loopback_only: bool) -> None:
+        self.default_digest = None if default_key is None else _digest(default_key)
+        self.admin_digest = None if admin_key is None else _digest(admin_key)
+        self.loopback_only = loopback_only
+        self.set_keys([])
 
-    @classmethod
-    def from_keys(cls, api_keys: Sequence[ApiKey], admin_key: str | None, *, loopback_only: bool) -> "Access":
+    def set_keys(self, api_keys: Sequence[ApiKey]) -> None:
+        """Replaces every API key but the default one. Requests that are under way go on."""
+        grants = {_digest(key.secret): (key.tenant, key.learn) for key in api_keys}
+        if self.default_digest:
+            grants[self.default_digest] = DEFAULT_TENANT, None
+        self.is_shared = len({name for name, _ in grants.values()}) > 1
         # A draft can memorise prompts, and its timing can give them away to whoever shares it.
-        is_alone = len({key.tenant for key in api_keys}) == 1
-        tenants = {
-            _digest(key.secret): Tenant(
-                key.tenant, is_alone if key.learn is None else key.learn, key.learn is not False
-            )
-            for key in api_keys
+        self.tenants = {
+            digest: Tenant(name, not self.is_shared if learn is None else learn, learn is not False)
+            for digest, (name, learn) in grants.items()
         }
-        return cls(tenants, None if admin_key is None else _digest(admin_key), loopback_only)
+
+    def is_reserved(self, secret: str) -> bool:
+        return _digest(secret) in (self.default_digest, self.admin_digest)
 
     def identify_tenant(self, request: Request) -> Tenant:
         if not self.tenants:

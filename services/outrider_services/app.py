@@ -1,7 +1,7 @@
 """The gateway's web application."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -13,11 +13,13 @@ from outrider.tokenizer import Tokenizer
 from outrider_services.access import Access
 from outrider_services.admin.routes import LearningRoutes
 from outrider_services.capacity import Capacity
+from outrider_services.cors import ApiCors
 from outrider_services.directory import Directory, Role
 from outrider_services.errors import EXPECTED_ERRORS, ApiError, explain
 from outrider_services.metrics.requests import RequestMetrics
 from outrider_services.monitoring import MonitoringRoutes
 from outrider_services.openai_api.routes import OpenAIRoutes
+from outrider_services.openapi import openapi_router
 from outrider_services.status_page import page_router
 from outrider_services.target.pool import TargetPool
 
@@ -35,6 +37,8 @@ class GatewayApp:
         learning: LearningRoutes,
         max_requests: int,
         failover_seconds: float,
+        timeout_seconds: float,
+        cors_origins: Sequence[str],
         is_split: bool,
         identity: Mapping[str, Any],
     ) -> None:
@@ -44,7 +48,16 @@ class GatewayApp:
         self._capacity = Capacity(max_requests)
         self._metrics = RequestMetrics(identity["replica"])
         roles: list[Role] = ["gateway", "target", "draft"] if is_split else ["gateway", "target"]
-        openai = OpenAIRoutes(model, tokenizer, targets, access, self._capacity, self._metrics, logs=learning.is_on)
+        openai = OpenAIRoutes(
+            model,
+            tokenizer,
+            targets,
+            access,
+            self._capacity,
+            self._metrics,
+            logs=learning.is_on,
+            timeout_seconds=timeout_seconds,
+        )
 
         self.asgi = app = FastAPI(lifespan=self._connected, openapi_url=None)
         for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
@@ -53,6 +66,9 @@ class GatewayApp:
         app.include_router(learning.router)
         app.include_router(MonitoringRoutes(model, directory, roles, learning, access).router)
         app.include_router(page_router())
+        app.include_router(openapi_router())
+        if cors_origins:
+            app.add_middleware(ApiCors, cors_origins)
         app.get("/health")(self._show_health)
 
     def status(self) -> dict[str, Any]:

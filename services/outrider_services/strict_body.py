@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import PydanticCustomError, to_json
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema, PydanticCustomError, to_json
 
 from outrider.errors import RequestError
 
@@ -19,16 +19,31 @@ class StrictObject(BaseModel):
     def _drop_neutral_fields(cls, content: Any) -> Any:
         if not isinstance(content, dict):
             return content
-        kept = {}
+        kept, known = {}, {field.alias or name for name, field in cls.model_fields.items()}
         for name, value in content.items():
             if value is None or value in cls.neutral_values.get(name, ()):
                 continue
-            if name not in cls.model_fields:
+            if name not in known:
                 allowed = " or ".join(to_json(neutral).decode() for neutral in cls.neutral_values.get(name, ()))
                 context = {"field": name[:100], "hint": f", except as {allowed}" if allowed else ""}
                 raise PydanticCustomError("unsupported_parameter", "is not supported{hint}", context)
             kept[name] = value
         return kept
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """Adds what `_drop_neutral_fields` lets in."""
+        reference = handler(core_schema)
+        schema = handler.resolve_ref_schema(reference)
+        fields = schema["properties"]
+        for name in [name for name in fields | cls.neutral_values if name not in schema.get("required", ())]:
+            own = fields.get(name, {"anyOf": []})
+            default = {"default": own.pop("default")} if "default" in own else {}
+            kinds = [kind for kind in own.get("anyOf", [own]) if kind != {"type": "null"}]
+            fields[name] = {"anyOf": [*kinds, {"enum": [*cls.neutral_values.get(name, ()), None]}], **default}
+        schema["additionalProperties"] = {"type": "null"}
+        schema.pop("description", None)  # a docstring, written for those who read the code
+        return reference
 
     @classmethod
     def parse(cls, content: dict[str, Any]) -> Self:

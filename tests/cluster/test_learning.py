@@ -149,8 +149,10 @@ def test_killing_kafka_redis_and_the_trainer_fails_no_request_and_loses_no_recor
                 wait_until(lambda: buffered() == 240)
                 assert query_log() == {"logged": 240, "queued": 0, "dropped": 0, "error": None}
 
+            os.kill(second_trainer := trainer(server)["pid"], signal.SIGKILL)
             os.kill(first_target := server.replicas()["target"]["pid"], signal.SIGKILL)
             wait_until(lambda: server.replicas().get("target", {}).get("pid") not in (None, first_target), timeout=180)
+            wait_until(lambda: trainer(server).get("pid") not in (None, second_trainer), timeout=180)
             assert server.replicas()["target"]["draft_checksum"] == trainer(server)["draft_checksum"] == checksum
             assert not files_holding(server.state_dir / "logs", b"Once upon")
     finally:

@@ -21,9 +21,10 @@ def run_folder(server):
 
 
 def test_two_servers_share_a_machine_and_a_state_folder_and_each_stops_alone(tmp_path, target):
-    port = free_port()
+    port, keys = free_port(), tmp_path / "keys.yaml"
+    keys.write_text("team: old-key")
     with (
-        Server(tmp_path, "--target", target, "--port", port, "--api-key", "secret") as first,
+        Server(tmp_path, "--target", target, "--port", port, "--api-key", "secret", "--keys-file", keys) as first,
         Server(tmp_path, "--target", target, OUTRIDER_KERNELS="torch") as second,
     ):
         statuses = []
@@ -45,6 +46,14 @@ def test_two_servers_share_a_machine_and_a_state_folder_and_each_stops_alone(tmp
         assert first.client.completions.create(model=str(target), prompt="a").speculation["draft_version"] is None
         with pytest.raises(openai.AuthenticationError):
             first.client.with_options(api_key="wrong").models.list()
+
+        def status_with(key):
+            return first.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code
+
+        assert status_with("old-key") == 200
+        keys.write_text("team: new-key")
+        wait_until(lambda: status_with("new-key") == 200)
+        assert (status_with("old-key"), status_with("secret")) == (401, 200)
 
         folders = run_folder(first), run_folder(second)
         assert len(first.processes()) > 5

@@ -36,7 +36,8 @@ def server(model, tmp_path_factory):
     (folder / "home").mkdir()
     (folder / "config.yaml").write_text(f"max_requests: {MAX_REQUESTS}\ndraft_precision: exact\ndtype: float32\n")
     flags = ["--target", model, "--draft", model, "--config", folder / "config.yaml", "--kv-cache-gb", 0.2]
-    flags += ["--drain-seconds", 600]
+    flags += ["--drain-seconds", 600, "--chat-template", folder / "chat.jinja", "--cors-origins", "https://app.example"]
+    (folder / "chat.jinja").write_text("Q: {{ messages[-1].content }}")
     others_ray = {"RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_MODE": "disabled"}
     with Server(folder, *flags, OUTRIDER_ADMIN_KEY=ADMIN_KEY, HOME=str(folder / "home"), **others_ray) as server:
         yield server.wait_until_ready()
@@ -72,6 +73,20 @@ def test_the_openai_client_gets_the_engines_own_text(server, model):
 def test_the_printed_request_works_when_pasted(server):
     command = server.output.partition("Try:")[2]
     assert b'"chat.completion"' in subprocess.run(command, shell=True, capture_output=True, check=True).stdout
+
+
+def test_the_template_and_origins_reach_the_gateway(server):
+    body = {"messages": [{"role": "user", "content": "Hi"}]}
+    response = server.http.post("/tokenize", json=body, headers={"Origin": "https://app.example"})
+    assert bytes(response.json()["tokens"]) == b"Q: Hi"
+    assert response.headers["access-control-allow-origin"] == "https://app.example"
+
+
+def test_a_reply_may_be_larger_than_serves_usual_limit(server):
+    body = {"prompt": "a" * 1000, "echo": True, "logprobs": 20, "max_tokens": 0, "n": 12}
+    response = server.http.post("/v1/completions", json=body)
+    assert len(response.content) > 6 << 20
+    assert len(response.json()["choices"]) == 12
 
 
 def test_status_names_the_replicas(server):

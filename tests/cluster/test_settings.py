@@ -1,3 +1,4 @@
+import asyncio
 import os
 import re
 import subprocess
@@ -7,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from outrider import StartupError
-from outrider_cluster.keys_file import read_keys
+from outrider_cluster.chat_template import read_chat_template
+from outrider_cluster.keys_file import KeysFollower, read_keys
 from outrider_cluster.plan import plan_for_cluster
 from outrider_cluster.settings import DEFAULT_DRAFT, Settings, flag_name, load_arguments, load_settings, variable_name
-from outrider_services.access import ApiKey
+from outrider_services.access import Access, ApiKey
 
 
 @pytest.fixture(autouse=True)
@@ -159,8 +161,7 @@ def test_a_keys_file_names_tenants(config):
     config.write_bytes(
         "\ufeffalice: {key: a1, learn: true}\r\n\r\n2024: b2\r\ncarol:\r\n  key: c3\r\n  learn: no\r\n".encode()
     )
-    assert read_keys(load_settings({"keys_file": config, "api_key": "d4"})) == [
-        ApiKey("default", "d4"),
+    assert read_keys(config, Access("d4", None, loopback_only=True)) == [
         ApiKey("alice", "a1", True),
         ApiKey("2024", "b2"),
         ApiKey("carol", "c3", False),
@@ -171,6 +172,9 @@ def test_a_keys_file_names_tenants(config):
     ("content", "message"),
     [
         ("", "holds no keys"),
+        ("default: k987654", "already has a key"),
+        ("a: [k987654, d987654]", "this key is already"),
+        ("a: []", "printable ASCII"),
         ("a: k987654\nb: k987654", "line 2: this key is already"),
         ("a: admin987654", "the admin key"),
         ("a: k987654\na: other", "line 2: this tenant already has a key"),
@@ -184,5 +188,46 @@ def test_a_keys_file_names_tenants(config):
 def test_a_bad_keys_file_is_explained_without_its_keys(config, content, message):
     config.write_text(content)
     with pytest.raises(StartupError, match=re.escape(message)) as refusal:
-        read_keys(load_settings({"keys_file": config, "admin_key": "admin987654"}))
+        read_keys(config, Access("d987654", "admin987654", loopback_only=True))
     assert "987654" not in str(refusal.value)
+
+
+def test_keys_follow_their_file_unless_it_is_bad(config, caplog):
+    access = Access("d4", None, loopback_only=True)
+    follower = KeysFollower(config, access)
+
+    def tenants_after(content):
+        config.unlink(missing_ok=True)
+        if content is not None:
+            config.write_text(content)
+        asyncio.run(follower.refresh())
+        return sorted(tenant.name for tenant in access.tenants.values())
+
+    assert tenants_after("a: k987654") == ["a", "default"]
+    assert tenants_after("a: [k987654, new987654]") == ["a", "a", "default"]
+    for bad in ("", "a: 'k987654", None):
+        assert tenants_after(bad) == ["a", "a", "default"]
+    assert len(caplog.records) == 3 and "987654" not in caplog.text
+    assert tenants_after("b: other") == ["b", "default"]
+
+
+def test_the_models_name_leaves_out_its_revision():
+    pinned = load_settings({"target": "HuggingFaceTB/SmolLM2-1.7B-Instruct@v2"})
+    assert (pinned.model_name, pinned.draft_model) == (load_settings({}).target, load_settings({}).draft_model)
+    assert load_settings({"served_model_name": "mine"}).model_name == "mine"
+
+
+def test_origins_are_spelled_as_browsers_send_them():
+    origins = load_settings({"cors_origins": "HTTPS://App.example/, http://localhost:3000"}).cors_origins
+    assert origins == "https://app.example,http://localhost:3000"
+    with pytest.raises(StartupError, match="--cors-origins must list origins"):
+        load_settings({"cors_origins": "app.example"})
+
+
+def test_a_chat_template_is_checked_at_start(config):
+    config.write_bytes("\ufeff{% generation %}\r\n{{ messages }}{% endgeneration %}".encode())
+    assert read_chat_template(config) == "{% generation %}\n{{ messages }}{% endgeneration %}"
+    for content, message in (b"\n{% for %}", "line 2"), (b"", "never uses the messages"), (b"\xff", "cannot read"):
+        config.write_bytes(content)
+        with pytest.raises(StartupError, match=message):
+            read_chat_template(config)

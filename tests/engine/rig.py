@@ -87,10 +87,12 @@ def assert_same_reply(engine, actual, expected):
     assert actual.usage.completion_tokens == expected.usage.completion_tokens == len(actual.token_ids)
     assert actual.speculation.steps + actual.speculation.accepted == actual.usage.completion_tokens
     if engine.info.backend == "torch":
-        logprobs = [[entry.logprob for entry in output.logprobs] for output in (actual, expected)]
+        logprobs = [
+            [entry.logprob for entry in (*output.prompt_logprobs, *output.logprobs)] for output in (actual, expected)
+        ]
         np.testing.assert_allclose(*logprobs, atol=1e-4)
     else:
-        assert actual.logprobs == expected.logprobs
+        assert (actual.logprobs, actual.prompt_logprobs) == (expected.logprobs, expected.prompt_logprobs)
 
 
 def assert_idle(engine):

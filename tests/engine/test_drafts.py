@@ -39,9 +39,16 @@ def test_request_outgrows_the_draft(target, tmp_path, draft_context):
     engine = create_engine(target, tiny.write_checkpoint(tmp_path, max_position_embeddings=draft_context))
     output = reply(engine, speculation=4)
     assert_same_reply(engine, output, reply(engine, speculation="off"))
-    assert output.speculation.accepted == output.speculation.drafted < 12
-    assert (output.speculation.drafted > 0) == (draft_context > len(PROMPT))
+    assert output.speculation.drafted > output.speculation.steps  # from a window, to the end
     assert_idle(engine)
+
+
+def test_a_window_is_enough_for_a_target_that_looks_no_further_back(tmp_path):
+    options = {"family": "mistral", "sliding_window": 8}
+    short = tiny.write_checkpoint(tmp_path / "short", max_position_embeddings=40, **options)
+    engine = create_engine(tiny.write_checkpoint(tmp_path / "long", **options), short, dtype="float32")
+    report = reply(engine, speculation=4, max_tokens=200).speculation
+    assert report.accepted == report.drafted > 140
 
 
 def test_approximate_draft_changes_no_reply(target):

@@ -14,9 +14,11 @@ from tests import tiny
 @pytest.fixture
 def remote(tmp_path, monkeypatch):
     """The repository's folder. Downloads land in `cache`, beside it."""
-    source, cache = tiny.write_checkpoint(tmp_path / "remote"), tmp_path / "cache"
+    source = tiny.write_checkpoint(tmp_path / "remote")
 
-    def download(name, allow_patterns, local_files_only=False):
+    def download(name, revision, allow_patterns, local_files_only=False):
+        assert name == "some/model"
+        cache = tmp_path / (revision or "cache")
         if local_files_only and not cache.is_dir():
             raise errors.LocalEntryNotFoundError(name)
         cache.mkdir(exist_ok=True)
@@ -35,6 +37,12 @@ def test_only_needed_files_are_fetched_and_only_once(remote):
     assert {file.name for file in remote.iterdir()} - {file.name for file in folder.iterdir()} == {"pytorch_model.bin"}
     shutil.rmtree(remote)
     assert hub.fetch_model("some/model") == folder
+
+
+def test_a_revision_is_fetched_apart_and_a_folder_may_have_an_at_sign(remote):
+    assert hub.fetch_model("some/model").name == "cache"
+    assert hub.fetch_model("some/model@v2").name == "v2"
+    assert hub.fetch_model(remote.rename(remote.with_name("a@b"))).name == "a@b"
 
 
 def test_an_interrupted_download_is_completed(remote):
@@ -56,6 +64,7 @@ def test_an_unsupported_family_is_refused_before_its_weights_are_fetched(remote)
     [
         (errors.GatedRepoError("no", response=mock.MagicMock()), "is gated"),
         (errors.RepositoryNotFoundError("no", response=mock.MagicMock()), "neither a folder nor a model"),
+        (errors.RevisionNotFoundError("no", response=mock.MagicMock()), "has no revision"),
         (ConnectionError("no route\nto the hub"), "downloading it failed: no route; check"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Seeded random mixes of requests, speculation settings and cancels in a tiny cache, against plain decoding."""
+"""Seeded random mixes of requests, speculation settings, cancels and swaps in a tiny cache, against plain decoding."""
 
 import random
 from collections import defaultdict
@@ -31,6 +31,8 @@ OPTIONS = [
     {"presence_penalty": -2, "repetition_penalty": 0.7},
     {"temperature": 1.0, "logit_bias": dict.fromkeys(b"abc", 100), "stop": "abca", "min_tokens": 1},
     {"temperature": 1.0, "logit_bias": {261: 4}, "ignore_eos": False},
+    {"temperature": 1.0, "grammar": {"type": "array", "items": {"enum": ["abc", "cab", 12]}}, "ignore_eos": False},
+    {"prompt_logprobs": 1},
 ]
 
 
@@ -50,7 +52,7 @@ def random_request(rng):
 
 @pytest.mark.parametrize("kv_cache_gb", [2e-4, 2e-3], ids=["tight", "roomy"])
 @pytest.mark.parametrize("draft", ["target", "noisy_draft", "wrong_draft"])
-def test_any_mix_equals_plain_decoding(request, target, draft, kv_cache_gb):
+def test_any_mix_equals_plain_decoding(request, target, student, draft, kv_cache_gb):
     rng = random.Random(f"{draft} {kv_cache_gb}")
     engine = create_engine(target, request.getfixturevalue(draft), kv_cache_gb=kv_cache_gb, max_model_len=128)
     sent, outputs = {}, defaultdict(list)
@@ -60,12 +62,16 @@ def test_any_mix_equals_plain_decoding(request, target, draft, kv_cache_gb):
             sent[engine.add_request(prompt, options, tenant=rng.choice("ab"))] = prompt, options
         if sent and rng.random() < 0.1:
             engine.abort(rng.choice(list(sent)))
+        if rng.random() < 0.06:
+            folder = rng.choice([student, request.getfixturevalue(draft)])
+            engine.swap_draft(engine.load_draft(folder, f"v{len(sent)}"))
         for output in engine.step():
             outputs[output.request_id].append(output)
 
     assert_idle(engine)
     stats = engine.stats()
     assert stats["drafted"] > 0
+    assert engine.info.draft_version != "base"
     assert stats["preemptions"] > 0 or stats["total_blocks"] > 20
     assert not any("failed" in reasons for reasons in stats["controller"]["fallbacks"].values())
     for request_id, parts in outputs.items():

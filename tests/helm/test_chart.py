@@ -77,7 +77,7 @@ def test_secrets_stay_in_secrets_and_text_stays_text():
 def test_the_ingress_leaves_out_the_admin_routes_and_alerts_watch_this_release():
     objects = render("gpu-cluster")
     [rule] = objects["Ingress", "outrider"]["spec"]["rules"]
-    assert {path["path"] for path in rule["http"]["paths"]} == {"/v1", "/health"}
+    assert {path["path"] for path in rule["http"]["paths"]} == {"/v1", "/tokenize", "/detokenize", "/health"}
     for alert in objects["PrometheusRule", "outrider"]["spec"]["groups"][0]["rules"]:
         assert 'job="llm/outrider"' in alert["expr"] and "job=~" not in alert["expr"]
     dashboard = objects["ConfigMap", "outrider-serving"]["data"]["outrider-serving.json"]

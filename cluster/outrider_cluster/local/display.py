@@ -47,7 +47,7 @@ class StartupProgress:
 
 def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: str, logs: str) -> str:
     settings = plan.settings
-    body = {"model": settings.target, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    body = {"model": settings.model_name, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     key = f' -H "Authorization: Bearer ${variable_name("api_key")}"' if plan.access.tenants else ""
     learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
     precision = info["dtype"] if info["quantize"] == "none" else info["quantize"]

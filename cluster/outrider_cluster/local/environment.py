@@ -63,6 +63,7 @@ def ray_environment(run: RunFolder) -> dict[str, str]:
         "RAY_ROTATION_MAX_BYTES": str(_LOG_FILE_BYTES),
         "RAY_ROTATION_BACKUP_COUNT": "1",
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "outrider_cluster.local.proxy_gate.middlewares",
+        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),  # a reply with logprobs can pass the usual 4 MiB
         "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",  # the launcher already holds the port
     }
     return real_home | inherited | _PRIVATE | _FRUGAL | ours

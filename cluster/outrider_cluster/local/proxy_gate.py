@@ -5,6 +5,7 @@ from pathlib import Path
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from outrider_cluster import proxy
 from outrider_cluster.local.run_folder import RunFolder
 from outrider_services.errors import not_ready
 
@@ -19,4 +20,4 @@ class _NotReadyUnlessMarked:
 
 
 def middlewares() -> list[Middleware]:
-    return [Middleware(_NotReadyUnlessMarked)]
+    return [Middleware(_NotReadyUnlessMarked), *proxy.middlewares()]

@@ -58,8 +58,11 @@ class Drafter(ABC):
     def is_available(self) -> bool:
         return True
 
-    def backlog(self, job: DraftJob) -> int | None:
-        """How many tokens it must run through a model before it can guess. None if the request is too long for it."""
+    def serves(self, job: DraftJob) -> bool:
+        return True
+
+    def backlog(self, job: DraftJob) -> int:
+        """How many tokens it must run through a model before it can guess."""
         return 0
 
     @abstractmethod

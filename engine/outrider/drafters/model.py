@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from outrider.batch import PassShape, Segment
 from outrider.cache.blocks import BlockManager, BlockTable
 from outrider.drafters.base import Drafter, DraftJob, Guesses, Pacer
+from outrider.drafters.window import window_start
 from outrider.executor import Executor
 from outrider.sampling import Digest, Reading, Row
 from outrider.speculation import Verifier
@@ -20,6 +21,8 @@ class _Cache:
     """One request's part of the draft's cache: its computed tokens, followed by the guesses that were expanded."""
 
     table: BlockTable
+    start: int  # of the window, among the request's tokens
+    tokens: Sequence[int]  # those in the window
     guesses: TokenTree = field(default_factory=TokenTree)
 
 
@@ -39,11 +42,11 @@ class ModelDrafter(Drafter):
     is_trained = True
 
     def __init__(
-        self, executor: Executor, num_blocks: int, max_positions: int, vocab_size: int, target_vocab_size: int
+        self, executor: Executor, num_blocks: int, window: int, vocab_size: int, target_vocab_size: int
     ) -> None:
         self._executor = executor
         self._blocks = BlockManager(num_blocks)
-        self.max_positions = max_positions
+        self.window = window
         self._vocab_size = vocab_size
         self._target_vocab_size = target_vocab_size
         self._caches: dict[str, _Cache] = {}
@@ -51,11 +54,9 @@ class ModelDrafter(Drafter):
         self._growths: list[_Growth] = []
         self._guesses = Guesses()
 
-    def backlog(self, job: DraftJob) -> int | None:
-        if len(job.tokens) > self.max_positions:
-            self.release(job.request_id)
-            return None
-        return len(job.tokens) - self._update_cache(job).table.num_computed
+    def backlog(self, job: DraftJob) -> int:
+        cache = self._update_cache(job)
+        return len(cache.tokens) - cache.table.num_computed
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
         self._guesses = Guesses()
@@ -82,7 +83,8 @@ class ModelDrafter(Drafter):
         return {growth.job.request_id: growth.tree for growth in growths}
 
     def num_computed(self, request_id: str) -> int:
-        return self._caches[request_id].table.num_computed
+        cache = self._caches[request_id]
+        return cache.start + cache.table.num_computed
 
     def swap(self, executor: Executor) -> None:
         """Changes the weights under the same KV cache.
@@ -102,15 +104,19 @@ class ModelDrafter(Drafter):
 
     def _update_cache(self, job: DraftJob) -> _Cache:
         """Starts on a cached prefix, or keeps the last step's guesses that came true."""
-        cache = self._caches.get(job.request_id)
-        if cache is None:
-            cache = self._caches[job.request_id] = _Cache(BlockTable(job.scope + self._num_swaps.to_bytes(8)))
-            self._blocks.reuse_prefix(cache.table, job.tokens)
-        elif cache.guesses:
+        cache, start = self._caches.get(job.request_id), window_start(len(job.tokens), self.window)
+        tokens = job.tokens[start:] if start else job.tokens
+        if cache is None or cache.start != start:
+            self.release(job.request_id)
+            table = BlockTable(job.scope + self._num_swaps.to_bytes(8))
+            cache = self._caches[job.request_id] = _Cache(table, start, tokens)
+            self._blocks.reuse_prefix(table, tokens)
+        cache.tokens = tokens
+        if cache.guesses:
             table = cache.table
-            path = cache.guesses.follow(job.tokens[table.num_computed : -1])
+            path = cache.guesses.follow(tokens[table.num_computed : -1])
             self._executor.keep_path(table.blocks, table.num_computed, path)
-            self._blocks.commit(table, job.tokens, table.num_computed + len(path))
+            self._blocks.commit(table, tokens, table.num_computed + len(path))
             cache.guesses = TokenTree()
         return cache
 
@@ -118,8 +124,8 @@ class ModelDrafter(Drafter):
         """Computes the tokens that the draft has not seen. Returns the trees whose first level that yields."""
         budget = _MAX_CATCH_UP
         served, segments = [], []
-        for growth in sorted(growths, key=lambda growth: len(growth.job.tokens) - growth.cache.table.num_computed):
-            tokens, table = growth.job.tokens, growth.cache.table
+        for growth in sorted(growths, key=lambda growth: len(growth.cache.tokens) - growth.cache.table.num_computed):
+            tokens, table = growth.cache.tokens, growth.cache.table
             start, end = table.num_computed, min(len(tokens), table.num_computed + budget)
             if end > start and self._blocks.reserve(table, len(tokens)):
                 # The target may emit a padding row that the draft lacks. Any stand-in will do, for a guess.
@@ -130,7 +136,7 @@ class ModelDrafter(Drafter):
                 )
                 budget -= end - start
         for growth, segment, logits in zip(served, segments, self._execute(segments), strict=True):
-            self._blocks.commit(growth.cache.table, growth.job.tokens, segment.end_slot)
+            self._blocks.commit(growth.cache.table, growth.cache.tokens, segment.end_slot)
             if segment.num_logits:
                 self._add_children(growth, ROOT, 0, logits[0])
         return [growth for growth in served if growth.tree]
@@ -162,7 +168,7 @@ class ModelDrafter(Drafter):
         frontier = []
         for growth in growths:
             if nodes := chosen.get(growth.job.request_id):
-                num_slots = len(growth.job.tokens) + len(growth.cache.guesses) + len(nodes)
+                num_slots = len(growth.cache.tokens) + len(growth.cache.guesses) + len(nodes)
                 if self._blocks.reserve(growth.cache.table, num_slots):
                     frontier.append((growth, nodes))
         return frontier
@@ -183,7 +189,7 @@ class ModelDrafter(Drafter):
 
     def _reading(self, growth: _Growth, nodes: list[int]) -> Reading | None:
         job = growth.job
-        if job.speculation.verifier is not Verifier.COUPLED:
+        if job.speculation.verifier is not Verifier.COUPLED or job.sampler.constraint:
             return None
         return Reading(job.sampler, job.tokens, growth.tree, nodes, max(job.shape), 0, self._target_vocab_size)
 
@@ -198,7 +204,7 @@ class ModelDrafter(Drafter):
     def _offer_leaf(self, growth: _Growth, node: int, depth: int) -> None:
         job = growth.job
         ends_reply = job.is_paced and growth.tree.tokens[node] in job.sampler.end_tokens
-        if depth < len(job.shape) and len(job.tokens) + depth <= self.max_positions and not ends_reply:
+        if depth < len(job.shape) and len(growth.cache.tokens) + depth <= self.window and not ends_reply:
             growth.leaves[node] = depth
 
     def _execute(self, segments: list[Segment]) -> list[Sequence[Row]]:

@@ -173,7 +173,7 @@ class Auction:
         order = np.argsort(table[2] * goodput - table[0] * table[1])[: len(prices)]
         worth, mean, own_seconds = table[:, order]
         draft_seconds = cost.by_rows(other_rows, len(order), self._context)
-        own_seconds += self._context * cost.per_slot
+        own_seconds += min(self._context, cost.window) * cost.per_slot
         net = (_expected_surplus(worth, mean, prices) - own_seconds * goodput).cumsum() - draft_seconds[1:] * goodput
         best = int(net.argmax())
         if net[best] <= (call_seconds - draft_seconds[0]) * goodput:

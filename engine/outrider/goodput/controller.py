@@ -122,7 +122,7 @@ class Controller:
         request_id, steps_left = self._probes.pop(drafter, ("", 0))
         if not steps_left or request_id not in backlogs:
             request_id, steps_left = min(backlogs, key=backlogs.__getitem__), _PROBE_STEPS
-            context = auction.bids[request_id].context
+            context = int(min(auction.bids[request_id].context, cost.window))
             seconds = _PROBE_STEPS * (cost.per_call + cost.predict(PassShape(1, context, context)))
             if seconds + cost.catch_up(backlogs[request_id] - 1, context) > self._probe_seconds[drafter]:
                 return []

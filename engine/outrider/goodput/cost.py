@@ -1,5 +1,6 @@
 """How long a model's passes take: a curve from profiling, kept true by every live step."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -36,6 +37,8 @@ class PassCost:
     This is linear in its unknowns, so a Kalman filter tracks them.
     """
 
+    window: float = math.inf  # the most of a context that the model reads
+
     def __init__(self, curve: Sequence[float], per_slot: float, per_pair: float, *, may_hop: bool = False) -> None:
         """`may_hop` says that a step's call has a cost of its own, which over a network may be several passes'."""
         self._values = np.array([*curve, per_slot, per_pair, curve[0] * _INITIAL_CALL * may_hop])
@@ -50,7 +53,7 @@ class PassCost:
         """Seconds at `first` rows and at each of `count` more, the added ones attending to `context` slots each."""
         added = np.arange(count + 1.0)
         seconds: Floats = np.interp(added + first, _KNOTS, self._curve, left=0)
-        return seconds + added * (context * self.per_pair)
+        return seconds + added * (min(context, self.window) * self.per_pair)
 
     def attention(self, shape: PassShape) -> float:
         return shape.slots * self.per_slot + shape.pairs * self.per_pair
@@ -60,7 +63,7 @@ class PassCost:
 
     def catch_up(self, num_tokens: int, context: int) -> float:
         """Seconds to read the last tokens of a context, in bulk."""
-        return num_tokens * (self._per_bulk_row + self.per_pair * (context - num_tokens / 2))
+        return num_tokens * (self._per_bulk_row + self.per_pair * (min(context, self.window) - num_tokens / 2))
 
     def cheap_rows(self) -> int:
         """The most rows in a pass that takes little longer than one row's."""

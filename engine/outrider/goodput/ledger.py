@@ -17,7 +17,6 @@ class Fallback(StrEnum):
     CATCH_UP = "catch_up"  # reading the context would cost more than the rest of the reply saves
     ALREADY_GUESSED = "already_guessed"  # a cheaper drafter is sure enough
     FIRST_TOKEN_PENDING = "first_token_pending"  # catching up would delay another request's first token
-    CONTEXT_TOO_LONG = "context_too_long"
     NO_GUESS = "no_guess"  # no match, no room in its cache, or still catching up
     BATCH_FULL = "batch_full"
     FAILED = "failed"

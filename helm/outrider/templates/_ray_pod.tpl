@@ -60,6 +60,8 @@ spec:
         - {name: RAY_SERVE_ENABLE_DIRECT_INGRESS, value: "0"}
         - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "0"}
         - {name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1"}
+        - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
+        - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: outrider_cluster.proxy.middlewares}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ quote $v.drainSeconds }}}
         - {name: RAY_ROTATION_MAX_BYTES, value: {{ mul $v.storage.logFileMiB 1048576 | quote }}}
         - {name: RAY_ROTATION_BACKUP_COUNT, value: {{ quote $v.storage.logBackups }}}

@@ -25,7 +25,7 @@ spec:
     - host: {{ quote .host }}
       http:
         paths:
-          {{- range $path, $type := dict "/v1" "Prefix" "/health" "Exact" }}
+          {{- range $path, $type := dict "/v1" "Prefix" "/health" "Exact" "/tokenize" "Exact" "/detokenize" "Exact" }}
           - path: {{ $path }}
             pathType: {{ $type }}
             backend:

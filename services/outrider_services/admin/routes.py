@@ -7,15 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request
-from pydantic import Field
 from starlette.responses import Response
 
 from outrider.errors import RequestError
 from outrider.outputs import BASE_VERSION
-from outrider_learning.config import Loss, Storage
+from outrider_learning.config import Storage
 from outrider_learning.erasure import purge
 from outrider_learning.errors import Conflict, LearningError
 from outrider_learning.export import Export
@@ -23,37 +22,12 @@ from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import State
 from outrider_services.access import Access
-from outrider_services.strict_body import StrictObject
+from outrider_services.admin import bodies
 from outrider_services.transport import read_json_object
 
 Result = TypeVar("Result")
-# Serve gathers a streamed body into messages with no back-pressure, and one over 4 MiB ends the response.
+# Serve gathers a streamed body into messages with no back-pressure, so a file goes in pieces.
 _PIECE_BYTES = 2 << 20
-_Name = Annotated[str, Field(min_length=1, max_length=100)]
-
-
-class _JobBody(StrictObject):
-    loss: Loss | None = None
-
-
-class _PinBody(StrictObject):
-    version: _Name
-
-
-class _RollbackBody(StrictObject):
-    version: _Name | None = None  # refuse unless this one is active, so that a retry cannot go back twice
-
-
-class _PurgeBody(StrictObject):
-    tenant: _Name
-
-
-class _LearningBody(StrictObject):
-    paused: bool
-
-
-class _SpeculationBody(StrictObject):
-    enabled: bool
 
 
 class LearningRoutes:
@@ -109,14 +83,14 @@ class LearningRoutes:
         return self._describe((await self._read()).drafts)
 
     async def _pin(self, request: Request) -> dict[str, Any]:
-        body = _PinBody.parse(await read_json_object(request))
+        body = bodies.PinBody.parse(await read_json_object(request))
         return await self._decide(lambda drafts: drafts.pin(body.version))
 
     async def _unpin(self) -> dict[str, Any]:
         return await self._decide(Drafts.unpin)
 
     async def _roll_back(self, request: Request) -> dict[str, Any]:
-        body = _RollbackBody.parse(await read_json_object(request, may_be_empty=True))
+        body = bodies.RollbackBody.parse(await read_json_object(request, may_be_empty=True))
         return await self._decide(lambda drafts: drafts.roll_back("rolled back by an operator", body.version))
 
     async def _list_files(self, version: str) -> dict[str, Any]:
@@ -134,7 +108,7 @@ class LearningRoutes:
         return {"jobs": [job.model_dump() for job in (await self._read()).jobs]}
 
     async def _start_job(self, request: Request) -> dict[str, Any]:
-        body = _JobBody.parse(await read_json_object(request, may_be_empty=True))
+        body = bodies.JobBody.parse(await read_json_object(request, may_be_empty=True))
         if self._why_off:
             raise Conflict(f"this server does not train: {self._why_off}")
         job = await self._update(lambda state: state.request_job("manual", body.loss))
@@ -147,17 +121,17 @@ class LearningRoutes:
         return (await self._update(lambda state: state.cancel_job(job_id))).model_dump()
 
     async def _pause_or_resume(self, request: Request) -> dict[str, Any]:
-        body = _LearningBody.parse(await read_json_object(request))
+        body = bodies.LearningBody.parse(await read_json_object(request))
         await self._update(lambda state: setattr(state, "paused", body.paused))
         return {"paused": body.paused}
 
     async def _switch_speculation(self, request: Request) -> dict[str, Any]:
-        body = _SpeculationBody.parse(await read_json_object(request))
+        body = bodies.SpeculationBody.parse(await read_json_object(request))
         await self._update(lambda state: setattr(state, "speculation", body.enabled))
         return {"enabled": body.enabled}
 
     async def _purge(self, request: Request) -> dict[str, Any]:
-        body = _PurgeBody.parse(await read_json_object(request))
+        body = bodies.PurgeBody.parse(await read_json_object(request))
         return asdict(await self._call(lambda: purge(self._storage, body.tenant)))
 
     @cached_property

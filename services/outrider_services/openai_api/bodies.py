@@ -1,21 +1,34 @@
-"""The request bodies. Types are checked here, and ranges by SamplingParams."""
+"""The request bodies. SamplingParams checks what the engine depends on once more."""
 
-import secrets
 from abc import abstractmethod
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, WithJsonSchema, field_validator
 from pydantic_core import PydanticCustomError
 
 from outrider.errors import RequestError
-from outrider.params import MAX_TOP_LOGPROBS, SamplingParams
-from outrider_services.openai_api.encoder import Chat, PromptSource
+from outrider.params import MAX_TOP_LOGPROBS, NUMBER_RANGES, SamplingParams
+from outrider_services.openai_api.chat.fields import Content, Message, NamedTool, ResponseFormat, Tool
+from outrider_services.openai_api.chat.grammars import Demands
 from outrider_services.strict_body import StrictObject
 
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-_TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, fail_fast=True)]
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_TokenIds = Annotated[list[_TokenId], Field(min_length=1, fail_fast=True)]
+_NumTop = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Stop = Annotated[str, Field(max_length=1024)]
+_Stops = Annotated[list[_Stop], Field(max_length=64)]
+_Messages = Annotated[list[Message], Field(min_length=1, max_length=4096, fail_fast=True)]
+_Speculation = Annotated[
+    Any, WithJsonSchema({"anyOf": [{"enum": ["auto", "off"]}, {"type": "integer"}, {"type": "object"}]})
+]
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
+
+
+def _ranged(name: str) -> Any:
+    low, high = NUMBER_RANGES[name]
+    return Field(None, ge=low, le=high)
 
 
 class StreamOptions(StrictObject):
@@ -25,38 +38,16 @@ class StreamOptions(StrictObject):
     continuous_usage_stats: bool = False
 
 
-class _TextPart(StrictObject):
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _require_text_type(cls, part: Any) -> Any:
-        if not isinstance(part, dict) or part.get("type") != "text":
-            raise PydanticCustomError("unsupported_value", 'is not supported: only parts of type "text" are')
-        return {name: value for name, value in part.items() if name != "type"}
-
-
-class _WithContent(StrictObject):
-    content: Annotated[list[_TextPart], Field(fail_fast=True)]
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _wrap_plain_text(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-class _Prediction(_WithContent):
+class Prediction(StrictObject):
     type: Literal["content"]
+    content: Content
 
 
 class Body(StrictObject):
     """What chat and completions share."""
 
     neutral_values: ClassVar = {
-        "n": [1],
         "best_of": [1],
-        "echo": [False],
-        "response_format": [{"type": "text"}],
         "service_tier": ["auto", "default"],
         "stop": [""],
         "stop_token_ids": [[]],
@@ -67,6 +58,8 @@ class Body(StrictObject):
     }
 
     model: str | None = None
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -74,19 +67,19 @@ class Body(StrictObject):
     max_tokens: _Int64 | None = None
     max_completion_tokens: Annotated[_Int64, Field(ge=1)] | None = None
     min_tokens: _Int64 | None = None
-    temperature: float | None = None
+    temperature: float | None = _ranged("temperature")
     top_k: _Int64 | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+    top_p: float | None = _ranged("top_p")
+    min_p: float | None = _ranged("min_p")
+    presence_penalty: float | None = _ranged("presence_penalty")
+    frequency_penalty: float | None = _ranged("frequency_penalty")
+    repetition_penalty: float | None = _ranged("repetition_penalty")
     logit_bias: dict[Annotated[int, Field(strict=False, lt=2**31)], float] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64)] | None = None
+    stop: _Stops | None = None
     ignore_eos: bool | None = None
-    speculation: Any = None
-    prediction: _Prediction | None = None
+    speculation: _Speculation = None
+    prediction: Prediction | None = None
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     store: bool | None = None
 
@@ -96,75 +89,102 @@ class Body(StrictObject):
     prompt_cache_key: str | None = None
     metadata: dict[str, Any] | None = None
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=_Stop | _Stops)
     @classmethod
     def _wrap_single_stop(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    def sampling_params(self) -> SamplingParams:
-        """Without a seed in the body, each call draws a new one: any replica can then reproduce the request."""
+    @property
+    def num_prompts(self) -> int:
+        return 1
+
+    def demands(self) -> Demands:
+        return Demands(self.response_format.required_schema if self.response_format else None)
+
+    def sampling_params(self, grammar: str | None) -> SamplingParams:
         options = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
-        options["logprobs"] = self._num_top_logprobs()
+        options.update(self._logprob_options())
         if self.prediction:
+            if self.num_prompts * self.n > 1:
+                raise RequestError("prediction needs a single prompt, and n of 1", "prediction")
             options["prediction"] = "".join(part.text for part in self.prediction.content)
-        options.setdefault("seed", secrets.randbits(63))
         if limit := self.max_completion_tokens:
             if self.max_tokens not in (None, limit):
                 raise RequestError("max_tokens and max_completion_tokens differ; send one", "max_completion_tokens")
             options["max_tokens"] = limit
-        return SamplingParams(**options)
+        return SamplingParams(**options, grammar=grammar)
 
     @abstractmethod
-    def prompts(self) -> list[PromptSource]: ...
-
-    @abstractmethod
-    def _num_top_logprobs(self) -> int | None: ...
+    def _logprob_options(self) -> dict[str, int | None]: ...
 
 
-class _Message(_WithContent):
-    neutral_values: ClassVar = {"tool_calls": [[]], "annotations": [[]]}
+class Conversation(StrictObject):
+    """What goes into a chat's prompt."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    name: str | None = None
+    neutral_values: ClassVar = {"add_generation_prompt": [True]}
 
-    def for_template(self) -> dict[str, str]:
-        message = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
-        }
-        return message | {"name": self.name} if self.name else message
+    messages: _Messages | None = None
+    tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = Field([])
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _explain_choice(cls, choice: Any, validate: Any) -> Any:
+        try:
+            return validate(choice)
+        except ValidationError:
+            message = 'must be "none", "auto", "required", or an object that names a function'
+            raise PydanticCustomError("invalid_value", message) from None
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
 
 
-class ChatBody(Body):
-    neutral_values: ClassVar = Body.neutral_values | {
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "parallel_tool_calls": [True, False],
+class ChatBody(Body, Conversation):
+    neutral_values: ClassVar = {
+        **Body.neutral_values,
+        **Conversation.neutral_values,
+        "echo": [False],
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
-        "add_generation_prompt": [True],
-        "chat_template_kwargs": [{}],
     }
 
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=4096, fail_fast=True)]
+    messages: _Messages
+    parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    top_logprobs: _NumTop = 0
 
-    def prompts(self) -> list[PromptSource]:
-        return [Chat([message.for_template() for message in self.messages])]
+    def demands(self) -> Demands:
+        functions = [tool.function for tool in self.offered_tools]
+        if len({function.name for function in functions}) < len(functions):
+            raise RequestError("tools holds two functions of one name", "tools")
+        may_call_several = self.parallel_tool_calls
+        if isinstance(self.tool_choice, NamedTool):
+            functions = [function for function in functions if function.name == self.tool_choice.function.name]
+            may_call_several = False
+        must_call = self.tool_choice not in ("none", "auto")
+        if must_call and not functions:
+            raise RequestError("tool_choice asks for a function that is not in tools", "tool_choice")
+        return Demands(super().demands().schema, functions, must_call, may_call_several)
 
-    def _num_top_logprobs(self) -> int | None:
+    def _logprob_options(self) -> dict[str, int | None]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        return self.top_logprobs if self.logprobs else None
+        return {"logprobs": self.top_logprobs if self.logprobs else None}
+
+
+_Prompts = Annotated[list[str | _TokenIds], Field(min_length=1, fail_fast=True)]
 
 
 class CompletionBody(Body):
     neutral_values: ClassVar = Body.neutral_values | {"suffix": [""]}
 
-    prompt: Annotated[list[str | _TokenIds], Field(min_length=1, fail_fast=True)]
-    logprobs: int | None = None
+    prompt: _Prompts
+    echo: bool = False
+    logprobs: _NumTop | None = None
 
     @classmethod
     def parse(cls, content: dict[str, Any]) -> Self:
@@ -172,7 +192,7 @@ class CompletionBody(Body):
             content = content | {"max_tokens": 16}  # OpenAI's default for this route; a null fills the context
         return super().parse(content)
 
-    @field_validator("prompt", mode="wrap")
+    @field_validator("prompt", mode="wrap", json_schema_input_type=str | _TokenIds | _Prompts)
     @classmethod
     def _accept_four_shapes(cls, prompt: Any, validate: Any) -> Any:
         is_single = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
@@ -182,10 +202,33 @@ class CompletionBody(Body):
             message = "must be a string, a list of token ids, or a list of either, and no list may be empty"
             raise PydanticCustomError("invalid_value", message) from None
 
-    def prompts(self) -> list[PromptSource]:
-        if self.prediction and len(self.prompt) > 1:
-            raise RequestError("prediction needs a single prompt", "prediction")
-        return list(self.prompt)
+    @property
+    def num_prompts(self) -> int:
+        return len(self.prompt)
 
-    def _num_top_logprobs(self) -> int | None:
-        return self.logprobs
+    def _logprob_options(self) -> dict[str, int | None]:
+        return {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
+
+
+class TokenizeBody(Conversation):
+    neutral_values: ClassVar = Conversation.neutral_values | {"return_token_strs": [False]}
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+
+    @classmethod
+    def parse(cls, content: dict[str, Any]) -> Self:
+        body = super().parse(content)
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("send either prompt or messages", "prompt")
+        needs = {"add_special_tokens": "prompt", "tools": "messages", "chat_template_kwargs": "messages"}
+        for name, needed in needs.items():
+            if getattr(body, name) and getattr(body, needed) is None:
+                raise RequestError(f"{name} needs {needed}", name)
+        return body
+
+
+class DetokenizeBody(StrictObject):
+    model: str | None = None
+    tokens: Annotated[list[_TokenId], Field(max_length=1 << 18, fail_fast=True)]

@@ -6,30 +6,31 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from outrider.errors import RequestError
 from outrider.outputs import Output, SpeculationReport, Usage, join_outputs
-from outrider.tokenizer import Tokenizer
 from outrider_services.openai_api.bodies import StreamOptions
-from outrider_services.openai_api.choices import ChoiceWriter
-from outrider_services.target.link import Prompt
+from outrider_services.openai_api.preparation import MAX_HELD_LOGPROBS, Prepared
 from outrider_services.target.pool import Outputs
 
 
 class Reply:
-    def __init__(
-        self, reply_id: str, model: str, prompts: Sequence[Prompt], style: type[ChoiceWriter], tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, reply_id: str, model: str, prepared: Prepared, choices_per_prompt: int) -> None:
         self._header = {"id": reply_id, "created": int(time.time()), "model": model}
-        self._style = style
-        self._writers = [style(tokenizer) for _ in prompts]
-        self._wants_logprobs = prompts[0].params.logprobs is not None
-        self._usages = [Usage(len(prompt.token_ids)) for prompt in prompts]
+        self._writers = prepared.writers
+        self._style = prepared.writers[0]
+        self._choices_per_prompt = choices_per_prompt
+        self._wants_logprobs = prepared.prompts[0].params.logprobs is not None
+        self._usages = [Usage(len(prompt.token_ids)) for prompt in prepared.prompts]
         self._speculation = SpeculationReport()  # summed over the finished choices
 
     async def whole(self, outputs: Outputs) -> dict[str, Any]:
         parts: list[list[Output]] = [[] for _ in self._writers]
+        num_logprobs = 0
         async for index, output in outputs:
             self._count(index, output)
             parts[index].append(output)
+            if (num_logprobs := num_logprobs + sum(1 + len(each.top) for each in output.logprobs)) > MAX_HELD_LOGPROBS:
+                raise RequestError(f"the reply holds more than {MAX_HELD_LOGPROBS} logprobs; stream it", "logprobs")
         if self._wants_logprobs:  # a long reply's take long enough to stall the other streams
             choices = await asyncio.to_thread(self._whole_choices, parts)
         else:
@@ -40,9 +41,12 @@ class Reply:
         header = self._header | {"object": self._style.chunk_object}
         async for index, output in outputs:
             self._count(index, output)
-            if not (output.text or output.logprobs or output.finish_reason):
+            if (delta := self._writers[index].delta(output)) is None:
                 continue
-            choice = self._choice(index, output) | self._writers[index].delta(output)
+            if output.prompt_logprobs:
+                choice = await asyncio.to_thread(self._choice, index, output) | delta
+            else:
+                choice = self._choice(index, output) | delta
             chunk: dict[str, Any] = header | {"choices": [choice]}
             if options.continuous_usage_stats:
                 chunk["usage"] = self._usage()
@@ -61,8 +65,8 @@ class Reply:
         ]
 
     def _choice(self, index: int, output: Output) -> dict[str, Any]:
-        logprobs = self._writers[index].logprobs(output.logprobs) if self._wants_logprobs else None
-        return {"index": index, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        logprobs = self._writers[index].logprobs(output) if self._wants_logprobs else None
+        return {"index": index, "logprobs": logprobs}
 
     def _count(self, index: int, output: Output) -> None:
         self._usages[index].completion_tokens += len(output.token_ids)
@@ -78,13 +82,14 @@ class Reply:
         return {"usage": self._usage(), "speculation": asdict(self._speculation)}
 
     def _usage(self) -> dict[str, Any]:
-        prompt_tokens = sum(usage.prompt_tokens for usage in self._usages)
+        prompts = self._usages[:: self._choices_per_prompt]  # each is billed once
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
         completion_tokens = sum(usage.completion_tokens for usage in self._usages)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in self._usages)},
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": sum(usage.accepted_prediction_tokens for usage in self._usages),
                 "rejected_prediction_tokens": sum(usage.rejected_prediction_tokens for usage in self._usages),

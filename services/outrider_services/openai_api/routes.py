@@ -1,5 +1,6 @@
 """Chat, completions and models."""
 
+import asyncio
 import time
 import uuid
 from contextlib import aclosing
@@ -16,10 +17,11 @@ from outrider_services.errors import ApiError
 from outrider_services.metrics.requests import RequestMetrics, RequestRecord
 from outrider_services.openai_api.bodies import Body, ChatBody, CompletionBody
 from outrider_services.openai_api.choices import ChatChoice, ChoiceWriter, CompletionChoice
-from outrider_services.openai_api.encoder import PromptEncoder
+from outrider_services.openai_api.preparation import Preparer
 from outrider_services.openai_api.reply import Reply
-from outrider_services.target.link import Prompt, Submit
-from outrider_services.target.pool import TargetPool
+from outrider_services.openai_api.token_routes import TokenRoutes
+from outrider_services.target.link import Submit
+from outrider_services.target.pool import Outputs, TargetPool
 from outrider_services.transport import CancellableResponse, read_json_object, send_events, send_json
 
 
@@ -34,21 +36,23 @@ class OpenAIRoutes:
         metrics: RequestMetrics,
         *,
         logs: bool,
+        timeout_seconds: float,
     ) -> None:
         self._logs = logs
         self._model = model
-        self._tokenizer = tokenizer
+        self._timeout_seconds = timeout_seconds
         self._targets = targets
         self._metrics = metrics
         self._access = access
         self._capacity = capacity
         self._started = int(time.time())
-        self._encoder = PromptEncoder(tokenizer)
-        self.router = APIRouter(prefix="/v1")
-        self.router.post("/chat/completions")(self._chat)
-        self.router.post("/completions")(self._complete)
-        self.router.get("/models")(self._list_models)
-        self.router.get("/models/{model:path}")(self._describe_model)
+        self._preparer = Preparer(tokenizer)
+        self.router = APIRouter()
+        self.router.post("/v1/chat/completions")(self._chat)
+        self.router.post("/v1/completions")(self._complete)
+        self.router.get("/v1/models")(self._list_models)
+        self.router.get("/v1/models/{model:path}")(self._describe_model)
+        self.router.include_router(TokenRoutes(self._preparer, targets, access, capacity, self._check_model).router)
 
     async def _chat(self, request: Request) -> Response:
         return await self._accept(request, ChatBody, ChatChoice)
@@ -80,25 +84,35 @@ class OpenAIRoutes:
             self._check_model(body.model)
         if not tenant.may_store:
             body.store = False
-        return CancellableResponse(partial(self._generate, body, style, tenant, record))
+        return CancellableResponse(partial(self._generate, body, tenant, record))
 
-    async def _generate(
-        self, body: Body, style: type[ChoiceWriter], tenant: Tenant, record: RequestRecord, send: Send
-    ) -> None:
+    async def _generate(self, body: Body, tenant: Tenant, record: RequestRecord, send: Send) -> None:
+        deadline = asyncio.get_running_loop().time() + self._timeout_seconds
+        count, param = body.num_prompts * body.n, "n" if body.n > 1 else "prompt"
         with record.failing():
-            sources, context = body.prompts(), self._targets.require_ready().max_model_len
-            with self._capacity.reserve(len(sources)):
-                encoded = [await self._encoder.encode(source, context) for source in sources]
-                prompts = [
-                    Prompt(f"{record.reply_id}-{index}", tokens, body.sampling_params())
-                    for index, tokens in enumerate(encoded)
-                ]
-                reply = Reply(record.reply_id, self._model, prompts, style, self._tokenizer)
-                async with aclosing(self._targets.generate(Submit(prompts, tenant.name, tenant.is_logged))) as outputs:
+            context = self._targets.require_ready().max_model_len
+            with self._capacity.reserve(count, param, tenant.name, is_shared=self._access.is_shared):
+                prepared = await self._preparer.prepare(body, record.reply_id, context)
+                reply = Reply(record.reply_id, self._model, prepared, body.n)
+                submit = Submit(prepared.prompts, tenant.name, tenant.is_logged, prepared.grammar_source)
+                async with aclosing(self._targets.generate(submit)) as generated:
+                    outputs = record.following(self._until(deadline, generated))
                     if body.stream:
-                        await send_events(send, reply.chunks(record.following(outputs), body.stream_options))
+                        await send_events(send, reply.chunks(outputs, body.stream_options))
                     else:
-                        await send_json(send, await reply.whole(record.following(outputs)))
+                        await send_json(send, await reply.whole(outputs))
+
+    async def _until(self, deadline: float, outputs: Outputs) -> Outputs:
+        while True:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    item = await anext(outputs, None)
+            except TimeoutError:
+                message = f"the request was not finished within {self._timeout_seconds:g} s"
+                raise ApiError(408, message, code="request_timeout") from None
+            if item is None:
+                return
+            yield item
 
     def _check_model(self, model: str | None) -> None:
         if model not in (None, self._model):

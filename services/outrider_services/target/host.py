@@ -5,6 +5,8 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,8 @@ from outrider_services.target.link import Pulse, Refusal, Submit, Updates
 from outrider_services.wire import Address, Listener, Peer
 
 if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
     from outrider.engine import Engine
 
 logger = logging.getLogger(__name__)
@@ -44,6 +48,7 @@ class EngineHost:
         self._listener = Listener(self._serve)
         self._is_draining = False
         self._origins: dict[str, _Origin] = {}  # by request id; only the engine's thread changes it
+        self._compilers = ThreadPoolExecutor(4, thread_name_prefix="grammar")
 
     async def start(self, host: str) -> None:
         """Returns once the engine is loaded, or raises what its constructor raised."""
@@ -79,16 +84,39 @@ class EngineHost:
     async def _serve(self, gateway: Peer) -> None:
         gateway.send(self.info)
         pulsing = asyncio.create_task(self._keep_pulsing(gateway))
+        compiling: dict[str, asyncio.Task[None]] = {}  # by the id of the first prompt
         try:
             while True:
                 command = await gateway.receive()
-                if isinstance(command, Submit):
-                    self._thread.post(partial(self._submit, gateway, command))
-                else:
+                if not isinstance(command, Submit):
+                    for request_id in compiling.keys() & command.request_ids:
+                        compiling[request_id].cancel()
                     self._thread.post(partial(self._abort, command.request_ids))
+                elif command.prompts[0].params.grammar is None:
+                    self._thread.post(partial(self._submit, gateway, command, None))
+                else:
+                    first = command.prompts[0].request_id
+                    compiling[first] = asyncio.create_task(self._compile_and_submit(gateway, command))
+                    compiling[first].add_done_callback(partial(compiling.pop, first))
         finally:
-            pulsing.cancel()
+            for task in (pulsing, *compiling.values()):
+                task.cancel()
             self._thread.post(partial(self._abort_all_of, gateway))
+
+    async def _compile_and_submit(self, gateway: Peer, submit: Submit) -> None:
+        first = submit.prompts[0]
+        assert first.params.grammar is not None
+        try:
+            compiled = await self._loop.run_in_executor(
+                self._compilers, self._engine.compile_grammar, first.params.grammar
+            )
+        except RequestError as error:
+            gateway.send([submit.refuse_grammar(str(error))])
+        except Exception:
+            logger.exception("the grammar of request %s could not be compiled", first.request_id)
+            gateway.send([Refusal(first.request_id, 500, "the engine could not take this request")])
+        else:
+            self._thread.post(partial(self._submit, gateway, submit, compiled))
 
     async def _keep_pulsing(self, gateway: Peer) -> None:
         while True:
@@ -107,6 +135,8 @@ class EngineHost:
 
     def _load(self) -> None:
         self._engine = self._build_engine()
+        with suppress(RequestError):
+            self._engine.compile_grammar({})  # the first indexes the vocabulary, which would stall every stream
 
     def _work(self) -> None:
         try:
@@ -132,17 +162,17 @@ class EngineHost:
         if updates:
             self._loop.call_soon_threadsafe(self._deliver, updates)
 
-    def _submit(self, gateway: Peer, submit: Submit) -> None:
-        if refusal := self._admit(gateway, submit):
+    def _submit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> None:
+        if refusal := self._admit(gateway, submit, compiled):
             self._abort([prompt.request_id for prompt in submit.prompts])
             self._loop.call_soon_threadsafe(gateway.send, [refusal])
 
-    def _admit(self, gateway: Peer, submit: Submit) -> Refusal | None:
+    def _admit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> Refusal | None:
         add = partial(self._engine.add_request, tenant=submit.tenant, trace=submit.is_logged and self._learning.logs)
         for prompt in submit.prompts:
             request_id = prompt.request_id
             try:
-                add(prompt.token_ids, prompt.params, request_id=request_id, resume=prompt.resume)
+                add(prompt.token_ids, prompt.params, request_id=request_id, resume=prompt.resume, compiled=compiled)
             except RequestError as error:
                 return Refusal(request_id, 400, str(error), error.param, error.code)
             except Exception:

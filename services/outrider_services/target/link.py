@@ -26,6 +26,11 @@ class Submit:
     prompts: Sequence[Prompt]
     tenant: str
     is_logged: bool  # whether this tenant's requests feed the shared draft
+    grammar_source: str = ""  # the request's fields from which the prompts' one grammar was made
+
+    def refuse_grammar(self, reason: str) -> "Refusal":
+        source = self.grammar_source
+        return Refusal(self.prompts[0].request_id, 400, f"{source}: {reason}", source.split()[0], "invalid_value")
 
 
 @dataclass(frozen=True)

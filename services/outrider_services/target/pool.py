@@ -63,7 +63,7 @@ class TargetPool:
             inbox = connection.submit(submit)
             try:
                 while unfinished and (update := await inbox.get()):
-                    output, index = _require_output(update), unfinished[update.request_id]
+                    output, index = _require_output(update, submit), unfinished[update.request_id]
                     delivered[index].token_ids += output.token_ids
                     delivered[index].steps += 1
                     if output.finish_reason:
@@ -112,9 +112,12 @@ class TargetPool:
             del self._tasks[address.replica]
 
 
-def _require_output(update: Output | Refusal) -> Output:
+def _require_output(update: Output | Refusal, submit: Submit) -> Output:
     if isinstance(update, Refusal):
         raise ApiError(update.status, update.message, update.param, update.code)
+    if update.error_param:
+        refusal = submit.refuse_grammar(str(update.error))
+        raise ApiError(refusal.status, refusal.message, refusal.param, refusal.code)
     if update.finish_reason == "error":
         raise ApiError(500, f"generation failed: {update.error}")
     return update

@@ -24,12 +24,19 @@ from outrider_services.admin.routes import LearningRoutes
 from outrider_services.app import GatewayApp
 from outrider_services.draft.binding import stay_bound
 from outrider_services.draft.host import DraftHost
+from outrider_services.slow_readers import DropSlowReaders
 from outrider_services.target.host import EngineHost
 from tests import tiny
 
 MODEL = "tiny/model"
 OPTIONS = {"device": "cpu", "dtype": "float32", "draft_precision": "exact", "kv_cache_gb": 0.05, "threads": 1}
-OPEN = Access.from_keys([], None, loopback_only=True)
+OPEN = Access(None, None, loopback_only=True)
+
+
+def with_keys(keys, admin_key=None):
+    access = Access(None, admin_key, loopback_only=True)
+    access.set_keys(keys)
+    return access
 
 
 def wait_until(condition, timeout=60):
@@ -168,24 +175,42 @@ class Rig:
 
 
 @contextmanager
-def serving(target, draft=None, access=OPEN, max_requests=256, storage=None, learn=True, failover=0.2, deadline=None):
+def serving(
+    target,
+    draft=None,
+    access=OPEN,
+    max_requests=256,
+    storage=None,
+    learn=True,
+    failover=0.2,
+    deadline=None,
+    *,
+    template=None,
+    timeout=600,
+    origins=(),
+    patience=60,
+):
     """With a `deadline`, in seconds, placement is split, and there is no draft replica until one is added."""
     state = tempfile.TemporaryDirectory()
     storage = storage or Storage(Path(state.name), "target", "draft")
     replicas = Replicas(target, draft, storage, learn, deadline)
     gateway = GatewayApp(
         replicas,
-        Tokenizer(target),
+        Tokenizer(target, template),
         model=MODEL,
         access=access,
         learning=LearningRoutes(storage, draft, access, learn=learn),
         max_requests=max_requests,
         failover_seconds=failover,
+        timeout_seconds=timeout,
+        cors_origins=origins,
         is_split=bool(deadline),
         identity=replicas.identity(),
     )
     replicas.running["gateway"].append(gateway)
-    server = uvicorn.Server(uvicorn.Config(gateway.asgi, log_level="critical", timeout_graceful_shutdown=1))
+    server = uvicorn.Server(
+        uvicorn.Config(DropSlowReaders(gateway.asgi, patience), log_level="critical", timeout_graceful_shutdown=1)
+    )
     listener = socket.create_server(("127.0.0.1", 0), backlog=512)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 

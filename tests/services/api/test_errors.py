@@ -10,11 +10,22 @@ from outrider_services.access import Access, ApiKey
 from outrider_services.openai_api.encoder import PromptEncoder
 from outrider_services.transport import MAX_BODY_BYTES
 from tests import tiny
-from tests.services.api.rig import serving, wait_until
+from tests.services.api.rig import serving, wait_until, with_keys
 
 CHAT = ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2})
 TEXT = ("/v1/completions", {"prompt": "Hi", "max_tokens": 2})
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def tool(**fields):
+    return {"type": "function", "function": {"name": "f", **fields}}
+
+
+def following(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+TOOL = tool()
 
 
 def error_of(response, status):
@@ -28,20 +39,40 @@ def error_of(response, status):
 @pytest.mark.parametrize(
     ("route", "change", "param"),
     [
-        (CHAT, {"n": 2}, "n"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"n": 129}, "n"),
+        (CHAT, {"best_of": 2}, "best_of"),
+        (CHAT, {"echo": True}, "echo"),
+        (CHAT, {"tools": [TOOL, TOOL]}, "tools"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": 'a" | "b'}}]}, "tools[0].function.name"),
+        (CHAT, {"chat_template_kwargs": {"messages": {"<|end|>": 1}}}, "chat_template_kwargs"),
+        (CHAT, {"chat_template_kwargs": {"assistant": "a word of the template's text"}}, "chat_template_kwargs"),
+        (CHAT, {"n": 2, "prediction": {"type": "content", "content": "a"}}, "prediction"),
+        (CHAT, {"tools": [tool(parameters={"not": {"required": ["a"]}}, strict=True)]}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, following({"type": "array", "uniqueItems": True}), "response_format"),
+        (CHAT, following({"$ref": "#"}), "response_format"),
+        (CHAT, following({"$ref": "other.json"}), "response_format"),
+        (CHAT, following({"enum": ["a" * 600_000]}), "response_format"),
+        (CHAT, following({}) | {"ignore_eos": True}, "ignore_eos"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": True}}, "chat_template_kwargs"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0]"),
+        (CHAT, {"messages": [{"role": "user", "content": "", "tool_call_id": "1"}]}, "messages[0]"),
         (CHAT, {"temprature": 0}, "temprature"),
         (CHAT, {"stream_options": {"colour": 1}}, "stream_options.colour"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]"),
-        (CHAT, {"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "function", "content": "4"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"max_completion_tokens": 3}, "max_completion_tokens"),
-        (TEXT, {"echo": True}, "echo"),
+        (TEXT, {"echo": True, "logprobs": 20, "n": 128, "prompt": "a" * 500}, "echo"),
+        (TEXT, {"n": 100, "prompt": ["a"] * 3}, "n"),
         (TEXT, {"prompt": []}, "prompt"),
         (TEXT, {"prompt": [1, "a"]}, "prompt"),
         (TEXT, {"prompt": [-1]}, "prompt"),
@@ -136,7 +167,7 @@ def test_a_dead_engine_ends_streams_with_an_error_and_fails_health_checks(target
 
 
 def test_each_key_opens_only_its_own_routes(target):
-    with serving(target, access=Access.from_keys([ApiKey("user", "user-key")], "admin-key", loopback_only=True)) as rig:
+    with serving(target, access=with_keys([ApiKey("user", "user-key")], "admin-key")) as rig:
 
         def statuses(authorization):
             headers = {"Authorization": authorization} if authorization else {}
@@ -152,5 +183,22 @@ def test_each_key_opens_only_its_own_routes(target):
 
 
 def test_admin_routes_need_a_key_beyond_loopback(target):
-    with serving(target, access=Access.from_keys([], None, loopback_only=False)) as rig:
+    with serving(target, access=Access(None, None, loopback_only=False)) as rig:
         assert "--admin-key" in error_of(rig.http.get("/admin/status"), 403)["message"]
+
+
+@pytest.mark.parametrize("headers", [{"Origin": "https://app.example"}, {"Host": "app.example"}])
+def test_listed_origins_may_call_the_api_but_not_the_admin_routes(target, headers):
+    with serving(target, origins=["https://app.example"]) as rig:
+
+        def allowed(path, origin):
+            asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+            return rig.http.options(path, headers=asking | {"Origin": origin}).headers.get(
+                "access-control-allow-origin"
+            )
+
+        assert allowed(CHAT[0], "https://app.example") == "https://app.example"
+        assert allowed(CHAT[0], "https://other.example") is allowed("/admin/purge", "https://app.example") is None
+        answer = rig.http.post(CHAT[0], json=CHAT[1] | {"stream": True}, headers={"Origin": "https://app.example"})
+        assert answer.headers["access-control-allow-origin"] == "https://app.example"
+        error_of(rig.http.post("/admin/drafts/unpin", headers=headers), 403)

@@ -62,6 +62,20 @@ def test_a_reply_is_the_same_wherever_its_target_dies(target, noisy_draft):
         assert rig.replica("gateway")["resumed_requests"] == 8
 
 
+def test_a_grammar_and_an_echo_go_on_at_another_target(target):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 6, "maxItems": 6}
+    body = {"prompt": ["Once upon"], "max_tokens": 80, "seed": 5, "logprobs": 0, "echo": True, "speculation": "off"}
+    body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    with serving(target, failover=60) as rig, ThreadPoolExecutor(1) as pool:
+        expected = streamed(rig, body)
+        die_after(rig.engine, 9)
+        reply = pool.submit(streamed, rig, body)
+        wait_until(lambda: rig.http.get("/health").status_code == 503)
+        add_target(rig)
+        assert reply.result() == expected
+        assert len(json.loads(expected[0][0]["text"].removeprefix("Once upon"))) == 6
+
+
 def test_a_request_that_kills_its_target_gets_only_one_more(target):
     with serving(target, failover=60) as rig:
         for _ in range(2):

@@ -16,9 +16,9 @@ from outrider_learning.config import Storage
 from outrider_learning.log.record import decode
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.registry.registry import Registry
-from outrider_services.access import Access, ApiKey
+from outrider_services.access import ApiKey
 from tests.learning.rig import fill, publish, random_prompts, random_record, supervising, training_of
-from tests.services.api.rig import serving, wait_until
+from tests.services.api.rig import serving, wait_until, with_keys
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def learning(target, draft, storage):
 
 def test_only_keys_that_opt_in_are_logged_and_an_opt_out_is_not_even_remembered(target, student, storage):
     keys = [ApiKey("in", "key-in", True), ApiKey("silent", "key-silent"), ApiKey("out", "key-out", False)]
-    with serving(target, student, Access.from_keys(keys, None, loopback_only=True), storage=storage) as rig:
+    with serving(target, student, with_keys(keys, None), storage=storage) as rig:
         outcomes = {}
         for key, store in (*((key, True) for key in keys), (keys[0], False)):
             rig.client.api_key = key.secret
@@ -72,7 +72,7 @@ def test_only_keys_that_opt_in_are_logged_and_an_opt_out_is_not_even_remembered(
         ("out", True): (False, False),
         ("in", False): (False, True),
     }
-    assert Access.from_keys(keys[1:2], None, loopback_only=True).tenants.popitem()[1].is_logged
+    assert with_keys(keys[1:2], None).tenants.popitem()[1].is_logged
 
 
 def test_no_learn_logs_nothing_but_serves_pins_rolls_back_and_exports(target, student, noisy_draft, storage, tmp_path):
@@ -103,6 +103,14 @@ def test_no_learn_logs_nothing_but_serves_pins_rolls_back_and_exports(target, st
     assert torch.equal(exported.lm_head.weight, original.lm_head.weight)
     assert AutoTokenizer.from_pretrained(folder).chat_template
     assert Engine(target, folder, kv_cache_gb=0.01).info.draft_version == "base"
+
+
+def test_a_replica_that_is_added_after_a_swap_has_the_new_version(target, student, storage):
+    with serving(target, student, storage=storage) as rig:
+        version = publish(Registry(storage), target)
+        wait_until(lambda: rig.replica("target")["draft_checksum"] == version.checksum)
+        rig.run(rig.replicas.add_target()).result()
+        assert [status["draft_checksum"] for status in rig.statuses("target")] == [version.checksum] * 2
 
 
 def test_a_damaged_version_is_refused_and_a_retired_one_does_not_linger(target, student, storage, tmp_path):
@@ -195,7 +203,7 @@ def test_a_page_from_another_site_cannot_use_open_admin_routes(rig, headers):
 
 
 def test_every_admin_route_needs_the_key(target):
-    with serving(target, target, Access.from_keys([], "admin-key", loopback_only=True)) as rig:
+    with serving(target, target, with_keys([], "admin-key")) as rig:
         gets = ["drafts", "drafts/base/files", "drafts/base/files/config.json", "jobs", "jobs/a"]
         posts = ["drafts/pin", "drafts/unpin", "drafts/rollback", "jobs", "jobs/a/cancel", "learning", "purge"]
         calls = [("GET", path) for path in gets] + [("POST", path) for path in posts]

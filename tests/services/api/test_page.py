@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from outrider_learning.config import Storage
 from outrider_learning.registry.drafts import Comparison, Version
 from outrider_learning.registry.registry import Registry
-from outrider_services.access import Access, ApiKey
-from tests.services.api.rig import serving
+from outrider_services.access import ApiKey
+from tests.services.api.rig import serving, with_keys
 from tests.tools import find
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -68,7 +68,7 @@ def test_the_playground_colours_the_accepted_guesses_and_the_charts_mark_a_swap(
 
 def test_it_asks_for_keys_and_text_stays_text(browser, target, tmp_path):
     storage = Storage(tmp_path, "target", "draft")
-    access = Access.from_keys([ApiKey("user", "user-key")], "admin-key", loopback_only=True)
+    access = with_keys([ApiKey("user", "user-key")], "admin-key")
     Registry(storage).update(lambda state: state.request_job("manual").end("failed", MARKUP))
     with serving(target, target, access, storage=storage) as rig, visiting(browser, rig) as page:
         expect(page.locator("#problems")).to_have_text("Enter the admin key.")

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import tiny
 from tests.services.api.rig import serving, wait_until
 from tests.services.api.sockets import start_request
 
@@ -39,6 +40,21 @@ def test_the_text_is_that_of_plain_decoding(target, noisy_draft, processors):
                 assert reply.choices == expected.choices
                 assert speculation == "auto" or reply.speculation["accepted"] > 20
         wait_until(lambda: (draft := rig.replica("draft"))["free_blocks"] == draft["total_blocks"])
+
+
+@pytest.mark.parametrize("processors", [None, ELSEWHERE], ids=["in turn", "overlapped"])
+def test_a_window_and_a_grammar_change_no_text(target, tmp_path, processors):
+    with serving(target, tiny.write_checkpoint(tmp_path, max_position_embeddings=48), deadline=PATIENT) as rig:
+        add_draft(rig, processors)
+        wait_until_bound(rig)
+        schema = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 150}}}
+        for options in ({"max_tokens": 120}, {"max_tokens": 120, "response_format": schema, "ignore_eos": False}):
+            expected = rig.complete(speculation="off", **options)
+            assert rig.complete(**options).choices == expected.choices
+            reply = rig.complete(speculation=3, **options)
+            assert reply.choices == expected.choices
+            assert reply.speculation["drafted"] > 2 * reply.speculation["steps"]
+        assert rig.replica("target")["drafters"]["model"]["lost_connections"] == 0
 
 
 def test_two_targets_share_a_draft_without_crossing_state_and_spread_over_two(target):

@@ -9,6 +9,7 @@ from typing import Any
 from outrider.drafters.base import Drafter, DraftJob, Guesses
 from outrider.drafters.foresight import Continuations
 from outrider.drafters.remote.messages import Call, Channel, Drafted, Foreseen, Greeting, Swapped, Update
+from outrider.drafters.window import window_start
 from outrider.errors import first_line
 from outrider.goodput.cost import PassCost
 from outrider.goodput.pacing import Pacing
@@ -24,6 +25,7 @@ _CATCH_UP_MARGIN = 3
 class _Mirror:
     """What the draft holds of a request."""
 
+    start: int = 0  # of its window
     num_sent: int = 0
     num_computed: int = 0
     tree: TokenTree = field(default_factory=TokenTree)  # its last guesses, of which it keeps those that come true
@@ -81,11 +83,10 @@ class RemoteDrafter(Drafter):
     def overlaps(self) -> bool:
         return self._bound is not None and self._processors.isdisjoint(self._bound[1].processors)
 
-    def backlog(self, job: DraftJob) -> int | None:
-        if self._bound and len(job.tokens) > self._bound[1].max_positions:
-            self.release(job.request_id)
-            return None
+    def backlog(self, job: DraftJob) -> int:
         mirror = self._mirrors.get(job.request_id) or _Mirror()
+        if self._bound and (start := window_start(len(job.tokens), self._bound[1].window)) > mirror.start:
+            mirror.start, mirror.num_computed, mirror.tree = start, start, TokenTree()
         unread = job.tokens[mirror.num_computed :]
         return len(unread) - len(mirror.tree.follow(unread[:-1]))
 
@@ -103,7 +104,7 @@ class RemoteDrafter(Drafter):
 
     def take_foreseen(self, jobs: Sequence[DraftJob], pacing: Pacing) -> Guesses:
         """What was drafted during the last pass for the way that it ended. This step's call asks for the same."""
-        jobs = [job for job in jobs if job.is_paced and self.backlog(job) is not None]
+        jobs = [job for job in jobs if job.is_paced]
         self._ahead = (jobs, pacing) if jobs else None
         trees = {}
         for job in jobs:
@@ -134,7 +135,7 @@ class RemoteDrafter(Drafter):
             return
         self._step += 1
         cost = self._bound[1].cost
-        catch_up = sum(cost.catch_up(self.backlog(job) or 0, len(job.tokens)) for job in now)
+        catch_up = sum(cost.catch_up(self.backlog(job), len(job.tokens)) for job in now)
         deadline = self._base_deadline + _CATCH_UP_MARGIN * min(catch_up, cost.catch_up(1024, 8192))
         call = Call(self._step, self._released, pacing=pacing, deadline=deadline, hop=cost.per_call)
         sent = self._describe({job.request_id: job for job in (*now, *ahead)}, call)
@@ -152,7 +153,8 @@ class RemoteDrafter(Drafter):
                 call.updates.append(Update(request_id, job.tokens[mirror.num_sent :], job.shape))
             elif room > 0:
                 mirror = self._mirrors[request_id] = _Mirror()
-                sampler = replace(job.sampler, params=replace(job.sampler.params, prediction=None, stop=()))
+                params = replace(job.sampler.params, prediction=None, stop=(), grammar=None)
+                sampler = replace(job.sampler, params=params, constraint=None)
                 call.new.append(replace(job, tokens=list(job.tokens), prediction=(), sampler=sampler))
                 room -= len(job.tokens)
             else:

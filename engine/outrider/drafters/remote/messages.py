@@ -16,7 +16,7 @@ class Greeting:
 
     replica: str
     version: str
-    max_positions: int
+    window: int
     processors: frozenset[str]  # a target that has none of them can work at the same time
     cost: PassCost
 

@@ -39,7 +39,7 @@ class DraftService:
         self._num_calls = 0
 
     def greet(self, replica: str) -> Greeting:
-        return Greeting(replica, self.version, self._drafter.max_positions, self._processors, self._cost)
+        return Greeting(replica, self.version, self._drafter.window, self._processors, self._cost)
 
     def answer(
         self, target: Hashable, call: Call, arrived: float, others_wait: Callable[[], bool]

@@ -1,0 +1,21 @@
+"""Drafts the tokens that a request's grammar leaves no choice about."""
+
+from collections.abc import Sequence
+
+from outrider.drafters.base import Drafter, DraftJob, Guesses, Pacer
+from outrider.tree import ROOT, TokenTree
+
+
+class ForcedDrafter(Drafter):
+    def serves(self, job: DraftJob) -> bool:
+        return job.sampler.constraint is not None
+
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+        self._guesses = Guesses()
+        for job in jobs:
+            if job.sampler.constraint and (tokens := job.sampler.constraint.forced(job.tokens)[: len(job.shape)]):
+                parents = list(range(ROOT, len(tokens) - 1))
+                self._guesses.trees[job.request_id] = TokenTree(tokens, parents, [1.0] * len(tokens))
+
+    def collect(self) -> Guesses:
+        return self._guesses

@@ -1,0 +1,34 @@
+"""The bodies of the admin routes."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from outrider_learning.config import Loss
+from outrider_services.strict_body import StrictObject
+
+_Name = Annotated[str, Field(min_length=1, max_length=100)]
+
+
+class JobBody(StrictObject):
+    loss: Loss | None = None
+
+
+class PinBody(StrictObject):
+    version: _Name
+
+
+class RollbackBody(StrictObject):
+    version: _Name | None = None  # refuse unless this one is active, so that a retry cannot go back twice
+
+
+class PurgeBody(StrictObject):
+    tenant: _Name
+
+
+class LearningBody(StrictObject):
+    paused: bool
+
+
+class SpeculationBody(StrictObject):
+    enabled: bool

@@ -1,0 +1,78 @@
+"""From a reply's text to its message, wherever the text is cut."""
+
+import pytest
+
+from outrider_services.openai_api.chat.markup import Markup, Reasoning, ToolFormat
+from outrider_services.openai_api.chat.parser import MessageParser
+
+NAMES = frozenset({"f", "g"})
+HERMES = Markup(Reasoning.POSSIBLE, ToolFormat.HERMES, NAMES)
+LLAMA = Markup(Reasoning.NONE, ToolFormat.LLAMA, NAMES)
+TRICKY = r'{"text": "} \" </tool_call> \\", "list": [{"é": 1}]}'
+
+
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def parse(markup, pieces):
+    parser, reasoning, content, calls = MessageParser(markup), "", "", {}
+    for index, piece in enumerate(pieces):
+        delta = parser.feed(piece, is_last=index == len(pieces) - 1)
+        reasoning, content = reasoning + delta.reasoning, content + delta.content
+        for call in delta.calls:
+            assert ("id" in call) == ("name" in call["function"]) == (call["index"] not in calls)
+            name, arguments = calls.get(call["index"], (call["function"].get("name"), ""))
+            calls[call["index"]] = name, arguments + call["function"]["arguments"]
+    return reasoning, content, list(calls.values())
+
+
+@pytest.mark.parametrize(
+    ("markup", "text", "reasoning", "content", "calls"),
+    [
+        (HERMES, "<think>\nHm.\n</think>\n\nYes. ", "Hm.", "Yes. ", []),
+        (HERMES, "<think>cut short </thi", "cut short </thi", "", []),
+        (Markup(Reasoning.BEGUN), "Hm.</think>Yes", "Hm.", "Yes", []),
+        (HERMES, "Look:\n" + tagged(f'{{"name": "f", "arguments": {TRICKY}}}'), "", "Look:", [("f", TRICKY)]),
+        (
+            HERMES,
+            "<think>a <tool_call></think>" + "\n".join(tagged(f'{{"name":"{n}","arguments":{{}}}}') for n in "fg"),
+            "a <tool_call>",
+            "",
+            [("f", "{}"), ("g", "{}")],
+        ),
+        (HERMES, tagged('{"arguments": {"a":1}, "name": "g"}') + " Done.", "", "Done.", [("g", '{"a": 1}')]),
+        (HERMES, tagged('[{"name": "f", "arguments": {}}, {"name": "g"}]'), "", "", [("f", "{}"), ("g", "{}")]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cut', "", "", [("f", '{"a": "cut')]),
+        (LLAMA, f'{{"name": "f", "parameters": {TRICKY}}}; {{"name": "g"}}', "", "", [("f", TRICKY), ("g", "{}")]),
+        (HERMES, tagged('{"name": "f", "arguments": {}, "id": 1}'), "", "", [("f", "{}")]),
+        (HERMES, tagged('{"name": "f", "arguments": {}'), "", "", [("f", "{}")]),
+        (LLAMA, '{"type": "function", "name": "f", "parameters": {"a": 1}}', "", "", [("f", '{"a": 1}')]),
+    ],
+)
+def test_every_cut_gives_one_message(markup, text, reasoning, content, calls):
+    cuts = [[text[:at], text[at:]] for at in range(len(text) + 1)]
+    for pieces in (list(text), *cuts):
+        assert parse(markup, pieces) == (reasoning, content, calls)
+
+
+@pytest.mark.parametrize("markup", [Markup(), HERMES, LLAMA])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        " \n<thin ice <tool_ca",
+        "Say <think> and <tool_call> in words. \n",
+        "a " + tagged('{"name": "unknown", "arguments": {}}'),
+        tagged("{not json}") + tagged("[]") + tagged('{"name": '),
+        ' {"name": "f", "age": 3} and more',
+        "[" * 1000,
+    ],
+)
+def test_what_is_no_call_stays_content(markup, text):
+    assert parse(markup, [text]) == parse(markup, [*text, ""]) == ("", text, [])
+
+
+def test_arguments_are_passed_on_before_the_call_ends():
+    delta = MessageParser(HERMES).feed('<tool_call>{"name": "f", "arguments": {"a": "so fa', is_last=False)
+    assert delta.calls[0]["function"] == {"name": "f", "arguments": '{"a": "so fa'}
