@@ -92,7 +92,8 @@ class Experiment:
 
     async def _measure_acceptance(self, stage: Stage) -> None:
         endpoint = self._with_steps(self._endpoint.sending("chain", speculation=CHAIN))
-        replies = await self._send(f"Measuring {stage.name}", endpoint, stage.held_out, _CLIENTS)
+        # One at a time: beside another request's prompt a step may go undrafted, which would count as a miss.
+        replies = await self._send(f"Measuring {stage.name}", endpoint, stage.held_out, 1)
         texts = [reply.text for reply in replies]
         point = Point(
             workload=stage.name,
