@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Protocol, Self
 
@@ -40,7 +41,12 @@ class LocalExecutor:
         """An executor to take this one's place, on the same KV cache. This one can run meanwhile."""
         twin = copy.copy(self)
         twin._kernels = self._kernels.sharing_cache()
-        twin._decoder = Decoder(checkpoint, twin._kernels, self._num_positions, on_progress)
+
+        def report(fraction: float) -> None:
+            twin._kernels.pause = partial(on_progress, fraction)
+            on_progress(fraction)
+
+        twin._decoder = Decoder(checkpoint, twin._kernels, self._num_positions, report)
         return twin
 
     def hand_over(self, twin: Self) -> tuple[Self, Self]:

@@ -24,6 +24,7 @@ class Kernels(ABC):
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
+        self.pause: Callable[[], None] = lambda: None  # called between the pieces of a large matrix, as it is prepared
 
     def sharing_cache(self) -> Self:
         """Kernels for other weights of the same shapes, on this KV cache."""

@@ -49,7 +49,7 @@ class NativeKernels(Kernels):
         return twin
 
     def prepare_matrix(self, parts: Sequence[Tensor], bias: Tensor | None) -> PackedMatrix:
-        return pack_matrix(parts, bias, self._library.panel_width, self._int8_weights, self._weights)
+        return pack_matrix(parts, bias, self._library.panel_width, self._int8_weights, self._weights, self.pause)
 
     def prepare_embedding(self, table: Tensor) -> Tensor:
         return self._weights.zeros(tuple(table.shape), torch.bfloat16).copy_(table)

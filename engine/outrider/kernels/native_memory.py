@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 _HUGE_PAGE = 2 << 20
 _MIN_MAPPING = 256 << 20
 _COLUMNS_AT_ONCE = 1024  # keeps the temporaries of packing small
+_WEIGHTS_BETWEEN_PAUSES = 1 << 22  # an output layer is as large as many others together
 _GROUP = 64  # int8 weights that share a scale, as in csrc/tiles.h
 INT8_BYTES_PER_WEIGHT = 1 + 2 / _GROUP
 
@@ -48,7 +49,12 @@ class PackedMatrix:
 
 
 def pack_matrix(
-    parts: Sequence[Tensor], bias: Tensor | None, panel_width: int, as_int8: bool, arena: Arena
+    parts: Sequence[Tensor],
+    bias: Tensor | None,
+    panel_width: int,
+    as_int8: bool,
+    arena: Arena,
+    pause: Callable[[], None],
 ) -> PackedMatrix:
     num_columns, depth = sum(map(len, parts)), parts[0].shape[1]
     extra_columns, extra_depth = padded(num_columns) - num_columns, padded(depth, _GROUP if as_int8 else 32) - depth
@@ -57,7 +63,10 @@ def pack_matrix(
     # In 32-bit words, each of which holds consecutive weights of one column.
     words = int((depth + extra_depth) * panel_width * (INT8_BYTES_PER_WEIGHT if as_int8 else 2)) // 4
     panels, num_packed = arena.zeros((padded(num_columns) // panel_width, words), torch.int32), 0
-    for piece in (piece for part in parts for piece in torch.split(part, _COLUMNS_AT_ONCE)):
+    pieces_between_pauses = max(1, _WEIGHTS_BETWEEN_PAUSES // (depth * _COLUMNS_AT_ONCE))
+    for count, piece in enumerate((piece for part in parts for piece in torch.split(part, _COLUMNS_AT_ONCE)), 1):
+        if count % pieces_between_pauses == 0:
+            pause()
         by_panel = piece.view(-1, panel_width, piece.shape[1])
         (_pack_int8 if as_int8 else _pack_bf16)(by_panel, panels[num_packed : num_packed + len(by_panel)])
         num_packed += len(by_panel)
