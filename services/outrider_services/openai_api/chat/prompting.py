@@ -16,7 +16,8 @@ To call a function, answer in this form, once for each call:
 {CALL_OPEN}
 {{{{"name": "function_name", "arguments": {{{{"argument_name": "value"}}}}}}}}
 {CALL_CLOSE}
-Each result comes back inside <tool_response> tags. If no function is needed, answer in words."""
+If no function is needed, answer in words."""
+_AFTER_RESULTS = "\n\nNow answer me in words, unless you need another call."  # or a small model repeats its call
 
 
 def adapt(chat: Chat, tool_format: ToolFormat | None) -> Chat:
@@ -28,7 +29,7 @@ def adapt(chat: Chat, tool_format: ToolFormat | None) -> Chat:
     for before, message in zip([{"role": None}, *chat.messages], chat.messages, strict=False):
         spelled = _spell_out(message)
         if before["role"] == message["role"] == "tool":  # templates may insist that turns alternate
-            spelled["content"] = f"{messages.pop()['content']}\n{spelled['content']}"
+            spelled["content"] = f"{messages.pop()['content'].removesuffix(_AFTER_RESULTS)}\n{spelled['content']}"
         messages.append(spelled)
     if chat.tools:
         own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
@@ -44,7 +45,7 @@ def _one_call_each(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _spell_out(message: dict[str, Any]) -> dict[str, Any]:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        return {"role": "user", "content": f"Result of the call: {message['content']}{_AFTER_RESULTS}"}
     calls = [f"{CALL_OPEN}\n{_as_json(call['function'])}\n{CALL_CLOSE}" for call in message.get("tool_calls", ())]
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
