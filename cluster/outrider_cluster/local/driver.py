@@ -86,6 +86,8 @@ def _follow_launcher(run: RunFolder, drain: threading.Event) -> None:
     # A byte asks for a drain. The launcher's end of the pipe closes when it ends, however it died.
     while os.read(sys.stdin.fileno(), 1):
         drain.set()
+    # Before the kill too: this process may end by itself as soon as it finds its raylet gone.
+    shutil.rmtree(run.path, ignore_errors=True)
     kill_session(os.getsid(0))
     shutil.rmtree(run.path, ignore_errors=True)
     os._exit(1)
