@@ -98,7 +98,8 @@ def deployed(tmp_path_factory, target, student, services):
     services.run("stop")
     ray_variables = {entry["name"]: entry.get("value") for entry in container(render(), "head")["env"]}
     variables = {name: value for name, value in ray_variables.items() if name.startswith("RAY_")}
-    variables |= {"OUTRIDER_API_KEY": "api", "OUTRIDER_ADMIN_KEY": "admin", "OUTRIDER_REDIS": services.redis}
+    variables |= {"OUTRIDER_API_KEY": "api", "OUTRIDER_ADMIN_KEY": "admin"}
+    variables["OUTRIDER_REDIS"] = f"{services.redis}/1"  # other tests leave a registry of these same models in 0
     variables |= {"RAY_SERVE_REPLICA_AUTOSCALING_METRIC_RECORD_INTERVAL_S": "1"}
     try:
         with cluster(variables) as nodes:

@@ -8,8 +8,9 @@ from dataclasses import fields
 import pytest
 
 from outrider import SamplingParams
-from outrider.outputs import TokenLogprob
+from outrider.outputs import Output, TokenLogprob
 from outrider.tokenizer import Tokenizer
+from outrider_services.openai_api.chat.markup import Markup
 from outrider_services.openai_api.choices import ChatChoice, CompletionChoice
 from tests import tiny
 from tests.services.api.rig import MODEL
@@ -95,7 +96,8 @@ def test_every_sampling_option_reaches_the_engine(rig):
         "cache_salt": "pepper",
         "store": False,
     }
-    assert options.keys() == {field.name for field in fields(SamplingParams)}
+    derived = {"grammar", "prompt_logprobs"}  # from response_format, tools and echo, which have their own tests
+    assert options.keys() | derived == {field.name for field in fields(SamplingParams)}
     rig.complete(**options | {"prediction": {"type": "content", "content": "abc"}})
     assert rig.engine.requests[-1][1] == SamplingParams(**options)
 
@@ -142,11 +144,12 @@ def test_both_logprob_formats_tell_the_same_story(rig):
 def test_logprobs_are_json_safe_and_name_partial_characters(target):
     tokens = [*"a한".encode(), tiny.END, 256, ord("b")]
     positions = [TokenLogprob(token, -math.inf, [(0xFF, math.nan)]) for token in tokens]
-    legacy = CompletionChoice(Tokenizer(target)).logprobs(positions)
+    output = Output("id", logprobs=positions)
+    legacy = CompletionChoice(Tokenizer(target), None).logprobs(output)
     assert legacy["tokens"] == ["a", "bytes:\\xed", "bytes:\\x95", "bytes:\\x9c", "<|end|>", "the", "b"]
     assert legacy["text_offset"] == [0, 1, 1, 1, 2, 2, 5]
     assert legacy["top_logprobs"][0] == {"bytes:\\xff": -9999, "a": -9999}
-    entry = ChatChoice(Tokenizer(target)).logprobs(positions)["content"][1]
+    entry = ChatChoice(Tokenizer(target), Markup()).logprobs(output)["content"][1]
     assert (entry["token"], entry["bytes"], entry["logprob"]) == ("\\xed", [0xED], -9999)
 
 
