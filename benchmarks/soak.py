@@ -72,7 +72,10 @@ class Soak:
         try:
             async with asyncio.timeout(stay_seconds):
                 response = await self._client.post("/v1/chat/completions", json=next(self._rows).fields | options)
-            outcome = "error in a stream" if '\ndata: {"error"' in response.text else str(response.status_code)
+            outcome = str(response.status_code)
+            if response.status_code not in (200, 429) or '\ndata: {"error"' in response.text:
+                outcome += f" {response.text.strip()[-200:]}"
+                print(outcome, file=sys.stderr)
         except TimeoutError:
             outcome = "left"
         except httpx.HTTPError as error:
@@ -93,7 +96,7 @@ class Soak:
             await asyncio.sleep(SWAP_PERIOD_S)
             version = versions[self.num_swaps % len(versions)]
             await asyncio.to_thread(self._admin.post, "drafts", "pin", version=version)
-            await asyncio.to_thread(self._admin.wait_until_serving, version, 600)
+            await asyncio.to_thread(self._admin.wait_until_serving, 600)
             self.num_swaps += 1
 
 

@@ -36,6 +36,21 @@ def student(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def deep_target(tmp_path_factory):
+    """Deep enough for three different taps, and for layers to skip."""
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
+
+
+@pytest.fixture(scope="session")
+def forgetful(tmp_path_factory):
+    """Its next token depends on the last alone, which a head can learn and a Jacobi iteration finds."""
+    model = tiny.build_model()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data.zero_()
+    return tiny.save(model, tmp_path_factory.mktemp("forgetful"))
+
+
+@pytest.fixture(scope="session")
 def services(tmp_path_factory):
     services = Services(tmp_path_factory.mktemp("services"))
     try:

@@ -37,7 +37,7 @@ def drafting(arguments: dict[str, Any]) -> serve.Application:
 def training(arguments: dict[str, Any]) -> serve.Application:
     plan = plan_for_cluster(load_arguments(arguments))
     if not plan.trains:
-        raise StartupError("a trainer needs a draft model, and learn: true")
+        raise StartupError("a trainer needs a draft model or a head, and learn: true")
     return Builder(plan).training()
 
 

@@ -16,10 +16,10 @@ from outrider_services.bench.command import bench
 from outrider_services.grafana.command import dashboards
 
 
-def serve(**flags: str | bool | None) -> None:
+def serve(**flags: str | list[str] | bool | None) -> None:
     """Serve a model behind the OpenAI API, on a local Ray that starts and stops with this command, or on yours."""
     try:
-        settings = load_settings({name: value for name, value in flags.items() if value is not None})
+        settings = load_settings({name: value for name, value in flags.items() if value not in (None, [])})
         if settings.ray_address:
             from outrider_cluster.joined import join
 
@@ -42,6 +42,8 @@ def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
     annotation: Any
     if field.annotation is bool:
         annotation = Annotated[bool | None, typer.Option(f"{flag_name(name)}/{flag_name(f'no_{name}')}", help=text)]
+    elif name == "draft":
+        annotation = Annotated[list[str] | None, typer.Option(flag_name(name), help=text, metavar="DRAFT")]
     else:
         metavar = "|".join(choices) or name.rpartition("_")[2].upper()
         annotation = Annotated[str | None, typer.Option(flag_name(name), help=text, metavar=metavar)]

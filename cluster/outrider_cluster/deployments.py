@@ -8,13 +8,14 @@ import importlib
 import sys
 import threading
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp
 
 from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.hub import fetch_model, fetch_tokenizer
+from outrider.lineage import MODEL
 from outrider_cluster import replica
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING, ServeDirectory
 from outrider_cluster.events import StartupEvents
@@ -40,6 +41,7 @@ class TargetFacts:
 
     model: ModelFacts
     vocab_size: int
+    max_domains: int
 
 
 class Target:
@@ -54,14 +56,15 @@ class Target:
                 "remote": remote,
                 "ranks": ranks.describe() if ranks else None,
             }
-            return Engine(folder, found.draft, on_progress=events.report_progress, **options)
+            return Engine(folder, plan.drafts, on_progress=events.report_progress, **options)
 
         with events.reporting_errors("the target"):
             identity = replica.enter(SERVING, settings.state_dir)
             folder = await asyncio.to_thread(fetch_model, plan.target)
             self._model = await asyncio.to_thread(inspect_model, folder)
             found = await asyncio.to_thread(plan.find_learning, self._model)
-            learning = TargetLearning(found.storage, None if remote else found.draft, logs=plan.trains)
+            held = {drafter: base for drafter, base in found.bases.items() if not (remote and drafter == MODEL)}
+            learning = TargetLearning(found.storage, held, logs=plan.trains)
             host = EngineHost(build_engine, learning, identity)
             ranks = RankTasks(settings.tensor_parallel, settings.target_gpus) if settings.tensor_parallel > 1 else None
             await (ranks.guard if ranks else asyncio.ensure_future)(host.start(replica.node_address()))
@@ -78,7 +81,7 @@ class Target:
         return self._host.address()
 
     async def facts(self) -> TargetFacts:
-        return TargetFacts(self._model, self._host.info.vocab_size)
+        return TargetFacts(self._model, self._host.info.vocab_size, self._host.info.max_domains)
 
     async def status(self) -> dict[str, Any]:
         return await self._host.status()
@@ -102,13 +105,13 @@ class Draft:
             from outrider.loading import load_draft_service
 
             options = plan.draft_options | {"on_progress": events.report_progress}
-            return load_draft_service(str(found.draft), target.model.dtype, target.vocab_size, **options)
+            return load_draft_service(str(found.bases[MODEL]), target.model.dtype, target.vocab_size, **options)
 
         with events.reporting_errors("the draft"):
             identity = replica.enter(DRAFTING, plan.settings.state_dir)
             await asyncio.to_thread(importlib.import_module, "outrider.loading")  # seconds, while the target loads
             target, found = await _ask_target(plan)
-            self._host = DraftHost(build_service, DraftLearning(found.storage, found.draft), identity)
+            self._host = DraftHost(build_service, DraftLearning(found.storage, {MODEL: found.bases[MODEL]}), identity)
             await self._host.start(replica.node_address())
         self._last_reading = (time.monotonic(), 0.0)
         replica.mark_ready(plan.settings.state_dir, "draft")
@@ -152,7 +155,7 @@ class Gateway:
                 tokenizer,
                 model=settings.model_name,
                 access=plan.access,
-                learning=LearningRoutes(found.storage, found.draft, plan.access, learn=settings.learn),
+                learning=LearningRoutes(found.storage, found.bases, plan.access, learn=settings.learn),
                 max_requests=settings.max_requests,
                 failover_seconds=settings.failover_seconds,
                 timeout_seconds=settings.request_timeout_seconds,
@@ -182,9 +185,9 @@ class Trainer:
 
         self._stopping = threading.Event()
         identity = replica.enter(TRAINING, plan.settings.state_dir)
-        _, found = await _ask_target(plan)
+        target, found = await _ask_target(plan)
         assert found.training is not None
-        supervisor = Supervisor(found.storage, found.training, identity)
+        supervisor = Supervisor(found.storage, replace(found.training, max_domains=target.max_domains), identity)
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
         replica.mark_ready(plan.settings.state_dir, "trainer")

@@ -8,13 +8,14 @@ from outrider.errors import StartupError
 from outrider_services.command_error import CommandError, exiting_on_error
 
 
-def fetch(models: Annotated[list[str], typer.Argument(help="Hub names.")]) -> None:
+def fetch(models: Annotated[list[str], typer.Argument(help="Hub names, as --target and --draft take them.")]) -> None:
     """Download models into the cache (HF_HOME), for a server that cannot reach the hub. Prints their folders."""
     from outrider.hub import fetch_model
+    from outrider.lineage import BUILT_IN
 
     with exiting_on_error():
         try:
-            for model in models:
+            for model in (name for item in models for name in item.split(",") if name not in BUILT_IN):
                 typer.echo(fetch_model(model))
         except StartupError as error:
             raise CommandError(str(error)) from None

@@ -1,29 +1,38 @@
 """What the deployments need to know: the settings, with keys reduced to digests."""
 
+import hashlib
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from outrider.cache.sizing import GIB
 from outrider.errors import StartupError
 from outrider.hub import fetch_model
+from outrider.lineage import BUILT_IN, MODEL, TRAINED, find_drafts
 from outrider_cluster.chat_template import read_chat_template
 from outrider_cluster.keys_file import read_keys
 from outrider_cluster.settings import Settings, flag_name, reveal
-from outrider_learning.config import KafkaConfig, Runtime, Storage, Training, default_training_memory
+from outrider_learning.config import Bases, KafkaConfig, Runtime, Storage, Training, default_training_memory
 from outrider_learning.fingerprint import ModelFacts, inspect_model
 from outrider_services.access import Access
 
 _RUNTIME_OPTIONS = {"device", "dtype", "draft_precision", "threads"}
-_ENGINE_OPTIONS = _RUNTIME_OPTIONS | {"quantize", "kv_cache_gb", "max_model_len", "learn", "state_dir"}
+_ENGINE_OPTIONS = _RUNTIME_OPTIONS | {
+    "quantize",
+    "kv_cache_gb",
+    "max_model_len",
+    "learn",
+    "domain_memory_gb",
+    "state_dir",
+}
+_HEAD_SHARE = 24  # a head that starts from nothing has at most about this part of the target's parameters
 
 
 @dataclass(frozen=True)
 class Learning:
     """As one node sees it."""
 
-    draft: Path | None
+    bases: Bases
     storage: Storage
     training: Training | None
 
@@ -35,11 +44,11 @@ class Plan:
     chat_template: str | None
     # Each a folder, or a hub name for every node to fetch.
     target: str
-    draft: str | None
+    drafts: tuple[str, ...]  # or a drafter's name
 
     @property
     def trains(self) -> bool:
-        return self.settings.learn and self.draft is not None
+        return self.settings.trains
 
     @property
     def is_split(self) -> bool:
@@ -60,14 +69,20 @@ class Plan:
         }
 
     def find_learning(self, target: ModelFacts) -> Learning:
-        """Downloads the draft model, if this node lacks it."""
-        if self.draft is None:
-            return Learning(None, make_storage(self.settings, target.fingerprint, "none"), None)
-        draft = fetch_model(self.draft).absolute()
-        facts = inspect_model(draft)
-        runtime = Runtime(draft, target.dtype, **self.settings.model_dump(include=_RUNTIME_OPTIONS))
-        training = _make_training(self.settings, runtime, facts) if self.trains else None
-        return Learning(draft, make_storage(self.settings, target.fingerprint, facts.fingerprint), training)
+        """Downloads the drafts that this node lacks."""
+        found = find_drafts(self.drafts)
+        if self.is_split and MODEL not in found:
+            raise StartupError("--placement split needs a draft model; heads stay beside the target")
+        bases = {drafter: found[drafter] for drafter in TRAINED if drafter in found}
+        facts = {drafter: inspect_model(folder) for drafter, folder in bases.items() if folder}
+        storage = make_storage(self.settings, target.fingerprint, _name_bases(list(facts.values())))
+        if not self.trains:
+            return Learning(bases, storage, None)
+        runtime = Runtime(bases, target.dtype, **self.settings.model_dump(include=_RUNTIME_OPTIONS), target=self.target)
+        sizes = [
+            facts[name].num_parameters if name in facts else target.num_parameters // _HEAD_SHARE for name in bases
+        ]
+        return Learning(bases, storage, _make_training(self.settings, runtime, max(sizes)))
 
     def _owns_gpu(self, reserved: float) -> bool:
         """A replica that reserves none uses the first GPU of its node, whoever has reserved that."""
@@ -85,18 +100,24 @@ def plan_for_this_machine(settings: Settings, *, loopback_only: bool) -> Plan:
         raise StartupError("--node-groups needs --ray-address")
     access, template = _make_access(settings, loopback_only=loopback_only), _read_template(settings)
     target = str(fetch_model(settings.target).absolute())
-    draft = str(fetch_model(settings.draft_model).absolute()) if settings.draft_model else None
-    return Plan(_without_keys(settings), access, template, target, draft)
+    drafts = tuple(str(folder or drafter) for drafter, folder in find_drafts(settings.drafts).items())
+    return Plan(_without_keys(settings), access, template, target, drafts)
 
 
 def plan_for_cluster(settings: Settings) -> Plan:
     """Nodes share no disk, so what one machine keeps in its state folder must be in services."""
-    needed = ["redis", "checkpoint_store", *(["kafka"] if settings.learn and settings.draft_model else [])]
+    needed = ["redis", "checkpoint_store", *(["kafka"] if settings.trains else [])]
     if missing := [flag_name(name) for name in needed if not getattr(settings, name)]:
         raise StartupError(f"a cluster's replicas share no state folder, so it needs {' and '.join(missing)}")
-    draft = settings.draft_model and _anchor(settings.draft_model)
+    drafts = tuple(name if name in BUILT_IN else _anchor(name) for name in settings.drafts)
     access, template = _make_access(settings, loopback_only=False), _read_template(settings)
-    return Plan(_without_keys(settings), access, template, _anchor(settings.target), draft)
+    return Plan(_without_keys(settings), access, template, _anchor(settings.target), drafts)
+
+
+def _name_bases(bases: list[ModelFacts]) -> str:
+    """A head that starts from nothing has no part in it, so adding one keeps what the others have learned."""
+    joined = "".join(base.fingerprint for base in bases)
+    return hashlib.sha256(joined.encode()).hexdigest()[:16] if len(bases) > 1 else joined or "none"
 
 
 def _anchor(model: str) -> str:
@@ -140,13 +161,15 @@ def make_storage(settings: Settings, target_fingerprint: str, draft_fingerprint:
         checkpoint_url=settings.checkpoint_store,
         retention_bytes=int(settings.retention_gb * GIB),
         retention_seconds=settings.retention_days * 86400,
+        features_bytes=int(settings.features_gb * GIB),
+        features_share=settings.features_share,
     )
 
 
-def _make_training(settings: Settings, runtime: Runtime, draft: ModelFacts) -> Training:
+def _make_training(settings: Settings, runtime: Runtime, num_parameters: int) -> Training:
     return Training(
         runtime,
-        memory_bytes=int((settings.train_memory_gb or 0) * GIB) or default_training_memory(draft.num_parameters),
+        memory_bytes=int((settings.train_memory_gb or 0) * GIB) or default_training_memory(num_parameters),
         loss=settings.train_loss,
         learning_rate=settings.train_learning_rate,
         min_share=1 if settings.trainer_gpus >= 1 else settings.train_share,  # a GPU of its own is never busy

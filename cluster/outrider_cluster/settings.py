@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from outrider.errors import StartupError
 from outrider.hub import split_revision
+from outrider.lineage import BUILT_IN, DEFAULT_DOMAIN_MEMORY_GB, LOOKAHEAD, SELF
 from outrider_cluster.addresses import check_brokers, check_origins, check_redis_url, check_store_url
 from outrider_cluster.yaml_file import Entry, read_entries
 from outrider_learning.config import KafkaConfig, Loss, Training
@@ -41,8 +42,11 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=_ENV_PREFIX, extra="forbid", frozen=True, allow_inf_nan=False)
 
     target: _Name = Field(DEFAULT_TARGET, description="The model to serve: a folder, a hub name, or NAME@REVISION.")
-    draft: _Name | None = Field(
-        None, description=f"The draft model, or 'none'. The default target comes with {DEFAULT_DRAFT}."
+    draft: Annotated[tuple[_Name, ...] | None, NoDecode] = Field(
+        None,
+        min_length=1,
+        description=f"A draft model, a head's folder, {', '.join(BUILT_IN)} or 'none'. Repeat it, or use commas, for "
+        f"several. The default target comes with {DEFAULT_DRAFT}.",
     )
     served_model_name: _Name | None = Field(None, description="The model's name in the API. Default: the target's.")
     chat_template: Path | None = Field(None, description="A Jinja file to use in place of the model's chat template.")
@@ -99,6 +103,11 @@ class Settings(BaseSettings):
     checkpoint_store: _Name | None = Field(
         None, description="A folder or an fsspec URL for learned drafts. Default: in the state folder."
     )
+    features_gb: float = Field(4, ge=0.001, le=1e6, description="The size of the hidden states stored for heads.")
+    features_share: float = Field(1, ge=0, le=1, description="The share of logged requests that store theirs.")
+    domain_memory_gb: float = Field(
+        DEFAULT_DOMAIN_MEMORY_GB, ge=0, le=1e6, description="Memory in each target for the domains' own drafts."
+    )
     train_after: int = Field(
         Training.after_records, ge=0, le=10**9, description="New prompts that start a job; 0 is never."
     )
@@ -138,6 +147,21 @@ class Settings(BaseSettings):
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("must not be true or false")
         return value.strip() if isinstance(value, str) else value
+
+    @field_validator("draft", mode="before")
+    @classmethod
+    def _split_drafts(cls, value: Any) -> Any:
+        given = [value] if isinstance(value, str) else value
+        if not isinstance(given, list | tuple) or not all(isinstance(item, str) for item in given):
+            if value is None:
+                return None
+            raise ValueError("must be a name, or a list of names")
+        names = [name.strip() for item in given for name in ([item] if os.path.isdir(item) else item.split(","))]  # noqa: PTH112
+        if not all(names):
+            raise ValueError("must not be empty")
+        if len(names) > 1 and "none" in map(str.lower, names):
+            raise ValueError("cannot be 'none' and name a draft too")
+        return names
 
     @field_validator("state_dir")
     @classmethod
@@ -198,8 +222,10 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
-        if self.placement == "split" and self.draft_model is None:
+        if self.placement == "split" and not set(self.drafts) - set(BUILT_IN):
             raise ValueError("--placement split needs a draft model")
+        if SELF in self.drafts and self.tensor_parallel > 1:
+            raise ValueError("--draft self cannot be used with --tensor-parallel")
         if self.placement != "split" and (given := [name for name in self._given() if name in _SPLIT_OPTIONS]):
             raise ValueError(f"{flag_name(given[0])} needs --placement split")
         for role in ("gateway", "target", "draft"):
@@ -220,10 +246,14 @@ class Settings(BaseSettings):
         return self.served_model_name or split_revision(self.target)[0]
 
     @property
-    def draft_model(self) -> str | None:
+    def drafts(self) -> tuple[str, ...]:
         if self.draft is None:
-            return DEFAULT_DRAFT if split_revision(self.target)[0] == DEFAULT_TARGET else None
-        return None if self.draft.lower() == "none" else self.draft
+            return (DEFAULT_DRAFT,) if split_revision(self.target)[0] == DEFAULT_TARGET else ()
+        return () if self.draft[0].lower() == "none" else self.draft
+
+    @property
+    def trains(self) -> bool:
+        return self.learn and bool(set(self.drafts) - {SELF, LOOKAHEAD})
 
 
 def reveal(secret: SecretStr | None) -> str | None:

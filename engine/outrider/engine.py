@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrider.batch import Segment
-from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
 from outrider.drafters.remote.drafter import RemoteDrafter
-from outrider.errors import RequestError, StartupError, first_line
+from outrider.errors import RequestError, first_line
 from outrider.grammar.constraint import Constraint
+from outrider.lineage import DEFAULT_DOMAIN_MEMORY_GB, find_drafts
 from outrider.loading import load_parts
 from outrider.outputs import Output, Resumption, join_outputs
 from outrider.parallel import Ranks
@@ -23,7 +23,7 @@ from outrider.sampling import Row
 from outrider.scheduler import Scheduler, Work
 from outrider.speculation import parse_speculation
 from outrider.speculator import Round, Speculator
-from outrider.swapping import DraftSlot, LoadedDraft
+from outrider.swapping import LoadedDraft
 from outrider.tally import Tally
 from outrider.trace import Tracer
 from outrider.tree import ROOT, TokenTree
@@ -44,6 +44,7 @@ _MAX_CHARACTERS_PER_TOKEN = 16
 class Engine:
     """Generates text from `target`, sped up by guesses from `draft`. Each is a hub name or a folder.
 
+    `draft` may list several: a draft model, heads, and the names `self` and `lookahead`.
     Call `generate`, or for streaming `add_request` and then `step` while `has_work`. Use it from one thread.
     `state_dir` keeps the start-up profile for next time. With `learn`, replies are kept in memory as guesses for
     later requests of the same tenant and cache_salt.
@@ -52,7 +53,7 @@ class Engine:
     def __init__(
         self,
         target: str | Path,
-        draft: str | Path | None = None,
+        draft: str | Path | Sequence[str | Path] | None = None,
         *,
         device: str = "auto",
         dtype: str = "auto",
@@ -63,6 +64,7 @@ class Engine:
         threads: int | None = None,
         state_dir: str | Path | None = None,
         learn: bool = True,
+        domain_memory_gb: float = DEFAULT_DOMAIN_MEMORY_GB,
         on_progress: Callable[[str, float], None] | None = None,
         remote: RemoteDrafter | None = None,
         ranks: Ranks | None = None,
@@ -70,7 +72,9 @@ class Engine:
     ) -> None:
         parts = load_parts(
             target,
-            draft,
+            find_drafts([draft] if isinstance(draft, str | Path) else draft or []),
+            learn=learn,
+            domain_memory_gb=domain_memory_gb,
             device=device,
             dtype=dtype,
             kv_cache_gb=kv_cache_gb,
@@ -88,11 +92,11 @@ class Engine:
         self.tokenizer = parts.tokenizer
         self._end_tokens = parts.end_tokens
         self._executor = parts.executor
-        self._draft_slot = parts.draft_slot
+        self._drafts = parts.drafts
         self._remote = remote
         self._learn = learn
         self._speculator = Speculator(parts.drafters, parts.controller, parts.clock)
-        self._blocks = BlockManager(self.info.kv_cache_tokens // BLOCK_SLOTS)
+        self._blocks = parts.blocks
         self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._speculator.suspend)
         self._requests: dict[str, Request] = {}
         self._tally = Tally()
@@ -127,12 +131,14 @@ class Engine:
         request_id: str | None = None,
         tenant: str = "",
         trace: bool = False,
+        features: bool = False,
         resume: Resumption | None = None,
         compiled: "LLMatcher | None" = None,
     ) -> str:
         """Queues a request and returns its id. Cached prefixes are shared only within one tenant and cache_salt.
 
         With `trace`, the last output carries what a draft can learn from the request, unless nothing may be kept.
+        With `features` too, that includes the hidden states that the loaded heads read.
         """
         params = params or SamplingParams()
         tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
@@ -145,9 +151,10 @@ class Engine:
         speculation = self._speculator.resolve(parse_speculation(params.speculation), params.is_greedy)
         if compiled is None and params.grammar is not None:
             compiled = self.compile_grammar(params.grammar)
+        tokens = list(map(int, tokens))
         request = Request(
             request_id,
-            list(map(int, tokens)),
+            tokens,
             params,
             prediction=self._encode_prediction(params.prediction),
             speculation=speculation,
@@ -156,12 +163,14 @@ class Engine:
             end_tokens=self._end_tokens,
             decode=self.tokenizer.decode,
             constraint=None if compiled is None else Constraint(compiled, len(tokens), self._end_tokens),
+            domain=self._drafts.choose_domain(speculation.domain, tokens),
         )
         if resume and resume.token_ids:
             request.resume(resume)
         else:
             self._tally.add_prompt(len(tokens))
-            request.tracer = Tracer() if trace and self._learn and params.store and max_tokens else None
+            if trace and self._learn and params.store and max_tokens:
+                request.tracer = Tracer(with_features=features)
         self._requests[request_id] = request
         self._scheduler.add(request)
         self._speculator.add(request)
@@ -190,7 +199,7 @@ class Engine:
         trees = self._fit(work, self._speculator.budget(guesses))
         segments = [_describe(item, tree) for item, tree in zip(work, trees, strict=True)]
         logits = self._executor.execute(segments)
-        outputs = self._commit(work, trees, logits)
+        outputs = self._commit(guesses, work, trees, logits)
         self._speculator.learn(guesses, segments, outputs)
         for output in outputs:
             self._trace(guesses, output)
@@ -199,15 +208,24 @@ class Engine:
         return outputs
 
     def load_draft(
-        self, folder: str | Path, version: str, on_progress: Callable[[float], None] = lambda fraction: None
+        self,
+        folder: str | Path | None,
+        version: str,
+        on_progress: Callable[[float], None] = lambda fraction: None,
+        lineage: str | None = None,
     ) -> LoadedDraft:
-        """Reads other weights for the draft model. Unlike the other methods, it may run beside `step`."""
-        return self._require_draft_slot().load(folder, version, on_progress)
+        """Reads other weights for a drafter, by default the main one. Unlike the rest, it may run beside `step`.
+
+        `lineage` is a drafter's name, or DRAFTER/DOMAIN. Without a folder, the swap leaves it no weights of its own.
+        """
+        return self._drafts.load(folder, version, on_progress, lineage)
 
     def swap_draft(self, draft: LoadedDraft) -> None:
         """Drafts with these weights from the next step on, for running requests too."""
-        self._require_draft_slot().swap(draft)
-        self.info = replace(self.info, draft_version=draft.version)
+        self._drafts.swap(draft)
+        self._speculator.reconsider(draft.drafter)
+        if draft.lineage == self._drafts.main:
+            self.info = replace(self.info, draft_version=draft.version)
 
     def switch_speculation(self, is_on: bool) -> None:
         """While it is off every request decodes plainly, whatever it asked for. Any thread may call this."""
@@ -227,6 +245,7 @@ class Engine:
             "free_blocks": self._blocks.num_free,
             "total_blocks": self._blocks.num_blocks,
             "preemptions": self._scheduler.num_preemptions,
+            "draft_versions": self._drafts.versions(),
             **self._tally.describe(),
             **self._speculator.stats(),
         }
@@ -252,7 +271,9 @@ class Engine:
             self._blocks.reserve(request.table, len(request.tokens) + len(trees[-1]))
         return trees
 
-    def _commit(self, work: list[Work], trees: list[TokenTree], logits: list[Sequence[Row]]) -> list[Output]:
+    def _commit(
+        self, guesses: Round, work: list[Work], trees: list[TokenTree], logits: list[Sequence[Row]]
+    ) -> list[Output]:
         outputs = []
         for item, tree, rows in zip(work, trees, logits, strict=True):
             request = item.request
@@ -262,8 +283,9 @@ class Engine:
             if not item.emits:
                 self._blocks.commit(request.table, request.tokens, request.table.num_computed + item.num_tokens)
                 continue
-            request.report.draft_version = self.info.draft_version
+            request.report.draft_version = self._drafts.domain_version(request.domain) or self.info.draft_version
             try:
+                self._speculator.show_rows(guesses, request.id, rows)
                 outputs.append(self._accept(request, tree, rows))
             except RequestError as error:
                 outputs.append(request.finish(Output(request.id, error=str(error), error_param=error.param), "error"))
@@ -285,16 +307,13 @@ class Engine:
 
     def _trace(self, guesses: Round, output: Output) -> None:
         request = self._requests[output.request_id]
-        if request.tracer and output.finish_reason != "error":
-            request.tracer.end_step(self._speculator.trained_hits(guesses, output))
+        if (tracer := request.tracer) and output.finish_reason != "error":
+            tracer.end_step(self._speculator.main_hits(guesses, output))
             if output.finish_reason:
                 temperature = 0.0 if request.params.is_greedy else float(request.params.temperature)
-                output.trace = request.tracer.finish(request.tokens, temperature, self.info.draft_version or "")
-
-    def _require_draft_slot(self) -> DraftSlot:
-        if self._draft_slot is None:
-            raise StartupError("this engine was started without a draft model of its own")
-        return self._draft_slot
+                features = self._drafts.read_features(request) if tracer.with_features else None
+                version = request.report.draft_version or ""
+                output.trace = tracer.finish(request.tokens, temperature, version, request.domain, features)
 
     def _remove(self, request: Request, *, is_complete: bool) -> None:
         del self._requests[request.id]

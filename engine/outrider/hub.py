@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
@@ -66,14 +67,21 @@ def read_json(path: Path) -> dict[str, object]:
     return content
 
 
+def is_head(config: Mapping[str, object]) -> bool:
+    """Whether a config.json describes a head on a target's hidden states, rather than a whole model."""
+    markers = ("draft_vocab_size", "speculators_model_type", "medusa_num_heads")
+    return any(key in config for key in markers) or "eagle" in str(config.get("architectures")).lower()
+
+
 def _find_cached(name: str) -> Path | None:
     """A complete earlier download. Using it keeps a warm start off the network, and the weights from changing."""
     try:
         folder = _snapshot(name, _METADATA_PATTERNS, local_files_only=True)
     except (OSError, ValueError):
         return None
-    needed = [folder / "config.json", folder / "tokenizer_config.json", *weight_files(folder)]
-    if not all(file.is_file() for file in needed):
+    if not all(file.is_file() for file in (folder / "config.json", *weight_files(folder))):
+        return None
+    if not (is_head(read_json(folder / "config.json")) or (folder / "tokenizer_config.json").is_file()):
         return None
     _check_family(folder, name)
     return folder
@@ -110,6 +118,6 @@ def _snapshot(name: str, patterns: list[str], *, local_files_only: bool = False)
 
 
 def _check_family(folder: Path, name: str) -> None:
-    family = read_json(folder / "config.json").get("model_type")
-    if family not in SUPPORTED_FAMILIES:
+    config = read_json(folder / "config.json")
+    if not is_head(config) and (family := config.get("model_type")) not in SUPPORTED_FAMILIES:
         raise StartupError(f"{name} is a {family} model; supported are {', '.join(SUPPORTED_FAMILIES)}")

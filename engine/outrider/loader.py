@@ -1,27 +1,36 @@
 """Puts models on a device, beside KV caches that fill what they leave."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 
 from outrider.batch import Segment
-from outrider.cache.blocks import BLOCK_SLOTS
+from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
 from outrider.cache.sizing import size_cache
+from outrider.drafters.eagle import EagleDrafter
+from outrider.drafters.medusa import MedusaDrafter
 from outrider.drafters.model import ModelDrafter
+from outrider.drafters.skipping import SkippingDrafter
+from outrider.drafters.trained import TrainedDrafter
 from outrider.drafters.window import choose_window
 from outrider.errors import StartupError
-from outrider.executor import LocalExecutor
+from outrider.executor import Executor, LocalExecutor
 from outrider.goodput.cost import PassCost
 from outrider.goodput.profile import cached_curve, initial_cost, measure_curve
+from outrider.heads.checkpoint import HeadCheckpoint, HeadWeights
+from outrider.heads.loading import executor_type, open_head_successor
 from outrider.kernels.backend import choose_backend
+from outrider.kernels.base import Weights
+from outrider.lineage import MODEL, SELF
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import ModelConfig
 from outrider.parallel import ParallelExecutor, Ranks
 from outrider.params import SamplingParams
 from outrider.resources import available_cores
 from outrider.sampling import Reading, Sampler
-from outrider.swapping import DraftSlot
+from outrider.swapping import DraftSlot, open_successor
 from outrider.tree import ROOT, TokenTree
 
 # A GPU's largest pass: its prompt tokens and the guesses beside them, and how many of those rows are sampled.
@@ -47,7 +56,10 @@ class Loader:
         on_progress: Callable[[str, float], None],
         ranks: Ranks | None = None,
         owns_gpu: bool = False,
+        heads: Collection[HeadWeights] = (),
+        domain_bytes: int = 0,
     ) -> None:
+        """Room is left for `heads` and for the domains' drafts, and the target keeps what the heads read."""
         if draft_precision not in ("auto", "exact"):
             raise StartupError(f"draft_precision must be auto or exact, not {draft_precision!r}")
         if threads is not None and threads < 1:
@@ -64,7 +76,11 @@ class Loader:
         if quantize != "none" and backend.library is None:
             reason = backend.fallback_reason or "this is a GPU"
             raise StartupError(f"quantize {quantize} needs the native CPU kernels, but {reason}")
-        self.bytes_per_token = sum(map(backend.cache_bytes_per_token, configs))
+        taps = {"target": sorted({layer for weights in heads for layer in weights.head.taps}), "draft": []}
+        layers = [weights.config for weights in heads if not weights.head.num_parallel]
+        table_widths = len(taps["target"]) * configs[0].hidden_size + sum(layer.hidden_size for layer in layers)
+        self.bytes_per_token = sum(map(backend.cache_bytes_per_token, configs + layers)) + 2 * table_widths
+        head_bytes = backend.dtype.itemsize * sum(weights.num_parameters for weights in heads)
         on_gpu = backend.device.type == "cuda"
         size = partial(
             size_cache,
@@ -75,7 +91,7 @@ class Loader:
             kv_cache_gb=kv_cache_gb,
             max_model_len=max_model_len,
         )
-        weight_bytes = sum(
+        weight_bytes = head_bytes + sum(
             backend.weight_bytes(model, may_approximate=self._may_approximate[role])
             for role, model in checkpoints.items()
         )
@@ -86,7 +102,7 @@ class Loader:
         num_positions = (max_model_len or configs[0].max_positions) if on_gpu else self.size.max_model_len
         self.executors: dict[str, LocalExecutor] = {}
         for role, model in checkpoints.items():
-            sizes = num_blocks, num_positions, partial(on_progress, role)
+            sizes = num_blocks, num_positions, partial(on_progress, role), taps[role]
             if ranks and role == "target":
                 self.executors[role] = ParallelExecutor(ranks, model, backend, *sizes)
             else:
@@ -97,25 +113,66 @@ class Loader:
             working_bytes = max(map(backend.measure_memory, passes))
             if "draft" in checkpoints:  # its successor is loaded beside it
                 working_bytes += backend.weight_bytes(checkpoints["draft"], may_approximate=False)
-            self.size = size(free_bytes=backend.free_memory(), weight_bytes=0, working_bytes=working_bytes)
+            later_bytes = 2 * head_bytes + domain_bytes  # a CPU's cache leaves room enough for those
+            self.size = size(free_bytes=backend.free_memory(), weight_bytes=later_bytes, working_bytes=working_bytes)
             for executor in self.executors.values():
                 executor.allocate_cache(self.size.num_blocks)
                 executor.execute([Segment([0], 0, [0], 1)])  # captures the graphs
 
     def profile(self, role: str) -> PassCost:
         model = self._checkpoints[role]
-        identity = f"{self.backend.describe()} {model.config} {model.shard} int8={self._may_approximate[role]}"
-        curve = cached_curve(
-            self._state_dir, identity, partial(measure_curve, self.executors[role], self.size.max_model_len)
-        )
-        return initial_cost(curve, model.config, model.num_parameters, may_hop=role == "draft")
+        identity = f"{model.shard} int8={self._may_approximate[role]}"
+        return self._profile(self.executors[role], model.config, model.num_parameters, identity, role == "draft")
 
-    def create_drafter(self, target_vocab_size: int) -> tuple[ModelDrafter, PassCost, DraftSlot]:
+    def create_model_drafter(self, target_vocab_size: int) -> tuple[ModelDrafter, PassCost, DraftSlot]:
         config, executor = self._checkpoints["draft"].config, self.executors["draft"]
         cost = self.profile("draft")
+        blocks, window = BlockManager(self.size.num_blocks), self._limit_window(cost, config)
+        drafter = ModelDrafter(executor, blocks, window, config.vocab_size, target_vocab_size)
+        return drafter, cost, DraftSlot(MODEL, drafter, executor, partial(open_successor, config=config))
+
+    def create_head_drafter(self, name: str, weights: HeadWeights) -> tuple[TrainedDrafter, PassCost, DraftSlot]:
+        config, may_approximate = weights.config, self._may_approximate["draft"]
+        kernels = self.backend.create_kernels(config, may_approximate=may_approximate)
+        features, num_blocks = self.executors["target"].features, self.size.num_blocks
+        executor = executor_type(weights.head)(weights, kernels, num_blocks, features, self._whole_embedding)
+        identity = f"{name} {weights.head.draft_vocab_size} int8={may_approximate}"
+        cost = self._profile(executor, config, weights.num_parameters, identity, True)
+        serving = executor if isinstance(weights, HeadCheckpoint) else None
+        drafter: TrainedDrafter
+        if weights.head.num_parallel:
+            cost.window, drafter = 1, MedusaDrafter(serving)
+        else:
+            window = self._limit_window(cost, config)
+            drafter = EagleDrafter(serving, BlockManager(num_blocks), window, config.vocab_size, config.vocab_size)
+        open_weights = partial(open_head_successor, head=weights.head, target=self._checkpoints["target"].config)
+        return drafter, cost, DraftSlot(name, drafter, executor, open_weights)
+
+    def create_self_drafter(self, blocks: BlockManager, *, learns: bool) -> tuple[SkippingDrafter, PassCost]:
+        model = self._checkpoints["target"]
+        drafter = SkippingDrafter(
+            self.executors["target"], blocks, model.config, self.size.max_model_len, learns=learns
+        )
+        identity = f"{SELF} int8={self._may_approximate['target']}"
+        return drafter, self._profile(drafter.executor, model.config, model.num_parameters, identity, True)
+
+    @cached_property
+    def _whole_embedding(self) -> Weights:
+        model = self._checkpoints["target"]
+        if model.shard.size == 1:
+            return self.executors["target"].embedding
+        return self.backend.create_kernels(model.config).prepare_embedding(model.read_embedding())
+
+    def _profile(
+        self, executor: Executor, config: ModelConfig, num_parameters: int, identity: str, is_drafter: bool
+    ) -> PassCost:
+        measure = partial(measure_curve, executor, min(config.max_positions, self.size.max_model_len))
+        curve = cached_curve(self._state_dir, f"{self.backend.describe()} {config} {identity}", measure)
+        return initial_cost(curve, config, num_parameters, may_hop=is_drafter)
+
+    def _limit_window(self, cost: PassCost, config: ModelConfig) -> int:
         cost.window = window = choose_window(cost, min(config.max_positions, self.size.max_model_len))
-        drafter = ModelDrafter(executor, self.size.num_blocks, window, config.vocab_size, target_vocab_size)
-        return drafter, cost, DraftSlot(drafter, executor, config)
+        return window
 
 
 def largest_pass(num_positions: int) -> list[Segment]:

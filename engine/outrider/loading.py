@@ -1,15 +1,17 @@
 """Start-up: checks the models, and puts an engine's parts together."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from outrider.cache.blocks import BLOCK_SLOTS
+from outrider.cache.blocks import BLOCK_SLOTS, BlockManager
+from outrider.draft_set import DraftSet
 from outrider.drafters.base import Drafter
 from outrider.drafters.forced import ForcedDrafter
+from outrider.drafters.lookahead import LookaheadDrafter
 from outrider.drafters.lookup import LookupDrafter
 from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.drafters.remote.service import DraftService
@@ -17,6 +19,8 @@ from outrider.errors import StartupError
 from outrider.executor import Executor
 from outrider.goodput.controller import Controller
 from outrider.goodput.cost import PassCost
+from outrider.heads.loading import open_head
+from outrider.lineage import HEADS, LOOKAHEAD, MODEL, SELF, count_domains, main_drafter
 from outrider.loader import Loader
 from outrider.models.checkpoint import FLOAT_TYPES, Checkpoint
 from outrider.models.sharding import Shard
@@ -34,37 +38,54 @@ class Parts:
     executor: Executor
     drafters: dict[str, Drafter]
     controller: Controller
+    blocks: BlockManager
+    drafts: DraftSet
     clock: Callable[[], float] = time.perf_counter
-    draft_slot: DraftSlot | None = None
 
 
 def load_parts(
     target_name: str | Path,
-    draft_name: str | Path | None,
+    wanted: Mapping[str, Path | None],
     *,
+    learn: bool,
+    domain_memory_gb: float,
     remote: RemoteDrafter | None,
     ranks: Ranks | None,
     **options: Any,
 ) -> Parts:
-    """With `remote`, the draft is checked against the target but not loaded."""
+    """`wanted` are the drafters with their folders. With `remote`, the draft model is checked but not loaded."""
     target = Checkpoint(target_name, shard=Shard(0, ranks.size if ranks else 1))
-    tokenizer = Tokenizer(target.folder)
-    draft = None if draft_name is None else Checkpoint(draft_name)
+    tokenizer, main = Tokenizer(target.folder), main_drafter(wanted)
+    if SELF in wanted and (ranks or target.config.num_layers < 2):
+        raise StartupError("the self drafter needs a target of two layers or more, without tensor parallelism")
+    draft = Checkpoint(folder) if (folder := wanted.get(MODEL)) else None
     if draft:
-        _check_same_vocabulary(tokenizer, draft)
-    loader = Loader(
-        {"target": target} | ({"draft": draft} if draft and not remote else {}), target.dtype, ranks=ranks, **options
-    )
+        check_same_vocabulary(tokenizer, draft)
+    models = {"target": target} | ({"draft": draft} if draft and not remote else {})
+    heads = {name: open_head(name, wanted[name], target.config) for name in HEADS[::-1] if name in wanted}
+    main_weights = models.get("draft") if main == MODEL else heads.get(main or "")
+    max_domains = count_domains(domain_memory_gb, main_weights.num_parameters) if main_weights else 0
+    domain_bytes = 2 * max_domains * main_weights.num_parameters if main_weights else 0
+    loader = Loader(models, target.dtype, ranks=ranks, heads=heads.values(), domain_bytes=domain_bytes, **options)
     backend, size = loader.backend, loader.size
 
-    executor, target_cost = loader.executors["target"], loader.profile("target")
+    executor, target_cost, blocks = loader.executors["target"], loader.profile("target"), BlockManager(size.num_blocks)
+    # From the cheapest to the dearest.
     drafters: dict[str, Drafter] = {"grammar": ForcedDrafter(), "lookup": LookupDrafter()}
+    if LOOKAHEAD in wanted:
+        drafters[LOOKAHEAD] = LookaheadDrafter()
     costs: dict[str, PassCost | None] = dict.fromkeys(drafters)
-    draft_slot = None
+    slots: dict[str, DraftSlot] = {}
+    for name, weights in heads.items():
+        drafters[name], costs[name], slots[name] = loader.create_head_drafter(name, weights)
     if remote:
         add_remote(remote, backend.processors(), drafters, costs)
     elif draft:
-        drafters["model"], costs["model"], draft_slot = loader.create_drafter(target.config.vocab_size)
+        drafters[MODEL], costs[MODEL], slots[MODEL] = loader.create_model_drafter(target.config.vocab_size)
+    if SELF in wanted:
+        drafters[SELF], costs[SELF] = loader.create_self_drafter(blocks, learns=learn)
+    if main in slots:
+        slots[main].max_domains = max_domains
     info = EngineInfo(
         backend=backend.name,
         fallback_reason=backend.fallback_reason,
@@ -77,11 +98,13 @@ def load_parts(
         kv_cache_tokens=size.num_blocks * BLOCK_SLOTS,
         kv_cache_bytes=size.num_blocks * BLOCK_SLOTS * loader.bytes_per_token,
         drafters=tuple(drafters),
-        draft_version=BASE_VERSION if draft_slot else None,
+        draft_version=BASE_VERSION if main in slots else None,
+        max_domains=max_domains,
     )
     tokenizer_end = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
     end_tokens = target.config.end_tokens | tokenizer_end
-    return Parts(info, tokenizer, end_tokens, executor, drafters, Controller(target_cost, costs), draft_slot=draft_slot)
+    controller, drafts = Controller(target_cost, costs), DraftSet(slots, main, executor)
+    return Parts(info, tokenizer, end_tokens, executor, drafters, controller, blocks, drafts)
 
 
 def add_remote(
@@ -96,11 +119,11 @@ def add_remote(
 def load_draft_service(name: str | Path, target_dtype: str, target_vocab_size: int, **options: Any) -> DraftService:
     """`target_dtype` is as safetensors names it. The options are the engine's."""
     loader = Loader({"draft": Checkpoint(name)}, FLOAT_TYPES[target_dtype], **options)
-    drafter, cost, slot = loader.create_drafter(target_vocab_size)
+    drafter, cost, slot = loader.create_model_drafter(target_vocab_size)
     return DraftService(drafter, cost, slot, loader.backend.processors(), time.perf_counter)
 
 
-def _check_same_vocabulary(tokenizer: Tokenizer, draft: Checkpoint) -> None:
+def check_same_vocabulary(tokenizer: Tokenizer, draft: Checkpoint) -> None:
     """Compares tokens, not embedding sizes: models of one family often pad theirs differently."""
     ours, theirs = tokenizer.vocabulary(), Tokenizer(draft.folder).vocabulary()
     if ours != theirs:

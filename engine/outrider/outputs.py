@@ -81,6 +81,7 @@ class EngineInfo:
     draft_version: str | None
     quantize: str = "none"
     tensor_parallel: int = 1
+    max_domains: int = 0  # that can have a draft of their own
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

@@ -1,7 +1,7 @@
 """A target across several processes of one machine. Rank 0 holds the engine; the others `follow` its passes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -54,16 +54,18 @@ class ParallelExecutor(LocalExecutor):
         num_blocks: int,
         num_positions: int,
         on_progress: Callable[[float], None],
+        taps: Collection[int],
     ) -> None:
         self._channel = _Channel(ranks, 0)
         self._moves: list[tuple[Sequence[int], int, Sequence[int]]] = []  # they travel with the next pass
-        self._channel.share((checkpoint.folder, backend, num_blocks, num_positions))
+        self._channel.share((checkpoint.folder, backend, num_blocks, num_positions, taps))
         super().__init__(
             checkpoint,
             backend.create_kernels(checkpoint.config, shard=checkpoint.shard),
             num_blocks,
             num_positions,
             on_progress,
+            taps,
         )
 
     def allocate_cache(self, num_blocks: int) -> None:
@@ -84,11 +86,13 @@ class ParallelExecutor(LocalExecutor):
 def follow(ranks: Ranks, rank: int) -> None:
     """Never returns: it raises once any other rank has gone."""
     channel = _Channel(ranks, rank)
-    folder, backend, num_blocks, num_positions = channel.share()
+    folder, backend, num_blocks, num_positions, taps = channel.share()
     torch.set_num_threads(backend.threads)
     checkpoint = Checkpoint(folder, shard=Shard(rank, ranks.size))
     kernels = backend.create_kernels(checkpoint.config, shard=checkpoint.shard)
-    executor = LocalExecutor(checkpoint, kernels, num_blocks, num_positions)
+    executor = LocalExecutor(
+        checkpoint, kernels, num_blocks, num_positions, taps=taps
+    )  # so that all ranks sum the same rows
     while True:
         if isinstance(order := channel.share(), int):
             executor.allocate_cache(order)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from outrider.cache.blocks import BlockTable
 from outrider.grammar.constraint import Constraint
+from outrider.lineage import SHARED
 from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, TokenLogprob, Usage
 from outrider.params import SamplingParams
 from outrider.sampling import Reading, Row, Sampler, read_logprob
@@ -32,10 +33,12 @@ class Request:
         end_tokens: frozenset[int],
         decode: Callable[[Sequence[int]], str],
         constraint: Constraint | None = None,
+        domain: str = SHARED,
     ) -> None:
         self.id = request_id
         self.params = params
         self.speculation = speculation
+        self.domain = domain
         self.tokens = list(prompt)
         self.prediction = prediction
         self.max_tokens = max_tokens

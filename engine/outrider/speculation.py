@@ -8,6 +8,7 @@ from operator import mul
 from typing import Any
 
 from outrider.errors import RequestError
+from outrider.lineage import DOMAIN_RULE, is_domain
 
 MAX_TREE_NODES = 128
 
@@ -24,6 +25,7 @@ class Speculation:
     # Children per node at each depth: a chain is all ones, and () is off. None leaves it to the controller.
     shape: tuple[int, ...] | None = None
     verifier: Verifier = Verifier.COUPLED
+    domain: str | None = None  # None routes by the prompt
 
 
 def parse_speculation(value: object) -> Speculation:
@@ -43,8 +45,11 @@ def count_nodes(shape: Sequence[int]) -> int:
 
 
 def _parse_object(fields: dict[str, Any]) -> Speculation:
-    if unknown := fields.keys() - {"drafter", "length", "tree", "verifier"}:
-        raise _invalid(f"has no key {min(map(str, unknown))!r}; its keys are drafter, length, tree and verifier")
+    if unknown := fields.keys() - {"drafter", "length", "tree", "verifier", "domain"}:
+        keys = "drafter, length, tree, verifier and domain"
+        raise _invalid(f"has no key {min(map(str, unknown))!r}; its keys are {keys}")
+    if "domain" in fields and not is_domain(fields["domain"]):
+        raise _invalid(f"domain {DOMAIN_RULE}")
     if not isinstance(fields.get("drafter", ""), str):
         raise _invalid("drafter must be a name")
     verifier = fields.get("verifier", Verifier.COUPLED)
@@ -56,7 +61,7 @@ def _parse_object(fields: dict[str, Any]) -> Speculation:
         if shape is not None and len(shape) != len(tree):
             raise _invalid("length must equal the depth of tree when both are given")
         shape = tree
-    return Speculation(fields.get("drafter"), shape, Verifier(verifier))
+    return Speculation(fields.get("drafter"), shape, Verifier(verifier), fields.get("domain"))
 
 
 def _chain(length: object) -> tuple[int, ...]:

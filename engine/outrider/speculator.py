@@ -13,8 +13,10 @@ from outrider.goodput.auction import Auction
 from outrider.goodput.controller import ORDINARY_BACKLOG, Controller
 from outrider.goodput.ledger import Fallback
 from outrider.goodput.pacing import Pacing
+from outrider.lineage import main_drafter
 from outrider.outputs import Output
 from outrider.request import Request
+from outrider.sampling import Row
 from outrider.scheduler import Work
 from outrider.speculation import Speculation, Verifier, count_nodes
 from outrider.tree import TokenTree
@@ -45,6 +47,7 @@ class Speculator:
     def __init__(self, drafters: Mapping[str, Drafter], controller: Controller, clock: Callable[[], float]) -> None:
         """`drafters` go from the cheapest to the dearest, so that each is asked only for what is still open."""
         self._drafters = drafters
+        self._main = main_drafter(drafters) or list(drafters)[-1]
         self._controller = controller
         self._ledger = controller.ledger
         self._clock = clock
@@ -57,13 +60,14 @@ class Speculator:
             raise RequestError(message, "speculation")
         if wanted.shape == () or (wanted.shape is None and wanted.verifier is Verifier.COUPLED):
             return replace(wanted, verifier=Verifier.COUPLED)
-        name = wanted.drafter or list(self._drafters)[-1]
+        name = wanted.drafter or self._main
         if wanted.verifier is not Verifier.COUPLED and not self._drafters[name].samples:
             raise RequestError(
                 "speculation's rejection rule needs a draft model in the target's replica", "speculation"
             )
         # For a greedy request the rules coincide.
-        return Speculation(name, wanted.shape or _REJECTION_SHAPE, Verifier.COUPLED if is_greedy else wanted.verifier)
+        verifier = Verifier.COUPLED if is_greedy else wanted.verifier
+        return replace(wanted, drafter=name, shape=wanted.shape or _REJECTION_SHAPE, verifier=verifier)
 
     def add(self, request: Request) -> None:
         self._controller.add(request)
@@ -81,6 +85,9 @@ class Speculator:
     def forget_replies(self) -> None:
         for drafter in self._drafters.values():
             drafter.forget_all()
+
+    def reconsider(self, drafter: str) -> None:
+        self._controller.reconsider(drafter)
 
     def refresh(self) -> None:
         for drafter in self._drafters.values():
@@ -115,9 +122,16 @@ class Speculator:
         started = self._clock()
         result = self._controller.settle(current.auction)
         current.expected_accepted = result.expected_accepted
+        trees = result.trees | current.fixed
+        for name in current.guesses:
+            self._drafters[name].add_rows(trees, result.spare_rows)
         current.verify_started = self._clock()
         self._ledger.seconds["control"] += current.verify_started - started
-        return result.trees | current.fixed
+        return trees
+
+    def show_rows(self, current: Round, request_id: str, logits: Sequence[Row]) -> None:
+        for name in current.guesses:
+            self._drafters[name].read_rows(request_id, logits)
 
     def learn(self, current: Round, segments: Sequence[Segment], outputs: Sequence[Output]) -> None:
         """Takes in the target's pass, which is timed up to this call, and what it emitted."""
@@ -140,10 +154,10 @@ class Speculator:
         self._controller.learn_acceptance(current.guesses, emitted)
         ledger.seconds["control"] += self._clock() - started
 
-    def trained_hits(self, current: Round, output: Output) -> list[bool]:
-        """How the trained drafter's first choices fared against a step's tokens, verified or not."""
+    def main_hits(self, current: Round, output: Output) -> list[bool]:
+        """How the main drafter's first choices fared against a step's tokens, verified or not."""
         for name, trees in current.guesses.items():
-            if self._drafters[name].is_trained and output.request_id in trees:
+            if (name == self._main or self._drafters[name].speaks_for_main) and output.request_id in trees:
                 return trees[output.request_id].first_choice_hits(output.token_ids)
         return []
 
@@ -235,5 +249,5 @@ class Speculator:
 
 def _create_job(request: Request, shape: tuple[int, ...]) -> DraftJob:
     shape = shape[: request.num_tokens_left - 1]  # a pass emits one token beyond the guesses that it accepts
-    scope, sampler = request.table.scope, request.draft_sampler
-    return DraftJob(request.id, request.tokens, request.prediction, scope, sampler, request.speculation, shape)
+    options = request.draft_sampler, request.speculation, shape, request.table, request.domain, request.num_tokens_left
+    return DraftJob(request.id, request.tokens, request.prediction, request.table.scope, *options)

@@ -1,42 +1,88 @@
-"""Replaces the draft model's weights while it serves: a slow load on any thread, then an instant swap."""
+"""Replaces a drafter's weights while it serves: a slow load on any thread, then an instant swap."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Protocol, Self
 
-from outrider.drafters.model import ModelDrafter
+from outrider.drafters.trained import TrainedDrafter
 from outrider.errors import StartupError
-from outrider.executor import Executor, LocalExecutor
+from outrider.executor import Executor
+from outrider.lineage import SHARED, join_lineage
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import ModelConfig
+from outrider.outputs import BASE_VERSION
+from outrider.routing import Signature
+
+
+class Swappable(Executor, Protocol):
+    def with_weights(self, checkpoint: Any, on_progress: Callable[[float], None]) -> Self: ...
+
+    def hand_over(self, twin: Self) -> tuple[Self, Self]: ...
 
 
 @dataclass
 class LoadedDraft:
+    drafter: str
+    domain: str
     version: str
-    executor: LocalExecutor
+    executor: Swappable | None
+    signature: Signature | None = None
     # Set by the swap, so that the old weights are freed by whoever drops this record, and not between two steps.
     replaced: Executor | None = None
 
+    @property
+    def lineage(self) -> str:
+        return join_lineage(self.drafter, self.domain)
+
 
 class DraftSlot:
-    def __init__(self, drafter: ModelDrafter, executor: LocalExecutor, config: ModelConfig) -> None:
+    def __init__(
+        self, name: str, drafter: TrainedDrafter, executor: Swappable, open_weights: Callable[[Path], object]
+    ) -> None:
+        """Every version shares the cache of `executor`. `open_weights` refuses a folder that cannot stand in."""
+        self.versions = {SHARED: BASE_VERSION}  # by domain
+        self.signatures: dict[str, Signature] = {}
+        self.max_domains = 0
+        self._name = name
         self._drafter = drafter
-        self._executor = executor
-        self._config = config
+        self._executors = {SHARED: executor}
+        self._open_weights = open_weights
 
-    def load(self, folder: str | Path, version: str, on_progress: Callable[[float], None]) -> LoadedDraft:
-        return LoadedDraft(version, self._executor.with_weights(open_successor(folder, self._config), on_progress))
+    def load(
+        self, folder: str | Path | None, version: str, on_progress: Callable[[float], None], domain: str = SHARED
+    ) -> LoadedDraft:
+        if folder is None:
+            return LoadedDraft(self._name, domain, version, None)
+        if domain not in self._executors and len(self._executors) > self.max_domains:
+            raise StartupError(f"no room for the domain {domain}: domain_memory_gb holds {self.max_domains} drafts")
+        executor = self._executors[SHARED].with_weights(self._open_weights(Path(folder)), on_progress)
+        return LoadedDraft(self._name, domain, version, executor, Signature.read(Path(folder)) if domain else None)
 
     def swap(self, draft: LoadedDraft) -> None:
-        self._executor, draft.replaced = self._executor.hand_over(draft.executor)
-        self._drafter.swap(self._executor)
+        domain, executor = draft.domain, draft.executor
+        if executor and (old := self._executors.get(domain)):
+            executor, draft.replaced = old.hand_over(executor)
+        self._drafter.swap(executor, domain)
+        self.versions[domain] = draft.version
+        self.signatures.pop(domain, None)
+        if draft.signature:
+            self.signatures[domain] = draft.signature
+        if executor:
+            self._executors[domain] = executor
+        elif domain:
+            draft.replaced = self._executors.pop(domain, None)
+            del self.versions[domain]
 
 
 def open_successor(folder: str | Path, config: ModelConfig) -> Checkpoint:
     """A checkpoint that can stand in for a draft of this architecture. Reading it refuses NaN."""
     checkpoint = Checkpoint(folder, require_finite=True)
-    for field in fields(config):
-        if field.name != "end_tokens" and getattr(checkpoint.config, field.name) != getattr(config, field.name):
-            raise StartupError(f"{folder} does not fit the draft model: its {field.name} differs")
+    require_same_fields(folder, checkpoint.config, config)
     return checkpoint
+
+
+def require_same_fields(folder: str | Path, found: Any, expected: Any) -> None:
+    for field in fields(expected):
+        if field.compare and getattr(found, field.name) != getattr(expected, field.name):
+            raise StartupError(f"{folder} does not fit the draft model: its {field.name} differs")

@@ -60,5 +60,8 @@ class TokenTree:
         first_children = (self.children(node)[:1] for node in (ROOT, *self.follow(tokens)))
         return [self.tokens[first[0]] == token for first, token in zip(first_children, tokens, strict=False) if first]
 
+    def copy(self) -> "TokenTree":
+        return self.prefix(len(self))
+
     def prefix(self, count: int) -> "TokenTree":
         return TokenTree(self.tokens[:count], self.parents[:count], self.confidences[:count], self.draft_probs)

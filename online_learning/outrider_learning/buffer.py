@@ -1,24 +1,28 @@
 """The records that the trainer keeps: the replay buffer, and the held-out set within it."""
 
+import copy
 import sqlite3
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from outrider.lineage import HEADS, split_lineage
 from outrider_learning.config import Storage
 from outrider_learning.database import Database, used_bytes
 from outrider_learning.log.record import Record
 
 _HELD_OUT_ONE_IN = 8
+_LISTED_DOMAINS = 64
 _REMEMBERED_IDS = 200_000  # of records that were evicted, so that they too count once
 _SCHEMA = (
     """CREATE TABLE records (
         id TEXT UNIQUE, tenant TEXT, created REAL, arrived REAL, prompt BLOB, held_out INTEGER, draft_version TEXT,
-        payload BLOB)""",
+        domain TEXT, has_features INTEGER, payload BLOB)""",
     # Every choice of records is made from an index, without reading a payload.
-    "CREATE INDEX records_by_arrival ON records (held_out, arrived, tenant, prompt)",
-    "CREATE INDEX records_by_version ON records (draft_version, arrived, tenant, prompt)",
+    "CREATE INDEX records_by_arrival ON records (held_out, arrived, tenant, prompt, domain, has_features)",
+    "CREATE INDEX records_by_version ON records (draft_version, arrived, tenant, prompt, domain, has_features)",
+    "CREATE INDEX records_by_domain ON records (domain)",
     "CREATE INDEX records_by_tenant ON records (tenant, length(payload))",
     "CREATE INDEX records_by_age ON records (created)",
     "CREATE TABLE evicted (id TEXT UNIQUE)",
@@ -26,7 +30,8 @@ _SCHEMA = (
     "CREATE TABLE identity AS SELECT lower(hex(randomblob(6))) AS name",
 )
 _INSERT = """
-    INSERT OR IGNORE INTO records SELECT :id, :tenant, :created, :arrived, :prompt, :held_out, :draft_version, :payload
+    INSERT OR IGNORE INTO records
+    SELECT :id, :tenant, :created, :arrived, :prompt, :held_out, :draft_version, :domain, :has_features, :payload
     WHERE NOT EXISTS (SELECT 1 FROM evicted WHERE id = :id)
       AND NOT EXISTS (SELECT 1 FROM purges WHERE tenant = :tenant AND until >= :created)"""
 # One record for each prompt, and the tenants in turn, so that neither repeats nor a heavy user crowd out the rest.
@@ -44,6 +49,7 @@ class Contents:
     held_out: int
     size_bytes: int
     tenants: dict[str, int]
+    domains: dict[str, int]  # the busiest, first to last
 
 
 def is_held_out(record: Record) -> bool:
@@ -51,10 +57,27 @@ def is_held_out(record: Record) -> bool:
     return record.prompt_digest[0] % _HELD_OUT_ONE_IN == 0
 
 
+def _served_by(version: str | None, since: float) -> tuple[str, list[Any]]:
+    """Records name only the main drafter's version. None stands for any."""
+    if version is None:
+        return "held_out IN (0, 1) AND arrived > ?", [since]
+    return "draft_version = ? AND arrived > ?", [version, since]
+
+
 class ReplayBuffer:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._database = Database(storage.folder / "buffer.sqlite", 1, _SCHEMA)
+        self._scope: tuple[str, list[Any]] = ("", [])
+
+    def of(self, lineage: str) -> Self:
+        """A view whose choices and counts are of the records that this lineage can learn from."""
+        view, (drafter, domain) = copy.copy(self), split_lineage(lineage)
+        view._scope = (
+            " AND has_features" * (drafter in HEADS) + " AND domain = ?" * bool(domain),
+            [domain] * bool(domain),
+        )
+        return view
 
     def name(self) -> str:
         """New with each file, so that a lost buffer is refilled from Kafka rather than resumed at its offsets."""
@@ -74,6 +97,8 @@ class ReplayBuffer:
                     "prompt": record.prompt_digest,
                     "held_out": is_held_out(record),
                     "draft_version": record.trace.draft_version,
+                    "domain": record.trace.domain,
+                    "has_features": record.has_features,
                     "payload": payload,
                 }
                 if (
@@ -105,8 +130,11 @@ class ReplayBuffer:
     def held_out(self, limit: int) -> list[bytes]:
         return self._choose("held_out = 1", [], _NEWEST, limit)
 
-    def served_by(self, version: str, since: float, limit: int) -> list[bytes]:
-        return self._choose("draft_version = ? AND arrived > ?", [version, since], _NEWEST, limit)
+    def outside(self, domain: str, limit: int) -> list[bytes]:
+        return self._choose("held_out = 0 AND domain != ?", [domain], "random()", limit)
+
+    def served_by(self, version: str | None, since: float, limit: int) -> list[bytes]:
+        return self._choose(*_served_by(version, since), _NEWEST, limit)
 
     def count_since(self, since: float, limit: int) -> int:
         return self._count("held_out IN (0, 1) AND arrived > ?", [since], limit)
@@ -114,14 +142,16 @@ class ReplayBuffer:
     def had_prompt(self, record: Record, until: float) -> bool:
         return bool(self._count("held_out = 0 AND arrived <= ? AND prompt = ?", [until, record.prompt_digest], 1))
 
-    def count_served_by(self, version: str, since: float, limit: int) -> int:
-        return self._count("draft_version = ? AND arrived > ?", [version, since], limit)
+    def count_served_by(self, version: str | None, since: float, limit: int) -> int:
+        return self._count(*_served_by(version, since), limit)
 
     def contents(self) -> Contents:
         with self._database.reading() as connection:
             tenants = dict(connection.execute("SELECT tenant, count(*) FROM records GROUP BY tenant"))
             [held_out] = connection.execute("SELECT count(*) FROM records WHERE held_out = 1").fetchone()
-            return Contents(sum(tenants.values()), held_out, used_bytes(connection), tenants)
+            busiest = "SELECT domain, count(*) FROM records WHERE domain > '' GROUP BY domain ORDER BY 2 DESC LIMIT ?"
+            domains = dict(connection.execute(busiest, [_LISTED_DOMAINS]))
+            return Contents(sum(tenants.values()), held_out, used_bytes(connection), tenants, domains)
 
     def _evict(self, connection: sqlite3.Connection) -> None:
         """From whoever holds the most, and at random, so that old traffic thins out rather than vanishes."""
@@ -141,11 +171,12 @@ class ReplayBuffer:
             connection.execute("DELETE FROM evicted WHERE rowid <= (SELECT max(rowid) FROM evicted) - ?", [keep])
 
     def _choose(self, where: str, values: list[Any], order: str, limit: int) -> list[bytes]:
-        return [payload for (payload,) in self._query(_CHOOSE.format(where=where, order=order), *values, limit)]
+        query = _CHOOSE.format(where=where + self._scope[0], order=order)
+        return [payload for (payload,) in self._query(query, *values, *self._scope[1], limit)]
 
     def _count(self, where: str, values: list[Any], limit: int) -> int:
-        query = f"SELECT count(*) FROM (SELECT DISTINCT prompt FROM records WHERE {where} LIMIT ?)"
-        return int(self._query(query, *values, limit)[0][0])
+        query = f"SELECT count(*) FROM (SELECT DISTINCT prompt FROM records WHERE {where}{self._scope[0]} LIMIT ?)"
+        return int(self._query(query, *values, *self._scope[1], limit)[0][0])
 
     def _query(self, query: str, *values: Any) -> list[Any]:
         with self._database.reading() as connection:

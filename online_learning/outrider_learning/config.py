@@ -1,12 +1,16 @@
 """Where learning keeps its state, and how it trains."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from outrider.cache.sizing import GIB
 
 Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv"]
+Bases: TypeAlias = Mapping[
+    str, Path | None
+]  # each trained drafter's own folder; a head without one starts from nothing
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Storage:
     checkpoint_url: str | None = field(default=None, repr=False)
     retention_bytes: int = GIB
     retention_seconds: float = 30 * 86400
+    features_bytes: int = 4 * GIB
+    features_share: float = 1.0  # of logged requests, whose hidden states are stored for heads
 
     @property
     def namespace(self) -> str:
@@ -65,12 +71,13 @@ class Storage:
 class Runtime:
     """How the draft is served, which the gate must reproduce."""
 
-    base_draft: Path
+    bases: Bases
     target_dtype: str  # as safetensors names it; `dtype="auto"` follows it
     device: str = "auto"
     dtype: str = "auto"
     draft_precision: str = "auto"
     threads: int | None = None
+    target: str = ""  # a folder or a hub name; a head is trained on its embedding and its output layer
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,7 @@ class Training:
     loss: Loss = "forward-kl"
     learning_rate: float = 1e-4
     min_share: float = 0.0
+    max_domains: int = 0
     # What starts a job. 0 turns a trigger off.
     after_records: int = 64
     every_seconds: float = 0.0

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Storage
+from outrider_learning.features import FeatureStore
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.registry.registry import Registry
 from outrider_learning.store import CheckpointStore
@@ -39,6 +40,7 @@ def local_namespaces(storage: Storage) -> list[str]:
 def expire(storage: Storage) -> None:
     SqliteLog(storage).expire()
     ReplayBuffer(storage).expire()
+    FeatureStore(storage).trim()
     for download in storage.downloads.glob("*"):
         with suppress(FileNotFoundError):
             if download.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
@@ -49,6 +51,7 @@ def _purge_namespace(storage: Storage, now: float, result: Purged) -> None:
     registry, tenant = Registry(storage), result.tenant
     # Records first, so that no job that starts after the registry's entry can still find them.
     result.records += SqliteLog(storage).erase(tenant, now) + ReplayBuffer(storage).erase(tenant, now)
+    FeatureStore(storage).erase({tenant: now})
     result.drafts += registry.update(lambda state: state.drafts.purge(tenant, time.time()))
     registry.reconcile()
     # Manifests also show a version that was stored but never promoted; the registry, one whose manifest is damaged.

@@ -1,4 +1,4 @@
-"""Keeps a replica on the draft that the registry names."""
+"""Keeps a replica on the drafts that the registry names."""
 
 import logging
 import math
@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from outrider.errors import first_line
+from outrider.lineage import main_drafter
 from outrider.outputs import BASE_VERSION
-from outrider_learning.config import Storage
+from outrider_learning.config import Bases, Storage
 from outrider_learning.erasure import expire
 from outrider_learning.errors import LearningError
 from outrider_learning.problem import Problem
@@ -30,7 +31,9 @@ _EXPIRE_PERIOD_S = 3600
 
 
 class DraftHolder(Protocol):
-    def load_draft(self, folder: Path, version: str, on_progress: Callable[[float], None]) -> "LoadedDraft": ...
+    def load_draft(
+        self, folder: Path | None, version: str, on_progress: Callable[[float], None], lineage: str
+    ) -> "LoadedDraft": ...
 
     def swap_draft(self, draft: "LoadedDraft") -> None: ...
 
@@ -42,7 +45,7 @@ class Follower:
         self,
         storage: Storage,
         holder: DraftHolder,
-        base_draft: Path | None,
+        bases: Bases,
         between_steps: BetweenSteps,
         pause: Callable[[], object],
         on_state: Callable[[State], None],
@@ -50,12 +53,12 @@ class Follower:
         """`pause` is called between the pieces of a load, to let decoding go first."""
         self._storage = storage
         self._holder = holder
-        self._base_draft = base_draft
+        self._bases = bases
         self._between_steps = between_steps
         self._pause = pause
         self._on_state = on_state
-        self._serving: Version | None = None
-        self._refused: dict[str, tuple[float, str]] = {}  # by version: when to try it again, and why it failed
+        self._serving: dict[str, Version] = {}  # by lineage, unless it is on its base
+        self._refused: dict[tuple[str, str], tuple[float, str]] = {}  # by lineage and version: until when, and why
         self._epoch = math.inf
         self._num_swaps = 0
         self._problem = Problem("following the registry")
@@ -65,7 +68,8 @@ class Follower:
         self._thread.start()
 
     def status(self) -> dict[str, Any]:
-        checksum = self._serving.checksum if self._serving else None
+        main = self._serving.get(main_drafter(self._bases) or "")
+        checksum = main.checksum if main else None
         return {"draft_checksum": checksum, "draft_swaps": self._num_swaps, "draft_error": self._problem.message}
 
     def stop(self) -> None:
@@ -93,44 +97,60 @@ class Follower:
             registry.reconcile()
             state = registry.read()
         drafts, self._epoch = state.drafts, state.drafts.epoch
-        wanted = drafts.find(drafts.active)
-        if self._base_draft is None or _identity(wanted) == _identity(self._serving):
+        domains = [lineage for drafter in self._bases for lineage in drafts.domain_lineages(drafter)]
+        errors = []
+        # Those that serve come first: a domain that leaves makes room for another.
+        for lineage in dict.fromkeys([*self._bases, *self._serving, *domains]):
+            try:
+                self._follow_lineage(registry, drafts, lineage)
+            except Exception as error:  # one lineage's fault must not hold up the others
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _follow_lineage(self, registry: Registry, drafts: Drafts, lineage: str) -> None:
+        wanted, serving = drafts.find(drafts.active(lineage)), self._serving.get(lineage)
+        if _identity(wanted) == _identity(serving):
             return
         try:
-            self._adopt(registry, wanted)
+            self._adopt(registry, lineage, wanted)
         except Exception:
-            if self._serving and not _may_stay(self._serving, drafts):
-                self._adopt(registry, None)
+            if serving and not _may_stay(serving, drafts):
+                self._adopt(registry, lineage, None)
             raise
 
-    def _adopt(self, registry: Registry, version: Version | None) -> None:
+    def _adopt(self, registry: Registry, lineage: str, version: Version | None) -> None:
         name = version.version if version else BASE_VERSION
-        if (refusal := self._refused.get(name)) and time.monotonic() < refusal[0]:
+        if (refusal := self._refused.get((lineage, name))) and time.monotonic() < refusal[0]:
             raise LearningError(refusal[1])
         try:
             if version:
                 with registry.store.fetch(version, self._storage.downloads, self._pause) as folder:
-                    self._swap_in(folder, name, version)
-            elif self._base_draft:
-                self._swap_in(self._base_draft, name, None)
+                    self._swap_in(folder, lineage, version)
+            else:
+                self._swap_in(self._bases.get(lineage), lineage, None)
         except Exception as error:  # whatever the cause, loading over and over would slow decoding down
-            self._refused[name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
+            self._refused[lineage, name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
             raise
 
     def _pause_in_load(self, fraction: float) -> None:
         self._pause()
 
-    def _swap_in(self, folder: Path, name: str, version: Version | None) -> None:
-        loaded = self._holder.load_draft(folder, name, self._pause_in_load)
+    def _swap_in(self, folder: Path | None, lineage: str, version: Version | None) -> None:
+        loaded = self._holder.load_draft(
+            folder, version.version if version else BASE_VERSION, self._pause_in_load, lineage
+        )
 
         def swap() -> None:
             self._holder.swap_draft(loaded)
-            self._serving = version
+            self._serving.pop(lineage, None)
+            if version:
+                self._serving[lineage] = version
             self._num_swaps += 1
 
         self._between_steps(swap)
         loaded.replaced = None  # frees the old weights, on this thread
-        logger.info("now drafting with %s", name)
+        logger.info("%s now drafts with %s", lineage, loaded.version)
 
 
 def _identity(version: Version | None) -> tuple[str, str] | None:

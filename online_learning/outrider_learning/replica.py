@@ -1,14 +1,17 @@
 """A replica's part in learning: it follows the registry and tells trainers when it is busy. A target also logs."""
 
+import random
 import threading
 import uuid
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from outrider.lineage import HEADS
 from outrider.trace import Trace
 from outrider_learning.busy import BusySignal
-from outrider_learning.config import Storage
+from outrider_learning.config import Bases, Storage
+from outrider_learning.features import FeatureSink
 from outrider_learning.follower import BetweenSteps, DraftHolder, Follower
 from outrider_learning.log.backends import open_sink
 from outrider_learning.log.record import Record, digest_prompt
@@ -20,13 +23,14 @@ if TYPE_CHECKING:
 
 _MAX_PAUSE_S = 0.25  # for each piece of a load, so that a server that is never idle still swaps
 _FIRST_LOAD_TIMEOUT_S = 15
+_QUEUED_FEATURE_BYTES = 256 << 20
 
 
 class DraftLearning:
-    def __init__(self, storage: Storage, base_draft: Path | None) -> None:
-        """`base_draft` is None for a replica that holds no draft model."""
+    def __init__(self, storage: Storage, bases: Bases) -> None:
+        """`bases` are of the drafters that this replica holds."""
         self._storage = storage
-        self._base_draft = base_draft
+        self._bases = bases
         self._busy = BusySignal(storage.busy_file)
         self._idle = threading.Event()
         self._idle.set()
@@ -34,7 +38,7 @@ class DraftLearning:
     def start(self, holder: DraftHolder, between_steps: BetweenSteps) -> None:
         """Waits a moment for the active draft, so that a restart does not begin on the base."""
         pause = partial(self._idle.wait, _MAX_PAUSE_S)
-        self._follower = Follower(self._storage, holder, self._base_draft, between_steps, pause, self._obey)
+        self._follower = Follower(self._storage, holder, self._bases, between_steps, pause, self._obey)
         self._follower.has_tried.wait(_FIRST_LOAD_TIMEOUT_S)
 
     def stop(self) -> None:
@@ -52,10 +56,15 @@ class DraftLearning:
 
 
 class TargetLearning(DraftLearning):
-    def __init__(self, storage: Storage, base_draft: Path | None, *, logs: bool) -> None:
-        super().__init__(storage, base_draft)
+    def __init__(self, storage: Storage, bases: Bases, *, logs: bool) -> None:
+        super().__init__(storage, bases)
         self.logs = logs
         self._writer = LogWriter(lambda: open_sink(storage)) if logs else None
+        self._feature_writer = None
+        if logs and bases.keys() & HEADS:
+            self._feature_writer = LogWriter(
+                lambda: FeatureSink(storage), _QUEUED_FEATURE_BYTES, "storing hidden states"
+            )
         self._purges: dict[str, float] = {}
 
     def attach(self, engine: "Engine", between_steps: BetweenSteps) -> None:
@@ -65,16 +74,23 @@ class TargetLearning(DraftLearning):
 
     def stop(self) -> None:
         super().stop()
-        if self._writer:
-            self._writer.stop()
+        for writer in filter(None, (self._writer, self._feature_writer)):
+            writer.stop()
+
+    def sample_features(self) -> bool:
+        """Whether the next logged request's hidden states should be stored."""
+        return self._feature_writer is not None and random.random() < self._storage.features_share
 
     def log(self, trace: Trace, tenant: str, arrived: float) -> None:
         if self._writer:
             fingerprint = self._storage.target_fingerprint
-            self._writer.offer(Record(uuid.uuid4().hex, arrived, fingerprint, tenant, digest_prompt(trace), trace))
+            record = Record(uuid.uuid4().hex, arrived, fingerprint, tenant, digest_prompt(trace), trace)
+            has_features = bool(self._feature_writer and trace.features and self._feature_writer.offer(record))
+            self._writer.offer(replace(record, trace=replace(trace, features=None), has_features=has_features))
 
     def status(self) -> dict[str, Any]:
-        return super().status() | {"query_log": self._writer.status() if self._writer else None}
+        writers = {"query_log": self._writer, "feature_log": self._feature_writer}
+        return super().status() | {name: writer.status() if writer else None for name, writer in writers.items()}
 
     def _obey(self, state: State) -> None:
         self._engine.switch_speculation(state.speculation)

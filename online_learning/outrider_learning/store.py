@@ -2,30 +2,25 @@
 
 NAMESPACE/v3/{config.json, model.safetensors, manifest.json}
 NAMESPACE/decisions/EPOCH.json
+NAMESPACE/features/ (see features.py)
 purges/ID.json
 """
 
 import hashlib
-import os
-import re
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal, TypeVar, cast
+from typing import IO, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
-from outrider.errors import first_line
-from outrider_learning.config import Storage
-from outrider_learning.errors import BadCheckpoint, LearningError, Unavailable
-from outrider_learning.folders import make_private_folder, temporary_folder
+from outrider_learning.errors import BadCheckpoint, Unavailable
+from outrider_learning.folders import temporary_folder
 from outrider_learning.registry.drafts import Drafts, Version
+from outrider_learning.store_files import StoreFiles
 
-WEIGHTS_FILE = "model.safetensors"
-FILES = ("config.json", WEIGHTS_FILE)
+FILES = CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 _MANIFEST = "manifest.json"
 _CHUNK_BYTES = 32 << 20
 
@@ -50,11 +45,7 @@ class _Purge(BaseModel):
     until: float
 
 
-class CheckpointStore:
-    def __init__(self, storage: Storage) -> None:
-        self._url = storage.store_url
-        self._namespace = storage.namespace
-
+class CheckpointStore(StoreFiles):
     def put(self, version: Version, folder: Path) -> None:
         checksums = {}
         with self._explaining_errors():
@@ -136,36 +127,6 @@ class CheckpointStore:
         purges = sorted((self._read_json(path, _Purge) for path in paths), key=lambda purge: purge.until)
         return {purge.tenant: purge.until for purge in purges}
 
-    @cached_property
-    def _opened(self) -> tuple[Any, str]:
-        import fsspec
-
-        files, root = fsspec.url_to_fs(self._url)
-        return files, root.rstrip("/")
-
-    @property
-    def _files(self) -> Any:
-        return self._opened[0]
-
-    @property
-    def _root(self) -> str:
-        with self._explaining_errors():
-            return self._opened[1]
-
-    @property
-    def _is_local(self) -> bool:
-        return bool(getattr(self._files, "local_file", False)) and "file" in self._files.protocol
-
-    def _path(self, *parts: str) -> str:
-        return "/".join([self._root, self._namespace, *parts])
-
-    def _list(self, pattern: str, folder: str) -> list[str]:
-        with self._explaining_errors(), suppress(FileNotFoundError):
-            self._files.invalidate_cache()
-            names = (path.rstrip("/").rpartition("/")[2] for path in self._files.ls(folder, detail=False))
-            return [name for name in names if re.fullmatch(pattern, name)]
-        return []
-
     def _list_decisions(self) -> list[str]:
         return sorted(self._list(r"\d+\.json", self._path("decisions")), reverse=True)
 
@@ -188,33 +149,6 @@ class CheckpointStore:
     def _download(self, name: str, file: str, folder: Path | None, pause: Callable[[], object]) -> str:
         with self.open(name, file) as source, (folder / file).open("wb") if folder else nullcontext() as target:
             return _copy(source, target, pause)
-
-    @contextmanager
-    def _creating(self, folder: str, name: str) -> Iterator[IO[bytes]]:
-        """The file appears whole or not at all, as in an object store."""
-        if not self._is_local:
-            self._files.makedirs(folder, exist_ok=True)
-            with self._files.open(f"{folder}/{name}", "wb") as file:
-                yield file
-            return
-        make_private_folder(Path(folder))
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as file:
-            try:
-                yield file.file
-                file.flush()
-                os.fsync(file.fileno())
-                Path(file.name).replace(f"{folder}/{name}")
-            finally:
-                Path(file.name).unlink(missing_ok=True)
-
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except LearningError:
-            raise
-        except Exception as error:  # each file system has errors of its own
-            raise Unavailable(f"the checkpoint store: {first_line(error)}") from error
 
 
 def _copy(source: IO[bytes], target: IO[bytes] | None, pause: Callable[[], object] = lambda: None) -> str:

@@ -72,6 +72,20 @@ def reply(engine, prompt=PROMPT, **options):
     return engine.generate([prompt], params(**options))[0]
 
 
+def record_guesses(engine, name):
+    """A list that gains a request's tokens and a drafter's tree for them, each time that it makes one."""
+    drafter, seen = engine._speculator._drafters[name], []
+    submit = drafter.submit
+
+    def recording(jobs, pacing):
+        submit(jobs, pacing)
+        trees = drafter.collect().trees
+        seen.extend((list(job.tokens), trees[job.request_id]) for job in jobs if job.request_id in trees)
+
+    drafter.submit = recording
+    return seen
+
+
 def run_to_end(engine):
     outputs = {}
     while engine.has_work:
@@ -98,5 +112,5 @@ def assert_same_reply(engine, actual, expected):
 def assert_idle(engine):
     stats = engine.stats()
     assert (stats["running"], stats["waiting"]) == (0, 0)
-    for pool in (stats, stats["drafters"]["model"]):
-        assert pool["free_blocks"] == pool["total_blocks"]
+    for pool in (stats, *stats["drafters"].values()):
+        assert pool.get("free_blocks") == pool.get("total_blocks")

@@ -11,6 +11,8 @@ import numpy as np
 
 from outrider import Engine, SamplingParams
 from outrider.batch import PassShape
+from outrider.cache.blocks import BlockManager
+from outrider.draft_set import DraftSet
 from outrider.drafters.lookup import LookupDrafter
 from outrider.drafters.model import ModelDrafter
 from outrider.drafters.remote.drafter import RemoteDrafter
@@ -118,7 +120,10 @@ class Simulation:
         self.draft_passes = []
         target = SimpleNamespace(execute=self._run_target, keep_path=lambda *_: None)
         draft = SimpleNamespace(execute=self._run_draft, keep_path=lambda *_: None)
-        drafters = {"lookup": LookupDrafter(1024), "model": ModelDrafter(draft, NUM_BLOCKS, 8192, *[VOCAB_SIZE] * 2)}
+        drafters = {
+            "lookup": LookupDrafter(1024),
+            "model": ModelDrafter(draft, BlockManager(NUM_BLOCKS), 8192, *[VOCAB_SIZE] * 2),
+        }
         self._hop_is_paid = True
         costs = [self._profile(target, machine.target), self._profile(draft, machine.draft)]
         self._draft, self._draft_cost, draft_costs = draft, costs[1], {"lookup": None, "model": costs[1]}
@@ -130,13 +135,23 @@ class Simulation:
         info = EngineInfo("table", None, machine.device, "", 8192, VOCAB_SIZE, NUM_BLOCKS * 16, 0, (*drafters,), "base")
         tokenizer = SimpleNamespace(decode=lambda tokens: "x" * len(tokens))
         clock = (lambda: self.now + time.perf_counter()) if count_real_time else (lambda: self.now)
-        parts = Parts(info, tokenizer, frozenset(), target, drafters, self.controller, clock)
+        parts = Parts(
+            info,
+            tokenizer,
+            frozenset(),
+            target,
+            drafters,
+            self.controller,
+            BlockManager(NUM_BLOCKS),
+            DraftSet({}, None, None),
+            clock,
+        )
         with mock.patch("outrider.engine.load_parts", return_value=parts):
             self.engine = Engine("simulated", remote=self.remote)
 
     def bind(self, hop, processor="draft's"):
         """To a new draft replica."""
-        drafter = ModelDrafter(self._draft, NUM_BLOCKS, 8192, VOCAB_SIZE, VOCAB_SIZE)
+        drafter = ModelDrafter(self._draft, BlockManager(NUM_BLOCKS), 8192, VOCAB_SIZE, VOCAB_SIZE)
         service = DraftService(drafter, self._draft_cost, None, frozenset({processor}), lambda: self.now)
         channel = SimulatedChannel(self, service, hop)
         self.remote.bind(channel, pickle.loads(pickle.dumps(service.greet("simulated"))))

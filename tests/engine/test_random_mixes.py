@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from outrider.lineage import HEADS
 from outrider.outputs import join_outputs
 from tests.engine.rig import assert_idle, assert_same_reply, create_engine, params, shared_engine
+from tests.heads import write_own_head
 
 SPECULATIONS = [
     *["auto"] * 6,
@@ -36,13 +38,25 @@ OPTIONS = [
 ]
 
 
-def random_request(rng):
+OTHER_DRAFTERS = [
+    *({"drafter": name} | shape for name in (*HEADS, "self", "lookahead") for shape in ({}, {"tree": [3, 2, 1]})),
+    {"drafter": "eagle", "length": 128},
+    {"drafter": "eagle", "verifier": "rejection"},
+    {"drafter": "self", "verifier": "rejection"},
+    {"domain": "a"},
+    {"domain": "b", "length": 3},
+    {"drafter": "model", "tree": [2, 2, 2]},
+    *["auto"] * 6,
+]
+
+
+def random_request(rng, speculations):
     prefix = rng.choice([b"", b"a prefix longer than a block"])
     prompt = [*prefix, *rng.choices(b"abc", k=rng.randint(1, 20))]
     return prompt, params(
         max_tokens=rng.choice([1, 2, 3, 17, 70, 70]),
         seed=rng.randrange(3),
-        speculation=rng.choice(SPECULATIONS),
+        speculation=rng.choice(speculations),
         prediction=rng.choice([None, "a", "".join(rng.choices("abc", k=60))]),
         cache_salt=rng.choice([None, "salt"]),
         store=rng.random() < 0.7,
@@ -55,23 +69,45 @@ def random_request(rng):
 def test_any_mix_equals_plain_decoding(request, target, student, draft, kv_cache_gb):
     rng = random.Random(f"{draft} {kv_cache_gb}")
     engine = create_engine(target, request.getfixturevalue(draft), kv_cache_gb=kv_cache_gb, max_model_len=128)
+    swaps = [("model", student), ("model", request.getfixturevalue(draft))]
+    check_a_mix(rng, engine, target, SPECULATIONS, swaps)
+    assert engine.info.draft_version != "base"
+
+
+@pytest.mark.parametrize("kv_cache_gb", [4e-4, 4e-3], ids=["tight", "roomy"])
+def test_so_does_any_mix_of_all_drafters(tmp_path, target, student, noisy_draft, kv_cache_gb):
+    heads = {name: write_own_head(tmp_path / name, name, target) for name in HEADS}
+    drafts = [noisy_draft, *heads.values(), "self", "lookahead"]
+    engine = create_engine(target, drafts, kv_cache_gb=kv_cache_gb, max_model_len=128)
+    swaps = [
+        *heads.items(),
+        *heads.items(),
+        ("mtp", None),
+        ("model/a", target),
+        ("model/b", student),
+        ("model/a", None),
+    ]
+    check_a_mix(random.Random(kv_cache_gb), engine, target, OTHER_DRAFTERS, swaps)
+    assert {f"draft_{name}" for name in engine.info.drafters} <= engine.stats()["controller"]["seconds"].keys()
+
+
+def check_a_mix(rng, engine, target, speculations, swaps):
     sent, outputs = {}, defaultdict(list)
     while len(sent) < 40 or engine.has_work:
         for _ in range(rng.choice([0, 0, 0, 1, 6]) if len(sent) < 40 else 0):
-            prompt, options = random_request(rng)
+            prompt, options = random_request(rng, speculations)
             sent[engine.add_request(prompt, options, tenant=rng.choice("ab"))] = prompt, options
         if sent and rng.random() < 0.1:
             engine.abort(rng.choice(list(sent)))
         if rng.random() < 0.06:
-            folder = rng.choice([student, request.getfixturevalue(draft)])
-            engine.swap_draft(engine.load_draft(folder, f"v{len(sent)}"))
+            lineage, folder = rng.choice(swaps)
+            engine.swap_draft(engine.load_draft(folder, f"v{len(sent)}", lineage=lineage))
         for output in engine.step():
             outputs[output.request_id].append(output)
 
     assert_idle(engine)
     stats = engine.stats()
     assert stats["drafted"] > 0
-    assert engine.info.draft_version != "base"
     assert stats["preemptions"] > 0 or stats["total_blocks"] > 20
     assert not any("failed" in reasons for reasons in stats["controller"]["fallbacks"].values())
     for request_id, parts in outputs.items():

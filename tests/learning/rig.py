@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from outrider.lineage import TRAINED, find_drafts
 from outrider.outputs import join_outputs
 from outrider.trace import NUM_TOP, Trace
 from outrider_learning.buffer import ReplayBuffer
@@ -52,22 +53,28 @@ def random_prompts(count, seed=0):
 
 
 def serve_prompts(target, draft, count, seed=0, **options):
-    engine = shared_engine(target, draft)
+    engine, options = shared_engine(target, draft), {"speculation": {"length": 1}} | options
     for prompt in random_prompts(count, seed):
-        engine.add_request(prompt, params(max_tokens=64, logprobs=None, speculation=1, **options), trace=True)
+        engine.add_request(prompt, params(max_tokens=64, logprobs=None, **options), trace=True, features=True)
     return [record_of(join_outputs(outputs).trace) for outputs in run_to_end(engine).values()]
 
 
-def training_of(draft, **options):
-    runtime = Runtime(draft, "BF16", device="cpu", threads=1)
+def bases_of(draft):
+    found = find_drafts(draft if isinstance(draft, list) else [draft] if draft else [])
+    return {drafter: found[drafter] for drafter in TRAINED if drafter in found}
+
+
+def training_of(draft, target="", **options):
+    runtime = Runtime(bases_of(draft), "BF16", device="cpu", threads=1, target=str(target))
     defaults = {"memory_bytes": 4 << 30, "learning_rate": LEARNING_RATE, "after_records": 0, "on_drift": 0}
     return Training(runtime, **defaults | options)
 
 
-def version_of(name, parent="base", tenants=("default",), checksum=""):
+def version_of(name, parent="base", tenants=("default",), checksum="", lineage="model"):
     scores = Comparison(acceptance=0.9, parent_acceptance=0.8, standard_error=0.01, prompts=10, tokens=100)
     return Version(
         version=name,
+        lineage=lineage,
         parent=parent,
         created=time.time(),
         checksum=checksum,
@@ -77,12 +84,11 @@ def version_of(name, parent="base", tenants=("default",), checksum=""):
     )
 
 
-def publish(registry, folder, **fields):
+def publish(registry, folder, lineage="model", **fields):
     """Stores and promotes a folder's weights, past the gate."""
-    name, parent = registry.update(lambda state: (state.drafts.reserve_name(), state.drafts.head))
-    version = version_of(
-        name, parent, checksum=hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest(), **fields
-    )
+    name, parent = registry.update(lambda state: (state.drafts.reserve_name(), state.drafts.head(lineage)))
+    checksum = hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+    version = version_of(name, parent, checksum=checksum, lineage=lineage, **fields)
     registry.store.put(version, folder)
     registry.update(lambda state: state.drafts.promote(version))
     return version

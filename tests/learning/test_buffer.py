@@ -33,7 +33,7 @@ def test_a_few_prompts_are_enough_even_if_chance_holds_none_out_and_trained_ones
         plan(storage)
     fill(storage, [random_record(seeds[11])])
     assert [len({record.id for record in side}) for side in plan(storage)] == [8, 4]
-    drafts = Drafts(head="v1", versions=[version_of("v1")])
+    drafts = Drafts(heads={"model": "v1"}, versions=[version_of("v1")])
     fill(storage, [random_record(seed) for seed in (*seeds[12:17], *seeds[:12])])
     training, held_out = ({record.prompt_digest for record in side} for side in plan(storage, drafts))
     assert held_out == {random_record(seed).prompt_digest for seed in seeds[12:17]}
@@ -42,7 +42,7 @@ def test_a_few_prompts_are_enough_even_if_chance_holds_none_out_and_trained_ones
 
 def test_a_job_takes_what_is_new_and_as_much_again_of_the_old(storage):
     old = fill(storage, [random_record(seed) for seed in range(300)])
-    drafts = Drafts(head="v1", versions=[version_of("v1")])
+    drafts = Drafts(heads={"model": "v1"}, versions=[version_of("v1")])
     new = fill(storage, [random_record(seed) for seed in range(300, 400)])
     training, held_out = ({record.id for record in side} for side in plan(storage, drafts))
     assert {record.id for record in new} <= training | held_out

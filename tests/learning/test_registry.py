@@ -18,7 +18,7 @@ from tests.learning.rig import publish, version_of
 
 
 def promote(drafts, **fields):
-    drafts.promote(version_of(drafts.reserve_name(), drafts.head, **fields))
+    drafts.promote(version_of(drafts.reserve_name(), drafts.head(), **fields))
 
 
 def with_versions(count):
@@ -41,8 +41,8 @@ def test_concurrent_writers_lose_nothing(any_storage):
 
 def test_namespaces_are_apart(any_storage, target):
     publish(Registry(any_storage), target)
-    assert Registry(any_storage).read().drafts.active == "v1"
-    assert Registry(replace(any_storage, target_fingerprint="another")).read().drafts.active == "base"
+    assert Registry(any_storage).read().drafts.active() == "v1"
+    assert Registry(replace(any_storage, target_fingerprint="another")).read().drafts.active() == "base"
 
 
 def test_a_lost_registry_is_rebuilt_with_its_decisions(any_storage, target, services):
@@ -66,7 +66,7 @@ def test_a_lost_registry_is_rebuilt_with_its_decisions(any_storage, target, serv
     (folder / "v3" / "manifest.json").unlink()
     lose()
     drafts = registry.read().drafts
-    assert ([version.version for version in drafts.versions], drafts.active) == (["v1", "v2"], "v2")
+    assert ([version.version for version in drafts.versions], drafts.active()) == (["v1", "v2"], "v2")
     assert drafts.reserve_name() == "v4"
 
 
@@ -78,7 +78,7 @@ def test_a_registry_that_restarts_from_an_old_dump_gets_its_rollback_back(any_st
     assert cell.compare_and_set(cell.get(), dump)
     assert not cell.compare_and_set(b"stale", b"")
     registry.reconcile()
-    assert registry.read().drafts.active == "base"
+    assert registry.read().drafts.active() == "base"
 
 
 @pytest.mark.parametrize("num_lost", [1, 3])
@@ -127,7 +127,7 @@ def test_a_rolled_back_version_never_returns_by_itself():
         drafts.roll_back("a retry", expected="v2")
     promote(drafts)
     drafts.roll_back("worse")
-    assert drafts.active == "v1"
+    assert drafts.active() == "v1"
     drafts.roll_back("worse")
     with pytest.raises(Conflict, match="nothing to roll back"):
         drafts.roll_back("worse")
@@ -141,9 +141,9 @@ def test_a_pin_always_wins():
             change(drafts)
     with pytest.raises(NotFound):
         drafts.pin("v9")
-    assert drafts.active == "v1"
+    assert drafts.active() == "v1"
     drafts.unpin()
-    assert drafts.active == "v2"
+    assert drafts.active() == "v2"
 
 
 def test_pruning_spares_the_previous_version_however_old():
@@ -164,7 +164,7 @@ def test_pruning_spares_the_previous_version_however_old():
     with pytest.raises(Conflict, match="pruned"):
         drafts.pin("v60")
     drafts.roll_back("worse")
-    assert drafts.active == "v2"
+    assert drafts.active() == "v2"
 
 
 def test_a_purge_retires_even_a_pinned_version_and_bars_a_job_in_flight():
@@ -174,7 +174,7 @@ def test_a_purge_retires_even_a_pinned_version_and_bars_a_job_in_flight():
     drafts.pin("v2")
     in_flight = version_of("v3", "v1", tenants=["alice", "bob"])
     assert drafts.purge("bob", time.time()) == ["v2"]
-    assert (drafts.active, drafts.pinned) == ("v1", None)
+    assert (drafts.active(), drafts.pins.get("model")) == ("v1", None)
     with pytest.raises(Conflict, match="purged"):
         drafts.promote(in_flight)
     with pytest.raises(Conflict, match="purged"):

@@ -75,7 +75,7 @@ def test_a_job_gives_way_to_serving_survives_a_kill_and_is_promoted(storage, stu
         job = ended(registry, registry.read().jobs[0].id)
     assert (job.state, job.trigger, job.attempts) == ("promoted", "traffic", 2)
     assert job.tokens_per_s > 0
-    assert registry.read().drafts.active == job.version == registry.store.list_versions()[0]
+    assert registry.read().drafts.active() == job.version == registry.store.list_versions()[0]
     assert {path.stat().st_mode & 0o077 for path in storage.state_dir.rglob("*")} == {0}
 
 
@@ -99,7 +99,7 @@ def test_pausing_stops_a_worker_and_cancelling_ends_it(storage, student, traffic
         wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
         registry.update(lambda state: state.cancel_job(job_id))
         wait_until(lambda: not worker.is_running() and trainer(registry)["worker_pid"] is None)
-    assert (registry.read().job(job_id).state, registry.read().drafts.active) == ("cancelled", "base")
+    assert (registry.read().job(job_id).state, registry.read().drafts.active()) == ("cancelled", "base")
 
 
 def test_a_trainer_that_was_paused_past_its_lease_cannot_promote(any_storage, student, traffic):
@@ -118,7 +118,7 @@ def test_a_trainer_that_was_paused_past_its_lease_cannot_promote(any_storage, st
         sleeper._follow(worker)
     sleeper.tick()
     state = registry.read()
-    assert (state.drafts.active, state.job(job_id).state, state.lease.trainer["pid"]) == ("base", "queued", 2)
+    assert (state.drafts.active(), state.job(job_id).state, state.lease.trainer["pid"]) == ("base", "queued", 2)
     assert registry.store.list_versions() == []
     for supervisor in (sleeper, successor):
         supervisor._intake.stop()
@@ -129,7 +129,7 @@ def test_a_version_that_loses_live_is_rolled_back(storage, student, wrong_draft,
     publish(registry, wrong_draft)
     fill(storage, served_by("v1", traffic[:20]))
     with supervising(storage, training_of(student)):
-        wait_until(lambda: registry.read().drafts.active == "base", timeout=120)
+        wait_until(lambda: registry.read().drafts.active() == "base", timeout=120)
     [version] = registry.read().drafts.versions
     assert (version.state, version.live.prompts) == ("rolled_back", 20)
     assert "worse live" in version.reason
@@ -168,7 +168,7 @@ def test_a_shift_in_traffic_is_not_a_regression(storage, student, traffic):
     with supervising(storage, training_of(student)):
         live = wait_until(lambda: registry.read().drafts.versions[0].live, timeout=120)
     assert live.acceptance < 0.2 < registry.read().drafts.versions[0].held_out.acceptance
-    assert registry.read().drafts.active == "v1"
+    assert registry.read().drafts.active() == "v1"
 
 
 def test_a_damaged_active_version_is_dropped_and_learning_goes_on(storage, student, traffic):
@@ -208,7 +208,7 @@ def test_a_purge_outlasts_a_replay_of_kafka_a_lost_buffer_and_an_emptied_redis(c
     with supervising(storage, training_of(student)):
         wait_until(lambda: "bob" in tenants())
     assert tenants() == {"alice": 10, "bob": 1}
-    assert registry.read().drafts.active == "v1"
+    assert registry.read().drafts.active() == "v1"
 
     later_draft = replace(storage, draft_fingerprint="later")
     with supervising(later_draft, training_of(student)):

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from outrider.cache.sizing import GIB
+from outrider.lineage import HEADS
 from outrider.outputs import BASE_VERSION
 from outrider_cluster.addresses import without_credentials
 from outrider_cluster.plan import Learning, Plan
@@ -50,10 +51,11 @@ def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: s
     body = {"model": settings.model_name, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     key = f' -H "Authorization: Bearer ${variable_name("api_key")}"' if plan.access.tenants else ""
     learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
+    place = ", in replicas of its own" if plan.is_split else ""
     precision = info["dtype"] if info["quantize"] == "none" else info["quantize"]
     lines = [
         f"  Target   {settings.target}",
-        f"  Draft    {settings.draft_model or 'none'}{learned}{', in replicas of its own' if plan.is_split else ''}",
+        f"  Draft    {', '.join(settings.drafts) or 'none'}{learned}{place}",
         f"  Runs on  {info['device']}, {info['backend']} kernels, {precision}",
         f"  Context  {info['max_model_len']:,} tokens; the KV cache holds {info['kv_cache_tokens']:,}"
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
@@ -95,6 +97,8 @@ def _describe_learning(plan: Plan, learning: Learning) -> list[str]:
         "store: false or --no-learn opts out, outrider purge erases",
         f"  Trains   {share}, within {learning.training.memory_bytes / GIB:.1f} GiB; drafts go to {store}",
     ]
+    if learning.bases.keys() & HEADS:
+        lines.append(f"           with up to {settings.features_gb:g} GiB of requests' hidden states, for the heads")
     if (num_logged := sum(tenant.is_logged for tenant in tenants)) < len(tenants):
         lines.append(f"           on {num_logged} of {len(tenants)} keys: 'learn: true' in the keys file opts one in")
     return lines

@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from outrider.errors import StartupError
+from outrider.lineage import BUILT_IN
 from outrider_cluster.local import driver
 from outrider_cluster.local.display import StartupProgress, describe_server
 from outrider_cluster.local.environment import ray_environment
@@ -42,7 +43,7 @@ def launch(settings: Settings) -> None:
     logs = _prepare_logs(settings.state_dir, f"{holder.address}-{holder.port}")
     plan = plan_for_this_machine(settings, loopback_only=holder.address.is_loopback)
     learning = plan.find_learning(inspect_model(Path(plan.target)))
-    start_readahead([Path(model) for model in (plan.target, plan.draft) if model])
+    start_readahead([Path(model) for model in (plan.target, *plan.drafts) if model not in BUILT_IN])
 
     # From here a signal only sets a flag, so that none can interrupt the clean-up.
     stop_signals: list[bool] = []

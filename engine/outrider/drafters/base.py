@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from outrider.batch import PassShape
+from outrider.cache.blocks import BlockTable
 from outrider.goodput.pacing import Pacing
-from outrider.sampling import Sampler
+from outrider.lineage import SHARED
+from outrider.sampling import Row, Sampler
 from outrider.speculation import Speculation
 from outrider.tree import TokenTree
 
@@ -23,11 +25,19 @@ class DraftJob:
     sampler: Sampler
     speculation: Speculation
     shape: tuple[int, ...]  # the most children that a node may have, at each depth
+    target: BlockTable | None = None  # the request's share of the target's cache, for a drafter in its process
+    domain: str = SHARED
+    num_tokens_left: int = 0
 
     @property
     def is_paced(self) -> bool:
         """Whether the pacer decides how much of the shape is filled."""
         return self.speculation.shape is None
+
+    @property
+    def target_is_current(self) -> bool:
+        """Whether the target's cache holds all but the last token, which it does not just after a preemption."""
+        return self.target is not None and self.target.num_computed == len(self.tokens) - 1
 
 
 @dataclass(slots=True)
@@ -45,7 +55,7 @@ class Pacer(Protocol):
 
 class Drafter(ABC):
     samples = False  # whether it can draw its guesses from a distribution, as the rejection rule needs
-    is_trained = False  # whether its misses are logged for the trainer
+    speaks_for_main = False  # whether its guesses come from the main drafter's weights
 
     def refresh(self) -> None:
         """Takes in what has happened outside the engine since the last call."""
@@ -74,6 +84,14 @@ class Drafter(ABC):
 
     def flush(self) -> None:
         """Called when every drafter has been asked, just before the target's pass."""
+        return
+
+    def add_rows(self, trees: dict[str, TokenTree], num_spare: int) -> None:
+        """May append nodes of its own to the trees that the target will verify. So many cost next to nothing."""
+        return
+
+    def read_rows(self, request_id: str, logits: Sequence[Row]) -> None:
+        """The target's row for a request's root, then one for each node that there was room for."""
         return
 
     def remember(self, job: DraftJob) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from outrider.batch import PassShape, Segment
+from outrider.batch import Segment
 from outrider.cache.blocks import BlockManager, BlockTable
-from outrider.drafters.base import Drafter, DraftJob, Guesses, Pacer
+from outrider.drafters.base import DraftJob, Guesses, Pacer
+from outrider.drafters.trained import TrainedDrafter
 from outrider.drafters.window import window_start
 from outrider.executor import Executor
 from outrider.sampling import Digest, Reading, Row
@@ -17,7 +18,7 @@ _MAX_CATCH_UP = 1024  # tokens a step, which bounds how long a request that arri
 
 
 @dataclass
-class _Cache:
+class Cache:
     """One request's part of the draft's cache: its computed tokens, followed by the guesses that were expanded."""
 
     table: BlockTable
@@ -27,31 +28,31 @@ class _Cache:
 
 
 @dataclass
-class _Growth:
+class Growth:
     """One request's tree, while it grows."""
 
     job: DraftJob
-    cache: _Cache
+    cache: Cache
     tree: TokenTree = field(default_factory=TokenTree)
     leaves: dict[int, int] = field(default_factory=dict)  # the nodes that may still get children, and their depths
     cached_index: dict[int, int] = field(default_factory=dict)  # a node's place among the cache's guesses
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(TrainedDrafter):
+    """A swap leaves running requests the keys and values of the old weights, which are close enough for a guess."""
+
     samples = True
-    is_trained = True
 
     def __init__(
-        self, executor: Executor, num_blocks: int, window: int, vocab_size: int, target_vocab_size: int
+        self, executor: Executor | None, blocks: BlockManager, window: int, vocab_size: int, target_vocab_size: int
     ) -> None:
-        self._executor = executor
-        self._blocks = BlockManager(num_blocks)
+        super().__init__(executor)
+        self._blocks = blocks
         self.window = window
         self._vocab_size = vocab_size
         self._target_vocab_size = target_vocab_size
-        self._caches: dict[str, _Cache] = {}
-        self._num_swaps = 0
-        self._growths: list[_Growth] = []
+        self._caches: dict[str, Cache] = {}
+        self._growths: list[Growth] = []
         self._guesses = Guesses()
 
     def backlog(self, job: DraftJob) -> int:
@@ -60,7 +61,7 @@ class ModelDrafter(Drafter):
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
         self._guesses = Guesses()
-        self._growths = self._catch_up([_Growth(job, self._update_cache(job)) for job in jobs])
+        self._growths = self._catch_up([Growth(job, self._update_cache(job)) for job in jobs])
         self._guesses.trees = {growth.job.request_id: growth.tree for growth in self._growths}
         self._grow(self._growths, pacing)
 
@@ -74,9 +75,7 @@ class ModelDrafter(Drafter):
         self._guesses = Guesses()
         begun = {growth.job.request_id: growth for growth in self._growths} if resume else {}
         growths = [begun[job.request_id] for job in jobs if job.request_id in begun]
-        growths += self._catch_up(
-            [_Growth(job, self._update_cache(job)) for job in jobs if job.request_id not in begun]
-        )
+        growths += self._catch_up([Growth(job, self._update_cache(job)) for job in jobs if job.request_id not in begun])
         for growth in growths:
             self._graft(growth, pending.get(growth.job.request_id, TokenTree()))
         self._grow(growths, pacer)
@@ -86,15 +85,6 @@ class ModelDrafter(Drafter):
         cache = self._caches[request_id]
         return cache.start + cache.table.num_computed
 
-    def swap(self, executor: Executor) -> None:
-        """Changes the weights under the same KV cache.
-
-        Running requests keep the keys and values of the old weights, which are close enough for a guess and spare them
-        reading their contexts again. Later requests never find those blocks, because their scope differs.
-        """
-        self._num_swaps += 1
-        self._executor = executor
-
     def release(self, request_id: str) -> None:
         if cache := self._caches.pop(request_id, None):
             self._blocks.release(cache.table)
@@ -102,25 +92,34 @@ class ModelDrafter(Drafter):
     def stats(self) -> dict[str, int]:
         return {"free_blocks": self._blocks.num_free, "total_blocks": self._blocks.num_blocks}
 
-    def _update_cache(self, job: DraftJob) -> _Cache:
+    def _update_cache(self, job: DraftJob) -> Cache:
         """Starts on a cached prefix, or keeps the last step's guesses that came true."""
-        cache, start = self._caches.get(job.request_id), window_start(len(job.tokens), self.window)
+        cache, start = self._caches.get(job.request_id), self._window_start(job)
         tokens = job.tokens[start:] if start else job.tokens
         if cache is None or cache.start != start:
             self.release(job.request_id)
-            table = BlockTable(job.scope + self._num_swaps.to_bytes(8))
-            cache = self._caches[job.request_id] = _Cache(table, start, tokens)
+            table = BlockTable(job.scope + self.name_weights(job))
+            cache = self._caches[job.request_id] = Cache(table, start, tokens)
             self._blocks.reuse_prefix(table, tokens)
         cache.tokens = tokens
         if cache.guesses:
-            table = cache.table
-            path = cache.guesses.follow(tokens[table.num_computed : -1])
-            self._executor.keep_path(table.blocks, table.num_computed, path)
-            self._blocks.commit(table, tokens, table.num_computed + len(path))
+            self._blocks.commit(cache.table, tokens, cache.table.num_computed + self._keep_guesses(job, cache))
             cache.guesses = TokenTree()
         return cache
 
-    def _catch_up(self, growths: list[_Growth]) -> list[_Growth]:
+    def _window_start(self, job: DraftJob) -> int:
+        return window_start(len(job.tokens), self.window)
+
+    def _keep_guesses(self, job: DraftJob, cache: Cache) -> int:
+        table = cache.table
+        path = cache.guesses.follow(cache.tokens[table.num_computed : -1])
+        self.executor_for(job).keep_path(table.blocks, table.num_computed, path)
+        return len(path)
+
+    def _commit(self, cache: Cache, num_computed: int) -> None:
+        self._blocks.commit(cache.table, cache.tokens, num_computed)
+
+    def _catch_up(self, growths: list[Growth]) -> list[Growth]:
         """Computes the tokens that the draft has not seen. Returns the trees whose first level that yields."""
         budget = _MAX_CATCH_UP
         served, segments = [], []
@@ -135,13 +134,13 @@ class ModelDrafter(Drafter):
                     Segment(unread, start, table.blocks, int(end == len(tokens)), (), self._reading(growth, [ROOT]))
                 )
                 budget -= end - start
-        for growth, segment, logits in zip(served, segments, self._execute(segments), strict=True):
-            self._blocks.commit(growth.cache.table, growth.cache.tokens, segment.end_slot)
+        for growth, segment, logits in zip(served, segments, self._execute(served, segments), strict=True):
+            self._commit(growth.cache, segment.end_slot)
             if segment.num_logits:
                 self._add_children(growth, ROOT, 0, logits[0])
         return [growth for growth in served if growth.tree]
 
-    def _graft(self, growth: _Growth, other: TokenTree) -> None:
+    def _graft(self, growth: Growth, other: TokenTree) -> None:
         tree = growth.tree
         nodes = {edge: node for node, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}
         places = {ROOT: (ROOT, 0)}  # where a node of the other tree went, and its depth
@@ -154,12 +153,12 @@ class ModelDrafter(Drafter):
                 if own in growth.leaves or own in growth.cached_index:
                     places[node] = own, depth + 1
 
-    def _grow(self, growths: list[_Growth], pacer: Pacer) -> None:
+    def _grow(self, growths: list[Growth], pacer: Pacer) -> None:
         while frontier := self._choose_frontier(growths, pacer):
             self._expand(frontier)
             growths = [growth for growth, _ in frontier]  # a tree that is passed over has stopped growing
 
-    def _choose_frontier(self, growths: list[_Growth], pacer: Pacer) -> list[tuple[_Growth, list[int]]]:
+    def _choose_frontier(self, growths: list[Growth], pacer: Pacer) -> list[tuple[Growth, list[int]]]:
         chosen = {growth.job.request_id: list(growth.leaves) for growth in growths if not growth.job.is_paced}
         if paced := {growth.job.request_id: growth for growth in growths if growth.job.is_paced}:
             trees = {request_id: growth.tree for request_id, growth in paced.items()}
@@ -173,27 +172,28 @@ class ModelDrafter(Drafter):
                     frontier.append((growth, nodes))
         return frontier
 
-    def _expand(self, frontier: list[tuple[_Growth, list[int]]]) -> None:
+    def _expand(self, frontier: list[tuple[Growth, list[int]]]) -> None:
         segments = []
         for growth, nodes in frontier:
             table, cached = growth.cache.table, growth.cache.guesses
-            first_slot = table.num_computed + len(cached)
+            first_slot = len(growth.cache.tokens) + len(cached)
             for node in nodes:
                 parent = growth.cached_index.get(growth.tree.parents[node], ROOT)
                 growth.cached_index[node] = cached.add(growth.tree.tokens[node], parent, 0)
             tokens, reading = cached.tokens[-len(nodes) :], self._reading(growth, nodes)
             segments.append(Segment(tokens, first_slot, table.blocks, len(nodes), cached.parents, reading))
-        for (growth, nodes), logits in zip(frontier, self._execute(segments), strict=True):
+        growths = [growth for growth, _ in frontier]
+        for (growth, nodes), logits in zip(frontier, self._execute(growths, segments), strict=True):
             for node, row in zip(nodes, logits, strict=True):
                 self._add_children(growth, node, growth.leaves.pop(node), row)
 
-    def _reading(self, growth: _Growth, nodes: list[int]) -> Reading | None:
+    def _reading(self, growth: Growth, nodes: list[int]) -> Reading | None:
         job = growth.job
         if job.speculation.verifier is not Verifier.COUPLED or job.sampler.constraint:
             return None
         return Reading(job.sampler, job.tokens, growth.tree, nodes, max(job.shape), 0, self._target_vocab_size)
 
-    def _add_children(self, growth: _Growth, node: int, depth: int, logits: Row) -> None:
+    def _add_children(self, growth: Growth, node: int, depth: int, logits: Row) -> None:
         job, tree = growth.job, growth.tree
         first_child = len(tree)
         logits = logits if isinstance(logits, Digest) else logits[: self._target_vocab_size]
@@ -201,14 +201,11 @@ class ModelDrafter(Drafter):
         for child in range(first_child, len(tree)):
             self._offer_leaf(growth, child, depth + 1)
 
-    def _offer_leaf(self, growth: _Growth, node: int, depth: int) -> None:
+    def _offer_leaf(self, growth: Growth, node: int, depth: int) -> None:
         job = growth.job
         ends_reply = job.is_paced and growth.tree.tokens[node] in job.sampler.end_tokens
         if depth < len(job.shape) and len(growth.cache.tokens) + depth <= self.window and not ends_reply:
             growth.leaves[node] = depth
 
-    def _execute(self, segments: list[Segment]) -> list[Sequence[Row]]:
-        if not segments:
-            return []
-        self._guesses.passes.append(PassShape.of_segments(segments))
-        return self._executor.execute(segments)
+    def _execute(self, growths: list[Growth], segments: list[Segment]) -> list[Sequence[Row]]:
+        return self.execute([growth.job for growth in growths], segments, self._guesses)

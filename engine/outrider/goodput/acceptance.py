@@ -17,6 +17,7 @@ _CENTRES = [1 / (1 + math.exp(0.25 - log_odds)) for log_odds in (*_LOG_ODDS, 5.0
 
 _BIN_PRIOR, _BIN_MEMORY = 6, 400  # in tests: the weight of the drafter's own word, and how far back a bin looks
 _MEAN_PRIOR, _MEAN_MEMORY, _INITIAL_MEAN = 2, 200, 0.7
+_LOOSE_WEIGHT = 16
 _REQUEST_PRIOR, _ODDS_PRIOR = 8, 4
 _REQUEST_FADE = 0.97  # a step; a reply moves between easy and hard passages
 _CEILING = 0.999  # keeps a child worth less than its parent
@@ -30,6 +31,11 @@ class Calibration:
         self.weights = [_BIN_PRIOR] * len(_CENTRES)
         self.mean = _INITIAL_MEAN  # how often its first choice is right
         self.mean_weight = _MEAN_PRIOR
+
+    def loosen(self) -> None:
+        """Keeps the estimates, but lets a few tests move them."""
+        self.weights = [min(weight, _LOOSE_WEIGHT) for weight in self.weights]
+        self.mean_weight = min(self.mean_weight, _LOOSE_WEIGHT)
 
 
 class Acceptance:

@@ -19,6 +19,7 @@ from outrider.tree import TokenTree
 
 _MIN_WORTH = 0.01
 _MAX_WIDTH, _MAX_DEPTH = 5, 32
+_SPARE_SHARE = 0.02  # of the pass
 _PRICED_ROWS = 8  # the going price of a row is the average over the next this many
 
 
@@ -36,6 +37,7 @@ class Result:
     trees: dict[str, TokenTree]
     expected_accepted: float
     speed_up: float  # the goodput expected, over that of the baseline
+    spare_rows: int = 0  # that could be added to the pass for next to nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +138,9 @@ class Auction:
             request_id, node = owners[index]
             chosen.setdefault(request_id, []).append(node)
         trees = {request_id: self.bids[request_id].subtree(nodes) for request_id, nodes in chosen.items()}
-        return Result(trees, float(ranked[:count].sum()), goodput / self._plain_goodput)
+        seconds = self._whole_seconds[count:]
+        spare_rows = int(np.searchsorted(seconds, seconds[0] * (1 + _SPARE_SHARE))) - 1
+        return Result(trees, float(ranked[:count].sum()), goodput / self._plain_goodput, spare_rows)
 
     def forecast(self) -> Forecast:
         trees = self.settle().trees

@@ -47,6 +47,11 @@ class Controller:
         if request.usage.completion_tokens:
             self._reply_length += (request.usage.completion_tokens - self._reply_length) / _REPLY_MEMORY
 
+    def reconsider(self, drafter: str) -> None:
+        """After a swap, so that the record of the old weights does not keep better ones idle."""
+        for calibrations in self._calibrations.values():
+            calibrations[drafter].loosen()
+
     def open_auction(
         self, work: Sequence[Work], bidders: Sequence[Request], fixed_nodes: Mapping[str, int], max_nodes: int
     ) -> Auction:

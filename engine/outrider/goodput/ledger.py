@@ -20,7 +20,7 @@ class Fallback(StrEnum):
     NO_GUESS = "no_guess"  # no match, no room in its cache, or still catching up
     BATCH_FULL = "batch_full"
     FAILED = "failed"
-    UNAVAILABLE = "unavailable"  # its replica is dead, restarting or past a deadline
+    UNAVAILABLE = "unavailable"  # it has no weights yet, or its replica is dead, restarting or past a deadline
     SWITCHED_OFF = "switched_off"
 
 

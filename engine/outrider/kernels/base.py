@@ -25,6 +25,7 @@ class Kernels(ABC):
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self.pause: Callable[[], None] = lambda: None  # called between the pieces of a large matrix, as it is prepared
+        self.is_reused = True  # whether its forward pass will run often enough to be worth compiling
 
     def sharing_cache(self) -> Self:
         """Kernels for other weights of the same shapes, on this KV cache."""
@@ -61,11 +62,34 @@ class Kernels(ABC):
         """Reads every source before it writes any destination."""
 
     @abstractmethod
+    def create_table(self, width: int) -> torch.Tensor:
+        """A row in bfloat16 for each slot of the cache. `embed` can read it too, with slots for tokens."""
+
+    @abstractmethod
+    def copy_table_rows(self, table: torch.Tensor, sources: Sequence[int], destinations: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def read_table(self, table: torch.Tensor, slots: Sequence[int]) -> torch.Tensor:
+        """A copy, on the CPU."""
+
+    @abstractmethod
     def run(self, forward: Callable[[], Rows], batch: Batch) -> Sequence[Row]:
         """Runs `forward`, which must make the same calls each time. The result is valid until the next run."""
 
     @abstractmethod
     def embed(self, table: Weights) -> Rows: ...
+
+    @abstractmethod
+    def keep(self, rows: Rows, table: torch.Tensor) -> None:
+        """Stores the rows at their cache slots."""
+
+    @abstractmethod
+    def recall(self, table: torch.Tensor) -> Rows:
+        """What the table holds at the rows' cache slots."""
+
+    @abstractmethod
+    def join(self, rows: Rows, other: Rows) -> Rows:
+        """Side by side."""
 
     @abstractmethod
     def linear(self, rows: Rows, matrix: Weights) -> Rows: ...

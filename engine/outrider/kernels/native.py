@@ -63,6 +63,7 @@ class NativeKernels(Kernels):
         dim, panel = padded(self.config.head_dim), self._library.panel_width
         self._keys = Arena().zeros((*blocks, dim // 2, BLOCK_SLOTS), torch.int32).numpy()
         self._values = Arena().zeros((*blocks, dim // panel, BLOCK_SLOTS, panel), torch.int16).numpy()
+        self._num_slots = num_blocks * BLOCK_SLOTS
         self._max_rows = 0
 
     def copy_cache_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
@@ -71,6 +72,16 @@ class NativeKernels(Kernels):
         to_extent, to_block, to_slot = np.unravel_index(destinations, shape)
         for cache in (self._keys, self._values):
             cache[to_extent, :, :, to_block, :, to_slot] = cache[from_extent, :, :, from_block, :, from_slot]
+
+    def create_table(self, width: int) -> Tensor:
+        return Arena().zeros((self._num_slots, width), torch.bfloat16)
+
+    def copy_table_rows(self, table: Tensor, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        rows = table.view(torch.int16).numpy()
+        rows[destinations] = rows[sources]
+
+    def read_table(self, table: Tensor, slots: Sequence[int]) -> Tensor:
+        return torch.from_numpy(table.view(torch.int16).numpy()[slots]).view(torch.bfloat16)
 
     def run(self, forward: Callable[[], _Rows], batch: Batch) -> Sequence[Row]:
         if len(batch.tokens) > self._max_rows:
@@ -97,6 +108,17 @@ class NativeKernels(Kernels):
     def embed(self, table: Tensor) -> _Rows:
         output = self._new_rows(table.shape[1], logit_rows_only=False)
         return self._call("embed", output, output, weights=table)
+
+    def keep(self, rows: _Rows, table: Tensor) -> None:
+        self._call("keep", rows, rows, values=table)
+
+    def recall(self, table: Tensor) -> _Rows:
+        output = self._new_rows(table.shape[1], logit_rows_only=False)
+        return self._call("recall", output, output, weights=table)
+
+    def join(self, rows: _Rows, other: _Rows) -> _Rows:
+        output = self._new_rows(rows.width + other.width, rows.logit_rows_only)
+        return self._call("join", rows, output, other=other.buffer)
 
     def linear(self, rows: _Rows, matrix: PackedMatrix) -> _Rows:
         output = self._new_rows(matrix.num_columns, rows.logit_rows_only)

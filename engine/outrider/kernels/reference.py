@@ -52,6 +52,15 @@ class TorchKernels(Kernels):
     def copy_cache_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
         self._cache[:, self._indices(destinations)] = self._cache[:, self._indices(sources)]
 
+    def create_table(self, width: int) -> Tensor:
+        return torch.empty(self._cache.shape[1], width, device=self._device, dtype=torch.bfloat16)
+
+    def copy_table_rows(self, table: Tensor, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        table[self._indices(destinations)] = table[self._indices(sources)]
+
+    def read_table(self, table: Tensor, slots: Sequence[int]) -> Tensor:
+        return table[self._indices(slots)].cpu()
+
     def run(self, forward: Callable[[], Tensor], batch: Batch) -> Sequence[Row]:
         self._tokens = self._indices(batch.tokens)
         self._positions = self._indices(batch.positions)
@@ -86,6 +95,15 @@ class TorchKernels(Kernels):
 
     def embed(self, table: Tensor) -> Tensor:
         return table[self._tokens].float()
+
+    def keep(self, rows: Tensor, table: Tensor) -> None:
+        table[self._cache_slots] = rows.to(table.dtype)
+
+    def recall(self, table: Tensor) -> Tensor:
+        return table[self._cache_slots].float()
+
+    def join(self, rows: Tensor, other: Tensor) -> Tensor:
+        return torch.cat([rows, other], 1)
 
     def linear(self, rows: Tensor, matrix: tuple[Tensor, Tensor | None]) -> Tensor:
         return functional.linear(rows.to(self._dtype), *matrix).float()

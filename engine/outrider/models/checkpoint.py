@@ -18,13 +18,12 @@ from outrider.models.sharding import WHOLE, Shard
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-class Checkpoint:
+class TensorFiles:
     def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
         self.shard = shard
         self.name = str(name)
         self._require_finite = require_finite
         self.folder = fetch_model(name)
-        self.config = read_config(self.folder)
         self.num_parameters = 0
         self._files: dict[str, Path] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
@@ -35,9 +34,6 @@ class Checkpoint:
                     self._files[key] = path
                     self._headers[key] = (tuple(header.get_shape()), header.get_dtype())
                     self.num_parameters += prod(header.get_shape())
-        # As in transformers, an output layer that is stored wins over a config that ties it.
-        self.shares_embedding = self.config.ties_embeddings and "lm_head.weight" not in self._files
-        self.dtype = self._check("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size))
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         """Of a tensor that ranks share along the axis `split`, only this rank's part is read."""
@@ -53,18 +49,48 @@ class Checkpoint:
             raise StartupError(f"{self.name}: {key} holds NaN or infinity")
         return tensor
 
+    def read_integers(self, key: str, length: int) -> torch.Tensor:
+        if self._find(key, (length,)) not in ("I32", "I64"):
+            raise StartupError(f"{self.name}: {key} must hold integers of 32 or 64 bits")
+        with _open(self._files[key]) as file:
+            tensor: torch.Tensor = file.get_tensor(key)
+        return tensor.long()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
     def __contains__(self, key: str) -> bool:
         return key in self._files
 
-    def _check(self, key: str, shape: tuple[int, ...]) -> torch.dtype:
+    def _find(self, key: str, shape: tuple[int, ...]) -> str:
         if key not in self._headers:
             raise StartupError(f"{self.name} has no tensor {key}")
         found_shape, dtype = self._headers[key]
         if found_shape != shape:
             raise StartupError(f"{self.name}: {key} has shape {found_shape}, but config.json implies {shape}")
-        if dtype not in FLOAT_TYPES:
+        return dtype
+
+    def _check(self, key: str, shape: tuple[int, ...]) -> torch.dtype:
+        if (dtype := self._find(key, shape)) not in FLOAT_TYPES:
             raise StartupError(f"{self.name}: {key} is stored as {dtype}; supported are {', '.join(FLOAT_TYPES)}")
         return FLOAT_TYPES[dtype]
+
+
+class Checkpoint(TensorFiles):
+    def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
+        self.config = read_config(fetch_model(name))
+        super().__init__(name, require_finite=require_finite, shard=shard)
+        # As in transformers, an output layer that is stored wins over a config that ties it.
+        self.shares_embedding = self.config.ties_embeddings and "lm_head.weight" not in self._files
+        self.dtype = self._check("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size))
+
+    def read_embedding(self) -> torch.Tensor:
+        return self.read("model.embed_tokens.weight", self.config.vocab_size, self.config.hidden_size)
+
+    def read_output_layer(self) -> torch.Tensor:
+        if self.shares_embedding:
+            return self.read_embedding()
+        return self.read("lm_head.weight", self.config.vocab_size, self.config.hidden_size)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A checkpoint's architecture, reduced to what the decoder needs. What it cannot run is refused by name."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ class ModelConfig:
     has_mlp_bias: bool
     has_head_norm: bool
     ties_embeddings: bool
-    end_tokens: frozenset[int]
+    end_tokens: frozenset[int] = field(compare=False)  # no part of the architecture
 
     @property
     def num_layers(self) -> int:
@@ -46,9 +47,13 @@ class ModelConfig:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope_scale
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> ModelConfig:
+    """`content` stands in for the folder's file."""
     try:
-        hub = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if content is None:
+            hub = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        else:
+            hub = AutoConfig.for_model(**content)
     except Exception as error:  # its validators raise many kinds
         raise StartupError(f"cannot read {folder / 'config.json'}: {' '.join(str(error).split())}") from error
     sizes = {name: getattr(hub, name) for name in _SIZES} | {"rope_theta": hub.rope_parameters.get("rope_theta", 1)}

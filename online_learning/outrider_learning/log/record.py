@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import msgpack
 import numpy as np
 
+from outrider.lineage import SHARED, is_domain
 from outrider.trace import Trace, Verdict
 from outrider_learning.errors import BadRecord
 
@@ -29,6 +30,7 @@ class Record:
     tenant: str
     prompt_digest: bytes  # of the whole prompt, even if the trace is cut
     trace: Trace
+    has_features: bool = False  # whether its hidden states were offered to the store
 
 
 def digest_prompt(trace: Trace) -> bytes:
@@ -90,6 +92,8 @@ def _pack(record: Record, trace: Trace) -> bytes:
         "tenant": record.tenant,
         "prompt_digest": record.prompt_digest,
         "draft_version": trace.draft_version,
+        "domain": trace.domain,
+        "has_features": record.has_features,
         "temperature": trace.temperature,
         "id_bytes": id_bytes,
         "tokens": trace.tokens.astype(f"<u{id_bytes}").tobytes(),
@@ -112,15 +116,17 @@ def _unpack(body: bytes) -> Record:
         verdicts,
         float(fields["temperature"]),
         fields["draft_version"],
+        fields.get("domain", SHARED),
     )
     labels = fields["fingerprint"], fields["tenant"], fields["prompt_digest"]
-    return Record(fields["id"], float(fields["created"]), *labels, trace)
+    return Record(fields["id"], float(fields["created"]), *labels, trace, fields.get("has_features") is True)
 
 
 def _is_consistent(record: Record) -> bool:
     trace = record.trace
     return bool(
         all(isinstance(text, str) for text in (record.id, record.fingerprint, record.tenant, trace.draft_version))
+        and (trace.domain == SHARED or is_domain(trace.domain))
         and isinstance(record.prompt_digest, bytes)
         and record.prompt_digest
         and math.isfinite(record.created)

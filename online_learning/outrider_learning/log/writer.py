@@ -18,24 +18,28 @@ _RETRY_DELAY_S = 1
 class LogWriter:
     """A record leaves the queue only once the log has it. A retry may write it twice, which its id makes harmless."""
 
-    def __init__(self, open_sink: Callable[[], Sink], max_queued_bytes: int = _MAX_QUEUED_BYTES) -> None:
+    def __init__(
+        self, open_sink: Callable[[], Sink], max_queued_bytes: int = _MAX_QUEUED_BYTES, name: str = "the query log"
+    ) -> None:
         self._queue: deque[Record] = deque()
         self._room = max_queued_bytes
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         self._num_logged = self._num_dropped = 0
-        self._problem = Problem("the query log")
+        self._problem = Problem(name)
         self._thread = threading.Thread(target=self._run, args=[open_sink], name="query-log", daemon=True)
         self._thread.start()
 
-    def offer(self, record: Record) -> None:
+    def offer(self, record: Record) -> bool:
+        """Returns whether there was room for it."""
         with self._changed:
             if _size(record) > self._room:
                 self._num_dropped += 1
-                return
+                return False
             self._room -= _size(record)
             self._queue.append(record)
             self._changed.notify()
+        return True
 
     def status(self) -> dict[str, Any]:
         with self._changed:
@@ -69,4 +73,5 @@ class LogWriter:
 
 def _size(record: Record) -> int:
     trace = record.trace
-    return _OVERHEAD_BYTES + trace.tokens.nbytes + trace.top_ids.nbytes + trace.top_logprobs.nbytes
+    features = sum(rows.nbytes for rows in trace.features.by_layer.values()) if trace.features else 0
+    return _OVERHEAD_BYTES + trace.tokens.nbytes + trace.top_ids.nbytes + trace.top_logprobs.nbytes + features

@@ -1,9 +1,11 @@
-"""The versions of the draft, and the rules for which of them serves."""
+"""The versions of the drafts, and the rules for which of them serves."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from pydantic import BaseModel
 
+from outrider.lineage import MODEL, split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider_learning.errors import Conflict, NotFound
 
@@ -30,7 +32,8 @@ class Comparison(BaseModel):
 
 class Version(BaseModel):
     version: str
-    parent: str
+    lineage: str = MODEL
+    parent: str  # for a domain's first version, the shared draft's
     created: float
     checksum: str  # SHA-256 of the weights
     tenants: list[str]  # whose requests it, or any ancestor, was trained on
@@ -44,16 +47,30 @@ class Version(BaseModel):
 
 
 class Drafts(BaseModel):
+    """Versions are numbered across all lineages. In a domain's lineage, the base stands for the shared draft."""
+
     epoch: int = 0  # counts changes, so that the newer of two copies is known
-    head: str = BASE_VERSION  # serves unless another is pinned
-    pinned: str | None = None
+    heads: dict[str, str] = {}  # by lineage; it serves unless another is pinned
+    pins: dict[str, str] = {}
     versions: list[Version] = []  # oldest first, without the base
     last_number: int = 0
     purges: dict[str, float] = {}  # each tenant's latest
 
-    @property
-    def active(self) -> str:
-        return self.pinned or self.head
+    def head(self, lineage: str = MODEL) -> str:
+        return self.heads.get(lineage, BASE_VERSION)
+
+    def active(self, lineage: str = MODEL) -> str:
+        return self.pins.get(lineage) or self.head(lineage)
+
+    def resolve(self, lineage: str, name: str) -> Version | None:
+        """The weights that a name stands for. None is the drafter's own base."""
+        drafter, domain = split_lineage(lineage)
+        return self.find(self.active(drafter) if domain and name == BASE_VERSION else name)
+
+    def domain_lineages(self, drafter: str) -> list[str]:
+        """Those that have a draft of their own, or are pinned."""
+        taken = [*(lineage for lineage, name in self.heads.items() if name != BASE_VERSION), *self.pins]
+        return [lineage for lineage in dict.fromkeys(taken) if lineage.startswith(f"{drafter}/")]
 
     def find(self, name: str) -> Version | None:
         return next((version for version in self.versions if version.version == name), None)
@@ -66,9 +83,9 @@ class Drafts(BaseModel):
             raise Conflict(f"{name} was {'purged' if version.state == 'purged' else 'pruned'}; its weights are gone")
 
     def previous(self, name: str) -> str:
-        """The nearest ancestor that may serve."""
-        version = self.find(name)
-        while version := version and self.find(version.parent):
+        """The nearest ancestor in its lineage that may serve."""
+        first = version = self.find(name)
+        while first and (version := version and self.find(version.parent)) and version.lineage == first.lineage:
             if version.state == "promoted" and version.stored:
                 return version.version
         return BASE_VERSION
@@ -78,34 +95,39 @@ class Drafts(BaseModel):
         return f"v{self.last_number}"
 
     def promote(self, version: Version) -> None:
-        if self.pinned:
-            raise Conflict(f"{self.pinned} is pinned")
+        lineage, parent = version.lineage, self.find(version.parent)
+        if lineage in self.pins:
+            raise Conflict(f"{self.pins[lineage]} is pinned")
         if self.find(version.version):
             raise Conflict(f"{version.version} has had its turn")
-        if self.head != version.parent:
-            raise Conflict(f"it was trained from {version.parent}, but {self.head} has become active since")
+        if self.head(lineage) != (BASE_VERSION if parent and parent.lineage != lineage else version.parent):
+            raise Conflict(f"it was trained from {version.parent}, but {self.head(lineage)} has become active since")
         if any(self.purges.get(tenant, 0) >= version.data_until for tenant in version.tenants):
             raise Conflict("a tenant that it was trained on has been purged since")
         self.versions.append(version)
-        self.head = version.version
-        self._prune()
+        self.heads[lineage] = version.version
+        self._prune(lineage)
 
-    def roll_back(self, reason: str, expected: str | None = None) -> None:
-        if self.pinned:
-            raise Conflict(f"{self.pinned} is pinned; unpin it first")
-        if expected not in (None, self.head):
-            raise Conflict(f"{self.head} is active, not {expected!r:.100}")
-        if (version := self.find(self.head)) is None:
+    def roll_back(self, reason: str, expected: str | None = None, lineage: str = MODEL) -> None:
+        """An `expected` version settles the lineage."""
+        lineage = self._lineage_of(expected, lineage)
+        head = self.head(lineage)
+        if lineage in self.pins:
+            raise Conflict(f"{self.pins[lineage]} is pinned; unpin it first")
+        if expected not in (None, head):
+            raise Conflict(f"{head} is active, not {expected!r:.100}")
+        if (version := self.find(head)) is None:
             raise Conflict("the base draft is active; there is nothing to roll back")
         version.state, version.reason = "rolled_back", reason
-        self.head = self.previous(self.head)
+        self.heads[lineage] = self.previous(head)
 
-    def pin(self, name: str) -> None:
+    def pin(self, name: str, lineage: str = MODEL) -> None:
+        """`lineage` matters only for the base."""
         self.require_stored(name)
-        self.pinned = name
+        self.pins[self._lineage_of(name, lineage)] = name
 
-    def unpin(self) -> None:
-        self.pinned = None
+    def unpin(self, lineage: str = MODEL) -> None:
+        self.pins.pop(lineage, None)
 
     def purge(self, tenant: str, now: float) -> list[str]:
         """Returns the versions that this retires. Erasure beats even a pin."""
@@ -114,16 +136,23 @@ class Drafts(BaseModel):
         for version in retired:
             version.state, version.reason, version.stored = "purged", f"trained on requests of {tenant}", False
         names = [version.version for version in retired]
-        if self.pinned in names:
-            self.pinned = None
-        if self.head in names:
-            self.head = self.previous(self.head)
+        self.abandon(names)
         return names
 
-    def _prune(self) -> None:
-        newest = [version.version for version in self.versions if version.stored][-_KEPT_CHECKPOINTS:]
-        kept = {*newest, self.head, self.previous(self.head), self.pinned}
-        for version in self.versions:
+    def abandon(self, names: Collection[str]) -> None:
+        """Moves every head and pin off versions whose weights are gone."""
+        self.pins = {lineage: name for lineage, name in self.pins.items() if name not in names}
+        self.heads = {lineage: self.previous(name) if name in names else name for lineage, name in self.heads.items()}
+
+    def _lineage_of(self, name: str | None, default: str) -> str:
+        version = self.find(name or BASE_VERSION)
+        return version.lineage if version else default
+
+    def _prune(self, lineage: str) -> None:
+        own = [version for version in self.versions if version.lineage == lineage]
+        newest = [version.version for version in own if version.stored][-_KEPT_CHECKPOINTS:]
+        kept = {*newest, self.head(lineage), self.previous(self.head(lineage)), self.pins.get(lineage)}
+        for version in own:
             version.stored &= version.version in kept
         old, recent = self.versions[:-_KEPT_HISTORY], self.versions[-_KEPT_HISTORY:]
         self.versions = [version for version in old if version.stored] + recent

@@ -83,11 +83,10 @@ class Registry:
         manifests = self.store.read_manifests()
         drafts = self.store.read_decisions()
         if drafts is None:
-            drafts = Drafts(versions=manifests, head=manifests[-1].version if manifests else BASE_VERSION)
+            drafts = Drafts(versions=manifests, heads={version.lineage: version.version for version in manifests})
         complete = {BASE_VERSION, *(version.version for version in manifests)}
         for version in drafts.versions:
             version.stored &= version.version in complete
-        drafts.head = drafts.head if drafts.head in complete else drafts.previous(drafts.head)
-        drafts.pinned = drafts.pinned if drafts.pinned in complete else None
+        drafts.abandon({*drafts.heads.values(), *drafts.pins.values()} - complete)
         drafts.last_number = max([drafts.last_number, *(int(name[1:]) for name in self.store.list_versions())])
         return drafts

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 
+from outrider.lineage import MODEL
 from outrider_learning.config import Loss
 from outrider_learning.errors import Conflict, NotFound
 from outrider_learning.registry.drafts import Comparison, Drafts
@@ -21,6 +22,7 @@ Outcome = Literal["promoted", "rejected", "failed", "cancelled"]
 class Job(BaseModel):
     id: str = Field(default_factory=lambda: f"job-{uuid.uuid4().hex[:12]}")
     state: Literal["queued", "running"] | Outcome = "queued"
+    lineage: str = MODEL
     trigger: Trigger
     loss: Loss | None = None  # None is the server's
     created: float = Field(default_factory=time.time)
@@ -75,16 +77,16 @@ class State(BaseModel):
                 return job
         raise NotFound(f"there is no job {job_id!r:.100}")
 
-    def request_job(self, trigger: Trigger, loss: Loss | None = None) -> Job:
+    def request_job(self, trigger: Trigger, loss: Loss | None = None, lineage: str = MODEL) -> Job:
         """A job takes whatever data there is when it starts, so one that is still queued serves this request too."""
-        if job := self.queued_job:
+        if job := next((job for job in self.jobs if (job.state, job.lineage) == ("queued", lineage)), None):
             if trigger == "manual":
                 job.trigger, job.loss = trigger, loss or job.loss
             return job
         old, recent = self.jobs[:-_KEPT_JOBS], self.jobs[-_KEPT_JOBS:]
         self.forgotten_outcomes = self._count_with_forgotten(old)
         self.jobs = [job for job in old if not job.is_over] + recent
-        self.jobs.append(Job(trigger=trigger, loss=loss))
+        self.jobs.append(Job(lineage=lineage, trigger=trigger, loss=loss))
         return self.jobs[-1]
 
     def cancel_job(self, job_id: str) -> Job:

@@ -17,15 +17,13 @@ from outrider.kernels.backend import is_fast_at_bf16
 from outrider.models.checkpoint import Checkpoint
 from outrider.trace import Trace, Verdict
 from outrider_learning.config import Loss
-from outrider_learning.errors import LearningError
 from outrider_learning.store import WEIGHTS_FILE
-from outrider_learning.trainer.losses import divergence, draft_buckets, target_buckets
+from outrider_learning.trainer.descent import descend
+from outrider_learning.trainer.losses import divergence, draft_buckets, target_buckets, teaching_temperature
 
 MAX_REQUEST_TOKENS = 1024  # which bounds the activations' memory
 _BATCH_TOKENS = 512  # on a few hundred requests, more steps gain more than larger ones
-_GREEDY_TEMPERATURE = 0.7  # a greedy request wants the argmax, so its teacher is sharpened
 _REJECTED_WEIGHT = 2.0
-_WARM_UP_STEPS = 3
 _LOGIT_ROWS_MULTIPLE = 64
 
 
@@ -47,20 +45,9 @@ class Student:
         """Returns the mean loss of the last quarter of the steps."""
         batches = _pack(random.sample(traces, len(traces)))
         parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(parameters, learning_rate, betas=(0.9, 0.99), weight_decay=0, fused=True)
-        losses = []
-        for step, batch in enumerate(batches):
-            optimizer.param_groups[0]["lr"] = learning_rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / len(batches))
-            value = self._loss(batch, loss)
-            if not value.isfinite():
-                raise LearningError("the loss is not finite; lower --train-learning-rate")
-            value.backward()  # type: ignore[no-untyped-call]
-            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(value.item())
-            on_progress((step + 1) / len(batches))
-        return float(np.mean(losses[len(losses) * 3 // 4 :]))
+        return descend(
+            parameters, (self._loss(batch, loss) for batch in batches), len(batches), learning_rate, on_progress
+        )
 
     def save(self, folder: Path) -> None:
         """With the tensors, the type and the config of the checkpoint that it came from."""
@@ -92,9 +79,7 @@ class Student:
                 use_cache=False,
                 request_lengths=lengths,
             ).logits[0, : len(logit_rows)]
-        temperatures = (
-            np.full(len(trace.verdicts), 1 if trace.temperature else _GREEDY_TEMPERATURE) for trace in batch
-        )
+        temperatures = (np.full(len(trace.verdicts), teaching_temperature(trace)) for trace in batch)
         target = target_buckets(
             joined((trace.top_logprobs for trace in batch), torch.float32), joined(temperatures, torch.float32)
         )

@@ -8,9 +8,16 @@ import math
 import torch
 from torch import Tensor
 
+from outrider.trace import Trace
 from outrider_learning.config import Loss
 
 _MIN_REST = 1e-4  # of the mass; float16 logprobs cannot tell less from none
+_GREEDY_TEMPERATURE = 0.7
+
+
+def teaching_temperature(trace: Trace) -> float:
+    """A greedy request wants the argmax, so its teacher is sharpened."""
+    return 1.0 if trace.temperature else _GREEDY_TEMPERATURE
 
 
 def target_buckets(top_logprobs: Tensor, temperature: Tensor) -> Tensor:

@@ -48,9 +48,9 @@ def _conclude_job(state: State, job: Job, result: Progress) -> None:
 
 
 def _conclude_watch(state: State, task: Watch, result: Progress) -> None:
-    if result.comparison is None or (version := state.drafts.find(task.version.version)) is None:
+    if result.error or (version := state.drafts.find(task.version.version)) is None:
         return
     version.watched, version.live = task.num_served, result.comparison
-    if gate.clearly_loses(result.comparison):
+    if result.comparison and gate.clearly_loses(result.comparison):
         with suppress(Conflict):  # it was pinned or replaced meanwhile
             state.drafts.roll_back(f"worse live: {result.comparison}", expected=version.version)

@@ -1,5 +1,6 @@
 """Chooses the records for a task."""
 
+from outrider.lineage import HEADS, MODEL, split_lineage
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.errors import LearningError
 from outrider_learning.log.record import decode
@@ -8,35 +9,45 @@ from outrider_learning.trainer.gate import MIN_PROMPTS
 from outrider_learning.trainer.tasks import Train, Watch
 
 MIN_NEW_PROMPTS = 3 * MIN_PROMPTS
-_MAX_FRESH = 1024
+_MAX_FRESH, _MAX_FRESH_FOR_HEAD = 1024, 4096
+_MAX_OUTSIDERS = 128
 _MIN_REPLAY = 32
 _MAX_HELD_OUT = 48
 _FIRST_WATCH, _WATCH_GROWTH, _MAX_WATCHED = 16, 4, 32
 
 
-def plan_training(job_id: str, name: str, drafts: Drafts, buffer: ReplayBuffer, now: float) -> Train:
+def plan_training(
+    job_id: str, name: str, drafts: Drafts, traffic: ReplayBuffer, now: float, lineage: str = MODEL
+) -> Train:
     """What the active draft has not seen, and as much again of what it has, so that it does not forget."""
-    parent = drafts.find(drafts.head)
+    drafter, domain = split_lineage(lineage)
+    buffer, parent = traffic.of(lineage), drafts.resolve(lineage, drafts.head(lineage))
     seen_until = parent.data_until if parent else 0.0
-    fresh = buffer.fresh(seen_until, now, _MAX_FRESH)
+    fresh = buffer.fresh(seen_until, now, _MAX_FRESH_FOR_HEAD if drafter in HEADS else _MAX_FRESH)
     held_out = buffer.held_out(_MAX_HELD_OUT)
     # Among few prompts, chance may hold out almost none. Then this job also holds out some that no draft has seen.
     if (shortfall := min(2 * MIN_PROMPTS, (len(fresh) + len(held_out)) // 3) - len(held_out)) > 0:
         lent = [payload for payload in fresh if not buffer.had_prompt(decode(payload), seen_until)][:shortfall]
         fresh, held_out = [payload for payload in fresh if payload not in lent], held_out + lent
-    records = fresh + buffer.replay(seen_until, max(len(fresh), _MIN_REPLAY))
+    # A domain's first job has all of its traffic to specialise in, whatever the shared draft has seen.
+    is_first = bool(domain) and (parent is None or parent.lineage != lineage)
+    num_replayed = max(len(fresh), _MIN_REPLAY, (_MAX_FRESH - len(fresh)) * is_first)
+    records = fresh + buffer.replay(seen_until, num_replayed)
     if len(held_out) < MIN_PROMPTS or not records:
-        raise LearningError(f"too little traffic: a job needs {MIN_NEW_PROMPTS} different prompts that are new")
-    return Train(job_id, name, parent, records, held_out, now)
+        kind = f" in the domain {domain}" * bool(domain) + " with stored hidden states" * (drafter in HEADS)
+        raise LearningError(f"too little traffic: a job needs {MIN_NEW_PROMPTS} different prompts{kind} that are new")
+    outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
+    return Train(job_id, name, parent, records, held_out, now, lineage, outsiders)
 
 
-def plan_watch(drafts: Drafts, buffer: ReplayBuffer) -> Watch | None:
+def plan_watch(drafts: Drafts, traffic: ReplayBuffer, lineage: str = MODEL, *, is_main: bool = True) -> Watch | None:
     """After a version has served 16 prompts, then 64, 256 and so on. It was trained on none of those requests."""
-    if drafts.pinned or (version := drafts.find(drafts.head)) is None:
+    if lineage in drafts.pins or (version := drafts.find(drafts.head(lineage))) is None:
         return None
+    buffer, name = traffic.of(lineage), version.version if is_main else None
     wanted = max(_FIRST_WATCH, version.watched * _WATCH_GROWTH)
-    if buffer.count_served_by(version.version, version.data_until, wanted) < wanted:
+    if buffer.count_served_by(name, version.data_until, wanted) < wanted:
         return None
-    num_served = buffer.count_served_by(version.version, version.data_until, wanted * _WATCH_GROWTH**4)
-    records = buffer.served_by(version.version, version.data_until, _MAX_WATCHED)
-    return Watch(version, drafts.find(drafts.previous(version.version)), records, num_served)
+    num_served = buffer.count_served_by(name, version.data_until, wanted * _WATCH_GROWTH**4)
+    records = buffer.served_by(name, version.data_until, _MAX_WATCHED)
+    return Watch(version, drafts.resolve(lineage, drafts.previous(version.version)), records, num_served)

@@ -1,38 +1,80 @@
 """Scores a draft on logged requests, through the kernels and in the precision that would serve it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from outrider.batch import Segment
 from outrider.cache.blocks import count_blocks
 from outrider.executor import LocalExecutor
-from outrider.kernels.backend import Backend
+from outrider.heads.checkpoint import HeadCheckpoint, HeadWeights
+from outrider.heads.eagle import EagleExecutor
+from outrider.heads.loading import executor_type
+from outrider.kernels.base import Kernels
 from outrider.models.checkpoint import Checkpoint
 from outrider.sampling import Logits, log_softmax
 from outrider.trace import Trace
+from outrider_learning.features import keep_reply
+from outrider_learning.trainer.head_batch import read_layer
 
 
-def score(
-    checkpoint: Checkpoint,
-    backend: Backend,
-    may_approximate: bool,
-    traces: Sequence[Trace],
-    on_progress: Callable[[float], None],
-) -> NDArray[np.float64]:
-    """For each request, how many of its tokens the draft's first choice would be expected to get right."""
+class Guess(NamedTuple):
+    """A draft's logits after each true prefix of a reply, and the trace cut to the tokens that they guess."""
+
+    logits: Logits
+    trace: Trace
+
+
+class Scores(NamedTuple):
+    accepted: NDArray[np.float64]  # for each request, how many tokens its first choice is expected to get right
+    lengths: list[int]
+
+
+def score(guesses: Iterable[Guess], on_progress: Callable[[int], None]) -> Scores:
+    accepted, lengths = [], []
+    for logits, trace in guesses:
+        accepted.append(_count_accepted(logits, trace) if logits.size and np.isfinite(logits).all() else 0.0)
+        lengths.append(len(trace.verdicts))
+        on_progress(len(accepted))
+    return Scores(np.array(accepted), lengths)
+
+
+def guess_with_model(checkpoint: Checkpoint, kernels: Kernels, traces: Sequence[Trace]) -> Iterator[Guess]:
     longest = max(len(trace.tokens) for trace in traces)
     blocks = range(count_blocks(longest))
-    kernels = backend.create_kernels(checkpoint.config, may_approximate=may_approximate)
     executor = LocalExecutor(checkpoint, kernels, len(blocks), longest)
-    scores = []
     for trace in traces:
         tokens = np.where(trace.tokens < checkpoint.config.vocab_size, trace.tokens, 0)[:-1].tolist()
-        logits = np.asarray(executor.execute([Segment(tokens, 0, blocks, len(trace.verdicts))])[0])
-        scores.append(_count_accepted(logits, trace) if np.isfinite(logits).all() else 0.0)
-        on_progress(len(scores) / len(traces))
-    return np.array(scores)
+        yield Guess(np.asarray(executor.execute([Segment(tokens, 0, blocks, len(trace.verdicts))])[0]), trace)
+
+
+def guess_with_head(
+    weights: HeadWeights, kernels: Kernels, embedding: Tensor, traces: Sequence[Trace]
+) -> Iterator[Guess]:
+    """The traces must have been cut to their features. A head that has no weights yet gives no logits."""
+    guessed = [keep_reply(trace, slice(1, None)) for trace in traces]  # the first token is the target's alone
+    if not isinstance(weights, HeadCheckpoint):
+        yield from (Guess(np.empty(0, np.float32), trace) for trace in guessed)
+        return
+    head, blocks = weights.head, range(count_blocks(max(len(trace.tokens) for trace in traces)))
+    kernels.allocate_cache(len(blocks))
+    tables = {layer: kernels.create_table(head.target_width) for layer in head.taps}
+    own_kernels, own_embedding = kernels.sharing_cache(), kernels.prepare_embedding(embedding)
+    executor = executor_type(head)(weights, own_kernels, len(blocks), tables, own_embedding)
+    for trace in guessed:
+        for layer, table in tables.items():
+            table[: len(trace.tokens) - 1] = read_layer(trace, layer)
+        slots, num_guesses = range(len(trace.tokens) - 2), len(trace.verdicts)
+        if isinstance(executor, EagleExecutor):
+            executor.fuse([Segment(slots, 0, blocks, 0)])
+            logits = executor.execute([Segment(trace.tokens[1:-1].tolist(), 0, blocks, num_guesses)])[0]
+        else:
+            rows = [Segment([slot], 0, [0], 1) for slot in slots[-num_guesses:]]
+            logits = [by_head[0] for by_head in executor.execute(rows)]
+        yield Guess(np.asarray(logits), trace)
 
 
 def _count_accepted(logits: Logits, trace: Trace) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
+from outrider.lineage import MODEL, main_drafter
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.busy import BusySignal
 from outrider_learning.config import Loss, Storage, Training
@@ -17,12 +18,13 @@ from outrider_learning.problem import Problem
 from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import Job, Lease, State
 from outrider_learning.trainer import outcomes
+from outrider_learning.trainer.agenda import Agenda
 from outrider_learning.trainer.intake import Intake
-from outrider_learning.trainer.planning import plan_training, plan_watch
+from outrider_learning.trainer.planning import plan_training
 from outrider_learning.trainer.process import WorkerProcess
 from outrider_learning.trainer.share import Share
 from outrider_learning.trainer.tasks import Orders, Train, Watch
-from outrider_learning.trainer.triggers import Drift, due_trigger
+from outrider_learning.trainer.triggers import Drift
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -44,6 +46,8 @@ class Supervisor:
         self._buffer = ReplayBuffer(storage)
         self._share = Share(BusySignal(storage.busy_file).others_are_busy, training.min_share)
         self._drift = Drift()
+        self._main = main_drafter(training.runtime.bases) or MODEL
+        self._busy_domains: list[str] = []
         self._intake: Intake | None = None
         self._worker: WorkerProcess | None = None
         self._token: str | None = None
@@ -99,6 +103,7 @@ class Supervisor:
         """Every write of a trainer goes through this fence, and renews its lease."""
         try:
             contents = asdict(self._buffer.contents())
+            self._busy_domains = list(contents["domains"])
         except Unavailable:  # the status must still get out, to say so
             contents = None
 
@@ -141,22 +146,23 @@ class Supervisor:
             self._update(lambda state: state.retry(state.job(orphan.id), "it could not be started"))
         if state.paused:
             return
+        agenda = Agenda(self._training, state, self._buffer, self._busy_domains)
         job = state.queued_job
-        may_trigger = job is None and not state.drafts.pinned
-        if may_trigger and (trigger := due_trigger(self._training, state, self._buffer, self._drift, self._started)):
-            job = self._update(lambda state: state.request_job(trigger))
+        if job is None and (due := agenda.find_due(self._drift, self._started)):
+            job = self._update(lambda state: state.request_job(due.trigger, lineage=due.lineage))
         # First, so that no job builds on a bad version.
-        if time.monotonic() > self._next_watch and (watch := plan_watch(state.drafts, self._buffer)):
+        if time.monotonic() > self._next_watch and (watch := agenda.find_watch()):
             if self._share.may_start():
                 self._spawn(watch, None)
-        elif job and (state.drafts.pinned or self._share.may_start()):
+        elif job and (agenda.find_obstacle(job.lineage) or self._share.may_start()):
             self._start_job(job.id)
 
     def _start_job(self, job_id: str) -> None:
         def claim(state: State) -> tuple[State, Job, str]:
             job = state.job(job_id)
-            if job.state == "queued" and state.drafts.pinned:
-                job.end("rejected", f"{state.drafts.pinned} is pinned; unpin it first")
+            obstacle = Agenda(self._training, state, self._buffer, self._busy_domains).find_obstacle(job.lineage)
+            if job.state == "queued" and obstacle:
+                job.end("rejected", obstacle)
             elif job.state == "queued":
                 job.state, job.started, job.attempts = "running", time.time(), job.attempts + 1
                 return state, job, state.drafts.reserve_name()
@@ -169,12 +175,13 @@ class Supervisor:
             return
         try:
             self._erase_purged()
-            task = plan_training(job_id, name, state.drafts, self._buffer, job.started or time.time())
+            task = plan_training(job_id, name, state.drafts, self._buffer, job.started or time.time(), job.lineage)
             self._spawn(task, job.loss)
         except (LearningError, OSError) as error:
             reason = str(error)
             self._update(lambda state: state.job(job_id).end("failed", reason))
-        self._drift.reset()
+        if job.lineage == self._main:
+            self._drift.reset()
 
     def _spawn(self, task: Train | Watch, loss: Loss | None) -> None:
         training = replace(self._training, loss=loss or self._training.loss)
@@ -199,7 +206,7 @@ class Supervisor:
             shutil.rmtree(self._storage.scratch, ignore_errors=True)
 
     def _describe(self, state: State) -> dict[str, Any]:
-        active, worker = state.drafts.find(state.drafts.active), self._worker
+        active, worker = state.drafts.find(state.drafts.active(self._main)), self._worker
         activity = "idle"
         if state.paused:
             activity = "paused"
@@ -210,7 +217,7 @@ class Supervisor:
         return {
             "role": "trainer",
             **self._identity,
-            "draft_version": state.drafts.active,
+            "draft_version": state.drafts.active(self._main),
             "draft_checksum": active.checksum if active else None,
             "activity": activity,
             "worker_pid": worker.pid if worker else None,

@@ -1,10 +1,11 @@
 """What the supervisor hands to a worker process, and what comes back. Records travel as their encoded payloads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import BaseModel
 
+from outrider.lineage import MODEL
 from outrider_learning.config import Storage, Training
 from outrider_learning.registry.drafts import Comparison, Version
 
@@ -21,6 +22,8 @@ class Train:
     records: list[bytes]
     held_out: list[bytes]
     data_until: float
+    lineage: str = MODEL
+    outsiders: list[bytes] = field(default_factory=list)  # for a domain: requests that are not in it
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Watch:
     parent: Version | None
     records: list[bytes]
     num_served: int
+
+    @property
+    def lineage(self) -> str:
+        return self.version.lineage
 
 
 @dataclass(frozen=True)

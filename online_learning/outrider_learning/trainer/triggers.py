@@ -5,6 +5,7 @@ from itertools import takewhile
 
 import numpy as np
 
+from outrider.lineage import MODEL
 from outrider.trace import Trace, Verdict
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Training
@@ -41,14 +42,17 @@ class Drift:
         self.slow = self.fast
 
 
-def due_trigger(training: Training, state: State, buffer: ReplayBuffer, drift: Drift, started: float) -> Trigger | None:
+def due_trigger(
+    training: Training, state: State, buffer: ReplayBuffer, drift: Drift, started: float, lineage: str = MODEL
+) -> Trigger | None:
     """`started` is when this trainer did, which the schedule counts from until there has been a job."""
-    head = state.drafts.find(state.drafts.head)
-    last_job = max([head.data_until if head else 0, *(job.started or job.created for job in state.jobs)])
+    head = state.drafts.find(state.drafts.head(lineage))
+    jobs = [job for job in state.jobs if job.lineage == lineage]
+    last_job = max([head.data_until if head else 0, *(job.started or job.created for job in jobs)])
     # Once the draft has learned what there is, each fruitless job doubles the traffic that the next one waits for.
-    fruitless = sum(1 for _ in takewhile(lambda job: job.state in ("rejected", "failed"), reversed(state.jobs)))
+    fruitless = sum(1 for _ in takewhile(lambda job: job.state in ("rejected", "failed"), reversed(jobs)))
     enough = training.after_records << min(fruitless, _MAX_DOUBLINGS)
-    num_new = buffer.count_since(last_job, max(enough, MIN_NEW_PROMPTS))
+    num_new = buffer.of(lineage).count_since(last_job, max(enough, MIN_NEW_PROMPTS))
     if num_new < MIN_NEW_PROMPTS:
         return None
     if 0 < enough <= num_new:

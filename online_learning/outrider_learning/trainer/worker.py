@@ -1,6 +1,7 @@
 """The process that runs one task. It holds no lock and never touches the registry, so it can be stopped anywhere."""
 
 import hashlib
+import json
 import os
 import pickle
 import sys
@@ -17,21 +18,21 @@ from transformers.utils.logging import disable_progress_bar
 
 from outrider.cache.sizing import GIB
 from outrider.errors import StartupError, first_line
+from outrider.hub import read_json
 from outrider.kernels.backend import choose_backend
-from outrider.models.checkpoint import FLOAT_TYPES, Checkpoint
-from outrider.models.config import read_config
+from outrider.lineage import split_lineage
+from outrider.models.checkpoint import FLOAT_TYPES
 from outrider.outputs import BASE_VERSION
 from outrider.resources import available_cores
-from outrider.swapping import open_successor
-from outrider.trace import Trace
+from outrider.routing import CONFIG_KEY, Signature
 from outrider_learning.config import least_training_memory
 from outrider_learning.errors import BadCheckpoint, LearningError
 from outrider_learning.folders import temporary_folder
-from outrider_learning.log.record import decode, shorten
+from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Comparison, Version
-from outrider_learning.store import WEIGHTS_FILE, CheckpointStore
+from outrider_learning.store import CONFIG_FILE, WEIGHTS_FILE, CheckpointStore
 from outrider_learning.trainer import gate
-from outrider_learning.trainer.distil import MAX_REQUEST_TOKENS, Student
+from outrider_learning.trainer.courses import open_course
 from outrider_learning.trainer.scoring import score
 from outrider_learning.trainer.tasks import Orders, Progress, Train, Watch
 
@@ -47,10 +48,10 @@ class Worker:
     def run(self) -> None:
         runtime, task = self._runtime, self._orders.task
         try:
-            self._config = read_config(runtime.base_draft)
             threads = runtime.threads or available_cores()
-            self._backend = choose_backend(runtime.device, runtime.dtype, FLOAT_TYPES[runtime.target_dtype], threads)
-            self._backend = self._backend.checked([self._config])
+            backend = choose_backend(runtime.device, runtime.dtype, FLOAT_TYPES[runtime.target_dtype], threads)
+            self._course = open_course(split_lineage(task.lineage)[0], backend, self._orders)
+            self._backend = backend
             if self._backend.device.type == "cuda":
                 share = self._orders.training.memory_bytes / torch.cuda.mem_get_info()[1]
                 torch.cuda.set_per_process_memory_fraction(min(1.0, share))
@@ -65,28 +66,30 @@ class Worker:
         self._report(is_done=True)
 
     def _train(self, task: Train) -> None:
-        training, scratch = self._orders.training, self._orders.storage.scratch
-        traces = self._read(task.records)
-        with self._opening(task.parent) as parent, temporary_folder(scratch) as temporary:
+        course, records = self._course, self._course.select(task.records)
+        if not records:
+            raise LearningError("the hidden states of these requests are no longer stored; raise --features-gb")
+        with self._opening(task.parent) as parent, temporary_folder(self._orders.storage.scratch) as temporary:
             folder = Path(temporary)
-            self._check_memory(parent)
-            student = Student(parent, self._backend.device)
-            self._report(phase="training", tokens=sum(len(trace.tokens) - 1 for trace in traces))
-            loss = student.train(
-                traces, training.loss, training.learning_rate, lambda done: self._report(fraction=done)
-            )
+            self._check_memory(parent.num_parameters)
+            student = course.enrol(parent)
+            self._report(phase="training", tokens=course.count_tokens(parent, records))
+            loss = course.train(student, records, lambda done: self._report(fraction=done))
             self._report(phase="scoring", fraction=0.0, final_loss=loss)
             student.save(folder)
             del student
-            comparison = self._compare(open_successor(folder, self._config), parent, task.held_out)
+            _write_signature(folder, task)
+            comparison = self._compare(course.open(folder), parent, task.held_out)
+            if comparison is None:
+                raise LearningError("no held-out request has its hidden states stored; raise --features-gb")
             if gate.wins(comparison):
                 self._report(phase="storing", fraction=0.0)
                 version = _describe(task, folder, comparison)
                 self._store.put(version, folder)
                 self._report(stored=version)
 
-    def _check_memory(self, checkpoint: Checkpoint) -> None:
-        needed, free = least_training_memory(checkpoint.num_parameters), self._backend.free_memory()
+    def _check_memory(self, num_parameters: int) -> None:
+        needed, free = least_training_memory(num_parameters), self._backend.free_memory()
         if needed > free:
             raise LearningError(
                 f"too little memory: training takes over {needed / GIB:.1f} GiB, and {free / GIB:.1f} is free"
@@ -97,29 +100,24 @@ class Worker:
             self._report(phase="scoring")
             self._compare(checkpoint, parent, task.records)
 
-    def _compare(self, checkpoint: Checkpoint, parent: Checkpoint, payloads: Sequence[bytes]) -> Comparison:
-        traces, may_approximate = self._read(payloads), self._runtime.draft_precision == "auto"
-        ours = score(checkpoint, self._backend, may_approximate, traces, lambda done: self._report(fraction=done / 2))
-        theirs = score(
-            parent, self._backend, may_approximate, traces, lambda done: self._report(fraction=0.5 + done / 2)
-        )
-        comparison = gate.compare(ours, theirs, [len(trace.verdicts) for trace in traces])
+    def _compare(self, checkpoint: Any, parent: Any, payloads: Sequence[bytes]) -> Comparison | None:
+        course = self._course
+        if not (traces := list(course.read(course.select(payloads)))):
+            return None
+        ours = score(course.guess(checkpoint, traces), lambda done: self._report(fraction=done / len(traces) / 2))
+        theirs = score(course.guess(parent, traces), lambda done: self._report(fraction=0.5 + done / len(traces) / 2))
+        comparison = gate.compare(ours.accepted, theirs.accepted, ours.lengths)
         self._report(comparison=comparison)
         return comparison
 
-    def _read(self, payloads: Sequence[bytes]) -> list[Trace]:
-        return [
-            shorten(decode(payload).trace, min(MAX_REQUEST_TOKENS, self._config.max_positions)) for payload in payloads
-        ]
-
     @contextmanager
-    def _opening(self, version: Version | None) -> Iterator[Checkpoint]:
+    def _opening(self, version: Version | None) -> Iterator[Any]:
         if version is None:
-            yield Checkpoint(self._runtime.base_draft)
+            yield self._course.base
             return
         try:
             with self._store.fetch(version, self._orders.storage.scratch) as folder:
-                yield open_successor(folder, self._config)
+                yield self._course.open(folder)
         except BadCheckpoint:
             self._report(damaged=self._progress.damaged or version.version)
             raise
@@ -129,12 +127,28 @@ class Worker:
         self._send(self._progress)
 
 
+def _write_signature(folder: Path, task: Train) -> None:
+    """A domain's draft carries the way to know its prompts, so the two are swapped, rolled back and purged as one."""
+
+    def read_prompts(payloads: Sequence[bytes]) -> list[list[int]]:
+        traces = (decode(payload).trace for payload in payloads)
+        return [trace.tokens[: trace.num_prompt_tokens].tolist() for trace in traces]
+
+    config = read_json(folder / CONFIG_FILE)
+    config.pop(CONFIG_KEY, None)
+    is_domain = bool(split_lineage(task.lineage)[1])
+    if is_domain and (signature := Signature.learn(read_prompts(task.records), read_prompts(task.outsiders))):
+        config[CONFIG_KEY] = signature.describe()
+    (folder / CONFIG_FILE).write_text(json.dumps(config))
+
+
 def _describe(task: Train, folder: Path, comparison: Comparison) -> Version:
     with (folder / WEIGHTS_FILE).open("rb") as weights:
         checksum = hashlib.file_digest(weights, "sha256").hexdigest()
     inherited = task.parent.tenants if task.parent else []
     return Version(
         version=task.name,
+        lineage=task.lineage,
         parent=task.parent.version if task.parent else BASE_VERSION,
         created=time(),
         checksum=checksum,

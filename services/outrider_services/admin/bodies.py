@@ -10,15 +10,20 @@ from outrider_services.strict_body import StrictObject
 _Name = Annotated[str, Field(min_length=1, max_length=100)]
 
 
-class JobBody(StrictObject):
+class LineageBody(StrictObject):
+    drafter: _Name | None = None  # by default, the main one
+    domain: _Name | None = None
+
+
+class JobBody(LineageBody):
     loss: Loss | None = None
 
 
-class PinBody(StrictObject):
+class PinBody(LineageBody):
     version: _Name
 
 
-class RollbackBody(StrictObject):
+class RollbackBody(LineageBody):
     version: _Name | None = None  # refuse unless this one is active, so that a retry cannot go back twice
 
 

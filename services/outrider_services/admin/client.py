@@ -6,6 +6,8 @@ from urllib.parse import quote
 
 import httpx
 
+from outrider.lineage import split_lineage
+from outrider.outputs import BASE_VERSION
 from outrider_services.bench.arms import api_root, checked_key
 from outrider_services.bench.stream import describe_failure, error_message
 from outrider_services.command_error import CommandError
@@ -48,15 +50,28 @@ class AdminClient:
     def replicas(self, *roles: str) -> list[dict[str, Any]]:
         return [replica for replica in self.get("status")["replicas"] if replica["role"] in roles]
 
-    def wait_until_serving(self, version: str, timeout_s: float = 60) -> None:
+    def wait_until_serving(self, timeout_s: float = 60) -> None:
+        """Until every replica has the active version of each lineage that it holds."""
         deadline = time.monotonic() + timeout_s
-        current = (version, None)  # a target has none while its draft replica is away
-        while behind := [entry for entry in self.replicas("draft", "target") if entry["draft_version"] not in current]:
+        while lag := self._find_lag():
             if time.monotonic() > deadline:
-                cause = next((entry["draft_error"] for entry in behind if entry["draft_error"]), "it is still loading")
-                role, found = behind[-1]["role"], behind[-1]["draft_version"]
-                raise CommandError(f"{version} is active, but a {role} still uses {found}: {cause}")
+                raise CommandError(lag)
             time.sleep(_POLL_S)
+
+    def _find_lag(self) -> str | None:
+        drafts = self.get("drafts")
+        active = {lineage: entry["active"] for lineage, entry in drafts["lineages"].items()}
+        replicas = self.replicas("draft", "target")
+        for entry in replicas:
+            held = entry["draft_versions"]
+            lineages = [lineage for lineage in active | held if split_lineage(lineage)[0] in held]
+            pairs = [(active.get(lineage, BASE_VERSION), held.get(lineage, BASE_VERSION)) for lineage in lineages]
+            # A target learns of its draft replica's version a little later, and has none while that is away.
+            for wanted, found in (*pairs, (drafts["active"], entry["draft_version"] or drafts["active"])):
+                if wanted != found:
+                    cause = next((one["draft_error"] for one in replicas if one["draft_error"]), "it is still loading")
+                    return f"{wanted} is active, but a {entry['role']} still uses {found}: {cause}"
+        return None
 
     def _call(self, method: str, path: tuple[str, ...], **options: Any) -> Any:
         response = self.send(method, *path, **options)

@@ -22,23 +22,27 @@ def print_json(content: Any) -> None:
 def print_drafts(drafts: dict[str, Any]) -> None:
     def row(version: dict[str, Any]) -> list[object]:
         name, state = version["version"], version["state"].replace("_", " ")
-        if name == drafts["active"]:
-            state = "pinned" if drafts["pinned"] else "active"
+        lineage = drafts["lineages"].get(version["lineage"], {})
+        if name == lineage.get("active"):
+            state = "pinned" if lineage["pinned"] else "active"
         elif not version["stored"] and state != "purged":
             state += ", pruned"
         scores = _scores(version.get("held_out")), _scores(version.get("live"))
-        return [name, state, _moment(version.get("created")), version.get("parent"), *scores, version.get("reason")]
+        origin = _moment(version.get("created")), version.get("parent")
+        return [name, state, version["lineage"], *origin, *scores, version.get("reason")]
 
-    print_table(["Version", "State", "Made", "Parent", "Held out", "Live", "Reason"], map(row, drafts["versions"]))
+    headers = ["Version", "State", "Drafter", "Made", "Parent", "Held out", "Live", "Reason"]
+    print_table(headers, map(row, drafts["versions"]))
 
 
 def print_jobs(jobs: Sequence[dict[str, Any]]) -> None:
     def row(job: dict[str, Any]) -> list[object]:
         state = f"{job['phase']} {job['progress']:.0%}" if job["phase"] else job["state"]
         speed = job["tokens_per_s"] and round(job["tokens_per_s"])
-        return [job["id"], state, job["trigger"], _moment(job["created"]), job["version"], speed, job["reason"]]
+        origin = job["lineage"], job["trigger"], _moment(job["created"])
+        return [job["id"], state, *origin, job["version"], speed, job["reason"]]
 
-    print_table(["Job", "State", "Trigger", "Made", "Version", "Tokens/s", "Result"], map(row, jobs))
+    print_table(["Job", "State", "Drafter", "Trigger", "Made", "Version", "Tokens/s", "Result"], map(row, jobs))
 
 
 def follow_job(admin: AdminClient, job: dict[str, Any]) -> dict[str, Any]:

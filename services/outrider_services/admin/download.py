@@ -5,11 +5,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from outrider.errors import StartupError
 from outrider_services.admin.client import AdminClient
 from outrider_services.command_error import CommandError
 
 
-def download_draft(admin: AdminClient, version: str, folder: Path) -> None:
+def download_draft(admin: AdminClient, version: str, folder: Path, *, as_speculators: bool = False) -> None:
     """The folder gets all of the files or none, and nothing in it is overwritten."""
     files = admin.get("drafts", version, "files")["files"]
     try:
@@ -21,10 +22,21 @@ def download_draft(admin: AdminClient, version: str, folder: Path) -> None:
                 checksum = _download(admin, version, file["name"], Path(partial))
                 if file["sha256"] not in (None, checksum):
                     raise CommandError(f"{version} is damaged: the checksum of its {file['name']} is wrong")
+            if as_speculators:
+                _convert(Path(partial), admin.get("status")["model"])
             for path in Path(partial).iterdir():
                 shutil.move(path, folder)
     except OSError as error:
         raise CommandError(f"cannot write {folder}: {error.strerror}") from None
+
+
+def _convert(folder: Path, target: str) -> None:
+    from outrider.heads.speculators import rewrite_as_speculators
+
+    try:
+        rewrite_as_speculators(folder, target)
+    except StartupError as error:
+        raise CommandError(str(error)) from None
 
 
 def _download(admin: AdminClient, version: str, name: str, folder: Path) -> str:

@@ -1,12 +1,12 @@
 """`outrider drafts`. Every command of the CLI imports this file, so it stays light."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from outrider.outputs import BASE_VERSION
-from outrider_services.admin.options import DEFAULT_URL, AdminKey, AsJson, Url
+from outrider_services.admin.options import DEFAULT_URL, AdminKey, AsJson, Domain, Drafter, Url
 from outrider_services.command_error import exiting_on_error
 
 drafts = typer.Typer(help="List, pin, roll back and export the versions of a server's draft.", no_args_is_help=True)
@@ -24,46 +24,63 @@ def list_versions(url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: A
 
 
 @drafts.command()
-def pin(version: _Version, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+def pin(
+    version: _Version,
+    drafter: Drafter = None,
+    domain: Domain = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
     """Serve this version until it is unpinned. Nothing is promoted or rolled back meanwhile."""
-    _change(url, admin_key, "pin", version=version)
+    _change(url, admin_key, "pin", drafter, domain, version=version)
 
 
 @drafts.command()
-def unpin(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+def unpin(drafter: Drafter = None, domain: Domain = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
     """Return to the version that served before the pin, and to learning."""
-    _change(url, admin_key, "unpin")
+    _change(url, admin_key, "unpin", drafter, domain)
 
 
 @drafts.command()
-def rollback(url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+def rollback(
+    drafter: Drafter = None, domain: Domain = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+) -> None:
     """Return to the previous version. The active one is never promoted again."""
-    _change(url, admin_key, "rollback")
+    _change(url, admin_key, "rollback", drafter, domain)
 
 
 @drafts.command()
 def export(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    version: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the active one.")] = None,
+    version: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the main drafter's active one.")
+    ] = None,
+    layout: Annotated[
+        Literal["original", "speculators"], typer.Option(help="For an eagle head: which published layout.")
+    ] = "original",
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
-    """Write a version as a model folder that transformers and vLLM load."""
+    """Write a version as a folder that --draft and other servers load."""
     from outrider_services.admin.client import AdminClient
     from outrider_services.admin.download import download_draft
 
     with exiting_on_error():
         admin = AdminClient(url, admin_key)
         version = version or admin.get("drafts")["active"] or BASE_VERSION
-        download_draft(admin, version, folder)
+        download_draft(admin, version, folder, as_speculators=layout == "speculators")
     typer.echo(f"Exported {version} to {folder}")
 
 
-def _change(url: str, admin_key: str | None, action: str, **body: Any) -> None:
+def _change(url: str, admin_key: str | None, action: str, drafter: str | None, domain: str | None, **body: Any) -> None:
+    from outrider.lineage import join_lineage
     from outrider_services.admin.client import AdminClient
 
     with exiting_on_error():
         admin = AdminClient(url, admin_key)
-        result = admin.post("drafts", action, **body)
-        admin.wait_until_serving(result["active"])
-    typer.echo(f"Serving {result['active']}{', pinned' if result['pinned'] else ''}")
+        result = admin.post("drafts", action, drafter=drafter, domain=domain, **body)
+        admin.wait_until_serving()
+    learned = {version["version"]: version["lineage"] for version in result["versions"][1:]}
+    lineage = learned.get(body.get("version")) or join_lineage(drafter or result["versions"][0]["lineage"], domain)
+    state = result["lineages"].get(lineage, {"active": "the shared draft", "pinned": None})
+    typer.echo(f"Serving {state['active']}{', pinned' if state['pinned'] else ''}")

@@ -9,3 +9,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="OUTRIDER_URL", help="The server.")]
 AdminKey = Annotated[str | None, typer.Option(metavar="KEY", envvar="OUTRIDER_ADMIN_KEY", help="Its admin key.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's answer as JSON.")]
+Drafter = Annotated[
+    str | None, typer.Option(metavar="NAME", help="model, eagle, mtp or medusa. Default: the main one.")
+]
+Domain = Annotated[str | None, typer.Option(metavar="NAME", help="A domain's draft, in place of the shared one.")]

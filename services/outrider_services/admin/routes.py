@@ -6,15 +6,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request
 from starlette.responses import Response
 
 from outrider.errors import RequestError
+from outrider.lineage import DOMAIN_RULE, is_domain, join_lineage, main_drafter, split_lineage
 from outrider.outputs import BASE_VERSION
-from outrider_learning.config import Storage
+from outrider_learning.config import Bases, Storage
 from outrider_learning.erasure import purge
 from outrider_learning.errors import Conflict, LearningError
 from outrider_learning.export import Export
@@ -31,10 +31,11 @@ _PIECE_BYTES = 2 << 20
 
 
 class LearningRoutes:
-    def __init__(self, storage: Storage, base_draft: Path | None, access: Access, *, learn: bool) -> None:
+    def __init__(self, storage: Storage, bases: Bases, access: Access, *, learn: bool) -> None:
         self._storage = storage
-        self._base_draft = base_draft
-        self._why_off = "it runs with --no-learn" if not learn else None if base_draft else "it has no draft model"
+        self._bases = bases
+        self._main = main_drafter(bases)
+        self._why_off = "it runs with --no-learn" if not learn else None if bases else "it has no draft model or head"
         # Its own threads, so that a registry that hangs cannot use up those that replies need.
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="registry")
 
@@ -69,8 +70,7 @@ class LearningRoutes:
             return summary | {"error": str(error)}, []
         scored = [job for job in state.jobs if job.held_out]
         summary |= {
-            "active": state.drafts.active if self._base_draft else None,
-            "pinned": state.drafts.pinned,
+            **self._describe_lineages(state.drafts),
             "rolled_back": [version.version for version in state.drafts.versions if version.state == "rolled_back"],
             "paused": state.paused,
             "job_outcomes": state.count_outcomes(),
@@ -84,14 +84,18 @@ class LearningRoutes:
 
     async def _pin(self, request: Request) -> dict[str, Any]:
         body = bodies.PinBody.parse(await read_json_object(request))
-        return await self._decide(lambda drafts: drafts.pin(body.version))
+        lineage = self._find_lineage(body.drafter, body.domain)
+        return await self._decide(lambda drafts: drafts.pin(body.version, lineage))
 
-    async def _unpin(self) -> dict[str, Any]:
-        return await self._decide(Drafts.unpin)
+    async def _unpin(self, request: Request) -> dict[str, Any]:
+        body = bodies.LineageBody.parse(await read_json_object(request, may_be_empty=True))
+        lineage = self._find_lineage(body.drafter, body.domain)
+        return await self._decide(lambda drafts: drafts.unpin(lineage))
 
     async def _roll_back(self, request: Request) -> dict[str, Any]:
         body = bodies.RollbackBody.parse(await read_json_object(request, may_be_empty=True))
-        return await self._decide(lambda drafts: drafts.roll_back("rolled back by an operator", body.version))
+        lineage = self._find_lineage(body.drafter, body.domain)
+        return await self._decide(lambda drafts: drafts.roll_back("rolled back by an operator", body.version, lineage))
 
     async def _list_files(self, version: str) -> dict[str, Any]:
         export = await self._open_export(version)
@@ -111,7 +115,8 @@ class LearningRoutes:
         body = bodies.JobBody.parse(await read_json_object(request, may_be_empty=True))
         if self._why_off:
             raise Conflict(f"this server does not train: {self._why_off}")
-        job = await self._update(lambda state: state.request_job("manual", body.loss))
+        lineage = self._find_lineage(body.drafter, body.domain)
+        job = await self._update(lambda state: state.request_job("manual", body.loss, lineage))
         return job.model_dump()
 
     async def _show_job(self, job_id: str) -> dict[str, Any]:
@@ -148,8 +153,6 @@ class LearningRoutes:
         return await self._call(lambda: self._registry.update(change))
 
     async def _decide(self, change: Callable[[Drafts], None]) -> dict[str, Any]:
-        self._require_draft()
-
         def decide(state: State) -> Drafts:
             change(state.drafts)
             return state.drafts
@@ -157,17 +160,32 @@ class LearningRoutes:
         return self._describe(await self._update(decide))
 
     async def _open_export(self, version: str) -> Export:
-        base_draft = self._require_draft()
-        return await self._call(lambda: Export(self._registry, base_draft, version))
+        main = self._find_lineage(None, None)
+        return await self._call(lambda: Export(self._registry, self._bases, version, main))
 
-    def _require_draft(self) -> Path:
-        if self._base_draft is None:
-            raise Conflict("this server has no draft model")
-        return self._base_draft
+    def _find_lineage(self, drafter: str | None, domain: str | None) -> str:
+        if self._main is None:
+            raise Conflict("this server has no draft model or head")
+        if drafter not in (None, *self._bases):
+            raise RequestError(f"drafter must be one that this server trains: {', '.join(self._bases)}", "drafter")
+        if domain is not None and not is_domain(domain):
+            raise RequestError(f"domain {DOMAIN_RULE}", "domain")
+        if domain and drafter not in (None, self._main):
+            raise RequestError(f"only the main drafter, {self._main}, has a draft for each domain", "domain")
+        return join_lineage(drafter or self._main, domain)
+
+    def _describe_lineages(self, drafts: Drafts) -> dict[str, Any]:
+        """The main drafter's stands at the top too."""
+        if self._main is None:
+            return {"active": None, "pinned": None, "lineages": {}}
+        lineages = {
+            lineage: {"active": drafts.active(lineage), "pinned": drafts.pins.get(lineage)}
+            for lineage in (*self._bases, *drafts.domain_lineages(self._main))
+        }
+        return {**lineages[self._main], "lineages": lineages}
 
     def _describe(self, drafts: Drafts) -> dict[str, Any]:
-        if self._base_draft is None:
-            return {"active": None, "pinned": None, "versions": []}
-        base = {"version": BASE_VERSION, "state": "base", "stored": True}
-        learned = [version.model_dump(exclude={"data_until", "watched"}) for version in drafts.versions]
-        return {"active": drafts.active, "pinned": drafts.pinned, "versions": [base, *learned]}
+        base = {"version": BASE_VERSION, "lineage": self._main, "state": "base", "stored": True}
+        own = [version for version in drafts.versions if split_lineage(version.lineage)[0] in self._bases]
+        learned = [version.model_dump(exclude={"data_until", "watched"}) for version in own]
+        return self._describe_lineages(drafts) | {"versions": [base, *learned] if self._main else []}

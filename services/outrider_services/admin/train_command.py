@@ -1,12 +1,15 @@
 """`outrider train`. Every command of the CLI imports this file, so it stays light."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from outrider_services.admin.options import DEFAULT_URL, AdminKey, AsJson, Url
 from outrider_services.command_error import CommandError, exiting_on_error
+
+if TYPE_CHECKING:
+    from outrider_services.admin.client import AdminClient
 
 
 def train(
@@ -16,6 +19,12 @@ def train(
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply to a prompt of --data.")] = 128,
     loss: Annotated[
         str | None, typer.Option(metavar="NAME", help="forward-kl, reverse-kl, jsd or tv. By default, the server's.")
+    ] = None,
+    drafter: Annotated[
+        str | None, typer.Option(metavar="NAME", help="model, eagle, mtp or medusa. Default: each that is loaded.")
+    ] = None,
+    domain: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Train this domain's draft, and label --data with it.")
     ] = None,
     wait: Annotated[bool, typer.Option(help="Follow the job to its end.")] = True,
     history: Annotated[bool, typer.Option("--history", help="List the recent jobs instead.")] = False,
@@ -31,15 +40,15 @@ def train(
     admin_key: AdminKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train a running server's draft on its logged requests now, and swap it in if it is better."""
+    """Train a running server's drafts on its logged requests now, and swap in those that are better."""
     from typing import get_args
 
     from outrider_learning.config import Loss
     from outrider_services.admin.client import AdminClient
-    from outrider_services.admin.display import follow_job, print_jobs, print_json
+    from outrider_services.admin.display import print_jobs, print_json
 
     with exiting_on_error():
-        if sum(map(bool, (history, status, cancel, pause is not None, data or loss))) > 1:
+        if sum(map(bool, (history, status, cancel, pause is not None, data or loss or drafter or domain))) > 1:
             raise CommandError("--history, --status, --cancel, --pause and --resume each go alone")
         if loss not in (None, *get_args(Loss)):
             raise CommandError(f"--loss must be one of {', '.join(get_args(Loss))}")
@@ -53,20 +62,33 @@ def train(
             answer = admin.post("jobs", cancel, "cancel") if cancel else admin.get("jobs", status) if status else jobs
             print_json(answer) if as_json else print_jobs(answer.get("jobs", [answer]))
             return
+        loaded = [lineage for lineage in admin.get("drafts")["lineages"] if "/" not in lineage]
+        if drafter not in (None, *loaded):
+            raise CommandError(f"--drafter must be one that the server trains: {', '.join(loaded) or 'it has none'}")
         num_failed = 0
         if data:
             from outrider_services.admin.warming import run_prompts
 
-            num_failed = run_prompts(data, url, api_key, max_tokens)
-        job = admin.post("jobs", loss=loss)
-        if wait:
-            try:
-                job = follow_job(admin, job)
-            except KeyboardInterrupt:
-                typer.echo(f"The job goes on. To stop it: outrider train --cancel {job['id']}", err=True)
-                raise typer.Exit(130) from None
-        if job["state"] == "promoted":
-            admin.wait_until_serving(admin.get("drafts")["active"])
+            num_failed = run_prompts(data, url, api_key, max_tokens, domain)
+        drafters = [drafter] if drafter or domain or not loaded else loaded
+        for job in [admin.post("jobs", loss=loss, drafter=name, domain=domain) for name in drafters]:
+            num_failed += not _see_through(admin, job, wait=wait, as_json=as_json)
+    raise typer.Exit(int(num_failed > 0))
+
+
+def _see_through(admin: "AdminClient", job: dict[str, Any], *, wait: bool, as_json: bool) -> bool:
+    """Returns False if it failed or was cancelled."""
+    from outrider_services.admin.display import follow_job, print_json
+
+    if wait:
+        try:
+            job = follow_job(admin, job)
+        except KeyboardInterrupt:
+            typer.echo(f"The job goes on. To stop it: outrider train --cancel {job['id']}", err=True)
+            raise typer.Exit(130) from None
+    if job["state"] == "promoted":
+        admin.wait_until_serving()
     outcome = " ".join(filter(None, (job["id"], job["state"], job["version"])))
-    print_json(job) if as_json else typer.echo(f"{outcome}: {job['reason']}" if job["reason"] else outcome)
-    raise typer.Exit(int(job["state"] in ("failed", "cancelled") or num_failed > 0))
+    reason = f": {job['reason']}" if job["reason"] else ""
+    print_json(job) if as_json else typer.echo(f"{outcome}{reason} ({job['lineage']})")
+    return job["state"] not in ("failed", "cancelled")

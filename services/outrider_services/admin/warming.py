@@ -20,9 +20,9 @@ _ERRORS_SHOWN = 10
 _REQUEST_FIELDS = ("messages", "prompt", "max_tokens", "temperature", "top_p", "stop")
 
 
-def run_prompts(path: Path, url: str, api_key: str | None, max_tokens: int) -> int:
+def run_prompts(path: Path, url: str, api_key: str | None, max_tokens: int, domain: str | None) -> int:
     """Returns how many failed, after naming their lines. The whole file is checked before the first is sent."""
-    rows = [_as_request(row) for row in read_workload(path)]
+    rows = [_as_request(row, domain) for row in read_workload(path)]
     console = Console(stderr=True, markup=False, highlight=False)
     samples = asyncio.run(_send(rows, url, api_key, Settings(max_tokens=max_tokens), console))
     failed = [sample for sample in samples if sample.error]
@@ -45,9 +45,9 @@ async def _send(rows: list[Row], url: str, api_key: str | None, settings: Settin
             return await run_closed_loop(client, endpoint.teaching(), rows, _CLIENTS, lambda: progress.advance(task))
 
 
-def _as_request(row: Row) -> Row:
+def _as_request(row: Row, domain: str | None) -> Row:
     fields = {name: value for name, value in row.fields.items() if name in _REQUEST_FIELDS}
     # The draft must learn the target's answer, so a chat's own last answer is left for the target to give.
     if len(messages := fields.get("messages", [])) > 1 and messages[-1]["role"] == "assistant":
         fields["messages"] = messages[:-1]
-    return replace(row, fields=fields)
+    return replace(row, fields=fields | ({"speculation": {"domain": domain}} if domain else {}))

@@ -168,7 +168,8 @@ class EngineHost:
             self._loop.call_soon_threadsafe(gateway.send, [refusal])
 
     def _admit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> Refusal | None:
-        add = partial(self._engine.add_request, tenant=submit.tenant, trace=submit.is_logged and self._learning.logs)
+        trace, features = submit.is_logged and self._learning.logs, self._learning.sample_features()
+        add = partial(self._engine.add_request, tenant=submit.tenant, trace=trace, features=features)
         for prompt in submit.prompts:
             request_id = prompt.request_id
             try:

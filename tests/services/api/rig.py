@@ -1,7 +1,10 @@
 """The gateway's app and a real engine in this process, on a loopback port."""
 
 import asyncio
+import os
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -27,6 +30,7 @@ from outrider_services.draft.host import DraftHost
 from outrider_services.slow_readers import DropSlowReaders
 from outrider_services.target.host import EngineHost
 from tests import tiny
+from tests.learning.rig import bases_of
 
 MODEL = "tiny/model"
 OPTIONS = {"device": "cpu", "dtype": "float32", "draft_precision": "exact", "kv_cache_gb": 0.05, "threads": 1}
@@ -37,6 +41,15 @@ def with_keys(keys, admin_key=None):
     access = Access(None, admin_key, loopback_only=True)
     access.set_keys(keys)
     return access
+
+
+def outrider(rig, *arguments, status=0):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OUTRIDER_")}
+    command = [sys.executable, "-m", "outrider_cluster", *map(str, arguments), *(["--url", rig.url] if rig else [])]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stdout + result.stderr
 
 
 def wait_until(condition, timeout=60):
@@ -98,7 +111,9 @@ class Replicas:
         target, draft = self._models
         remote = RemoteDrafter(self._deadline, time.perf_counter) if self._deadline else None
         engine, rank = await asyncio.to_thread(SteerableEngine, target, draft, self._learn, remote), len(self.engines)
-        learning = TargetLearning(self._storage, None if remote else draft, logs=self._learn and draft is not None)
+        learning = TargetLearning(
+            self._storage, {} if remote else bases_of(draft), logs=self._learn and draft is not None
+        )
         await self._add("target", EngineHost(lambda: engine, learning, self.identity()))
         self.engines.append(engine)
         if remote:
@@ -109,7 +124,9 @@ class Replicas:
         options = OPTIONS | {"state_dir": None, "on_progress": lambda label, fraction: None}
         service = await asyncio.to_thread(load_draft_service, draft, "BF16", tiny.VOCAB_SIZE, **options)
         service._processors = processors or service._processors
-        await self._add("draft", DraftHost(lambda: service, DraftLearning(self._storage, draft), self.identity()))
+        await self._add(
+            "draft", DraftHost(lambda: service, DraftLearning(self._storage, bases_of(draft)), self.identity())
+        )
         self.services.append(service)
 
     async def stop(self):
@@ -199,7 +216,7 @@ def serving(
         Tokenizer(target, template),
         model=MODEL,
         access=access,
-        learning=LearningRoutes(storage, draft, access, learn=learn),
+        learning=LearningRoutes(storage, bases_of(draft), access, learn=learn),
         max_requests=max_requests,
         failover_seconds=failover,
         timeout_seconds=timeout,

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -18,21 +16,12 @@ from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.registry.registry import Registry
 from outrider_services.access import ApiKey
 from tests.learning.rig import fill, publish, random_prompts, random_record, supervising, training_of
-from tests.services.api.rig import serving, wait_until, with_keys
+from tests.services.api.rig import outrider, serving, wait_until, with_keys
 
 
 @pytest.fixture
 def storage(tmp_path):
     return Storage(tmp_path / "state", "target", "draft")
-
-
-def outrider(rig, *arguments, status=0):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OUTRIDER_")}
-    command = [sys.executable, "-m", "outrider_cluster", *map(str, arguments), *(["--url", rig.url] if rig else [])]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert result.returncode == status, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
-    return result.stdout + result.stderr
 
 
 def version_served(rig):

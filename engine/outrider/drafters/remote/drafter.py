@@ -38,8 +38,6 @@ class RemoteDrafter(Drafter):
     After a missed deadline no step waits, until the draft has answered a call in time.
     """
 
-    is_trained = True
-
     def __init__(self, deadline: float, clock: Callable[[], float]) -> None:
         self.ahead = _AheadDrafter(self)
         self.version: str | None = None
@@ -155,7 +153,7 @@ class RemoteDrafter(Drafter):
                 mirror = self._mirrors[request_id] = _Mirror()
                 params = replace(job.sampler.params, prediction=None, stop=(), grammar=None)
                 sampler = replace(job.sampler, params=params, constraint=None)
-                call.new.append(replace(job, tokens=list(job.tokens), prediction=(), sampler=sampler))
+                call.new.append(replace(job, tokens=list(job.tokens), prediction=(), sampler=sampler, target=None))
                 room -= len(job.tokens)
             else:
                 continue
@@ -216,7 +214,7 @@ class RemoteDrafter(Drafter):
 class _AheadDrafter(Drafter):
     """The guesses that cost a step nothing, because they were made during the one before."""
 
-    is_trained = True
+    speaks_for_main = True
 
     def __init__(self, remote: RemoteDrafter) -> None:
         self._remote = remote

@@ -11,6 +11,7 @@ from outrider.drafters.remote.messages import Call, Drafted, Foreseen, Greeting
 from outrider.goodput.auction import Forecast
 from outrider.goodput.cost import PassCost
 from outrider.goodput.pacing import Pacing
+from outrider.lineage import MODEL
 from outrider.outputs import BASE_VERSION
 from outrider.swapping import DraftSlot, LoadedDraft
 from outrider.tree import TokenTree
@@ -71,8 +72,10 @@ class DraftService:
         for request_id in self._jobs.pop(target, ()):
             self._drafter.release(request_id)
 
-    def load_draft(self, folder: str | Path, version: str, on_progress: Callable[[float], None]) -> LoadedDraft:
-        assert self._slot is not None
+    def load_draft(
+        self, folder: str | Path | None, version: str, on_progress: Callable[[float], None], lineage: str = MODEL
+    ) -> LoadedDraft:
+        assert self._slot is not None and lineage == MODEL
         return self._slot.load(folder, version, on_progress)
 
     def swap_draft(self, draft: LoadedDraft) -> None:
@@ -82,7 +85,8 @@ class DraftService:
 
     def stats(self) -> dict[str, Any]:
         load = {"requests": sum(map(len, self._jobs.values())), "calls": self._num_calls}
-        return {"draft_version": self.version, "busy_seconds": self.busy_seconds} | load | self._drafter.stats()
+        versions = {"draft_version": self.version, "draft_versions": {MODEL: self.version}}
+        return versions | {"busy_seconds": self.busy_seconds} | load | self._drafter.stats()
 
     def _apply(self, jobs: dict[str, DraftJob], call: Call) -> dict[str, DraftJob]:
         for request_id in call.released:

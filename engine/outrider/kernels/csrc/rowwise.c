@@ -25,12 +25,31 @@ static void normalize(const float *input, const float *weight, float *output, in
     for (index = 0; index < width; index++) output[index] = input[index] * scale * weight[index];
 }
 
-ROWWISE(embed) {
-    const bf16 *source = (const bf16 *)call->weights + batch->tokens[row] * call->output_width;
+static void read_table(const Call *call, int64_t table_row, float *output) {
+    const bf16 *source = (const bf16 *)call->weights + table_row * call->output_width;
     for (int64_t index = 0; index < call->output_width; index++) {
         uint32_t bits = (uint32_t)source[index] << 16;
         memcpy(output + index, &bits, sizeof bits);
     }
+}
+
+ROWWISE(embed) { read_table(call, batch->tokens[row], output); }
+
+ROWWISE(recall) { read_table(call, batch->cache_slots[row], output); }
+
+ROWWISE(keep) {
+    bf16 *destination = call->values + batch->cache_slots[row] * call->input_width;
+    for (int64_t index = 0; index < call->input_width; index++) {
+        uint32_t bits;
+        memcpy(&bits, input + index, sizeof bits);
+        destination[index] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16; // to the nearest, ties to even
+    }
+}
+
+ROWWISE(join) {
+    int64_t other_width = call->output_width - call->input_width;
+    memcpy(output, input, call->input_width * sizeof(float));
+    memcpy(output + call->input_width, call->other + row * padded(other_width), other_width * sizeof(float));
 }
 
 ROWWISE(keep_logit_rows) {

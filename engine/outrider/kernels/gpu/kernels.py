@@ -37,8 +37,11 @@ class _Residual:
     values: Tensor
     update: Tensor | None = None
 
-    def settled(self) -> Tensor:
-        return self.values if self.update is None else self.values + self.update
+
+def _settled(rows: Tensor | _Residual) -> Tensor:
+    if isinstance(rows, Tensor):
+        return rows
+    return rows.values if rows.update is None else rows.values + rows.update
 
 
 class TritonKernels(TorchKernels):
@@ -91,7 +94,11 @@ class TritonKernels(TorchKernels):
             return forward()
 
         with torch.no_grad():
-            if (bucket := find_bucket(num_rows)) and len(plan := describe(batch, bucket)) <= CAPACITY:
+            if (
+                self.is_reused
+                and (bucket := find_bucket(num_rows))
+                and len(plan := describe(batch, bucket)) <= CAPACITY
+            ):
                 self._graphs = self._graphs or Graphs(self._device, run_plan, partial(describe, Batch([])))
                 logits = self._graphs.replay(plan, bucket)
             else:
@@ -101,11 +108,17 @@ class TritonKernels(TorchKernels):
     def embed(self, table: Tensor) -> Tensor:
         return table.index_select(0, self._plan.tokens).float()
 
+    def keep(self, rows: Any, table: Tensor) -> None:
+        table.index_copy_(0, self._plan.cache_slots.long(), _settled(rows).to(table.dtype))
+
+    def recall(self, table: Tensor) -> Tensor:
+        return table.index_select(0, self._plan.cache_slots).float()
+
     def linear(self, rows: Tensor, matrix: tuple[Tensor, Tensor | None]) -> Tensor:
-        return functional.linear(rows, *matrix)
+        return functional.linear(rows.to(self._dtype), *matrix)
 
     def add(self, rows: Any, other: Tensor) -> Any:
-        return _Residual(rows.settled() if isinstance(rows, _Residual) else rows, other)
+        return _Residual(_settled(rows).float(), other)
 
     def rms_norm(self, rows: Any, weight: Tensor) -> Tensor:
         residual = rows if isinstance(rows, _Residual) else _Residual(rows)
@@ -177,8 +190,7 @@ class TritonKernels(TorchKernels):
         return output
 
     def keep_logit_rows(self, rows: Any) -> Tensor:
-        whole: Tensor = rows.settled() if isinstance(rows, _Residual) else rows
-        return whole.index_select(0, self._plan.logit_rows)
+        return _settled(rows).index_select(0, self._plan.logit_rows)
 
     def _rotate_and_store(self, qkv: Tensor, layer: int) -> None:
         config = self.config

@@ -88,7 +88,7 @@ class Experiment:
         job = follow_job(self._admin, job)
         self._results.jobs.append(job | {"requests": self._num_sent})
         self._console.print(f"{job['state'].capitalize()}: {job['reason']}")
-        self._admin.wait_until_serving(self._active())
+        self._admin.wait_until_serving()
 
     async def _measure_acceptance(self, stage: Stage) -> None:
         endpoint = self._with_steps(self._endpoint.sending("chain", speculation=CHAIN))
@@ -123,11 +123,11 @@ class Experiment:
                 finished.append(FinishedRound(plan, {}))
             for version in turn_order([BASE_VERSION, learned], index):
                 self._admin.post("drafts", "pin", version=version)
-                self._admin.wait_until_serving(version)
+                self._admin.wait_until_serving()
                 for with_lookup, endpoint in endpoints.items():
                     rounds[with_lookup][-1].turns[version] = _require_success(await runner.run_turn(endpoint, plan))
         self._admin.post("drafts", "unpin")
-        self._admin.wait_until_serving(learned)
+        self._admin.wait_until_serving()
         for with_lookup, finished in rounds.items():
             [result] = summarise(finished, [BASE_VERSION, learned])
             speed_up = result.speed_ups[learned][BASE_VERSION].decode
@@ -166,7 +166,8 @@ class Experiment:
         await asyncio.sleep(calm.finish_s / 8)
         await asyncio.to_thread(self._admin.post, "drafts", "pin", version=BASE_VERSION)
         [swapped] = _require_success(await streaming)
-        self._admin.wait_until_serving(self._admin.post("drafts", "unpin")["active"])
+        self._admin.post("drafts", "unpin")
+        self._admin.wait_until_serving()
         if _version(swapped) == BASE_VERSION:  # or the stream ended before the swap
             steps = _step_times(swapped)
             self._results.swap = Swap(statistics.median(steps), max(steps), max(_step_times(calm)))

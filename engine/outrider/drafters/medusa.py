@@ -1,0 +1,53 @@
+"""Drafts with parallel heads: one pass gives the likely tokens at each depth, whatever comes before them."""
+
+import heapq
+from collections.abc import Sequence
+
+from outrider.batch import Segment
+from outrider.cache.blocks import cache_slot
+from outrider.drafters.base import DraftJob, Guesses, Pacer
+from outrider.drafters.trained import TrainedDrafter
+from outrider.sampling import Row
+from outrider.speculation import MAX_TREE_NODES
+from outrider.tree import ROOT, TokenTree
+
+_MAX_PACED_NODES = 24
+
+
+class MedusaDrafter(TrainedDrafter):
+    def serves(self, job: DraftJob) -> bool:
+        return job.target_is_current and super().serves(job)
+
+    def backlog(self, job: DraftJob) -> int:
+        return 1
+
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+        self._guesses = Guesses()
+        slots = [cache_slot(job.target.blocks, len(job.tokens) - 2) for job in jobs if job.target]
+        logits = self.execute(jobs, [Segment([slot], 0, [0], 1) for slot in slots], self._guesses)
+        self._guesses.trees = {job.request_id: _fill(job, rows) for job, rows in zip(jobs, logits, strict=True)}
+
+    def collect(self) -> Guesses:
+        return self._guesses
+
+
+def _fill(job: DraftJob, logits: Sequence[Row]) -> TokenTree:
+    """The likeliest paths first, so that a cut keeps the best."""
+    levels = []
+    best_path: list[int] = []
+    for row, width in zip(logits, job.shape, strict=False):
+        tokens, confidences = job.sampler.guess(row, job.tokens, best_path, width)
+        levels.append(list(zip(tokens, confidences, strict=True)))
+        best_path.append(tokens[0])
+
+    def offer_children(node: int, depth: int, worth: float) -> None:
+        for token, confidence in levels[depth] if depth < len(levels) else ():
+            heapq.heappush(candidates, (-worth * confidence, depth, node, token, confidence))
+
+    tree, size = TokenTree(), _MAX_PACED_NODES if job.is_paced else MAX_TREE_NODES
+    candidates: list[tuple[float, int, int, int, float]] = []
+    offer_children(ROOT, 0, 1.0)
+    while candidates and len(tree) < size:
+        negated_worth, depth, parent, token, confidence = heapq.heappop(candidates)
+        offer_children(tree.add(token, parent, confidence), depth + 1, -negated_worth)
+    return tree

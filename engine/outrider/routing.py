@@ -1,0 +1,69 @@
+"""Tells a domain's prompts from others, by the pairs of tokens that recur in them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self
+
+from outrider.errors import StartupError
+from outrider.hub import read_json
+
+CONFIG_KEY = "outrider_routing"
+_FORMAT_VERSION = 1
+_READ_TOKENS = 256  # at each end of a prompt, which is where its instructions are
+_MIN_SHARE, _MAX_PAIRS = 0.1, 512
+_EVERYWHERE, _MIN_OTHERS = 0.9, 8  # a pair in this share of other prompts is the chat template's
+_MISSED_SHARE, _MARGIN, _MIN_THRESHOLD = 0.05, 0.9, 0.2
+
+
+def read_pairs(prompt: Sequence[int]) -> set[int]:
+    ends = prompt[:_READ_TOKENS], prompt[-_READ_TOKENS:]
+    return {first << 32 | second for tokens in ends for first, second in pairwise(tokens)}
+
+
+@dataclass(frozen=True)
+class Signature:
+    weights: Mapping[int, float]  # by pair; they add up to 1
+    threshold: float
+
+    @classmethod
+    def learn(cls, prompts: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> Self | None:
+        """None if the domain's prompts have too little wording in common."""
+        own = [read_pairs(prompt) for prompt in prompts]
+        counts = Counter(pair for pairs in own for pair in pairs)
+        elsewhere = Counter(pair for prompt in others for pair in read_pairs(prompt))
+        common = {
+            pair: count
+            for pair, count in counts.most_common(_MAX_PAIRS)
+            if count >= max(2, _MIN_SHARE * len(own))
+            and (len(others) < _MIN_OTHERS or elsewhere[pair] < _EVERYWHERE * len(others))
+        }
+        total = sum(common.values())
+        weights = {pair: count / total for pair, count in common.items()}
+        scores = sorted(cls(weights, 0).score(pairs) for pairs in own)
+        threshold = _MARGIN * scores[int(len(scores) * _MISSED_SHARE)]
+        return cls(weights, threshold) if threshold >= _MIN_THRESHOLD else None
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        if (stored := read_json(folder / "config.json").get(CONFIG_KEY)) is None:
+            return None
+        match stored:
+            case {"format": version, "threshold": float(threshold), "pairs": list(pairs)} if version == _FORMAT_VERSION:
+                return cls({first << 32 | second: weight for first, second, weight in pairs}, threshold)
+        raise StartupError(f"{folder / 'config.json'}: {CONFIG_KEY} is damaged, or from a later release")
+
+    def describe(self) -> dict[str, Any]:
+        pairs = [[pair >> 32, pair & 0xFFFFFFFF, round(weight, 6)] for pair, weight in self.weights.items()]
+        return {"format": _FORMAT_VERSION, "threshold": self.threshold, "pairs": pairs}
+
+    def score(self, pairs: set[int]) -> float:
+        return sum(self.weights[pair] for pair in pairs & self.weights.keys())
+
+
+def route(prompt: Sequence[int], signatures: Mapping[str, Signature]) -> str | None:
+    pairs = read_pairs(prompt)
+    fit, domain = max((own.score(pairs) / own.threshold, domain) for domain, own in signatures.items())
+    return domain if fit >= 1 else None

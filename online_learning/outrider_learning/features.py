@@ -1,0 +1,142 @@
+"""Requests' hidden states, which are too large for the query log: a shard for each, in the checkpoint store.
+
+NAMESPACE/features/ARRIVAL-TENANT-ID.safetensors, with the arrival in microseconds and the other two as digests.
+Format 1 holds `format`, `temperature`, `tokens`, `top_ids` and `top_logprobs`, and for each tapped layer `layer.N`:
+a row for every token but the last, as the bits of bfloat16.
+"""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from outrider.trace import Features, Trace
+from outrider_learning.config import Storage
+from outrider_learning.log.record import Record
+from outrider_learning.store import CheckpointStore
+from outrider_learning.store_files import StoreFiles
+
+FORMAT_VERSION = 1
+_NAME = r"(\d{17})-([0-9a-f]{16})-[0-9a-f]{16}\.safetensors"
+_SLACK = 0.05  # of the cap: what a target may write before it lists the shards again
+_EXPONENT = 0x7F80  # all set for NaN and infinity
+
+
+def keep_reply(trace: Trace, rows: slice) -> Trace:
+    """Leaves the tokens as they are."""
+    kept = {name: getattr(trace, name)[rows] for name in ("top_ids", "top_logprobs", "verdicts")}
+    return replace(trace, **kept)
+
+
+def cut_to_features(trace: Trace) -> Trace:
+    assert trace.features is not None
+    start, by_layer = trace.features.start, trace.features.by_layer
+    end = start + len(next(iter(by_layer.values()))) + 1
+    shorter = keep_reply(trace, slice(end - trace.num_prompt_tokens))
+    return replace(shorter, tokens=trace.tokens[start:end], features=Features(0, by_layer))
+
+
+class FeatureStore(StoreFiles):
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        self._storage = storage
+
+    def write(self, record: Record) -> int:
+        """Returns the shard's size."""
+        trace = cut_to_features(record.trace)
+        assert trace.features is not None
+        arrays = {"format": np.array(FORMAT_VERSION), "temperature": np.array(trace.temperature)}
+        arrays |= {name: getattr(trace, name) for name in ("tokens", "top_ids", "top_logprobs")}
+        content = save(arrays | {f"layer.{layer}": rows for layer, rows in trace.features.by_layer.items()})
+        with self._explaining_errors(), self._creating(self._path("features"), _name(record)) as file:
+            return file.write(content)
+
+    def read(self, record: Record) -> Trace | None:
+        """None if the shard has gone, is damaged or is of another format: it is one sample among many."""
+        with self._explaining_errors(), suppress(FileNotFoundError, SafetensorError, KeyError, ValueError):
+            return _unpack(load(self._files.cat_file(self._path("features", _name(record)))))
+        return None
+
+    def select(self, records: Iterable[Record]) -> list[Record]:
+        stored = self._list_sizes()
+        return [record for record in records if _name(record) in stored]
+
+    def erase(self, purges: Mapping[str, float]) -> None:
+        """Each tenant's shards, up to a time."""
+        until = {_digest(tenant): seconds for tenant, seconds in purges.items()}
+        self._remove(name for name in self._list_sizes() if _arrival(name) <= until.get(name.split("-")[1], -1))
+
+    def trim(self) -> None:
+        """The oldest go first."""
+        room, oldest = self._storage.features_bytes * (1 - _SLACK), time.time() - self._storage.retention_seconds
+        newest_first = sorted(self._list_sizes().items(), reverse=True)
+        self._remove(name for name, size in newest_first if (room := room - size) < 0 or _arrival(name) < oldest)
+
+    def _list_sizes(self) -> dict[str, int]:
+        with self._explaining_errors(), suppress(FileNotFoundError):
+            self._files.invalidate_cache()
+            entries = self._files.ls(self._path("features"), detail=True)
+            sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+            return {name: size for name, size in sizes.items() if re.fullmatch(_NAME, name)}
+        return {}
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with self._explaining_errors(), suppress(FileNotFoundError):
+                self._files.rm_file(self._path("features", name))
+
+
+class FeatureSink:
+    def __init__(self, storage: Storage) -> None:
+        self._features = FeatureStore(storage)
+        self._checkpoints = CheckpointStore(storage)
+        self._slack, self._room = storage.features_bytes * _SLACK, 0.0
+
+    def append(self, records: Sequence[Record]) -> int:
+        self._room -= sum(map(self._features.write, records))
+        purges = self._checkpoints.read_purges()  # after the writing: either the purge sees a shard, or this sees it
+        if any(record.created <= purges.get(record.tenant, -1) for record in records):
+            self._features.erase(purges)
+        if self._room < 0:
+            self._features.trim()
+            self._room = self._slack
+        return 0
+
+    def close(self) -> None:
+        pass
+
+
+def _unpack(arrays: Mapping[str, np.ndarray]) -> Trace | None:
+    tokens, top_ids, top_logprobs = arrays["tokens"], arrays["top_ids"], arrays["top_logprobs"]
+    by_layer = {int(key.removeprefix("layer.")): rows for key, rows in arrays.items() if key.startswith("layer.")}
+    is_whole = (
+        arrays["format"] == FORMAT_VERSION
+        and (tokens.ndim, top_ids.ndim, top_ids.shape) == (1, 2, top_logprobs.shape)
+        and 1 < len(top_ids) < len(tokens)
+        and min(tokens.min(), top_ids.min()) >= 0
+        and (top_logprobs <= 0).all()
+        and all(rows.dtype == np.int16 and rows.shape[:-1] == (len(tokens) - 1,) for rows in by_layer.values())
+        and not any(((rows & _EXPONENT) == _EXPONENT).any() for rows in by_layer.values())
+    )
+    if not is_whole:
+        return None
+    verdicts, temperature = np.zeros(len(top_ids), np.uint8), float(arrays["temperature"])
+    return Trace(tokens, top_ids, top_logprobs, verdicts, temperature, "", features=Features(0, by_layer))
+
+
+def _name(record: Record) -> str:
+    return f"{int(record.created * 1e6):017}-{_digest(record.tenant)}-{_digest(record.id)}.safetensors"
+
+
+def _arrival(name: str) -> float:
+    return int(name.partition("-")[0]) / 1e6
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]

@@ -1,0 +1,60 @@
+"""Which of the lineages needs the trainer next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from outrider.lineage import MODEL, join_lineage, main_drafter, split_lineage
+from outrider_learning.buffer import ReplayBuffer
+from outrider_learning.config import Training
+from outrider_learning.registry.state import State, Trigger
+from outrider_learning.trainer.planning import plan_watch
+from outrider_learning.trainer.tasks import Watch
+from outrider_learning.trainer.triggers import Drift, due_trigger
+
+
+class Due(NamedTuple):
+    lineage: str
+    trigger: Trigger
+
+
+class Agenda:
+    def __init__(self, training: Training, state: State, buffer: ReplayBuffer, busy_domains: Sequence[str]) -> None:
+        self._training = training
+        self._state = state
+        self._buffer = buffer
+        self._drafters = training.runtime.bases
+        self._main = main_drafter(self._drafters) or MODEL
+        self._seated = state.drafts.domain_lineages(self._main)
+        self._hopeful = [join_lineage(self._main, domain) for domain in busy_domains]
+
+    def find_obstacle(self, lineage: str) -> str | None:
+        """Why it cannot be trained now."""
+        (drafter, domain), seats = split_lineage(lineage), self._training.max_domains
+        if pinned := self._state.drafts.pins.get(lineage):
+            return f"{pinned} is pinned; unpin it first"
+        if drafter not in self._drafters:
+            return f"this server does not train the drafter {drafter}"
+        if domain and drafter != self._main:
+            return f"only the main drafter, {self._main}, has a draft for each domain"
+        if domain and lineage not in self._seated and len(self._seated) >= seats:
+            return f"no room for the domain {domain}: --domain-memory-gb holds {seats} drafts in a target's replica"
+        return None
+
+    def find_due(self, drift: Drift, started: float) -> Due | None:
+        """The lineage whose turn is longest past goes first."""
+        last_turns = {job.lineage: job.created for job in self._state.jobs}
+        lineages = dict.fromkeys([*self._drafters, *self._seated, *self._hopeful])
+        for lineage in sorted(lineages, key=lambda lineage: last_turns.get(lineage, 0)):
+            own_drift = drift if lineage == self._main else Drift()
+            if not self.find_obstacle(lineage) and (
+                trigger := due_trigger(self._training, self._state, self._buffer, own_drift, started, lineage)
+            ):
+                return Due(lineage, trigger)
+        return None
+
+    def find_watch(self) -> Watch | None:
+        for lineage in (*self._drafters, *self._seated):
+            is_main = split_lineage(lineage)[0] == self._main
+            if watch := plan_watch(self._state.drafts, self._buffer, lineage, is_main=is_main):
+                return watch
+        return None
