@@ -7,6 +7,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from outrider.errors import StartupError
+from outrider_cluster.doctor_command import doctor
 from outrider_cluster.fetch_command import fetch
 from outrider_cluster.purge_command import purge
 from outrider_cluster.settings import Settings, flag_name, load_settings, variable_name
@@ -60,7 +61,7 @@ def main() -> None:
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, bench, train, purge, fetch):
+    for command in (serve, bench, doctor, train, purge, fetch):
         app.command()(command)
     app.add_typer(drafts, name="drafts")
     app.add_typer(dashboards, name="dashboards")

@@ -7,7 +7,7 @@ image:
 
 model:
   target: HuggingFaceTB/SmolLM2-1.7B-Instruct
-  draft: HuggingFaceTB/SmolLM2-135M-Instruct  # or none
+  draft: HuggingFaceTB/SmolLM2-135M-Instruct  # or none, or several with commas between, as for --draft
 
 # split: the draft has replicas of its own. colocated: it runs inside each target.
 placement: split

@@ -40,7 +40,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
     [({}, DEFAULT_DRAFT), ({"draft": "none"}, None), ({"target": "a"}, None), ({"target": "a", "draft": "b"}, "b")],
 )
 def test_only_the_default_target_has_a_default_draft(flags, draft):
-    assert load_settings(flags).draft_model == draft
+    assert load_settings(flags).drafts == (draft,) * bool(draft)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -213,7 +213,7 @@ def test_keys_follow_their_file_unless_it_is_bad(config, caplog):
 
 def test_the_models_name_leaves_out_its_revision():
     pinned = load_settings({"target": "HuggingFaceTB/SmolLM2-1.7B-Instruct@v2"})
-    assert (pinned.model_name, pinned.draft_model) == (load_settings({}).target, load_settings({}).draft_model)
+    assert (pinned.model_name, pinned.drafts) == (load_settings({}).target, load_settings({}).drafts)
     assert load_settings({"served_model_name": "mine"}).model_name == "mine"
 
 

@@ -1,5 +1,6 @@
 """Stored hidden states, and heads that are trained on them."""
 
+import random
 import time
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from outrider_learning.trainer.head_batch import HeadBatch
 from outrider_learning.trainer.head_networks import Network
 from outrider_learning.trainer.tasks import Orders, Train
 from outrider_learning.trainer.worker import Worker
-from tests.engine.rig import create_engine, params
+from tests.engine.rig import create_engine, reply
 from tests.heads import eagle_logits, write_eagle
 from tests.learning.rig import payloads, random_record, serve_prompts, training_of
 
@@ -34,14 +35,14 @@ def shards(storage):
     return list(storage.state_dir.glob("checkpoints/*/features/*"))
 
 
-@pytest.mark.parametrize(("prompt", "reply"), [(20, 10), (3000, 10), (20, 3000), (3000, 3000)])
-def test_a_shard_keeps_the_rows_around_the_start_of_the_reply(storage, prompt, reply):
-    record = with_features(random_record(prompt=prompt, reply=reply))
+@pytest.mark.parametrize(("prompt", "length"), [(20, 10), (3000, 10), (20, 3000), (3000, 3000)])
+def test_a_shard_keeps_the_rows_around_the_start_of_the_reply(storage, prompt, length):
+    record = with_features(random_record(prompt=prompt, reply=length))
     FeatureSink(storage).append([record])
     stored = FeatureStore(storage).read(record)
 
     positions = stored.features.by_layer[3][:, 0]
-    assert len(stored.tokens) == min(prompt + reply, MAX_FEATURE_TOKENS)
+    assert len(stored.tokens) == min(prompt + length, MAX_FEATURE_TOKENS)
     assert (stored.tokens[:-1] == record.trace.tokens[positions]).all()
     assert positions[stored.num_prompt_tokens] == prompt
     assert (stored.top_ids == record.trace.top_ids[: len(stored.top_ids)]).all()
@@ -114,6 +115,8 @@ def train(storage, target, draft, records, learning_rate=1e-3):
     drafter = "eagle" if draft not in ("mtp", "medusa") else draft
     task = Train("job", "v1", None, payloads(records[16:]), payloads(records[:16]), time.time(), drafter)
     reports = []
+    random.seed(0)
+    torch.manual_seed(0)
     Worker(Orders(storage, training_of(draft, target, learning_rate=learning_rate), task), reports.append).run()
     return reports[-1]
 
@@ -127,14 +130,14 @@ def test_a_head_grows_from_nothing_and_serves_as_well_as_the_gate_said(storage, 
     assert (first.error, first.comparison.parent_acceptance) == (None, 0)
     assert first.comparison.acceptance > 0.6  # chance is 0.004
 
-    engine = create_engine(target, drafter)
+    engine = create_engine(target, drafter, draft_precision="auto")
     with CheckpointStore(storage).fetch(first.stored, storage.downloads) as folder:
         engine.swap_draft(engine.load_draft(folder, "v1"))
     # Each prefix of each held-out reply gets the target's token, and then one guess.
     prefixes = [record.trace.tokens[:end].tolist() for record in records[:16] for end in range(12, 12 + 63)]
-    outputs = engine.generate(prefixes, params(max_tokens=3, logprobs=None, speculation={"length": 1}))
+    outputs = [reply(engine, prefix, max_tokens=3, logprobs=None, speculation={"length": 1}) for prefix in prefixes]
     accepted = np.mean([output.speculation.accepted for output in outputs])
-    assert accepted == pytest.approx(first.comparison.acceptance, abs=0.03)
+    assert accepted == pytest.approx(first.comparison.acceptance, abs=0.005)
 
     # A job that changes nothing must give back the head that it was given.
     task = Train("job", "v2", first.stored, payloads(records[16:32]), payloads(records[:16]), time.time(), drafter)

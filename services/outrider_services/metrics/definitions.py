@@ -92,6 +92,8 @@ DEFINITIONS = {
         D("query_log_dropped", "counter", "Records lost for lack of room", "query_log.dropped"),
         D("query_log_queued", "gauge", "Records waiting for the log", "query_log.queued"),
         D("query_log_error", "gauge", "1 while the log cannot be written", _has_error("query_log.error")),
+        D("feature_log_dropped", "counter", "Requests whose hidden states found no room", "feature_log.dropped"),
+        D("feature_log_error", "gauge", "1 while hidden states cannot be stored", _has_error("feature_log.error")),
         *_HOLDS_DRAFT,
     ],
     "draft": [

@@ -37,9 +37,9 @@ _API = [
 ]
 _ADMIN = [
     _Route("get /admin/status", "The replicas and their statistics"),
-    _Route("get /admin/drafts", "List the draft's versions"),
+    _Route("get /admin/drafts", "List the drafts' versions"),
     _Route("post /admin/drafts/pin", "Serve one version until it is unpinned", admin.PinBody),
-    _Route("post /admin/drafts/unpin", "Follow promotions again"),
+    _Route("post /admin/drafts/unpin", "Follow promotions again", admin.LineageBody),
     _Route("post /admin/drafts/rollback", "Retire the active version", admin.RollbackBody),
     _Route("get /admin/drafts/{version}/files", "List a version's files"),
     _Route("get /admin/drafts/{version}/files/{name}", "Up to 2 MiB of a file", None, "application/octet-stream"),
@@ -102,7 +102,7 @@ def _describe(route: _Route, key: str | None) -> dict[str, Any]:
         },
     }
     if route.body:
-        is_required = route.body not in (admin.JobBody, admin.RollbackBody)
+        is_required = route.body not in (admin.JobBody, admin.LineageBody, admin.RollbackBody)
         return operation | {"requestBody": {"required": is_required, "content": _as_content(route.body)}}
     return operation
 

@@ -93,18 +93,19 @@ function showStatus(status) {
 
 function showLearning(drafts, jobs) {
   const state = (version) => {
-    if (version.version === drafts.active) return drafts.pinned ? "pinned" : "active";
+    const lineage = drafts.lineages[version.lineage];
+    if (version.version === lineage?.active) return lineage.pinned ? "pinned" : "active";
     return version.state.replace("_", " ");
   };
   const newest = (items) => items.slice(-KEPT_ROWS).reverse();
-  const versions = newest(drafts.versions).map((entry) => [entry.version, state(entry), moment(entry.created), scores(entry.held_out)]);
-  fillTable("versions", ["Version", "State", "Made", "Held out, against its parent"], versions);
+  const versions = newest(drafts.versions).map((entry) => [entry.version, state(entry), entry.lineage, moment(entry.created), scores(entry.held_out)]);
+  fillTable("versions", ["Version", "State", "Drafter", "Made", "Held out, against its parent"], versions);
   const progress = (job) => (job.phase ? `${job.phase} ${Math.round(100 * job.progress)}%` : job.state);
   fillTable("jobs", ["Made", "State", "Trigger", "Result"], newest(jobs).map((job) => [moment(job.created), progress(job), job.trigger, job.reason]));
 }
 
 function findProblems(status) {
-  const ofReplica = (entry) => [entry.draft_error, entry.query_log?.error, entry.intake?.error, entry.error];
+  const ofReplica = (entry) => [entry.draft_error, entry.query_log?.error, entry.feature_log?.error, entry.intake?.error, entry.error];
   const hasTarget = status.replicas.some((replica) => replica.role === "target");
   return [hasTarget ? null : "No target is running.", status.learning.error, ...status.replicas.flatMap(ofReplica)];
 }

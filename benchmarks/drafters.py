@@ -1,0 +1,106 @@
+"""Every drafter of a running server against plain decoding: `python benchmarks/drafters.py WORKLOAD... [options]`.
+
+One greedy client. Each prompt goes to every arm in turn, and the time counts from a reply's first token.
+"""
+
+import asyncio
+import os
+import time
+import uuid
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import httpx
+import typer
+
+from outrider_services.admin.client import AdminClient
+from outrider_services.bench.plan import turn_order
+from outrider_services.bench.stats import Work, paired_ratio
+from outrider_services.bench.stream import Reply, read_reply
+from outrider_services.bench.workload import Row, read_workload
+from outrider_services.terminal import print_table
+
+SHARED = {"domain": "none"}  # a domain with no draft of its own gets the shared one
+# The controller leaves a drafter idle where it would lose, so a fixed chain shows what that would cost.
+ARMS: dict[str, Any] = {
+    "off": "off",
+    "lookup": {"drafter": "lookup"},
+    "lookahead": {"drafter": "lookahead"},
+    "lookahead, chain of 3": {"drafter": "lookahead", "length": 3},
+    "self": {"drafter": "self"},
+    "self, chain of 1": {"drafter": "self", "length": 1},
+    "medusa": {"drafter": "medusa"},
+    "mtp": {"drafter": "mtp"},
+    "eagle": {"drafter": "eagle"},
+    "model": {"drafter": "model"} | SHARED,
+    "model, by domain": {"drafter": "model"},
+    "auto": "auto",
+}
+# The others share a prompt's cache, to save time. These would also find it read by a drafter, and must not.
+OWN_CACHE = ("model, by domain", "auto")
+
+
+async def measure(url: str, arms: list[str], rows: list[Row], max_tokens: int) -> dict[str, list[Reply]]:
+    replies = defaultdict(list)
+    async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
+        for index, row in enumerate(rows):
+            salt = uuid.uuid4().hex
+            for arm in turn_order(arms, index):
+                body = row.fields | {"max_tokens": max_tokens, "temperature": 0, "store": False, "stream": True}
+                body |= {"speculation": ARMS[arm], "cache_salt": salt + arm * (arm in OWN_CACHE)}
+                body |= {"stream_options": {"include_usage": True}}
+                async with client.stream("POST", "/v1/chat/completions", json=body) as response:
+                    replies[arm].append(await read_reply(response, time.perf_counter))
+    return replies
+
+
+def compare(own: list[Reply], baseline: list[Reply]) -> str:
+    def decoding(reply: Reply) -> Work:
+        return Work(reply.tokens - 1, reply.last_token_s - reply.first_token_s)
+
+    ratio = paired_ratio([(decoding(one), decoding(other)) for one, other in zip(own, baseline, strict=True)])
+    return f"{ratio.value:.2f} ({ratio.low:.2f}-{ratio.high:.2f})" if ratio and ratio.low else "-"
+
+
+def describe_training(admin: AdminClient, arm: str) -> str:
+    promoted = [job for job in admin.get("jobs")["jobs"] if job["state"] == "promoted"]
+    name, by_domain = arm.partition(",")[0], arm.endswith("by domain")
+    jobs = [job for job in promoted if job["lineage"].partition("/")[:2] == (name, "/" * by_domain)]
+    minutes = sum(job["finished"] - job["started"] for job in jobs) / 60
+    return f"{sum(job['tokens'] for job in jobs):,} tokens, {minutes:.1f} min" if jobs else "none"
+
+
+def main(
+    workloads: list[Path], url: str = "http://127.0.0.1:8000", last: int = 12, max_tokens: int = 64, only: str = ""
+) -> None:
+    """It takes each file's last rows. `only` lists arms, with semicolons between them."""
+    admin = AdminClient(url, os.environ.get("OUTRIDER_ADMIN_KEY"))
+    loaded = ["off", "auto", *admin.replicas("target")[0]["drafters"]]
+    arms = [arm for arm in ARMS if arm.partition(",")[0] in loaded and (not only or arm in ("off", *only.split(";")))]
+    table, headers = {arm: [arm, describe_training(admin, arm)] for arm in arms}, ["Drafter", "Training"]
+    notes = []
+    for workload in workloads:
+        replies = asyncio.run(measure(url, arms, read_workload(workload)[-last:], max_tokens))
+        headers += [f"{workload.stem}: tokens a step", "Over off"]
+        speeds = {}
+        for arm, own in replies.items():
+            tokens, steps = (sum(getattr(reply, name) - 1 for reply in own) for name in ("tokens", "steps"))
+            table[arm] += [f"{tokens / steps:.2f}", compare(own, replies["off"])]
+            speeds[arm] = tokens / sum(reply.last_token_s - reply.first_token_s for reply in own)
+        same = all(len({own[index].text for own in replies.values()}) == 1 for index in range(len(replies["off"])))
+        notes.append(f"{workload.stem}: off gave {speeds['off']:.1f} tok/s; {'same' if same else 'DIFFERENT'} text")
+        best = max((arm for arm in arms if arm != "auto"), key=speeds.__getitem__)
+        for arm, baseline in (("auto", best), ("model, by domain", "model")):
+            if {arm, baseline} <= replies.keys():
+                notes.append(f"  {arm} over {baseline}: {compare(replies[arm], replies[baseline])}")
+        if routed := replies.get("model, by domain"):
+            notes.append(
+                f"  routed to {' '.join(reply.speculation['draft_version'] for reply in routed if reply.speculation)}"
+            )
+    print_table(headers, table.values())
+    print("\n".join(notes))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,80 @@
+import json
+from itertools import product
+
+import numpy as np
+import pytest
+
+from outrider.trace import Trace
+from outrider_learning.trainer.scoring import Guess
+from outrider_services.bench.workload import read_workload
+from outrider_services.doctor import report
+from outrider_services.doctor.agreement import measure_agreement
+from outrider_services.doctor.examination import Examiner
+from outrider_services.doctor.forecast import Forecaster
+from tests import tiny
+from tests.engine.simulator import CPU, Simulation
+from tests.heads import write_own_head
+from tests.services.api.rig import outrider
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (tmp_path / "prompts.txt").write_text("Why is the sky blue?\nCount to ten.\n")
+    return tmp_path / "prompts.txt"
+
+
+def test_agreement_matches_an_enumeration():
+    target, draft = np.array([0.5, 0.3, 0.1, 0.06, 0.04]), np.array([0.02, 0.08, 0.3, 0.59, 0.01])
+    trace = Trace(np.zeros(2, int), np.arange(5)[None], np.log(target)[None], np.zeros(1), 1.0, "")
+    found = measure_agreement([Guess(np.log(draft, dtype=np.float32)[None], trace)], 1.0)
+
+    draws = list(product(range(5), repeat=4))
+    offered = [sum(draft[list(drawn)].prod() for drawn in draws if token in drawn) for token in range(5)]
+    assert found.top == {1: 0, 2: 0, 4: 1}
+    expected = (
+        (target * np.log(target / draft)).sum(),
+        np.minimum(target, draft).sum(),
+        np.minimum(target, offered).sum(),
+    )
+    assert (found.kl, found.acceptance, found.candidates_bound) == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize(("length", "clients"), [(1, 1), (3, 1), (6, 1), (2, 8), (4, 32)])
+def test_one_long_chain_predicts_other_lengths_and_loads(length, clients):
+    options = {"prompt_length": 8, "max_tokens": 128}
+    probe = Simulation(CPU)
+    probe.closed_loop(1, 16, speculation=8, **options)
+    predicted = Forecaster(probe.engine.stats(), "model", 16, 72).speed_up(length, clients)
+
+    plain, drafted = (Simulation(CPU).closed_loop(clients, 32, speculation=one, **options)[0] for one in (0, length))
+    assert predicted == pytest.approx(plain / drafted, rel=0.15)
+
+
+def test_drafts_are_checked_measured_and_ranked(tmp_path, target, noisy_draft, wrong_draft, prompts):
+    foreign = tiny.save(tiny.build_model(), tmp_path / "foreign", swap=(65, 66))
+    short = tiny.write_checkpoint(tmp_path / "short", max_position_embeddings=32)
+    head = write_own_head(tmp_path / "head", "mtp", target)
+    drafts = [*map(str, (foreign, wrong_draft, noisy_draft, short, head)), "eagle", "self", "lookup"]
+    flags = [f"--draft={draft}" for draft in drafts]
+    printed = outrider(None, "doctor", "--target", target, *flags, "--workload", prompts, "--json", status=1)
+    ranked = json.JSONDecoder().raw_decode(printed)[0]["drafts"]
+    found = {one["draft"].rpartition("/")[2].rstrip("0123456789"): one for one in ranked}
+
+    assert "different tokenizer" in found["foreign"]["problem"] and "no weights" in found["eagle"]["problem"]
+    assert "only the last 32" in found["short"]["context"]
+    assert found["wrong"]["agreement"]["top"]["4"] == found["wrong"]["forecast"]["length"] == 0
+    assert 0.2 < found["noisy"]["agreement"]["top"]["1"] < found["noisy"]["agreement"]["top"]["4"]
+    assert found["head"]["agreement"]["kl"] > found["noisy"]["agreement"]["kl"] > 0
+    speed_ups = [one["forecast"]["speed_up"] for one in ranked[:-2]]
+    assert speed_ups == sorted(speed_ups, reverse=True) and not any(one["changed_lines"] for one in ranked)
+
+
+def test_a_changed_reply_is_reported(monkeypatch, capsys, target, wrong_draft, prompts):
+    def accept_all(tree, draw):
+        return list(range(len(tree))), draw(len(tree) - 1)
+
+    monkeypatch.setattr("outrider.verify.verify_coupled", accept_all)
+    examiner = Examiner(str(target), read_workload(prompts), 12, 0, device="cpu", dtype="auto", threads=1)
+    report.print_report([examiner.examine(str(wrong_draft), lambda: None)], 0)
+
+    assert "CHANGED for the prompts on lines 1, 2" in capsys.readouterr().out
