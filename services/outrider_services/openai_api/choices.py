@@ -14,7 +14,6 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON ca
 
 
 class ChoiceWriter(Protocol):
-    id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
@@ -27,7 +26,6 @@ class ChoiceWriter(Protocol):
 
 
 class ChatChoice:
-    id_prefix: ClassVar = "chatcmpl"
     reply_object: ClassVar = "chat.completion"
     chunk_object: ClassVar = "chat.completion.chunk"
 
@@ -82,7 +80,6 @@ class Echo:
 
 
 class CompletionChoice:
-    id_prefix: ClassVar = "cmpl"
     reply_object: ClassVar = "text_completion"
     chunk_object: ClassVar = "text_completion"
 

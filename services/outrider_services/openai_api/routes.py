@@ -16,7 +16,6 @@ from outrider_services.capacity import Capacity
 from outrider_services.errors import ApiError
 from outrider_services.metrics.requests import RequestMetrics, RequestRecord
 from outrider_services.openai_api.bodies import Body, ChatBody, CompletionBody
-from outrider_services.openai_api.choices import ChatChoice, ChoiceWriter, CompletionChoice
 from outrider_services.openai_api.preparation import Preparer
 from outrider_services.openai_api.reply import Reply
 from outrider_services.openai_api.token_routes import TokenRoutes
@@ -55,10 +54,10 @@ class OpenAIRoutes:
         self.router.include_router(TokenRoutes(self._preparer, targets, access, capacity, self._check_model).router)
 
     async def _chat(self, request: Request) -> Response:
-        return await self._accept(request, ChatBody, ChatChoice)
+        return await self._accept(request, ChatBody, "chatcmpl")
 
     async def _complete(self, request: Request) -> Response:
-        return await self._accept(request, CompletionBody, CompletionChoice)
+        return await self._accept(request, CompletionBody, "cmpl")
 
     async def _list_models(self, request: Request) -> dict[str, Any]:
         return {"object": "list", "data": [await self._describe_model(request, self._model)]}
@@ -75,8 +74,8 @@ class OpenAIRoutes:
             "learns_from_requests": self._logs and tenant.is_logged,
         }
 
-    async def _accept(self, request: Request, body_type: type[Body], style: type[ChoiceWriter]) -> Response:
-        record = RequestRecord(self._metrics, f"{style.id_prefix}-{uuid.uuid4().hex}")
+    async def _accept(self, request: Request, body_type: type[Body], id_prefix: str) -> Response:
+        record = RequestRecord(self._metrics, f"{id_prefix}-{uuid.uuid4().hex}")
         with record.failing():
             tenant = self._access.identify_tenant(request)
             record.tenant = tenant.name
