@@ -163,7 +163,7 @@ SPECULATION = {
 
 LEARNING = {
     "Is the draft getting better?": [
-        figure("Held-out acceptance, last job", "percentunit", {"{{draft}}": series("gate_acceptance")}),
+        figure("Held-out acceptance, last job", "percentunit", {"{{lineage}} {{draft}}": series("gate_acceptance")}),
         figure("Drafts promoted", "short", series("jobs_total", 'outcome="promoted"')),
         figure("Rolled back", "short", f"count({series('rolled_back_draft')}) or vector(0)"),
         figure("Paused", "bool_yes_no", f"max({series('learning_paused')})"),
@@ -177,8 +177,8 @@ LEARNING = {
     ],
     "How do jobs end?": [
         chart("Jobs", "short", {"{{outcome}}": f"max by (outcome) ({series('jobs_total')})"}),
-        chart("The gate", "percentunit", {"{{draft}}": series("gate_acceptance")}),
-        chart("Final loss", "short", series("training_loss")),
+        chart("The gate", "percentunit", {"{{lineage}} {{draft}}": series("gate_acceptance")}),
+        chart("Final loss", "short", {"{{lineage}}": series("training_loss")}),
     ],
     "Is data reaching the trainer?": [
         chart(

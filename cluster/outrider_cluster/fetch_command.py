@@ -15,7 +15,8 @@ def fetch(models: Annotated[list[str], typer.Argument(help="Hub names, as --targ
 
     with exiting_on_error():
         try:
-            for model in (name for item in models for name in item.split(",") if name not in BUILT_IN):
-                typer.echo(fetch_model(model))
+            for name in map(str.strip, ",".join(models).split(",")):
+                if name not in BUILT_IN:
+                    typer.echo(fetch_model(name))
         except StartupError as error:
             raise CommandError(str(error)) from None

@@ -28,6 +28,8 @@ class DraftSet:
         drafter, domain = split_lineage(lineage or self.main or "")
         if drafter not in self._slots:
             raise StartupError(f"this engine was started without a {lineage or 'draft model'} of its own")
+        if domain and drafter != self.main:
+            raise StartupError(f"only the main drafter, {self.main}, has a draft for each domain")
         return self._slots[drafter].load(folder, version, on_progress, domain)
 
     def swap(self, draft: LoadedDraft) -> None:

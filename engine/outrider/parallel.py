@@ -90,9 +90,8 @@ def follow(ranks: Ranks, rank: int) -> None:
     torch.set_num_threads(backend.threads)
     checkpoint = Checkpoint(folder, shard=Shard(rank, ranks.size))
     kernels = backend.create_kernels(checkpoint.config, shard=checkpoint.shard)
-    executor = LocalExecutor(
-        checkpoint, kernels, num_blocks, num_positions, taps=taps
-    )  # so that all ranks sum the same rows
+    # With the taps too, so that all ranks sum the same rows.
+    executor = LocalExecutor(checkpoint, kernels, num_blocks, num_positions, taps=taps)
     while True:
         if isinstance(order := channel.share(), int):
             executor.allocate_cache(order)

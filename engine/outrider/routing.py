@@ -51,8 +51,9 @@ class Signature:
         if (stored := read_json(folder / "config.json").get(CONFIG_KEY)) is None:
             return None
         match stored:
-            case {"format": version, "threshold": float(threshold), "pairs": list(pairs)} if version == _FORMAT_VERSION:
-                return cls({first << 32 | second: weight for first, second, weight in pairs}, threshold)
+            case {"format": version, "threshold": float(threshold), "pairs": list(pairs)}:
+                if version == _FORMAT_VERSION and threshold > 0 and all(map(_is_weighted_pair, pairs)):
+                    return cls({first << 32 | second: weight for first, second, weight in pairs}, threshold)
         raise StartupError(f"{folder / 'config.json'}: {CONFIG_KEY} is damaged, or from a later release")
 
     def describe(self) -> dict[str, Any]:
@@ -67,3 +68,10 @@ def route(prompt: Sequence[int], signatures: Mapping[str, Signature]) -> str | N
     pairs = read_pairs(prompt)
     fit, domain = max((own.score(pairs) / own.threshold, domain) for domain, own in signatures.items())
     return domain if fit >= 1 else None
+
+
+def _is_weighted_pair(entry: object) -> bool:
+    match entry:
+        case [int(), int(), float(weight)]:
+            return 0 <= weight <= 1
+    return False

@@ -113,8 +113,8 @@ class Speculator:
             serves = self._drafters[name].serves
             if own_jobs := [job for job in jobs if job.speculation.drafter in (None, name) and serves(job)]:
                 self._consult(current, name, own_jobs, first_token_pending)
-        for drafter in self._drafters.values():
-            drafter.flush()
+        for name, drafter in self._drafters.items():
+            self._call_safely(name, drafter.flush)
         self._ledger.seconds["control"] += self._clock() - started - current.draft_seconds
         return current
 
@@ -124,14 +124,14 @@ class Speculator:
         current.expected_accepted = result.expected_accepted
         trees = result.trees | current.fixed
         for name in current.guesses:
-            self._drafters[name].add_rows(trees, result.spare_rows)
+            self._call_safely(name, self._drafters[name].add_rows, trees, result.spare_rows)
         current.verify_started = self._clock()
         self._ledger.seconds["control"] += current.verify_started - started
         return trees
 
     def show_rows(self, current: Round, request_id: str, logits: Sequence[Row]) -> None:
         for name in current.guesses:
-            self._drafters[name].read_rows(request_id, logits)
+            self._call_safely(name, self._drafters[name].read_rows, request_id, logits)
 
     def learn(self, current: Round, segments: Sequence[Segment], outputs: Sequence[Output]) -> None:
         """Takes in the target's pass, which is timed up to this call, and what it emitted."""
@@ -168,6 +168,16 @@ class Speculator:
     def _wanted(self) -> list[str]:
         return [name for name, drafter in self._drafters.items() if drafter.is_wanted()]
 
+    def _call_safely(self, name: str, call: Callable[..., None], *arguments: object) -> None:
+        try:
+            call(*arguments)
+        except Exception:
+            self._report_failure(name, 1)
+
+    def _report_failure(self, name: str, num_requests: int) -> None:
+        logger.exception("the %s drafter failed; this step goes on without it", name)
+        self._ledger.fallbacks[name][Fallback.FAILED] += num_requests
+
     def _plain_ratio(self, segments: Sequence[Segment], shape: PassShape, num_emitted: int) -> float:
         """The predicted time of the plain steps that would emit as much, over that of this pass."""
         if not any(segment.tree_parents for segment in segments):
@@ -199,15 +209,12 @@ class Speculator:
             chosen = self._choose_jobs(current.auction, name, jobs, first_token_pending)
             trees = self._run(current, name, chosen).trees if chosen else {}
         except Exception:
-            logger.exception("the %s drafter failed; this step goes on without it", name)
-            fallbacks[name][Fallback.FAILED] += len(jobs)
+            self._report_failure(name, len(jobs))
             for job in jobs:
                 drafter.release(job.request_id)
             return
-        if len(chosen) > len(trees):
-            fallbacks[name][Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE] += len(chosen) - len(
-                trees
-            )
+        if num_unanswered := len(chosen) - len(trees):
+            fallbacks[name][Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE] += num_unanswered
         current.auction.absorb(name, trees)
         current.fixed |= {key: tree for key, tree in trees.items() if key not in current.auction.bids}
         # A token that was drawn at random says nothing about how sure the drafter's best guesses are.

@@ -73,10 +73,10 @@ class ReplayBuffer:
     def of(self, lineage: str) -> Self:
         """A view whose choices and counts are of the records that this lineage can learn from."""
         view, (drafter, domain) = copy.copy(self), split_lineage(lineage)
-        view._scope = (
-            " AND has_features" * (drafter in HEADS) + " AND domain = ?" * bool(domain),
-            [domain] * bool(domain),
-        )
+        conditions, values = " AND has_features" if drafter in HEADS else "", []
+        if domain:
+            conditions, values = f"{conditions} AND domain = ?", [domain]
+        view._scope = conditions, values
         return view
 
     def name(self) -> str:
@@ -113,6 +113,11 @@ class ReplayBuffer:
         with self._database.writing() as connection:
             connection.execute("DELETE FROM records WHERE created < ?", [time.time() - self._storage.retention_seconds])
             self._evict(connection)
+
+    def forget_features(self, before: float) -> None:
+        """Their shards have made room for newer ones, so heads must not draw these records."""
+        with self._database.writing() as connection:
+            connection.execute("UPDATE records SET has_features = 0 WHERE created < ? AND has_features", [before])
 
     def erase(self, tenant: str, until: float) -> int:
         """Also bars the tenant's records up to that time from ever being added."""

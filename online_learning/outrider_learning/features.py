@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 from safetensors import SafetensorError
@@ -23,7 +24,7 @@ from outrider_learning.store import CheckpointStore
 from outrider_learning.store_files import StoreFiles
 
 FORMAT_VERSION = 1
-_NAME = r"(\d{17})-([0-9a-f]{16})-[0-9a-f]{16}\.safetensors"
+_NAME = r"\d{17}(-[0-9a-f]{16}){2}\.safetensors(\.\w+\.part)?"  # a writer that is killed leaves a part
 _SLACK = 0.05  # of the cap: what a target may write before it lists the shards again
 _EXPONENT = 0x7F80  # all set for NaN and infinity
 
@@ -75,8 +76,13 @@ class FeatureStore(StoreFiles):
     def trim(self) -> None:
         """The oldest go first."""
         room, oldest = self._storage.features_bytes * (1 - _SLACK), time.time() - self._storage.retention_seconds
-        newest_first = sorted(self._list_sizes().items(), reverse=True)
-        self._remove(name for name, size in newest_first if (room := room - size) < 0 or _arrival(name) < oldest)
+        sizes = self._list_sizes()
+        newest_first = sorted(sizes, reverse=True)
+        totals = zip(newest_first, accumulate(map(sizes.__getitem__, newest_first)), strict=True)
+        self._remove(name for name, total in totals if total > room or _arrival(name) < oldest)
+
+    def first_arrival(self) -> float:
+        return min(map(_arrival, self._list_sizes()), default=0.0)
 
     def _list_sizes(self) -> dict[str, int]:
         with self._explaining_errors(), suppress(FileNotFoundError):

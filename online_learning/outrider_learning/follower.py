@@ -97,7 +97,7 @@ class Follower:
             registry.reconcile()
             state = registry.read()
         drafts, self._epoch = state.drafts, state.drafts.epoch
-        domains = [lineage for drafter in self._bases for lineage in drafts.domain_lineages(drafter)]
+        domains = drafts.domain_lineages(main_drafter(self._bases) or "")
         errors = []
         # Those that serve come first: a domain that leaves makes room for another.
         for lineage in dict.fromkeys([*self._bases, *self._serving, *domains]):

@@ -59,7 +59,7 @@ class StoreFiles:
                 yield file
             return
         make_private_folder(Path(folder))
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as file:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=f"{name}.", suffix=".part", delete=False) as file:
             try:
                 yield file.file
                 file.flush()

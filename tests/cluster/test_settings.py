@@ -43,6 +43,11 @@ def test_only_the_default_target_has_a_default_draft(flags, draft):
     assert load_settings(flags).drafts == (draft,) * bool(draft)
 
 
+@pytest.mark.parametrize("draft", ["a, eagle,self", ["a", "eagle", "self"], ["a,eagle", "self"]])
+def test_drafts_are_repeated_or_listed_with_commas(draft):
+    assert load_settings({"draft": draft}).drafts == ("a", "eagle", "self")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it(config, encoding):
     config.write_bytes("# mine\r\n\r\ntarget: modèle \r\nport: '81'\r\n".encode(encoding))
@@ -130,6 +135,8 @@ def test_a_bad_learning_option_is_named_without_its_password(flags, message):
     ("arguments", "message"),
     [
         ({"placement": "split", "draft": "none"}, "--placement split needs a draft model"),
+        ({"placement": "split", "draft": "eagle"}, "--placement split needs a draft model"),
+        ({"draft": "none,eagle"}, "cannot be 'none' and name a draft too"),
         ({"draft_replicas": 2}, "--draft-replicas needs --placement split"),
         ({"target-replicas": 3, "target_max_replicas": 2}, "--target-max-replicas must be at least"),
         ({"target_gpus": 2}, "--target-gpus should be less than or equal to 1"),

@@ -58,6 +58,14 @@ def test_a_request_without_a_domain_is_routed_by_its_prompt(tmp_path, target, wr
     assert versions == ["v1", "base"]
 
 
+@pytest.mark.parametrize("damage", [{"format": 2}, {"threshold": 0.0}, {"pairs": [[1, 2]]}, {"pairs": [[1, 2, "3"]]}])
+def test_a_damaged_signature_is_refused(tmp_path, damage):
+    stored = Signature.learn(prompts_like(SQL, 30), []).describe() | damage
+    (tmp_path / "config.json").write_text(json.dumps({CONFIG_KEY: stored}))
+    with pytest.raises(StartupError, match=CONFIG_KEY):
+        Signature.read(tmp_path)
+
+
 def test_unseen_prompts_go_to_their_own_domain_or_to_none():
     sql, sums = prompts_like(SQL, 40), prompts_like(SUMS, 40)
     signatures = {"sql": Signature.learn(sql, sums), "sums": Signature.learn(sums, sql)}

@@ -1,13 +1,16 @@
 """Heads on the target's hidden states, against transformers and a plain EAGLE-3."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from outrider import StartupError
+from outrider.heads.config import design_head
 from outrider.heads.speculators import rewrite_as_speculators
+from outrider.models.config import read_config
 from outrider.outputs import join_outputs
 from tests.engine.rig import PROMPT, assert_same_reply, create_engine, params, record_guesses, reply, run_to_end
 from tests.heads import eagle_logits, hidden_states, write_eagle, write_own_head
@@ -85,6 +88,9 @@ def test_the_speculators_export_drafts_as_the_original_does(tmp_path, deep_targe
         ({TAPS: [1, 2, 9]}, "has 8 layers"),
         ({"draft_vocab_size": "all"}, "draft_vocab_size"),
         ({"medusa_num_heads": 4}, "published Medusa"),
+        ({"medusa_num_heads": 4, "outrider_head": 1}, "read one layer"),
+        ({"norm_before_residual": "false"}, "true or false"),
+        ({"head_dim": -16}, "head_dim"),
         ({"outrider_head": 2}, "later release"),
         ({"tensors": {"fc.bias": torch.zeros(64)}}, "fc.bias"),
         ({"tensors": {"fc.weight": torch.zeros(64, 128)}}, "fc.weight has shape"),
@@ -117,3 +123,10 @@ def test_a_head_from_nothing_drafts_once_it_has_weights(tmp_path, target, drafte
 def test_two_drafts_of_one_kind_are_refused(tmp_path, deep_target):
     with pytest.raises(StartupError, match="second eagle drafter"):
         create_engine(deep_target, ["eagle", write_eagle(tmp_path)])
+
+
+@pytest.mark.parametrize(("width", "num_heads"), [(576, 9), (896, 14), (3584, 28), (5120, 40)])
+def test_a_head_can_be_designed_for_any_number_of_attention_heads(target, width, num_heads):
+    head = design_head("eagle", replace(read_config(target), hidden_size=width, num_heads=num_heads))
+
+    assert num_heads / 4 < head.layer.num_heads <= num_heads / 2

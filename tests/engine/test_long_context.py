@@ -39,13 +39,13 @@ def test_prompt_logprobs_are_read_from_a_few_rows_at_a_time(engine):
 
 def test_the_draft_reads_only_its_window(engine, monkeypatch):
     drafter = engine._speculator._drafters["model"]
-    execute, rows = drafter._executor.execute, []
+    execute, rows = drafter._executors[""].execute, []
 
     def counting(segments):
         rows.extend(len(segment.tokens) for segment in segments)
         return execute(segments)
 
-    monkeypatch.setattr(drafter._executor, "execute", counting)
+    monkeypatch.setattr(drafter._executors[""], "execute", counting)
     output = reply(engine, PROMPT, speculation=3)
     assert_same_reply(engine, output, reply(engine, PROMPT, speculation="off"))
     assert output.speculation.drafted > 0

@@ -3,6 +3,7 @@
 import pytest
 
 from outrider.drafters.skipping import initial_skips
+from outrider.tree import TokenTree
 from tests import tiny
 from tests.engine.rig import PROMPT, assert_idle, assert_same_reply, create_engine, params, record_guesses, reply
 
@@ -59,3 +60,20 @@ def test_lookahead_takes_no_rows_from_a_busy_pass(forgetful):
     outputs = engine.generate([[token] for token in range(20)], params(speculation={"drafter": "lookahead"}))
 
     assert sum(output.speculation.drafted for output in outputs) == 0
+
+
+def test_lookahead_stops_taking_rows_while_its_guesses_fail(target, monkeypatch):
+    monkeypatch.setattr("outrider.drafters.lookahead._merge", lambda grams, shape: TokenTree())
+    engine = create_engine(target, "lookahead")
+    first, second = (reply(engine, max_tokens=48, speculation={"drafter": "lookahead"}) for _ in range(2))
+
+    assert first.speculation.drafted > second.speculation.drafted == 0
+
+
+@pytest.mark.parametrize("hook", ["flush", "add_rows", "read_rows"])
+def test_a_fault_around_the_targets_pass_ends_no_request(target, hook):
+    engine = create_engine(target, "lookahead")
+    setattr(engine._speculator._drafters["lookahead"], hook, lambda *_: 1 / 0)
+
+    assert_same_reply(engine, reply(engine), reply(engine, speculation="off"))
+    assert engine.stats()["controller"]["fallbacks"]["lookahead"]["failed"]

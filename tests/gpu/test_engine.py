@@ -14,24 +14,29 @@ from outrider.kernels.gpu import self_check
 from outrider.kernels.gpu.kernels import TritonKernels
 from outrider.models.checkpoint import Checkpoint
 from outrider.outputs import join_outputs
-from tests.engine.rig import assert_idle, create_engine, params, reply, run_to_end
+from tests.engine.rig import assert_idle, create_engine, params, record_guesses, reply, run_to_end
 from tests.gpu.rig import DEVICE
+from tests.heads import write_own_head
 
 PROMPT = list(b"Once")
 
 
-@pytest.fixture(scope="module")
-def engines(target, noisy_draft):
+def create_engines(target, draft):
     """Triton's, and torch's on the CPU."""
     options = {"dtype": "float32", "kv_cache_gb": 0.01}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loader, "measure_curve", lambda *_: [1.0] * len(KNOTS))  # the interpreter's speed says nothing
         patch.setenv("OUTRIDER_KERNELS", "triton")
-        ours = create_engine(target, noisy_draft, device=DEVICE.type, **options)
+        ours = create_engine(target, draft, device=DEVICE.type, **options)
         patch.setenv("OUTRIDER_KERNELS", "torch")
-        theirs = create_engine(target, noisy_draft, **options)
+        theirs = create_engine(target, draft, **options)
     assert (ours.info.backend, ours.info.fallback_reason) == ("triton", None)
     return ours, theirs
+
+
+@pytest.fixture(scope="module")
+def engines(target, noisy_draft):
+    return create_engines(target, noisy_draft)
 
 
 def test_a_mixed_batch_has_torchs_text_logprobs_and_traces(engines):
@@ -54,14 +59,26 @@ def test_a_mixed_batch_has_torchs_text_logprobs_and_traces(engines):
     assert sum(output.speculation.accepted for output in replies[0]) > 3
 
 
+def test_heads_and_skipped_layers_guess_as_they_do_on_torch(tmp_path, target):
+    heads = [write_own_head(tmp_path / name, name, target) for name in ("eagle", "medusa")]
+    engines = create_engines(target, [*heads, "self"])
+    for name in ("eagle", "medusa", "self"):
+        seen = [record_guesses(engine, name) for engine in engines]
+        for engine in engines:
+            reply(engine, PROMPT, max_tokens=4, speculation={"drafter": name, "tree": [2, 1]})
+        ours, theirs = ([(tokens, tree.tokens) for tokens, tree in guesses] for guesses in seen)
+        assert ours == theirs != []
+
+
 def test_a_swap_keeps_the_graphs_and_changes_the_weights(engines, wrong_draft, target):
     engine = engines[0]
-    kernels = engine._draft_slot._executor._kernels
+    executors = engine._speculator._drafters["model"]._executors
+    kernels = executors[""]._kernels
     for folder, accepted in ((wrong_draft, 0), (target, 2)):
         graphs = kernels._graphs
         engine.swap_draft(engine.load_draft(folder, folder.name))
         assert reply(engine, PROMPT, max_tokens=4, speculation=2).speculation.accepted == accepted
-        assert engine._draft_slot._executor._kernels is kernels
+        assert executors[""]._kernels is kernels
         assert graphs in (None, kernels._graphs)
 
 

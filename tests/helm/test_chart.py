@@ -22,6 +22,7 @@ from tests.tools import ROOT, output_of, run
         ("cpu-trial", {"learn": False}, "gateway target draft"),
         ("llama-70b", {}, "gateway target draft trainer"),
         (None, {"model": {"draft": "none"}}, "gateway target"),
+        (None, {"model": {"draft": "eagle, lookahead"}, "placement": "split"}, "gateway target trainer"),
         ("gpu-cluster", {"checkpoints": {"url": ""}}, "gateway target draft trainer"),
     ],
 )

@@ -3,6 +3,7 @@
 import random
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from outrider.heads.checkpoint import HeadCheckpoint
 from outrider.models.checkpoint import Checkpoint
 from outrider.trace import MAX_FEATURE_TOKENS, Features, feature_positions
+from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.erasure import expire, purge
 from outrider_learning.features import FeatureSink, FeatureStore, cut_to_features
 from outrider_learning.store import CheckpointStore
@@ -21,7 +23,7 @@ from outrider_learning.trainer.tasks import Orders, Train
 from outrider_learning.trainer.worker import Worker
 from tests.engine.rig import create_engine, reply
 from tests.heads import eagle_logits, write_eagle
-from tests.learning.rig import payloads, random_record, serve_prompts, training_of
+from tests.learning.rig import fill, payloads, random_record, serve_prompts, training_of
 
 
 def with_features(record):
@@ -75,6 +77,27 @@ def test_a_purge_erases_shards_and_bars_those_still_queued(storage):
         other.id,
         later.id,
     ]
+
+
+def test_a_purge_erases_what_a_killed_writer_left(storage, monkeypatch):
+    with monkeypatch.context() as patch:
+        for step in ("replace", "unlink"):
+            patch.setattr(Path, step, lambda *_, **__: None)
+        FeatureStore(storage).write(with_features(random_record(tenant="a")))
+    assert [file.suffix for file in shards(storage)] == [".part"]
+    purge(storage, "a")
+
+    assert not shards(storage)
+
+
+def test_records_whose_shards_have_gone_are_not_drawn_for_heads(storage):
+    records = [replace(with_features(random_record(seed)), has_features=True) for seed in range(20)]
+    fill(storage, records)
+    FeatureSink(storage).append(records[15:])
+    buffer = ReplayBuffer(storage)
+    buffer.forget_features(FeatureStore(storage).first_arrival())
+
+    assert [buffer.of(drafter).count_since(0, 99) for drafter in ("eagle", "model")] == [5, 20]
 
 
 @pytest.mark.parametrize(

@@ -32,9 +32,11 @@ def framed(fields):
 
 def test_format_1_reads_as_documented():
     record = decode(framed(FORMAT_1))
-    expected = ("r1", 1.5, "f", "t", b"d", ([1, 258], [[258, 3]], [[-0.5, -2]], [2], 0.5, "v2"))
+    expected = ("r1", 1.5, "f", "t", b"d", ([1, 258], [[258, 3]], [[-0.5, -2]], [2], 0.5, "v2", "", None), False)
     np.testing.assert_equal(astuple(record), expected)
     assert encode(record, 1000) == framed(FORMAT_1)
+    labelled = decode(payload := framed(FORMAT_1 | {"domain": "sql", "has_features": True}))
+    assert (labelled.trace.domain, labelled.has_features, encode(labelled, 1000)) == ("sql", True, payload)
 
 
 @pytest.mark.parametrize(("vocab_size", "bytes_a_token"), [(50_000, 67), (150_000, 101)])

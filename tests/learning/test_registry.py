@@ -59,7 +59,7 @@ def test_a_lost_registry_is_rebuilt_with_its_decisions(any_storage, target, serv
     before = registry.read().drafts
     lose()
     assert registry.read().drafts == before
-    assert (before.head, before.active, before.purges) == ("v2", "v1", {"gone": 5.0})
+    assert (before.head(), before.active(), before.purges) == ("v2", "v1", {"gone": 5.0})
 
     folder = any_storage.state_dir / "checkpoints" / any_storage.namespace
     shutil.rmtree(folder / "decisions")

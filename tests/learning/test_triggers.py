@@ -64,3 +64,13 @@ def test_a_busy_server_leaves_the_trainer_its_minimum_share_or_starves_it(busy, 
     assert share.may_start() == (expected > 0)
     share.is_paused = True
     assert not share.may_run() and not share.may_start()
+
+
+def test_other_lineages_jobs_do_not_make_old_traffic_new(storage):
+    fill(storage, [random_record(seed) for seed in range(64)])
+    state = State()
+    for lineage in ("model", *["eagle"] * 80):
+        state.request_job("traffic", lineage=lineage).end("rejected", "no gain")
+
+    assert due(storage, state, after_records=64) is None
+    assert len(state.jobs) < 60 and state.count_outcomes()["rejected"] == 81

@@ -1,5 +1,5 @@
 import json
-from itertools import product
+from itertools import count, product
 
 import numpy as np
 import pytest
@@ -39,6 +39,17 @@ def test_agreement_matches_an_enumeration():
     assert (found.kl, found.acceptance, found.candidates_bound) == pytest.approx(expected, abs=2e-3)
 
 
+def steady_rate(clients, **options):
+    """Tokens a second while every client has a request, which the end of a closed loop would not give."""
+    simulation, seeds, running = Simulation(CPU), count(), 0
+    started = simulation.now
+    for _ in range(256 + 1024 // clients):
+        for _ in range(clients - running):
+            simulation.add(next(seeds), **options)
+        running = clients - len(simulation.finished())
+    return simulation.engine.stats()["completion_tokens"] / (simulation.now - started)
+
+
 @pytest.mark.parametrize(("length", "clients"), [(1, 1), (3, 1), (6, 1), (2, 8), (4, 32)])
 def test_one_long_chain_predicts_other_lengths_and_loads(length, clients):
     options = {"prompt_length": 8, "max_tokens": 128}
@@ -46,8 +57,8 @@ def test_one_long_chain_predicts_other_lengths_and_loads(length, clients):
     probe.closed_loop(1, 16, speculation=8, **options)
     predicted = Forecaster(probe.engine.stats(), "model", 16, 72).speed_up(length, clients)
 
-    plain, drafted = (Simulation(CPU).closed_loop(clients, 32, speculation=one, **options)[0] for one in (0, length))
-    assert predicted == pytest.approx(plain / drafted, rel=0.15)
+    plain, drafted = (steady_rate(clients, speculation=one, **options) for one in (0, length))
+    assert predicted == pytest.approx(drafted / plain, rel=0.15)
 
 
 def test_drafts_are_checked_measured_and_ranked(tmp_path, target, noisy_draft, wrong_draft, prompts):
@@ -64,7 +75,7 @@ def test_drafts_are_checked_measured_and_ranked(tmp_path, target, noisy_draft, w
     assert "only the last 32" in found["short"]["context"]
     assert found["wrong"]["agreement"]["top"]["4"] == found["wrong"]["forecast"]["length"] == 0
     assert 0.2 < found["noisy"]["agreement"]["top"]["1"] < found["noisy"]["agreement"]["top"]["4"]
-    assert found["head"]["agreement"]["kl"] > found["noisy"]["agreement"]["kl"] > 0
+    assert 30 > found["head"]["agreement"]["kl"] > found["noisy"]["agreement"]["kl"] > 0
     speed_ups = [one["forecast"]["speed_up"] for one in ranked[:-2]]
     assert speed_ups == sorted(speed_ups, reverse=True) and not any(one["changed_lines"] for one in ranked)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from outrider.batch import PassShape
-from outrider.cache.blocks import BlockTable
+from outrider.cache.blocks import BlockTable, cache_slot
 from outrider.goodput.pacing import Pacing
 from outrider.lineage import SHARED
 from outrider.sampling import Row, Sampler
@@ -33,6 +33,10 @@ class DraftJob:
     def is_paced(self) -> bool:
         """Whether the pacer decides how much of the shape is filled."""
         return self.speculation.shape is None
+
+    def target_slot(self, position: int) -> int:
+        assert self.target is not None
+        return cache_slot(self.target.blocks, position)
 
     @property
     def target_is_current(self) -> bool:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from outrider.batch import Segment
-from outrider.cache.blocks import cache_slot
 from outrider.drafters.base import DraftJob
-from outrider.drafters.model import Cache, Growth, ModelDrafter
+from outrider.drafters.model import Cache, ModelDrafter
 from outrider.drafters.window import window_start
 from outrider.executor import Executor
 from outrider.heads.eagle import EagleExecutor
@@ -20,11 +19,8 @@ class EagleDrafter(ModelDrafter):
         return 1 + window_start(len(job.tokens) - 1, self.window)
 
     def _keep_guesses(self, job: DraftJob, cache: Cache) -> int:
-        """None: guesses that came true are read again, with the target's hidden states in place of its own."""
+        """Those that came true are read again, with the target's hidden states in place of its own."""
         return 0
-
-    def _reading(self, growth: Growth, nodes: list[int]) -> None:
-        """A GPU's digests would take the head's vocabulary for the target's."""
 
     def _run_pass(self, executor: Executor, jobs: list[DraftJob], segments: list[Segment]) -> list[Sequence[Row]]:
         assert isinstance(executor, EagleExecutor)
@@ -33,7 +29,6 @@ class EagleDrafter(ModelDrafter):
         return executor.execute(segments)
 
     def _point_at_features(self, job: DraftJob, segment: Segment) -> Segment:
-        assert job.target is not None
         offset = self._caches[job.request_id].start - 1
-        slots = [cache_slot(job.target.blocks, offset + slot) for slot in range(segment.first_slot, segment.end_slot)]
+        slots = [job.target_slot(offset + slot) for slot in range(segment.first_slot, segment.end_slot)]
         return Segment(slots, segment.first_slot, segment.blocks, 0)

@@ -15,6 +15,9 @@ _HEIGHT, _MAX_COLUMNS = 3, 5
 _UNPACED_COLUMNS, _MAX_UNPACED_ROWS = 3, 128  # a request that chose its own shape has a window, spare or not
 _GRAMS_PER_TOKEN = 4
 _CONFIDENCES = (0.3, 0.4, 0.5)  # by depth; the controller learns what they mean
+# Spare rows are cheap but not free. They are taken for a trial now and then, and for longer while guesses come true.
+_TRIAL_STEPS, _TRIAL_PERIOD = 32, 512
+_STEPS_PER_HIT, _MAX_CREDIT = 25, 128
 
 
 @dataclass(slots=True)
@@ -22,37 +25,35 @@ class _Window:
     columns: list[tuple[int, ...]]
     grams: dict[int, list[tuple[int, ...]]] = field(default_factory=dict)  # what followed each token, latest first
     tips: list[int] = field(default_factory=list)  # in the present pass, the last node of each column that is in it
+    num_known: int = 0  # the request's tokens, at its last guess
 
 
 class LookaheadDrafter(Drafter):
     def __init__(self) -> None:
         self._windows: dict[str, _Window] = {}
+        self._guesses = Guesses()
+        self._num_steps = self._credit = 0
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+        self._update_credit(jobs)
         self._jobs, self._guesses = jobs, Guesses()
         for job in jobs:
             if job.request_id not in self._windows:
                 self._windows[job.request_id] = _Window(_start_columns(job.tokens))
-            if grams := self._windows[job.request_id].grams.get(job.tokens[-1]):
+            window = self._windows[job.request_id]
+            window.num_known = len(job.tokens)
+            if grams := window.grams.get(job.tokens[-1]):
                 self._guesses.trees[job.request_id] = _merge(grams, job.shape)
 
     def collect(self) -> Guesses:
         return self._guesses
 
     def add_rows(self, trees: dict[str, TokenTree], num_spare: int) -> None:
-        room = {True: num_spare // _HEIGHT, False: _MAX_UNPACED_ROWS // _HEIGHT}  # in columns, by whether paced
-        for job in self._jobs:
-            share = max(1, num_spare // _HEIGHT // len(self._jobs)) if job.is_paced else _UNPACED_COLUMNS
-            # No row may lie beyond the positions that the reply can reach.
-            count = max(0, min(share, room[job.is_paced], _MAX_COLUMNS, job.num_tokens_left - _HEIGHT))
-            room[job.is_paced] -= count
-            tree = trees[job.request_id] = trees.get(job.request_id, TokenTree()).copy()
-            window, first = self._windows[job.request_id], ROOT
-            for column in window.columns[:count]:
-                node = first = tree.add(column[0], first, 0.0)
-                for token in column[1:]:
-                    node = tree.add(token, node, 0.0)
-                window.tips.append(node)
+        paced = [job for job in self._jobs if job.is_paced]
+        if paced and self._credit:
+            self._hang_columns(paced, trees, num_spare // _HEIGHT, max(1, num_spare // _HEIGHT // len(paced)))
+        unpaced = [job for job in self._jobs if not job.is_paced]
+        self._hang_columns(unpaced, trees, _MAX_UNPACED_ROWS // _HEIGHT, _UNPACED_COLUMNS)
 
     def read_rows(self, request_id: str, logits: Sequence[Row]) -> None:
         if window := self._windows.get(request_id):
@@ -65,6 +66,31 @@ class LookaheadDrafter(Drafter):
 
     def release(self, request_id: str) -> None:
         self._windows.pop(request_id, None)
+        self._guesses.trees.pop(request_id, None)
+
+    def _hang_columns(self, jobs: Sequence[DraftJob], trees: dict[str, TokenTree], room: int, share: int) -> None:
+        """At most `room` columns in all, and `share` for each request."""
+        for job in jobs:
+            # No row may lie beyond the positions that the reply can reach.
+            count = max(0, min(share, room, _MAX_COLUMNS, job.num_tokens_left - _HEIGHT))
+            room -= count
+            tree = trees[job.request_id] = trees.get(job.request_id, TokenTree()).copy()
+            window, first = self._windows[job.request_id], ROOT
+            for column in window.columns[:count]:
+                node = first = tree.add(column[0], first, 0.0)
+                for token in column[1:]:
+                    node = tree.add(token, node, 0.0)
+                window.tips.append(node)
+
+    def _update_credit(self, jobs: Sequence[DraftJob]) -> None:
+        hits = sum(
+            len(tree.follow(job.tokens[self._windows[job.request_id].num_known :]))
+            for job in jobs
+            if (tree := self._guesses.trees.get(job.request_id))
+        )
+        least = 0 if self._num_steps % _TRIAL_PERIOD else _TRIAL_STEPS
+        self._credit = min(_MAX_CREDIT, max(least, self._credit - 1 + hits * _STEPS_PER_HIT))
+        self._num_steps += 1
 
 
 def _start_columns(tokens: Sequence[int]) -> list[tuple[int, ...]]:

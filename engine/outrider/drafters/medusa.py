@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Sequence
 
 from outrider.batch import Segment
-from outrider.cache.blocks import cache_slot
 from outrider.drafters.base import DraftJob, Guesses, Pacer
 from outrider.drafters.trained import TrainedDrafter
 from outrider.sampling import Row
@@ -23,7 +22,7 @@ class MedusaDrafter(TrainedDrafter):
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
         self._guesses = Guesses()
-        slots = [cache_slot(job.target.blocks, len(job.tokens) - 2) for job in jobs if job.target]
+        slots = [job.target_slot(len(job.tokens) - 2) for job in jobs]
         logits = self.execute(jobs, [Segment([slot], 0, [0], 1) for slot in slots], self._guesses)
         self._guesses.trees = {job.request_id: _fill(job, rows) for job, rows in zip(jobs, logits, strict=True)}
 

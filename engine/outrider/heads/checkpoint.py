@@ -20,7 +20,6 @@ _OPTIONAL = (EMBEDDING, "d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.
 class HeadWeights:
     """A head's shape with random weights, which serve for timing it before it has any."""
 
-    shares_embedding = False
     has_embedding = False  # without one it reads the target's
 
     def __init__(self, head: HeadConfig) -> None:
@@ -43,6 +42,8 @@ class HeadCheckpoint(HeadWeights):
         self._files = TensorFiles(folder, require_finite=True)
         self._stored = {original_name(key): key for key in self._files}
         self.has_embedding = EMBEDDING in self._stored
+        if self.has_embedding:
+            self.num_parameters += self.config.vocab_size * self.config.hidden_size
         if unknown := self._stored.keys() - self.head.shapes().keys() - set(_OPTIONAL):
             raise StartupError(f"{folder} holds {self._stored[min(unknown)]}, which is no part of a supported head")
         if not self.has_embedding and self.config.hidden_size != target.hidden_size:

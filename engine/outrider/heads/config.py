@@ -17,8 +17,8 @@ _VARIANTS = ("norm_before_fc", "fc_norm", "norm_output", "parallel_drafting")
 _UNSUPPORTED_FLAGS = (*_VARIANTS, "attention_bias", "mlp_bias")
 # What the speculators layout keeps outside the layer's config.
 OUTER_KEYS = (FORMAT_KEY, TAPS_KEY, "draft_vocab_size", "target_hidden_size", "norm_before_residual", *_VARIANTS)
-# What a nested eagle_config may say, which is also what is assumed without one.
-_EAGLE_3 = {"use_aux_hidden_state": True, "use_input_layernorm_in_first_layer": True, "use_last_layernorm": True}
+# In a nested eagle_config these must be true, and any other flag false.
+_EAGLE_3_FLAGS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 _MEDUSA_HEADS = 4
 _MIN_VOCABULARY, _VOCABULARY_SHARE = 4096, 6
 
@@ -65,7 +65,8 @@ def read_head_config(folder: Path, target: ModelConfig) -> HeadConfig:
 
 def design_head(drafter: str, target: ModelConfig) -> HeadConfig:
     """Narrower than one of the target's layers, because it has only a server's own traffic to learn from."""
-    num_heads = max(1, target.num_heads // 4) * 2
+    counts = range(2, max(2, target.num_heads // 2) + 1, 2)
+    num_heads = max(count for count in counts if target.hidden_size % count == 0)  # as Llama's config demands
     content: dict[str, Any] = {
         FORMAT_KEY: FORMAT_VERSION,
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -118,15 +119,19 @@ def _parse(folder: Path, content: dict[str, Any], target: ModelConfig) -> HeadCo
             raise StartupError(f"{folder / 'config.json'}: {key} must be a positive integer, not {value!r}")
         return value
 
+    if not isinstance(norm_before_residual := content.get("norm_before_residual") or False, bool):
+        raise StartupError(f"{folder / 'config.json'}: norm_before_residual must be true or false")
     config = HeadConfig(
         layer,
         _read_taps(folder, content, target),
         read_count("target_hidden_size", layer.hidden_size),
         read_count("draft_vocab_size", layer.vocab_size),
         read_count("medusa_num_heads", 0),
-        bool(content.get("norm_before_residual")),
+        norm_before_residual,
         content,
     )
+    if config.num_parallel and (len(config.taps), layer.hidden_size) != (1, config.target_width):
+        raise StartupError(f"{folder}: Medusa heads read one layer, and are as wide as the target")
     for name, own, wanted in (
         ("hidden_size", config.target_width, target.hidden_size),
         ("vocab_size", layer.vocab_size, target.vocab_size),
@@ -147,9 +152,8 @@ def _find_unsupported(content: dict[str, Any]) -> str | None:
     if not isinstance(nested, dict):
         return "an eagle_config that is not an object"
     flags = [flag for flag in _UNSUPPORTED_FLAGS if content.get(flag)]
-    flags += [
-        f"eagle_config.{key}" for key, value in nested.items() if key != TAPS_KEY and bool(value) != (key in _EAGLE_3)
-    ]
+    flags += [f"eagle_config.{key}" for key in _EAGLE_3_FLAGS if not nested.get(key, True)]
+    flags += [f"eagle_config.{key}" for key in nested if nested[key] and key not in (TAPS_KEY, *_EAGLE_3_FLAGS)]
     return flags[0] if flags else None
 
 

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -63,7 +64,8 @@ class HeadExecutor(ABC):
 
     def _run(self, segments: Sequence[Segment]) -> Logits:
         """Logits over the target's vocabulary: a row for each token that a logit row guesses."""
-        whole = [Segment(one.tokens, one.first_slot, one.blocks, one.num_logits, one.tree_parents) for one in segments]
+        # A GPU's digests would take the head's vocabulary for the target's.
+        whole = [replace(one, reading=None) for one in segments]
         own = np.asarray(self._kernels.run(self._forward, Batch(whole))).reshape(-1, len(self._vocabulary))
         logits = np.full((len(own), self._kernels.config.vocab_size), _UNKNOWN, np.float32)
         for row, values in zip(logits, own, strict=True):

@@ -17,7 +17,7 @@ def rewrite_as_speculators(folder: Path, target: str) -> None:
     if EAGLE not in find_drafts([folder]):
         raise StartupError("only an eagle head has a speculators layout")
     content = to_original_layout(folder)
-    if nested_taps := content.pop("eagle_config", {}).get(TAPS_KEY):
+    if nested_taps := (content.pop("eagle_config", None) or {}).get(TAPS_KEY):
         content.setdefault(TAPS_KEY, [layer + 1 for layer in nested_taps])
     method = {"proposal_type": "greedy", "speculative_tokens": _SPECULATIVE_TOKENS}
     config = {

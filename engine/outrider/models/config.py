@@ -57,6 +57,7 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
     except Exception as error:  # its validators raise many kinds
         raise StartupError(f"cannot read {folder / 'config.json'}: {' '.join(str(error).split())}") from error
     sizes = {name: getattr(hub, name) for name in _SIZES} | {"rope_theta": hub.rope_parameters.get("rope_theta", 1)}
+    sizes["head_dim"] = getattr(hub, "head_dim", None) or 1
     for name, value in sizes.items():
         if not isinstance(value, int | float) or not value > 0:
             raise StartupError(f"{folder / 'config.json'}: {name} must be a positive number, not {value!r}")

@@ -34,7 +34,7 @@ metadata:
 
 {{/* Each is empty for false. */}}
 {{- define "outrider.hasDraft" }}{{ if ne (lower .Values.model.draft) "none" }}true{{ end }}{{ end }}
-{{- define "outrider.isSplit" }}{{ if and (include "outrider.hasDraft" .) (eq .Values.placement "split") }}true{{ end }}{{ end }}
+{{- define "outrider.isSplit" }}{{ if and (include "outrider.hasDraft" .) (eq .Values.placement "split") (without (splitList "," (nospace .Values.model.draft)) "eagle" "mtp" "medusa" "self" "lookahead") }}true{{ end }}{{ end }}
 {{- define "outrider.trains" }}{{ if and (include "outrider.hasDraft" .) .Values.learn (without (splitList "," (nospace .Values.model.draft)) "self" "lookahead") }}true{{ end }}{{ end }}
 {{- define "outrider.ownKafka" }}{{ if and (include "outrider.trains" .) (not .Values.kafka.servers) }}true{{ end }}{{ end }}
 

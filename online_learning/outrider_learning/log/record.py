@@ -92,8 +92,6 @@ def _pack(record: Record, trace: Trace) -> bytes:
         "tenant": record.tenant,
         "prompt_digest": record.prompt_digest,
         "draft_version": trace.draft_version,
-        "domain": trace.domain,
-        "has_features": record.has_features,
         "temperature": trace.temperature,
         "id_bytes": id_bytes,
         "tokens": trace.tokens.astype(f"<u{id_bytes}").tobytes(),
@@ -101,7 +99,8 @@ def _pack(record: Record, trace: Trace) -> bytes:
         "top_logprobs": trace.top_logprobs.astype("<f2").tobytes(),
         "verdicts": trace.verdicts.tobytes(),
     }
-    body: bytes = msgpack.packb(fields)
+    optional = {"domain": trace.domain, "has_features": record.has_features}
+    body: bytes = msgpack.packb(fields | {name: value for name, value in optional.items() if value})
     return _MAGIC + bytes([FORMAT_VERSION]) + zlib.crc32(body).to_bytes(4) + body
 
 

@@ -12,7 +12,7 @@ from outrider_learning.errors import Conflict, NotFound
 from outrider_learning.registry.drafts import Comparison, Drafts
 
 FORMAT_VERSION = 1
-_KEPT_JOBS = 50
+_KEPT_JOBS, _KEPT_LINEAGES = 50, 100
 _MAX_ATTEMPTS = 3
 
 Trigger = Literal["manual", "traffic", "schedule", "drift"]
@@ -83,9 +83,7 @@ class State(BaseModel):
             if trigger == "manual":
                 job.trigger, job.loss = trigger, loss or job.loss
             return job
-        old, recent = self.jobs[:-_KEPT_JOBS], self.jobs[-_KEPT_JOBS:]
-        self.forgotten_outcomes = self._count_with_forgotten(old)
-        self.jobs = [job for job in old if not job.is_over] + recent
+        self._forget_old_jobs()
         self.jobs.append(Job(lineage=lineage, trigger=trigger, loss=loss))
         return self.jobs[-1]
 
@@ -122,6 +120,13 @@ class State(BaseModel):
             job.end("failed", f"{cause}, in the last of {_MAX_ATTEMPTS} attempts")
         else:
             job.state, job.phase, job.progress = "queued", None, 0.0
+
+    def _forget_old_jobs(self) -> None:
+        """A lineage's last job stays, because its next one is timed from that."""
+        last_ids = {job.lineage: job.id for job in self.jobs[-_KEPT_JOBS - _KEPT_LINEAGES :]}.values()
+        old = [job for job in self.jobs[:-_KEPT_JOBS] if job.is_over and job.id not in last_ids]
+        self.forgotten_outcomes = self._count_with_forgotten(old)
+        self.jobs = [job for job in self.jobs if job not in old]
 
     def _count_with_forgotten(self, jobs: list[Job]) -> dict[str, int]:
         return {

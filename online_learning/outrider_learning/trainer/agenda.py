@@ -1,9 +1,11 @@
 """Which of the lineages needs the trainer next."""
 
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from outrider.lineage import MODEL, join_lineage, main_drafter, split_lineage
+from outrider.outputs import BASE_VERSION
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Training
 from outrider_learning.registry.state import State, Trigger
@@ -24,7 +26,12 @@ class Agenda:
         self._buffer = buffer
         self._drafters = training.runtime.bases
         self._main = main_drafter(self._drafters) or MODEL
-        self._seated = state.drafts.domain_lineages(self._main)
+        drafts = state.drafts
+        self._seated = [
+            lineage
+            for lineage in drafts.domain_lineages(self._main)
+            if {drafts.head(lineage), drafts.active(lineage)} != {BASE_VERSION}
+        ]
         self._hopeful = [join_lineage(self._main, domain) for domain in busy_domains]
 
     def find_obstacle(self, lineage: str) -> str | None:
@@ -36,6 +43,8 @@ class Agenda:
             return f"this server does not train the drafter {drafter}"
         if domain and drafter != self._main:
             return f"only the main drafter, {self._main}, has a draft for each domain"
+        if domain and not seats:
+            return "no room for domains: they need --placement colocated, and --domain-memory-gb for a draft or more"
         if domain and lineage not in self._seated and len(self._seated) >= seats:
             return f"no room for the domain {domain}: --domain-memory-gb holds {seats} drafts in a target's replica"
         return None
@@ -53,7 +62,9 @@ class Agenda:
         return None
 
     def find_watch(self) -> Watch | None:
-        for lineage in (*self._drafters, *self._seated):
+        """In random order, so that one that keeps failing does not hold up the others."""
+        lineages = [*self._drafters, *self._seated]
+        for lineage in random.sample(lineages, len(lineages)):
             is_main = split_lineage(lineage)[0] == self._main
             if watch := plan_watch(self._state.drafts, self._buffer, lineage, is_main=is_main):
                 return watch

@@ -30,11 +30,12 @@ def plan_training(
         lent = [payload for payload in fresh if not buffer.had_prompt(decode(payload), seen_until)][:shortfall]
         fresh, held_out = [payload for payload in fresh if payload not in lent], held_out + lent
     # A domain's first job has all of its traffic to specialise in, whatever the shared draft has seen.
-    is_first = bool(domain) and (parent is None or parent.lineage != lineage)
-    num_replayed = max(len(fresh), _MIN_REPLAY, (_MAX_FRESH - len(fresh)) * is_first)
+    is_first = domain and (parent is None or parent.lineage != lineage)
+    num_replayed = max(len(fresh), _MAX_FRESH - len(fresh) if is_first else 0, _MIN_REPLAY)
     records = fresh + buffer.replay(seen_until, num_replayed)
     if len(held_out) < MIN_PROMPTS or not records:
-        kind = f" in the domain {domain}" * bool(domain) + " with stored hidden states" * (drafter in HEADS)
+        kind = f" in the domain {domain}" if domain else ""
+        kind += " with stored hidden states" if drafter in HEADS else ""
         raise LearningError(f"too little traffic: a job needs {MIN_NEW_PROMPTS} different prompts{kind} that are new")
     outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
     return Train(job_id, name, parent, records, held_out, now, lineage, outsiders)

@@ -14,6 +14,7 @@ from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.busy import BusySignal
 from outrider_learning.config import Loss, Storage, Training
 from outrider_learning.errors import LearningError, Unavailable
+from outrider_learning.features import FeatureStore
 from outrider_learning.problem import Problem
 from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import Job, Lease, State
@@ -194,6 +195,7 @@ class Supervisor:
 
     def _tidy(self) -> None:
         self._buffer.expire()
+        self._buffer.forget_features(FeatureStore(self._storage).first_arrival())
         self._erase_purged()  # one made through another model's server may not have reached this registry
         self._registry.reconcile()
         if self._worker is None:

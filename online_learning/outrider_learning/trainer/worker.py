@@ -25,6 +25,7 @@ from outrider.models.checkpoint import FLOAT_TYPES
 from outrider.outputs import BASE_VERSION
 from outrider.resources import available_cores
 from outrider.routing import CONFIG_KEY, Signature
+from outrider.trace import Trace
 from outrider_learning.config import least_training_memory
 from outrider_learning.errors import BadCheckpoint, LearningError
 from outrider_learning.folders import temporary_folder
@@ -49,9 +50,8 @@ class Worker:
         runtime, task = self._runtime, self._orders.task
         try:
             threads = runtime.threads or available_cores()
-            backend = choose_backend(runtime.device, runtime.dtype, FLOAT_TYPES[runtime.target_dtype], threads)
-            self._course = open_course(split_lineage(task.lineage)[0], backend, self._orders)
-            self._backend = backend
+            self._backend = choose_backend(runtime.device, runtime.dtype, FLOAT_TYPES[runtime.target_dtype], threads)
+            self._course = open_course(split_lineage(task.lineage)[0], self._backend, self._orders)
             if self._backend.device.type == "cuda":
                 share = self._orders.training.memory_bytes / torch.cuda.mem_get_info()[1]
                 torch.cuda.set_per_process_memory_fraction(min(1.0, share))
@@ -67,7 +67,8 @@ class Worker:
 
     def _train(self, task: Train) -> None:
         course, records = self._course, self._course.select(task.records)
-        if not records:
+        held_out = self._read(task.held_out)  # now, because new traffic may evict their shards during the training
+        if not records or not held_out:
             raise LearningError("the hidden states of these requests are no longer stored; raise --features-gb")
         with self._opening(task.parent) as parent, temporary_folder(self._orders.storage.scratch) as temporary:
             folder = Path(temporary)
@@ -79,9 +80,7 @@ class Worker:
             student.save(folder)
             del student
             _write_signature(folder, task)
-            comparison = self._compare(course.open(folder), parent, task.held_out)
-            if comparison is None:
-                raise LearningError("no held-out request has its hidden states stored; raise --features-gb")
+            comparison = self._compare(course.open(folder), parent, held_out)
             if gate.wins(comparison):
                 self._report(phase="storing", fraction=0.0)
                 version = _describe(task, folder, comparison)
@@ -98,12 +97,14 @@ class Worker:
     def _watch(self, task: Watch) -> None:
         with self._opening(task.version) as checkpoint, self._opening(task.parent) as parent:
             self._report(phase="scoring")
-            self._compare(checkpoint, parent, task.records)
+            if traces := self._read(task.records):
+                self._compare(checkpoint, parent, traces)
 
-    def _compare(self, checkpoint: Any, parent: Any, payloads: Sequence[bytes]) -> Comparison | None:
+    def _read(self, payloads: Sequence[bytes]) -> list[Trace]:
+        return list(self._course.read(self._course.select(payloads)))
+
+    def _compare(self, checkpoint: Any, parent: Any, traces: Sequence[Trace]) -> Comparison:
         course = self._course
-        if not (traces := list(course.read(course.select(payloads)))):
-            return None
         ours = score(course.guess(checkpoint, traces), lambda done: self._report(fraction=done / len(traces) / 2))
         theirs = score(course.guess(parent, traces), lambda done: self._report(fraction=0.5 + done / len(traces) / 2))
         comparison = gate.compare(ours.accepted, theirs.accepted, ours.lengths)

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import httpx
 
-from outrider.lineage import split_lineage
+from outrider.lineage import main_drafter, split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider_services.bench.arms import api_root, checked_key
 from outrider_services.bench.stream import describe_failure, error_message
@@ -50,27 +50,32 @@ class AdminClient:
     def replicas(self, *roles: str) -> list[dict[str, Any]]:
         return [replica for replica in self.get("status")["replicas"] if replica["role"] in roles]
 
-    def wait_until_serving(self, timeout_s: float = 60) -> None:
-        """Until every replica has the active version of each lineage that it holds."""
+    def main_drafter(self) -> str | None:
+        return main_drafter(self.get("drafts")["lineages"])
+
+    def wait_until_serving(self, timeout_s: float = 60, lineage: str | None = None) -> None:
+        """Until every replica has the active version of a lineage, by default the main drafter's."""
         deadline = time.monotonic() + timeout_s
-        while lag := self._find_lag():
+        while lag := self._find_lag(lineage):
             if time.monotonic() > deadline:
                 raise CommandError(lag)
             time.sleep(_POLL_S)
 
-    def _find_lag(self) -> str | None:
-        drafts = self.get("drafts")
-        active = {lineage: entry["active"] for lineage, entry in drafts["lineages"].items()}
+    def _find_lag(self, lineage: str | None) -> str | None:
+        lineages = self.get("drafts")["lineages"]
+        main = main_drafter(lineages)
+        lineage = lineage or main or ""
+        wanted = lineages[lineage]["active"] if lineage in lineages else BASE_VERSION
         replicas = self.replicas("draft", "target")
         for entry in replicas:
-            held = entry["draft_versions"]
-            lineages = [lineage for lineage in active | held if split_lineage(lineage)[0] in held]
-            pairs = [(active.get(lineage, BASE_VERSION), held.get(lineage, BASE_VERSION)) for lineage in lineages]
-            # A target learns of its draft replica's version a little later, and has none while that is away.
-            for wanted, found in (*pairs, (drafts["active"], entry["draft_version"] or drafts["active"])):
-                if wanted != found:
-                    cause = next((one["draft_error"] for one in replicas if one["draft_error"]), "it is still loading")
-                    return f"{wanted} is active, but a {entry['role']} still uses {found}: {cause}"
+            found = None
+            if split_lineage(lineage)[0] in entry["draft_versions"]:
+                found = entry["draft_versions"].get(lineage, BASE_VERSION)
+            elif lineage == main:  # a target learns of its draft replica's version later, and not while that is away
+                found = entry["draft_version"]
+            if found not in (None, wanted):
+                cause = next((one["draft_error"] for one in replicas if one["draft_error"]), "it is still loading")
+                return f"{wanted} is active, but a {entry['role']} still uses {found}: {cause}"
         return None
 
     def _call(self, method: str, path: tuple[str, ...], **options: Any) -> Any:

@@ -79,8 +79,8 @@ def _change(url: str, admin_key: str | None, action: str, drafter: str | None, d
     with exiting_on_error():
         admin = AdminClient(url, admin_key)
         result = admin.post("drafts", action, drafter=drafter, domain=domain, **body)
-        admin.wait_until_serving()
-    learned = {version["version"]: version["lineage"] for version in result["versions"][1:]}
-    lineage = learned.get(body.get("version")) or join_lineage(drafter or result["versions"][0]["lineage"], domain)
+        learned = {version["version"]: version["lineage"] for version in result["versions"][1:]}
+        lineage = learned.get(body.get("version")) or join_lineage(drafter or result["versions"][0]["lineage"], domain)
+        admin.wait_until_serving(lineage=lineage)
     state = result["lineages"].get(lineage, {"active": "the shared draft", "pinned": None})
     typer.echo(f"Serving {state['active']}{', pinned' if state['pinned'] else ''}")

@@ -84,7 +84,7 @@ class LearningRoutes:
 
     async def _pin(self, request: Request) -> dict[str, Any]:
         body = bodies.PinBody.parse(await read_json_object(request))
-        lineage = self._find_lineage(body.drafter, body.domain)
+        lineage = await self._find_lineage_of(body.version, body)
         return await self._decide(lambda drafts: drafts.pin(body.version, lineage))
 
     async def _unpin(self, request: Request) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class LearningRoutes:
 
     async def _roll_back(self, request: Request) -> dict[str, Any]:
         body = bodies.RollbackBody.parse(await read_json_object(request, may_be_empty=True))
-        lineage = self._find_lineage(body.drafter, body.domain)
+        lineage = await self._find_lineage_of(body.version, body)
         return await self._decide(lambda drafts: drafts.roll_back("rolled back by an operator", body.version, lineage))
 
     async def _list_files(self, version: str) -> dict[str, Any]:
@@ -162,6 +162,15 @@ class LearningRoutes:
     async def _open_export(self, version: str) -> Export:
         main = self._find_lineage(None, None)
         return await self._call(lambda: Export(self._registry, self._bases, version, main))
+
+    async def _find_lineage_of(self, name: str | None, body: bodies.LineageBody) -> str:
+        """A version implies its lineage, which the body must not contradict."""
+        lineage = self._find_lineage(body.drafter, body.domain)
+        if name and (body.drafter or body.domain):
+            version = (await self._read()).drafts.find(name)
+            if version and version.lineage != lineage:
+                raise Conflict(f"{name} is a version of {version.lineage}, not of {lineage}")
+        return lineage
 
     def _find_lineage(self, drafter: str | None, domain: str | None) -> str:
         if self._main is None:

@@ -65,20 +65,23 @@ def train(
         loaded = [lineage for lineage in admin.get("drafts")["lineages"] if "/" not in lineage]
         if drafter not in (None, *loaded):
             raise CommandError(f"--drafter must be one that the server trains: {', '.join(loaded) or 'it has none'}")
+        if domain and drafter not in (None, main := admin.main_drafter()):
+            raise CommandError(f"only the main drafter, {main}, has a draft for each domain")
         num_failed = 0
         if data:
             from outrider_services.admin.warming import run_prompts
 
             num_failed = run_prompts(data, url, api_key, max_tokens, domain)
         drafters = [drafter] if drafter or domain or not loaded else loaded
-        for job in [admin.post("jobs", loss=loss, drafter=name, domain=domain) for name in drafters]:
-            num_failed += not _see_through(admin, job, wait=wait, as_json=as_json)
-    raise typer.Exit(int(num_failed > 0))
+        started = [admin.post("jobs", loss=loss, drafter=name, domain=domain) for name in drafters]
+        seen = [_see_through(admin, job, wait=wait, is_quiet=as_json) for job in started]
+    if as_json:
+        print_json(seen[0] if len(seen) == 1 else {"jobs": seen})
+    raise typer.Exit(int(num_failed > 0 or any(job["state"] in ("failed", "cancelled") for job in seen)))
 
 
-def _see_through(admin: "AdminClient", job: dict[str, Any], *, wait: bool, as_json: bool) -> bool:
-    """Returns False if it failed or was cancelled."""
-    from outrider_services.admin.display import follow_job, print_json
+def _see_through(admin: "AdminClient", job: dict[str, Any], *, wait: bool, is_quiet: bool) -> dict[str, Any]:
+    from outrider_services.admin.display import follow_job
 
     if wait:
         try:
@@ -87,8 +90,9 @@ def _see_through(admin: "AdminClient", job: dict[str, Any], *, wait: bool, as_js
             typer.echo(f"The job goes on. To stop it: outrider train --cancel {job['id']}", err=True)
             raise typer.Exit(130) from None
     if job["state"] == "promoted":
-        admin.wait_until_serving()
+        admin.wait_until_serving(lineage=job["lineage"])
     outcome = " ".join(filter(None, (job["id"], job["state"], job["version"])))
     reason = f": {job['reason']}" if job["reason"] else ""
-    print_json(job) if as_json else typer.echo(f"{outcome}{reason} ({job['lineage']})")
-    return job["state"] not in ("failed", "cancelled")
+    if not is_quiet:
+        typer.echo(f"{outcome}{reason} ({job['lineage']})")
+    return job

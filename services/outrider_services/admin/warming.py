@@ -46,8 +46,5 @@ async def _send(rows: list[Row], url: str, api_key: str | None, settings: Settin
 
 
 def _as_request(row: Row, domain: str | None) -> Row:
-    fields = {name: value for name, value in row.fields.items() if name in _REQUEST_FIELDS}
-    # The draft must learn the target's answer, so a chat's own last answer is left for the target to give.
-    if len(messages := fields.get("messages", [])) > 1 and messages[-1]["role"] == "assistant":
-        fields["messages"] = messages[:-1]
+    fields = {name: value for name, value in row.unanswered().fields.items() if name in _REQUEST_FIELDS}
     return replace(row, fields=fields | ({"speculation": {"domain": domain}} if domain else {}))

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,12 @@ class Row:
     @property
     def is_chat(self) -> bool:
         return "messages" in self.fields
+
+    def unanswered(self) -> "Row":
+        """Without a chat's own last answer, which is left for the target to give."""
+        if len(messages := self.fields.get("messages", [])) > 1 and messages[-1]["role"] == "assistant":
+            return replace(self, fields=self.fields | {"messages": messages[:-1]})
+        return self
 
 
 def read_workload(path: Path | None, skip: int = 0, limit: int | None = None) -> list[Row]:

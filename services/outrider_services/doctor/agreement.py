@@ -11,6 +11,7 @@ from outrider_learning.trainer.scoring import Guess
 
 TOP_COUNTS = (1, 2, 4)
 NUM_CANDIDATES = 4
+_MIN_LOGPROB = -30  # or a token outside a head's vocabulary would decide the KL alone
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def measure_agreement(guesses: Iterable[Guess], temperature: float) -> Agreement
     for logits, trace in guesses:
         own, ids = torch.tensor(logits), torch.tensor(trace.top_ids).long()
         target = target_buckets(torch.tensor(trace.top_logprobs).float(), torch.full((len(ids),), temperature))
-        draft = draft_buckets(own / temperature, ids)
+        draft = draft_buckets(own / temperature, ids).clamp(min=_MIN_LOGPROB)
         is_likeliest = own.topk(max(TOP_COUNTS)).indices == ids[:, :1]
         wanted, offered = target.exp(), draft.exp().clamp(max=1)
         measures = [

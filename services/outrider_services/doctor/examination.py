@@ -43,7 +43,7 @@ class Examiner:
     def __init__(self, target: str, rows: Sequence[Row], max_tokens: int, temperature: float, **options: Any) -> None:
         """The options are the engine's. Raises StartupError if the target is at fault."""
         self._target = Checkpoint(target)
-        self._rows = rows
+        self._rows = [row.unanswered() for row in rows]
         self._max_tokens = max_tokens
         self._temperature = temperature
         self._options = options

@@ -40,9 +40,15 @@ def _cache_use(replica: Entry) -> float:
     return float(1 - replica["free_blocks"] / replica["total_blocks"])
 
 
-def _gate(learning: Entry) -> dict[str, float]:
-    scores = _look_up(learning, "last_job.held_out") or {}
-    return {"candidate": scores["acceptance"], "parent": scores["parent_acceptance"]} if scores else {}
+def _loss(learning: Entry) -> dict[str, float]:
+    return {job["lineage"]: job["final_loss"]} if (job := learning.get("last_job")) else {}
+
+
+def _gate(learning: Entry) -> dict[str, dict[str, float]]:
+    if not (job := learning.get("last_job")):
+        return {}
+    scores = job["held_out"]
+    return {job["lineage"]: {"candidate": scores["acceptance"], "parent": scores["parent_acceptance"]}}
 
 
 D = Definition
@@ -120,8 +126,8 @@ DEFINITIONS = {
             ("version",),
         ),
         D("jobs", "counter", "Training jobs that have ended", "job_outcomes", ("outcome",)),
-        D("training_loss", "gauge", "At the end of the last job", "last_job.final_loss"),
-        D("gate_acceptance", "gauge", "On held-out prompts, in the last job", _gate, ("draft",)),
+        D("training_loss", "gauge", "At the end of the last job", _loss, ("lineage",)),
+        D("gate_acceptance", "gauge", "On held-out prompts, in the last job", _gate, ("lineage", "draft")),
     ],
 }
 

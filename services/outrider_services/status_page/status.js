@@ -101,7 +101,8 @@ function showLearning(drafts, jobs) {
   const versions = newest(drafts.versions).map((entry) => [entry.version, state(entry), entry.lineage, moment(entry.created), scores(entry.held_out)]);
   fillTable("versions", ["Version", "State", "Drafter", "Made", "Held out, against its parent"], versions);
   const progress = (job) => (job.phase ? `${job.phase} ${Math.round(100 * job.progress)}%` : job.state);
-  fillTable("jobs", ["Made", "State", "Trigger", "Result"], newest(jobs).map((job) => [moment(job.created), progress(job), job.trigger, job.reason]));
+  const rows = newest(jobs).map((job) => [moment(job.created), progress(job), job.lineage, job.trigger, job.reason]);
+  fillTable("jobs", ["Made", "State", "Drafter", "Trigger", "Result"], rows);
 }
 
 function findProblems(status) {

@@ -66,6 +66,9 @@ def test_the_commands_reach_each_drafter_and_export_both_layouts(tmp_path, stora
     publish(Registry(storage), write_eagle(tmp_path / "learned", seed=1), "eagle")
     with serving(deep_target, [deep_target, write_eagle(tmp_path / "base")], storage=storage) as rig:
         assert rig.replica("target")["draft_versions"] == {"model": "base", "eagle": "v1"}
+        assert "a version of eagle" in outrider(rig, "drafts", "pin", "v1", "--drafter", "model", status=1)
+        queued = json.loads(outrider(rig, "train", "--no-wait", "--json"))["jobs"]
+        assert {job["lineage"] for job in queued} == {"model", "eagle"}
         assert "Serving base, pinned" in outrider(rig, "drafts", "pin", "base", "--drafter", "eagle")
         assert rig.replica("target")["draft_versions"]["eagle"] == "base"
         assert "Serving v1" in outrider(rig, "drafts", "unpin", "--drafter", "eagle")

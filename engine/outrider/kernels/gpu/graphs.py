@@ -27,9 +27,8 @@ class Graphs:
         self._array = torch.zeros(CAPACITY, dtype=torch.int32, device=device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self._forward = (
-            None if pool else forward
-        )  # it refers to the owner, whose memory must not wait for the collector
+        # It refers to the owner, whose memory must not wait for the collector.
+        self._forward = None if pool else forward
         if pool:
             gc.collect()  # freeing another graph during a capture would break it
         for bucket in reversed(BUCKETS):  # the smaller ones then fit in the memory of the first

@@ -113,7 +113,7 @@ class Experiment:
         """One client, with the base and the learned draft in turn. Lookup has the training replies under both."""
         self._console.print(f"Timing {stage.name}")
         endpoints = {
-            False: self._endpoint.sending("model", speculation={"drafter": "model"}),
+            False: self._endpoint.sending("model", speculation={"drafter": self._admin.main_drafter()}),
             True: self._endpoint.sending("auto", cache_salt=self._salt),
         }
         runner, learned = Runner(self._client, [], stage.held_out, lambda: None), self._active()
