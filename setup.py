@@ -6,10 +6,8 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 SOURCE_FOLDER = Path("engine/outrider/kernels/csrc")
-INSTRUCTION_SETS = {
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512bf16", "-mavx512vnni", "-mfma"],
-    "avx2": ["-mavx2", "-mfma"],
-}
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512vnni", "-mfma"]
+INSTRUCTION_SETS = {"avx512": [*AVX512, "-mavx512bf16"], "avx512vnni": AVX512, "avx2": ["-mavx2", "-mfma"]}
 # Without contraction, the compiler cannot round one row's sums differently from another's.
 COMMON_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from outrider import Engine, StartupError
 from outrider.batch import Segment
@@ -138,3 +139,12 @@ def test_without_kernels_it_runs_on_torch_and_says_why(target, monkeypatch):
     monkeypatch.setitem(os.environ, "OUTRIDER_KERNELS", "avx2")
     with pytest.raises(StartupError, match="avx2 kernels, but they were not built"):
         Engine(target, device="cpu")
+
+
+@pytest.mark.parametrize(("has_instructions", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_torch_takes_bfloat16_only_where_it_is_not_emulated(monkeypatch, has_instructions, dtype):
+    monkeypatch.setenv("OUTRIDER_KERNELS", "torch")
+    features = {"architecture": "x86_64", "avx512_f": True, "avx512_bf16": has_instructions}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    backend = backend_module.choose_backend("cpu", "auto", torch.bfloat16, torch.get_num_threads())
+    assert backend.dtype == dtype

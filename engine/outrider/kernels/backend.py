@@ -146,4 +146,6 @@ def _choose_library(forced: str) -> tuple[Library | None, str | None]:
 def is_fast_at_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if (features := torch.cpu.get_capabilities())["architecture"] == "x86_64":
+        return bool(features["avx512_bf16"])  # oneDNN also claims any AVX-512, at a quarter of float32's speed
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())  # type: ignore[no-untyped-call]

@@ -108,9 +108,11 @@ EXPORT const int panel_width = PANEL, tile_rows = TILE_ROWS;
 EXPORT __attribute__((target("no-avx"))) bool is_supported(void) {
     __builtin_cpu_init();
 #ifdef __AVX512BF16__
-    return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vnni");
+    if (!__builtin_cpu_supports("avx512bf16")) return false;
+#endif
+#ifdef __AVX512F__
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
 #else
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #endif

@@ -1,4 +1,4 @@
-// All that differs between AVX-512 BF16 and AVX2. The other files are compiled once for each.
+// All that differs between AVX-512, with and without BF16, and AVX2. The other files are compiled once for each.
 //
 // Products take their weights as "pairs": each 32-bit lane holds two consecutive bf16 values of one column.
 // Or as "quads": four consecutive int8 values, each stored plus 128.
@@ -14,7 +14,7 @@ INLINE bf16 to_bf16(float value) {
     return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16; // to nearest, ties to even
 }
 
-#ifdef __AVX512BF16__
+#ifdef __AVX512F__
 #define LANES 16
 #define TILE_ROWS 12 // two sums a row, in 24 of the 32 registers
 #else
@@ -30,21 +30,11 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(2), may_alia
 INLINE Floats even_halves(Ints pairs) { return (Floats)(pairs << 16); }
 INLINE Floats odd_halves(Ints pairs) { return (Floats)(pairs & ~0xffff); }
 
-#ifdef __AVX512BF16__
+#ifdef __AVX512F__
 
-typedef bf16 Operand; // an activation, as products read it
-typedef __m512bh Pairs;
-
-INLINE Operand to_operand(float value) { return to_bf16(value); }
 INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-INLINE Pairs load_pairs(const bf16 *source) { return (Pairs)_mm512_loadu_si512(source); }
-INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *pair) {
-    int32_t both;
-    memcpy(&both, pair, sizeof both);
-    return _mm512_dpbf16_ps(sum, weights, (Pairs)_mm512_set1_epi32(both));
-}
 
 #define QUAD_OFFSET 128 // the instruction reads a weight as it is stored, so each sum must start lower by as much
 INLINE Ints load_quads(const uint8_t *source) { return *(const Ints *)source; }
@@ -56,22 +46,9 @@ INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {
 
 #else
 
-typedef float Operand;
-typedef struct {
-    Floats even, odd;
-} Pairs;
-
-INLINE Operand to_operand(float value) { return value; }
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-INLINE Pairs load_pairs(const bf16 *source) {
-    Ints pairs = *(const Ints *)source;
-    return (Pairs){even_halves(pairs), odd_halves(pairs)};
-}
-INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *pair) {
-    return multiply_add(weights.odd, splat(pair[1]), multiply_add(weights.even, splat(pair[0]), sum));
-}
 
 #define QUAD_OFFSET 0
 INLINE Ints load_quads(const uint8_t *source) { return *(const Ints *)source ^ (int32_t)0x80808080; }
@@ -80,6 +57,37 @@ INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {
     __m256i signed_quads = _mm256_sign_epi8(_mm256_set1_epi32(quad), (__m256i)weights);
     __m256i halves = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_quads);
     return sum + (Ints)_mm256_madd_epi16(halves, _mm256_set1_epi16(1));
+}
+
+#endif
+
+#ifdef __AVX512BF16__
+
+typedef bf16 Operand; // an activation, as products read it
+typedef __m512bh Pairs;
+
+INLINE Operand to_operand(float value) { return to_bf16(value); }
+INLINE Pairs load_pairs(const bf16 *source) { return (Pairs)_mm512_loadu_si512(source); }
+INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *pair) {
+    int32_t both;
+    memcpy(&both, pair, sizeof both);
+    return _mm512_dpbf16_ps(sum, weights, (Pairs)_mm512_set1_epi32(both));
+}
+
+#else
+
+typedef float Operand;
+typedef struct {
+    Floats even, odd;
+} Pairs;
+
+INLINE Operand to_operand(float value) { return value; }
+INLINE Pairs load_pairs(const bf16 *source) {
+    Ints pairs = *(const Ints *)source;
+    return (Pairs){even_halves(pairs), odd_halves(pairs)};
+}
+INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *pair) {
+    return multiply_add(weights.odd, splat(pair[1]), multiply_add(weights.even, splat(pair[0]), sum));
 }
 
 #endif
