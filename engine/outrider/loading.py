@@ -70,7 +70,6 @@ def load_parts(
     backend, size = loader.backend, loader.size
 
     executor, target_cost, blocks = loader.executors["target"], loader.profile("target"), BlockManager(size.num_blocks)
-    # From the cheapest to the dearest.
     drafters: dict[str, Drafter] = {"grammar": ForcedDrafter(), "lookup": LookupDrafter()}
     if LOOKAHEAD in wanted:
         drafters[LOOKAHEAD] = LookaheadDrafter()

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from outrider.batch import PassShape, Segment
 from outrider.drafters.base import Drafter, DraftJob, Guesses
 from outrider.errors import RequestError
 from outrider.goodput.auction import Auction
+from outrider.goodput.contest import hold_contest
 from outrider.goodput.controller import ORDINARY_BACKLOG, Controller
 from outrider.goodput.ledger import Fallback
 from outrider.goodput.pacing import Pacing
@@ -45,7 +47,6 @@ class Round:
 
 class Speculator:
     def __init__(self, drafters: Mapping[str, Drafter], controller: Controller, clock: Callable[[], float]) -> None:
-        """`drafters` go from the cheapest to the dearest, so that each is asked only for what is still open."""
         self._drafters = drafters
         self._main = main_drafter(drafters) or list(drafters)[-1]
         self._controller = controller
@@ -109,10 +110,17 @@ class Speculator:
         auction = self._controller.open_auction(work, bidders, fixed_nodes, max_nodes)
         jobs += [_create_job(request, auction.shape) for request in bidders]
         current = Round(auction)
+        offers = {}
         for name in self._wanted():
             serves = self._drafters[name].serves
             if own_jobs := [job for job in jobs if job.speculation.drafter in (None, name) and serves(job)]:
-                self._consult(current, name, own_jobs, first_token_pending)
+                offers[name] = own_jobs
+        rivals = self._rank_rivals(auction, offers)
+        for name in [name for name in offers if name not in rivals] + rivals:
+            self._consult(current, name, offers[name], first_token_pending)
+            for request_id, bid in auction.bids.items() if name in rivals else ():
+                if bid.is_open_to(name):  # if it had nothing to give, the next may
+                    bid.favourite = name if request_id in current.guesses.get(name, ()) else None
         for name, drafter in self._drafters.items():
             self._call_safely(name, drafter.flush)
         self._ledger.seconds["control"] += self._clock() - started - current.draft_seconds
@@ -199,6 +207,17 @@ class Speculator:
                 else:
                     self._ledger.fallbacks[str(job.speculation.drafter)][Fallback.BATCH_FULL] += 1
         return jobs
+
+    def _rank_rivals(self, auction: Auction, offers: Mapping[str, list[DraftJob]]) -> list[str]:
+        """The drafters that cost time, if there are several, from the most promising down."""
+        costs = {name: cost for name in offers if (cost := self._controller.drafters[name])}
+        entrants = {}
+        for name, cost in costs.items() if len(costs) > 1 else ():
+            drafter = self._drafters[name]
+            with suppress(Exception):  # it is reported when the drafter is consulted
+                if drafter.is_available() and (paced := [job for job in offers[name] if job.is_paced]):
+                    entrants[name] = cost, {job.request_id: drafter.backlog(job) for job in paced}
+        return hold_contest(auction, entrants) if len(entrants) > 1 else []
 
     def _consult(self, current: Round, name: str, jobs: list[DraftJob], first_token_pending: bool) -> None:
         drafter, fallbacks = self._drafters[name], self._ledger.fallbacks

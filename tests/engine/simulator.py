@@ -3,7 +3,8 @@
 import pickle
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -61,6 +62,21 @@ H100_8B = Machine(Speed(0.00694, 1.84e-5, 4.86e-8, corner=1), Speed(0.00045, 1e-
 H100_70B = Machine(Speed(0.01835, 6.4e-5, 6.24e-8, corner=1), Speed(0.00045, 1e-6, 2e-9, corner=1), "cuda", 0.00045)
 
 
+@dataclass(frozen=True)
+class Rival:
+    """The draft, but lost at some places."""
+
+    name: str
+    cost: float  # over the draft's
+    lost_share: tuple[float, ...]  # by topic
+
+    def speed(self, machine):
+        times = {
+            name: getattr(machine.draft, name) * self.cost for name in ("memory", "per_row", "per_slot", "per_pair")
+        }
+        return replace(machine.draft, **times)
+
+
 def _build_tables():
     """By (position, token): the draft's eight guesses with their probabilities, and the target's choice."""
     rng = np.random.default_rng(0)
@@ -80,6 +96,7 @@ def _build_tables():
 
 
 GUESSES, GUESS_PROBS, TRUTH = _build_tables()
+OBSCURITY = np.random.default_rng(1).random(TRUTH.shape)
 
 
 class SimulatedChannel:
@@ -114,19 +131,23 @@ class SimulatedChannel:
 
 
 class Simulation:
-    def __init__(self, machine, noise=0.03, count_real_time=False, split=False):
+    def __init__(self, machine, noise=0.03, count_real_time=False, split=False, rivals=()):
         """With `count_real_time`, the clock runs on while the engine's own Python does. If `split`, call `bind`."""
         self.now, self.machine, self._noise, self._rng = 0.0, machine, noise, np.random.default_rng(0)
         self.draft_passes = []
         target = SimpleNamespace(execute=self._run_target, keep_path=lambda *_: None)
         draft = SimpleNamespace(execute=self._run_draft, keep_path=lambda *_: None)
-        drafters = {
+        self.drafters = drafters = {
             "lookup": LookupDrafter(1024),
             "model": ModelDrafter(draft, BlockManager(NUM_BLOCKS), 8192, *[VOCAB_SIZE] * 2),
         }
         self._hop_is_paid = True
         costs = [self._profile(target, machine.target), self._profile(draft, machine.draft)]
         self._draft, self._draft_cost, draft_costs = draft, costs[1], {"lookup": None, "model": costs[1]}
+        for rival in rivals:
+            executor = SimpleNamespace(execute=partial(self._run_rival, rival), keep_path=lambda *_: None)
+            drafters[rival.name] = ModelDrafter(executor, BlockManager(NUM_BLOCKS), 8192, *[VOCAB_SIZE] * 2)
+            draft_costs[rival.name] = self._profile(executor, rival.speed(machine))
         self.remote = RemoteDrafter(DEADLINE, lambda: self.now) if split else None
         if self.remote:
             del drafters["model"], draft_costs["model"]
@@ -214,8 +235,17 @@ class Simulation:
         self.now += 0 if self._hop_is_paid or not hasattr(self, "engine") else self.machine.hop
         self._hop_is_paid = True
         self.draft_passes.append(sum(len(segment.tokens) for segment in segments))
-        results = list(self._pass(segments, self.machine.draft))
-        for where, logits in results:
-            logits[:] = np.log(np.maximum(1 - GUESS_PROBS[where].sum(1, keepdims=True), 1e-9) / VOCAB_SIZE)
-            np.put_along_axis(logits, GUESSES[where], np.log(GUESS_PROBS[where]), 1)
-        return [logits for _, logits in results]
+        return [_guess(where, logits) for where, logits in self._pass(segments, self.machine.draft)]
+
+    def _run_rival(self, rival, segments):
+        results = []
+        for where, logits in self._pass(segments, rival.speed(self.machine)):
+            is_lost = OBSCURITY[where] < np.array(rival.lost_share)[where[1] // TOPIC_SIZE]
+            results.append(_guess(((where[0] + is_lost) % PERIOD, where[1]), logits))
+        return results
+
+
+def _guess(where, logits):
+    logits[:] = np.log(np.maximum(1 - GUESS_PROBS[where].sum(1, keepdims=True), 1e-9) / VOCAB_SIZE)
+    np.put_along_axis(logits, GUESSES[where], np.log(GUESS_PROBS[where]), 1)
+    return logits

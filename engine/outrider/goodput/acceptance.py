@@ -16,8 +16,11 @@ _EDGES = [1 / (1 + math.exp(-log_odds)) for log_odds in _LOG_ODDS]
 _CENTRES = [1 / (1 + math.exp(0.25 - log_odds)) for log_odds in (*_LOG_ODDS, 5.0)]
 
 _BIN_PRIOR, _BIN_MEMORY = 6, 400  # in tests: the weight of the drafter's own word, and how far back a bin looks
-_MEAN_PRIOR, _MEAN_MEMORY, _INITIAL_MEAN = 2, 200, 0.7
+_MEAN_PRIOR, _MEAN_MEMORY, _INITIAL_MEAN = 2, 800, 0.7
+_INITIAL_RUNNER_UP, _RUNNER_UP_WORTH = 0.15, 0.4  # few are verified once a row costs that much
 _LOOSE_WEIGHT = 16
+_OPTIMISM, _LUCK = 0.3, 0.8  # one test's standard deviation is at most 0.5
+_IDLE_FADE = 0.998  # a step
 _REQUEST_PRIOR, _ODDS_PRIOR = 8, 4
 _REQUEST_FADE = 0.97  # a step; a reply moves between easy and hard passages
 _CEILING = 0.999  # keeps a child worth less than its parent
@@ -30,12 +33,18 @@ class Calibration:
         self.probabilities = list(_CENTRES)
         self.weights = [_BIN_PRIOR] * len(_CENTRES)
         self.mean = _INITIAL_MEAN  # how often its first choice is right
-        self.mean_weight = _MEAN_PRIOR
+        self.runner_up = _INITIAL_RUNNER_UP  # and how often another of its choices is
+        self.mean_weight: float = _MEAN_PRIOR
 
     def loosen(self) -> None:
         """Keeps the estimates, but lets a few tests move them."""
         self.weights = [min(weight, _LOOSE_WEIGHT) for weight in self.weights]
         self.mean_weight = min(self.mean_weight, _LOOSE_WEIGHT)
+
+    def age(self) -> None:
+        """For a step without this drafter: traffic may have changed since its last test."""
+        if self.mean_weight > _LOOSE_WEIGHT:
+            self.mean_weight *= _IDLE_FADE
 
 
 class Acceptance:
@@ -52,6 +61,18 @@ class Acceptance:
         table, factor = self._calibration.probabilities, self._odds_factor
         shared = [table[bisect(_EDGES, confidence)] for confidence in confidences]
         return [_CEILING * factor * chance / (factor * chance + 1 - chance) for chance in shared]
+
+    def hope(self, row_price: float) -> float:
+        """The chance that a level of its tree is right, raised while few tests back it, so that it gets its turn.
+
+        This is held against rivals', so the request's own record counts only beyond what luck explains.
+        """
+        shared, tests = self._calibration, self._first_choice_tests
+        surplus = self._first_choice_hits - shared.mean * tests
+        shift = math.copysign(max(0.0, abs(surplus) - _LUCK * math.sqrt(tests)), surplus) / (tests + _REQUEST_PRIOR)
+        optimism = _OPTIMISM / math.sqrt(shared.mean_weight + tests)
+        runner_up = shared.runner_up * max(0.0, 1 - row_price / _RUNNER_UP_WORTH)
+        return min(shared.mean + runner_up + shift + optimism, _CEILING)
 
     def fade(self) -> None:
         """Called for a step without this drafter too, so that a request which was written off is tried again."""
@@ -88,6 +109,9 @@ class Acceptance:
                 self._first_choice_hits += hit
                 shared.mean_weight += shared.mean_weight < _MEAN_MEMORY
                 shared.mean += (hit - shared.mean) / shared.mean_weight
+                shared.runner_up -= shared.runner_up / shared.mean_weight
+            elif hit:
+                shared.runner_up += 1 / shared.mean_weight
 
         hit_ratio = (self._hits + _ODDS_PRIOR) / (self._expected_hits + _ODDS_PRIOR)
         miss_ratio = (self._tests - self._hits + _ODDS_PRIOR) / (self._tests - self._expected_hits + _ODDS_PRIOR)

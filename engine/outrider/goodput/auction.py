@@ -56,20 +56,19 @@ class Auction:
         self.bids = bids
         self._baseline = baseline
         self._max_nodes = min(max_nodes, len(bids) * _MAX_WIDTH * _MAX_DEPTH)
-        self._context = sum([bid.context for bid in bids.values()]) / max(1, len(bids))
+        self.context = sum([bid.context for bid in bids.values()]) / max(1, len(bids))
         # Both are indexed by the number of nodes verified.
         count = self._max_nodes + _PRICED_ROWS
-        self._decoding_seconds = self._whole_seconds = target.by_rows(baseline.decoding.rows, count, self._context)
+        self._decoding_seconds = self._whole_seconds = target.by_rows(baseline.decoding.rows, count, self.context)
         if baseline.whole.rows != baseline.decoding.rows:
-            self._whole_seconds = target.by_rows(baseline.whole.rows, count, self._context)
+            self._whole_seconds = target.by_rows(baseline.whole.rows, count, self.context)
         self._attention_seconds = target.attention(baseline.whole)
         self.committed_seconds = target.attention(baseline.decoding)  # and drafting, as it is decided
         self._plain_goodput = baseline.tokens / (float(self._decoding_seconds[0]) + self.committed_seconds)
 
+        self.second_price = self._plain_goodput * recent_speed_up  # in tokens
         # A node far below the going price cannot win, so it need not be drafted or tracked.
-        row_seconds = float(self._whole_seconds[_PRICED_ROWS] - self._whole_seconds[0]) / _PRICED_ROWS
-        going_price = self._plain_goodput * row_seconds
-        self._min_worth = max(_MIN_WORTH, min(going_price * recent_speed_up, 1) * 0.6)
+        self._min_worth = max(_MIN_WORTH, min(self.row_price(0), 1) * 0.6)
         # Each further sibling tends to be about a third as likely as the one before.
         self.shape = (min(_MAX_WIDTH, 1 + int(math.log(self._min_worth, 1 / 3))),) * _MAX_DEPTH
 
@@ -77,6 +76,11 @@ class Auction:
     def plain_seconds(self) -> float:
         """The step's time without the nodes up for auction, or attention."""
         return float(self._whole_seconds[0])
+
+    def row_price(self, num_nodes: int) -> float:
+        """The going price in tokens, once so many nodes are verified."""
+        seconds = self._whole_seconds[min(num_nodes, self._max_nodes) :]
+        return self.second_price * float(seconds[_PRICED_ROWS] - seconds[0]) / _PRICED_ROWS
 
     def absorb(self, drafter: str, trees: Mapping[str, TokenTree]) -> None:
         for request_id, tree in trees.items():
@@ -121,6 +125,8 @@ class Auction:
     def explain(self, drafter: str, cost: PassCost, request_id: str, backlog: int) -> Fallback:
         """What weighed most against a request that `engage` left out."""
         bid = self.bids[request_id]
+        if not bid.is_open_to(drafter):
+            return Fallback.OUTBID
         if bid.open_worth < 0.5:
             return Fallback.ALREADY_GUESSED
         if bid.acceptance[drafter].mean < 0.3:
@@ -176,8 +182,8 @@ class Auction:
         table = np.fromiter(chain.from_iterable(candidates), np.float64).reshape(-1, 3).T
         order = np.argsort(table[2] * goodput - table[0] * table[1])[: len(prices)]
         worth, mean, own_seconds = table[:, order]
-        draft_seconds = cost.by_rows(other_rows, len(order), self._context)
-        own_seconds += min(self._context, cost.window) * cost.per_slot
+        draft_seconds = cost.by_rows(other_rows, len(order), self.context)
+        own_seconds += min(self.context, cost.window) * cost.per_slot
         net = (_expected_surplus(worth, mean, prices) - own_seconds * goodput).cumsum() - draft_seconds[1:] * goodput
         best = int(net.argmax())
         if net[best] <= (call_seconds - draft_seconds[0]) * goodput:

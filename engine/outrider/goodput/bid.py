@@ -9,17 +9,19 @@ from outrider.tree import ROOT, TokenTree
 class Bid:
     """A node's worth is the chance that it is accepted: the product of the probabilities on its path."""
 
-    __slots__ = ("_covered", "_edges", "_merged", "_probabilities", "acceptance", "context", "horizon", "worths")
-
     def __init__(self, context: int, horizon: float, acceptance: dict[str, Acceptance]) -> None:
         self.context = context
         self.horizon = horizon  # tokens that the request is still expected to generate
         self.acceptance = acceptance
+        self.favourite: str | None = None  # of the drafters that cost time, the only one to be asked
         self.worths: list[float] = []
         self._probabilities: list[float] = []
         self._edges: dict[tuple[int, int], int] = {}  # (parent, token) to node, in the nodes' order
         self._covered: dict[int, float] = {}  # the probability that a node's children hold between them
         self._merged: dict[str, list[int | None]] = {}  # for each drafter, where each of its nodes went, if anywhere
+
+    def is_open_to(self, drafter: str) -> bool:
+        return self.favourite in (None, drafter)
 
     def absorb(self, drafter: str, tree: TokenTree, min_worth: float) -> None:
         """Merges the nodes that a drafter's tree has gained since the last call."""

@@ -16,7 +16,7 @@ from outrider.tree import TokenTree
 
 ORDINARY_BACKLOG = 8  # more than this is catching up
 _PROBE_STEPS = 4
-_PROBE_SHARE = 0.005  # of serving time, spent on a drafter that is not being used
+_PROBE_SHARE, _ALL_PROBES_SHARE = 0.005, 0.01  # of serving time, spent on a drafter that is not being used, and on all
 _INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
 _TYPICAL_ACCEPTANCE = 0.7  # only to guess what the fixed shapes beside the bidders yield
 _MAX_SPEED_UP = 2.5  # one step's luck must not price the next step's guesses out
@@ -79,10 +79,13 @@ class Controller:
         cost = self.drafters[drafter]
         if cost is None or not backlogs:
             return list(backlogs)
-        engaged = auction.engage(drafter, cost, backlogs, other_rows)
+        offered = {key: backlog for key, backlog in backlogs.items() if auction.bids[key].is_open_to(drafter)}
+        engaged = auction.engage(drafter, cost, offered, other_rows) if offered else []
         if engaged or other_rows:
             self._probe_seconds[drafter] = 0.0
         else:
+            for calibrations in self._calibrations.values():
+                calibrations[drafter].age()
             engaged = self._probe(auction, drafter, cost, backlogs)
         for request_id in backlogs.keys() - engaged:
             auction.bids[request_id].acceptance[drafter].fade()
@@ -109,8 +112,9 @@ class Controller:
 
     def learn_target_time(self, shape: PassShape, seconds: float) -> None:
         self.target.observe([shape], seconds)
-        for drafter in self._probe_seconds:
-            self._probe_seconds[drafter] += seconds * _PROBE_SHARE
+        priced = [drafter for drafter, cost in self.drafters.items() if cost]
+        for drafter in priced:
+            self._probe_seconds[drafter] += seconds * min(_PROBE_SHARE, _ALL_PROBES_SHARE / len(priced))
 
     def describe(self) -> dict[str, Any]:
         costs = {"target": self.target} | {name: cost for name, cost in self.drafters.items() if cost}

@@ -15,7 +15,8 @@ class Fallback(StrEnum):
     LOW_ACCEPTANCE = "low_acceptance"
     SLOW_CALL = "slow_call"  # merely reaching the drafter takes much of a step
     CATCH_UP = "catch_up"  # reading the context would cost more than the rest of the reply saves
-    ALREADY_GUESSED = "already_guessed"  # a cheaper drafter is sure enough
+    ALREADY_GUESSED = "already_guessed"  # a free drafter is sure enough
+    OUTBID = "outbid"  # another drafter promises more
     FIRST_TOKEN_PENDING = "first_token_pending"  # catching up would delay another request's first token
     NO_GUESS = "no_guess"  # no match, no room in its cache, or still catching up
     BATCH_FULL = "batch_full"

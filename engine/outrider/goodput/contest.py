@@ -1,0 +1,53 @@
+"""Which of several drafters that cost time should serve each request in a step.
+
+They mostly guess the same tokens, so a second one adds little, and a cheap one that goes first hides how deep a better
+one would get. So each is valued as if it were alone, on a chain.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from outrider.goodput.auction import Auction
+from outrider.goodput.cost import Floats, PassCost
+
+_DEPTHS = np.arange(1, 13)
+
+
+@dataclass(frozen=True, slots=True)
+class _Promise:
+    """In tokens a step."""
+
+    gains: Floats  # for each bid, less the cost of its own rows
+    overhead: float  # of calling the drafter, for however many
+
+
+def hold_contest(auction: Auction, entrants: Mapping[str, tuple[PassCost, Mapping[str, int]]]) -> list[str]:
+    """Sets each bid's favourite, and ranks the drafters. Each comes with its backlog for the bids that it can serve."""
+    promises = {name: _promise(auction, name, *entrant) for name, entrant in entrants.items()}
+    ranking = sorted(promises, key=lambda name: promises[name].overhead - promises[name].gains.sum())
+    bids, best = list(auction.bids.values()), np.zeros(len(auction.bids))
+    for name in ranking:
+        lead = promises[name].gains - best
+        if lead.clip(0).sum() > promises[name].overhead:
+            best += lead.clip(0)
+            for index in np.flatnonzero(lead > 0).tolist():
+                bids[index].favourite = name
+    return ranking
+
+
+def _promise(auction: Auction, drafter: str, cost: PassCost, backlogs: Mapping[str, int]) -> _Promise:
+    hopes, catch_ups = np.zeros((2, len(auction.bids), 1))
+    row_price = auction.row_price(len(auction.bids))
+    for index, (request_id, bid) in enumerate(auction.bids.items()):
+        if request_id in backlogs:
+            hopes[index] = bid.acceptance[drafter].hope(row_price)
+            catch_ups[index] = cost.catch_up(backlogs[request_id] - 1, bid.context) / bid.horizon
+    pass_seconds = cost.by_rows(1, len(backlogs), auction.context)
+    row_price += auction.second_price * (pass_seconds[-1] - pass_seconds[0]) / len(backlogs)
+    accepted = hopes**_DEPTHS
+    gains = (accepted - row_price).clip(0).cumsum(1) - auction.second_price * catch_ups * (1 + accepted.cumsum(1))
+    gains, overheads = gains.clip(0), auction.second_price * (cost.per_call + pass_seconds[0] * _DEPTHS)
+    depth = int((gains.sum(0) - overheads).argmax())
+    return _Promise(gains[:, depth], float(overheads[depth]))

@@ -1,0 +1,72 @@
+"""`auto` among several drafters that cost time, on a simulated clock."""
+
+from itertools import count
+
+import pytest
+
+from tests.engine.simulator import CPU, EASY, H100_8B, ORDINARY, Rival, Simulation
+
+
+def rivals(lost):
+    """Heads that are lost at this share of the places, and a drafter that costs half a pass."""
+    lags = {"medusa": (0.15, 0.15), "mtp": (0.15, 0.05), "eagle": (0.2, 0), "self": (9, 0)}
+    return [Rival(name, cost, (lost + lag,) * 4) for name, (cost, lag) in lags.items()]
+
+
+def warmed_up(machine, others, clients=1, **options):
+    """Every drafter has had its turn."""
+    simulation = Simulation(machine, rivals=others)
+    for first_seed in count(100, clients):
+        simulation.closed_loop(clients, clients, first_seed, **options)
+        if simulation.engine.stats()["controller"]["steps"] > 300:
+            return simulation
+
+
+def draft_seconds(simulation):
+    seconds = simulation.engine.stats()["controller"]["seconds"]
+    return {name: seconds.get(f"draft_{name}", 0) for name in ("medusa", "mtp", "eagle", "model", "self")}
+
+
+@pytest.mark.parametrize(
+    ("machine", "clients", "topic", "lost"),
+    [
+        (CPU, 1, ORDINARY, 0.02),
+        (CPU, 1, ORDINARY, 0.15),
+        (CPU, 1, ORDINARY, 0.6),
+        (CPU, 8, ORDINARY, 0.15),
+        (H100_8B, 1, EASY, 0.15),
+        (H100_8B, 8, ORDINARY, 0.15),
+    ],
+)
+def test_auto_is_within_3_percent_of_the_best_drafter(machine, clients, topic, lost):
+    def seconds(speculation):
+        options = {"speculation": speculation, "topic": topic}
+        return warmed_up(machine, rivals(lost), clients, **options).closed_loop(clients, 16, **options)[0]
+
+    assert seconds("auto") <= 1.03 * min(seconds({"drafter": name}) for name in ("eagle", "model"))
+
+
+def test_drafters_that_do_not_pay_stay_idle():
+    simulation = warmed_up(CPU, rivals(0.6))
+    before = draft_seconds(simulation)
+    seconds, _ = simulation.closed_loop(1, 16)
+    spent = {name: total - before[name] for name, total in draft_seconds(simulation).items()}
+    assert spent.pop("model") > 0.1 * seconds
+    assert sum(spent.values()) < 0.015 * seconds
+    assert simulation.engine.stats()["controller"]["fallbacks"]["eagle"]["outbid"] > 400
+
+
+def test_a_request_that_the_favourite_cannot_guess_gets_another_drafter():
+    simulation = warmed_up(CPU, [Rival("eagle", 0.1, (1, 0, 1, 1))], topic=EASY)
+    fallbacks = simulation.engine.stats()["controller"]["fallbacks"]
+    assert fallbacks["model"]["outbid"] > fallbacks["eagle"].get("outbid", 0)
+    _, [output] = simulation.closed_loop(1, 1, max_tokens=128)
+    assert output.speculation.accepted > output.speculation.steps
+
+
+def test_a_favourite_that_fails_does_not_keep_the_others_out(monkeypatch):
+    simulation = warmed_up(CPU, [Rival("eagle", 0.1, (0,) * 4)])
+    monkeypatch.setattr(simulation.drafters["eagle"], "submit", lambda *_: 1 / 0)
+    _, [output] = simulation.closed_loop(1, 1, max_tokens=128)
+    assert simulation.engine.stats()["controller"]["fallbacks"]["eagle"]["failed"] > 10
+    assert output.speculation.accepted > output.speculation.steps
