@@ -141,7 +141,7 @@ class Loader:
         serving = executor if isinstance(weights, HeadCheckpoint) else None
         drafter: TrainedDrafter
         if weights.head.num_parallel:
-            cost.window, drafter = 1, MedusaDrafter(serving)
+            cost.window, cost.parallel_levels, drafter = 1, weights.head.num_parallel, MedusaDrafter(serving)
         else:
             window = self._limit_window(cost, config)
             drafter = EagleDrafter(serving, BlockManager(num_blocks), window, config.vocab_size, config.vocab_size)

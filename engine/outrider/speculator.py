@@ -209,12 +209,12 @@ class Speculator:
         return jobs
 
     def _rank_rivals(self, auction: Auction, offers: Mapping[str, list[DraftJob]]) -> list[str]:
-        """The drafters that cost time, if there are several, from the most promising down."""
+        """The drafters that cost time, if there are several, in the order to ask them."""
         costs = {name: cost for name in offers if (cost := self._controller.drafters[name])}
         entrants = {}
         for name, cost in costs.items() if len(costs) > 1 else ():
             drafter = self._drafters[name]
-            with suppress(Exception):  # it is reported when the drafter is consulted
+            with suppress(Exception):  # consulting it makes the same calls, and reports
                 if drafter.is_available() and (paced := [job for job in offers[name] if job.is_paced]):
                     entrants[name] = cost, {job.request_id: drafter.backlog(job) for job in paced}
         return hold_contest(auction, entrants) if len(entrants) > 1 else []

@@ -16,10 +16,10 @@ def rivals(lost):
 def warmed_up(machine, others, clients=1, **options):
     """Every drafter has had its turn."""
     simulation = Simulation(machine, rivals=others)
-    for first_seed in count(100, clients):
-        simulation.closed_loop(clients, clients, first_seed, **options)
-        if simulation.engine.stats()["controller"]["steps"] > 300:
-            return simulation
+    seeds = count(100, clients)
+    while simulation.engine.stats()["controller"]["steps"] <= 300:
+        simulation.closed_loop(clients, clients, next(seeds), **options)
+    return simulation
 
 
 def draft_seconds(simulation):
@@ -70,3 +70,28 @@ def test_a_favourite_that_fails_does_not_keep_the_others_out(monkeypatch):
     _, [output] = simulation.closed_loop(1, 1, max_tokens=128)
     assert simulation.engine.stats()["controller"]["fallbacks"]["eagle"]["failed"] > 10
     assert output.speculation.accepted > output.speculation.steps
+
+
+def test_a_failing_favourite_of_one_request_in_a_batch_is_stood_in_for(monkeypatch):
+    simulation = warmed_up(H100_8B, [Rival("eagle", 0.01, (0,) * 4)], topic=EASY, speculation={"drafter": "eagle"})
+    simulation.closed_loop(1, 8, speculation={"drafter": "model"})
+    special = simulation.add(0, max_tokens=64)
+    for seed in range(1, 8):
+        simulation.add(seed, max_tokens=400)
+    monkeypatch.setattr(simulation.drafters["eagle"], "serves", lambda job: job.request_id == special)
+    monkeypatch.setattr(simulation.drafters["eagle"], "submit", lambda *_: 1 / 0)
+    while not (outputs := simulation.finished()):
+        pass
+    assert outputs[0].request_id == special
+    assert simulation.engine.stats()["controller"]["fallbacks"]["eagle"]["failed"] > 5
+    assert outputs[0].speculation.accepted > outputs[0].speculation.steps
+
+
+def test_parallel_heads_are_not_valued_beyond_their_depth():
+    def wins(levels):
+        simulation = Simulation(H100_8B, rivals=[Rival("medusa", 0.1, (0,) * 4)])
+        simulation.controller.drafters["medusa"].parallel_levels = levels
+        simulation.closed_loop(1, 16, topic=EASY)
+        return simulation.engine.stats()["controller"]["fallbacks"].get("model", {}).get("outbid", 0)
+
+    assert wins(2) < 20 < wins(12)

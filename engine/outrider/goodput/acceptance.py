@@ -33,8 +33,8 @@ class Calibration:
         self.probabilities = list(_CENTRES)
         self.weights = [_BIN_PRIOR] * len(_CENTRES)
         self.mean = _INITIAL_MEAN  # how often its first choice is right
-        self.runner_up = _INITIAL_RUNNER_UP  # and how often another of its choices is
         self.mean_weight: float = _MEAN_PRIOR
+        self.runner_up = _INITIAL_RUNNER_UP  # how often another of its choices is, where it offers several
 
     def loosen(self) -> None:
         """Keeps the estimates, but lets a few tests move them."""
@@ -87,7 +87,7 @@ class Acceptance:
         shared = self._calibration
         probabilities, weights = shared.probabilities, shared.weights
         depth_of = {ROOT: 0}  # the nodes after which a token was emitted
-        tested_parents = set()
+        tested_children: dict[int, int] = {}
         for node, parent in enumerate(tree.parents):
             if parent not in depth_of:
                 continue
@@ -103,15 +103,14 @@ class Acceptance:
             weights[index] += weights[index] < _BIN_MEMORY
             probabilities[index] += (hit - probabilities[index]) / weights[index]
 
-            if parent not in tested_parents:  # siblings are listed best first
-                tested_parents.add(parent)
+            if parent not in tested_children:  # siblings are listed best first
                 self._first_choice_tests += 1
                 self._first_choice_hits += hit
                 shared.mean_weight += shared.mean_weight < _MEAN_MEMORY
                 shared.mean += (hit - shared.mean) / shared.mean_weight
-                shared.runner_up -= shared.runner_up / shared.mean_weight
-            elif hit:
-                shared.runner_up += 1 / shared.mean_weight
+            else:
+                shared.runner_up += (hit - shared.runner_up * (tested_children[parent] == 1)) / shared.mean_weight
+            tested_children[parent] = tested_children.get(parent, 0) + 1
 
         hit_ratio = (self._hits + _ODDS_PRIOR) / (self._expected_hits + _ODDS_PRIOR)
         miss_ratio = (self._tests - self._hits + _ODDS_PRIOR) / (self._tests - self._expected_hits + _ODDS_PRIOR)

@@ -12,7 +12,7 @@ import numpy as np
 from outrider.goodput.auction import Auction
 from outrider.goodput.cost import Floats, PassCost
 
-_DEPTHS = np.arange(1, 13)
+_MAX_DEPTH = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,17 +24,20 @@ class _Promise:
 
 
 def hold_contest(auction: Auction, entrants: Mapping[str, tuple[PassCost, Mapping[str, int]]]) -> list[str]:
-    """Sets each bid's favourite, and ranks the drafters. Each comes with its backlog for the bids that it can serve."""
+    """Sets each bid's favourite, and returns the order to ask in. An entrant has a backlog for each bid it serves."""
     promises = {name: _promise(auction, name, *entrant) for name, entrant in entrants.items()}
     ranking = sorted(promises, key=lambda name: promises[name].overhead - promises[name].gains.sum())
     bids, best = list(auction.bids.values()), np.zeros(len(auction.bids))
+    winners = []
     for name in ranking:
         lead = promises[name].gains - best
         if lead.clip(0).sum() > promises[name].overhead:
+            winners.append(name)
             best += lead.clip(0)
             for index in np.flatnonzero(lead > 0).tolist():
                 bids[index].favourite = name
-    return ranking
+    # The best winner goes last, so that it can stand in for one that gives nothing.
+    return winners[::-1] + [name for name in ranking if name not in winners]
 
 
 def _promise(auction: Auction, drafter: str, cost: PassCost, backlogs: Mapping[str, int]) -> _Promise:
@@ -46,8 +49,9 @@ def _promise(auction: Auction, drafter: str, cost: PassCost, backlogs: Mapping[s
             catch_ups[index] = cost.catch_up(backlogs[request_id] - 1, bid.context) / bid.horizon
     pass_seconds = cost.by_rows(1, len(backlogs), auction.context)
     row_price += auction.second_price * (pass_seconds[-1] - pass_seconds[0]) / len(backlogs)
-    accepted = hopes**_DEPTHS
+    depths = np.arange(1, 1 + (cost.parallel_levels or _MAX_DEPTH))
+    accepted, num_passes = hopes**depths, np.ones_like(depths) if cost.parallel_levels else depths
     gains = (accepted - row_price).clip(0).cumsum(1) - auction.second_price * catch_ups * (1 + accepted.cumsum(1))
-    gains, overheads = gains.clip(0), auction.second_price * (cost.per_call + pass_seconds[0] * _DEPTHS)
+    gains, overheads = gains.clip(0), auction.second_price * (cost.per_call + pass_seconds[0] * num_passes)
     depth = int((gains.sum(0) - overheads).argmax())
     return _Promise(gains[:, depth], float(overheads[depth]))

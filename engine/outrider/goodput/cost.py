@@ -38,6 +38,7 @@ class PassCost:
     """
 
     window: float = math.inf  # the most of a context that the model reads
+    parallel_levels = 0  # if not 0, a drafter's one pass a step gives so many levels of a tree
 
     def __init__(self, curve: Sequence[float], per_slot: float, per_pair: float, *, may_hop: bool = False) -> None:
         """`may_hop` says that a step's call has a cost of its own, which over a network may be several passes'."""
