@@ -234,7 +234,8 @@ class Speculator:
             return
         if num_unanswered := len(chosen) - len(trees):
             fallbacks[name][Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE] += num_unanswered
-        current.auction.absorb(name, trees)
+        is_modelled = drafter.speaks_for_main or self._controller.drafters[name] is not None
+        current.auction.absorb(name, trees, is_modelled=is_modelled)
         current.fixed |= {key: tree for key, tree in trees.items() if key not in current.auction.bids}
         # A token that was drawn at random says nothing about how sure the drafter's best guesses are.
         current.guesses[name] = {key: tree for key, tree in trees.items() if not tree.draft_probs}

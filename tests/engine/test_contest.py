@@ -4,6 +4,9 @@ from itertools import count
 
 import pytest
 
+from outrider.goodput.acceptance import Acceptance, Calibration
+from outrider.goodput.bid import Bid
+from outrider.tree import ROOT, TokenTree
 from tests.engine.simulator import CPU, EASY, H100_8B, ORDINARY, Rival, Simulation
 
 
@@ -13,11 +16,11 @@ def rivals(lost):
     return [Rival(name, cost, (lost + lag,) * 4) for name, (cost, lag) in lags.items()]
 
 
-def warmed_up(machine, others, clients=1, **options):
+def warmed_up(machine, others, clients=1, steps=300, **options):
     """Every drafter has had its turn."""
     simulation = Simulation(machine, rivals=others)
     seeds = count(100, clients)
-    while simulation.engine.stats()["controller"]["steps"] <= 300:
+    while simulation.engine.stats()["controller"]["steps"] <= steps:
         simulation.closed_loop(clients, clients, next(seeds), **options)
     return simulation
 
@@ -39,11 +42,14 @@ def draft_seconds(simulation):
     ],
 )
 def test_auto_is_within_3_percent_of_the_best_drafter(machine, clients, topic, lost):
-    def seconds(speculation):
+    def seconds(speculation, steps=300):
         options = {"speculation": speculation, "topic": topic}
-        return warmed_up(machine, rivals(lost), clients, **options).closed_loop(clients, 16, **options)[0]
+        return warmed_up(machine, rivals(lost), clients, steps, **options).closed_loop(clients, 16, **options)[0]
 
-    assert seconds("auto") <= 1.03 * min(seconds({"drafter": name}) for name in ("eagle", "model"))
+    # Telling close rivals apart takes about a thousand tests of each.
+    assert seconds("auto", 1200 // min(clients, 2)) <= 1.03 * min(
+        seconds({"drafter": name}) for name in ("eagle", "model")
+    )
 
 
 def test_drafters_that_do_not_pay_stay_idle():
@@ -95,3 +101,10 @@ def test_parallel_heads_are_not_valued_beyond_their_depth():
         return simulation.engine.stats()["controller"]["fallbacks"].get("model", {}).get("outbid", 0)
 
     assert wins(2) < 20 < wins(12)
+
+
+@pytest.mark.parametrize(("confidence", "is_modelled", "is_open"), [(0.7, 0, 1), (0.999, 0, 0), (0.7, 1, 0)])
+def test_a_doubtful_lookup_leaves_its_place_open_to_a_model(confidence, is_modelled, is_open):
+    bid = Bid(10, 10, {"first": Acceptance(Calibration())})
+    bid.absorb("first", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=is_modelled)
+    assert (bid.open_worth > 0.5) == is_open

@@ -49,7 +49,7 @@ def test_prediction_is_found_again_after_an_edit():
 
 
 def test_earlier_replies_vote():
-    drafter = LookupDrafter(256)
+    drafter = LookupDrafter(1 << 20)  # hashes differ in each process, and a collision would hide a vote
     for text in (b"SELECT name", b"SELECT name", b"SELECT count"):
         drafter.remember(job(b"Query:", text))
     assert guesses(drafter, b"Query:", b"SELECT ") == [b"name", b"coun"]

@@ -82,10 +82,10 @@ class Auction:
         seconds = self._whole_seconds[min(num_nodes, self._max_nodes) :]
         return self.second_price * float(seconds[_PRICED_ROWS] - seconds[0]) / _PRICED_ROWS
 
-    def absorb(self, drafter: str, trees: Mapping[str, TokenTree]) -> None:
+    def absorb(self, drafter: str, trees: Mapping[str, TokenTree], *, is_modelled: bool = True) -> None:
         for request_id, tree in trees.items():
             if bid := self.bids.get(request_id):
-                bid.absorb(drafter, tree, self._min_worth)
+                bid.absorb(drafter, tree, self._min_worth, is_modelled=is_modelled)
 
     def engage(self, drafter: str, cost: PassCost, backlogs: Mapping[str, int], other_rows: int) -> list[str]:
         """The requests worth calling a drafter for, given how many tokens it must first read for each."""

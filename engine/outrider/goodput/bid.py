@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from outrider.goodput.acceptance import Acceptance
 from outrider.tree import ROOT, TokenTree
 
+# A model can only go deeper through a node. So children that no model proposed close it only if they are nearly sure.
+_CLOSING_POWER = 6
+
 
 class Bid:
     """A node's worth is the chance that it is accepted: the product of the probabilities on its path."""
@@ -18,12 +21,13 @@ class Bid:
         self._probabilities: list[float] = []
         self._edges: dict[tuple[int, int], int] = {}  # (parent, token) to node, in the nodes' order
         self._covered: dict[int, float] = {}  # the probability that a node's children hold between them
+        self._modelled: set[int] = set()  # the nodes to which a model has given children
         self._merged: dict[str, list[int | None]] = {}  # for each drafter, where each of its nodes went, if anywhere
 
     def is_open_to(self, drafter: str) -> bool:
         return self.favourite in (None, drafter)
 
-    def absorb(self, drafter: str, tree: TokenTree, min_worth: float) -> None:
+    def absorb(self, drafter: str, tree: TokenTree, min_worth: float, *, is_modelled: bool = True) -> None:
         """Merges the nodes that a drafter's tree has gained since the last call."""
         merged = self._merged.setdefault(drafter, [])
         start, worths, edges, covered = len(merged), self.worths, self._edges, self._covered
@@ -39,6 +43,8 @@ class Bid:
                 continue
             worth = probability if parent == ROOT else probability * worths[parent]
             edge = (parent, token)
+            if is_modelled:
+                self._modelled.add(parent)
             if edge in edges:
                 merged.append(edges[edge])
                 self._second(edge, probability)
@@ -53,13 +59,13 @@ class Bid:
 
     @property
     def open_worth(self) -> float:
-        """The chance that no guess so far has the next token: what a new first guess can gain."""
-        return 1 - self._covered.get(ROOT, 0)
+        """What a new first guess can gain, which is little where the guesses so far are sure of the next token."""
+        return self._openness(ROOT)
 
     def open_worths(self, drafter: str, nodes: Iterable[int]) -> list[tuple[int, float]]:
         """The same for a child of each of a drafter's nodes, which must be accepted first."""
-        merged, worths, covered = self._merged[drafter], self.worths, self._covered
-        return [(node, worths[own] * (1 - covered.get(own, 0))) for node in nodes if (own := merged[node]) is not None]
+        merged, worths = self._merged[drafter], self.worths
+        return [(node, worths[own] * self._openness(own)) for node in nodes if (own := merged[node]) is not None]
 
     def subtree(self, nodes: list[int]) -> TokenTree:
         """`nodes` must list a parent before its children, as they do when ranked by worth."""
@@ -69,6 +75,10 @@ class Bid:
             [places[edges[node][0]] for node in nodes],
             [self._probabilities[node] for node in nodes],
         )
+
+    def _openness(self, node: int) -> float:
+        covered = self._covered.get(node, 0.0)
+        return 1 - (covered if node in self._modelled else min(covered, 1.0) ** _CLOSING_POWER)
 
     def _second(self, edge: tuple[int, int], probability: float) -> None:
         """Where two drafters agree, the surer one counts."""

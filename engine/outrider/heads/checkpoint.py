@@ -21,6 +21,7 @@ class HeadWeights:
     """A head's shape with random weights, which serve for timing it before it has any."""
 
     has_embedding = False  # without one it reads the target's
+    shares_embedding = False  # with its output layer
 
     def __init__(self, head: HeadConfig) -> None:
         self.head = head

@@ -115,7 +115,9 @@ class Examiner:
         return join_outputs(outputs)
 
     def _open_weights(self, drafter: str, folder: Path | None) -> Checkpoint | HeadCheckpoint | None:
-        return folder and (Checkpoint(folder) if drafter == MODEL else HeadCheckpoint(folder, self._target.config))
+        if folder is None:
+            return None
+        return Checkpoint(folder) if drafter == MODEL else HeadCheckpoint(folder, self._target.config)
 
     def _describe_memory(self, engine: Engine, weights: Checkpoint | HeadCheckpoint | None, free_bytes: int) -> str:
         target = self._backend.weight_bytes(self._target, may_approximate=False)

@@ -46,14 +46,14 @@ def print_report(ranked: Sequence[Findings], temperature: float) -> None:
         [
             place,
             one.draft,
-            f"{found.cost_ratio:.3f}",
-            found.length,
-            f"{found.tokens_per_step:.2f}",
-            f"{found.speed_up:.2f}x",
-            found.break_even_clients or f"over {MAX_CLIENTS}",
+            f"{forecast.cost_ratio:.3f}",
+            forecast.length,
+            f"{forecast.tokens_per_step:.2f}",
+            f"{forecast.speed_up:.2f}x",
+            forecast.break_even_clients or f"over {MAX_CLIENTS}",
         ]
         for place, one in enumerate(ranked, 1)
-        if (found := one.forecast)
+        if (forecast := one.forecast)
     ]
     if forecasts:
         headers = ["Rank", "Draft", "Cost ratio", "Best length", "Tokens a step", "Speed-up", "Break-even clients"]
