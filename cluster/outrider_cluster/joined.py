@@ -24,7 +24,8 @@ def join(settings: Settings) -> None:
         raise StartupError(f"cannot join the Ray cluster at {settings.ray_address}: {first_line(error)}") from error
     if {SERVING, DRAFTING, TRAINING} & serve.status().applications.keys():
         raise StartupError("Outrider already runs on this Ray cluster; stop it first, if need be with `serve shutdown`")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with the first ignored
+        signal.signal(number, signal.default_int_handler)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     try:
         serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=logging_config(None))
