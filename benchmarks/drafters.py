@@ -74,26 +74,31 @@ def describe_training(admin: AdminClient, arm: str) -> str:
 def main(
     workloads: list[Path], url: str = "http://127.0.0.1:8000", last: int = 12, max_tokens: int = 64, only: str = ""
 ) -> None:
-    """It takes each file's last rows. `only` lists arms, with semicolons between them."""
+    """It takes each file's last rows. `only` lists arms, with semicolons between them; the first is the baseline."""
     admin = AdminClient(url, os.environ.get("OUTRIDER_ADMIN_KEY"))
     loaded = ["off", "auto", *admin.replicas("target")[0]["drafters"]]
-    arms = [arm for arm in ARMS if arm.partition(",")[0] in loaded and (not only or arm in ("off", *only.split(";")))]
+    available = [arm for arm in ARMS if arm.partition(",")[0] in loaded]
+    arms = only.split(";") if only else available
+    if unknown := [arm for arm in arms if arm not in available]:
+        raise typer.BadParameter(f"no arm {unknown[0]!r}; this server has {';'.join(available)}", param_hint="--only")
+    baseline = arms[0]
     table, headers = {arm: [arm, describe_training(admin, arm)] for arm in arms}, ["Drafter", "Training"]
     notes = []
     for workload in workloads:
         replies = asyncio.run(measure(url, arms, read_workload(workload)[-last:], max_tokens))
-        headers += [f"{workload.stem}: tokens a step", "Over off"]
+        headers += [f"{workload.stem}: tokens a step", f"Over {baseline}"]
         speeds = {}
         for arm, own in replies.items():
             tokens, steps = (sum(getattr(reply, name) - 1 for reply in own) for name in ("tokens", "steps"))
-            table[arm] += [f"{tokens / steps:.2f}", compare(own, replies["off"])]
+            table[arm] += [f"{tokens / steps:.2f}", compare(own, replies[baseline])]
             speeds[arm] = tokens / sum(reply.last_token_s - reply.first_token_s for reply in own)
-        same = all(len({own[index].text for own in replies.values()}) == 1 for index in range(len(replies["off"])))
-        notes.append(f"{workload.stem}: off gave {speeds['off']:.1f} tok/s; {'same' if same else 'DIFFERENT'} text")
-        best = max((arm for arm in arms if arm != "auto"), key=speeds.__getitem__)
-        for arm, baseline in (("auto", best), ("model, by domain", "model")):
-            if {arm, baseline} <= replies.keys():
-                notes.append(f"  {arm} over {baseline}: {compare(replies[arm], replies[baseline])}")
+        same = all(len({reply.text for reply in turn}) == 1 for turn in zip(*replies.values(), strict=True))
+        verdict = "same" if same else "DIFFERENT"
+        notes.append(f"{workload.stem}: {baseline} gave {speeds[baseline]:.1f} tok/s; {verdict} text")
+        best = max((arm for arm in arms if arm != "auto"), key=speeds.__getitem__, default="")
+        for arm, rival in (("auto", best), ("model, by domain", "model")):
+            if {arm, rival} <= replies.keys():
+                notes.append(f"  {arm} over {rival}: {compare(replies[arm], replies[rival])}")
         if routed := replies.get("model, by domain"):
             notes.append(
                 f"  routed to {' '.join(reply.speculation['draft_version'] for reply in routed if reply.speculation)}"
