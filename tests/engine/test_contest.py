@@ -108,3 +108,24 @@ def test_a_doubtful_lookup_leaves_its_place_open_to_a_model(confidence, is_model
     bid = Bid(10, 10, {"first": Acceptance(Calibration())})
     bid.absorb("first", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=is_modelled)
     assert (bid.open_worth > 0.5) == is_open
+
+
+@pytest.mark.parametrize(("token", "confidence", "low", "high"), [(6, 0.95, 0, 0.2), (6, 0.05, 0.9, 1), (5, 0.5, 1, 1)])
+def test_a_lookup_is_worth_less_the_surer_a_model_is_of_another_token(token, confidence, low, high):
+    bid = Bid(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
+    bid.absorb("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.9]), 0.01, is_modelled=False)
+    before = list(bid.worths)
+    bid.absorb("model", TokenTree([token], [ROOT], [confidence]), 0.01)
+    assert all(low <= new / old <= high for new, old in zip(bid.worths[:2], before, strict=True))
+
+
+def test_requests_that_do_not_speculate_earn_no_probes():
+    def probes(steps_of_others):
+        simulation = warmed_up(CPU, rivals(0.6))
+        before = simulation.engine.stats()["controller"]["probes"]
+        for seed in range(10):
+            simulation.closed_loop(1, 1, max_tokens=steps_of_others, speculation="off")
+            simulation.closed_loop(1, 1, seed, max_tokens=16)
+        return simulation.engine.stats()["controller"]["probes"] - before
+
+    assert probes(300) <= probes(1) + 1

@@ -22,6 +22,7 @@ class Bid:
         self._edges: dict[tuple[int, int], int] = {}  # (parent, token) to node, in the nodes' order
         self._covered: dict[int, float] = {}  # the probability that a node's children hold between them
         self._modelled: set[int] = set()  # the nodes to which a model has given children
+        self._unchecked: dict[int, list[int]] = {}  # by parent, the children on which no model has had its say
         self._merged: dict[str, list[int | None]] = {}  # for each drafter, where each of its nodes went, if anywhere
 
     def is_open_to(self, drafter: str) -> bool:
@@ -34,6 +35,7 @@ class Bid:
         if start == len(tree.tokens):
             return
         probabilities = self.acceptance[drafter].probabilities(tree.confidences[start:])
+        claimed: dict[int, float] = {}  # by parent, what this model gives its own guesses
         for token, own_parent, probability in zip(
             tree.tokens[start:], tree.parents[start:], probabilities, strict=True
         ):
@@ -45,17 +47,25 @@ class Bid:
             edge = (parent, token)
             if is_modelled:
                 self._modelled.add(parent)
+                if parent in self._unchecked:
+                    claimed[parent] = claimed.get(parent, 0) + probability
             if edge in edges:
                 merged.append(edges[edge])
                 self._second(edge, probability)
             elif worth < min_worth:
                 merged.append(None)
             else:
+                if not is_modelled:
+                    self._unchecked.setdefault(parent, []).append(len(worths))
                 edges[edge] = len(worths)
                 merged.append(len(worths))
                 covered[parent] = covered.get(parent, 0) + probability
                 self._probabilities.append(probability)
                 worths.append(worth)
+        for parent, share in claimed.items():
+            for node in self._unchecked.pop(parent):
+                if node not in merged[start:]:
+                    self._contradict(parent, node, min(share, 1.0))
 
     @property
     def open_worth(self) -> float:
@@ -82,9 +92,17 @@ class Bid:
 
     def _second(self, edge: tuple[int, int], probability: float) -> None:
         """Where two drafters agree, the surer one counts."""
-        first = self._edges[edge]
-        if probability > self._probabilities[first]:
-            self._covered[edge[0]] += probability - self._probabilities[first]
-            self._probabilities[first] = probability
-            for node, (parent, _) in enumerate(list(self._edges)[first:], first):
-                self.worths[node] = self._probabilities[node] * (1.0 if parent == ROOT else self.worths[parent])
+        node = self._edges[edge]
+        if probability > self._probabilities[node]:
+            self._revalue(edge[0], node, probability)
+
+    def _contradict(self, parent: int, node: int, rival: float) -> None:
+        """A model gives `rival` to other tokens. The node's chance is its own, given that not both are right."""
+        own = self._probabilities[node]
+        self._revalue(parent, node, own * (1 - rival) / (1 - own * rival))
+
+    def _revalue(self, parent: int, first: int, probability: float) -> None:
+        self._covered[parent] += probability - self._probabilities[first]
+        self._probabilities[first] = probability
+        for node, (above, _) in enumerate(list(self._edges)[first:], first):
+            self.worths[node] = self._probabilities[node] * (1.0 if above == ROOT else self.worths[above])

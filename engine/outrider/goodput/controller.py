@@ -16,7 +16,7 @@ from outrider.tree import TokenTree
 
 ORDINARY_BACKLOG = 8  # more than this is catching up
 _PROBE_STEPS = 4
-_PROBE_SHARE, _ALL_PROBES_SHARE = 0.005, 0.01  # of serving time, spent on a drafter that is not being used, and on all
+_PROBE_SHARE, _ALL_PROBES_SHARE = 0.005, 0.01  # of the steps that pass a drafter over: spent on it, and on all
 _INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
 _TYPICAL_ACCEPTANCE = 0.7  # only to guess what the fixed shapes beside the bidders yield
 _MAX_SPEED_UP = 2.5  # one step's luck must not price the next step's guesses out
@@ -33,6 +33,7 @@ class Controller:
         self._calibrations = {is_greedy: {name: Calibration() for name in drafters} for is_greedy in (False, True)}
         self._acceptance: dict[str, dict[str, Acceptance]] = {}
         self._probe_seconds = dict.fromkeys(drafters, 0.0)
+        self._passed_over: set[str] = set()  # in this step
         self._probes: dict[str, tuple[str, int]] = {}  # by drafter: the request, and the steps that it has left
         self._reply_length = float(_INITIAL_REPLY_LENGTH)
         self._speed_up = 1.0
@@ -84,6 +85,7 @@ class Controller:
         if engaged or other_rows:
             self._probe_seconds[drafter] = 0.0
         else:
+            self._passed_over.add(drafter)
             for calibrations in self._calibrations.values():
                 calibrations[drafter].age()
             engaged = self._probe(auction, drafter, cost, backlogs)
@@ -112,9 +114,10 @@ class Controller:
 
     def learn_target_time(self, shape: PassShape, seconds: float) -> None:
         self.target.observe([shape], seconds)
-        priced = [drafter for drafter, cost in self.drafters.items() if cost]
-        for drafter in priced:
-            self._probe_seconds[drafter] += seconds * min(_PROBE_SHARE, _ALL_PROBES_SHARE / len(priced))
+        # Only these steps earn probes, or the few requests that can be probed would pay a share of everyone's time.
+        for drafter in self._passed_over:
+            self._probe_seconds[drafter] += seconds * min(_PROBE_SHARE, _ALL_PROBES_SHARE / len(self._passed_over))
+        self._passed_over.clear()
 
     def describe(self) -> dict[str, Any]:
         costs = {"target": self.target} | {name: cost for name, cost in self.drafters.items() if cost}
