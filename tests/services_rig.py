@@ -2,10 +2,10 @@
 
 import os
 import signal
-import socket
 import subprocess
-from contextlib import ExitStack
 from pathlib import Path
+
+from tests.ports import reserve_port
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "services.sh"
 USERNAME, PASSWORD = "outrider", "kafka-secret-1234"
@@ -16,9 +16,7 @@ class Services:
 
     def __init__(self, folder):
         self.folder = folder
-        with ExitStack() as stack:
-            listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
-            kafka, secure, controller, redis = (listener.getsockname()[1] for listener in listeners)
+        kafka, secure, controller, redis = (reserve_port() for _ in range(4))
         self.kafka, self.secure_kafka = f"127.0.0.1:{kafka}", f"127.0.0.1:{secure}"
         self.redis = f"redis://127.0.0.1:{redis}"
         self.ca_file, self.cert_file = self._make_certificate()

@@ -17,8 +17,9 @@ import httpx
 from outrider_cluster.local.environment import ray_environment
 from outrider_cluster.local.processes import kill_session
 from outrider_cluster.local.run_folder import RunFolder
+from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
-from tests.tools import free_port, running
+from tests.tools import running
 
 BIN = Path(sys.executable).parent
 # The variable that keeps Ray on loopback also makes its command refuse a second node. This lifts the refusal alone.
@@ -32,7 +33,7 @@ scripts.main()
 
 class Nodes:
     def __init__(self, run, variables):
-        self.run, self.address, self._dashboard_port = run, f"127.0.0.1:{free_port()}", free_port()
+        self.run, self.address, self._dashboard_port = run, f"127.0.0.1:{reserve_port()}", reserve_port()
         # The launcher's, which keeps Ray on loopback and away from cloud metadata, but for what only suits one node.
         inherited = {
             name: value
@@ -45,7 +46,11 @@ class Nodes:
     def start_head(self, resources):
         ports = [f"--port={self.address.partition(':')[2]}", f"--dashboard-port={self._dashboard_port}"]
         self._start(
-            resources, "--head", *ports, f"--ray-client-server-port={free_port()}", f"--temp-dir={self.run.ray_files}"
+            resources,
+            "--head",
+            *ports,
+            f"--ray-client-server-port={reserve_port()}",
+            f"--temp-dir={self.run.ray_files}",
         )
 
     def start_worker(self, resources):
@@ -102,7 +107,7 @@ def prometheus(folder, port):
     """Scrapes the port as the job `outrider`. Yields a function from a query to all its values since the start."""
     job = {"job_name": "outrider", "scrape_interval": "3s", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
     (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
-    address, started = f"127.0.0.1:{free_port()}", time.time()
+    address, started = f"127.0.0.1:{reserve_port()}", time.time()
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={address}"]
 
     def values(query):

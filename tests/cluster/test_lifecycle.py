@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from tests.cluster.server import Server
+from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
-from tests.tools import free_port
 
 
 def run_folder(server):
@@ -21,7 +21,7 @@ def run_folder(server):
 
 
 def test_two_servers_share_a_machine_and_a_state_folder_and_each_stops_alone(tmp_path, target):
-    port, keys = free_port(), tmp_path / "keys.yaml"
+    port, keys = reserve_port(), tmp_path / "keys.yaml"
     keys.write_text("team: old-key")
     with (
         Server(tmp_path, "--target", target, "--port", port, "--api-key", "secret", "--keys-file", keys) as first,

@@ -18,8 +18,8 @@ from tests.cluster.server import Server
 from tests.dashboards.queries import all_queries
 from tests.helm.chart import container, groups, render, serve_config
 from tests.learning.rig import LEARNING_RATE, random_prompts
+from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
-from tests.tools import free_port
 
 PATIENCE = 240
 PROMPTS = ["Once upon", "A long time ago", "In the beginning", "x"]
@@ -28,7 +28,7 @@ BODY = {"max_tokens": 400, "temperature": 0, "ignore_eos": True, "store": False}
 
 class Deployed:
     def __init__(self, nodes, folder, target, student, services):
-        self.nodes, self.port, self.state_dir = nodes, free_port(), folder / "state"
+        self.nodes, self.port, self.state_dir = nodes, reserve_port(), folder / "state"
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=120, trust_env=False)
         options = {"dtype": "float32", "threads": 1, "kv_cache_gb": 0.05, "draft_kv_cache_gb": 0.05}
         options |= {
@@ -242,7 +242,7 @@ def test_the_cpu_examples_config_serves_too(deployed):
 def test_outrider_serve_joins_the_cluster_and_leaves_it_empty(deployed, tmp_path, target):
     deployed.nodes.serve("shutdown", "-y")
     wait_until(lambda: not deployed.replicas("gateway"))
-    flags = ["--target", target, "--ray-address", deployed.nodes.address, "--port", free_port(), "--node-groups"]
+    flags = ["--target", target, "--ray-address", deployed.nodes.address, "--port", reserve_port(), "--node-groups"]
     with Server(tmp_path, *flags, **deployed.nodes.environment) as server:
         assert "--checkpoint-store" in server.error_line()
     flags += ["--checkpoint-store", tmp_path / "store"]

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from outrider_services.grafana.command import dashboards
 from tests.dashboards.queries import FOLDER
-from tests.tools import free_port
+from tests.ports import reserve_port
 
 LOGINS = ("Bearer token", f"Basic {base64.b64encode(b'admin:p@ss').decode()}")
 
@@ -73,7 +73,7 @@ def test_each_failure_is_one_line_without_the_password(grafana):
     cases = {
         f"http://admin:wrong-secret@{grafana.host}/grafana": "Editor role",
         f"http://admin:p%40ss@{grafana.host}": "404",
-        f"http://admin:wrong-secret@127.0.0.1:{free_port()}": "cannot reach",
+        f"http://admin:wrong-secret@127.0.0.1:{reserve_port()}": "cannot reach",
         "admin:wrong-secret@grafana": "--url must be",
     }
     for url, expected in cases.items():

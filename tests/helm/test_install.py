@@ -9,8 +9,9 @@ import pytest
 import yaml
 
 from tests.helm.chart import CHART, EXAMPLES
+from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
-from tests.tools import TOOLS, free_port, output_of, run, running
+from tests.tools import TOOLS, output_of, run, running
 
 
 class Kubernetes:
@@ -42,8 +43,8 @@ class Kubernetes:
 
 @pytest.fixture(scope="module")
 def kubernetes(tmp_path_factory):
-    folder, token, port = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), free_port()
-    etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    folder, token, port = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), reserve_port()
+    etcd, peer = (f"http://127.0.0.1:{reserve_port()}" for _ in range(2))
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     output_of("openssl", "genrsa", "-out", folder / "account.key", "2048")
     etcd_flags = [f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}", f"--listen-peer-urls={peer}"]
