@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 import uuid
 from contextlib import contextmanager
 
@@ -56,11 +57,14 @@ def steady_requests(server):
     outcomes, done = [], threading.Event()
 
     def run():
-        while not done.wait(0.5):
+        pause = 0
+        while not done.wait(pause):
+            started = time.monotonic()
             try:
                 outcomes.append(probe(server)["choices"][0]["text"])
             except Exception as error:
                 outcomes.append(error)
+            pause = max(0.5, 2 * (time.monotonic() - started))  # leaves the trainer idle time on a machine of any speed
 
     expected, thread = probe(server)["choices"][0]["text"], threading.Thread(target=run)
     thread.start()
