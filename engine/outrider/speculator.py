@@ -159,7 +159,7 @@ class Speculator:
                 seconds=seconds + current.draft_seconds,
             )
         self._controller.learn_target_time(shape, seconds)
-        self._controller.learn_acceptance(current.guesses, emitted)
+        self._controller.learn_acceptance(current.auction, current.guesses, emitted)
         ledger.seconds["control"] += self._clock() - started
 
     def main_hits(self, current: Round, output: Output) -> list[bool]:

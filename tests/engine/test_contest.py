@@ -44,7 +44,9 @@ def draft_seconds(simulation):
 def test_auto_is_within_3_percent_of_the_best_drafter(machine, clients, topic, lost):
     def seconds(speculation, steps=300):
         options = {"speculation": speculation, "topic": topic}
-        return warmed_up(machine, rivals(lost), clients, steps, **options).closed_loop(clients, 16, **options)[0]
+        simulation = warmed_up(machine, rivals(lost), clients, steps, **options)
+        # A batch ends with its slowest request, so a few of them differ by more than 3% through luck.
+        return simulation.closed_loop(clients, max(16, 12 * clients), **options)[0]
 
     # Telling close rivals apart takes about a thousand tests of each.
     assert seconds("auto", 1200 // min(clients, 2)) <= 1.03 * min(
@@ -103,7 +105,7 @@ def test_parallel_heads_are_not_valued_beyond_their_depth():
     assert wins(2) < 20 < wins(12)
 
 
-@pytest.mark.parametrize(("confidence", "is_modelled", "is_open"), [(0.7, 0, 1), (0.999, 0, 0), (0.7, 1, 0)])
+@pytest.mark.parametrize(("confidence", "is_modelled", "is_open"), [(0.93, 0, 1), (0.999, 0, 0), (0.7, 1, 0)])
 def test_a_doubtful_lookup_leaves_its_place_open_to_a_model(confidence, is_modelled, is_open):
     bid = Bid(10, 10, {"first": Acceptance(Calibration())})
     bid.absorb("first", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=is_modelled)
@@ -117,6 +119,61 @@ def test_a_lookup_is_worth_less_the_surer_a_model_is_of_another_token(token, con
     before = list(bid.worths)
     bid.absorb("model", TokenTree([token], [ROOT], [confidence]), 0.01)
     assert all(low <= new / old <= high for new, old in zip(bid.worths[:2], before, strict=True))
+
+
+def disputed(calibration, confidence, model_token):
+    """Lookup guesses 5, to which the model gives little or nothing."""
+    bid = Bid(10, 10, {"lookup": Acceptance(calibration), "model": Acceptance(Calibration())})
+    bid.absorb("lookup", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=False)
+    bid.absorb("model", TokenTree([6, model_token], [ROOT, ROOT], [0.3, 0.1]), 0.01)
+    return bid
+
+
+@pytest.mark.parametrize(("model_token", "period"), [(5, 5), (5, 3), (7, 50), (7, 3)])
+def test_a_disputed_lookup_comes_to_be_worth_how_often_it_is_right(model_token, period):
+    calibration = Calibration()
+    for step in range(600):
+        disputed(calibration, 0.7, model_token).settle_disputes([6 if step % period else 5])
+    assert disputed(calibration, 0.7, model_token).worths[0] == pytest.approx(1 / period, abs=0.02)
+    assert disputed(calibration, 0.99, model_token).worths[0] > 0.95  # a long match has a record of its own
+
+
+def test_a_dispute_beyond_a_rejection_teaches_nothing():
+    def trust_after(emitted):
+        bid = Bid(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
+        bid.absorb("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.7]), 0.01, is_modelled=False)
+        bid.absorb("model", TokenTree([5, 8], [ROOT, 0], [0.9, 0.5]), 0.01)
+        bid.settle_disputes(emitted)
+        return bid.acceptance["lookup"].trust(0.7)
+
+    assert trust_after([6]) == trust_after([5]) == 1 > trust_after([5, 8])
+
+
+def test_auto_learns_to_distrust_a_lookup_that_the_model_keeps_correcting():
+    simulation = warmed_up(CPU, [], prompt_length=1000, steps=600)
+    request_id = simulation.add(0)
+    assert simulation.controller._acceptance[request_id]["lookup"].trust(0.1) < 0.9
+
+
+def test_a_drafter_probed_beside_the_favourite_is_scored_but_takes_no_row(monkeypatch):
+    simulation = warmed_up(CPU, [Rival("eagle", 0.2, (0.9,) * 4)])
+    learn, probed = simulation.controller.learn_acceptance, []
+
+    def check(auction, guesses, emitted):
+        for request_id, bid in auction.bids.items():
+            if bid.favourite == "model" and request_id in guesses.get("eagle", ()):
+                others = [trees[request_id] for name, trees in guesses.items() if name != "eagle" and trees]
+                first_guesses = bid.subtree(list(range(len(bid.worths))))
+                for node in first_guesses.children(ROOT):
+                    probed.append(any(tree.follow([first_guesses.tokens[node]]) for tree in others))
+        learn(auction, guesses, emitted)
+
+    monkeypatch.setattr(simulation.controller, "learn_acceptance", check)
+    before = simulation.engine.stats()["controller"]["acceptance"]["eagle"]
+    simulation.closed_loop(1, 16)
+    assert len(probed) > 20
+    assert all(probed)
+    assert simulation.engine.stats()["controller"]["acceptance"]["eagle"] != before
 
 
 def test_requests_that_do_not_speculate_earn_no_probes():

@@ -23,6 +23,9 @@ _OPTIMISM, _LUCK = 0.4, 0.8  # one test's standard deviation is at most 0.5
 _IDLE_FADE = 0.998  # a step
 _REQUEST_PRIOR, _ODDS_PRIOR = 8, 4
 _REQUEST_FADE = 0.97  # a step; a reply moves between easy and hard passages
+_TRUST_EDGES = (0.6, 0.8, 0.95)  # of a guess's own probability: a long match may know what no model does
+_TRUST_PRIOR, _TRUST_MEMORY = 2.0, 40.0  # in probability that was at stake
+_TRUST_SLACK = 0.5  # beyond 0 and 1, so that luck evens out but a long streak is soon unlearned
 _CEILING = 0.999  # keeps a child worth less than its parent
 
 
@@ -35,6 +38,8 @@ class Calibration:
         self.mean = _INITIAL_MEAN  # how often its first choice is right
         self.mean_weight: float = _MEAN_PRIOR
         self.runner_up = _INITIAL_RUNNER_UP  # how often another of its choices is, where it offers several
+        self.trusts = [1.0] * (len(_TRUST_EDGES) + 1)  # of what it claims beyond a model, the share that comes true
+        self.trust_weights = [_TRUST_PRIOR] * len(self.trusts)
 
     def loosen(self) -> None:
         """Keeps the estimates, but lets a few tests move them."""
@@ -73,6 +78,16 @@ class Acceptance:
         optimism = _OPTIMISM / math.sqrt(shared.mean_weight + tests)
         runner_up = shared.runner_up * max(0.0, 1 - row_price / _RUNNER_UP_WORTH)
         return min(shared.mean + runner_up + shift + optimism, _CEILING)
+
+    def trust(self, probability: float) -> float:
+        return min(max(self._calibration.trusts[bisect(_TRUST_EDGES, probability)], 0.0), 1.0)
+
+    def observe_dispute(self, probability: float, claimed: float, gained: float) -> None:
+        """The last two are beyond the chance that a model gave the guess."""
+        shared, index = self._calibration, bisect(_TRUST_EDGES, probability)
+        weight = shared.trust_weights[index] = min(shared.trust_weights[index] + claimed, _TRUST_MEMORY)
+        trust = shared.trusts[index] + (gained - claimed * shared.trusts[index]) / weight
+        shared.trusts[index] = min(max(trust, -_TRUST_SLACK), 1 + _TRUST_SLACK)
 
     def fade(self) -> None:
         """Called for a step without this drafter too, so that a request which was written off is tried again."""

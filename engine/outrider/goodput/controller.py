@@ -1,7 +1,7 @@
 """What outlasts a step: the cost curves, the acceptance estimates, and the budget for probing."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from outrider.batch import PassShape
@@ -102,15 +102,14 @@ class Controller:
         return result
 
     def learn_acceptance(
-        self, guesses: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
+        self, auction: Auction, guesses: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
     ) -> None:
         """`guesses` are each drafter's whole trees, before any pruning."""
         for drafter, trees in guesses.items():
-            tested = [request_id for request_id in trees if request_id in emitted]
-            if len(tested) > _LESSONS_PER_STEP:
-                tested = self._random.sample(tested, _LESSONS_PER_STEP)
-            for request_id in tested:
+            for request_id in self._choose_lessons(trees, emitted):
                 self._acceptance[request_id][drafter].observe(trees[request_id], emitted[request_id])
+        for request_id in self._choose_lessons(auction.bids, emitted):
+            auction.bids[request_id].settle_disputes(emitted[request_id])
 
     def learn_target_time(self, shape: PassShape, seconds: float) -> None:
         self.target.observe([shape], seconds)
@@ -129,6 +128,10 @@ class Controller:
             "costs": {name: cost.describe() for name, cost in costs.items()},
         }
 
+    def _choose_lessons(self, request_ids: Iterable[str], emitted: Container[str]) -> list[str]:
+        tested = [request_id for request_id in request_ids if request_id in emitted]
+        return self._random.sample(tested, _LESSONS_PER_STEP) if len(tested) > _LESSONS_PER_STEP else tested
+
     def _probe(self, auction: Auction, drafter: str, cost: PassCost, backlogs: Mapping[str, int]) -> list[str]:
         """An unused drafter teaches nothing and so could stay unused for ever. Now and then it gets one request."""
         request_id, steps_left = self._probes.pop(drafter, ("", 0))
@@ -142,4 +145,6 @@ class Controller:
             self.ledger.num_probes += 1
         # Reading a long context takes several steps, which test nothing yet.
         self._probes[drafter] = (request_id, steps_left - (backlogs[request_id] <= ORDINARY_BACKLOG))
+        if not auction.bids[request_id].is_open_to(drafter):
+            auction.bids[request_id].onlookers.add(drafter)
         return [request_id]
