@@ -208,8 +208,17 @@ def test_the_switch_reaches_every_target(deployed):
 
 
 def test_every_query_of_the_dashboards_and_alerts_returns_data(deployed):
-    wait_until(lambda: deployed.query("outrider_rolled_back_draft"))
-    assert [name for name, query in all_queries("outrider").items() if not deployed.query(query)] == []
+    empty = all_queries("outrider")
+
+    def all_have_answered():
+        for name in [name for name, query in empty.items() if deployed.query(query)]:
+            del empty[name]
+        return not empty
+
+    # Annotations compare with 30 s earlier, so they need that much history, and each answers only for a while.
+    with suppress(AssertionError):  # the next line names what is missing
+        wait_until(all_have_answered, PATIENCE)
+    assert list(empty) == []
     assert not deployed.query("outrider_no_such_metric")
 
 
