@@ -10,6 +10,7 @@ from outrider.speculation import parse_speculation
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024  # each costs time at every node, in a step that all requests share
+MAX_STOP_TOKENS = 256
 NUMBER_RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -36,12 +37,13 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()  # each ends the reply as an end token does, even with ignore_eos
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report beside each token's own logprob; None reports nothing
     prompt_logprobs: int | None = None  # the same for the prompt's tokens. With it, max_tokens may be 0
     grammar: Mapping[str, Any] | str | None = None  # that the reply follows: a JSON schema, or llguidance's Lark
     speculation: str | int | Mapping[str, Any] = "auto"
-    prediction: str | None = None  # text that the reply is expected to resemble, used only for guesses
+    prediction: str | Sequence[int] | None = None  # text or token ids that the reply may resemble, used for guesses
     cache_salt: str | None = None
     store: bool = True  # False: nothing of the request is logged, trained on or remembered for lookup
 
@@ -65,9 +67,14 @@ class SamplingParams:
             _check_number("logit_bias", bias, -100, 100)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise RequestError("stop must hold strings that are not empty", "stop")
-        for name in ("prediction", "cache_salt"):
-            if not isinstance(getattr(self, name), str | None):
-                raise RequestError(f"{name} must be a string", name)
+        if not _is_token_ids(self.stop_token_ids) or len(self.stop_token_ids) > MAX_STOP_TOKENS:
+            raise RequestError(
+                f"stop_token_ids must be a list of at most {MAX_STOP_TOKENS} token ids", "stop_token_ids"
+            )
+        if not (isinstance(self.prediction, str | None) or _is_token_ids(self.prediction)):
+            raise RequestError("prediction must be a string or a list of token ids", "prediction")
+        if not isinstance(self.cache_salt, str | None):
+            raise RequestError("cache_salt must be a string", "cache_salt")
         if not isinstance(self.grammar, Mapping | str | None):
             raise RequestError("grammar must be a JSON schema or a string", "grammar")
         for name in ("min_tokens", "ignore_eos") if self.grammar is not None else ():
@@ -82,6 +89,12 @@ class SamplingParams:
     @property
     def stop_strings(self) -> Sequence[str]:
         return (self.stop,) if isinstance(self.stop, str) else self.stop
+
+
+def _is_token_ids(tokens: object) -> bool:
+    if not isinstance(tokens, Sequence) or isinstance(tokens, str):
+        return False
+    return all(issubclass(kind, Integral) for kind in set(map(type, tokens))) and min(tokens, default=0) >= 0
 
 
 def _check_integer(name: str, value: int, low: int, high: int | None = None) -> None:
