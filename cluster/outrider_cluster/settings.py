@@ -50,6 +50,9 @@ class Settings(BaseSettings):
     )
     served_model_name: _Name | None = Field(None, description="The model's name in the API. Default: the target's.")
     chat_template: Path | None = Field(None, description="A Jinja file to use in place of the model's chat template.")
+    generation_config: Literal["auto", "none"] = Field(
+        "auto", description="What fills the sampling options that a request omits: the model's values, or OpenAI's."
+    )
     host: _Name = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     state_dir: Path = Field(
@@ -162,6 +165,11 @@ class Settings(BaseSettings):
         if len(names) > 1 and "none" in map(str.lower, names):
             raise ValueError("cannot be 'none' and name a draft too")
         return names
+
+    @field_validator("generation_config", mode="before")
+    @classmethod
+    def _accept_vllms_spelling(cls, value: Any) -> Any:
+        return "none" if value == "vllm" else value
 
     @field_validator("state_dir")
     @classmethod
