@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from types import MappingProxyType
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -41,8 +42,9 @@ class GatewayApp:
         cors_origins: Sequence[str],
         is_split: bool,
         identity: Mapping[str, Any],
+        sampling_defaults: Mapping[str, Any] = MappingProxyType({}),
     ) -> None:
-        """`identity` is this replica's name, pid and node."""
+        """`identity` is this replica's name, pid and node. `sampling_defaults` fill what a request leaves out."""
         self._identity = identity
         self._targets = targets = TargetPool(directory, failover_seconds)
         self._capacity = Capacity(max_requests)
@@ -57,6 +59,7 @@ class GatewayApp:
             self._metrics,
             logs=learning.is_on,
             timeout_seconds=timeout_seconds,
+            sampling_defaults=sampling_defaults,
         )
 
         self.asgi = app = FastAPI(lifespan=self._connected, openapi_url=None)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -36,10 +37,12 @@ class OpenAIRoutes:
         *,
         logs: bool,
         timeout_seconds: float,
+        sampling_defaults: Mapping[str, Any],
     ) -> None:
         self._logs = logs
         self._model = model
         self._timeout_seconds = timeout_seconds
+        self._sampling_defaults = sampling_defaults
         self._targets = targets
         self._metrics = metrics
         self._access = access

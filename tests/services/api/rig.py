@@ -206,6 +206,7 @@ def serving(
     timeout=600,
     origins=(),
     patience=60,
+    sampling_defaults=None,
 ):
     """With a `deadline`, in seconds, placement is split, and there is no draft replica until one is added."""
     state = tempfile.TemporaryDirectory()
@@ -223,6 +224,7 @@ def serving(
         cors_origins=origins,
         is_split=bool(deadline),
         identity=replicas.identity(),
+        sampling_defaults=sampling_defaults or {},
     )
     replicas.running["gateway"].append(gateway)
     server = uvicorn.Server(
