@@ -1,4 +1,4 @@
-<!-- The jars of a Kafka broker, for services.sh. 4.3 is the newest line that kafka-python is tested against. -->
+<!-- The jars of a Kafka broker, for programs.py. 4.3 is the newest line that kafka-python is tested against. -->
 <project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>outrider</groupId>

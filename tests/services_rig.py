@@ -1,13 +1,18 @@
 """A real Kafka and a real Redis of the tests' own, started by the script that people use."""
 
 import os
-import signal
 import subprocess
-from pathlib import Path
+import time
+from contextlib import suppress
+
+import psutil
+import trustme
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
 from tests.ports import reserve_port
+from tests.tools import ROOT, installed
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "services.sh"
+SCRIPT = ROOT / "scripts" / "services.sh"
 USERNAME, PASSWORD = "outrider", "kafka-secret-1234"
 
 
@@ -15,6 +20,8 @@ class Services:
     """Kafka has a second listener, which asks for TLS with a client certificate and for a password."""
 
     def __init__(self, folder):
+        for part in ("java", "kafka", "redis"):
+            installed(part)
         self.folder = folder
         kafka, secure, controller, redis = (reserve_port() for _ in range(4))
         self.kafka, self.secure_kafka = f"127.0.0.1:{kafka}", f"127.0.0.1:{secure}"
@@ -45,13 +52,19 @@ class Services:
         subprocess.run([SCRIPT, *arguments], env=os.environ | self._variables, check=True)
 
     def kill(self, name):
-        os.kill(int((self.folder / f"{name}.pid").read_text()), signal.SIGKILL)
-        self.run("stop", name)
+        """Returns when its ports are free. A test that stops one starts it again."""
+        process = psutil.Process(int((self.folder / f"{name}.pid").read_text()))
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                time.sleep(0.02)
 
     def _make_certificate(self):
-        key, certificate, both = (self.folder / name for name in ("key.pem", "ca.pem", "client.pem"))
-        subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-        command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
-        subprocess.run([*command, *subject], check=True, capture_output=True)
-        both.write_text(key.read_text() + certificate.read_text())
-        return certificate, both
+        authority, files = trustme.CA(), (self.folder / "ca.pem", self.folder / "client.pem")
+        certificate = authority.issue_cert("127.0.0.1")
+        # Kafka reads only keys in PKCS #8.
+        key = load_pem_private_key(certificate.private_key_pem.bytes(), None)
+        key_text = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        authority.cert_pem.write_to_path(files[0])
+        files[1].write_bytes(key_text + certificate.cert_chain_pems[0].bytes())
+        return files

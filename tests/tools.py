@@ -1,19 +1,43 @@
-"""The programs that scripts/tools.sh installs."""
+"""The programs and data that scripts/programs.py installs."""
 
 import os
-import shutil
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-TOOLS = ROOT / ".services" / "tools"
+import pytest
+
+from scripts import ROOT as ROOT
+from scripts.programs import FOLDER, why_missing
+
+_PART_OF = {
+    "curl": "shell",
+    "docker-compose": "compose",
+    "etcd": "kubernetes",
+    "firefox": "firefox",
+    "flock": "shell",
+    "helm": "helm",
+    "kube-apiserver": "kubernetes",
+    "prometheus": "prometheus",
+    "promtool": "prometheus",
+}
+
+
+def installed(part):
+    """The part's folder. Without it the test is left out, which CI does not allow."""
+    if reason := why_missing(part):
+        if os.environ.get("CI") == "true":
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason, allow_module_level=True)
+    return FOLDER / part
 
 
 def find(name):
-    path = shutil.which(name, path=os.pathsep.join([f"{TOOLS}/conda/bin", f"{TOOLS}/usr/bin", os.environ["PATH"]]))
-    assert path, f"{name} is missing: run scripts/tools.sh"
-    return path
+    return str(installed(_PART_OF[name]) / "bin" / name)
+
+
+def shell_environment():
+    """For a command line that calls curl, flock or the core utilities."""
+    return os.environ | {"PATH": str(installed("shell") / "bin")}
 
 
 def run(name, *arguments, **options):

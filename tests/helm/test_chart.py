@@ -11,7 +11,7 @@ from outrider_cluster import replica
 from outrider_cluster.plan import plan_for_cluster
 from outrider_cluster.settings import load_arguments
 from tests.helm.chart import CHART, container, groups, ray_service, render, serve_config
-from tests.tools import ROOT, output_of, run
+from tests.tools import ROOT, output_of, run, shell_environment
 
 
 @pytest.mark.parametrize(
@@ -86,11 +86,12 @@ def test_the_ingress_leaves_out_the_admin_routes_and_alerts_watch_this_release()
 
 
 def test_a_worker_is_ready_only_while_a_replica_has_marked_it(tmp_path):
-    *probe, path = container(render(), "target")["readinessProbe"]["exec"]["command"]
+    shell, *arguments, path = container(render(), "target")["readinessProbe"]["exec"]["command"]
     assert path == serve_config(render())["applications"][0]["args"]["state_dir"] + "/target.ready"
 
     def is_ready(folder):
-        return subprocess.run([*probe, folder / "target.ready"], check=False, capture_output=True).returncode == 0
+        command = [f"/bin/{shell}", *arguments, folder / "target.ready"]
+        return subprocess.run(command, env=shell_environment(), check=False, capture_output=True).returncode == 0
 
     assert not is_ready(tmp_path / "missing")
     assert not is_ready(tmp_path)

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 import httpx
 import pytest
+import trustme
 import yaml
 
 from tests.helm.chart import CHART, EXAMPLES
 from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
-from tests.tools import TOOLS, output_of, run, running
+from tests.tools import installed, output_of, run, running
 
 
 class Kubernetes:
@@ -46,7 +47,7 @@ def kubernetes(tmp_path_factory):
     folder, token, port = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(), reserve_port()
     etcd, peer = (f"http://127.0.0.1:{reserve_port()}" for _ in range(2))
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    output_of("openssl", "genrsa", "-out", folder / "account.key", "2048")
+    trustme.CA().private_key_pem.write_to_path(folder / "account.key")
     etcd_flags = [f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}", f"--listen-peer-urls={peer}"]
     flags = {
         "etcd-servers": etcd,
@@ -67,7 +68,7 @@ def kubernetes(tmp_path_factory):
     ):
         kubernetes = Kubernetes(folder, f"https://127.0.0.1:{port}", token)
         wait_until(kubernetes.is_ready, timeout=120)
-        for file in (TOOLS / "crds").iterdir():
+        for file in installed("crds").iterdir():
             crd = yaml.load(file.read_text(), yaml.CSafeLoader)
             kubernetes.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd)
             path = f"/apis/{crd['spec']['group']}/v1/{crd['spec']['names']['plural']}"
