@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrider.batch import Segment
+from outrider.cache.blocks import BLOCK_SLOTS
 from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.errors import RequestError, first_line
 from outrider.grammar.constraint import Constraint
@@ -27,6 +27,7 @@ from outrider.swapping import LoadedDraft
 from outrider.tally import Tally
 from outrider.trace import Tracer
 from outrider.tree import ROOT, TokenTree
+from outrider.validation import check_request, read_prediction
 from outrider.verify import verify
 
 if TYPE_CHECKING:
@@ -38,7 +39,6 @@ logger = logging.getLogger(__name__)
 
 # Known tokens in one pass, and requests running at once. A larger pass is no more efficient, and stalls streams.
 _BATCH_LIMITS = {"cpu": (288, 128), "cuda": (2048, 256)}
-_MAX_CHARACTERS_PER_TOKEN = 16
 
 
 class Engine:
@@ -111,10 +111,17 @@ class Engine:
             raise RuntimeError("generate would swallow the outputs of the requests that add_request has started")
         prompts = [prompts] if isinstance(prompts, str) else prompts
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts, but params for {len(each)}")
         outputs: dict[str, list[Output]] = {}
         try:
-            for prompt, its_params in zip(prompts, each, strict=True):
-                outputs[self.add_request(prompt, its_params)] = []
+            for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
+                try:
+                    outputs[self.add_request(prompt, its_params)] = []
+                except RequestError as error:
+                    if len(prompts) == 1:
+                        raise
+                    raise RequestError(f"prompts[{index}]: {error}", error.param, error.code) from error
             while self.has_work:
                 for output in self.step():
                     outputs[output.request_id].append(output)
@@ -145,7 +152,7 @@ class Engine:
         request_id = request_id or uuid.uuid4().hex
         if request_id in self._requests:
             raise RequestError(f"a request with the id {request_id!r} is already running")
-        max_tokens = self._check_request(tokens, params)
+        max_tokens = check_request(tokens, params, self.info)
         if resume and len(resume.token_ids) >= max_tokens > 0:  # replicas size their contexts by their own memory
             raise RequestError("the reply has outgrown this replica's context", None, "context_length_exceeded")
         speculation = self._speculator.resolve(parse_speculation(params.speculation), params.is_greedy)
@@ -156,12 +163,12 @@ class Engine:
             request_id,
             tokens,
             params,
-            prediction=self._encode_prediction(params.prediction),
+            prediction=read_prediction(params.prediction, self.tokenizer, self.info),
             speculation=speculation,
             tenant=tenant,
             max_tokens=max_tokens,
             end_tokens=self._end_tokens,
-            decode=self.tokenizer.decode,
+            tokenizer=self.tokenizer,
             constraint=None if compiled is None else Constraint(compiled, len(tokens), self._end_tokens),
             domain=self._drafts.choose_domain(speculation.domain, tokens),
         )
@@ -172,7 +179,7 @@ class Engine:
             if trace and self._learn and params.store and max_tokens:
                 request.tracer = Tracer(with_features=features)
         self._requests[request_id] = request
-        self._scheduler.add(request)
+        self._scheduler.add(request, tenant)
         self._speculator.add(request)
         return request_id
 
@@ -194,6 +201,7 @@ class Engine:
         work = self._scheduler.schedule()
         if not work:
             return []
+        self._copy_shared_prompts(work)
         self._refresh()
         guesses = self._speculator.draft(work)
         trees = self._fit(work, self._speculator.budget(guesses))
@@ -240,7 +248,7 @@ class Engine:
         self._refresh()
         return {
             "running": len(self._scheduler.running),
-            "waiting": len(self._scheduler.waiting),
+            "waiting": self._scheduler.num_waiting,
             "queued_tokens": self._scheduler.num_queued_tokens,
             "free_blocks": self._blocks.num_free,
             "total_blocks": self._blocks.num_blocks,
@@ -260,6 +268,16 @@ class Engine:
         self._speculator.refresh()
         if self._remote and self._remote.version != self.info.draft_version:
             self.info = replace(self.info, draft_version=self._remote.version)
+
+    def _copy_shared_prompts(self, work: list[Work]) -> None:
+        """Full blocks of a shared prompt are shared. The unfinished one is copied, since each reply goes on in it."""
+        for item in work:
+            if item.copied_block is not None:
+                table = item.request.table
+                index, num_slots = divmod(table.num_computed, BLOCK_SLOTS)
+                # Seen as one sequence of two blocks, the copy moves the second's slots to the start of the first.
+                slots = range(BLOCK_SLOTS, BLOCK_SLOTS + num_slots)
+                self._executor.keep_path([table.blocks[index], item.copied_block], 0, slots)
 
     def _fit(self, work: list[Work], guesses: dict[str, TokenTree]) -> list[TokenTree]:
         """Guesses take only free blocks: nobody is preempted for them."""
@@ -319,33 +337,6 @@ class Engine:
         del self._requests[request.id]
         self._scheduler.remove(request)
         self._speculator.remove(request, remember=is_complete and self._learn and request.params.store)
-
-    def _encode_prediction(self, text: str | None) -> list[int]:
-        if not text:
-            return []
-        limit = self.info.max_model_len
-        # The first test keeps a huge text from being tokenised while every stream waits.
-        if (
-            len(text) > limit * _MAX_CHARACTERS_PER_TOKEN
-            or len(tokens := self.tokenizer.encode_prediction(text)) > limit
-        ):
-            raise RequestError(f"prediction is longer than the context of {limit} tokens", "prediction")
-        return [token for token in tokens if token < self.info.vocab_size]
-
-    def _check_request(self, prompt: Sequence[int], params: SamplingParams) -> int:
-        """Returns the most tokens that the request may generate."""
-        limit, vocab_size = self.info.max_model_len, self.info.vocab_size
-        room = limit - len(prompt)
-        if len(prompt) == 0:
-            raise RequestError("the prompt is empty", "prompt")
-        if room < (wanted := max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens):
-            message = f"the context holds {limit} tokens, too few for a prompt of {len(prompt)} and a reply of {wanted}"
-            raise RequestError(message, None if room < 1 else "max_tokens", "context_length_exceeded")
-        for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
-            for token in set(tokens) if set(map(type, tokens)) == {int} else tokens:  # a long prompt has few kinds
-                if not isinstance(token, int | Integral) or not 0 <= token < vocab_size:
-                    raise RequestError(f"{name} holds {token!r}, but token ids run from 0 to {vocab_size - 1}", name)
-        return room if params.max_tokens is None else params.max_tokens
 
 
 def _describe(item: Work, tree: TokenTree) -> Segment:

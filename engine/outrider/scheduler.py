@@ -2,13 +2,16 @@
 
 Each request has one counter of computed tokens that chases its known tokens, so a new prompt, a prompt in chunks, a
 prefix hit, a preempted request and a decoding one are all the same case.
+
+Decoding requests come first. Tenants take turns at the rest of a pass, and the tenant with the most running requests
+is the one that is preempted. Requests with the same prompt share one prefill.
 """
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from outrider.cache.blocks import BlockManager
+from outrider.cache.blocks import BLOCK_SLOTS, BlockManager, BlockTable, hash_tokens
 from outrider.request import Request
 
 _MAX_SCORED_ROWS = 128  # a pass, since each is a whole row of logits
@@ -20,6 +23,27 @@ class Work:
     num_tokens: int
     emits: bool  # whether the pass reaches the request's last token
     num_scored: int = 0  # rows whose logits give the prompt's logprobs; they come last, or just before one that emits
+    copied_block: int | None = None  # before the pass, it fills the computed part of the request's unfinished block
+
+
+@dataclass(eq=False)
+class _Tenant:
+    name: str
+    last_turn: int  # the latest pass that prefilled for it
+    waiting: deque[Request] = field(default_factory=deque)
+    running: list[Request] = field(default_factory=list)  # oldest first; only the last can be part-way through a prompt
+
+    @property
+    def prefilling(self) -> Request | None:
+        return self.running[-1] if self.running and self.running[-1].num_uncomputed > 1 else None
+
+
+@dataclass
+class _Pass:
+    budget: int
+    scored_budget: int = _MAX_SCORED_ROWS
+    work: dict[Request, Work] = field(default_factory=dict)
+    shared_prompts: set[bytes] = field(default_factory=set)  # prefilled now, for requests that wait for the next pass
 
 
 class Scheduler:
@@ -30,62 +54,164 @@ class Scheduler:
         self._blocks = blocks
         self._max_batch_tokens = max_batch_tokens
         self._max_running = max_running
+        self._tenants: dict[str, _Tenant] = {}  # those with requests
+        self._tenant_of: dict[Request, _Tenant] = {}
+        self._prompt_hashes: dict[Request, bytes] = {}
+        self._unstarted: dict[bytes, set[Request]] = {}  # by prompt hash: the requests that can share its prefill
+        self._num_passes = 0
         self.running: list[Request] = []  # oldest first
-        self.waiting: deque[Request] = deque()
         self.num_preemptions = 0
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._tenant_of) - len(self.running)
 
     @property
     def num_queued_tokens(self) -> int:
         """Of prompts, and of preempted requests."""
-        return sum(request.num_uncomputed - 1 for request in (*self.running, *self.waiting))
+        return sum(request.num_uncomputed - 1 for request in self._tenant_of)
 
-    def add(self, request: Request) -> None:
-        self.waiting.append(request)
+    def add(self, request: Request, tenant: str) -> None:
+        # A new tenant goes behind those that are waiting for a turn, and ahead of those that just had one.
+        own = self._tenant_of[request] = self._tenants.setdefault(tenant, _Tenant(tenant, self._num_passes - 1))
+        own.waiting.append(request)
+        self._prompt_hashes[request] = hash_tokens(request.table.scope, request.tokens)
+        if request.first_unscored is None:  # the cache holds no logits
+            self._unstarted.setdefault(self._prompt_hashes[request], set()).add(request)
 
     def remove(self, request: Request) -> None:
-        (self.running if request in self.running else self.waiting).remove(request)
+        tenant = self._tenant_of.pop(request)
+        if request in tenant.running:
+            tenant.running.remove(request)
+            self.running.remove(request)
+        else:
+            tenant.waiting.remove(request)
+        if not tenant.running and not tenant.waiting:
+            del self._tenants[tenant.name]
+        self._end_sharing(request)
+        del self._prompt_hashes[request]
         self._blocks.release(request.table)
 
     def schedule(self) -> list[Work]:
-        """Only the youngest running request can be part-way through a prompt, so no decoding one waits for it."""
-        work: list[Work] = []
-        budget = self._max_batch_tokens
-        while budget and (len(work) < len(self.running) or self._admit()):
-            request = self.running[len(work)]
-            if not self._make_room(request):
-                break
-            if (unscored := request.first_unscored) is not None:
-                budget = min(budget, _MAX_SCORED_ROWS)
-            num_tokens = min(request.num_uncomputed, budget)
+        self._num_passes += 1
+        current = _Pass(self._max_batch_tokens)
+        self._reserve_for_running()
+        for request in self.running:
+            if request.num_uncomputed == 1:
+                self._add_work(current, request)
+        self._take_turns(current)
+        return list(current.work.values())
+
+    def _reserve_for_running(self) -> None:
+        """The oldest request is never preempted and always fits, so some request always advances."""
+        for request in list(self.running):
+            while request.table.blocks and not self._blocks.reserve(request.table, len(request.tokens)):
+                self._preempt(self._busiest_tenant())
+
+    def _take_turns(self, current: _Pass) -> None:
+        """Each turn prefills one request of a tenant, as far as the pass has room."""
+        wanting = (tenant for tenant in self._tenants.values() if tenant.waiting or tenant.prefilling)
+        turns = deque(sorted(wanting, key=lambda tenant: tenant.last_turn))
+        # Once a request finds no room, only tenants with fewer running may start one. So it cannot be starved.
+        running_limit = self._max_running + 1
+        while turns and current.budget:
+            tenant = turns.popleft()
+            request, copied_block = tenant.prefilling, None
+            if request is None or request in current.work:
+                request = next((one for one in tenant.waiting if not self._awaits_prefill(current, one)), None)
+                if request is None or len(tenant.running) >= running_limit:
+                    continue
+                if request.first_unscored is not None and not current.scored_budget:
+                    continue
+                source = self._find_same_prompt(tenant, request)
+                if not self._start(current, tenant, request, source):
+                    running_limit = len(tenant.running)
+                    continue
+                if source and request.table.num_computed % BLOCK_SLOTS:
+                    copied_block = source.blocks[request.table.num_computed // BLOCK_SLOTS]
+            num_tokens = self._add_work(current, request, copied_block)
+            if num_tokens:
+                tenant.last_turn = self._num_passes
+            if request.num_uncomputed - num_tokens <= 1:
+                turns.append(tenant)
+
+    def _add_work(self, current: _Pass, request: Request, copied_block: int | None = None) -> int:
+        """Returns how many of the request's tokens the pass computes."""
+        num_tokens, unscored = min(request.num_uncomputed, current.budget), request.first_unscored
+        if unscored is not None:
+            num_tokens = min(num_tokens, current.scored_budget)
+            current.scored_budget -= num_tokens
+        if request.num_uncomputed > 1 and (prompt_hash := self._prompt_hashes[request]) in self._unstarted:
+            # It stops one token short, so that it cannot end before the others have taken its keys and values.
+            num_tokens = min(num_tokens, request.num_uncomputed - 1)
+            current.shared_prompts.add(prompt_hash)
+        if num_tokens:
             emits = num_tokens == request.num_uncomputed
             num_scored = 0 if unscored is None else max(0, request.table.num_computed + num_tokens - emits - unscored)
-            work.append(Work(request, num_tokens, emits, num_scored))
-            budget -= num_tokens
-        return work
+            current.work[request] = Work(request, num_tokens, emits, num_scored, copied_block)
+            current.budget -= num_tokens
+        return num_tokens
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_running:
-            return False
-        request = self.waiting[0]
-        unscored = request.first_unscored  # the cache holds no logits
-        self._blocks.reuse_prefix(request.table, request.tokens if unscored is None else request.tokens[: unscored + 1])
-        # Leaving a block for each running request to grow into keeps a newcomer from being preempted at once.
-        if not self._blocks.reserve(request.table, len(request.tokens), keep_free=len(self.running)):
-            self._blocks.release(request.table)
-            return False
+    def _may_share(self, request: Request) -> bool:
+        return request in self._unstarted.get(self._prompt_hashes[request], ())
+
+    def _awaits_prefill(self, current: _Pass, request: Request) -> bool:
+        return self._prompt_hashes[request] in current.shared_prompts and self._may_share(request)
+
+    def _find_same_prompt(self, tenant: _Tenant, request: Request) -> BlockTable | None:
+        """The table of a running request that has computed this one's prompt, up to its last token."""
+        prompt_hash = self._prompt_hashes[request]
+        for other in tenant.running if self._may_share(request) else ():
+            if self._prompt_hashes[other] == prompt_hash and other.table.num_computed >= len(request.tokens) - 1:
+                return other.table
+        return None
+
+    def _start(self, current: _Pass, tenant: _Tenant, request: Request, source: BlockTable | None) -> bool:
+        """Makes room at the cost of any tenant that would still have as many running as this one."""
+        while not self._allocate(request, source):
+            if len((busiest := self._busiest_tenant()).running) <= len(tenant.running) + 1:
+                return False
+            current.work.pop(self._preempt(busiest), None)
         if not request.usage.completion_tokens:
             request.usage.cached_tokens = request.table.num_computed
-        self.running.append(self.waiting.popleft())
+        if source:
+            request.table.num_computed = len(request.tokens) - 1
+        self._end_sharing(request)
+        tenant.waiting.remove(request)
+        tenant.running.append(request)
+        self.running.append(request)
         return True
 
-    def _make_room(self, request: Request) -> bool:
-        """Preempts from the youngest up. The oldest request always fits, so some request always advances."""
-        while not self._blocks.reserve(request.table, len(request.tokens)):
-            youngest = self.running.pop()
-            self._blocks.release(youngest.table)
-            self.waiting.appendleft(youngest)
-            self.num_preemptions += 1
-            self._on_preempt(youngest)
-            if youngest is request:
-                return False
+    def _allocate(self, request: Request, source: BlockTable | None) -> bool:
+        if len(self.running) >= self._max_running:
+            return False
+        table, tokens, unscored = request.table, request.tokens, request.first_unscored
+        if source:
+            self._blocks.share_prefix(table, source, (len(tokens) - 1) // BLOCK_SLOTS)
+        else:
+            self._blocks.reuse_prefix(table, tokens if unscored is None else tokens[: unscored + 1])
+        # Leaving a block for each running request to grow into keeps a newcomer from being preempted at once.
+        if not self._blocks.reserve(table, len(tokens), keep_free=len(self.running)):
+            self._blocks.release(table)
+            return False
         return True
+
+    def _end_sharing(self, request: Request) -> None:
+        if self._may_share(request):
+            prompt_hash = self._prompt_hashes[request]
+            self._unstarted[prompt_hash].remove(request)
+            if not self._unstarted[prompt_hash]:
+                del self._unstarted[prompt_hash]
+
+    def _busiest_tenant(self) -> _Tenant:
+        """Among equals, the one with the youngest running request."""
+        return max((self._tenant_of[request] for request in reversed(self.running)), key=lambda one: len(one.running))
+
+    def _preempt(self, tenant: _Tenant) -> Request:
+        youngest = tenant.running.pop()
+        self.running.remove(youngest)
+        self._blocks.release(youngest.table)
+        tenant.waiting.appendleft(youngest)
+        self.num_preemptions += 1
+        self._on_preempt(youngest)
+        return youngest

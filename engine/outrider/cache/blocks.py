@@ -18,6 +18,10 @@ def cache_slot(blocks: Sequence[int], slot: int) -> int:
     return blocks[slot // BLOCK_SLOTS] * BLOCK_SLOTS + slot % BLOCK_SLOTS
 
 
+def hash_tokens(before: bytes, tokens: Sequence[int]) -> bytes:
+    return hashlib.sha256(before + array("q", tokens).tobytes()).digest()
+
+
 @dataclass
 class BlockTable:
     """One sequence's share of a cache."""
@@ -53,6 +57,14 @@ class BlockManager:
             table.blocks.append(block)
             table.digests.append(digest)
             table.num_computed += BLOCK_SLOTS
+
+    def share_prefix(self, table: BlockTable, source: BlockTable, num_blocks: int) -> None:
+        """Starts an empty table on the first blocks of another, which must be full and computed."""
+        table.blocks += source.blocks[:num_blocks]
+        table.digests += source.digests[:num_blocks]
+        table.num_computed = num_blocks * BLOCK_SLOTS
+        for block in table.blocks:
+            self._owners[block] += 1
 
     def reachable_slots(self, table: BlockTable) -> int:
         return (len(table.blocks) + self.num_free) * BLOCK_SLOTS
@@ -101,4 +113,4 @@ class BlockManager:
 def _next_digest(table: BlockTable, tokens: Sequence[int]) -> bytes:
     start = len(table.digests) * BLOCK_SLOTS
     before = table.digests[-1] if table.digests else table.scope
-    return hashlib.sha256(before + array("q", tokens[start : start + BLOCK_SLOTS]).tobytes()).digest()
+    return hash_tokens(before, tokens[start : start + BLOCK_SLOTS])
