@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from outrider import loader
+from outrider import StartupError, loader
 from outrider.goodput.cost import KNOTS
 from outrider.kernels.backend import choose_backend
 from outrider.kernels.gpu import self_check
@@ -105,7 +105,7 @@ def test_a_pass_waits_for_the_device_once(engines, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["differ from torch", "cannot run"])
-def test_kernels_that_fail_the_check_give_way_to_torch_with_a_warning(target, fault, monkeypatch, caplog):
+def test_kernels_that_fail_the_check_are_refused_unless_torch_is_asked_for(target, fault, monkeypatch):
     def broken(self, gate_and_value):
         if fault == "cannot run":
             raise RuntimeError("no kernel image")
@@ -114,9 +114,19 @@ def test_kernels_that_fail_the_check_give_way_to_torch_with_a_warning(target, fa
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
     monkeypatch.setattr(TritonKernels, "gated_silu", broken)
     monkeypatch.setattr(self_check, "_CONTEXT", 4)
-    backend = choose_backend(DEVICE.type, "float32", torch.float32, 1).checked([Checkpoint(target).config])
-    assert backend.name == "torch"
-    assert fault in backend.fallback_reason and fault in caplog.text
+    configs = [Checkpoint(target).config]
+    with pytest.raises(StartupError, match=f"{fault}.*OUTRIDER_KERNELS=torch"):
+        choose_backend(DEVICE.type, "float32", torch.float32, 1).checked(configs)
+    monkeypatch.setenv("OUTRIDER_KERNELS", "torch")
+    assert choose_backend(DEVICE.type, "float32", torch.float32, 1).checked(configs).name == "torch"
+
+
+@pytest.mark.parametrize(("cuda", "advice"), [("13.0", "driver 580"), ("12.8", "driver 525"), (None, "without CUDA")])
+def test_a_missing_gpu_is_refused_with_the_driver_that_it_needs(cuda, advice, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(StartupError, match=advice):
+        choose_backend("cuda", "auto", torch.bfloat16, 1)
 
 
 def test_the_pass_that_sizes_the_cache_runs(engines, monkeypatch):

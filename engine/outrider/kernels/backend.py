@@ -1,9 +1,8 @@
 """Chooses the device, the dtype and the kernels."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -19,9 +18,8 @@ from outrider.models.config import ModelConfig
 from outrider.models.sharding import WHOLE, Shard
 from outrider.resources import available_memory, core_names, processor_name
 
-logger = logging.getLogger(__name__)
-
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # NVIDIA's, by CUDA's major version
 
 
 @dataclass(frozen=True)
@@ -49,11 +47,12 @@ class Backend:
         return core_names()
 
     def checked(self, configs: Iterable[ModelConfig]) -> "Backend":
-        """Itself, or torch if the Triton kernels get any of these models wrong."""
+        """Refuses Triton kernels that get any of these models wrong. On torch a GPU is tens of times slower."""
         for config in configs if self.uses_triton else ():
             if fault := find_fault(config, self.device, self.dtype):
-                logger.warning("running on torch, without the Triton kernels: %s", fault)
-                return replace(self, uses_triton=False, fallback_reason=fault)
+                raise StartupError(
+                    f"the Triton kernels failed their check: {fault}; OUTRIDER_KERNELS=torch runs without them, slowly"
+                )
         return self
 
     def create_kernels(self, config: ModelConfig, *, may_approximate: bool = False, shard: Shard = WHOLE) -> Kernels:
@@ -107,7 +106,7 @@ def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threa
             return Backend(gpu, wanted, threads, fallback_reason="OUTRIDER_KERNELS is torch")
         return Backend(gpu, wanted, threads, uses_triton=True)
     if device == "cuda":
-        raise StartupError("device cuda was asked for, but torch finds no CUDA GPU")
+        raise StartupError(f"a GPU was asked for, but torch finds no CUDA GPU: {_describe_driver()}")
 
     cpu = torch.device("cpu")
     torch.set_num_threads(threads)  # the native kernels have their own, but torch packs their weights
@@ -123,6 +122,14 @@ def choose_backend(device: str, dtype: str, checkpoint_dtype: torch.dtype, threa
     if dtype == "auto" and not is_fast_at_bf16(cpu):
         wanted = torch.float32
     return Backend(cpu, wanted, threads, fallback_reason=reason or "they need dtype bfloat16")
+
+
+def _describe_driver() -> str:
+    if (cuda := torch.version.cuda) is None:
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build and its NVIDIA driver"
+    oldest = _OLDEST_DRIVERS.get(cuda.split(".")[0])
+    driver = f"NVIDIA driver {oldest} or newer" if oldest else "an NVIDIA driver for that version"
+    return f"it was built for CUDA {cuda}, and needs {driver}, with libcuda on the library path"
 
 
 def _choose_library(forced: str) -> tuple[Library | None, str | None]:
