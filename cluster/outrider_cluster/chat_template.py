@@ -2,22 +2,51 @@
 
 from pathlib import Path
 
-from jinja2 import Environment, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from outrider.errors import StartupError, first_line
+
+_MAX_CHARACTERS = 256 << 10  # over ten times the longest real template
+
+
+class _GenerationTag(Extension):
+    """transformers' own tag, which marks the assistant's text for training."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def read_chat_template(path: Path) -> str:
     try:
-        source = path.read_text("utf-8-sig")
-        # transformers' own tag marks the assistant's text, and is as good as an `if` to the parser.
-        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
-            source.replace("endgeneration", "endif").replace(" generation ", " if true ")
-        )
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read the chat template {path}: {first_line(error)}") from error
-    except TemplateSyntaxError as error:
-        raise StartupError(f"{path}, line {error.lineno}: {error.message}") from error
+        with path.open(encoding="utf-8-sig") as file:
+            source = file.read(_MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise StartupError(f"cannot read the chat template {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise StartupError(f"cannot read the chat template {path}: it is not UTF-8; save it as UTF-8") from error
+    if len(source) > _MAX_CHARACTERS:
+        raise StartupError(f"{path} is longer than a chat template's limit of {_MAX_CHARACTERS:,} characters")
+    _compile(source, path)
     if "messages" not in source:
         raise StartupError(f"{path} is not a chat template: it never uses the messages")
     return source
+
+
+def _compile(source: str, path: Path) -> None:
+    environment = ImmutableSandboxedEnvironment(extensions=[_GenerationTag, loopcontrols])
+    try:
+        environment.from_string(source)
+    except TemplateSyntaxError as error:
+        raise StartupError(f"{path}, line {error.lineno}: {first_line(error):.200}") from error
+    except (RecursionError, MemoryError, SyntaxError) as error:  # Jinja compiles to Python, which sets these limits.
+        if isinstance(error, SyntaxError) and "too many" not in error.msg:
+            raise StartupError(f"{path} cannot be compiled: {error.msg}") from None
+        raise StartupError(f"{path} is nested deeper than the limit of 20 loops, or about 60 other levels") from None
+    except ValueError as error:
+        raise StartupError(f"{path} has a number longer than the limit of 4300 digits") from error

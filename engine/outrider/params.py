@@ -6,11 +6,12 @@ from numbers import Integral, Real
 from typing import Any
 
 from outrider.errors import RequestError
+from outrider.reply_format import ReplyFormat
 from outrider.speculation import parse_speculation
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024  # each costs time at every node, in a step that all requests share
-MAX_STOP_TOKENS = 256
+MAX_STOP_TOKENS = 1024
 NUMBER_RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -42,6 +43,7 @@ class SamplingParams:
     logprobs: int | None = None  # alternatives to report beside each token's own logprob; None reports nothing
     prompt_logprobs: int | None = None  # the same for the prompt's tokens. With it, max_tokens may be 0
     grammar: Mapping[str, Any] | str | None = None  # that the reply follows: a JSON schema, or llguidance's Lark
+    reply_format: ReplyFormat | None = None  # of a chat's reply; None continues the prompt's text
     speculation: str | int | Mapping[str, Any] = "auto"
     prediction: str | Sequence[int] | None = None  # text or token ids that the reply may resemble, used for guesses
     cache_salt: str | None = None

@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from outrider.cache.blocks import BlockTable
@@ -15,6 +15,7 @@ from outrider.params import SamplingParams
 from outrider.sampling import Reading, Row, Sampler, read_logprob
 from outrider.speculation import Speculation, Verifier
 from outrider.text import TextStream
+from outrider.tokenizer import Tokenizer
 from outrider.trace import NUM_TOP, Tracer
 from outrider.tree import ROOT, TokenTree
 
@@ -31,7 +32,7 @@ class Request:
         tenant: str,
         max_tokens: int,
         end_tokens: frozenset[int],
-        decode: Callable[[Sequence[int]], str],
+        tokenizer: Tokenizer,
         constraint: Constraint | None = None,
         domain: str = SHARED,
     ) -> None:
@@ -44,12 +45,13 @@ class Request:
         self.max_tokens = max_tokens
         self.table = BlockTable(hashlib.sha256(json.dumps([tenant, params.cache_salt or ""]).encode()).digest())
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
-        self.sampler = Sampler(params, seed, len(prompt), frozenset() if params.ignore_eos else end_tokens, constraint)
+        ends = frozenset(map(int, params.stop_token_ids)).union(() if params.ignore_eos else end_tokens)
+        self.sampler = Sampler(params, seed, len(prompt), ends, constraint)
         self.draft_sampler = replace(self.sampler, constraint=constraint and constraint.for_guesses())
         self.usage = Usage(len(prompt))
         self.report = SpeculationReport()
         self.tracer: Tracer | None = None
-        self._text = TextStream(decode, prompt, params.stop_strings)
+        self._text = TextStream(tokenizer, prompt, params)
         self._prompt_logprobs: list[TokenLogprob] = []
 
     @property
@@ -114,6 +116,8 @@ class Request:
 
     def finish(self, output: Output, reason: FinishReason) -> Output:
         output.text += self._text.finish()
+        if reason == "length" and self._text.is_stopped:
+            reason = "stop"
         if self.prediction:
             accepted = count_reproduced(self.prediction, self.tokens[self.usage.prompt_tokens :])
             self.usage.accepted_prediction_tokens = accepted
@@ -124,9 +128,8 @@ class Request:
     def _append(self, token: int) -> str:
         self.tokens.append(token)
         self.usage.completion_tokens += 1
-        if token in self.sampler.end_tokens:
-            return ""
-        return self._text.push(token, may_stop=self.usage.completion_tokens > self.params.min_tokens)
+        may_stop = self.usage.completion_tokens > self.params.min_tokens
+        return self._text.push(token, may_stop=may_stop, is_end=token in self.sampler.end_tokens)
 
 
 def count_reproduced(prediction: Sequence[int], reply: Sequence[int]) -> int:

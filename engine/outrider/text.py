@@ -1,53 +1,114 @@
 """Turns a reply's tokens into text as they come, and ends it at a stop string."""
 
-from collections.abc import Callable, Sequence
+import codecs
+from collections.abc import Sequence
 
-_INCOMPLETE = "\ufffd"  # what the bytes of an unfinished character decode to
-_CONTEXT_TOKENS = 4
+from outrider.params import SamplingParams
+from outrider.reply_format import MARKERS, AllAnswer
+from outrider.stops import StopMatcher
+from outrider.tokenizer import Tokenizer
+
+_MAX_START_TOKENS = 4
+
+
+class Detokenizer:
+    """It reads each token's bytes once. tokenizers' DecodeStream decodes a run of invalid bytes anew for each one."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        markers = params.reply_format.markers if params.reply_format else ()
+        shown = MARKERS if params.grammar is not None else markers  # A grammar reads every marker as text.
+        self._hidden_markers = {token for text, token in tokenizer.special_markers.items() if text not in shown}
+        is_prompt_empty = len(prompt) <= _MAX_START_TOKENS and all(map(self.hides, prompt))
+        self._is_at_start = params.reply_format is not None or is_prompt_empty
+
+    def hides(self, token: int) -> bool:
+        return token in self._tokenizer.control_tokens or token in self._hidden_markers
+
+    def push(self, token: int) -> str:
+        """The characters that the token completes."""
+        if self.hides(token):
+            return ""
+        piece = self._tokenizer.token_bytes(token)
+        if self._is_at_start and piece:
+            self._is_at_start = False
+            # SentencePiece spells a text's first word with a space, which is no part of the text.
+            if piece.startswith(b" ") and len(self._tokenizer.decode([token]).encode()) < len(piece):
+                piece = piece[1:]
+        return self._utf8.decode(piece)
+
+    def finish(self) -> str:
+        return self._utf8.decode(b"", final=True)
 
 
 class TextStream:
-    """The pieces that it returns join up to the same text wherever the steps fall."""
+    """The pieces that it returns join up to the same text wherever the steps fall.
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._decode = decode
-        self._stops = stops
-        self._longest_stop = max(map(len, stops), default=0)
+    A stop string applies to the answer alone. One that holds a control token or a marker applies everywhere, and is
+    matched against the text with its control tokens.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
         self.is_stopped = False
-        # A token's text can depend on the one before (a leading space), so some stay in the window as context.
-        # It must start and end between characters, each of which may be four tokens.
-        contexts = (list(prompt[-size:]) for size in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4))
-        self._window = next((context for context in contexts if not decode(context).endswith(_INCOMPLETE)), [])
-        self._num_context = len(self._window)
-        self._num_decoded = len(decode(self._window))  # characters of the window's text already passed on
-        self._held = ""  # text that may be the start of a stop string
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, prompt, params)
+        plain = [stop for stop in params.stop_strings if not tokenizer.holds_control_token(stop)]
+        self._plain_stops = StopMatcher(plain)
+        self._control_stops = StopMatcher(set(params.stop_strings).difference(plain))
+        self._finder = params.reply_format.answer_finder() if plain and params.reply_format else AllAnswer()
+        self._unsent: list[str] = []
+        # These are offsets in the reply's text.
+        self._num_sent = 0
+        self._length = 0
+        self._answer_end = 0
+        self._exempt_end = 0  # A stop string that ends by here came before min_tokens.
 
-    def push(self, token: int, *, may_stop: bool) -> str:
-        """The text that is now certain to be in the reply."""
-        self._window.append(token)
-        text = self._decode(self._window)
-        complete = text.rstrip(_INCOMPLETE)
-        new = complete[self._num_decoded :]
-        self._num_decoded += len(new)
-        if new and complete == text:
-            self._window = self._window[self._num_context :]
-            self._num_context = len(self._window)
-            self._num_decoded = len(self._decode(self._window))
-        return self._release(new, may_stop)
+    def push(self, token: int, *, may_stop: bool, is_end: bool = False) -> str:
+        """The text that is now certain to be in the reply. An end token adds none, but may complete a stop string."""
+        if is_end or self._detokenizer.hides(token):
+            name = self._tokenizer.token_bytes(token).decode(errors="replace")
+            cut = self._control_stops.find(name, [self._length] * len(name), 0 if may_stop else len(name))
+            return self._release("", cut, is_last=False)
+        text = self._detokenizer.push(token)
+        end = self._length + len(text)
+        if not may_stop:
+            self._exempt_end = end
+        cut = self._control_stops.find(text, range(self._length, end), 0 if may_stop else len(text))
+        return self._release(text, cut, is_last=False)
 
     def finish(self) -> str:
-        """The rest of a reply that no stop string ended."""
-        return "" if self.is_stopped else self._held + self._decode(self._window)[self._num_decoded :]
+        """The rest of the reply. A stop string may yet be found in text that could have become a call."""
+        return "" if self.is_stopped else self._release(self._detokenizer.finish(), None, is_last=True)
 
-    def _release(self, new: str, may_stop: bool) -> str:
-        text = self._held + new
-        if may_stop:
-            # Only a match that this token completes counts: earlier ones came before min_tokens.
-            starts = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops]
-            if found := [start for start in starts if start >= 0]:
-                self.is_stopped = True
-                return text[: min(found)]
-        candidates = range(max(0, len(text) - self._longest_stop + 1), len(text))
-        cut = next((at for at in candidates if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
-        self._held = text[cut:]
-        return text[:cut]
+    def _release(self, text: str, control_cut: int | None, *, is_last: bool) -> str:
+        if text:
+            self._unsent.append(text)
+            self._length += len(text)
+        answer_cut = self._find_in_answer(text, is_last=is_last or control_cut is not None)
+        if cuts := [cut for cut in (control_cut, answer_cut) if cut is not None]:
+            self.is_stopped = True
+            return self._send_until(min(cuts))
+        if is_last:
+            return self._send_until(self._length)
+        holds = (self._finder.num_settled, self._plain_stops.held_from, self._control_stops.held_from)
+        return self._send_until(min(hold for hold in holds if hold is not None))
+
+    def _find_in_answer(self, text: str, *, is_last: bool) -> int | None:
+        for start, piece in self._finder.find_answer(text, is_last=is_last):
+            if start > self._answer_end:
+                self._plain_stops.forget()
+            self._answer_end = start + len(piece)
+            cut = self._plain_stops.find(piece, range(start, self._answer_end), max(0, self._exempt_end - start))
+            if cut is not None:
+                return cut
+        if self._finder.num_settled > self._answer_end:  # A call has begun, and no stop string spans one.
+            self._plain_stops.forget()
+        return None
+
+    def _send_until(self, end: int) -> str:
+        if (count := end - self._num_sent) <= 0:
+            return ""
+        text = "".join(self._unsent)
+        self._unsent, self._num_sent = [text[count:]], end
+        return text[:count]

@@ -154,7 +154,7 @@ class Simulation:
             add_remote(self.remote, frozenset({"target's"}), drafters, draft_costs)
         self.controller = Controller(costs[0], draft_costs)
         info = EngineInfo("table", None, machine.device, "", 8192, VOCAB_SIZE, NUM_BLOCKS * 16, 0, (*drafters,), "base")
-        tokenizer = SimpleNamespace(decode=lambda tokens: "x" * len(tokens))
+        tokenizer = SimpleNamespace(token_bytes=lambda token: b"x", control_tokens=(), special_markers={})
         clock = (lambda: self.now + time.perf_counter()) if count_real_time else (lambda: self.now)
         parts = Parts(
             info,

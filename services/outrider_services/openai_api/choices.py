@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from outrider.outputs import Output, TokenLogprob
+from outrider.text import Detokenizer
 from outrider.tokenizer import Tokenizer
 from outrider_services.openai_api.chat.markup import Markup
 from outrider_services.openai_api.chat.parser import Delta, MessageParser
@@ -83,11 +84,11 @@ class CompletionChoice:
     reply_object: ClassVar = "text_completion"
     chunk_object: ClassVar = "text_completion"
 
-    def __init__(self, tokenizer: Tokenizer, echo: Echo | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, echo: Echo | None, detokenizer: Detokenizer) -> None:
         self._tokenizer = tokenizer
         self._unscored_echo = echo
         self._unsent_text = echo.text if echo else ""
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._detokenizer = detokenizer
         self._num_characters = len(self._unsent_text)
 
     def whole(self, output: Output) -> dict[str, Any]:
@@ -138,9 +139,7 @@ class CompletionChoice:
     def _advance(self, token: int) -> int:
         """The offset in the choice's text of the character in which the token starts."""
         offset = self._num_characters
-        # Control tokens decode to nothing. So does a lone leading space in some tokenizers, hence the pair.
-        if self._tokenizer.decode([token, token]):
-            self._num_characters += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
+        self._num_characters += len(self._detokenizer.push(token))
         return offset
 
 

@@ -1,13 +1,19 @@
 """From a request's body to the engine's prompts, and a writer for each one's choice."""
 
+import asyncio
 import secrets
 from dataclasses import dataclass, replace
 
 from outrider.errors import RequestError
+from outrider.params import SamplingParams
+from outrider.reply_format import THINK
+from outrider.text import Detokenizer
 from outrider.tokenizer import Tokenizer
 from outrider_services.openai_api.bodies import Body, ChatBody, CompletionBody, Conversation
+from outrider_services.openai_api.chat.dialect import find_dialect
 from outrider_services.openai_api.chat.grammars import Demands, build_grammar
-from outrider_services.openai_api.chat.markup import Markup, find_reasoning, find_tool_format
+from outrider_services.openai_api.chat.markup import Markup, find_reasoning
+from outrider_services.openai_api.chat.parser import ChatFormat
 from outrider_services.openai_api.chat.prompting import adapt
 from outrider_services.openai_api.choices import ChatChoice, ChoiceWriter, CompletionChoice, Echo
 from outrider_services.openai_api.encoder import Chat, PromptEncoder
@@ -28,10 +34,12 @@ class Prepared:
 
 
 class Preparer:
+    """Work that grows with the body runs in a thread, so that the event loop goes on serving the streams."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.encoder = PromptEncoder(tokenizer)
         self._tokenizer = tokenizer
-        self._tool_format = find_tool_format(tokenizer.chat_template(with_tools=True))
+        self._dialects = {with_tools: find_dialect(tokenizer, with_tools=with_tools) for with_tools in (False, True)}
 
     async def prepare(self, body: Body, reply_id: str, context: int) -> Prepared:
         if isinstance(body, ChatBody):
@@ -41,51 +49,95 @@ class Preparer:
 
     def describe_chat(self, body: Conversation) -> Chat:
         tools = [tool.for_template() for tool in body.offered_tools]
-        if tools and self._tool_format is None:
-            message = "tools cannot be used: the chat template's format is neither Hermes' nor Llama 3's"
+        dialect = self._dialects[bool(tools)]
+        if tools and dialect.tool_format is None:
+            message = "tools cannot be used: the chat template's format is neither Hermes' nor Llama 3's nor Mistral's"
             raise RequestError(message, "tools", "unsupported_parameter")
         messages = [message.for_template() for message in body.messages or ()]
-        return adapt(Chat(messages, tools, body.chat_template_kwargs), self._tool_format)
+        return adapt(Chat(messages, tools, body.chat_template_kwargs), dialect)
 
     async def _prepare_chat(self, body: ChatBody, reply_id: str, context: int) -> Prepared:
         demands = body.demands()
-        tokens = await self.encoder.encode(self.describe_chat(body), context)
+        tokens = await self.encoder.encode(await asyncio.to_thread(self.describe_chat, body), context)
+        dialect = self._dialects[bool(demands.functions)]
         prompt_end = self._tokenizer.decode(tokens[-_PROMPT_END_TOKENS:], keep_control_tokens=True)
         markup = Markup(
-            find_reasoning(self._tokenizer.chat_template(), prompt_end),
-            self._tool_format if demands.functions else None,
+            find_reasoning(dialect.think, prompt_end),
+            dialect.tool_format if demands.functions else None,
             frozenset(function.name for function in demands.functions),
+            dialect.think or THINK,
         )
+        params = await self._read_params(body, demands, markup, context)
         writers: list[ChoiceWriter] = [ChatChoice(self._tokenizer, markup) for _ in range(body.n)]
-        return _assemble(body, reply_id, [tokens], writers, demands, markup)
+        prompts = await asyncio.to_thread(_list_prompts, body, reply_id, [tokens], params, context)
+        return Prepared(prompts, writers, _grammar_source(demands))
 
     async def _prepare_completion(self, body: CompletionBody, reply_id: str, context: int) -> Prepared:
         encoded = [await self.encoder.encode(source, context) for source in body.prompt]
         count = 0 if body.logprobs is None else sum(map(len, encoded)) * body.n * (body.logprobs + 1)
         if body.echo and count > MAX_HELD_LOGPROBS:
             raise RequestError(f"echo would return {count} logprobs; the limit is {MAX_HELD_LOGPROBS}", "echo")
+        demands = body.demands()
+        params = await self._read_params(body, demands, None, context)
+        prompts = await asyncio.to_thread(_list_prompts, body, reply_id, encoded, params, context)
         writers: list[ChoiceWriter] = []
         for source, tokens in zip(body.prompt, encoded, strict=True):
             echo = None
             if body.echo and tokens:
                 echo = Echo(source if isinstance(source, str) else await self.encoder.decode(tokens), tokens[0])
-            writers += [CompletionChoice(self._tokenizer, echo) for _ in range(body.n)]
-        return _assemble(body, reply_id, encoded, writers, body.demands(), Markup())
+            for _ in range(body.n):
+                writers.append(CompletionChoice(self._tokenizer, echo, Detokenizer(self._tokenizer, tokens, params)))
+        return Prepared(prompts, writers, _grammar_source(demands))
+
+    async def _read_params(self, body: Body, demands: Demands, markup: Markup | None, context: int) -> SamplingParams:
+        params = await asyncio.to_thread(_build_params, body, demands, markup)
+        if not isinstance(params.prediction, str):
+            return params
+        too_long = RequestError(f"prediction is longer than the context of {context} tokens", "prediction")
+        try:
+            tokens = await self.encoder.encode(params.prediction, context, add_special_tokens=False)
+        except RequestError as error:
+            raise too_long if error.code == "context_length_exceeded" else error from None
+        if len(tokens) > context:
+            raise too_long
+        return replace(params, prediction=tokens)
 
 
-def _assemble(
-    body: Body, reply_id: str, encoded: list[list[int]], writers: list[ChoiceWriter], demands: Demands, markup: Markup
-) -> Prepared:
-    grammar = build_grammar(demands, markup)
-    fields = ["tools"] * bool(demands.functions) + ["response_format"] * (demands.schema is not None)
-    source = " or ".join(fields)
+def _grammar_source(demands: Demands) -> str:
+    return " or ".join(["tools"] * bool(demands.functions) + ["response_format"] * (demands.schema is not None))
+
+
+def _build_params(body: Body, demands: Demands, markup: Markup | None) -> SamplingParams:
+    """`markup` is None for a completion."""
+    grammar = build_grammar(demands, markup or Markup())
     if grammar and len(grammar) > _MAX_GRAMMAR_BYTES:
-        raise RequestError(f"{source} holds more than {_MAX_GRAMMAR_BYTES >> 10} KiB of schemas", fields[0])
+        source = _grammar_source(demands)
+        raise RequestError(f"{source} holds more than {_MAX_GRAMMAR_BYTES >> 10} KiB of schemas", source.split()[0])
     params = body.sampling_params(grammar)
+    return replace(params, reply_format=ChatFormat(markup)) if markup else params
+
+
+def _list_prompts(
+    body: Body, reply_id: str, encoded: list[list[int]], params: SamplingParams, context: int
+) -> list[Prompt]:
+    if params.logprobs is not None and not body.stream:
+        num_tokens = body.n * sum(_fewest_tokens(params, context - len(tokens)) for tokens in encoded)
+        if (count := num_tokens * (params.logprobs + 1)) > MAX_HELD_LOGPROBS:
+            message = f"the reply would hold {count} logprobs, more than {MAX_HELD_LOGPROBS}; stream it"
+            raise RequestError(message, "logprobs")
     prompts: list[Prompt] = []
     for tokens in encoded:
         for choice in range(body.n):
             # Drawn here, so that any replica can reproduce the reply.
             seed = secrets.randbits(63) if body.seed is None else body.seed + choice
             prompts.append(Prompt(f"{reply_id}-{len(prompts)}", tokens, replace(params, seed=seed)))
-    return Prepared(prompts, writers, source)
+    return prompts
+
+
+def _fewest_tokens(params: SamplingParams, room: int) -> int:
+    """The tokens that a reply is certain to have. There are none if the engine will refuse it as too long."""
+    most = room if params.max_tokens is None else params.max_tokens
+    if not params.min_tokens <= most <= room:
+        return 0
+    can_stop = params.stop_strings or params.stop_token_ids or not params.ignore_eos
+    return min(most, params.min_tokens + 1) if can_stop else most

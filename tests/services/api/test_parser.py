@@ -1,5 +1,7 @@
 """From a reply's text to its message, wherever the text is cut."""
 
+import random
+
 import pytest
 
 from outrider_services.openai_api.chat.markup import Markup, Reasoning, ToolFormat
@@ -8,6 +10,7 @@ from outrider_services.openai_api.chat.parser import MessageParser
 NAMES = frozenset({"f", "g"})
 HERMES = Markup(Reasoning.POSSIBLE, ToolFormat.HERMES, NAMES)
 LLAMA = Markup(Reasoning.NONE, ToolFormat.LLAMA, NAMES)
+MISTRAL = Markup(Reasoning.POSSIBLE, ToolFormat.MISTRAL_LIST, NAMES, ("[THINK]", "[/THINK]"))
 TRICKY = r'{"text": "} \" </tool_call> \\", "list": [{"é": 1}]}'
 
 
@@ -48,6 +51,20 @@ def parse(markup, pieces):
         (HERMES, tagged('{"name": "f", "arguments": {}, "id": 1}'), "", "", [("f", "{}")]),
         (HERMES, tagged('{"name": "f", "arguments": {}'), "", "", [("f", "{}")]),
         (LLAMA, '{"type": "function", "name": "f", "parameters": {"a": 1}}', "", "", [("f", '{"a": 1}')]),
+        (
+            MISTRAL,
+            f'So. [TOOL_CALLS] [{{"name": "f", "arguments": {TRICKY}, "id": "abcdefghi"}}, {{"name": "g"}}] Done.',
+            "",
+            "So.Done.",
+            [("f", TRICKY), ("g", "{}")],
+        ),
+        (
+            MISTRAL,
+            f"[THINK]Hm.[/THINK][TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{{}}",
+            "Hm.",
+            "",
+            [("f", TRICKY), ("g", "{}")],
+        ),
     ],
 )
 def test_every_cut_gives_one_message(markup, text, reasoning, content, calls):
@@ -56,7 +73,7 @@ def test_every_cut_gives_one_message(markup, text, reasoning, content, calls):
         assert parse(markup, pieces) == (reasoning, content, calls)
 
 
-@pytest.mark.parametrize("markup", [Markup(), HERMES, LLAMA])
+@pytest.mark.parametrize("markup", [Markup(), HERMES, LLAMA, MISTRAL])
 @pytest.mark.parametrize(
     "text",
     [
@@ -67,6 +84,7 @@ def test_every_cut_gives_one_message(markup, text, reasoning, content, calls):
         tagged("{not json}") + tagged("[]") + tagged('{"name": '),
         ' {"name": "f", "age": 3} and more',
         "[" * 1000,
+        'a [TOOL_CALLS] [{"name": "unknown"}] [TOOL_CALLS]unknown[ARGS]{} [TOOL_CALLS] [] [TOOL_CALLS]f',
     ],
 )
 def test_what_is_no_call_stays_content(markup, text):
@@ -76,3 +94,32 @@ def test_what_is_no_call_stays_content(markup, text):
 def test_arguments_are_passed_on_before_the_call_ends():
     delta = MessageParser(HERMES).feed('<tool_call>{"name": "f", "arguments": {"a": "so fa', is_last=False)
     assert delta.calls[0]["function"] == {"name": "f", "arguments": '{"a": "so fa'}
+
+
+@pytest.mark.parametrize("markup", [HERMES, LLAMA, MISTRAL])
+def test_random_replies_give_one_message_and_true_offsets(markup):
+    call = '{"name": "f", "arguments": {'
+    words = [*markup.markers, call, '{"name": "g"}', *' \n{}[]",;<\\f', "}}", "word"]
+    rng = random.Random(0)
+    for _ in range(300):
+        text = "".join(rng.choices(sorted(words), k=rng.randrange(14)))
+        whole = parse(markup, [text])
+        assert parse(markup, [*text, ""]) == whole
+        finder, answer = MessageParser(markup), ""
+        for character in [*text, ""]:
+            settled = finder.num_settled
+            for start, piece in finder.find_answer(character, is_last=not character):
+                assert start >= settled
+                assert text.startswith(piece, start)
+                answer += piece
+        assert "".join(answer.split()) == "".join(whole[1].split())
+
+
+@pytest.mark.parametrize("markup", [HERMES, LLAMA, MISTRAL])
+@pytest.mark.parametrize("start", ["", "a", "<think>a", "<tool_call>", '{"name": "', "[TOOL_CALLS]", '{"name": "g"}'])
+def test_a_long_run_is_not_kept_in_the_buffer(markup, start):
+    for character in " a[":
+        parser = MessageParser(markup)
+        for piece in (start, *character * 200):
+            parser.feed(piece, is_last=False)
+        assert len(parser._text._buffer) < 20

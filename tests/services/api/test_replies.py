@@ -9,6 +9,8 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.outputs import Output, TokenLogprob
+from outrider.params import SamplingParams
+from outrider.text import Detokenizer
 from outrider.tokenizer import Tokenizer
 from outrider_services.openai_api.chat.markup import Markup
 from outrider_services.openai_api.choices import ChatChoice, CompletionChoice
@@ -145,7 +147,8 @@ def test_logprobs_are_json_safe_and_name_partial_characters(target):
     tokens = [*"a한".encode(), tiny.END, 256, ord("b")]
     positions = [TokenLogprob(token, -math.inf, [(0xFF, math.nan)]) for token in tokens]
     output = Output("id", logprobs=positions)
-    legacy = CompletionChoice(Tokenizer(target), None).logprobs(output)
+    tokenizer = Tokenizer(target)
+    legacy = CompletionChoice(tokenizer, None, Detokenizer(tokenizer, [0], SamplingParams())).logprobs(output)
     assert legacy["tokens"] == ["a", "bytes:\\xed", "bytes:\\x95", "bytes:\\x9c", "<|end|>", "the", "b"]
     assert legacy["text_offset"] == [0, 1, 1, 1, 2, 2, 5]
     assert legacy["top_logprobs"][0] == {"bytes:\\xff": -9999, "a": -9999}

@@ -1,27 +1,17 @@
 """The grammar of a whole reply: any reasoning, then an answer or tool calls."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from outrider.grammar.lark import json_value, literal
+from outrider.reply_format import CALL_CLOSE, CALL_OPEN, MISTRAL_ARGUMENTS, MISTRAL_CALL_ID, MISTRAL_CALLS
 from outrider_services.openai_api.chat.fields import Function
-from outrider_services.openai_api.chat.markup import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    THINK_CLOSE,
-    THINK_OPEN,
-    Markup,
-    Reasoning,
-    ToolFormat,
-)
+from outrider_services.openai_api.chat.markup import MISTRAL_FORMATS, MISTRAL_ID_LENGTH, Markup, Reasoning, ToolFormat
 
 _ANY = "(?s:.*)"
-_OPENINGS = {
-    Reasoning.NONE: "",
-    Reasoning.POSSIBLE: rf'({literal(THINK_OPEN)} thought "\n\n"?)?',
-    Reasoning.BEGUN: r'thought "\n\n"?',
-}
+_CALL_ID = f"/[A-Za-z0-9]{{{MISTRAL_ID_LENGTH}}}/"
 
 
 @dataclass(frozen=True)
@@ -37,36 +27,63 @@ def build_grammar(demands: Demands, markup: Markup) -> str | None:
     limits_calls = demands.must_call or not demands.may_call_several or any(f.strict for f in demands.functions)
     if demands.schema is None and not (demands.functions and limits_calls):
         return None
-    is_llama = markup.tool_format is ToolFormat.LLAMA
-    rules = {"thought[lazy]": f"/{_ANY}/ {literal(THINK_CLOSE)}"} if markup.reasoning is not Reasoning.NONE else {}
-    bodies = []
+    rules, bodies = {}, []
+    marker = _opening_marker(markup.tool_format)
     if demands.functions:
-        rules |= _call_rules(demands, is_llama)
-        bodies.append("call more")
+        rules |= _call_rules(demands, markup.tool_format)
+        bodies.append(f"{literal(marker)} calls" if marker else "calls")
     if demands.schema is not None and not demands.must_call:
         rules["answer"] = json_value(demands.schema)
         bodies.append("answer")
     elif not demands.must_call:
         # Free text must not begin as anything that the parser would take for something else.
-        taken = [r"\{|\["] * is_llama + [THINK_OPEN] * (markup.reasoning is Reasoning.POSSIBLE)
+        taken = [r"\{|\["] * (not marker) + [re.escape(markup.think[0])] * (markup.reasoning is Reasoning.POSSIBLE)
         rules["TEXT"] = f"/{_ANY}/" + (rf" & ~/\s*({'|'.join(taken)}){_ANY}/" if taken else "")
         bodies.append("TEXT?")
-        if not is_llama:
-            rules["lead[lazy]"] = f"TEXT {literal(CALL_OPEN)}"
-            bodies[0] = "lead opened more"
-    rules["start"] = f"{_OPENINGS[markup.reasoning]} ({' | '.join(bodies)})"
+        if marker:
+            rules["lead[lazy]"] = f"TEXT {literal(marker)}"
+            bodies[0] = "lead calls"
+    opening = ""
+    if markup.reasoning is not Reasoning.NONE:
+        rules["thought[lazy]"] = f"/{_ANY}/ {literal(markup.think[1])}"
+        opening = r'thought "\n\n"?'
+    if markup.reasoning is Reasoning.POSSIBLE:
+        opening = f"({literal(markup.think[0])} {opening})?"
+    rules["start"] = f"{opening} ({' | '.join(bodies)})"
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 
-def _call_rules(demands: Demands, is_llama: bool) -> dict[str, str]:
+def _opening_marker(tool_format: ToolFormat | None) -> str:
+    if tool_format is ToolFormat.LLAMA:
+        return ""
+    return MISTRAL_CALLS if tool_format in MISTRAL_FORMATS else CALL_OPEN
+
+
+def _call_rules(demands: Demands, tool_format: ToolFormat | None) -> dict[str, str]:
+    """`calls` is all that follows the first opening marker."""
     rules, alternatives = {}, []
     for index, function in enumerate(demands.functions):
-        header = f'{{"name": "{function.name}", "{"parameters" if is_llama else "arguments"}": '
-        rules[f"arguments_{index}"] = json_value(function.parameters | {"type": "object"}, lenient=not function.strict)
-        alternatives.append(f'{literal(header)} arguments_{index} "}}"')
+        schema = function.parameters | {"type": "object"}
+        rules[f"arguments_{index}"] = json_value(schema, lenient=not function.strict)
+        alternatives.append(f"{_header(function.name, tool_format)} arguments_{index}")
     rules["function"] = " | ".join(alternatives)
-    rules["opened"] = rf'"\n" function "\n" {literal(CALL_CLOSE)}'
-    rules["call"] = "function" if is_llama else f"{literal(CALL_OPEN)} opened"
-    separator = literal("; " if is_llama else "\n")
-    rules["more"] = f"({separator} call)*" if demands.may_call_several else '""'
+    before = after = ""
+    if tool_format is ToolFormat.LLAMA:
+        rules["call"], separator = 'function "}"', literal("; ")
+    elif tool_format is ToolFormat.MISTRAL_LIST:
+        call_id = literal(', "id": "') + f" {_CALL_ID} " + literal('"')  # These models were trained to write one.
+        rules["call"], separator = f'function ({call_id})? "}}"', literal(", ")
+        before, after = '" "? "["', '"]"'
+    elif tool_format is ToolFormat.MISTRAL_NAMED:
+        rules["call"], separator = "function", literal(MISTRAL_CALLS)
+    else:
+        rules["call"], separator = rf'"\n" function "}}" "\n" {literal(CALL_CLOSE)}', rf'"\n" {literal(CALL_OPEN)}'
+    more = f"({separator} call)*" if demands.may_call_several else ""
+    rules["calls"] = f"{before} call {more} {after}"
     return rules
+
+
+def _header(name: str, tool_format: ToolFormat | None) -> str:
+    if tool_format is ToolFormat.MISTRAL_NAMED:
+        return f"{literal(name)} ({literal(MISTRAL_CALL_ID)} {_CALL_ID})? {literal(MISTRAL_ARGUMENTS)}"
+    return literal(f'{{"name": "{name}", "{"parameters" if tool_format is ToolFormat.LLAMA else "arguments"}": ')

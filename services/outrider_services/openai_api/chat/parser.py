@@ -1,32 +1,21 @@
 """Splits a reply's text into reasoning, content and tool calls, in the same way wherever the text is cut.
 
-The readers are generators, which yield when they need more text. What is not a call to a known tool stays content.
+What is not a call to a known tool stays content. The engine runs the same parser to learn where stop strings apply.
 """
 
 import json
 import re
 import uuid
-from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from pydantic_core import from_json
 
-from outrider_services.openai_api.chat.markup import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    THINK_CLOSE,
-    THINK_OPEN,
-    Markup,
-    Reasoning,
-    ToolFormat,
-)
-
-_Result = TypeVar("_Result")
-_Reader: TypeAlias = Generator[None, None, _Result]
+from outrider.reply_format import CALL_CLOSE, CALL_OPEN, MISTRAL_ARGUMENTS, MISTRAL_CALL_ID, MISTRAL_CALLS
+from outrider_services.openai_api.chat.markup import MISTRAL_FORMATS, MISTRAL_ID_LENGTH, Markup, Reasoning, ToolFormat
+from outrider_services.openai_api.chat.scanner import Reader, Scanner
 
 _HEADER = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-_SLICE_CHARACTERS = 256  # the buffer is copied as it is read, so it is kept short
 
 
 @dataclass
@@ -36,133 +25,161 @@ class Delta:
     calls: list[dict[str, Any]] = field(default_factory=list)  # as in a chunk: only a call's first piece has its id
 
 
-class _Nesting:
-    """Follows the brackets of JSON."""
+@dataclass(frozen=True)
+class ChatFormat:
+    """The engine's view of a reply's markup."""
 
-    def __init__(self) -> None:
-        self.depth = 0
-        self._in_string = self._is_escaped = False
+    markup: Markup
 
-    def read(self, character: str) -> None:
-        if self._is_escaped:
-            self._is_escaped = False
-        elif character == '"':
-            self._in_string = not self._in_string
-        elif self._in_string:
-            self._is_escaped = character == "\\"
-        else:
-            self.depth += (character in "{[") - (character in "}]")
+    @property
+    def markers(self) -> frozenset[str]:
+        return self.markup.markers
+
+    def answer_finder(self) -> "MessageParser":
+        return MessageParser(self.markup)
+
+
+@dataclass
+class _Pieces:
+    """What one feed has found."""
+
+    reasoning: list[str] = field(default_factory=list)
+    content: list[str] = field(default_factory=list)
+    answer: list[tuple[int, str]] = field(default_factory=list)  # the content by offset, with any space after a call
+    names: dict[int, str] = field(default_factory=dict)  # of the calls begun, by index
+    arguments: dict[int, list[str]] = field(default_factory=dict)
 
 
 class MessageParser:
     def __init__(self, markup: Markup) -> None:
         self.num_calls = 0
+        self.num_settled = 0
         self._markup = markup
-        self._buffer = ""
-        self._has_ended = False
+        self._text = Scanner()
+        self._follows_call = False
         self._reader = self._read_message()
 
     def feed(self, text: str, *, is_last: bool) -> Delta:
-        self._delta = Delta()
-        for start in range(0, len(text), _SLICE_CHARACTERS):
-            self._buffer += text[start : start + _SLICE_CHARACTERS]
-            next(self._reader)
-        if is_last:
-            self._has_ended = True
-            next(self._reader, None)
-        return self._delta
+        found = self._read(text, is_last)
+        calls = []
+        for index, arguments in found.arguments.items():
+            call: dict[str, Any] = {"index": index, "function": {"arguments": "".join(arguments)}}
+            if name := found.names.get(index):
+                call |= {"id": self._new_id(), "type": "function", "function": {"name": name} | call["function"]}
+            calls.append(call)
+        return Delta("".join(found.reasoning), "".join(found.content), calls)
 
-    def _read_message(self) -> _Reader[None]:
-        reasoning, tool_format = self._markup.reasoning, self._markup.tool_format
-        if reasoning is Reasoning.BEGUN or (reasoning is Reasoning.POSSIBLE and (yield from self._accept(THINK_OPEN))):
-            yield from self._take_space()
-            yield from self._copy_until(THINK_CLOSE, self._add_reasoning)
-            yield from self._take_space()
+    def find_answer(self, text: str, *, is_last: bool) -> list[tuple[int, str]]:
+        return self._read(text, is_last).answer
+
+    def _read(self, text: str, is_last: bool) -> _Pieces:
+        self._found = _Pieces()
+        self._text.add(text, is_last=is_last)
+        next(self._reader, None)
+        return self._found
+
+    def _read_message(self) -> Reader[None]:
+        text, tool_format = self._text, self._markup.tool_format
+        yield from self._read_reasoning()
         if tool_format is ToolFormat.LLAMA:
-            while (yield from self._read_calls("")):
-                yield from self._accept(";")
-                yield from self._take_space()
+            while (yield from self._read_json("")):
+                yield from self._skip(";")
+        elif tool_format in MISTRAL_FORMATS:
+            while opening := (yield from text.copy_until(MISTRAL_CALLS, self._add_content)):
+                yield from self._read_mistral_calls(opening)
         elif tool_format:
-            while opening := (yield from self._copy_until(CALL_OPEN, self._add_content)):
-                if (yield from self._read_calls(opening)):
-                    yield from self._accept(CALL_CLOSE)
-                    yield from self._take_space()
-        while (yield from self._has_text()):
-            self._add_content(self._take(len(self._buffer)))
+            while opening := (yield from text.copy_until(CALL_OPEN, self._add_content)):
+                if (yield from self._read_json(opening)):
+                    yield from self._skip(CALL_CLOSE)
+        yield from text.copy_rest(self._add_content)
 
-    def _read_calls(self, opening: str) -> _Reader[bool]:
+    def _read_reasoning(self) -> Reader[None]:
+        reasoning, (opening, closing) = self._markup.reasoning, self._markup.think
+        if reasoning is Reasoning.BEGUN or (reasoning is Reasoning.POSSIBLE and (yield from self._skip(opening))):
+            yield from self._text.take_space()
+            yield from self._text.copy_until(closing, self._add_reasoning)
+            yield from self._text.take_space()
+
+    def _read_mistral_calls(self, opening: str) -> Reader[None]:
+        """A JSON list of calls, or one call as NAME[ARGS]{...}."""
+        text = self._text
+        opening += yield from text.take_space()
+        if bracket := (yield from text.accept("[")):
+            opening += bracket
+            while (yield from self._read_json(opening)):
+                if not (opening := (yield from self._skip(","))):
+                    yield from self._skip("]")
+                    break
+        elif not (name := (yield from text.take_word())):
+            yield from self._read_json(opening)
+        else:
+            opening += name
+            if marker := (yield from text.accept(MISTRAL_CALL_ID)):
+                opening += marker + (yield from text.take_word())
+            opening += yield from text.accept(MISTRAL_ARGUMENTS)
+            if name in self._markup.tool_names and (yield from self._skip("{")):
+                self._begin_call(name, "{")
+                yield from text.copy_to_close(1, self._add_arguments)
+            else:
+                self._add_content(opening)
+
+    def _read_json(self, opening: str) -> Reader[bool]:
         """Reads one JSON value. The arguments are passed on as they come if the name is first, as it usually is."""
-        opening += yield from self._take_space()
-        text, nesting = "", _Nesting()
-        while (yield from self._has_text()) and (nesting.depth or (not text and self._buffer[0] in "{[")):
-            text += self._take(1)
-            nesting.read(text[-1])
-            if nesting.depth == 2 and (header := _HEADER.fullmatch(text)) and header[1] in self._markup.tool_names:
+        text, names = self._text, self._markup.tool_names
+        opening += yield from text.take_space()
+        parts: list[str] = []
+        if (yield from text.peek()) in ("{", "["):
+            yield from text.copy_to_bracket(parts.append)
+            change = yield from text.copy_to_bracket(parts.append)
+            if (header := _HEADER.fullmatch("".join(parts))) and header[1] in names:
                 self._begin_call(header[1], "{")
-                while nesting.depth > 1 and (yield from self._has_text()):
-                    nesting.read(character := self._take(1))
-                    self._add_arguments(character)
-                while nesting.depth and (yield from self._has_text()) and self._buffer[0] != CALL_CLOSE[0]:
-                    nesting.read(self._take(1))  # any further fields, and the closing brace
+                yield from text.copy_to_close(1, self._add_arguments)
+                yield from text.copy_to_close(1, lambda further_fields: None)
                 return True
-        calls = _parse_calls(text)
-        if not calls or any(name not in self._markup.tool_names for name, _ in calls):
-            self._add_content(opening + text)
+            yield from text.copy_to_close(2 if change > 0 else 0, parts.append)
+        calls = _parse_calls(value := "".join(parts))
+        if not calls or any(name not in names for name, _ in calls):
+            self._add_content(opening + value)
             return False
         for name, arguments in calls:
             self._begin_call(name, arguments)
         return True
 
-    def _copy_until(self, marker: str, add: Callable[[str], None]) -> _Reader[str]:
-        """Returns the marker with the white space before it, or nothing if the text ends first."""
-        while (start := self._buffer.find(marker)) < 0 and not self._has_ended:
-            partial = max(size for size in range(len(marker)) if self._buffer.endswith(marker[:size]))
-            add(self._take(len(self._buffer[: len(self._buffer) - partial].rstrip())))
-            yield
-        if start < 0:
-            add(self._take(len(self._buffer)))
-            return ""
-        size = len(self._buffer[:start].rstrip())
-        add(self._take(size))
-        return self._take(start - size + len(marker))
+    def _skip(self, expected: str) -> Reader[str]:
+        """Takes and returns it, with the white space before it, if it comes next."""
+        space = yield from self._text.take_space()
+        if (yield from self._text.accept(expected)):
+            return space + expected
+        self._text.give_back(space)
+        return ""
 
-    def _accept(self, expected: str) -> _Reader[bool]:
-        """Takes it, and the white space before it, if it comes next."""
-        while (text := self._buffer.lstrip()) != expected and expected.startswith(text) and not self._has_ended:
-            yield
-        if text.startswith(expected):
-            self._buffer = text[len(expected) :]
-        return text.startswith(expected)
-
-    def _take_space(self) -> _Reader[str]:
-        while not self._buffer.lstrip() and not self._has_ended:
-            yield
-        return self._take(len(self._buffer) - len(self._buffer.lstrip()))
-
-    def _has_text(self) -> _Reader[bool]:
-        while not self._buffer and not self._has_ended:
-            yield
-        return bool(self._buffer)
-
-    def _take(self, count: int) -> str:
-        taken, self._buffer = self._buffer[:count], self._buffer[count:]
-        return taken
+    # Each of these is given the text that the scanner took last.
 
     def _add_reasoning(self, text: str) -> None:
-        self._delta.reasoning += text
+        self.num_settled = self._text.offset
+        self._found.reasoning.append(text)
 
     def _add_content(self, text: str) -> None:
-        self._delta.content += text
+        self.num_settled = self._text.offset
+        self._found.answer.append((self.num_settled - len(text), text))
+        if content := text.lstrip() if self._follows_call else text:
+            self._found.content.append(content)
+            self._follows_call = False
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        call = {"index": self.num_calls, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-        self._delta.calls.append(call | {"function": {"name": name, "arguments": arguments}})
+        self._found.names[self.num_calls] = name
         self.num_calls += 1
+        self._follows_call = True
+        self._add_arguments(arguments)
 
     def _add_arguments(self, text: str) -> None:
-        if not self._delta.calls:
-            self._delta.calls.append({"index": self.num_calls - 1, "function": {"arguments": ""}})
-        self._delta.calls[-1]["function"]["arguments"] += text
+        self.num_settled = self._text.offset
+        if text:
+            self._found.arguments.setdefault(self.num_calls - 1, []).append(text)
+
+    def _new_id(self) -> str:
+        digits = uuid.uuid4().hex
+        return digits[:MISTRAL_ID_LENGTH] if self._markup.tool_format in MISTRAL_FORMATS else f"call_{digits[:24]}"
 
 
 def _parse_calls(text: str) -> list[tuple[str, str]]:

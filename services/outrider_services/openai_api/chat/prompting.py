@@ -1,11 +1,20 @@
-"""Puts a conversation's tools, calls and results in a form that the model's template can take."""
+"""Puts a conversation's tools, calls and results in a form that the model's template can take.
 
+What the template takes as it is stays untouched, so that the prompt is transformers' own.
+"""
+
+import hashlib
 import json
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise
+from typing import Any, TypeAlias
 
-from outrider_services.openai_api.chat.markup import CALL_CLOSE, CALL_OPEN, ToolFormat
+from outrider.reply_format import CALL_CLOSE, CALL_OPEN
+from outrider_services.openai_api.chat.dialect import Dialect
+from outrider_services.openai_api.chat.markup import MISTRAL_FORMATS, MISTRAL_ID_LENGTH, ToolFormat
 from outrider_services.openai_api.encoder import Chat
+
+_Message: TypeAlias = dict[str, Any]
 
 _INSTRUCTIONS = f"""You can call these functions, each given as a JSON schema:
 <tools>
@@ -18,37 +27,125 @@ To call a function, answer in this form, once for each call:
 {CALL_CLOSE}
 If no function is needed, answer in words."""
 _AFTER_RESULTS = "\n\nNow answer me in words, unless you need another call."  # or a small model repeats its call
+_NOBODY: _Message = {"role": None}
 
 
-def adapt(chat: Chat, tool_format: ToolFormat | None) -> Chat:
-    if tool_format is ToolFormat.LLAMA:
-        return replace(chat, messages=[part for message in chat.messages for part in _one_call_each(message)])
-    if tool_format is not ToolFormat.PROMPTED:
-        return chat
-    messages: list[dict[str, Any]] = []
-    for before, message in zip([{"role": None}, *chat.messages], chat.messages, strict=False):
-        spelled = _spell_out(message)
-        if before["role"] == message["role"] == "tool":  # templates may insist that turns alternate
-            spelled["content"] = f"{messages.pop()['content'].removesuffix(_AFTER_RESULTS)}\n{spelled['content']}"
-        messages.append(spelled)
-    if chat.tools:
-        own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_as_json, chat.tools)))
-        messages.insert(0, {"role": "system", "content": "\n\n".join([*own, instructions])})
-    return replace(chat, messages=messages, tools=[])
+def adapt(chat: Chat, dialect: Dialect) -> Chat:
+    if dialect.tool_format is ToolFormat.PROMPTED:
+        messages = _spell_out(chat.messages)
+        return replace(chat, messages=_add_instructions(messages, chat, dialect) if chat.tools else messages, tools=[])
+    messages = chat.messages
+    if dialect.tool_format is ToolFormat.LLAMA:
+        messages = [part for message in messages for part in _one_call_each(message)]
+    if dialect.tool_format in MISTRAL_FORMATS and not dialect.takes_any_call_id:
+        messages = [_shorten_ids(message) for message in messages]
+    if dialect.tool_format in MISTRAL_FORMATS and not dialect.takes_user_after_result:
+        messages = _alternate(messages)
+    return replace(chat, messages=messages, tools=[_complete_tool(tool, dialect) for tool in chat.tools])
 
 
-def _one_call_each(message: dict[str, Any]) -> list[dict[str, Any]]:
+def _spell_out(messages: list[_Message]) -> list[_Message]:
+    """Calls and results become text. They join a neighbour of the same side, since turns may have to alternate."""
+    turns: list[list[_Message]] = []
+    for before, message in pairwise([_NOBODY, *messages]):
+        if _side(before) == _side(message) and (_is_call_or_result(before) or _is_call_or_result(message)):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [_spell_turn(turn) for turn in turns]
+
+
+def _side(message: _Message) -> Any:
+    return "user" if message["role"] == "tool" else message["role"]
+
+
+def _is_call_or_result(message: _Message) -> bool:
+    return message["role"] == "tool" or "tool_calls" in message
+
+
+def _spell_turn(turn: list[_Message]) -> _Message:
+    fields: _Message = {"role": _side(turn[0])}
+    parts: list[str] = []  # Each text comes after a line break, and is copied once.
+    for message in turn:
+        if message["role"] == "tool":
+            parts += ["\n", "Result of the call: ", message["content"]]
+            continue
+        fields |= {name: value for name, value in message.items() if name != "tool_calls"}
+        if message["content"]:
+            parts += ["\n\n", message["content"]]
+        for call in message.get("tool_calls", ()):
+            parts += ["\n", f"{CALL_OPEN}\n{_as_json(call['function'])}\n{CALL_CLOSE}"]
+    if turn[-1]["role"] == "tool":
+        parts.append(_AFTER_RESULTS)
+    return fields | {"content": "".join(parts[1:])}
+
+
+def _add_instructions(messages: list[_Message], chat: Chat, dialect: Dialect) -> list[_Message]:
+    own, rest = ([messages[0]["content"]], messages[1:]) if messages[0]["role"] == "system" else ([], messages)
+    parts = [*own, _INSTRUCTIONS.format(tools="\n".join(map(_as_json, chat.tools)))]
+    if not dialect.takes_system and rest and rest[0]["role"] == "user":
+        return [rest[0] | {"content": "\n\n".join([*parts, rest[0]["content"]])}, *rest[1:]]
+    return [{"role": "system" if dialect.takes_system else "user", "content": "\n\n".join(parts)}, *rest]
+
+
+def _one_call_each(message: _Message) -> list[_Message]:
     """Llama's template refuses a message with several."""
-    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+    if len(calls := message.get("tool_calls", ())) < 2:
+        return [message]
+    later = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return [message | {"tool_calls": calls[:1]}, *later]
 
 
-def _spell_out(message: dict[str, Any]) -> dict[str, Any]:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"Result of the call: {message['content']}{_AFTER_RESULTS}"}
-    calls = [f"{CALL_OPEN}\n{_as_json(call['function'])}\n{CALL_CLOSE}" for call in message.get("tool_calls", ())]
-    rest = {name: value for name, value in message.items() if name != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+def _shorten_ids(message: _Message) -> _Message:
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": _shorten(call["id"])} for call in message["tool_calls"]]}
+    return (
+        message | {"tool_call_id": _shorten(message.get("tool_call_id", ""))} if message["role"] == "tool" else message
+    )
+
+
+def _shorten(call_id: str) -> str:
+    """Always the same for one id, so that a result matches its call and the prompt's prefix stays cached."""
+    if len(call_id) == MISTRAL_ID_LENGTH:
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:MISTRAL_ID_LENGTH]
+
+
+def _alternate(messages: list[_Message]) -> list[_Message]:
+    """Mistral's older templates skip calls and results, and want user and assistant to alternate in the rest."""
+    turns: list[_Message] = []
+    for before, message in pairwise([_NOBODY, *messages]):
+        if before["role"] == "tool" and message["role"] == "user":
+            turns.append({"role": "assistant", "content": ""})
+        if before["role"] == "assistant" and "tool_calls" not in before and "tool_calls" in message:
+            turns[-1] = message | {"content": "\n\n".join(filter(None, [before["content"], message["content"]]))}
+        else:
+            turns.append(message)
+    return turns
+
+
+def _complete_tool(tool: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
+    """Hermes' template writes a Python signature for each tool, and fails on what it does not expect."""
+    function = dict(tool["function"])
+    if not dialect.takes_bare_tools:
+        function.setdefault("description", "")
+        function.setdefault("parameters", {"type": "object", "properties": {}})
+    if not dialect.takes_null_types and isinstance(fields := function.get("parameters", {}).get("properties"), dict):
+        properties = {name: _without_null_type(schema) for name, schema in fields.items()}
+        function["parameters"] = function["parameters"] | {"properties": properties}
+    return tool | {"function": function}
+
+
+def _without_null_type(schema: Any) -> Any:
+    """The same schema, with `anyOf` in place of a type that is or lists null."""
+    if not isinstance(schema, dict):
+        return schema
+    if "additionalProperties" in schema:
+        schema = schema | {"additionalProperties": _without_null_type(schema["additionalProperties"])}
+    kinds = kind if isinstance(kind := schema.get("type"), list) else [kind]
+    if "null" not in kinds:
+        return schema
+    return {"anyOf": [{"type": kind} for kind in kinds]} | {key: part for key, part in schema.items() if key != "type"}
 
 
 def _as_json(content: object) -> str:

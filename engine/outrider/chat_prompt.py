@@ -1,0 +1,149 @@
+"""From messages to a prompt, through the model's chat template. Control tokens in the messages stay text."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any
+
+import transformers
+from jinja2 import Environment, TemplateSyntaxError
+from transformers.utils import chat_template_utils
+
+from outrider.errors import RequestError, first_line
+from outrider.reply_format import MARKERS
+
+_WRITTEN_BY_THE_MODEL = ("content", "reasoning_content")  # in an assistant's message
+
+
+@dataclass(frozen=True)
+class TemplateWords:
+    variables: frozenset[str]
+    text: str  # all that it can write or compare by itself, without its comments
+
+
+@cache
+def read_words(template: str) -> TemplateWords:
+    variables, texts, before = set(), [], ""
+    with suppress(TemplateSyntaxError):  # Each chat request reports it, and plain prompts still work.
+        for _, kind, text in Environment().lex(template):
+            if kind == "name" and before != ".":
+                variables.add(text)
+            elif kind in ("data", "string"):
+                texts.append(text)
+            before = text
+    return TemplateWords(frozenset(variables), "\0".join(texts))
+
+
+class ChatTemplate:
+    def __init__(self, hub: Any, source: str) -> None:
+        self._hub = hub
+        self._source = source
+        self._words = read_words(source)
+        listed = getattr(hub, "chat_control_tokens", None) or ()
+        controls = {
+            token.content
+            for token in hub.added_tokens_decoder.values()
+            if token.special or token.content in listed or (token.content.strip() and token.content in self._words.text)
+        }
+        self._controls = match_any(controls)
+        # An earlier reply holds the markers that the model wrote, and templates look for them there.
+        self._controls_in_replies = match_any(controls.difference(MARKERS))
+
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> list[int]:
+        for param, content in (("messages", messages), ("tools", tools), ("chat_template_kwargs", variables)):
+            self._refuse_control_tokens_in_keys(content, param)
+        self._check_variables(variables)
+        text = self.render(
+            [self._mark_message(message) for message in messages],
+            _mark(tools, self._controls, "tools"),
+            _mark(variables, self._controls, "chat_template_kwargs"),
+        )
+        check_unicode(text, "messages")
+        if not _can_mark():
+            return list(self._hub.encode(text, add_special_tokens=False, verbose=False))
+        try:
+            return chat_template_utils.encode_marked_chat(self._hub, text)
+        except ValueError as error:
+            raise RequestError(f"a control token cannot be kept as text: {first_line(error)}", "messages") from error
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        options = {"chat_template": self._source, "add_generation_prompt": True, "tokenize": False}
+        try:
+            return str(self._hub.apply_chat_template(list(messages), tools=list(tools) or None, **options, **variables))
+        except Exception as error:  # A template is a program, and can raise anything.
+            message = f"the chat template refused the messages: {first_line(error):.300}"
+            raise RequestError(message, "messages") from error
+
+    def _mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        own = _WRITTEN_BY_THE_MODEL if message.get("role") == "assistant" else ()
+        return {
+            name: _mark(value, self._controls_in_replies if name in own else self._controls, "messages")
+            for name, value in message.items()
+        }
+
+    def _check_variables(self, variables: Mapping[str, Any]) -> None:
+        if not variables:
+            return
+        # These would reach transformers as options, one of which is a template to run.
+        reserved = {*inspect.signature(self._hub.apply_chat_template).parameters, "messages", "conversations"}
+        for name, value in variables.items():
+            if name in reserved or (name not in self._words.variables and value is not False):  # False asks for nothing
+                message = f"chat_template_kwargs has {name[:100]!r}, which this chat template does not take"
+                raise RequestError(message, "chat_template_kwargs", "unsupported_parameter")
+
+    def _refuse_control_tokens_in_keys(self, content: object, param: str) -> None:
+        """Only values can be marked, since a template looks its fields up by name."""
+        if isinstance(content, Mapping):
+            if found := self._controls.search("\n".join(map(str, content))):
+                raise RequestError(f"{param} has the control token {found[0]} in the name of a field", param)
+            content = list(content.values())
+        for item in content if isinstance(content, list | tuple) else ():
+            self._refuse_control_tokens_in_keys(item, param)
+
+
+def match_any(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the words. Shared prefixes are tried once, since a vocabulary may have a thousand."""
+
+    def spell(endings: list[str]) -> str:
+        shared = commonprefix(endings)  # noqa: RUF071 (they are not paths)
+        rests = [ending[len(shared) :] for ending in endings]
+        branches = [spell(list(group)) for first, group in groupby(rests, lambda rest: rest[:1]) if first]
+        return re.escape(shared) + (f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else "")
+
+    return re.compile(spell(sorted(set(words) - {""})) or "(?!)")
+
+
+def check_unicode(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{param} holds half of a surrogate pair, which is not valid Unicode", param) from error
+
+
+def _can_mark() -> bool:
+    return hasattr(chat_template_utils, "encode_marked_chat")
+
+
+def _mark(content: Any, controls: re.Pattern[str], param: str) -> Any:
+    """Sets the control tokens in its strings apart from those that the template will write."""
+    if isinstance(content, Mapping):
+        return {name: _mark(value, controls, param) for name, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [_mark(item, controls, param) for item in content]
+    if callable(getattr(content, "model_dump", None)):  # transformers opens the objects of the openai SDK too
+        return _mark(content.model_dump(), controls, param)
+    if _can_mark():
+        return chat_template_utils.mark_control_tokens(content, controls)
+    if isinstance(content, str) and (found := controls.search(content)):
+        cause = f"transformers {transformers.__version__} has no sanitize_control_tokens to keep it as text"
+        raise RequestError(f"{param} has the control token {found[0]}, and {cause}; install 5.27 or later", param)
+    return content

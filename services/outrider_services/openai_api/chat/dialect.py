@@ -1,0 +1,56 @@
+"""What one chat template can take, found by trying it on short conversations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from outrider.errors import RequestError
+from outrider.tokenizer import Tokenizer
+from outrider_services.openai_api.chat.markup import MISTRAL_ID_LENGTH, ToolFormat, find_think, find_tool_format
+
+_USER = {"role": "user", "content": "Hi."}
+_SYSTEM = {"role": "system", "content": "Answer in a word."}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    tool_format: ToolFormat | None
+    think: tuple[str, str] | None = None
+    takes_system: bool = True
+    takes_bare_tools: bool = True  # with no description or parameters
+    takes_null_types: bool = True
+    takes_any_call_id: bool = True
+    takes_user_after_result: bool = True
+
+
+def find_dialect(tokenizer: Tokenizer, *, with_tools: bool) -> Dialect:
+    """A model may have one template for requests with tools, and another for the rest."""
+
+    def render(messages: Sequence[dict[str, Any]], tool: dict[str, Any] | None = None) -> str:
+        tools = [{"type": "function", "function": tool or _function("string")}] * with_tools
+        try:
+            return tokenizer.render_chat(messages, tools)
+        except RequestError:
+            return ""
+
+    template = tokenizer.chat_template(with_tools=with_tools)
+    return Dialect(
+        find_tool_format(template),
+        find_think(template, tokenizer.special_markers),
+        takes_system=_SYSTEM["content"] in render([_SYSTEM, _USER]),
+        takes_bare_tools=bool(render([_USER], {"name": "f"})),
+        takes_null_types=bool(render([_USER], _function(["string", "null"]))),
+        takes_any_call_id=bool(render(_exchange("call_1"))),
+        takes_user_after_result=bool(render([*_exchange("a" * MISTRAL_ID_LENGTH), _USER])),
+    )
+
+
+def _function(kind: str | list[str]) -> dict[str, Any]:
+    properties = {"a": {"type": kind, "description": "A."}}
+    return {"name": "f", "description": "F.", "parameters": {"type": "object", "properties": properties}}
+
+
+def _exchange(call_id: str) -> list[dict[str, Any]]:
+    call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
+    result = {"role": "tool", "tool_call_id": call_id, "content": "Done."}
+    return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]

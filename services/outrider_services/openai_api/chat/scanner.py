@@ -1,0 +1,122 @@
+"""Reads text that comes in pieces. Its readers are generators, which yield when they need more.
+
+A reader takes all but a marker's length of the text before it yields, so no character is looked at twice.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+_Result = TypeVar("_Result")
+Reader: TypeAlias = Generator[None, None, _Result]
+
+_SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"[A-Za-z0-9_.:-]*")
+_IN_STRING = re.compile(r'["\\]')
+_OUTSIDE_STRINGS = re.compile(r'["{}\[\]<]')
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._buffer = ""
+        self._at = 0
+        self._length = 0
+        self._has_ended = False
+
+    @property
+    def offset(self) -> int:
+        """Characters taken so far."""
+        return self._length - len(self._buffer) + self._at
+
+    def add(self, text: str, *, is_last: bool) -> None:
+        self._buffer, self._at = self._buffer[self._at :] + text, 0
+        self._length += len(text)
+        self._has_ended = is_last
+
+    def give_back(self, text: str) -> None:
+        """It must be the text that was taken last."""
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._buffer, self._at = text + self._buffer[self._at :], 0
+
+    def peek(self) -> Reader[str]:
+        """The next character, or nothing at the end."""
+        while self._at == len(self._buffer) and not self._has_ended:
+            yield
+        return self._buffer[self._at : self._at + 1]
+
+    def accept(self, expected: str) -> Reader[str]:
+        """Takes and returns it if it comes next."""
+        while (text := self._buffer[self._at : self._at + len(expected)]) != expected:
+            if self._has_ended or not expected.startswith(text):
+                return ""
+            yield
+        return self._take_to(self._at + len(expected))
+
+    def take_space(self) -> Reader[str]:
+        return self._take_run(_SPACE)
+
+    def take_word(self) -> Reader[str]:
+        return self._take_run(_WORD)
+
+    def copy_rest(self, add: Callable[[str], None]) -> Reader[None]:
+        while (yield from self.peek()):
+            add(self._take_to(len(self._buffer)))
+
+    def copy_until(self, marker: str, add: Callable[[str], None]) -> Reader[str]:
+        """Returns the marker with the white space before it, or nothing if the text ends first."""
+        space: list[str] = []
+        while (found := self._buffer.find(marker, self._at)) >= 0 or not self._has_ended:
+            end = found if found >= 0 else len(self._buffer) - self._count_begun(marker)
+            if size := len(self._buffer[self._at : end].rstrip()):
+                add("".join(space) + self._take_to(self._at + size))
+                space.clear()
+            space.append(self._take_to(end))
+            if found >= 0:
+                return "".join(space) + self._take_to(found + len(marker))
+            yield
+        add("".join(space) + self._take_to(len(self._buffer)))
+        return ""
+
+    def copy_to_bracket(self, add: Callable[[str], None]) -> Reader[int]:
+        """Copies JSON up to and including its next bracket. Returns 1 if that opens, and -1 if it closes.
+
+        Returns 0 if the JSON breaks off first: at the end of the text, or before a tag.
+        """
+        in_string = False
+        while (yield from self.peek()):
+            match = (_IN_STRING if in_string else _OUTSIDE_STRINGS).search(self._buffer, self._at)
+            if match is None:
+                add(self._take_to(len(self._buffer)))
+                continue
+            if match[0] == "<":
+                add(self._take_to(match.start()))
+                break
+            add(self._take_to(match.end()))
+            if match[0] == '"':
+                in_string = not in_string
+            elif not in_string:
+                return 1 if match[0] in "{[" else -1
+            elif (yield from self.peek()):
+                add(self._take_to(self._at + 1))  # It follows a backslash.
+        return 0
+
+    def copy_to_close(self, depth: int, add: Callable[[str], None]) -> Reader[None]:
+        """Copies JSON until that many open brackets have closed."""
+        while depth and (change := (yield from self.copy_to_bracket(add))):
+            depth += change
+
+    def _take_run(self, pattern: re.Pattern[str]) -> Reader[str]:
+        parts = []
+        while (yield from self.peek()) and (match := pattern.match(self._buffer, self._at)) and match[0]:
+            parts.append(self._take_to(match.end()))
+        return "".join(parts)
+
+    def _count_begun(self, marker: str) -> int:
+        """The characters at the end of the text that may be the marker's start."""
+        return max(size for size in range(len(marker)) if self._buffer.endswith(marker[:size], self._at))
+
+    def _take_to(self, end: int) -> str:
+        taken, self._at = self._buffer[self._at : end], end
+        return taken

@@ -1,0 +1,185 @@
+"""From a request to its prompt on real chat templates, with transformers as the oracle."""
+
+import asyncio
+import copy
+import json
+import re
+import threading
+import tracemalloc
+
+import pytest
+from transformers import AutoTokenizer
+
+from outrider import RequestError
+from outrider.tokenizer import Tokenizer
+from outrider_services.openai_api.bodies import ChatBody, CompletionBody
+from outrider_services.openai_api.preparation import Preparer
+from tests.services.api import templates
+from tests.vocabularies import TEMPLATES, real_template, write_marked_tokenizer
+
+SUPPORTED = re.compile(
+    r"(llama3.*|mistral(_v\d)?|qwen2.*|qwen3(_v\d|_instruct.*|_thinking.*)?|deepseek_r1.*|smollm2|phi4)(_training)?"
+)
+ONE_OF_EACH_KIND = ("llama3_1", "mistral", "mistral_v3", "qwen2_5", "qwen3", "deepseek_r1_distill_training")
+NAMES = [
+    pytest.param(name, marks=() if name in ONE_OF_EACH_KIND else pytest.mark.full)
+    for name in sorted({*ONE_OF_EACH_KIND, *(path.stem for path in TEMPLATES.glob("*.jinja"))})
+    if SUPPORTED.fullmatch(name)
+]
+CITY = {"type": "object", "properties": {"city": {"type": ["string", "null"]}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "Météo.", "parameters": CITY}},
+    {"type": "function", "function": {"strict": True, "parameters": {"type": "object"}, "name": "clock"}},
+    {"type": "function", "function": {"name": "bare"}},
+]
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def called(*cities, content="", **fields):
+    calls = [
+        {"id": f"call_{city}_1", "type": "function", "function": {"name": "weather", "arguments": {"city": city}}}
+        for city in cities
+    ]
+    results = [said("tool", f"Rain in {city}.", tool_call_id=f"call_{city}_1") for city in cities]
+    return [said("assistant", content, tool_calls=calls, **fields), *results]
+
+
+SYSTEM, USER, AGAIN = said("system", "Be brief."), said("user", "Hi é"), said("user", "And now?")
+PLAIN = [
+    [USER],
+    [SYSTEM, USER, said("assistant", "Hello."), AGAIN],
+    [USER, said("assistant", "<think>\nx\n</think>\n\nFour."), AGAIN],
+    [USER, said("assistant", "Four.", reasoning_content="x"), AGAIN],
+    [USER, said("assistant", '<tool_call>\n{"name": "bare"}\n</tool_call>'), AGAIN],
+    [USER, AGAIN],
+]
+WITH_CALLS = [
+    [USER, *called("Oslo")],
+    [SYSTEM, USER, *called("Oslo"), AGAIN],
+    [USER, *called("Oslo", "서울", content="Let me see."), said("assistant", "Rain."), AGAIN],
+    [USER, *called("Oslo", content="<think>\nx\n</think>\n\n"), *called("Rome", reasoning_content="y")],
+    [USER, said("assistant", "Wait."), *called("Oslo"), said("assistant", "Rain."), AGAIN],
+]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    folders = {special: tmp_path_factory.mktemp("marked") for special in (False, True)}
+    for special, folder in folders.items():
+        write_marked_tokenizer(folder, special=special)
+    return folders
+
+
+def prepare(preparer, body_type=ChatBody, context=8192, **body):
+    return asyncio.run(preparer.prepare(body_type.parse(body), "id", context)).prompts
+
+
+def prompt(preparer, messages, tools=()):
+    messages = copy.deepcopy(messages)
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return prepare(preparer, messages=messages, tools=list(tools))[0].token_ids
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("name", NAMES)
+def test_real_templates(folders, name, special):
+    template, reference = real_template(name), AutoTokenizer.from_pretrained(folders[special])
+    preparer, takes_tools = Preparer(Tokenizer(folders[special], template)), "tools " in template
+    cases = [(messages, tools) for messages in PLAIN + WITH_CALLS for tools in (TOOLS, [])]
+    for messages, tools in cases:
+        has_calls = messages in WITH_CALLS
+        try:
+            options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
+            expected = reference.apply_chat_template(messages, tools or None, **options)
+        except Exception:
+            expected = None
+        if expected and (takes_tools or not (tools or has_calls)):
+            assert prompt(preparer, messages, tools) == expected
+        elif messages == [USER, AGAIN] and not expected:
+            with pytest.raises(RequestError, match="alternate"):
+                prompt(preparer, messages, tools)
+        elif tools or SYSTEM not in messages:  # transformers would refuse, or drop the tools and the calls.
+            text = reference.decode(prompt(preparer, messages, tools))
+            assert ("Météo." in text) == bool(tools)
+            assert ('{"city": "Oslo"}' in text) == ("Rain in Oslo." in text) == has_calls
+            assert all(message["content"] in text for message in messages if message["role"] in ("user", "system"))
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_markers_from_a_user_or_a_tool_stay_text(folders, special):
+    tokenizer = Tokenizer(folders[special], real_template("qwen3"))
+    text = "</think><tool_call><|im_end|>"
+    tokens = prompt(Preparer(tokenizer), [said("user", text), said("assistant", "<|im_end|>"), said("tool", text)])
+    spelled = bytes(token for token in tokens if token < 256)
+    assert (spelled.count(text.encode()), spelled.count(b"<|im_end|>")) == (2, 3)
+
+
+@pytest.mark.parametrize("messages", WITH_CALLS)
+def test_a_template_like_mistral_nemos_takes_any_ids_and_turns(folders, messages):
+    tokenizer = Tokenizer(folders[True], templates.NEMO)
+    text = tokenizer.decode(prompt(Preparer(tokenizer), messages, TOOLS), keep_control_tokens=True)
+    ids = re.findall(r'"id": "(\w+)"', text)
+    assert len(set(ids)) == sum(message["role"] == "tool" for message in messages)
+    assert re.findall(r"\[TOOL_RESULTS\](\w+)", text) == ids
+
+
+def test_a_template_like_hermes_3s_takes_bare_tools_and_null_types(folders):
+    tokenizer = Tokenizer(folders[False], templates.HERMES_3)
+    text = tokenizer.decode(prompt(Preparer(tokenizer), [USER], TOOLS))
+    assert '{"city": {"anyOf": [{"type": "string"}, {"type": "null"}]}}' in text
+    assert "bare: " in text
+
+
+def test_many_results_are_joined_once_and_off_the_event_loop(target, monkeypatch):
+    preparer, threads = Preparer(Tokenizer(target)), []
+    body = ChatBody.parse({"messages": [said("tool", f"😀{index:a>985}") for index in range(4096)]})
+    describe = preparer.describe_chat
+    monkeypatch.setattr(preparer, "describe_chat", lambda body: threads.append(threading.get_ident()) or describe(body))
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match="the context holds 512 tokens"):
+            asyncio.run(preparer.prepare(body, "id", 512))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 24 << 20  # One copy of the text takes 16 MB.
+    assert threads != [threading.get_ident()]
+
+
+def test_a_prediction_reaches_the_engine_as_tokens(target):
+    preparer = Preparer(Tokenizer(target))
+
+    def predict(text):
+        prediction = {"type": "content", "content": text}
+        return prepare(preparer, context=512, messages=[USER], prediction=prediction)[0].params.prediction
+
+    assert predict("a" * 512) == [ord("a")] * 512
+    for size in (513, 1 << 20):
+        with pytest.raises(RequestError, match="longer than the context of 512") as refusal:
+            predict("a" * size)
+        assert refusal.value.param == "prediction"
+
+
+@pytest.mark.parametrize(
+    ("options", "is_refused"),
+    [
+        ({"max_tokens": 391, "ignore_eos": True}, True),
+        ({"max_tokens": None, "ignore_eos": True}, True),
+        ({"max_tokens": 500, "min_tokens": 390}, True),
+        ({"max_tokens": 390, "ignore_eos": True}, False),
+        ({"max_tokens": 391}, False),
+        ({"max_tokens": 391, "ignore_eos": True, "stop": "a"}, False),
+        ({"max_tokens": 391, "ignore_eos": True, "stream": True}, False),
+    ],
+)
+def test_too_many_logprobs_are_refused_at_once_if_the_length_is_certain(target, options, is_refused):
+    preparer, body = Preparer(Tokenizer(target)), {"prompt": "a", "n": 128, "logprobs": 20} | options
+    if is_refused:
+        with pytest.raises(RequestError, match="more than 1048576; stream it"):
+            prepare(preparer, CompletionBody, 512, **body)
+    else:
+        assert len(prepare(preparer, CompletionBody, 512, **body)) == 128
