@@ -1,18 +1,19 @@
 """Compiles grammars against one vocabulary. Any thread may: llguidance lets go of the interpreter lock meanwhile."""
 
-import hashlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from outrider.errors import RequestError
 from outrider.grammar.lark import json_value
-from outrider.grammar.trial import survives_compiling
+from outrider.grammar.trial import try_out
 from outrider.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # the defaults bound time and memory; verbose errors quote the reply
-_MAX_TRIED = 4096
+# An optional property takes four items in a row of the parser. Verbose errors would quote the reply.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=200_000, verbose_errors=False)
+_SMALL_GRAMMAR = 16 << 10
 
 
 class _Vocabulary:
@@ -40,14 +41,15 @@ class GrammarCompiler:
             raise RequestError("a grammar needs a model with an end token", "grammar")
         vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, end_tokens))
         self._vocabulary = LLTokenizer(vocabulary, eos_token=sorted(end_tokens))
-        self._tried: set[bytes] = set()  # digests of the grammars that are safe to compile here
+        # Two caches bound the memory, and keep a few huge grammars from pushing out all the usual ones.
+        self._try_small, self._try_large = lru_cache(1024)(try_out), lru_cache(32)(try_out)
 
     def compile(self, grammar: str | Mapping[str, Any]) -> LLMatcher:
         try:
             text = grammar if isinstance(grammar, str) else f"start: {json_value(grammar)}"
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the schema is not JSON: {error}", "grammar") from error
-        self._try_out(text)
+        text = (self._try_small if len(text) <= _SMALL_GRAMMAR else self._try_large)(text)
         matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the dearest one, and it finds a grammar that nothing satisfies
         if matcher.is_error():
@@ -55,11 +57,3 @@ class GrammarCompiler:
             reason = "no text satisfies it" if reason.startswith("NoExtension") else reason
             raise RequestError(f"the grammar cannot be compiled: {reason:.300}", "grammar")
         return matcher
-
-    def _try_out(self, text: str) -> None:
-        if (digest := hashlib.sha256(text.encode()).digest()) not in self._tried:
-            if not survives_compiling(text):
-                raise RequestError("the grammar is too large or too deep to compile", "grammar")
-            if len(self._tried) >= _MAX_TRIED:
-                self._tried.clear()
-            self._tried.add(digest)

@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-# With one spelling of white space, a model cannot pad for ever, and more tokens are forced.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Our one addition to the dialect. It becomes llguidance's %json where the grammar is compiled.
+SCHEMA_DIRECTIVE = '%schema {"name": '
 
 
-def json_value(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-    """A keyword that cannot be enforced fails the compilation, unless `lenient`."""
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | {"lenient": lenient}})
+def json_value(schema: Mapping[str, Any], *, lenient: bool = False, name: str = "the schema") -> str:
+    """A keyword that cannot be enforced fails the compilation, unless `lenient`. `name` is for that error."""
+    return "%schema " + json.dumps({"name": name, "lenient": lenient, "schema": dict(schema)})
 
 
 def literal(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Turns the patterns of JavaScript and Python into ones that llguidance, which has no look-around, can enforce."""

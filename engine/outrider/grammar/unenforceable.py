@@ -1,0 +1,5 @@
+"""What stops a keyword from being enforced."""
+
+
+class Unenforceable(Exception):
+    """Its message is the cause alone. Whoever catches it knows the keyword and the field."""
