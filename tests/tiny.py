@@ -1,5 +1,7 @@
 """Tiny random checkpoints, written as the hub stores real ones."""
 
+import json
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -58,3 +60,9 @@ def save(model, folder, dtype=torch.bfloat16, swap=None, **options):
 
 def write_checkpoint(folder, family="llama", seed=0, **overrides):
     return save(build_model(family, seed, **overrides), folder)
+
+
+def edit_config(folder, **changes):
+    """A value of ... removes its key."""
+    content = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))

@@ -1,39 +1,33 @@
-"""Turns a model's name into a local folder. Imports neither torch nor transformers, so a launcher can call it early."""
+"""Turns a model's name into a local folder. A launcher can call it early: only a download of weights imports torch."""
 
-import json
+import glob
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
 from outrider.errors import StartupError, first_line
+from outrider.models import layout
+from outrider.models.files import read_json
+from outrider.models.layout import CONFIG, weight_files
 
-SUPPORTED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_METADATA_PATTERNS = ["config.json", "generation_config.json", "*token*.json", "*.safetensors.index.json"]
-_TOKENIZER_PATTERNS = ["chat_template.*", "vocab.json", "merges.txt", "tokenizer.model"]
-_SINGLE_FILE = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
+# "ministral" is what transformers saves a Mistral as whose layers differ in their windows.
+SUPPORTED_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 
 
 def fetch_model(name: str | Path) -> Path:
     """The folder of a supported checkpoint, downloaded with a progress bar unless it is complete on disk."""
-    if os.path.isdir(path := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (pathlib raises on odd names)
-        folder = Path(path).resolve()
-        _check_family(folder, str(name))
-    else:
-        folder = _find_cached(str(name)) or _download(str(name))
-    if missing := [file.name for file in weight_files(folder) if not file.is_file()]:
-        raise StartupError(f"{name} has no {missing[0]}: only safetensors weights are loaded")
+    folder = _find_local(str(name)) or _find_cached(str(name)) or _download(str(name), with_weights=True)
+    layout.check_weights(folder, str(name))
     return folder
 
 
 def fetch_tokenizer(name: str | Path) -> Path:
     """A folder with all of a model but its weights."""
-    if os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
-        return fetch_model(name)
-    return _find_cached(str(name)) or _download(str(name), with_weights=False)
+    return _find_local(str(name)) or _find_cached(str(name)) or _download(str(name), with_weights=False)
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -42,59 +36,94 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return (repository, revision) if revision and not os.path.isdir(os.path.expanduser(name)) else (name, None)  # noqa: PTH111, PTH112
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if not (folder / _SHARD_INDEX).is_file():
-        return [folder / _SINGLE_FILE]
-    weight_map = read_json(folder / _SHARD_INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise StartupError(f"{folder / _SHARD_INDEX} has no weight_map")
-    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
-
-
-def companion_files(folder: Path) -> list[Path]:
-    """What a model needs beside its weights."""
-    patterns = [*_METADATA_PATTERNS, *_TOKENIZER_PATTERNS]
-    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
-
-
-def read_json(path: Path) -> dict[str, object]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object")
-    return content
-
-
 def is_head(config: Mapping[str, object]) -> bool:
     """Whether a config.json describes a head on a target's hidden states, rather than a whole model."""
     markers = ("draft_vocab_size", "speculators_model_type", "medusa_num_heads")
     return any(key in config for key in markers) or "eagle" in str(config.get("architectures")).lower()
 
 
-def _find_cached(name: str) -> Path | None:
-    """A complete earlier download. Using it keeps a warm start off the network, and the weights from changing."""
-    try:
-        folder = _snapshot(name, _METADATA_PATTERNS, local_files_only=True)
-    except (OSError, ValueError):
+class _Snapshot:
+    """One commit of a repository in the hub's cache, so that a push between two downloads cannot mix two models."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self._repository = split_revision(name)[0]
+        self._folder = folder
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        _call_hub(self._repository, self._folder.name, patterns)
+
+    def lacks(self, patterns: Sequence[str]) -> bool:
+        """By the list of the commit's files that the client keeps, and so without the network."""
+        try:
+            _call_hub(self._repository, self._folder.name, patterns, local_files_only=True)
+        except errors.LocalEntryNotFoundError:
+            return True
+        return False
+
+    def has_file(self, name: str) -> bool:
+        return (self._folder / name).is_file() or self.lacks([name])
+
+
+def _find_local(name: str) -> Path | None:
+    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on odd names)
+    if os.path.isfile(path):  # noqa: PTH113
+        raise StartupError(f"{name} is a file; a model is a folder with {CONFIG} and safetensors weights")
+    if not os.path.isdir(path):  # noqa: PTH112
         return None
-    if not all(file.is_file() for file in (folder / "config.json", *weight_files(folder))):
-        return None
-    if not (is_head(read_json(folder / "config.json")) or (folder / "tokenizer_config.json").is_file()):
-        return None
-    _check_family(folder, name)
+    folder = Path(path).resolve()
+    layout.refuse_adapter(name, lambda file: os.path.lexists(folder / file))
+    _check_metadata(folder, name)
     return folder
 
 
-def _download(name: str, *, with_weights: bool = True) -> Path:
+def _find_cached(name: str) -> Path | None:
+    """An earlier download. Using it keeps a warm start off the network, and the weights from changing."""
     try:
-        folder = _snapshot(name, _METADATA_PATTERNS + _TOKENIZER_PATTERNS)
-        _check_family(folder, name)  # before gigabytes are fetched
-        if not with_weights:
-            return folder
+        folder = _call_hub(*split_revision(name), [], local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    if not (folder / CONFIG).is_file():
+        return None
+    if not (is_head(read_json(folder / CONFIG)) or (folder / layout.TOKENIZER_CONFIG).is_file()):
+        return None
+    entry = layout.named_weights(folder)
+    if (entry and not entry.is_file()) or not all(file.is_file() for file in weight_files(folder)):
+        return None
+    snapshot = _Snapshot(name, folder)
+    layout.refuse_adapter(name, snapshot.has_file)
+    needed = [*layout.ALWAYS_READ, *([] if entry else [layout.SINGLE_FILE])]
+    if not snapshot.has_file(layout.TOKENIZER):
+        needed += [*layout.USUAL_VOCABULARIES, *layout.RARE_VOCABULARIES]
+    if snapshot.lacks(needed):
+        missing = ", ".join(pattern for pattern in needed if snapshot.lacks([pattern]))
+        with _explaining_errors(name, f"the cached copy of {name} lacks {missing}"):
+            snapshot.fetch(needed)
+    _check_metadata(folder, name)
+    return folder
+
+
+def _download(name: str, *, with_weights: bool) -> Path:
+    with _explaining_errors(name, f"{name} is not a folder"):
+        folder = _call_hub(*split_revision(name), [*layout.USUAL_FILES, layout.SHARD_INDEX])
+        snapshot = _Snapshot(name, folder)
+        layout.refuse_adapter(name, snapshot.has_file)
+        if not (folder / layout.TOKENIZER).is_file():
+            snapshot.fetch(layout.RARE_VOCABULARIES)
+        _check_metadata(folder, name)
+    if with_weights:
+        _check_architecture(folder)  # before gigabytes are fetched
         print(f"Downloading {name}", file=sys.stderr, flush=True)  # the hub's bars do not name it
-        return _snapshot(name, [file.name for file in weight_files(folder)])
+        with _explaining_errors(name, f"{name} is not a folder"):
+            # Only once that first file has been asked for is it known whether an index counts.
+            snapshot.fetch(_as_patterns(folder, [layout.named_weights(folder) or folder / layout.SINGLE_FILE]))
+            snapshot.fetch(_as_patterns(folder, weight_files(folder)))
+    return folder
+
+
+@contextmanager
+def _explaining_errors(name: str, situation: str) -> Iterator[None]:
+    try:
+        yield
     except StartupError:
         raise
     except errors.GatedRepoError as error:
@@ -106,18 +135,39 @@ def _download(name: str, *, with_weights: bool = True) -> Path:
     except Exception as error:  # the hub passes on whatever its HTTP client raises
         cause = first_line(error).rstrip(".")
         raise StartupError(
-            f"{name} is not a folder, and downloading it failed: {cause}; check the name, the network and HF_TOKEN"
+            f"{situation}, and downloading it failed: {cause}; check the name, the network and HF_TOKEN"
         ) from error
 
 
-def _snapshot(name: str, patterns: list[str], *, local_files_only: bool = False) -> Path:
-    repository, revision = split_revision(name)
+def _call_hub(
+    repository: str, revision: str | None, patterns: Sequence[str], *, local_files_only: bool = False
+) -> Path:
+    patterns = [CONFIG, *patterns]  # the client warns if nothing matches
     return Path(
         snapshot_download(repository, revision=revision, allow_patterns=patterns, local_files_only=local_files_only)
     )
 
 
-def _check_family(folder: Path, name: str) -> None:
-    config = read_json(folder / "config.json")
-    if not is_head(config) and (family := config.get("model_type")) not in SUPPORTED_FAMILIES:
-        raise StartupError(f"{name} is a {family} model; supported are {', '.join(SUPPORTED_FAMILIES)}")
+def _as_patterns(folder: Path, files: Sequence[Path]) -> list[str]:
+    return [glob.escape(file.relative_to(folder).as_posix()) for file in files]
+
+
+def _check_metadata(folder: Path, name: str) -> None:
+    if not os.path.lexists(folder / CONFIG):
+        raise StartupError(f"{name} has no {CONFIG}, so it is not a model in transformers' format")
+    if is_head(config := read_json(folder / CONFIG)):
+        return
+    if (family := config.get("model_type")) not in SUPPORTED_FAMILIES:
+        kind = f"is a {family!s:.100} model" if family else f"has no model_type in its {CONFIG}"
+        raise StartupError(f"{name} {kind}; supported are {', '.join(SUPPORTED_FAMILIES)}")
+    layout.check_companions(folder)
+
+
+def _check_architecture(folder: Path) -> None:
+    from outrider.heads.config import read_head_layer, to_original_layout
+    from outrider.models.config import read_config
+
+    if is_head(read_json(folder / CONFIG)):
+        read_head_layer(folder, to_original_layout(folder))
+    else:
+        read_config(folder)

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from outrider.errors import StartupError
-from outrider.hub import fetch_model, is_head, read_json
+from outrider.hub import fetch_model, is_head
+from outrider.models.files import read_json
 
 MODEL, EAGLE, MTP, MEDUSA, SELF, LOOKAHEAD = "model", "eagle", "mtp", "medusa", "self", "lookahead"
 HEADS = (EAGLE, MTP, MEDUSA)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from outrider.errors import StartupError
-from outrider.hub import read_json
+from outrider.models.files import read_json
 
 CONFIG_KEY = "outrider_routing"
 _FORMAT_VERSION = 1

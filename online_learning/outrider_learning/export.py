@@ -1,9 +1,10 @@
 """A version as a model folder in the hub's format: its own weights and config, and the base draft's other files."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from outrider.hub import companion_files, weight_files
 from outrider.lineage import MODEL, split_lineage
+from outrider.models.layout import CONFIG_FILES, companion_files, shard_index, weight_files
 from outrider_learning.config import Bases
 from outrider_learning.errors import NotFound
 from outrider_learning.registry.registry import Registry
@@ -12,7 +13,7 @@ from outrider_learning.store import CONFIG_FILE, FILES, WEIGHTS_FILE
 
 @dataclass(frozen=True)
 class ExportedFile:
-    name: str
+    name: str  # a relative path, with slashes
     sha256: str | None = None  # of learned weights
 
 
@@ -27,12 +28,7 @@ class Export:
         base = bases.get(drafter)
         if base is None and (version is None or drafter == MODEL):
             raise NotFound(f"the {drafter} drafter has no base weights on this server")
-        files = companion_files(base) if base else []
-        if version:  # its weights are in one file, whether or not the base's are
-            files = [file for file in files if file.name not in FILES and not file.name.endswith(".index.json")]
-        elif base:
-            files += weight_files(base)
-        self._base_files = {file.name: file for file in files}
+        self._base_files = _list_base_files(base, with_weights=version is None) if base else {}
 
     def list_files(self) -> list[ExportedFile]:
         learned = (
@@ -50,3 +46,12 @@ class Export:
         with file:
             file.seek(offset)
             return file.read(size)
+
+
+def _list_base_files(base: Path, *, with_weights: bool) -> dict[str, Path]:
+    files = companion_files(base)
+    if with_weights:
+        files += filter(None, [shard_index(base), *weight_files(base)])
+    else:
+        files = [file for file in files if not any(map(file.match, CONFIG_FILES))]
+    return {file.relative_to(base).as_posix(): file for file in files}

@@ -6,45 +6,53 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from outrider.errors import StartupError, first_line
-from outrider.hub import weight_files
+from outrider.errors import StartupError
+from outrider.models.files import StoredTensor, read_json
+from outrider.models.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors
 
-_DEFINING_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+# Stored state is named by fingerprints, so a change to these lists must not change that of a model that is in use.
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_OTHER_FILES = (CONFIG, "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _SAMPLE_BYTES = 4096
-_MAX_HEADER_BYTES = 100 << 20  # safetensors' own limit
 
 
 @dataclass(frozen=True)
 class ModelFacts:
     fingerprint: str
-    dtype: str  # as safetensors names it
+    dtype: str  # that it runs in by default, as safetensors names it
     num_parameters: int
 
 
 def inspect_model(folder: Path) -> ModelFacts:
     """Hashes both ends of each tensor: any training changes them, and all of a 70B model would take minutes."""
-    samples, dtype, num_parameters = {}, "", 0
-    for path in weight_files(folder):
-        try:
-            with path.open("rb") as file:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
-                data_start = file.tell()
-                header.pop("__metadata__", None)
-                for name, tensor in header.items():
-                    start, end = tensor["data_offsets"]
-                    size = min(_SAMPLE_BYTES, end - start)
-                    sample = hashlib.sha256(json.dumps([tensor["dtype"], tensor["shape"]]).encode())
-                    for offset in (start, end - size):
-                        file.seek(data_start + offset)
-                        sample.update(file.read(size))
-                    samples[name] = sample.hexdigest()
-                    num_parameters += prod(tensor["shape"])
-                    dtype = tensor["dtype"] if name.endswith("embed_tokens.weight") else dtype
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise StartupError(f"cannot read {path} as safetensors: {first_line(error)}") from error
-    for name in (*_DEFINING_FILES, *_TEMPLATE_FILES):
-        if (folder / name).is_file():
-            samples[name] = hashlib.sha256((folder / name).read_bytes()).hexdigest()
+    tensors = find_tensors(folder)
+    pieces = [piece for own in tensors.values() for piece in own]
+    has_usual_vocabulary = any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    names = (*_OTHER_FILES, *(_VOCABULARY_FILES if has_usual_vocabulary else RARE_VOCABULARIES))
+    try:
+        samples = {_label(piece): _sample(piece) for piece in pieces}
+        samples |= {name: _digest(folder / name) for name in names if (folder / name).is_file()}
+    except OSError as error:
+        raise StartupError(f"cannot read {error.filename or folder}: {error.strerror}") from error
     fingerprint = hashlib.sha256(json.dumps(samples, sort_keys=True).encode()).hexdigest()[:16]
-    return ModelFacts(fingerprint, dtype, num_parameters)
+    dtype = choose_dtype(read_json(folder / CONFIG), tensors)
+    return ModelFacts(fingerprint, dtype, sum(prod(piece.shape) for piece in pieces))
+
+
+def _label(piece: StoredTensor) -> str:
+    return f"{piece.name}{piece.corner}" if any(piece.corner or ()) else piece.name
+
+
+def _sample(piece: StoredTensor) -> str:
+    size = min(_SAMPLE_BYTES, piece.end - piece.start)
+    sample = hashlib.sha256(json.dumps([piece.dtype, piece.shape]).encode())
+    with piece.path.open("rb") as file:
+        for offset in (piece.start, piece.end - size):
+            file.seek(offset)
+            sample.update(file.read(size))
+    return sample.hexdigest()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

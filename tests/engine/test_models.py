@@ -1,7 +1,5 @@
 """Every family and variant, on every back end, against transformers."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -79,11 +77,6 @@ def test_sharded_checkpoint(target, tmp_path):
         Engine(folder)
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -93,14 +86,14 @@ def edit_config(folder, **changes):
     ids=["mistral with layer types", "tied, yet with its own output layer"],
 )
 def test_odd_config_is_read_as_transformers_reads_it(tmp_path, family, changes):
-    edit_config(tiny.write_checkpoint(tmp_path, family), **changes)
+    tiny.edit_config(tiny.write_checkpoint(tmp_path, family), **changes)
     assert relative_error(compute_logits(create_executor(tmp_path, "torch")), oracle_logits(tmp_path, TOKENS)) < 1e-5
 
 
 def test_older_spelling_of_rope(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, **rope("linear"))
     expected = compute_logits(create_executor(folder, "torch"))
-    edit_config(folder, rope_parameters=None, rope_theta=500.0, rope_scaling={"type": "linear", "factor": 4.0})
+    tiny.edit_config(folder, rope_parameters=None, rope_theta=500.0, rope_scaling={"type": "linear", "factor": 4.0})
     np.testing.assert_array_equal(compute_logits(create_executor(folder, "torch")), expected)
 
 
@@ -111,7 +104,8 @@ def test_older_spelling_of_rope(tmp_path):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        (rope("longrope", short_factor=[1.0] * 8, long_factor=[2.0] * 8), "longrope"),
+        (rope("mrope"), "mrope"),
+        (rope("longrope", short_factor=[1.0] * 3, long_factor=[2.0] * 8), "longrope"),
         (rope("linear", partial_rotary_factor=0.5), "partial_rotary_factor"),
         ({"intermediate_size": 128}, "gate_proj.weight has shape"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
@@ -121,7 +115,7 @@ def test_older_spelling_of_rope(tmp_path):
     ],
 )
 def test_unsupported_config_is_refused_by_name(tmp_path, changes, named):
-    edit_config(tiny.write_checkpoint(tmp_path), **changes)
+    tiny.edit_config(tiny.write_checkpoint(tmp_path), **changes)
     with pytest.raises(StartupError, match=named) as refusal:
         Engine(tmp_path)
     assert "\n" not in str(refusal.value)

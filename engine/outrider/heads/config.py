@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
-from outrider.hub import SUPPORTED_FAMILIES, read_json
+from outrider.hub import SUPPORTED_FAMILIES
 from outrider.lineage import EAGLE, MEDUSA
 from outrider.models.config import ModelConfig, read_config
+from outrider.models.files import read_json
+from outrider.models.layout import without_file_names
 from outrider.trace import MAX_FEATURE_TOKENS
 
 FORMAT_KEY, FORMAT_VERSION = "outrider_head", 1  # marks a head whose output layer is rows of the target's
@@ -93,7 +95,7 @@ def design_head(drafter: str, target: ModelConfig) -> HeadConfig:
 
 def to_original_layout(folder: Path) -> dict[str, Any]:
     """The folder's config, with what the speculators layout nests brought to the top."""
-    content: dict[str, Any] = read_json(folder / "config.json")
+    content = without_file_names(read_json(folder / "config.json"))
     if "speculators_model_type" not in content:
         return content
     if (kind := content["speculators_model_type"]) != "eagle3":
@@ -107,12 +109,18 @@ def to_original_layout(folder: Path) -> dict[str, Any]:
     )
 
 
-def _parse(folder: Path, content: dict[str, Any], target: ModelConfig) -> HeadConfig:
+def read_head_layer(folder: Path, content: dict[str, Any]) -> ModelConfig:
+    """Refuses all that can be refused without a target."""
     if feature := _find_unsupported(content):
         raise StartupError(f"{folder} uses {feature}, which is not supported")
     layer = read_config(folder, {"model_type": "llama"} | content | {"architectures": None})
     if layer.num_layers != 1 or layer.has_head_norm or layer.has_qkv_bias:
         raise StartupError(f"{folder} is not one Llama layer, as an EAGLE-3 head is")
+    return layer
+
+
+def _parse(folder: Path, content: dict[str, Any], target: ModelConfig) -> HeadConfig:
+    layer = read_head_layer(folder, content)
 
     def read_count(key: str, default: int) -> int:
         if type(value := content.get(key) or default) is not int or value < 0:

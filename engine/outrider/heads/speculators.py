@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
-from safetensors.torch import load, save_file
+from safetensors.torch import save_file
 
 from outrider.errors import StartupError
 from outrider.heads.checkpoint import original_name
 from outrider.heads.config import OUTER_KEYS, TAPS_KEY, to_original_layout
 from outrider.lineage import EAGLE, find_drafts
+from outrider.models.checkpoint import TensorFiles
+from outrider.models.layout import SINGLE_FILE, shard_index, weight_files
 
 _SPECULATIVE_TOKENS = 3
 
@@ -33,9 +35,9 @@ def rewrite_as_speculators(folder: Path, target: str) -> None:
         **{key: content.pop(key) for key in OUTER_KEYS if key in content},
         "transformer_layer_config": {key: value for key, value in content.items() if key != "architectures"},
     }
-    weights = folder / "model.safetensors"
-    tensors = {
-        original_name(key).replace("midlayer.", "layers.0."): value for key, value in load(weights.read_bytes()).items()
-    }
-    save_file(tensors, weights, {"format": "pt"})
+    files = TensorFiles(folder)
+    tensors = {original_name(key).replace("midlayer.", "layers.0."): files.read_as_stored(key).clone() for key in files}
+    for old in filter(None, [shard_index(folder), *weight_files(folder)]):
+        old.unlink()
+    save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1))

@@ -1,21 +1,26 @@
 """A model's files: its config, and its tensors read one at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch.nn.functional import pad
 
 from outrider.errors import StartupError, first_line
-from outrider.hub import fetch_model, weight_files
+from outrider.hub import fetch_model
 from outrider.models.config import read_config
+from outrider.models.files import StoredTensor, read_json
+from outrider.models.layout import CONFIG, choose_dtype, find_tensors
 from outrider.models.sharding import WHOLE, Shard
 
+logger = logging.getLogger(__name__)
+
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+EMBEDDING, OUTPUT_LAYER = "model.embed_tokens.weight", "lm_head.weight"
+_READABLE_TYPES = (*FLOAT_TYPES, "F64")
 
 
 class TensorFiles:
@@ -24,27 +29,15 @@ class TensorFiles:
         self.name = str(name)
         self._require_finite = require_finite
         self.folder = fetch_model(name)
-        self.num_parameters = 0
-        self._files: dict[str, Path] = {}
-        self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
-        for path in weight_files(self.folder):
-            with _open(path) as file:
-                for key in file.keys():  # noqa: SIM118 (not a mapping)
-                    header = file.get_slice(key)
-                    self._files[key] = path
-                    self._headers[key] = (tuple(header.get_shape()), header.get_dtype())
-                    self.num_parameters += prod(header.get_shape())
+        self._pieces = find_tensors(self.folder)
+        self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         """Of a tensor that ranks share along the axis `split`, only this rank's part is read."""
         self._check(key, shape)
-        with _open(self._files[key]) as file:
-            if split is None or self.shard.size == 1:
-                tensor: torch.Tensor = file.get_tensor(key)
-            else:
-                piece, padding = self.shard.piece(shape[split])
-                tensor = file.get_slice(key)[(slice(None),) * split + (piece,)]
-                tensor = pad(tensor, (0, 0) * (len(shape) - 1 - split) + (0, padding))
+        tensor = self._take_share(self.read_as_stored(key), split)
+        if tensor.dtype == torch.float64:
+            tensor = tensor.float()
         if self._require_finite and not tensor.sum(dtype=torch.float32).isfinite():
             raise StartupError(f"{self.name}: {key} holds NaN or infinity")
         return tensor
@@ -52,51 +45,104 @@ class TensorFiles:
     def read_integers(self, key: str, length: int) -> torch.Tensor:
         if self._find(key, (length,)) not in ("I32", "I64"):
             raise StartupError(f"{self.name}: {key} must hold integers of 32 or 64 bits")
-        with _open(self._files[key]) as file:
-            tensor: torch.Tensor = file.get_tensor(key)
-        return tensor.long()
+        return self.read_as_stored(key).long()
+
+    def read_as_stored(self, key: str) -> torch.Tensor:
+        """A whole tensor maps its file, so only the parts of it that are used are ever read."""
+        pieces = self._pieces[key]
+        if sum(prod(piece.shape) for piece in pieces) != prod(shape := _measure(pieces)):
+            raise StartupError(f"{self.name}: the ranks' pieces of {key} do not add up; a rank's file is missing")
+        if len(pieces) == 1:
+            return _map(pieces[0])
+        whole = _map(pieces[0]).new_empty(shape)
+        for piece in pieces:
+            whole[tuple(slice(start, start + size) for start, size in _spans(piece))] = _map(piece)
+        return whole
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._pieces)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._files
+        return key in self._pieces
+
+    def _take_share(self, tensor: torch.Tensor, split: int | None) -> torch.Tensor:
+        if split is None or self.shard.size == 1:
+            return tensor
+        piece, padding = self.shard.piece(tensor.shape[split])
+        return pad(tensor[(slice(None),) * split + (piece,)], (0, 0) * (tensor.ndim - 1 - split) + (0, padding))
 
     def _find(self, key: str, shape: tuple[int, ...]) -> str:
-        if key not in self._headers:
+        if key not in self._pieces:
             raise StartupError(f"{self.name} has no tensor {key}")
-        found_shape, dtype = self._headers[key]
-        if found_shape != shape:
-            raise StartupError(f"{self.name}: {key} has shape {found_shape}, but config.json implies {shape}")
-        return dtype
+        pieces = self._pieces[key]
+        if (found := _measure(pieces)) != shape:
+            hint = "; a rank's file may be missing" if pieces[0].corner else ""
+            raise StartupError(f"{self.name}: {key} has shape {found}, but config.json implies {shape}{hint}")
+        return pieces[0].dtype
 
-    def _check(self, key: str, shape: tuple[int, ...]) -> torch.dtype:
-        if (dtype := self._find(key, shape)) not in FLOAT_TYPES:
-            raise StartupError(f"{self.name}: {key} is stored as {dtype}; supported are {', '.join(FLOAT_TYPES)}")
-        return FLOAT_TYPES[dtype]
+    def _check(self, key: str, shape: tuple[int, ...]) -> None:
+        if key in self._pieces and (dtype := self._pieces[key][0].dtype) not in _READABLE_TYPES:
+            raise StartupError(f"{self.name}: {key} is stored as {dtype}; supported are {', '.join(_READABLE_TYPES)}")
+        self._find(key, shape)
 
 
 class Checkpoint(TensorFiles):
+    """A whole model. Its tensors go by the names of transformers' causal model, whichever class saved them."""
+
     def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
         self.config = read_config(fetch_model(name))
         super().__init__(name, require_finite=require_finite, shard=shard)
+        self.dtype = FLOAT_TYPES[choose_dtype(read_json(self.folder / CONFIG), self._pieces)]
+        # A tensor that already has its full name comes last, and so wins.
+        stored = sorted(self._pieces.items(), key=lambda item: item[0] == _full_name(item[0]))
+        self._pieces = {_full_name(key): pieces for key, pieces in stored}
+        if self.config.ties_embeddings and EMBEDDING not in self and OUTPUT_LAYER in self:
+            self._pieces[EMBEDDING] = self._pieces.pop(OUTPUT_LAYER)
         # As in transformers, an output layer that is stored wins over a config that ties it.
-        self.shares_embedding = self.config.ties_embeddings and "lm_head.weight" not in self._files
-        self.dtype = self._check("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size))
+        self.shares_embedding = self.config.ties_embeddings and OUTPUT_LAYER not in self
+        self._has_warned = False
+        self._check(EMBEDDING, (self.config.vocab_size, self.config.hidden_size))
+        if not self.shares_embedding and OUTPUT_LAYER not in self:
+            raise StartupError(f"{self.name} has no tensor {OUTPUT_LAYER}, and its tie_word_embeddings is false")
+
+    def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
+        """transformers starts a missing bias at 0 and a missing norm at 1. A missing matrix would be random."""
+        if key in self or len(shape) > 1:
+            return super().read(key, *shape, split=split)
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s has no %s; as in transformers, missing biases are 0 and norms 1", self.name, key)
+        return self._take_share(torch.full(shape, float(not key.endswith(".bias")), dtype=self.dtype), split)
 
     def read_embedding(self) -> torch.Tensor:
-        return self.read("model.embed_tokens.weight", self.config.vocab_size, self.config.hidden_size)
+        return self.read(EMBEDDING, self.config.vocab_size, self.config.hidden_size)
 
     def read_output_layer(self) -> torch.Tensor:
         if self.shares_embedding:
             return self.read_embedding()
-        return self.read("lm_head.weight", self.config.vocab_size, self.config.hidden_size)
+        return self.read(OUTPUT_LAYER, self.config.vocab_size, self.config.hidden_size)
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _full_name(key: str) -> str:
+    """A bare decoder is saved without the `model.` prefix, and a wrapped model with one more."""
+    if key.startswith(("model.model.", "model.lm_head.")):
+        return key.removeprefix("model.")
+    return f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+
+
+def _spans(piece: StoredTensor) -> Iterator[tuple[int, int]]:
+    return zip(piece.corner or [0] * len(piece.shape), piece.shape, strict=False)
+
+
+def _measure(pieces: Sequence[StoredTensor]) -> tuple[int, ...]:
+    ends = ([start + size for start, size in _spans(piece)] for piece in pieces)
+    return tuple(map(max, zip(*ends, strict=False)))
+
+
+def _map(piece: StoredTensor) -> torch.Tensor:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        with safe_open(piece.path, "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(piece.name)
     except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+        raise StartupError(f"cannot read {piece.path}: {first_line(error)}") from error
+    return tensor

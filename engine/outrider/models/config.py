@@ -1,5 +1,6 @@
 """A checkpoint's architecture, reduced to what the decoder needs. What it cannot run is refused by name."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,14 +8,25 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from outrider.errors import StartupError, first_line
-from outrider.hub import read_json
+from outrider.errors import StartupError
+from outrider.models.files import read_json
+from outrider.models.generation_config import read_generation_config
+from outrider.models.layout import CONFIG, check_companions
+from outrider.models.rope import ROPE_TYPES, compute_rope, count_positions
 
-# "dynamic" departs from the default only past max_position_embeddings, which no request reaches.
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
-_SIZES = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "max_position_embeddings")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
+_MAX_SIZE = 1 << 31
+_LIMITS = {"num_hidden_layers": 4096, "head_dim": 1 << 16, "num_labels": 1 << 20}  # transformers makes lists this long
 
 
 @dataclass(frozen=True)
@@ -47,24 +59,40 @@ class ModelConfig:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope_scale
 
 
-def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> ModelConfig:
-    """`content` stands in for the folder's file."""
+def read_hub_config(folder: Path, content: Mapping[str, Any] | None = None) -> Any:
+    """transformers' own reading, which fills in defaults and older spellings. `content` stands in for the file."""
+    stated = read_json(folder / CONFIG) if content is None else content
+    for name in (*_SIZES, "num_labels"):
+        value, low, high = stated.get(name), int(name != "num_labels"), _LIMITS.get(name, _MAX_SIZE)
+        if isinstance(value, int) and not low <= value <= high:
+            raise StartupError(f"{folder / CONFIG}: {name} must be from {low} to {high}, not {value!r:.100}")
     try:
         if content is None:
-            hub = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        else:
-            hub = AutoConfig.for_model(**content)
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.for_model(**content)
     except Exception as error:  # its validators raise many kinds
-        raise StartupError(f"cannot read {folder / 'config.json'}: {' '.join(str(error).split())}") from error
-    sizes = {name: getattr(hub, name) for name in _SIZES} | {"rope_theta": hub.rope_parameters.get("rope_theta", 1)}
-    sizes["head_dim"] = getattr(hub, "head_dim", None) or 1
-    for name, value in sizes.items():
-        if not isinstance(value, int | float) or not value > 0:
-            raise StartupError(f"{folder / 'config.json'}: {name} must be a positive number, not {value!r}")
+        if content is None:
+            check_companions(folder, thoroughly=True)
+        raise StartupError(f"cannot read {folder / CONFIG}: {' '.join(str(error).split()):.500}") from error
+
+
+def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> ModelConfig:
+    """`content` stands in for the folder's file."""
+    stated = read_json(folder / CONFIG) if content is None else content
+    if feature := _find_unsupported_key(stated):
+        raise StartupError(f"{folder} uses {feature:.200}, which is not supported")
+    hub = read_hub_config(folder, content)
     head_dim = getattr(hub, "head_dim", None) or hub.hidden_size // hub.num_attention_heads
+    windows = _read_windows(hub)
+    numbers = [("head_dim", head_dim), *(("sliding_window", window) for window in windows if window is not None)]
+    for name, value in numbers:
+        if type(value) is not int or value < 1:
+            raise StartupError(f"{folder / CONFIG}: {name} must be a positive integer, not {value!r:.100}")
+    if not hub.rms_norm_eps >= 0:
+        raise StartupError(f"{folder / CONFIG}: rms_norm_eps must not be negative or NaN")
     if feature := _find_unsupported(hub, head_dim):
-        raise StartupError(f"{folder} uses {feature}, which is not supported")
-    frequencies, rope_scale = _compute_rope(hub, head_dim)
+        raise StartupError(f"{folder} uses {feature:.200}, which is not supported")
+    frequencies, rope_scale = compute_rope(hub, head_dim, folder / CONFIG)
     attention_bias = hub.model_type in ("llama", "qwen3") and hub.attention_bias
     return ModelConfig(
         vocab_size=hub.vocab_size,
@@ -73,9 +101,9 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
         num_heads=hub.num_attention_heads,
         num_kv_heads=hub.num_key_value_heads,
         head_dim=head_dim,
-        max_positions=hub.max_position_embeddings,
+        max_positions=min(count_positions(hub), _MAX_SIZE),
         norm_epsilon=hub.rms_norm_eps,
-        windows=_read_windows(hub),
+        windows=tuple(window and min(window, _MAX_SIZE - 1) for window in windows),
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=rope_scale,
         has_qkv_bias=attention_bias or hub.model_type == "qwen2",
@@ -83,36 +111,38 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
         has_mlp_bias=hub.model_type == "llama" and hub.mlp_bias,
         has_head_norm=hub.model_type == "qwen3",
         ties_embeddings=hub.tie_word_embeddings,
-        end_tokens=_read_end_tokens(hub, folder),
+        end_tokens=_read_end_tokens(stated, folder),
     )
 
 
+def _find_unsupported_key(stated: Mapping[str, Any]) -> str | None:
+    if quantization := stated.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        return f"{method or 'quantized'} weights (quantization_config)"
+    if isinstance(quantization := stated.get("quantization"), dict) and "bits" in quantization:
+        return "MLX's quantized weights (quantization)"
+    if stated.get("is_causal", True) is False:
+        return "attention to later tokens (is_causal)"
+    if stated.get("per_layer_config"):
+        return "settings for each layer (per_layer_config)"
+    return None
+
+
 def _find_unsupported(hub: Any, head_dim: int) -> str | None:
-    if quantization := getattr(hub, "quantization_config", None):
-        return f"{dict(quantization).get('quant_method', 'quantized')} weights (quantization_config)"
-    if others := [name for name in hub.architectures or [] if not name.endswith("ForCausalLM")]:
+    # A class with another task's head is not a language model. A bare decoder with tied embeddings is one.
+    if others := [name for name in hub.architectures or [] if re.search(r"For(?!CausalLM)[A-Z]", str(name))]:
         return f"the architecture {others[0]}"
     if hub.hidden_act not in ("silu", "swish"):
         return f"the activation {hub.hidden_act}"
-    if (rope_type := hub.rope_parameters.get("rope_type", "a type for each layer")) not in _ROPE_TYPES:
+    if (rope_type := hub.rope_parameters.get("rope_type", "a type for each layer")) not in ROPE_TYPES:
         return f"the RoPE variant {rope_type}"
-    if hub.rope_parameters.get("partial_rotary_factor", 1) != 1 or head_dim % 2:
-        return "RoPE on part of a head (partial_rotary_factor, or an odd head_dim)"
+    if head_dim % 2:
+        return "an odd head_dim"
     if kinds := set(getattr(hub, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
         return f"layers of type {min(kinds)}"
     if hub.num_attention_heads % hub.num_key_value_heads:
         return "a num_key_value_heads that does not divide num_attention_heads"
     return None
-
-
-def _compute_rope(hub: Any, head_dim: int) -> tuple[torch.Tensor, float]:
-    rope_type = hub.rope_parameters["rope_type"]
-    if rope_type == "default":
-        return 1 / hub.rope_parameters["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
-    try:
-        return ROPE_INIT_FUNCTIONS[rope_type](hub)
-    except (KeyError, TypeError, ValueError) as error:
-        raise StartupError(f"the {rope_type} RoPE parameters are incomplete: {first_line(error)}") from error
 
 
 def _read_windows(hub: Any) -> tuple[int | None, ...]:
@@ -122,8 +152,8 @@ def _read_windows(hub: Any) -> tuple[int | None, ...]:
     return (window,) * int(hub.num_hidden_layers)
 
 
-def _read_end_tokens(hub: Any, folder: Path) -> frozenset[int]:
-    generation = folder / "generation_config.json"
-    values = [hub.eos_token_id, read_json(generation).get("eos_token_id") if generation.is_file() else None]
+def _read_end_tokens(stated: Mapping[str, Any], folder: Path) -> frozenset[int]:
+    """Only those that a file states: the family's default is an ordinary token in most vocabularies."""
+    values = [content.get("eos_token_id") for content in (stated, read_generation_config(folder))]
     lists = [value if isinstance(value, list) else [value] for value in values]
     return frozenset(token for tokens in lists for token in tokens if isinstance(token, int))

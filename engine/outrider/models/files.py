@@ -24,6 +24,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     start: int  # in the file
     end: int
+    corner: tuple[int, ...] | None  # in a distributed checkpoint, where this piece begins in the whole tensor
 
 
 def check_file(path: Path, max_bytes: int | None = None) -> None:
@@ -82,7 +83,7 @@ def list_tensors(path: Path) -> list[StoredTensor]:
     try:
         with safe_open(path, "numpy"):
             return _read_header(path)
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, ValueError, TypeError, KeyError, RecursionError) as error:
         cause = _find_damage(path) or f"is not a valid safetensors file: {first_line(error):.200}"
         raise StartupError(f"{path} {cause}") from error
 
@@ -91,11 +92,13 @@ def _read_header(path: Path) -> list[StoredTensor]:
     with path.open("rb") as file:
         header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
         data_start = file.tell()
-    header.pop("__metadata__", None)
-    return [
-        StoredTensor(path, name, one["dtype"], tuple(one["shape"]), *(data_start + at for at in one["data_offsets"]))
-        for name, one in header.items()
-    ]
+    pieces = json.loads((header.pop("__metadata__", None) or {}).get("DCP_SHARDING_INFO", "{}"))
+    tensors = []
+    for name, entry in header.items():
+        start, end = (data_start + offset for offset in entry["data_offsets"])
+        corner = tuple(map(int, pieces[name]["saved_offsets"])) if name in pieces else None
+        tensors.append(StoredTensor(path, name, entry["dtype"], tuple(entry["shape"]), start, end, corner))
+    return tensors
 
 
 def _find_damage(path: Path) -> str | None:

@@ -1,7 +1,7 @@
 """One pass of distillation over logged requests."""
 
+import json
 import random
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, PreTrainedConfig
 
 from outrider.kernels.backend import is_fast_at_bf16
-from outrider.models.checkpoint import Checkpoint
+from outrider.models.checkpoint import OUTPUT_LAYER, Checkpoint
+from outrider.models.config import read_hub_config
+from outrider.models.layout import without_file_names
 from outrider.trace import Trace, Verdict
 from outrider_learning.config import Loss
-from outrider_learning.store import WEIGHTS_FILE
+from outrider_learning.store import CONFIG_FILE, WEIGHTS_FILE
 from outrider_learning.trainer.descent import descend
 from outrider_learning.trainer.losses import divergence, draft_buckets, target_buckets, teaching_temperature
 
@@ -32,8 +34,14 @@ class Student:
         self._checkpoint = checkpoint
         self._device = device
         AttentionInterface.register("outrider_packed", _attend_within_requests)
-        self._model: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, dtype=torch.float32, attn_implementation="outrider_packed", use_safetensors=True
+        config = read_hub_config(checkpoint.folder)
+        # It starts from the tensors that serve, and so never looks for files by rules of its own.
+        self._model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            None,
+            config=config,
+            state_dict={key: checkpoint.read_as_stored(key) for key in checkpoint},
+            dtype=torch.float32,
+            attn_implementation="outrider_packed",
         )
         self._model.to(device)
         # A few hundred requests touch few rows of the embedding, and it is a fifth of a small model.
@@ -50,14 +58,16 @@ class Student:
         )
 
     def save(self, folder: Path) -> None:
-        """With the tensors, the type and the config of the checkpoint that it came from."""
+        """In one file, with the type and the config of the checkpoint that it came from."""
         weights = {
             key: tensor.to("cpu", self._checkpoint.dtype, copy=True).contiguous()
             for key, tensor in self._model.state_dict().items()
-            if key in self._checkpoint
+            if key != OUTPUT_LAYER or not self._checkpoint.shares_embedding
         }
         save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
-        shutil.copyfile(self._checkpoint.folder / "config.json", folder / "config.json")
+        config, _ = PreTrainedConfig.get_config_dict(self._checkpoint.folder)
+        config.pop("_commit_hash", None)
+        (folder / CONFIG_FILE).write_text(json.dumps(without_file_names(config), indent=2))
 
     def _loss(self, batch: Sequence[Trace], loss: Loss) -> Tensor:
         def joined(arrays: Iterator[Any], dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,153 @@
+"""Which of a folder's files make up its model, by transformers' rules. It imports neither torch nor transformers."""
+
+import codecs
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from outrider.errors import StartupError
+from outrider.models.files import (
+    MAX_SETTINGS_BYTES,
+    MAX_VOCABULARY_BYTES,
+    StoredTensor,
+    check_file,
+    list_tensors,
+    read_json,
+    read_text,
+)
+
+CONFIG, SINGLE_FILE, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+# The following are patterns, which mean the same to the hub's client and to Path.glob.
+CONFIG_FILES = (CONFIG, "config.*.json")
+_SETTINGS = ("generation_config.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+_TOKENIZERS = (TOKENIZER, "tokenizer.*.json")
+ALWAYS_READ = (*CONFIG_FILES, *_SETTINGS, *_TEMPLATES, *_TOKENIZERS)
+# transformers builds a tokenizer from these only where there is no tokenizer.json.
+USUAL_VOCABULARIES, RARE_VOCABULARIES = (
+    ("vocab.json", "merges.txt", "tokenizer.model"),
+    ("tekken.json", "tiktoken.model"),
+)
+USUAL_FILES = (*ALWAYS_READ, *USUAL_VOCABULARIES, "chat_template.json")
+
+_WEIGHTS_KEY = "transformers_weights"
+_RANK_FILES = "shard-{0}-model-{0}-of-{0}.safetensors".format("[0-9]" * 5)
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_DTYPE_NAMES = {"bfloat16": "BF16", "float16": "F16", "half": "F16", "float32": "F32", "float": "F32"}
+_DTYPE_NAMES |= {"float64": "F32", "double": "F32"}
+
+
+def named_weights(folder: Path) -> Path | None:
+    """The weights, or their index, where the config names them."""
+    if (name := read_json(folder / CONFIG).get(_WEIGHTS_KEY)) is None:
+        return None
+    if not isinstance(name, str) or not name.endswith((".safetensors", ".safetensors.index.json")):
+        raise StartupError(
+            f"{folder / CONFIG}: {_WEIGHTS_KEY} must name a safetensors file or index, not {name!r:.100}"
+        )
+    return _inside(folder, name, folder / CONFIG)
+
+
+def without_file_names(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config for a new folder, which has only config.json and model.safetensors."""
+    return {key: value for key, value in config.items() if key not in (_WEIGHTS_KEY, "configuration_files")}
+
+
+def shard_index(folder: Path) -> Path | None:
+    """None unless the weights are found through an index. One that lies beside model.safetensors is not read."""
+    entry = _find_entry(folder)
+    return entry if entry.suffix == ".json" and not any(folder.glob(_RANK_FILES)) else None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """They need not exist."""
+    if (index := shard_index(folder)) is None:
+        return sorted(folder.glob(_RANK_FILES)) or [_find_entry(folder)]
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise StartupError(f"{index} has no weight_map")
+    return [_inside(folder, name, index) for name in sorted(set(map(str, weight_map.values())))]
+
+
+def find_tensors(folder: Path) -> dict[str, list[StoredTensor]]:
+    """Each tensor's pieces: several only in a distributed checkpoint. Of two copies, the later file's wins."""
+    found: dict[str, dict[tuple[int, ...] | None, StoredTensor]] = {}
+    for path in weight_files(folder):
+        for tensor in list_tensors(path):
+            found.setdefault(tensor.name, {})[tensor.corner] = tensor
+    return {name: list(pieces.values()) for name, pieces in found.items()}
+
+
+def choose_dtype(config: Mapping[str, Any], tensors: Mapping[str, Sequence[StoredTensor]]) -> str:
+    """The type that transformers runs a model in, as safetensors names it: the config's, or the first tensor's."""
+    if stated := _DTYPE_NAMES.get(str(config.get("dtype") or config.get("torch_dtype"))):
+        return stated
+    floats = [pieces[0] for pieces in tensors.values() if pieces[0].dtype in ("BF16", "F16", "F32", "F64")]
+    first = min(floats, key=lambda tensor: (tensor.path, tensor.name), default=None)
+    return first.dtype if first and first.dtype != "F64" else "F32"
+
+
+def companion_files(folder: Path) -> list[Path]:
+    """What a model needs beside its weights and their index."""
+    patterns = USUAL_FILES if (folder / TOKENIZER).is_file() else (*USUAL_FILES, *RARE_VOCABULARIES)
+    return [file for file in _glob(folder, patterns) if file.is_file()]
+
+
+def check_weights(folder: Path, name: str) -> None:
+    index = shard_index(folder)
+    for file in weight_files(folder):
+        if not os.path.lexists(file):
+            reason = f", which {index.name} lists" if index else ": only safetensors weights are loaded"
+            raise StartupError(f"{name} has no {file.relative_to(folder)}{reason}")
+        check_file(file)
+
+
+def check_companions(folder: Path, *, thoroughly: bool = False) -> None:
+    """Names a damaged file, which transformers does not. Parsing them all is left until it has failed."""
+    vocabularies = (
+        _TOKENIZERS if (folder / TOKENIZER).exists() else (*_TOKENIZERS, *USUAL_VOCABULARIES, *RARE_VOCABULARIES)
+    )
+    limits = dict.fromkeys(_glob(folder, (*CONFIG_FILES, *_SETTINGS, *_TEMPLATES)), MAX_SETTINGS_BYTES)
+    for file, limit in (limits | dict.fromkeys(_glob(folder, vocabularies), MAX_VOCABULARY_BYTES)).items():
+        if file.suffix == ".json" and (thoroughly or file.name == TOKENIZER_CONFIG):
+            read_json(file, limit)
+        elif file.suffix == ".jinja" or (thoroughly and file.suffix == ".txt"):
+            read_text(file, limit)
+        else:
+            check_file(file, limit)
+        if thoroughly and file.name != "generation_config.json" and file.suffix == ".json" and _has_bom(file):
+            raise StartupError(f"{file} starts with a byte-order mark, which transformers cannot read; remove it")
+
+
+def refuse_adapter(name: str, has_file: Callable[[str], bool]) -> None:
+    """Where PEFT is installed, transformers applies it, so the weights alone would be another model."""
+    if has_file(_ADAPTER_CONFIG) and any(map(has_file, _ADAPTER_WEIGHTS)):
+        raise StartupError(
+            f"{name} holds a PEFT adapter, which is not supported: merge it into its model (merge_and_unload), "
+            f"or serve a folder without {_ADAPTER_CONFIG}"
+        )
+
+
+def _find_entry(folder: Path) -> Path:
+    has_only_index = not (folder / SINGLE_FILE).is_file() and os.path.lexists(folder / SHARD_INDEX)
+    return named_weights(folder) or folder / (SHARD_INDEX if has_only_index else SINGLE_FILE)
+
+
+def _inside(folder: Path, name: str, source: Path) -> Path:
+    path = PurePath(os.path.normpath(name))
+    if path.is_absolute() or ".." in path.parts or "\0" in name:
+        raise StartupError(f"{source} names {name!r:.100}, which is not a file in the model's folder")
+    return folder / path
+
+
+def _glob(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """With links that lead nowhere, which Path.glob leaves out for a plain name."""
+    files = (file for pattern in patterns for file in (folder.glob(pattern) if "*" in pattern else [folder / pattern]))
+    return sorted(set(filter(os.path.lexists, files)))
+
+
+def _has_bom(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

@@ -1,0 +1,56 @@
+"""A config's rotary embedding: its frequencies, and the context over which they are those of transformers."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from outrider.errors import StartupError, first_line
+
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+
+
+def compute_rope(hub: Any, head_dim: int, source: Path) -> tuple[torch.Tensor, float]:
+    """A frequency for each pair of a head's dimensions, and the factor on the cosines and sines."""
+    parameters, rope_type = hub.rope_parameters, hub.rope_parameters["rope_type"]
+    for name in ("rope_theta", "factor", "original_max_position_embeddings"):
+        value = parameters.get(name)
+        if name != "rope_theta" and (value is None or rope_type == "default"):
+            continue
+        if not isinstance(value, int | float) or not 0 < value < 1e30:
+            raise StartupError(f"{source}: {name} must be a positive number, not {value!r:.100}")
+    if rope_type == "default":  # for which these families ignore partial_rotary_factor
+        return 1 / float(parameters["rope_theta"]) ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+    if rope_type != "proportional" and parameters.get("partial_rotary_factor", 1) != 1:
+        raise StartupError(
+            f"{source.parent} uses RoPE on part of a head (partial_rotary_factor), which is not supported"
+        )
+    try:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](hub)
+        if len(frequencies) != head_dim // 2 or not (frequencies.isfinite().all() and math.isfinite(scale)):
+            raise ValueError("they give no finite frequency for each pair of dimensions")
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise StartupError(
+            f"{source}: the {rope_type} RoPE parameters are invalid: {first_line(error):.200}"
+        ) from error
+    return frequencies, scale
+
+
+def count_positions(hub: Any) -> int:
+    """As in vLLM, a factor stretches the context even where max_position_embeddings was left as it was.
+
+    Past their original context, "dynamic" and "longrope" change every position's frequencies with the length of the
+    sequence, which a KV cache cannot follow. So they stop there.
+    """
+    parameters, stated = hub.rope_parameters, int(hub.max_position_embeddings)
+    factor, original = parameters.get("factor") or 1, parameters.get("original_max_position_embeddings") or stated
+    match parameters["rope_type"]:
+        case "yarn":
+            return max(stated, int(original * factor))
+        case "linear":
+            return max(stated, int(stated * factor))
+        case "longrope":
+            return min(stated, int(original))
+    return stated
