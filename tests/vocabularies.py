@@ -2,17 +2,14 @@
 
 import json
 import shutil
-from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from outrider.sampling import Sampler
 from tests import tiny
+from tests.tools import installed
 
-DATA = Path(__file__).parent.parent / ".services" / "data"
-TEMPLATES = DATA / "trl" / "chat_templates"
-MISTRAL_V1 = DATA / "mistral_common" / "data" / "tokenizer.model.v1"
-MISTRAL_V3 = DATA / "mistral_common" / "data" / "mistral_instruct_tokenizer_240323.model.v3"
+MISTRAL_V1, MISTRAL_V3 = "tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3"
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CONTROLS = [
     *["<|eot|>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
@@ -20,8 +17,16 @@ CONTROLS = [
 ]
 
 
+def template_folder():
+    return installed("data") / "trl" / "chat_templates"
+
+
 def real_template(name):
-    return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+    return (template_folder() / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def mistral_vocabulary(name):
+    return installed("data") / "mistral_common" / "data" / name
 
 
 def write_marked_tokenizer(folder, *, special):
@@ -45,7 +50,7 @@ def write_mistral_model(folder, vocabulary=MISTRAL_V3, **settings):
     """Its vocabulary is a tokenizer.model, with no tokenizer.json."""
     sizes = {"vocab_size": 32768, "num_hidden_layers": 1, "max_position_embeddings": 2048, "sliding_window": None}
     tiny.build_model("mistral", bos_token_id=1, eos_token_id=2, **sizes).save_pretrained(folder)
-    shutil.copy(vocabulary, folder / "tokenizer.model")
+    shutil.copy(mistral_vocabulary(vocabulary), folder / "tokenizer.model")
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": False} | settings
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

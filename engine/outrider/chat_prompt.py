@@ -18,6 +18,7 @@ from outrider.errors import RequestError, first_line
 from outrider.reply_format import MARKERS
 
 _WRITTEN_BY_THE_MODEL = ("content", "reasoning_content")  # in an assistant's message
+_MAX_CONTROL_TOKENS = 8192  # Each is encoded by itself, in about 70 microseconds, while other prompts wait.
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,12 @@ class ChatTemplate:
     def encode(
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> list[int]:
-        for param, content in (("messages", messages), ("tools", tools), ("chat_template_kwargs", variables)):
-            self._refuse_control_tokens_in_keys(content, param)
         self._check_variables(variables)
+        guard = _Guard(self._controls)
         text = self.render(
-            [self._mark_message(message) for message in messages],
-            _mark(tools, self._controls, "tools"),
-            _mark(variables, self._controls, "chat_template_kwargs"),
+            [self._mark_message(message, guard) for message in messages],
+            guard.mark(tools, "tools"),
+            guard.mark(variables, "chat_template_kwargs"),
         )
         check_unicode(text, "messages")
         if not _can_mark():
@@ -83,12 +83,12 @@ class ChatTemplate:
             message = f"the chat template refused the messages: {first_line(error):.300}"
             raise RequestError(message, "messages") from error
 
-    def _mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        own = _WRITTEN_BY_THE_MODEL if message.get("role") == "assistant" else ()
-        return {
-            name: _mark(value, self._controls_in_replies if name in own else self._controls, "messages")
-            for name, value in message.items()
-        }
+    def _mark_message(self, message: Mapping[str, Any], guard: "_Guard") -> dict[str, Any]:
+        fields = dict(message)
+        own = _WRITTEN_BY_THE_MODEL if fields.get("role") == "assistant" else ()
+        said = {name: fields.pop(name) for name in own if isinstance(fields.get(name), str)}
+        marked = {name: guard.mark_text(text, self._controls_in_replies, "messages") for name, text in said.items()}
+        return dict(message) | guard.mark(fields, "messages") | marked
 
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         if not variables:
@@ -100,14 +100,39 @@ class ChatTemplate:
                 message = f"chat_template_kwargs has {name[:100]!r}, which this chat template does not take"
                 raise RequestError(message, "chat_template_kwargs", "unsupported_parameter")
 
-    def _refuse_control_tokens_in_keys(self, content: object, param: str) -> None:
-        """Only values can be marked, since a template looks its fields up by name."""
+
+class _Guard:
+    """Sets the control tokens in one request's strings apart from those that the template will write."""
+
+    def __init__(self, controls: re.Pattern[str]) -> None:
+        self._controls = controls
+        self._room = _MAX_CONTROL_TOKENS
+
+    def mark(self, content: Any, param: str) -> Any:
+        if isinstance(content, str):
+            return self.mark_text(content, self._controls, param)
         if isinstance(content, Mapping):
+            # Only values can be marked, since a template looks its fields up by name.
             if found := self._controls.search("\n".join(map(str, content))):
                 raise RequestError(f"{param} has the control token {found[0]} in the name of a field", param)
-            content = list(content.values())
-        for item in content if isinstance(content, list | tuple) else ():
-            self._refuse_control_tokens_in_keys(item, param)
+            return {name: self.mark(value, param) for name, value in content.items()}
+        if isinstance(content, list | tuple):
+            return [self.mark(item, param) for item in content]
+        if callable(getattr(content, "model_dump", None)):  # transformers opens the openai SDK's objects too.
+            return self.mark(content.model_dump(), param)
+        return content
+
+    def mark_text(self, text: str, controls: re.Pattern[str], param: str) -> str:
+        for found in controls.finditer(text):
+            if not _can_mark():
+                cause = f"transformers {transformers.__version__} has no sanitize_control_tokens to keep it as text"
+                raise RequestError(f"{param} has the control token {found[0]}, and {cause}; install 5.27", param)
+            self._room -= 1
+            if self._room < 0:
+                raise RequestError(
+                    f"{param} spells out more than the limit of {_MAX_CONTROL_TOKENS} control tokens", param
+                )
+        return str(chat_template_utils.mark_control_tokens(text, controls)) if _can_mark() else text
 
 
 def match_any(words: Iterable[str]) -> re.Pattern[str]:
@@ -131,19 +156,3 @@ def check_unicode(text: str, param: str) -> None:
 
 def _can_mark() -> bool:
     return hasattr(chat_template_utils, "encode_marked_chat")
-
-
-def _mark(content: Any, controls: re.Pattern[str], param: str) -> Any:
-    """Sets the control tokens in its strings apart from those that the template will write."""
-    if isinstance(content, Mapping):
-        return {name: _mark(value, controls, param) for name, value in content.items()}
-    if isinstance(content, list | tuple):
-        return [_mark(item, controls, param) for item in content]
-    if callable(getattr(content, "model_dump", None)):  # transformers opens the objects of the openai SDK too
-        return _mark(content.model_dump(), controls, param)
-    if _can_mark():
-        return chat_template_utils.mark_control_tokens(content, controls)
-    if isinstance(content, str) and (found := controls.search(content)):
-        cause = f"transformers {transformers.__version__} has no sanitize_control_tokens to keep it as text"
-        raise RequestError(f"{param} has the control token {found[0]}, and {cause}; install 5.27 or later", param)
-    return content

@@ -53,9 +53,10 @@ class TextStream:
         self.is_stopped = False
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, params)
-        plain = [stop for stop in params.stop_strings if not tokenizer.holds_control_token(stop)]
+        controls = tokenizer.with_control_tokens(params.stop_strings) if params.stop_strings else []
+        plain = set(params.stop_strings).difference(controls)
         self._plain_stops = StopMatcher(plain)
-        self._control_stops = StopMatcher(set(params.stop_strings).difference(plain))
+        self._control_stops = StopMatcher(controls)
         self._finder = params.reply_format.answer_finder() if plain and params.reply_format else AllAnswer()
         self._unsent: list[str] = []
         # These are offsets in the reply's text.

@@ -12,6 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from outrider.chat_prompt import ChatTemplate, check_unicode, match_any
 from outrider.errors import RequestError, StartupError, first_line
+from outrider.models.layout import check_companions
 from outrider.reply_format import MARKERS
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model*", "tekken.json", "tiktoken.model")
@@ -29,6 +30,7 @@ class Tokenizer:
             self._hub: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
             self._backend = self._hub.backend_tokenizer
         except Exception as error:  # tokenizers raises bare Exceptions
+            check_companions(folder, thoroughly=True)  # It names the file, if one is damaged.
             raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
         self.eos_token_id: int | None = self._hub.eos_token_id
         self._added_tokens = self._backend.get_added_tokens_decoder()
@@ -39,6 +41,8 @@ class Tokenizer:
         self._hub.chat_template = chat_template or self._hub.chat_template
         self._templates: dict[str, ChatTemplate] = {}  # by source
         self._bytes: dict[int, bytes] = {}
+        self._last_asked: tuple[str, ...] = ()
+        self._last_found: list[str] = []
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` gives the prompt the tokenizer's start token, once. It never adds an end token."""
@@ -72,9 +76,11 @@ class Tokenizer:
         except ValueError:
             return ""
 
-    def holds_control_token(self, text: str) -> bool:
-        """Whether it spells out a special token or a marker."""
-        return self._control_pattern.search(text) is not None
+    def with_control_tokens(self, texts: Sequence[str]) -> list[str]:
+        """Those that spell out a special token or a marker. The choices of a request ask about the same ones."""
+        if tuple(texts) != self._last_asked:
+            self._last_asked, self._last_found = tuple(texts), list(filter(self._control_pattern.search, texts))
+        return self._last_found
 
     def continuation_encoder(self) -> Callable[[str], list[int]]:
         """Encodes text from the middle of a reply: with no leading space or control token. Any thread may call it."""

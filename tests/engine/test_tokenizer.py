@@ -8,7 +8,7 @@ from outrider.chat_prompt import match_any
 from outrider.text import TextStream
 from outrider.tokenizer import Tokenizer
 from tests import tiny
-from tests.vocabularies import MISTRAL_V1, write_mistral_model
+from tests.vocabularies import MISTRAL_V1, mistral_vocabulary, write_mistral_model
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,11 @@ def test_an_older_transformers_refuses_a_control_token_in_a_message(tokenizer, m
         tokenizer.encode_chat([{"role": "user", "content": "a<|start|>"}])
 
 
+def test_control_tokens_in_messages_have_a_limit(tokenizer):
+    with pytest.raises(RequestError, match="limit of 8192 control tokens"):
+        tokenizer.encode_chat([{"role": "user", "content": "<|end|>" * 3000}] * 3)
+
+
 def test_the_longest_word_is_matched():
     assert match_any(["ab", "abcd", "a.", "x"]).findall("abc abcd a. a, x") == ["ab", "abcd", "a.", "x"]
     assert not match_any([]).search("a")
@@ -55,7 +60,7 @@ def test_token_bytes(tokenizer):
 
 def test_a_lone_tokenizer_model_gives_one_start_token_and_no_end_token(mistral):
     text = "Hello there,  한\n🦜"
-    pieces = sentencepiece.SentencePieceProcessor(str(MISTRAL_V1)).encode(text)
+    pieces = sentencepiece.SentencePieceProcessor(str(mistral_vocabulary(MISTRAL_V1))).encode(text)
     assert mistral.encode(text) == [1, *pieces]
     assert mistral.encode(text, add_special_tokens=False) == pieces
     assert mistral.encode("<s>" + text).count(1) == 1

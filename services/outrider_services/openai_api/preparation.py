@@ -73,7 +73,7 @@ class Preparer:
         return Prepared(prompts, writers, _grammar_source(demands))
 
     async def _prepare_completion(self, body: CompletionBody, reply_id: str, context: int) -> Prepared:
-        encoded = [await self.encoder.encode(source, context) for source in body.prompt]
+        encoded = [await self._encode(source, context) for source in body.prompt]
         count = 0 if body.logprobs is None else sum(map(len, encoded)) * body.n * (body.logprobs + 1)
         if body.echo and count > MAX_HELD_LOGPROBS:
             raise RequestError(f"echo would return {count} logprobs; the limit is {MAX_HELD_LOGPROBS}", "echo")
@@ -88,6 +88,13 @@ class Preparer:
             for _ in range(body.n):
                 writers.append(CompletionChoice(self._tokenizer, echo, Detokenizer(self._tokenizer, tokens, params)))
         return Prepared(prompts, writers, _grammar_source(demands))
+
+    async def _encode(self, source: str | list[int], context: int) -> list[int]:
+        """The engine would refuse it too, but only after every prompt had been encoded, echoed and sent."""
+        if len(tokens := await self.encoder.encode(source, context)) > context:
+            message = f"the context holds {context} tokens, too few for a prompt of {len(tokens)}"
+            raise RequestError(message, None, "context_length_exceeded")
+        return tokens
 
     async def _read_params(self, body: Body, demands: Demands, markup: Markup | None, context: int) -> SamplingParams:
         params = await asyncio.to_thread(_build_params, body, demands, markup)

@@ -15,17 +15,12 @@ from outrider.tokenizer import Tokenizer
 from outrider_services.openai_api.bodies import ChatBody, CompletionBody
 from outrider_services.openai_api.preparation import Preparer
 from tests.services.api import templates
-from tests.vocabularies import TEMPLATES, real_template, write_marked_tokenizer
+from tests.vocabularies import real_template, template_folder, write_marked_tokenizer
 
 SUPPORTED = re.compile(
     r"(llama3.*|mistral(_v\d)?|qwen2.*|qwen3(_v\d|_instruct.*|_thinking.*)?|deepseek_r1.*|smollm2|phi4)(_training)?"
 )
 ONE_OF_EACH_KIND = ("llama3_1", "mistral", "mistral_v3", "qwen2_5", "qwen3", "deepseek_r1_distill_training")
-NAMES = [
-    pytest.param(name, marks=() if name in ONE_OF_EACH_KIND else pytest.mark.full)
-    for name in sorted({*ONE_OF_EACH_KIND, *(path.stem for path in TEMPLATES.glob("*.jinja"))})
-    if SUPPORTED.fullmatch(name)
-]
 CITY = {"type": "object", "properties": {"city": {"type": ["string", "null"]}}}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "Météo.", "parameters": CITY}},
@@ -85,10 +80,24 @@ def prompt(preparer, messages, tools=()):
 
 
 @pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_real_templates(folders, name, special):
-    template, reference = real_template(name), AutoTokenizer.from_pretrained(folders[special])
-    preparer, takes_tools = Preparer(Tokenizer(folders[special], template)), "tools " in template
+    check_template(folders[special], name)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("special", [False, True])
+def test_every_real_template_of_a_supported_family(folders, special, subtests):
+    names = [path.stem for path in sorted(template_folder().glob("*.jinja")) if SUPPORTED.fullmatch(path.stem)]
+    assert len(names) > 40
+    for name in names:
+        with subtests.test(name):
+            check_template(folders[special], name)
+
+
+def check_template(folder, name):
+    template, reference = real_template(name), AutoTokenizer.from_pretrained(folder)
+    preparer, takes_tools = Preparer(Tokenizer(folder, template)), "tools " in template
     cases = [(messages, tools) for messages in PLAIN + WITH_CALLS for tools in (TOOLS, [])]
     for messages, tools in cases:
         has_calls = messages in WITH_CALLS

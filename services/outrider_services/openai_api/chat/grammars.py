@@ -64,7 +64,7 @@ def _call_rules(demands: Demands, tool_format: ToolFormat | None) -> dict[str, s
     rules, alternatives = {}, []
     for index, function in enumerate(demands.functions):
         schema = function.parameters | {"type": "object"}
-        rules[f"arguments_{index}"] = json_value(schema, lenient=not function.strict)
+        rules[f"arguments_{index}"] = json_value(schema, lenient=not function.strict, name=f"tool {function.name}")
         alternatives.append(f"{_header(function.name, tool_format)} arguments_{index}")
     rules["function"] = " | ".join(alternatives)
     before = after = ""
