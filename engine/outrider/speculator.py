@@ -1,14 +1,13 @@
 """Brings the drafters and the controller together: from a step's scheduled work to the trees to verify."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outrider.batch import PassShape, Segment
 from outrider.drafters.base import Drafter, DraftJob, Guesses
+from outrider.drafters.guard import Guard
 from outrider.errors import RequestError
 from outrider.goodput.auction import Auction
 from outrider.goodput.contest import hold_contest
@@ -22,8 +21,6 @@ from outrider.sampling import Row
 from outrider.scheduler import Work
 from outrider.speculation import Speculation, Verifier, count_nodes
 from outrider.tree import TokenTree
-
-logger = logging.getLogger(__name__)
 
 _MAX_STEP_NODES = 1024  # over all requests, so that no set of fixed trees can make one step huge
 _MIN_PACED_NODES = 256  # on top of them if need be, so that fixed trees cannot crowd out `auto`
@@ -52,6 +49,7 @@ class Speculator:
         self._controller = controller
         self._ledger = controller.ledger
         self._clock = clock
+        self._guard = Guard(self._count_fault)
         self.is_on = True
 
     def resolve(self, wanted: Speculation, is_greedy: bool) -> Speculation:
@@ -74,28 +72,30 @@ class Speculator:
         self._controller.add(request)
 
     def suspend(self, request: Request) -> None:
-        for drafter in self._drafters.values():
-            drafter.release(request.id)
+        for name, drafter in self._drafters.items():
+            self._guard.call(name, drafter.release, request.id)
 
     def remove(self, request: Request, *, remember: bool) -> None:
         self.suspend(request)
         self._controller.remove(request)
-        for drafter in self._drafters.values() if remember else ():
-            drafter.remember(_create_job(request, ()))
+        for name, drafter in self._drafters.items() if remember else ():
+            if not self._guard.is_resting(name):
+                self._guard.call(name, drafter.remember, _create_job(request, ()))
 
     def forget_replies(self) -> None:
-        for drafter in self._drafters.values():
-            drafter.forget_all()
+        for name, drafter in self._drafters.items():
+            self._guard.require(name, drafter.forget_all)
 
     def reconsider(self, drafter: str) -> None:
         self._controller.reconsider(drafter)
 
     def refresh(self) -> None:
-        for drafter in self._drafters.values():
-            drafter.refresh()
+        for name, drafter in self._drafters.items():
+            self._guard.call(name, drafter.refresh)
 
     def draft(self, work: Sequence[Work]) -> Round:
         started = self._clock()
+        self._guard.begin_step()
         # A request's first token is never drafted, so that it does not wait for a draft to read the prompt.
         decoding = [item.request for item in work if item.emits and item.request.usage.completion_tokens]
         if not self.is_on:
@@ -110,11 +110,9 @@ class Speculator:
         auction = self._controller.open_auction(work, bidders, fixed_nodes, max_nodes)
         jobs += [_create_job(request, auction.shape) for request in bidders]
         current = Round(auction)
-        offers = {}
-        for name in self._wanted():
-            serves = self._drafters[name].serves
-            if own_jobs := [job for job in jobs if job.speculation.drafter in (None, name) and serves(job)]:
-                offers[name] = own_jobs
+        offers = {
+            name: own_jobs for name in self._wanted() if (own_jobs := self._guard.call(name, self._offer, name, jobs))
+        }
         rivals = self._rank_rivals(auction, offers)
         for name in [name for name in offers if name not in rivals] + rivals:
             self._consult(current, name, offers[name], first_token_pending)
@@ -122,7 +120,7 @@ class Speculator:
                 if bid.is_open_to(name):  # if it had nothing to give, the next may
                     bid.favourite = name if request_id in current.guesses.get(name, ()) else None
         for name, drafter in self._drafters.items():
-            self._call_safely(name, drafter.flush)
+            self._guard.call(name, drafter.flush)
         self._ledger.seconds["control"] += self._clock() - started - current.draft_seconds
         return current
 
@@ -132,14 +130,14 @@ class Speculator:
         current.expected_accepted = result.expected_accepted
         trees = result.trees | current.fixed
         for name in current.guesses:
-            self._call_safely(name, self._drafters[name].add_rows, trees, result.spare_rows)
+            self._guard.call(name, self._drafters[name].add_rows, trees, result.spare_rows)
         current.verify_started = self._clock()
         self._ledger.seconds["control"] += current.verify_started - started
         return trees
 
     def show_rows(self, current: Round, request_id: str, logits: Sequence[Row]) -> None:
         for name in current.guesses:
-            self._call_safely(name, self._drafters[name].read_rows, request_id, logits)
+            self._guard.call(name, self._drafters[name].read_rows, request_id, logits)
 
     def learn(self, current: Round, segments: Sequence[Segment], outputs: Sequence[Output]) -> None:
         """Takes in the target's pass, which is timed up to this call, and what it emitted."""
@@ -170,21 +168,23 @@ class Speculator:
         return []
 
     def stats(self) -> dict[str, Any]:
-        drafters = {name: drafter.stats() for name, drafter in self._drafters.items()}
-        return {"speculation": self.is_on, "drafters": drafters, "controller": self._controller.describe()}
+        drafters = {name: self._guard.call(name, drafter.stats) or {} for name, drafter in self._drafters.items()}
+        own = {"speculation": self.is_on, "drafters": drafters, "error": self._guard.error}
+        return own | {"controller": self._controller.describe()}
 
     def _wanted(self) -> list[str]:
-        return [name for name, drafter in self._drafters.items() if drafter.is_wanted()]
+        return [name for name, drafter in self._drafters.items() if self._guard.call(name, drafter.is_wanted)]
 
-    def _call_safely(self, name: str, call: Callable[..., None], *arguments: object) -> None:
-        try:
-            call(*arguments)
-        except Exception:
-            self._report_failure(name, 1)
+    def _count_fault(self, name: str) -> None:
+        self._ledger.fallbacks[name][Fallback.FAILED] += 1
 
-    def _report_failure(self, name: str, num_requests: int) -> None:
-        logger.exception("the %s drafter failed; this step goes on without it", name)
-        self._ledger.fallbacks[name][Fallback.FAILED] += num_requests
+    def _offer(self, name: str, jobs: Sequence[DraftJob]) -> list[DraftJob]:
+        """The jobs that a drafter may be asked about."""
+        jobs = [job for job in jobs if job.speculation.drafter in (None, name)]
+        if jobs and self._guard.is_resting(name):
+            self._ledger.fallbacks[name][Fallback.FAILED] += len(jobs)
+            return []
+        return list(filter(self._drafters[name].serves, jobs))
 
     def _plain_ratio(self, segments: Sequence[Segment], shape: PassShape, num_emitted: int) -> float:
         """The predicted time of the plain steps that would emit as much, over that of this pass."""
@@ -213,25 +213,29 @@ class Speculator:
         costs = {name: cost for name in offers if (cost := self._controller.drafters[name])}
         entrants = {}
         for name, cost in costs.items() if len(costs) > 1 else ():
-            drafter = self._drafters[name]
-            with suppress(Exception):  # consulting it makes the same calls, and reports
-                if drafter.is_available() and (paced := [job for job in offers[name] if job.is_paced]):
-                    entrants[name] = cost, {job.request_id: drafter.backlog(job) for job in paced}
+            if backlogs := self._guard.call(name, self._read_backlogs, name, offers[name]):
+                entrants[name] = cost, backlogs
         return hold_contest(auction, entrants) if len(entrants) > 1 else []
 
+    def _read_backlogs(self, name: str, jobs: Sequence[DraftJob]) -> dict[str, int]:
+        drafter = self._drafters[name]
+        return {job.request_id: drafter.backlog(job) for job in jobs if job.is_paced} if drafter.is_available() else {}
+
     def _consult(self, current: Round, name: str, jobs: list[DraftJob], first_token_pending: bool) -> None:
+        if not self._guard.is_resting(name):
+            self._guard.call(name, self._take_guesses, current, name, jobs, first_token_pending)
+        if self._guard.is_resting(name):  # it has just failed, and may have left these requests half done
+            self._ledger.fallbacks[name][Fallback.FAILED] += len(jobs) - 1  # the fault itself has counted for one
+            for job in jobs:
+                self._guard.call(name, self._drafters[name].release, job.request_id)
+
+    def _take_guesses(self, current: Round, name: str, jobs: list[DraftJob], first_token_pending: bool) -> None:
         drafter, fallbacks = self._drafters[name], self._ledger.fallbacks
         if not drafter.is_available():
             fallbacks[name][Fallback.UNAVAILABLE] += len(jobs)
             return
-        try:
-            chosen = self._choose_jobs(current.auction, name, jobs, first_token_pending)
-            trees = self._run(current, name, chosen).trees if chosen else {}
-        except Exception:
-            self._report_failure(name, len(jobs))
-            for job in jobs:
-                drafter.release(job.request_id)
-            return
+        chosen = self._choose_jobs(current.auction, name, jobs, first_token_pending)
+        trees = self._run(current, name, chosen).trees if chosen else {}
         if num_unanswered := len(chosen) - len(trees):
             fallbacks[name][Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE] += num_unanswered
         is_modelled = drafter.speaks_for_main or self._controller.drafters[name] is not None

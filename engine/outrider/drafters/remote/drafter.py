@@ -8,7 +8,7 @@ from typing import Any
 
 from outrider.drafters.base import Drafter, DraftJob, Guesses
 from outrider.drafters.foresight import Continuations
-from outrider.drafters.remote.messages import Call, Channel, Drafted, Foreseen, Greeting, Swapped, Update
+from outrider.drafters.remote.messages import Call, Channel, Drafted, Foreseen, Greeting, Message, Swapped, Update
 from outrider.drafters.window import window_start
 from outrider.errors import first_line
 from outrider.goodput.cost import PassCost
@@ -151,7 +151,7 @@ class RemoteDrafter(Drafter):
                 call.updates.append(Update(request_id, job.tokens[mirror.num_sent :], job.shape))
             elif room > 0:
                 mirror = self._mirrors[request_id] = _Mirror()
-                params = replace(job.sampler.params, prediction=None, stop=(), grammar=None)
+                params = replace(job.sampler.params, prediction=None, stop=(), grammar=None, reply_format=None)
                 sampler = replace(job.sampler, params=params, constraint=None)
                 call.new.append(replace(job, tokens=list(job.tokens), prediction=(), sampler=sampler, target=None))
                 room -= len(job.tokens)
@@ -166,22 +166,25 @@ class RemoteDrafter(Drafter):
         try:
             if self._bound:
                 self._bound[0].send(call, call.deadline)
-        except OSError as error:
+        except Exception as error:  # whatever the cause, the draft no longer holds what the mirrors say
             self._lose(error)
 
     def _receive(self, timeout: float) -> bool:
         try:
-            message = self._bound[0].receive(timeout) if self._bound else None
-        except OSError as error:
+            if (message := self._bound[0].receive(timeout) if self._bound else None) is not None:
+                self._read(message)
+        except Exception as error:  # a draft of another release may send anything
             self._lose(error)
             return False
+        return message is not None
+
+    def _read(self, message: Message) -> None:
         if isinstance(message, Swapped):
             self.version = message.version
             for mirror in self._mirrors.values():
                 mirror.continuations = {}
-        elif message and (message.step, message.version) == (self._step, self.version):  # or it is late
+        elif (message.step, message.version) == (self._step, self.version):  # or it is late
             self._take(message)
-        return message is not None
 
     def _take(self, answer: Drafted | Foreseen) -> None:
         for request_id, num_computed in answer.num_computed.items():
@@ -199,8 +202,8 @@ class RemoteDrafter(Drafter):
             else:
                 self._is_trusted = not self._was_overdue and answer.seconds < call.deadline
 
-    def _lose(self, error: OSError) -> None:
-        logger.warning("lost the draft replica: %s", first_line(error))
+    def _lose(self, error: Exception) -> None:
+        logger.warning("lost the draft replica: %s", first_line(error), exc_info=not isinstance(error, OSError))
         self._counts["lost_connections"] += 1
         self._unbind()
 
