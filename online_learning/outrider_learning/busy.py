@@ -12,22 +12,31 @@ from pathlib import Path
 
 class BusySignal:
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._descriptor: int | None = None
         self._is_set = False
-        with suppress(OSError):  # without a state folder there is no trainer to tell
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._open()
 
     def set(self, busy: bool) -> None:
-        if busy != self._is_set and self._descriptor is not None:
-            self._is_set = busy
+        if busy == self._is_set:
+            return
+        self._is_set = busy
+        if (descriptor := self._open()) is not None:
             with suppress(OSError):  # a process of the same id, in another container, says the same
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if busy else fcntl.LOCK_UN, 1, os.getpid())
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if busy else fcntl.LOCK_UN, 1, os.getpid())
 
     def others_are_busy(self) -> bool:
-        if self._descriptor is None:
+        if (descriptor := self._open()) is None:
             return False
         try:
-            os.lockf(self._descriptor, os.F_TEST, 0)
+            os.lockf(descriptor, os.F_TEST, 0)
         except (BlockingIOError, PermissionError):
             return True
         return False
+
+    def _open(self) -> int | None:
+        """Tried at each use, since the state disk may have been full at the start."""
+        if self._descriptor is None:
+            with suppress(OSError):
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        return self._descriptor

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from outrider.errors import first_line
-from outrider.lineage import main_drafter
+from outrider.lineage import main_drafter, split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Bases, Storage
 from outrider_learning.erasure import expire
 from outrider_learning.errors import LearningError
-from outrider_learning.problem import Problem
+from outrider_learning.problem import Problem, start_thread
 from outrider_learning.registry.drafts import Drafts, Version
 from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import State
@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 BetweenSteps = Callable[[Callable[[], None]], None]  # runs a call on the engine's thread, and waits for it
 _POLL_S = 0.5
 _RETRY_LOAD_S = 15
-_EXPIRE_PERIOD_S = 3600
+_NO_ROOM = "needs --placement colocated, and room within --domain-memory-gb"
+_EXPIRE_PERIOD_S, _RETRY_EXPIRE_S = 3600, 15
 
 
 class DraftHolder(Protocol):
@@ -49,6 +50,7 @@ class Follower:
         between_steps: BetweenSteps,
         pause: Callable[[], object],
         on_state: Callable[[State], None],
+        max_domains: int,
     ) -> None:
         """`pause` is called between the pieces of a load, to let decoding go first."""
         self._storage = storage
@@ -57,36 +59,44 @@ class Follower:
         self._between_steps = between_steps
         self._pause = pause
         self._on_state = on_state
+        self._max_domains = max_domains
+        self._skipped: list[str] = []  # the domains' lineages for which this replica has no room
         self._serving: dict[str, Version] = {}  # by lineage, unless it is on its base
         self._refused: dict[tuple[str, str], tuple[float, str]] = {}  # by lineage and version: until when, and why
         self._epoch = math.inf
         self._num_swaps = 0
-        self._problem = Problem("following the registry")
+        self._problem, self._retention_problem = Problem("following the registry"), Problem("retention")
         self._stopping = threading.Event()
         self.has_tried = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="draft-follower", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("draft-follower", self._run, self._problem, self._stopping)
 
     def status(self) -> dict[str, Any]:
         main = self._serving.get(main_drafter(self._bases) or "")
-        checksum = main.checksum if main else None
-        return {"draft_checksum": checksum, "draft_swaps": self._num_swaps, "draft_error": self._problem.message}
+        return {
+            "draft_checksum": main.checksum if main else None,
+            "draft_swaps": self._num_swaps,
+            "draft_error": self._problem.message,
+            "skipped_drafts": self._skipped,
+            "error": self._retention_problem.message,
+        }
 
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
 
     def _run(self) -> None:
-        registry, next_expiry, retention = None, 0.0, Problem("retention")
+        registry, next_expiry = None, 0.0
         while True:
             with self._problem.catching():
                 registry = registry or Registry(self._storage)
                 self._follow(registry)
             self.has_tried.set()
             if time.monotonic() > next_expiry:  # here too, because old records age with no trainer running
-                next_expiry = time.monotonic() + _EXPIRE_PERIOD_S
-                with retention.catching():
+                with self._retention_problem.catching():
                     expire(self._storage)
+                next_expiry = time.monotonic() + (
+                    _RETRY_EXPIRE_S if self._retention_problem.message else _EXPIRE_PERIOD_S
+                )
             if self._stopping.wait(_POLL_S):
                 return
 
@@ -98,15 +108,28 @@ class Follower:
             state = registry.read()
         drafts, self._epoch = state.drafts, state.drafts.epoch
         domains = drafts.domain_lineages(main_drafter(self._bases) or "")
-        errors = []
+        self._refused = {key: refusal for key, refusal in self._refused.items() if time.monotonic() < refusal[0]}
+        errors, skipped = [], []
         # Those that serve come first: a domain that leaves makes room for another.
         for lineage in dict.fromkeys([*self._bases, *self._serving, *domains]):
+            if drafts.active(lineage) != BASE_VERSION and not self._has_room_for(lineage):
+                skipped.append(lineage)
+                continue
             try:
                 self._follow_lineage(registry, drafts, lineage)
             except Exception as error:  # one lineage's fault must not hold up the others
                 errors.append(error)
+        for lineage in skipped:
+            if lineage not in self._skipped:
+                logger.warning("the shared draft stands in for %s, which %s", lineage, _NO_ROOM)
+        self._skipped = skipped
         if errors:
             raise errors[0]
+
+    def _has_room_for(self, lineage: str) -> bool:
+        """A server may be started with less room than the one that trained the drafts."""
+        num_domains = sum(bool(split_lineage(serving)[1]) for serving in self._serving)
+        return lineage in self._bases or lineage in self._serving or num_domains < self._max_domains
 
     def _follow_lineage(self, registry: Registry, drafts: Drafts, lineage: str) -> None:
         wanted, serving = drafts.find(drafts.active(lineage)), self._serving.get(lineage)
@@ -121,7 +144,7 @@ class Follower:
 
     def _adopt(self, registry: Registry, lineage: str, version: Version | None) -> None:
         name = version.version if version else BASE_VERSION
-        if (refusal := self._refused.get((lineage, name))) and time.monotonic() < refusal[0]:
+        if refusal := self._refused.get((lineage, name)):
             raise LearningError(refusal[1])
         try:
             if version:

@@ -35,10 +35,10 @@ class DraftLearning:
         self._idle = threading.Event()
         self._idle.set()
 
-    def start(self, holder: DraftHolder, between_steps: BetweenSteps) -> None:
+    def start(self, holder: DraftHolder, between_steps: BetweenSteps, max_domains: int = 0) -> None:
         """Waits a moment for the active draft, so that a restart does not begin on the base."""
         pause = partial(self._idle.wait, _MAX_PAUSE_S)
-        self._follower = Follower(self._storage, holder, self._bases, between_steps, pause, self._obey)
+        self._follower = Follower(self._storage, holder, self._bases, between_steps, pause, self._obey, max_domains)
         self._follower.has_tried.wait(_FIRST_LOAD_TIMEOUT_S)
 
     def stop(self) -> None:
@@ -70,7 +70,7 @@ class TargetLearning(DraftLearning):
     def attach(self, engine: "Engine", between_steps: BetweenSteps) -> None:
         self._engine = engine
         self._between_steps = between_steps
-        self.start(engine, between_steps)
+        self.start(engine, between_steps, engine.info.max_domains)
 
     def stop(self) -> None:
         super().stop()

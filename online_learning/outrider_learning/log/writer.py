@@ -8,7 +8,7 @@ from typing import Any
 
 from outrider_learning.log.base import MAX_BATCH, Sink
 from outrider_learning.log.record import Record
-from outrider_learning.problem import Problem
+from outrider_learning.problem import Problem, start_thread
 
 _MAX_QUEUED_BYTES = 64 << 20
 _OVERHEAD_BYTES = 1024  # of a record's Python objects
@@ -27,8 +27,7 @@ class LogWriter:
         self._stopping = threading.Event()
         self._num_logged = self._num_dropped = 0
         self._problem = Problem(name)
-        self._thread = threading.Thread(target=self._run, args=[open_sink], name="query-log", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("query-log", lambda: self._run(open_sink), self._problem, self._stopping)
 
     def offer(self, record: Record) -> bool:
         """Returns whether there was room for it."""
@@ -54,6 +53,7 @@ class LogWriter:
 
     def _run(self, open_sink: Callable[[], Sink]) -> None:
         sink = open_sink()
+        self._problem.clear()
         while batch := self._wait_for_batch():
             with self._problem.catching():
                 num_evicted = sink.append(batch)

@@ -32,6 +32,8 @@ class Job(BaseModel):
     phase: str | None = None
     progress: float = 0.0  # of the phase
     version: str | None = None
+    prompts: int | None = None  # that it took from the lineage's backlog
+    prompts_left: int | None = None  # in the backlog, for the next job
     tokens: int | None = None
     tokens_per_s: float | None = None  # over the time that it was allowed to run
     final_loss: float | None = None

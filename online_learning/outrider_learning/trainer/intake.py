@@ -12,7 +12,7 @@ from outrider_learning.errors import BadRecord
 from outrider_learning.log.backends import open_source
 from outrider_learning.log.base import Source
 from outrider_learning.log.record import decode
-from outrider_learning.problem import Problem
+from outrider_learning.problem import Problem, start_thread
 
 _IDLE_POLL_S = 1.0
 
@@ -30,8 +30,7 @@ class Intake:
         self._problem = Problem("reading the query log")
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._waiting: list[threading.Event] = []
-        self._thread = threading.Thread(target=self._run, name="intake", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("intake", self._run, self._problem, self._stopping)
 
     def catch_up(self, timeout: float) -> None:
         """Waits until what is in the log now has been taken, or cannot be."""

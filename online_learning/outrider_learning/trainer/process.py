@@ -3,6 +3,7 @@
 A process can be stopped within milliseconds wherever it is, even inside a library, and frees all memory at its end.
 """
 
+import logging
 import os
 import pickle
 import signal
@@ -10,14 +11,17 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from outrider.cache.sizing import GIB
+from outrider.errors import first_line
 from outrider_learning.trainer.tasks import Orders, Progress
+
+logger = logging.getLogger(__name__)
 
 _WORKER = "outrider_learning.trainer.worker"  # by name: importing it would import torch
 _RUNNING_POLL_S, _STOPPED_POLL_S = 0.005, 0.025
@@ -70,8 +74,19 @@ class WorkerProcess:
         self._verdict = reason
         self._process.kill()
 
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """Without either of its threads, a worker could stay stopped for ever, or take the time of serving."""
+        try:
+            yield
+        except BrokenPipeError:  # it has ended, and its status says why
+            pass
+        except Exception as error:
+            self.kill(f"the trainer lost control of its worker: {first_line(error)}")
+            logger.exception("the trainer lost control of its worker")
+
     def _talk(self, orders: Orders) -> None:
-        with suppress(BrokenPipeError), self._process as process:
+        with suppress(BrokenPipeError), self._process as process, self._ending_on_error():
             assert process.stdin and process.stdout
             pickle.dump(orders, process.stdin)
             process.stdin.flush()
@@ -93,16 +108,17 @@ class WorkerProcess:
 
     def _throttle(self) -> None:
         is_running, before, next_memory_check = True, time.monotonic(), 0.0
-        while not self.is_over:
-            should_run, now = self._may_run(), time.monotonic()
-            self._running_seconds += (now - before) * is_running
-            if should_run != is_running:
-                self._process.send_signal(signal.SIGCONT if should_run else signal.SIGSTOP)
-            is_running, before = should_run, now
-            if is_running and now > next_memory_check:
-                next_memory_check = now + _MEMORY_POLL_S
-                self._check_memory()
-            time.sleep(_RUNNING_POLL_S if is_running else _STOPPED_POLL_S)
+        with self._ending_on_error():
+            while not self.is_over:
+                should_run, now = self._may_run(), time.monotonic()
+                self._running_seconds += (now - before) * is_running
+                if should_run != is_running:
+                    self._process.send_signal(signal.SIGCONT if should_run else signal.SIGSTOP)
+                is_running, before = should_run, now
+                if is_running and now > next_memory_check:
+                    next_memory_check = now + _MEMORY_POLL_S
+                    self._check_memory()
+                time.sleep(_RUNNING_POLL_S if is_running else _STOPPED_POLL_S)
 
     def _check_memory(self) -> None:
         with suppress(psutil.Error):

@@ -51,6 +51,7 @@ class Supervisor:
         self._busy_domains: list[str] = []
         self._intake: Intake | None = None
         self._worker: WorkerProcess | None = None
+        self._troubled_worker: WorkerProcess | None = None  # the last that ran while the trainer itself was failing
         self._token: str | None = None
         self._erased: tuple[str, dict[str, float]] | None = None
         self._started = time.time()
@@ -58,10 +59,16 @@ class Supervisor:
         self._watch_error: str | None = None
         self._problem, self._tidy_problem = Problem("training"), Problem("tidying up")
 
+    @property
+    def error(self) -> str | None:
+        return self._problem.message or self._tidy_problem.message or self._watch_error
+
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
             with self._problem.catching():
                 self.tick()
+            if self._problem.message and self._worker:
+                self._troubled_worker = self._worker
             stopping.wait(_TICK_S)
         self._drop_worker("the trainer stopped")
         if self._intake:
@@ -135,9 +142,11 @@ class Supervisor:
 
     def _follow(self, worker: WorkerProcess) -> None:
         if worker.is_over:
+            # A full disk fails both, and says nothing about the job. One that failed would delay the next.
+            worker.was_killed |= worker is self._troubled_worker and worker.progress.error is not None
             self._update(lambda state: outcomes.conclude(state, worker))
             logger.info("a task has ended: %s", worker.progress.error or worker.progress.comparison)
-            self._worker, self._next_tidy = None, 0.0
+            self._worker, self._troubled_worker, self._next_tidy = None, None, 0.0
             if isinstance(worker.task, Watch):
                 self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
                 self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
@@ -176,8 +185,12 @@ class Supervisor:
             return
         try:
             self._erase_purged()
-            task = plan_training(job_id, name, state.drafts, self._buffer, job.started or time.time(), job.lineage)
+            now = job.started or time.time()
+            task = plan_training(job_id, name, state.drafts, self._buffer, now, job.lineage, state.jobs)
             self._spawn(task, job.loss)
+        except Unavailable as error:
+            reason = str(error)
+            self._update(lambda state: state.retry(state.job(job_id), reason))
         except (LearningError, OSError) as error:
             reason = str(error)
             self._update(lambda state: state.job(job_id).end("failed", reason))
@@ -227,5 +240,5 @@ class Supervisor:
             "memory_limit_bytes": self._training.memory_bytes,
             "acceptance": {"recent": self._drift.fast, "usual": self._drift.slow},
             "intake": self._intake.status() if self._intake else None,
-            "error": self._problem.message or self._tidy_problem.message or self._watch_error,
+            "error": self.error,
         }

@@ -1,0 +1,109 @@
+"""Learning's threads, when what they depend on fails for a while."""
+
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from outrider_learning.busy import BusySignal
+from outrider_learning.errors import Unavailable
+from outrider_learning.log.sqlite import SqliteLog
+from outrider_learning.log.writer import LogWriter
+from outrider_learning.registry.cells import SqliteCell
+from outrider_learning.registry.registry import Registry
+from outrider_learning.trainer.process import WorkerProcess
+from outrider_learning.trainer.supervisor import Supervisor
+from outrider_learning.trainer.tasks import Orders
+from tests.learning.rig import fill, random_record, training_of
+from tests.services.api.rig import wait_until
+
+NO_SPACE = """
+import pathlib, time
+from outrider_learning.trainer.tasks import Progress
+while not pathlib.Path(__file__).with_name("full").exists():
+    time.sleep(0.01)
+print(Progress(error="No space left on device", is_done=True).model_dump_json())
+"""
+
+
+@pytest.fixture
+def use_worker(tmp_path, monkeypatch):
+    """Gives the trainer a worker that starts at once, in place of one that imports torch."""
+
+    def use(code):
+        (tmp_path / "quick_worker.py").write_text(f"import pickle, sys\npickle.load(sys.stdin.buffer)\n{code}")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+        monkeypatch.setattr("outrider_learning.trainer.process._WORKER", "quick_worker")
+
+    return use
+
+
+@contextmanager
+def running(supervisor):
+    stopping = threading.Event()
+    thread = threading.Thread(target=supervisor.run, args=[stopping])
+    thread.start()
+    try:
+        yield supervisor
+    finally:
+        stopping.set()
+        thread.join()
+
+
+def test_a_writer_whose_log_cannot_be_opened_says_so_and_loses_nothing(storage, monkeypatch):
+    monkeypatch.setattr("outrider_learning.problem.RESTART_DELAY_S", 0.01)
+    mended = threading.Event()
+
+    def open_sink():
+        if not mended.is_set():
+            raise ImportError("no client library")
+        return SqliteLog(storage)
+
+    writer = LogWriter(open_sink)
+    writer.offer(random_record())
+    wait_until(lambda: writer.status()["error"] == "no client library")
+    mended.set()
+    wait_until(lambda: writer.status() == {"logged": 1, "queued": 0, "dropped": 0, "error": None})
+    writer.stop()
+
+
+@pytest.mark.parametrize(
+    ("code", "may_run"),
+    [("print('nonsense', flush=True); input()", lambda: True), ("input()", lambda: 1 / 0)],
+    ids=["channel", "throttle"],
+)
+def test_a_worker_ends_with_either_of_its_threads(storage, student, use_worker, code, may_run):
+    use_worker(code)
+    worker = WorkerProcess(Orders(storage, training_of(student, min_share=1), None), may_run)
+    wait_until(lambda: worker.is_over)
+    assert "lost control of its worker" in worker.progress.error
+
+
+def test_a_job_that_a_full_disk_ends_is_tried_again(storage, student, use_worker, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise Unavailable("database or disk is full")
+
+    monkeypatch.setattr("outrider_learning.trainer.supervisor._TICK_S", 0.02)
+    use_worker(NO_SPACE)
+    fill(storage, [random_record(seed, vocab_size=200) for seed in range(160)])
+    registry = Registry(storage)
+    job_id = registry.update(lambda state: state.request_job("manual")).id
+    with running(Supervisor(storage, training_of(student, min_share=1), {})) as supervisor:
+        wait_until(lambda: supervisor._worker)
+        with monkeypatch.context() as patch:
+            patch.setattr(SqliteCell, "compare_and_set", refuse)
+            (tmp_path / "full").touch()
+            wait_until(lambda: supervisor.error == "database or disk is full")
+        job = wait_until(lambda: (job := registry.read().job(job_id)).is_over and job)
+    assert (job.state, job.attempts) == ("failed", 2)  # the second failure was the job's own
+
+
+def test_a_target_tells_trainers_that_it_is_busy_once_the_state_folder_works(tmp_path):
+    path = tmp_path / "later" / "busy.lock"
+    signal = BusySignal(path)
+    path.parent.mkdir()
+    signal.set(True)
+    code = "import sys; from outrider_learning.busy import BusySignal as B; print(B(sys.argv[1]).others_are_busy())"
+    assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "True\n"
