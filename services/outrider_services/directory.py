@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, Protocol
 
-Role = Literal["gateway", "target", "draft"]
-Question = Literal["address", "facts", "status", "metrics"]
+Role = Literal["gateway", "target", "draft", "trainer"]
+Question = Literal["address", "error", "facts", "status", "metrics"]
 
 
 class Directory(Protocol):

@@ -7,7 +7,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from outrider.errors import first_line
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -19,7 +21,9 @@ class ModelThread:
     def __init__(self, name: str) -> None:
         self._name = name
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._stopped = False
+        self._lock = threading.Lock()  # so that no call is accepted after the last ones were failed
+        self._pending: set[Future[Any]] = set()
+        self._end: str | None = None  # why it has stopped
         self._busy_since: float | None = None
 
     async def start(self, load: Callable[[], None], work: Callable[[], None], on_end: Callable[[], None]) -> None:
@@ -28,19 +32,18 @@ class ModelThread:
         loaded: Future[None] = Future()
 
         def run() -> None:
+            _settle(loaded, load)
             try:
-                load()
-            except Exception as error:
-                loaded.set_exception(error)
-                return
-            loaded.set_result(None)
-            try:
+                loaded.result()
                 work()
-            except Exception:
+            except BaseException as error:
+                self._finish(f": {first_line(error)}")
                 logger.exception("the %s failed", self._name)
+            else:
+                self._finish("")
             finally:
-                self._stopped = True
-                loop.call_soon_threadsafe(on_end)
+                if not loop.is_closed():
+                    loop.call_soon_threadsafe(on_end)
 
         self._thread = threading.Thread(target=run, name=self._name, daemon=True)
         self._thread.start()
@@ -51,22 +54,29 @@ class ModelThread:
         await asyncio.to_thread(self._thread.join)
 
     def check_health(self) -> None:
-        if self._stopped:
-            raise RuntimeError(f"the {self._name}'s thread has stopped")
+        if self._end:
+            raise RuntimeError(self._end)
         if (since := self._busy_since) and time.monotonic() - since > _HUNG_AFTER_S:
             raise RuntimeError(f"the {self._name}'s thread has hung")
 
     def post(self, job: Callable[[], object]) -> None:
+        """Nobody waits for it, so an error in it ends the thread, and fails the health check."""
         self._jobs.put(job)
 
     def call(self, call: Callable[[], Result]) -> Future[Result]:
+        """An error in it goes to the caller alone. It fails with RuntimeError if the thread ends first."""
         result: Future[Result] = Future()
 
         def job() -> None:
-            if result.set_running_or_notify_cancel():
-                result.set_result(call())
+            self._pending.discard(result)
+            _settle(result, call)
 
-        self.post(job)
+        with self._lock:
+            if self._end:
+                result.set_exception(RuntimeError(self._end))
+            else:
+                self._pending.add(result)
+                self.post(job)
         return result
 
     def has_jobs(self) -> bool:
@@ -82,3 +92,17 @@ class ModelThread:
         self._busy_since = time.monotonic()
         job()
         self._busy_since = None
+
+    def _finish(self, cause: str) -> None:
+        with self._lock:
+            self._end = f"the {self._name}'s thread has stopped{cause}"
+        while self._pending:
+            _settle(self._pending.pop(), self.check_health)
+
+
+def _settle(future: Future[Result], call: Callable[[], Result]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:  # a panic in a Rust library is not an Exception
+            future.set_exception(error)

@@ -6,19 +6,28 @@ Messages are pickles, as Ray's own are: each side must first show its half of th
 
 import asyncio
 import hmac
+import logging
 import pickle
 import secrets
 import socket
 import struct
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+from outrider.errors import first_line
+from outrider_services.patience import Patience
+
+logger = logging.getLogger(__name__)
 
 _LENGTH = struct.Struct("!I")
 _PROOF_BYTES = 32
 _HANDSHAKE_S = 5
+
+
+class BadMessage(ConnectionError):
+    """One that does not unpickle, as from a replica of another release. The connection is of no more use."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,10 @@ class Address:
 
 
 class Peer:
-    """For an event loop. `receive` raises OSError once the connection has ended."""
+    """For an event loop. `receive` raises OSError once the connection has ended.
+
+    `send` never waits, since one slow peer must not hold up the others. Its owner watches `unsent_bytes`.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -40,6 +52,10 @@ class Peer:
     @classmethod
     async def connect(cls, address: Address) -> "Peer":
         return cls(*await asyncio.open_connection(sock=await asyncio.to_thread(_dial, address)))
+
+    @property
+    def unsent_bytes(self) -> int:
+        return 0 if self._writer.is_closing() else self._writer.transport.get_write_buffer_size()
 
     def send(self, message: object) -> None:
         self.send_packed(pack(message))
@@ -51,12 +67,17 @@ class Peer:
     async def receive(self) -> Any:
         try:
             [length] = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            return pickle.loads(await self._reader.readexactly(length))
+            return _unpack(await self._reader.readexactly(length))
         except asyncio.IncompleteReadError:
             raise ConnectionError("the other side closed the connection") from None
 
     def close(self) -> None:
+        """What is unsent goes out first."""
         self._writer.close()
+
+    def abort(self) -> None:
+        """For a peer that does not read, where `close` would keep what is unsent for ever."""
+        self._writer.transport.abort()
 
 
 class BlockingPeer:
@@ -98,7 +119,7 @@ class BlockingPeer:
         if len(self._buffer) < end:
             return None
         payload, self._buffer = self._buffer[_LENGTH.size : end], self._buffer[end:]
-        return pickle.loads(payload)
+        return _unpack(payload)
 
 
 class Listener:
@@ -121,20 +142,30 @@ class Listener:
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = Peer(reader, writer)
         try:
-            with suppress(OSError, asyncio.IncompleteReadError):
-                proof = await asyncio.wait_for(reader.readexactly(_PROOF_BYTES), _HANDSHAKE_S)
-                if hmac.compare_digest(proof, self.address.caller_proof):
-                    writer.write(self.address.listener_proof)
-                    self.peers.add(peer)
-                    await self._serve(peer)
+            async with Patience(_HANDSHAKE_S).waiting():
+                proof = await reader.readexactly(_PROOF_BYTES)
+            if hmac.compare_digest(proof, self.address.caller_proof):
+                writer.write(self.address.listener_proof)
+                self.peers.add(peer)
+                await self._serve(peer)
+        except Exception as error:
+            if isinstance(error, BadMessage) or not isinstance(error, OSError | asyncio.IncompleteReadError):
+                logger.exception("hanging up on a replica, which will connect again")
         finally:
             self.peers.discard(peer)
-            peer.close()
+            peer.abort()
 
 
 def pack(message: object) -> bytes:
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(payload)) + payload
+
+
+def _unpack(payload: bytes | bytearray) -> Any:
+    try:
+        return pickle.loads(payload)
+    except Exception as error:  # unpickling can raise anything
+        raise BadMessage(f"it sent a message that cannot be read: {first_line(error)}") from error
 
 
 def _dial(address: Address) -> socket.socket:

@@ -5,9 +5,12 @@ import logging
 from collections.abc import Callable
 
 from outrider.drafters.remote.drafter import RemoteDrafter
+from outrider.drafters.remote.messages import Greeting
 from outrider.errors import first_line
+from outrider_learning.problem import Problem
+from outrider_services.background import keep_running
 from outrider_services.directory import Directory
-from outrider_services.wire import Address, BlockingPeer
+from outrider_services.wire import Address, BadMessage, BlockingPeer
 
 logger = logging.getLogger(__name__)
 
@@ -15,8 +18,14 @@ _SEARCH_PERIOD_S, _EAGER_SEARCH_PERIOD_S = 2.0, 0.25
 _GREETING_S = 5
 
 
-async def stay_bound(remote: RemoteDrafter, directory: Directory, rank: Callable[[], int]) -> None:
+async def stay_bound(
+    remote: RemoteDrafter, directory: Directory, rank: Callable[[], int], problem: Problem | None = None
+) -> None:
     """Targets are numbered from 0, so they spread evenly over the drafts without agreeing on anything."""
+    await keep_running(lambda: _follow_drafts(remote, directory, rank), problem or Problem("binding to a draft"))
+
+
+async def _follow_drafts(remote: RemoteDrafter, directory: Directory, rank: Callable[[], int]) -> None:
     replica, peer = None, None
     while True:
         if addresses := await directory.ask("draft", "address", _SEARCH_PERIOD_S):
@@ -24,6 +33,8 @@ async def stay_bound(remote: RemoteDrafter, directory: Directory, rank: Callable
             if wanted.replica != replica or peer is None or peer.is_closed:
                 try:
                     replica, peer = wanted.replica, await asyncio.to_thread(_bind, remote, wanted)
+                except BadMessage:  # unlike a draft that is down, this shows nowhere else
+                    raise
                 except OSError as error:
                     logger.warning("cannot reach the draft %s: %s", wanted.replica, first_line(error))
         await asyncio.sleep(_SEARCH_PERIOD_S if peer and not peer.is_closed else _EAGER_SEARCH_PERIOD_S)
@@ -34,6 +45,8 @@ def _bind(remote: RemoteDrafter, address: Address) -> BlockingPeer:
     try:
         if (greeting := peer.receive(_GREETING_S)) is None:
             raise TimeoutError("it sent no greeting")
+        if not isinstance(greeting, Greeting):
+            raise BadMessage(f"it sent a {type(greeting).__name__} in place of a greeting")
     except OSError:
         peer.close()
         raise

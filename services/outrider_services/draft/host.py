@@ -66,6 +66,8 @@ class DraftHost:
                     expiry.cancel()
                 expiry = self._loop.call_later(EXPIRY_S, self._thread.post, partial(self._expire, target))
         finally:
+            if expiry:
+                expiry.cancel()
             self._thread.post(partial(self._forget, target))
 
     def _swap(self, swap: Callable[[], None]) -> None:

@@ -108,7 +108,8 @@ function showLearning(drafts, jobs) {
 function findProblems(status) {
   const ofReplica = (entry) => [entry.draft_error, entry.query_log?.error, entry.feature_log?.error, entry.intake?.error, entry.error];
   const hasTarget = status.replicas.some((replica) => replica.role === "target");
-  return [hasTarget ? null : "No target is running.", status.learning.error, ...status.replicas.flatMap(ofReplica)];
+  const { error, trainer_error } = status.learning;
+  return [hasTarget ? null : "No target is running.", error, trainer_error, ...status.replicas.flatMap(ofReplica)];
 }
 
 async function refresh() {

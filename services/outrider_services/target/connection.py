@@ -1,16 +1,29 @@
 """A gateway's connection to one target: many requests over it."""
 
 import asyncio
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from outrider.outputs import EngineInfo, Output
-from outrider_services.target.link import Abort, Pulse, Refusal, Submit
+from outrider_services.background import until_first_ends
+from outrider_services.target.link import BEAT_S, Abort, Heartbeat, Pulse, Refusal, Submit
 from outrider_services.wire import Peer
 
 _SILENCE_S = 15  # a node that vanishes closes no socket
+_PAUSE_S = 5  # between two of our own beats; a target waits at least twice as long before it hangs up
 
-Inbox: TypeAlias = asyncio.Queue[Output | Refusal | None]  # None: the target is gone
+
+@dataclass(frozen=True)
+class Loss:
+    """The connection has ended."""
+
+    pause_ended: float  # when this gateway woke from a pause that may have made the target hang up, or -inf
+
+
+Inbox: TypeAlias = asyncio.Queue[Output | Refusal | Loss]
 
 
 class Connection:
@@ -20,6 +33,8 @@ class Connection:
         self._peer = peer
         self._inboxes: dict[str, Inbox] = {}  # of unfinished requests, by id
         self._pulse = Pulse(0, is_draining=False)
+        self._silent_seconds = 0.0
+        self._last_beat, self._pause_ended = time.monotonic(), -math.inf
 
     @property
     def load(self) -> int:
@@ -30,9 +45,9 @@ class Connection:
         return self._pulse.is_draining
 
     def submit(self, submit: Submit) -> Inbox:
+        self._peer.send(submit)
         inbox: Inbox = asyncio.Queue()
         self._inboxes.update({prompt.request_id: inbox for prompt in submit.prompts})
-        self._peer.send(submit)
         return inbox
 
     def abort(self, request_ids: Sequence[str]) -> None:
@@ -42,18 +57,36 @@ class Connection:
     async def run(self) -> None:
         """Returns once the target has drained. Raises OSError if it is lost."""
         try:
-            while self._inboxes or not self.is_draining:
-                async with asyncio.timeout(_SILENCE_S):
-                    message = await self._peer.receive()
-                if isinstance(message, Pulse):
-                    self._pulse = message
-                else:
-                    for update in message:
-                        self._route(update)
+            await until_first_ends(self._read(), self._keep_beating())
         finally:
+            self._note_beat()
+            is_recent = self._last_beat - self._pause_ended < _SILENCE_S
             for inbox in set(self._inboxes.values()):
-                inbox.put_nowait(None)
+                inbox.put_nowait(Loss(self._pause_ended if is_recent else -math.inf))
             self._inboxes.clear()
+
+    async def _read(self) -> None:
+        while self._inboxes or not self.is_draining:
+            message = await self._peer.receive()
+            self._silent_seconds = 0
+            if isinstance(message, Pulse):
+                self._pulse = message
+            else:
+                for update in message:
+                    self._route(update)
+
+    async def _keep_beating(self) -> None:
+        while self._silent_seconds <= _SILENCE_S:
+            self._peer.send(Heartbeat())
+            await asyncio.sleep(BEAT_S)
+            self._silent_seconds += BEAT_S
+            self._note_beat()
+        raise TimeoutError(f"it was silent for {_SILENCE_S} s")
+
+    def _note_beat(self) -> None:
+        previous, self._last_beat = self._last_beat, time.monotonic()
+        if self._last_beat - previous > _PAUSE_S:
+            self._pause_ended = self._last_beat
 
     def _route(self, update: Output | Refusal) -> None:
         if (inbox := self._inboxes.get(update.request_id)) is None:

@@ -5,16 +5,18 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from outrider.errors import RequestError
+from outrider_learning.problem import first_error
 from outrider_learning.replica import TargetLearning
+from outrider_services.background import is_stopping, until_first_ends
 from outrider_services.model_thread import ModelThread
-from outrider_services.target.link import Pulse, Refusal, Submit, Updates
+from outrider_services.target.compilers import Compilers
+from outrider_services.target.link import BEAT_S, Abort, Pulse, Refusal, Submit, Updates
 from outrider_services.wire import Address, Listener, Peer
 
 if TYPE_CHECKING:
@@ -24,8 +26,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_PULSE_PERIOD_S = 1.0
 _DRAIN_POLL_S = 0.1
+# A silent gateway is given long, unless it holds up a drain or fills memory. If it wakes, it resumes its requests.
+_SILENCE_S, _COSTLY_SILENCE_S = 60, 10
+_MAX_UNSENT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +52,8 @@ class EngineHost:
         self._listener = Listener(self._serve)
         self._is_draining = False
         self._origins: dict[str, _Origin] = {}  # by request id; only the engine's thread changes it
-        self._compilers = ThreadPoolExecutor(4, thread_name_prefix="grammar")
+        self._silent_seconds: dict[Peer, float] = {}
+        self._compilers = Compilers()
 
     async def start(self, host: str) -> None:
         """Returns once the engine is loaded, or raises what its constructor raised."""
@@ -59,7 +64,7 @@ class EngineHost:
         self.info = self._engine.info
 
     async def drain(self) -> None:
-        """Returns once every gateway has had its last reply."""
+        """Returns once every gateway has had its last reply, or has fallen silent."""
         self._is_draining = True
         while self._listener.peers:
             for gateway in self._listener.peers:
@@ -83,23 +88,30 @@ class EngineHost:
 
     async def _serve(self, gateway: Peer) -> None:
         gateway.send(self.info)
-        pulsing = asyncio.create_task(self._keep_pulsing(gateway))
+        self._silent_seconds[gateway] = 0
+        try:
+            await until_first_ends(self._obey(gateway), self._keep_pulsing(gateway))
+        finally:
+            del self._silent_seconds[gateway]
+
+    async def _obey(self, gateway: Peer) -> None:
         compiling: dict[str, asyncio.Task[None]] = {}  # by the id of the first prompt
         try:
             while True:
                 command = await gateway.receive()
-                if not isinstance(command, Submit):
+                self._silent_seconds[gateway] = 0
+                if isinstance(command, Abort):
                     for request_id in compiling.keys() & command.request_ids:
                         compiling[request_id].cancel()
                     self._thread.post(partial(self._abort, command.request_ids))
-                elif command.prompts[0].params.grammar is None:
+                elif isinstance(command, Submit) and command.prompts[0].params.grammar is None:
                     self._thread.post(partial(self._submit, gateway, command, None))
-                else:
+                elif isinstance(command, Submit):
                     first = command.prompts[0].request_id
                     compiling[first] = asyncio.create_task(self._compile_and_submit(gateway, command))
                     compiling[first].add_done_callback(partial(compiling.pop, first))
         finally:
-            for task in (pulsing, *compiling.values()):
+            for task in compiling.values():
                 task.cancel()
             self._thread.post(partial(self._abort_all_of, gateway))
 
@@ -107,21 +119,31 @@ class EngineHost:
         first = submit.prompts[0]
         assert first.params.grammar is not None
         try:
-            compiled = await self._loop.run_in_executor(
-                self._compilers, self._engine.compile_grammar, first.params.grammar
+            compiled = await self._compilers.run(
+                submit.tenant, partial(self._engine.compile_grammar, first.params.grammar)
             )
         except RequestError as error:
             gateway.send([submit.refuse_grammar(str(error))])
-        except Exception:
+        except BaseException as error:  # a panic in llguidance is not an Exception
+            if is_stopping(error):
+                raise
             logger.exception("the grammar of request %s could not be compiled", first.request_id)
             gateway.send([Refusal(first.request_id, 500, "the engine could not take this request")])
         else:
             self._thread.post(partial(self._submit, gateway, submit, compiled))
 
     async def _keep_pulsing(self, gateway: Peer) -> None:
+        """Returns once the gateway should be given up."""
+        seconds_behind = 0.0
         while True:
             self._send_pulse(gateway)
-            await asyncio.sleep(_PULSE_PERIOD_S)
+            await asyncio.sleep(BEAT_S)
+            self._silent_seconds[gateway] += BEAT_S
+            seconds_behind = seconds_behind + BEAT_S if gateway.unsent_bytes > _MAX_UNSENT_BYTES else 0
+            limit = _COSTLY_SILENCE_S if self._is_draining else _SILENCE_S
+            if self._silent_seconds[gateway] > limit or seconds_behind > _COSTLY_SILENCE_S:
+                logger.warning("hanging up on a gateway that is silent, or does not read its replies")
+                return
 
     def _send_pulse(self, gateway: Peer) -> None:
         others = sum(origin.gateway is not gateway for origin in list(self._origins.values()))
@@ -129,7 +151,11 @@ class EngineHost:
 
     def _deliver(self, updates: Mapping[Peer, Updates]) -> None:
         for gateway, message in updates.items():
-            gateway.send(message)
+            try:
+                gateway.send(message)
+            except Exception:  # its requests would otherwise wait for ever, or go on with a gap
+                logger.exception("hanging up on a gateway, whose replies could not be sent")
+                gateway.abort()
 
     # Everything below runs on the engine's thread.
 
@@ -192,4 +218,6 @@ class EngineHost:
 
     def _describe(self) -> dict[str, Any]:
         stats = self._engine.stats()  # first, because it brings `info` up to date
-        return {"role": "target", **self._identity, **asdict(self._engine.info), **stats, **self._learning.status()}
+        learning = self._learning.status()
+        error = first_error(stats["error"], learning["error"])
+        return {"role": "target", **self._identity, **asdict(self._engine.info), **stats, **learning, "error": error}

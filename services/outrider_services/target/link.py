@@ -1,7 +1,8 @@
 """What crosses between a gateway and a target.
 
 The target sends its EngineInfo first, then a Pulse each second, and one list of updates a step for all of the
-gateway's requests. The gateway sends commands. The end of the connection aborts its requests.
+gateway's requests. The gateway sends commands, and a Heartbeat each second. The end of the connection aborts its
+requests. Each side measures the other's silence in beats of its own, so that it blames nobody for its own pause.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 
 from outrider.outputs import Output, Resumption
 from outrider.params import SamplingParams
+
+BEAT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Submit:
 @dataclass(frozen=True)
 class Abort:
     request_ids: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """The gateway is still there."""
 
 
 @dataclass(frozen=True)

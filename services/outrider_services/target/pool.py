@@ -2,22 +2,27 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from outrider.errors import first_line
 from outrider.outputs import EngineInfo, Output, Resumption
+from outrider_learning.problem import Problem
+from outrider_services.background import keep_running
 from outrider_services.directory import Directory
 from outrider_services.errors import ApiError, not_ready
-from outrider_services.target.connection import Connection
+from outrider_services.patience import Patience
+from outrider_services.target.connection import Connection, Loss
 from outrider_services.target.link import Refusal, Submit
 from outrider_services.target.routing import Router
-from outrider_services.wire import Address, Peer
+from outrider_services.wire import Address, BadMessage, Peer
 
 logger = logging.getLogger(__name__)
 
 _SEARCH_PERIOD_S, _EAGER_SEARCH_PERIOD_S = 2.0, 0.25
+_RECONNECT_S = 15  # to a target that has hung up on us, whatever the time for failover is
 
 # Outputs as they arrive, each with the index of its prompt. Raises ApiError.
 Outputs = AsyncIterator[tuple[int, Output]]
@@ -32,14 +37,19 @@ class TargetPool:
         self._connections: dict[str, Connection] = {}
         self._connected = asyncio.Condition()
         self._router = Router()
+        self._search_problem, self._link_problem = Problem("looking for targets"), Problem("reading from a target")
+
+    @property
+    def error(self) -> str | None:
+        return self._search_problem.message or self._link_problem.message
 
     async def stay_connected(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                for address in await self._directory.ask("target", "address", _SEARCH_PERIOD_S):
-                    if address.replica not in self._tasks:
-                        self._tasks[address.replica] = tasks.create_task(self._follow(address))
-                await asyncio.sleep(_SEARCH_PERIOD_S if self._open() else _EAGER_SEARCH_PERIOD_S)
+        """The connections outlast a fault in the search, since they carry the streams."""
+        try:
+            await keep_running(self._search, self._search_problem)
+        finally:
+            for task in self._tasks.values():
+                task.cancel()
 
     def require_ready(self) -> EngineInfo:
         for connection in self._open().values():
@@ -48,7 +58,7 @@ class TargetPool:
 
     async def wait_until_ready(self, timeout: float) -> bool:
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout), self._connected:
+            async with Patience(timeout).waiting(), self._connected:
                 await self._connected.wait_for(self._open)
         return bool(self._open())
 
@@ -57,12 +67,12 @@ class TargetPool:
         self.require_ready()
         unfinished = {prompt.request_id: index for index, prompt in enumerate(submit.prompts)}
         delivered = [Resumption() for _ in submit.prompts]
-        # One retry only, so that a request which kills its target cannot kill them all.
-        for is_retry in (False, True):
+        has_lost_one = False
+        while True:
             connection = self._choose(submit)
-            inbox = connection.submit(submit)
+            inbox, submitted = connection.submit(submit), time.monotonic()
             try:
-                while unfinished and (update := await inbox.get()):
+                while unfinished and not isinstance(update := await inbox.get(), Loss):
                     output, index = _require_output(update, submit), unfinished[update.request_id]
                     delivered[index].token_ids += output.token_ids
                     delivered[index].steps += 1
@@ -71,12 +81,16 @@ class TargetPool:
                     yield index, output
             finally:
                 connection.abort(list(unfinished))
-            if not unfinished:
+            if not isinstance(update, Loss):
                 return
-            if is_retry:
+            if submitted < update.pause_ended:  # the fault is ours, and the target is probably well
+                seconds = max(self._failover_seconds, _RECONNECT_S)
+            elif has_lost_one:  # so that a request which kills its target cannot kill them all
                 raise _lost("on a second replica too")
-            if not await self.wait_until_ready(self._failover_seconds):
-                raise _lost(f"and no other replica came within {self._failover_seconds:g} s")
+            else:
+                seconds, has_lost_one = self._failover_seconds, True
+            if not await self.wait_until_ready(seconds):
+                raise _lost(f"and no other replica came within {seconds:g} s")
             self.num_resumed += 1
             logger.warning("resuming a request of %s", connection.replica, extra={"prompt_ids": list(unfinished)})
             # New ids, since a draft replica may still hold the old ones.
@@ -95,21 +109,37 @@ class TargetPool:
         first = submit.prompts[0]
         return self._connections[self._router.choose(loads, (submit.tenant, first.params.cache_salt), first.token_ids)]
 
+    async def _search(self) -> None:
+        while True:
+            for address in await self._directory.ask("target", "address", _SEARCH_PERIOD_S):
+                if address.replica not in self._tasks:
+                    self._tasks[address.replica] = asyncio.create_task(self._follow(address))
+            for _ in range(round(_SEARCH_PERIOD_S / _EAGER_SEARCH_PERIOD_S)):
+                await asyncio.sleep(_EAGER_SEARCH_PERIOD_S)
+                if not self._open():
+                    break
+
     async def _follow(self, address: Address) -> None:
+        """The next search starts it again."""
+        peer = None
         try:
-            with closing(await Peer.connect(address)) as peer:
-                info = await asyncio.wait_for(peer.receive(), _SEARCH_PERIOD_S)
-                connection = Connection(address.replica, peer, info)
-                async with self._connected:
-                    self._connections[address.replica] = connection
-                    self._connected.notify_all()
-                await connection.run()
+            peer = await Peer.connect(address)
+            async with Patience(_SEARCH_PERIOD_S).waiting():
+                connection = Connection(address.replica, peer, await peer.receive())
+            async with self._connected:
+                self._connections[address.replica] = connection
+                self._connected.notify_all()
+            self._link_problem.clear()
+            await connection.run()
         except Exception as error:
-            message = "lost the target %s: %s"
-            logger.warning(message, address.replica, first_line(error), exc_info=not isinstance(error, OSError))
+            logger.warning("lost the target %s: %s", address.replica, first_line(error))
+            if isinstance(error, BadMessage) or not isinstance(error, OSError):  # the rest is a target's ordinary end
+                self._link_problem.report(error)
         finally:
             self._connections.pop(address.replica, None)
             del self._tasks[address.replica]
+            if peer:
+                peer.abort()
 
 
 def _require_output(update: Output | Refusal, submit: Submit) -> Output:

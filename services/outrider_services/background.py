@@ -1,0 +1,45 @@
+"""Ways to run a task so that its error cannot go unseen."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from outrider_learning.problem import RESTART_DELAY_S, Problem
+
+_RECOVERED_AFTER_S = 10.0
+
+
+async def keep_running(run: Callable[[], Awaitable[None]], problem: Problem) -> None:
+    """Whenever `run` raises, that is reported and it is called again. The report goes once it has lasted a while."""
+    while True:
+        recovery = asyncio.get_running_loop().call_later(_RECOVERED_AFTER_S, problem.clear)
+        try:
+            return await run()
+        except BaseException as error:
+            if is_stopping(error):
+                raise
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            problem.report(error)
+        finally:
+            recovery.cancel()
+        await asyncio.sleep(RESTART_DELAY_S)
+
+
+async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Cancels the others, and raises what that one raised."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    await asyncio.gather(*ended)
+
+
+def is_stopping(error: BaseException) -> bool:
+    """Whether this task or process was told to end. Awaiting something that is cancelled raises as well."""
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        return task is None or task.cancelling() > 0
+    return isinstance(error, GeneratorExit | KeyboardInterrupt | SystemExit)
