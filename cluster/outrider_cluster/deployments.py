@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.hub import fetch_model, fetch_tokenizer
 from outrider.lineage import MODEL
+from outrider.models.generation_config import read_sampling_defaults
 from outrider_cluster import replica
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING, ServeDirectory
 from outrider_cluster.events import StartupEvents
@@ -23,7 +24,9 @@ from outrider_cluster.keys_file import KeysFollower, read_keys
 from outrider_cluster.plan import Learning, Plan
 from outrider_cluster.ranks import RankTasks
 from outrider_learning.fingerprint import ModelFacts, inspect_model
+from outrider_learning.problem import Problem, first_error
 from outrider_learning.replica import DraftLearning, TargetLearning
+from outrider_services.background import keep_running
 from outrider_services.draft.binding import stay_bound
 from outrider_services.draft.host import DraftHost
 from outrider_services.target.host import EngineHost
@@ -69,8 +72,10 @@ class Target:
             ranks = RankTasks(settings.tensor_parallel, settings.target_gpus) if settings.tensor_parallel > 1 else None
             await (ranks.guard if ranks else asyncio.ensure_future)(host.start(replica.node_address()))
         self._host, self._ranks = host, ranks
+        self._directory, self._binding_problem = ServeDirectory(), Problem("binding to a draft")
         if remote:
-            self._binding = asyncio.create_task(stay_bound(remote, ServeDirectory(), replica.rank))
+            binding = stay_bound(remote, self._directory, replica.rank, self._binding_problem)
+            self._binding = asyncio.create_task(binding)
         events.report("loaded", info=asdict(host.info))
         replica.mark_ready(settings.state_dir, "target")
 
@@ -84,7 +89,7 @@ class Target:
         return TargetFacts(self._model, self._host.info.vocab_size, self._host.info.max_domains)
 
     async def status(self) -> dict[str, Any]:
-        return await self._host.status()
+        return _with_errors(await self._host.status(), self._binding_problem.message, self._directory.error)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         status = await self._host.status()
@@ -137,21 +142,24 @@ class Gateway:
         """`target` only puts that deployment in this application."""
         self._plan = plan
         self._events = events
+        self._directory = ServeDirectory()
+        self._keys_problem = Problem("following the keys file")
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         plan, settings = self._plan, self._plan.settings
         with self._events.reporting_errors("the gateway"):
             identity = replica.enter(SERVING, settings.state_dir)
-            tokenizer = await asyncio.to_thread(self._load_tokenizer)
+            tokenizer, sampling_defaults = await asyncio.to_thread(self._read_model)
             from outrider_services.admin.routes import LearningRoutes
             from outrider_services.app import GatewayApp
 
             _, found = await _ask_target(plan)
             if settings.keys_file:
                 plan.access.set_keys(read_keys(settings.keys_file, plan.access))  # the plan's may be revoked by now
-                self._following_keys = asyncio.create_task(KeysFollower(settings.keys_file, plan.access).follow())
+                keys = KeysFollower(settings.keys_file, plan.access)
+                self._following_keys = asyncio.create_task(keep_running(keys.follow, self._keys_problem))
             self._app = GatewayApp(
-                ServeDirectory(),
+                self._directory,
                 tokenizer,
                 model=settings.model_name,
                 access=plan.access,
@@ -162,21 +170,25 @@ class Gateway:
                 cors_origins=settings.cors_origins.split(",") if settings.cors_origins else [],
                 is_split=plan.is_split,
                 identity=identity,
+                sampling_defaults=sampling_defaults,
             )
         return self._app.asgi
 
     async def status(self) -> dict[str, Any]:
-        return self._app.status()
+        return _with_errors(self._app.status(), self._directory.error, self._keys_problem.message)
 
     async def metrics(self) -> object:
         return self._app.metrics()
 
-    def _load_tokenizer(self) -> "Tokenizer":
+    def _read_model(self) -> tuple["Tokenizer", dict[str, Any]]:
+        """Its tokenizer, and its defaults for sampling."""
         # transformers imports torch wherever it can: 4 s and 500 MB that a tokenizer has no use for.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from outrider.tokenizer import Tokenizer
 
-        return Tokenizer(fetch_tokenizer(self._plan.target), self._plan.chat_template)
+        folder = fetch_tokenizer(self._plan.target)
+        defaults = {} if self._plan.settings.generation_config == "none" else read_sampling_defaults(folder)
+        return Tokenizer(folder, self._plan.chat_template), defaults
 
 
 class Trainer:
@@ -188,6 +200,7 @@ class Trainer:
         target, found = await _ask_target(plan)
         assert found.training is not None
         supervisor = Supervisor(found.storage, replace(found.training, max_domains=target.max_domains), identity)
+        self._supervisor = supervisor
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
         replica.mark_ready(plan.settings.state_dir, "trainer")
@@ -196,8 +209,16 @@ class Trainer:
         if not self._thread.is_alive():
             raise RuntimeError("the trainer's thread has stopped")
 
+    async def error(self) -> str | None:
+        """Its status goes through the registry. This is for when it cannot."""
+        return self._supervisor.error
+
     def __del__(self) -> None:
         self._stopping.set()
+
+
+def _with_errors(status: dict[str, Any], *errors: str | None) -> dict[str, Any]:
+    return status | {"error": first_error(status.get("error"), *errors)}
 
 
 async def _ask_target(plan: Plan) -> tuple[TargetFacts, Learning]:

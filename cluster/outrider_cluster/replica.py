@@ -14,6 +14,10 @@ from outrider.errors import StartupError
 
 _PACKAGES = ("outrider", "outrider_learning", "outrider_services", "outrider_cluster")
 
+# Logging reports a failed write on stderr, which Serve sends back to the same logger: on a full disk that recursion
+# would hang or kill every thread that logs. This is set at import, because Serve logs before it builds a replica.
+logging.raiseExceptions = False
+
 
 def enter(application: str, state_dir: Path) -> dict[str, Any]:
     """Returns the replica's identity."""
