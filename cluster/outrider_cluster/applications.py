@@ -3,6 +3,7 @@
 Their arguments are the options of `outrider serve`, as in its YAML file. OUTRIDER_* variables fill in the rest.
 """
 
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ __all__ = ["drafting", "serving", "training"]
 
 _STREAMS_PER_GATEWAY = 128
 _START_ATTEMPTS = 3
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}  # at Ray's own 15, any other process starves the model
 
 
 def serving(arguments: dict[str, Any]) -> serve.Application:
@@ -83,6 +85,10 @@ class Builder:
             serve.run_many([trainer], wait_for_applications_running=False)
 
     def _deployment(self, replica: type, role: str, gpus: float, drain_seconds: float) -> Any:
+        # A replica that reserves no GPU sees all of its node's, and the engine counts its own threads.
+        actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "resources": self._resources(role)}
+        if not self.logs:  # the launcher sets it for its whole Ray
+            actor["runtime_env"] = {"env_vars": NORMAL_PRIORITY}
         return serve.deployment(
             replica,
             **self._scale(role),
@@ -91,8 +97,7 @@ class Builder:
             graceful_shutdown_timeout_s=drain_seconds + 1,
             max_constructor_retry_count=1 if self.logs else _START_ATTEMPTS,
             logging_config=logging_config(self.logs),
-            # A replica that reserves no GPU sees all of its node's, and the engine counts its own threads.
-            ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "resources": self._resources(role)},
+            ray_actor_options=actor,
         )
 
     def _resources(self, role: str) -> dict[str, float]:
@@ -112,12 +117,13 @@ def logging_config(logs: Path | None) -> dict[str, Any]:
     return {"enable_access_log": False, "encoding": "JSON", "logs_dir": logs and str(logs)}
 
 
-def wait_until_settled(plan: Plan) -> list[str]:
-    """Waits for the drafts and the trainer to start or fail. Returns the applications that failed."""
+def wait_until_settled(plan: Plan, seconds: float = math.inf) -> list[str]:
+    """Waits for the drafts and the trainer to start or fail. Returns the applications that are not running."""
+    deadline = time.monotonic() + seconds
     wanted = [name for name, is_wanted in ((DRAFTING, plan.is_split), (TRAINING, plan.trains)) if is_wanted]
     while True:
         applications = serve.status().applications
         states = {name: applications[name].status for name in wanted}
-        if not {"NOT_STARTED", "DEPLOYING"} & set(states.values()):
+        if not {"NOT_STARTED", "DEPLOYING"} & set(states.values()) or time.monotonic() > deadline:
             return [name for name, state in states.items() if state != "RUNNING"]
         time.sleep(0.25)

@@ -1,14 +1,18 @@
 """The `outrider` command."""
 
 import inspect
+from collections import Counter
+from importlib.metadata import version
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand, TyperOption
 
 from outrider.errors import StartupError
 from outrider_cluster.doctor_command import doctor
 from outrider_cluster.fetch_command import fetch
+from outrider_cluster.process_setup import protect_standard_streams
 from outrider_cluster.purge_command import purge
 from outrider_cluster.settings import Settings, flag_name, load_settings, variable_name
 from outrider_services.admin.drafts_command import drafts
@@ -19,6 +23,7 @@ from outrider_services.grafana.command import dashboards
 
 def serve(**flags: str | list[str] | bool | None) -> None:
     """Serve a model behind the OpenAI API, on a local Ray that starts and stops with this command, or on yours."""
+    protect_standard_streams()
     try:
         settings = load_settings({name: value for name, value in flags.items() if value not in (None, [])})
         if settings.ray_address:
@@ -51,11 +56,34 @@ def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def main() -> None:
+class _StrictCommand(TyperCommand):
+    """Refuses a repeated option that takes one value, of which the parser would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and isinstance(option, TyperOption) and not option.multiple and not option.is_eager:
+                ctx.fail(f"{'/'.join([*option.opts, *option.secondary_opts])} is given more than once")
+        return super().parse_args(ctx, args)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        typer.echo(f"outrider {version('outrider')}")
+        raise typer.Exit
+
+
+def _common_options(
+    _: Annotated[bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)] = False,
+) -> None:
+    """An OpenAI-compatible server, built on exact speculative decoding."""
+
+
+def build_app() -> typer.Typer:
     flags = [_as_flag(name, field) for name, field in Settings.model_fields.items()]
     serve.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     app = typer.Typer(
-        help="An OpenAI-compatible server, built on exact speculative decoding.",
+        callback=_common_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
@@ -65,4 +93,11 @@ def main() -> None:
         app.command()(command)
     app.add_typer(drafts, name="drafts")
     app.add_typer(dashboards, name="dashboards")
-    app()
+    for group in (app, drafts, dashboards):
+        for registered in group.registered_commands:
+            registered.cls = _StrictCommand
+    return app
+
+
+def main() -> None:
+    build_app()()

@@ -1,8 +1,9 @@
 """How start-up progress and errors get from Ray's processes to the launcher: JSON lines in a shared file."""
 
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ class StartupEvents:
         self._bytes_read = 0
 
     def report(self, kind: str, **details: Any) -> None:
+        """Never raises: a replica that restarts on a full disk must still come up."""
         if self._path:
             # One unbuffered append, so that lines from several processes cannot interleave.
-            with self._path.open("ab", buffering=0) as file:
-                file.write(json.dumps({"kind": kind, **details}).encode() + b"\n")
+            with suppress(OSError), self._path.open("ab", buffering=0) as file:
+                file.write(f"\n{json.dumps({'kind': kind, 'pid': os.getpid(), **details})}\n".encode())
 
     def report_progress(self, label: str, fraction: float) -> None:
         self.report("progress", label=label, fraction=fraction)
@@ -39,4 +41,8 @@ class StartupEvents:
         unread = self._path.read_bytes()[self._bytes_read :] if self._path and self._path.exists() else b""
         whole_lines = unread[: unread.rfind(b"\n") + 1]
         self._bytes_read += len(whole_lines)
-        return [json.loads(line) for line in whole_lines.splitlines()]
+        events = []
+        for line in whole_lines.splitlines():
+            with suppress(ValueError):  # a full disk cuts a line short, which is why each has a newline before it too
+                events.append(json.loads(line))
+        return events

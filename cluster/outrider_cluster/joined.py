@@ -3,34 +3,40 @@
 import logging
 import re
 import signal
+import threading
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
 
 import ray
 from ray import serve
+from ray._private import ray_constants
 
 from outrider.errors import StartupError, first_line
-from outrider_cluster.applications import Builder, logging_config, wait_until_settled
+from outrider_cluster.applications import NORMAL_PRIORITY, Builder, logging_config, wait_until_settled
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING
 from outrider_cluster.plan import plan_for_cluster
+from outrider_cluster.process_setup import on_stop_signals
 from outrider_cluster.settings import Settings
+
+# Serve's controller and proxies inherit these, if it is this command that starts them.
+_SERVE_VARIABLES = NORMAL_PRIORITY | {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "outrider_cluster.proxy.middlewares"}
+_REPORT_PERIOD_S = 30
 
 
 def join(settings: Settings) -> None:
     plan = plan_for_cluster(settings)
     if not settings.port:
         raise StartupError("--port 0 cannot be used with --ray-address: every node's proxy needs the same port")
-    try:
-        ray.init(address=settings.ray_address, log_to_driver=False, logging_level=logging.ERROR)
-    except Exception as error:  # it raises many kinds
-        raise StartupError(f"cannot join the Ray cluster at {settings.ray_address}: {first_line(error)}") from error
+    _connect(str(settings.ray_address))
     if {SERVING, DRAFTING, TRAINING} & serve.status().applications.keys():
         raise StartupError("Outrider already runs on this Ray cluster; stop it first, if need be with `serve shutdown`")
-    for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with the first ignored
-        signal.signal(number, signal.default_int_handler)
+    on_stop_signals(lambda: signal.default_int_handler(signal.SIGINT, None))
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     try:
         serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=logging_config(None))
         print("Starting the replicas. One that has no node yet waits for it: see `ray status`.", flush=True)
-        Builder(plan).deploy()
+        with _reporting_delays():
+            Builder(plan).deploy()
         if not plan.access.tenants:
             print("Warning: anyone who can reach the cluster can use this server; set --api-key")
         print(f"Outrider is ready at http://{settings.host}:{settings.port}/v1 on the head node", flush=True)
@@ -41,11 +47,44 @@ def join(settings: Settings) -> None:
         signal.pause()
     except KeyboardInterrupt:
         print("Draining", flush=True)
-    except RuntimeError as error:
+    except (RuntimeError, TimeoutError) as error:
         raise StartupError(_find_cause() or first_line(error)) from error
     finally:
         for application in (SERVING, DRAFTING, TRAINING):
             serve.delete(application)
+
+
+def _connect(address: str) -> None:
+    # Under `uv run`, Ray would upload the working directory and start every replica through uv.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    try:
+        with chdir("/"):  # Ray puts the working directory first on every replica's import path
+            ray.init(
+                address, log_to_driver=False, logging_level=logging.ERROR, runtime_env={"env_vars": _SERVE_VARIABLES}
+            )
+    except Exception as error:  # it raises many kinds
+        raise StartupError(f"cannot join the Ray cluster at {address}: {first_line(error)}") from error
+
+
+@contextmanager
+def _reporting_delays() -> Iterator[None]:
+    """A cluster may take any time to find a node, so this start has no limit. It says what it waits for instead."""
+    done, reported = threading.Event(), set()
+
+    def report() -> None:
+        while not done.wait(_REPORT_PERIOD_S):
+            with suppress(Exception):  # if Serve is gone, the main thread says so
+                for name, deployment in serve.status().applications[SERVING].deployments.items():
+                    line = f"Waiting for the {name.lower()}. {deployment.message}".strip().splitlines()[0]
+                    if deployment.status != "HEALTHY" and line not in reported:
+                        reported.add(line)
+                        print(line, flush=True)
+
+    threading.Thread(target=report, name="start-up-report", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _find_cause() -> str | None:

@@ -57,7 +57,8 @@ class Plan:
     @property
     def engine_options(self) -> dict[str, Any]:
         return self.settings.model_dump(include=_ENGINE_OPTIONS) | {
-            "owns_gpu": self._owns_gpu(self.settings.target_gpus)
+            "device": self._device(self.settings.target_gpus),
+            "owns_gpu": self._owns_gpu(self.settings.target_gpus),
         }
 
     @property
@@ -65,6 +66,7 @@ class Plan:
         options = self.settings.model_dump(include=_RUNTIME_OPTIONS | {"state_dir"})
         return options | {
             "kv_cache_gb": self.settings.draft_kv_cache_gb,
+            "device": self._device(self.settings.draft_gpus),
             "owns_gpu": self._owns_gpu(self.settings.draft_gpus),
         }
 
@@ -78,11 +80,17 @@ class Plan:
         storage = make_storage(self.settings, target.fingerprint, _name_bases(list(facts.values())))
         if not self.trains:
             return Learning(bases, storage, None)
-        runtime = Runtime(bases, target.dtype, **self.settings.model_dump(include=_RUNTIME_OPTIONS), target=self.target)
+        options = self.settings.model_dump(include=_RUNTIME_OPTIONS)
+        options["device"] = self._device(self.settings.trainer_gpus)
+        runtime = Runtime(bases, target.dtype, **options, target=self.target)
         sizes = [
             facts[name].num_parameters if name in facts else target.num_parameters // _HEAD_SHARE for name in bases
         ]
         return Learning(bases, storage, _make_training(self.settings, runtime, max(sizes)))
+
+    def _device(self, reserved: float) -> str:
+        """A role that reserves a GPU must not fall back to the CPU."""
+        return "cuda" if reserved and self.settings.device == "auto" else self.settings.device
 
     def _owns_gpu(self, reserved: float) -> bool:
         """A replica that reserves none uses the first GPU of its node, whoever has reserved that."""
@@ -99,6 +107,9 @@ def plan_for_this_machine(settings: Settings, *, loopback_only: bool) -> Plan:
     if settings.node_groups:
         raise StartupError("--node-groups needs --ray-address")
     access, template = _make_access(settings, loopback_only=loopback_only), _read_template(settings)
+    if settings.device == "auto" and settings.reserved_gpus:
+        # Here the target would take a working GPU anyway, and only its failure stops a start.
+        settings = settings.model_copy(update={"device": "cuda"})
     target = str(fetch_model(settings.target).absolute())
     drafts = tuple(str(folder or drafter) for drafter, folder in find_drafts(settings.drafts).items())
     return Plan(_without_keys(settings), access, template, target, drafts)

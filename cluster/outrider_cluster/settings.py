@@ -2,13 +2,14 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from outrider.errors import StartupError
 from outrider.hub import split_revision
@@ -25,10 +26,19 @@ _Name = Annotated[str, Field(min_length=1)]
 _Count = Annotated[int, Field(ge=1, le=1000)]
 _GpuShare = Annotated[float, Field(ge=0, le=1)]
 _SPLIT_OPTIONS = ("draft_replicas", "draft_max_replicas", "draft_gpus", "draft_kv_cache_gb", "draft_deadline_ms")
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
+
+
+def home_folder() -> Path:
+    """A user with neither HOME nor an account gets the root, as in a container."""
+    try:
+        return Path.home().absolute()
+    except RuntimeError:
+        return Path("/")
 
 
 def _default_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "outrider"
+    return Path(os.environ.get("XDG_STATE_HOME") or home_folder() / ".local/state") / "outrider"
 
 
 def _expand_home(path: str | Path) -> Path:
@@ -73,7 +83,9 @@ class Settings(BaseSettings):
     draft_precision: Literal["auto", "exact"] = Field(
         "auto", description="'exact' runs the draft unquantised and whole."
     )
-    threads: int | None = Field(None, ge=1, description="CPU threads for the models. Default: every usable core.")
+    threads: int | None = Field(
+        None, ge=1, le=4096, description="CPU threads for the models. Default: every usable core."
+    )
     max_requests: int = Field(256, ge=1, description="The most requests running or queued; more get a 429.")
     request_timeout_seconds: float = Field(3600, gt=0, le=1e6, description="How long a request may queue and run.")
     config: Path | None = Field(None, description="A YAML file with any of these options.")
@@ -139,6 +151,12 @@ class Settings(BaseSettings):
     kafka_sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = Field(None, description="Log in to Kafka.")
     kafka_username: _Name | None = Field(None, description="For SASL.")
     kafka_password: SecretStr | None = Field(None, description="For SASL.")
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `load_settings` reads the variables, and leaves some out
 
     @field_validator("*", mode="before")
     @classmethod
@@ -263,6 +281,12 @@ class Settings(BaseSettings):
     def trains(self) -> bool:
         return self.learn and bool(set(self.drafts) - {SELF, LOOKAHEAD})
 
+    @property
+    def reserved_gpus(self) -> float:
+        """By all roles together, at their fewest replicas."""
+        for_targets = self.target_gpus * self.tensor_parallel * self.target_replicas
+        return for_targets + self.draft_gpus * self.draft_replicas + self.trainer_gpus * self.trains
+
 
 def reveal(secret: SecretStr | None) -> str | None:
     return secret.get_secret_value() if secret else None
@@ -284,6 +308,9 @@ def load_arguments(arguments: Mapping[str, Any]) -> Settings:
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """A flag beats a variable, which beats the file. An error names the place that the value came from."""
     variables = EnvSettingsSource(Settings)()
+    # Kubernetes sets OUTRIDER_PORT=tcp://ADDRESS:PORT in every pod beside a Service named outrider.
+    if _SERVICE_LINK.fullmatch(variables.get("port", "")):
+        del variables["port"]
     config = flags.get("config") or variables.get("config")
     from_file = _as_options(read_entries(_expand_home(config))) if config else {}
     try:

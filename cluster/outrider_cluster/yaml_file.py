@@ -7,7 +7,15 @@ from typing import Any
 
 import yaml
 
-from outrider.errors import StartupError, first_line
+from outrider.errors import StartupError
+
+_MAX_CHARACTERS = 4 << 20
+_MAX_VALUES = 200_000
+_MAX_DEPTH = 20
+_MAX_DIGITS = 100
+_MAX_NAME_LENGTH = 200
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(frozen=True)
@@ -17,26 +25,105 @@ class Entry:
     value: Any
 
 
+class _Refusal(Exception):
+    def __init__(self, where: yaml.Event | yaml.Node, reason: str) -> None:
+        super().__init__(f"line {_line(where)}: {reason}")
+
+
 def read_entries(path: Path) -> list[Entry]:
     """The top level's entries, repeated names included, which a loaded mapping would hide."""
+    text = _read_text(path)
     try:
-        loader = yaml.SafeLoader(path.read_bytes())  # as bytes, so that YAML's own rules pick the encoding
-        root = loader.get_single_node()
+        _check_limits(text)
+        root = yaml.compose(text, _Loader)
         if root is None:
             return []
         if not isinstance(root, yaml.MappingNode):
             raise StartupError(f"{path} must hold lines of the form 'key: value'")
+        for _, value in root.value:
+            _check_value(value)
+        constructor = yaml.constructor.SafeConstructor()
         return [
-            Entry(
-                f"{path}, line {name.start_mark.line + 1}", str(name.value), loader.construct_object(value, deep=True)
-            )
+            Entry(f"{path}, line {_line(name)}", _name(name), _construct(constructor, value))
             for name, value in root.value
         ]
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except _Refusal as refusal:
+        raise StartupError(f"{path}, {refusal}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
-        raise StartupError(f"{path}{line}: not valid YAML: {problem}") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise StartupError(f"{path} is not valid YAML in UTF-8 or UTF-16: {first_line(error)}") from error
+        raise StartupError(f"{path}{line}: not valid YAML: {problem}") from None
+    except yaml.YAMLError:
+        raise StartupError(f"{path} holds control characters; save it as UTF-8 text") from None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError:
+        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > _MAX_CHARACTERS:
+        raise StartupError(f"{path} is over the limit of {_MAX_CHARACTERS >> 20} MiB")
+    return text
+
+
+def _check_limits(text: str) -> None:
+    """Builds nothing, and counts each alias as all that it stands for."""
+    values = characters = 0
+    unfinished: list[tuple[str | None, int, int]] = []  # each open collection's anchor, and the counts before it
+    sizes: dict[str | None, tuple[int, int]] = {}  # by anchor
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, values, characters))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = unfinished.pop()
+            sizes[anchor] = values - values_before, characters - characters_before
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1, len(event.value)
+            values, characters = values + 1, characters + len(event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in sizes:
+                raise _Refusal(event, "not valid YAML: an alias needs a complete value with that anchor before it")
+            values, characters = values + sizes[event.anchor][0], characters + sizes[event.anchor][1]
+        if len(unfinished) > _MAX_DEPTH:
+            raise _Refusal(event, f"nested deeper than the limit of {_MAX_DEPTH} levels")
+        if values > _MAX_VALUES:
+            raise _Refusal(event, f"over the limit of {_MAX_VALUES:,} values, counting what aliases repeat")
+        if characters > _MAX_CHARACTERS:
+            raise _Refusal(event, f"over the limit of {_MAX_CHARACTERS >> 20} MiB, counting what aliases repeat")
+
+
+def _check_value(node: yaml.Node) -> None:
+    if isinstance(node, yaml.MappingNode):
+        seen = set()
+        for name, value in node.value:
+            if _name(name) in seen:
+                raise _Refusal(name, "a field is given twice")
+            seen.add(name.value)
+            _check_value(value)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_value(item)
+    elif node.tag.endswith((":int", ":float")) and len(node.value) > _MAX_DIGITS:
+        raise _Refusal(node, f"a number is over the limit of {_MAX_DIGITS} digits; if it is text, put it in quotes")
+
+
+def _name(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode) or len(node.value) > _MAX_NAME_LENGTH:
+        raise _Refusal(node, f"a name must be text, within the limit of {_MAX_NAME_LENGTH} characters")
+    return str(node.value)
+
+
+def _construct(constructor: yaml.constructor.SafeConstructor, node: yaml.Node) -> Any:
+    try:
+        return constructor.construct_object(node, deep=True)
+    except (ValueError, LookupError, AttributeError):  # from a date such as 2024-13-45, or from `!!bool maybe`
+        raise _Refusal(node, "not a valid date, number or boolean; if it is text, put it in quotes") from None
+
+
+def _line(where: yaml.Event | yaml.Node) -> int:
+    return where.start_mark.line + 1 if where.start_mark else 1

@@ -4,10 +4,11 @@ Serve has no back-pressure, so a reply is generated whole whatever the client re
 """
 
 import asyncio
-import time
 from collections.abc import Iterator
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from outrider_services.patience import Patience
 
 _PIECE_BYTES = 64 << 10  # the server buffers a piece whole, and waits only before the next
 
@@ -31,7 +32,7 @@ class _Client:
     def __init__(self, receive: Receive, send: Send, patience_seconds: float) -> None:
         self._receive = receive
         self._send = send
-        self._seconds_left = patience_seconds
+        self._patience = Patience(patience_seconds)
         self._dropped: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
 
     async def receive(self) -> Message:
@@ -45,14 +46,12 @@ class _Client:
     async def send(self, message: Message) -> None:
         if self._dropped.done():
             return
-        started = time.monotonic()
         try:
-            async with asyncio.timeout(self._seconds_left):
+            async with self._patience.waiting():
                 for piece in _split(message):
                     await self._send(piece)
         except TimeoutError:
             self._dropped.set_result({"type": "http.disconnect"})
-        self._seconds_left -= time.monotonic() - started
 
 
 def _split(message: Message) -> Iterator[Message]:

@@ -1,20 +1,23 @@
 """The launcher's child: starts Ray, deploys the application, and takes Ray down if the launcher dies."""
 
+import logging
 import os
 import pickle
 import shutil
 import sys
 import threading
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from outrider.errors import StartupError
 from outrider_cluster.local.processes import kill_session
 from outrider_cluster.local.run_folder import RunFolder
+from outrider_cluster.local.stall import STALL_SECONDS
 from outrider_cluster.plan import Plan
+from outrider_cluster.process_setup import protect_standard_streams
 
-_OBJECT_STORE_BYTES = 128 << 20  # next to nothing passes through it
+logger = logging.getLogger(__name__)
+
+_SETTLE_SECONDS = STALL_SECONDS / 2  # a draft or a trainer that hangs must not stop the start
 _WATCH_PERIOD_S = 2
 
 
@@ -24,10 +27,10 @@ class Orders:
     host: str
     port: int
     run: RunFolder
-    logs: Path
 
 
 def main() -> None:
+    protect_standard_streams()  # they are a file on the state disk
     orders: Orders = pickle.load(sys.stdin.buffer)
     drain = threading.Event()
     threading.Thread(target=_follow_launcher, args=[orders.run, drain], daemon=True).start()
@@ -38,35 +41,27 @@ def main() -> None:
 
         from outrider_cluster.applications import Builder, logging_config, wait_until_settled
         from outrider_cluster.directory import SERVING
+        from outrider_cluster.local.node import start_ray
 
-        ray.init(
-            address="local",  # always a new cluster
-            num_cpus=0,
-            include_dashboard=False,
-            log_to_driver=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=str(orders.run.ray_files),
-        )
-        # ray.init has no option to leave these out, and on one machine they only burn CPU time and 270 MB.
-        node: Any = ray._private.worker._global_node
-        for stop in (node.kill_monitor, node.kill_log_monitor, node.kill_dashboard):
-            stop(check_alive=False)
+        node = start_ray(orders.run.ray_files)
+        events.report("started")
         _check_gpus(orders.plan, ray.cluster_resources().get("GPU", 0))
         serve.start(
             http_options={"host": orders.host, "port": orders.port},
-            logging_config=logging_config(orders.logs),
+            logging_config=logging_config(orders.run.logs),
         )
     events.report("deploying")
     try:
-        Builder(orders.plan, events, orders.logs).deploy()
+        Builder(orders.plan, events, orders.run.logs).deploy()
     except RuntimeError:
         # A replica that raises has already reported why, so this one was killed.
         events.report("crash", message="a replica died while starting, most likely for lack of memory")
         raise
-    for application in wait_until_settled(orders.plan):
-        print(f"{application} did not start; serving goes on without it", file=sys.stderr)
+    events.report("serving")
+    for application in wait_until_settled(orders.plan, _SETTLE_SECONDS):
+        logger.warning("%s has not started; serving goes on without it", application)
     events.report("deployed")
-    while not {"gcs_server", "raylet"} & {name for name, _ in node.dead_processes()}:
+    while node.is_running:
         if drain.wait(_WATCH_PERIOD_S):
             serve.delete(SERVING)
             return
@@ -74,23 +69,29 @@ def main() -> None:
 
 def _check_gpus(plan: Plan, found: float) -> None:
     settings = plan.settings
-    wanted = settings.target_gpus * settings.tensor_parallel * settings.target_replicas
-    wanted += settings.draft_gpus * settings.draft_replicas
     if found and settings.device != "cpu" and settings.tensor_parallel > 1 and settings.target_gpus < 1:
         raise StartupError("--tensor-parallel needs --target-gpus 1, so that each rank has a GPU of its own")
-    if (wanted := wanted + settings.trainer_gpus * plan.trains) > found + 1e-6:
+    if (wanted := settings.reserved_gpus) > found + 1e-6:
+        if not found and settings.device != "cpu":
+            import torch
+
+            from outrider.kernels.backend import choose_backend
+
+            choose_backend("cuda", "auto", torch.float32, 1)  # its refusal names the driver that torch needs
         raise StartupError(f"the replicas reserve {wanted:g} GPUs, but this machine has {found:g}")
 
 
 def _follow_launcher(run: RunFolder, drain: threading.Event) -> None:
-    # A byte asks for a drain. The launcher's end of the pipe closes when it ends, however it died.
-    while os.read(sys.stdin.fileno(), 1):
-        drain.set()
-    # Before the kill too: this process may end by itself as soon as it finds its raylet gone.
-    shutil.rmtree(run.path, ignore_errors=True)
-    kill_session(os.getsid(0))
-    shutil.rmtree(run.path, ignore_errors=True)
-    os._exit(1)
+    try:
+        # A byte asks for a drain. The launcher's end of the pipe closes when it ends, however it died.
+        while os.read(sys.stdin.fileno(), 1):
+            drain.set()
+    finally:
+        # Before the kill too: this process may end by itself as soon as it finds its raylet gone.
+        shutil.rmtree(run.path, ignore_errors=True)
+        kill_session(os.getsid(0))
+        shutil.rmtree(run.path, ignore_errors=True)
+        os._exit(1)
 
 
 if __name__ == "__main__":

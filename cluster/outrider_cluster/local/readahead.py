@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from outrider.hub import weight_files
+from outrider.models.layout import weight_files
 from outrider.resources import available_memory
 
 _BUFFER_BYTES = 1 << 20

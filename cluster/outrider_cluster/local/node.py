@@ -1,0 +1,87 @@
+"""Starts a private Ray with only the processes that Serve needs, however long they take on a busy machine.
+
+`ray.init` has options for neither, so this reaches into Ray's private modules, which the pinned version keeps stable.
+"""
+
+import shlex
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import _raylet
+from ray._private import node, services
+from ray.serve._private import api, client
+
+_OBJECT_STORE_BYTES = 128 << 20  # next to nothing passes through it
+_NO_PORT = -1
+_AGENT_PORTS = (
+    _raylet.METRICS_AGENT_PORT_NAME,
+    _raylet.METRICS_EXPORT_PORT_NAME,
+    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+)
+_AGENT_FLAG = "--dashboard_agent_command="
+_IDLE_AGENT = shlex.join([sys.executable, "-IS", "-c", "import signal; signal.pause()"])
+_A_DAY_S = 86_400  # the launcher decides when a start has stalled
+
+
+class LocalNode(node.Node):
+    """Without the dashboard, its agent and the two monitors, which on one machine only cost time and memory."""
+
+    def __init__(self, ray_params: Any, **options: Any) -> None:
+        # The raylet gives an agent 15 s to report a port of its own choice, and then aborts. So we choose, and hold
+        # the port for the agent, which binds with the same option.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        ray_params.runtime_env_agent_port = self._reservation.getsockname()[1]
+        ray_params.no_monitor, ray_params.include_log_monitor = True, False
+        self._start_process, self._get_node = services.start_ray_process, services.get_node
+        with patch.multiple(services, start_ray_process=self._start_without_agent, get_node=self._wait_for_raylet):
+            super().__init__(ray_params, **options)
+
+    @property
+    def is_running(self) -> bool:
+        return not {"gcs_server", "raylet"} & {name for name, _ in self.dead_processes()}
+
+    def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+        self._webui_url = None
+
+    def start_raylet(self, *arguments: Any, **options: Any) -> None:
+        for name in _AGENT_PORTS:
+            _raylet.persist_port(self._session_dir, self._node_id, name, _NO_PORT)
+        super().start_raylet(*arguments, **options)
+
+    def _start_without_agent(self, command: list[str], *arguments: Any, **options: Any) -> Any:
+        """The raylet insists on a living process in the agent's place."""
+        command = [_AGENT_FLAG + _IDLE_AGENT if word.startswith(_AGENT_FLAG) else word for word in command]
+        return self._start_process(command, *arguments, **options)
+
+    def _wait_for_raylet(self, *arguments: Any) -> Any:
+        """Ray by itself gives up after 30 s."""
+        while self.is_running:
+            try:
+                return self._get_node(*arguments)
+            except RuntimeError:
+                time.sleep(0.05)
+        raise ChildProcessError("its raylet or its control store ended")
+
+
+def start_ray(folder: Path) -> LocalNode:
+    api.HTTP_PROXY_TIMEOUT = client.HTTP_PROXY_TIMEOUT = _A_DAY_S  # type: ignore[attr-defined]
+    with patch.object(node, "Node", LocalNode):
+        ray.init(
+            address="local",  # always a new cluster
+            num_cpus=0,
+            include_dashboard=False,
+            log_to_driver=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=str(folder),
+            # A starved raylet would be taken for a dead one, which the driver sees for itself.
+            _system_config={"health_check_failure_threshold": _A_DAY_S},
+        )
+    started: Any = ray._private.worker._global_node
+    return started  # type: ignore[no-any-return]

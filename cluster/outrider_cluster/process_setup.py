@@ -1,0 +1,36 @@
+"""Makes `outrider serve` independent of how its parent left its streams and signals."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+class _LossyFile(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or len(data)
+        except OSError:
+            return len(data)
+
+
+def protect_standard_streams() -> None:
+    """From now on, output that cannot be written is dropped: its pipe may close, its terminal go or its disk fill."""
+    # A closed one's number would otherwise go to the next file or socket, which would then get the output.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    for descriptor, name in (1, "stdout"), (2, "stderr"):
+        if (stream := getattr(sys, name)) is getattr(sys, f"__{name}__"):
+            file = io.BufferedWriter(_LossyFile(descriptor, "w", closefd=False))
+            encoding = stream.encoding if stream else None
+            setattr(sys, name, io.TextIOWrapper(file, encoding, errors="backslashreplace", line_buffering=True))
+
+
+def on_stop_signals(action: Callable[[], object]) -> None:
+    """A script's background job starts with SIGINT ignored, but only nohup's choice for SIGHUP is kept."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: action())
