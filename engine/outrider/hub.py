@@ -71,6 +71,8 @@ def _find_local(name: str) -> Path | None:
     if not os.path.isdir(path):  # noqa: PTH112
         return None
     folder = Path(path).resolve()
+    if not os.access(folder, os.X_OK):
+        raise StartupError(f"cannot read {name}: Permission denied")
     layout.refuse_adapter(name, lambda file: os.path.lexists(folder / file))
     _check_metadata(folder, name)
     return folder

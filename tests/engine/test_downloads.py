@@ -1,0 +1,126 @@
+"""Which files the hub's real client is asked for, and what becomes of an earlier download."""
+
+import shutil
+import threading
+from functools import partial
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from outrider import StartupError, hub
+from outrider.tokenizer import Tokenizer
+from outrider_learning.fingerprint import inspect_model
+from tests import tiny
+from tests.engine import test_folders as layouts
+from tests.heads import write_eagle
+from tests.mock_hub import NAME, MockHub
+
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    with MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        client = partial(snapshot_download, endpoint=server.url, cache_dir=tmp_path / "cache", token=False)
+        monkeypatch.setattr(hub, "snapshot_download", client)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def source(target, tmp_path):
+    folder = shutil.copytree(target, tmp_path / "source")
+    (folder / TOOL_TEMPLATE).parent.mkdir()
+    (folder / TOOL_TEMPLATE).write_text("with tools")
+    return folder
+
+
+def downloaded_weights(remote):
+    return {name for name in remote.downloads if name.endswith(".safetensors")}
+
+
+@pytest.mark.parametrize(
+    ("change", "wanted"),
+    [
+        (layouts.single_file_beside_shards, {"model.safetensors"}),
+        (layouts.consolidated_beside_shards, {"model-0.safetensors", "model-1.safetensors"}),
+        (layouts.shards_in_a_subfolder, {"weights/part[0].safetensors", "weights/part[1].safetensors"}),
+        (layouts.file_named_by_the_config, {"tuned.safetensors"}),
+        (layouts.index_named_by_the_config, {"model-0.safetensors", "model-1.safetensors"}),
+    ],
+)
+def test_only_the_weights_that_transformers_reads_are_fetched_and_only_once(remote, source, change, wanted):
+    change(source)
+    remote.push(source)
+    folder = hub.fetch_model(NAME)
+    assert downloaded_weights(remote) == wanted
+    assert inspect_model(folder) == inspect_model(source)
+    assert Tokenizer(folder).chat_template(with_tools=True) == "with tools"
+    num_requests = remote.num_requests
+    assert hub.fetch_model(NAME) == hub.fetch_tokenizer(NAME) == folder
+    assert remote.num_requests == num_requests
+
+
+def test_an_earlier_download_is_completed_from_its_own_commit(remote, source, student):
+    layouts.single_file_beside_shards(source)
+    remote.push(source)
+    hub.snapshot_download(NAME, allow_patterns=["*.json", "chat_template.*", "model-*"])  # as the first release did
+    remote.push(student)
+    remote.is_down = True
+    with pytest.raises(StartupError, match=r"cached copy of some/model lacks additional_chat_templates.*model\.safe"):
+        hub.fetch_model(NAME)
+    remote.is_down = False
+    folder = hub.fetch_model(NAME)
+    assert (folder / TOOL_TEMPLATE).read_text() == "with tools"
+    assert inspect_model(folder) == inspect_model(source)
+
+
+def test_a_cache_without_files_that_nothing_reads_needs_no_network(remote, source):
+    for name in ("tekken.json", "vocab.json", "adapter_config.json"):
+        (source / name).write_text("{}")
+    remote.push(source)
+    hub.snapshot_download(NAME, ignore_patterns=["tekken.json", "vocab.json", "adapter_config.json"])
+    remote.is_down = True
+    assert not (hub.fetch_model(NAME) / "vocab.json").exists()
+
+
+def test_a_tokenizer_comes_with_its_only_vocabulary_and_no_weights(remote, source):
+    (source / "tokenizer.json").rename(source / "tekken.json")
+    remote.push(source)
+    folder = hub.fetch_tokenizer(NAME)
+    assert (folder / "tekken.json").is_file() and (folder / TOOL_TEMPLATE).is_file()
+    assert not downloaded_weights(remote)
+
+
+def add_adapter(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    shutil.copy(folder / "model.safetensors", folder / "adapter_model.safetensors")
+
+
+def unsupported_head(folder):
+    tiny.edit_config(write_eagle(folder), parallel_drafting=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (partial(tiny.edit_config, quantization_config={"quant_method": "awq"}), "awq"),
+        (partial(tiny.edit_config, quantization={"bits": 4, "group_size": 64}), "MLX"),
+        (partial(tiny.edit_config, hidden_act="gelu"), "gelu"),
+        (partial(tiny.edit_config, is_causal=False), "is_causal"),
+        (add_adapter, "PEFT adapter"),
+        (unsupported_head, "parallel_drafting"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_weights_are_fetched(remote, source, change, named):
+    change(source)
+    remote.push(source)
+    with pytest.raises(StartupError, match=named):
+        hub.fetch_model(NAME)
+    assert not downloaded_weights(remote)
