@@ -1,24 +1,34 @@
 PYTHON ?= python3
+# uv is faster, but does not read pip's settings.
+INSTALLER ?= pip
+# The number of test processes. With 0, the tests run in pytest's own.
+WORKERS ?= 2
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+# Servers start many processes, and each would otherwise compile its imports again.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest \
+	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+# What the back end can change. tests/engine/test_kernels.py covers every back end by itself.
+ENGINE_TESTS := tests/engine -m 'not real_weights' \
+	-k 'not (follow_the_target or test_controller or test_contest or test_remote or test_kernels or test_parallel or test_long_context)'
 
-.PHONY: install serve test check dashboards gpu-check
+.PHONY: install programs serve test test-full check dashboards gpu-check
 
-install: $(INSTALLED)
+install:
+	@$(PYTHON) -m scripts.environment project $(INSTALLER)
 
-$(INSTALLED): pyproject.toml setup.py $(wildcard engine/outrider/kernels/csrc/*)
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Outrider needs Python 3.11 or newer: run make with PYTHON=python3.11")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
-	touch $@
+programs:
+	@$(PYTHON) -m scripts.environment scripts
+	@$(BIN)/python -m scripts.programs
 
 serve: install
 	exec $(BIN)/outrider serve $(ARGS)
 
-test: install
-	scripts/services.sh install
-	scripts/tools.sh
-	$(BIN)/pytest $(ARGS)
+test: install programs
+	$(PYTEST) $(ARGS)
+
+test-full: install programs
+	$(PYTEST) -m '' $(ARGS)
+	for backend in $$($(BIN)/python -m tests.backends); do OUTRIDER_KERNELS=$$backend $(PYTEST) $(ENGINE_TESTS) || exit; done
 
 check: install
 	$(BIN)/ruff check
@@ -33,3 +43,4 @@ dashboards: install
 gpu-check:
 	PYTHONPATH=engine $(PYTHON) -m pytest -q tests/gpu
 	PYTHONPATH=engine $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH=engine $(PYTHON) benchmarks/gpu_steps.py

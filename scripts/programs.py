@@ -154,7 +154,7 @@ PARTS = {
     # These run the commands that the server prints and that the chart's probes hold.
     "shell": Part(_conda_packages, ["curl", "coreutils", *["util-linux"] * (sys.platform == "linux")]),
     # The package leaves the desktop's libraries to the system, and loads them even with no display.
-    "firefox": Part(_conda_packages, ["firefox", "gtk3", "alsa-lib", "dbus"]),
+    "firefox": Part(_conda_packages, ["firefox", "geckodriver", "gtk3", "alsa-lib", "dbus"]),
     "data": Part(_wheel_contents, ["trl==1.20.0", "mistral-common==1.13.1"]),
 }
 

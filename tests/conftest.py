@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.services_rig import Services
+
+pytest_plugins = ["tests.selection"]
 
 
 @pytest.fixture(scope="session")
@@ -52,6 +53,8 @@ def forgetful(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def services(tmp_path_factory):
+    from tests.services_rig import Services  # a GPU machine lacks what this imports
+
     services = Services(tmp_path_factory.mktemp("services"))
     try:
         services.run("start")

@@ -2,15 +2,14 @@
 
 import os
 import subprocess
-import time
-from contextlib import suppress
 
-import psutil
 import trustme
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
+from outrider_cluster.local.processes import kill_session
 from tests.ports import reserve_port
 from tests.tools import ROOT, installed
+from tests.watchdog import watch
 
 SCRIPT = ROOT / "scripts" / "services.sh"
 USERNAME, PASSWORD = "outrider", "kafka-secret-1234"
@@ -50,14 +49,14 @@ class Services:
 
     def run(self, *arguments):
         subprocess.run([SCRIPT, *arguments], env=os.environ | self._variables, check=True)
+        for file in self.folder.glob("*.pid"):
+            watch(int(file.read_text()))
 
     def kill(self, name):
-        """Returns when its ports are free. A test that stops one starts it again."""
-        process = psutil.Process(int((self.folder / f"{name}.pid").read_text()))
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                time.sleep(0.02)
+        """Returns when its ports are free."""
+        file = self.folder / f"{name}.pid"
+        kill_session(int(file.read_text()))
+        file.unlink()
 
     def _make_certificate(self):
         authority, files = trustme.CA(), (self.folder / "ca.pem", self.folder / "client.pem")

@@ -8,26 +8,28 @@ import pytest
 
 from scripts import ROOT as ROOT
 from scripts.programs import FOLDER, why_missing
+from tests.watchdog import watch
 
 _PART_OF = {
-    "curl": "shell",
     "docker-compose": "compose",
     "etcd": "kubernetes",
-    "firefox": "firefox",
-    "flock": "shell",
+    "geckodriver": "firefox",
     "helm": "helm",
     "kube-apiserver": "kubernetes",
     "prometheus": "prometheus",
-    "promtool": "prometheus",
 }
 
 
+def leave_out(reason):
+    """Skips the test, which CI does not allow."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
 def installed(part):
-    """The part's folder. Without it the test is left out, which CI does not allow."""
     if reason := why_missing(part):
-        if os.environ.get("CI") == "true":
-            pytest.fail(reason, pytrace=False)
-        pytest.skip(reason, allow_module_level=True)
+        leave_out(reason)
     return FOLDER / part
 
 
@@ -53,7 +55,9 @@ def output_of(name, *arguments, **options):
 @contextmanager
 def running(folder, name, *arguments):
     with (folder / f"{name}.log").open("wb") as log:
-        process = subprocess.Popen([find(name), *map(str, arguments)], stdout=log, stderr=log, cwd=folder)
+        command = [find(name), *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, start_new_session=True)
+    watch(process.pid)
     try:
         yield process
     finally:

@@ -20,8 +20,8 @@ from outrider_cluster.local.run_folder import RunFolder
 from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
 from tests.tools import running
+from tests.watchdog import watch
 
-BIN = Path(sys.executable).parent
 # The variable that keeps Ray on loopback also makes its command refuse a second node. This lifts the refusal alone.
 RAY_ON_LOOPBACK = """
 from types import SimpleNamespace
@@ -56,15 +56,13 @@ class Nodes:
     def start_worker(self, resources):
         self._start(resources, f"--address={self.address}")
 
-    def deploy(self, config):
-        (file := self.run.path / "serve.yaml").write_text(json.dumps(config))
-        self.serve("deploy", file)
-
-    def serve(self, *arguments):
-        command = [BIN / "serve", *arguments, "-a", f"http://127.0.0.1:{self._dashboard_port}"]
-        result = subprocess.run(command, env=self.environment, capture_output=True, text=True, check=False)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
+    def serve(self, method, config=None):
+        """Serve's REST API, through which KubeRay deploys too."""
+        url = f"http://127.0.0.1:{self._dashboard_port}/api/serve/applications/"
+        headers = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
+        response = httpx.request(method, url, json=config, headers=headers, timeout=300, trust_env=False)
+        assert response.is_success, response.text
+        return response.json()["applications"] if method == "GET" else None
 
     def kill_node_of(self, pid):
         session = os.getsid(pid)
@@ -87,6 +85,7 @@ class Nodes:
             variables = self.environment | {"PYTHONUNBUFFERED": "1"}
             process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
         self.sessions.append(process.pid)
+        watch(process.pid)
         wait_until(lambda: "Ray runtime started" in Path(log.name).read_text() or process.poll() is not None, 180)
         assert process.poll() is None, Path(log.name).read_text()
 

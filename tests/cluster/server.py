@@ -7,30 +7,35 @@ import subprocess
 import sys
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import openai
 import psutil
 
 from tests.services.api.rig import wait_until
+from tests.watchdog import watch
 
+ADMIN_KEY, MAX_REQUESTS = "admin-secret-1234", 202  # of the shared server
 _MARK = "SERVER_UNDER_TEST"
 
 
 class Server:
-    def __init__(self, folder, *flags, **variables):
+    def __init__(self, folder, *flags, wrapper=(), **variables):
         self._mark = uuid.uuid4().hex
         self._output = folder / f"{self._mark}.txt"
         self.state_dir = folder / "state"
         inherited = {name: value for name, value in os.environ.items() if not re.match("OUTRIDER_(?!KERNELS)", name)}
         # Ray's process titles overwrite the environment that `processes` reads, unless SPT_NOENV is set.
         environment = inherited | {_MARK: self._mark, "SPT_NOENV": "1", "HF_HUB_OFFLINE": "1"} | variables
-        defaults = ["--port", "0", "--state-dir", self.state_dir, "--threads", "1", "--kv-cache-gb", "0.05"]
-        command = [sys.executable, "-m", "outrider_cluster", "serve", *map(str, [*defaults, *flags])]
+        defaults = {"--port": 0, "--state-dir": self.state_dir, "--threads": 1, "--kv-cache-gb": 0.05}
+        flags = [*flags, *(part for pair in defaults.items() if pair[0] not in flags for part in pair)]
+        command = [*wrapper, sys.executable, "-m", "outrider_cluster", "serve", *map(str, flags)]
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 command, stdout=output, stderr=output, env=environment, start_new_session=True
             )
+        watch(self.process.pid)
 
     def __enter__(self):
         return self
@@ -69,6 +74,10 @@ class Server:
                 if process.environ().get(_MARK) == self._mark:
                     found.append(process)
         return found
+
+    def run_folder(self):
+        [driver] = psutil.Process(self.process.pid).children()
+        return Path(driver.cwd())
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)

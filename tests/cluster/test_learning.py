@@ -32,8 +32,8 @@ def start(folder, target, student, *flags):
     return Server(folder, *models, "--train-learning-rate", LEARNING_RATE, *flags)
 
 
-def probe(server):
-    return server.http.post("/v1/completions", json=PROBE).raise_for_status().json()
+def probe(server, **changes):
+    return server.http.post("/v1/completions", json=PROBE | changes).raise_for_status().json()
 
 
 def send(server, count, seed):
@@ -56,17 +56,20 @@ def steady_requests(server):
     """Fails if any of them does, or if their text changes."""
     outcomes, done = [], threading.Event()
 
+    def ask():
+        return probe(server, max_tokens=24)["choices"][0]["text"]
+
     def run():
         pause = 0
         while not done.wait(pause):
             started = time.monotonic()
             try:
-                outcomes.append(probe(server)["choices"][0]["text"])
+                outcomes.append(ask())
             except Exception as error:
                 outcomes.append(error)
             pause = max(0.5, 2 * (time.monotonic() - started))  # leaves the trainer idle time on a machine of any speed
 
-    expected, thread = probe(server)["choices"][0]["text"], threading.Thread(target=run)
+    expected, thread = ask(), threading.Thread(target=run)
     thread.start()
     try:
         yield

@@ -3,11 +3,9 @@
 import signal
 import socket
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 import openai
-import psutil
 import pytest
 
 from tests.cluster.server import Server
@@ -15,66 +13,54 @@ from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
 
 
-def run_folder(server):
-    [driver] = psutil.Process(server.process.pid).children()
-    return Path(driver.cwd())
-
-
-def test_two_servers_share_a_machine_and_a_state_folder_and_each_stops_alone(tmp_path, target):
+def test_a_second_server_shares_the_machine_and_the_state_folder_and_dies_alone(server, model, tmp_path, target):
     port, keys = reserve_port(), tmp_path / "keys.yaml"
     keys.write_text("team: old-key")
-    with (
-        Server(tmp_path, "--target", target, "--port", port, "--api-key", "secret", "--keys-file", keys) as first,
-        Server(tmp_path, "--target", target, OUTRIDER_KERNELS="torch") as second,
-    ):
+    flags = ["--target", target, "--port", port, "--state-dir", server.state_dir]
+    variables = {"OUTRIDER_KERNELS": "torch", "OUTRIDER_ADMIN_KEY": "admin"}
+    with Server(tmp_path, *flags, "--api-key", "secret", "--keys-file", keys, **variables) as second:
         statuses = []
 
-        def first_is_healthy():
+        def is_healthy():
             with suppress(httpx.TransportError):
                 statuses.append(httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code)
             return 200 in statuses
 
-        first.wait_for("Starting Ray")
-        assert f"port {port}" in Server(tmp_path, "--target", target, "--port", port).error_line()
-        wait_until(first_is_healthy, timeout=180)
+        second.wait_for("Starting Ray")
+        assert f"port {port}" in Server(tmp_path, *flags).error_line()
+        wait_until(is_healthy, timeout=180)
         assert set(statuses[:-1]) == {503}
 
-        first.wait_until_ready(api_key="secret")
-        second.wait_until_ready()
-        assert "secret" not in first.output
-        assert second.replicas()["target"]["backend"] == "torch"
-        assert first.client.completions.create(model=str(target), prompt="a").speculation["draft_version"] is None
+        second.wait_until_ready(api_key="secret")
+        assert "secret" not in second.output
+        assert second.replicas(Authorization="Bearer admin")["target"]["backend"] == "torch"
+        assert second.client.completions.create(model=str(target), prompt="a").speculation["draft_version"] is None
         with pytest.raises(openai.AuthenticationError):
-            first.client.with_options(api_key="wrong").models.list()
+            second.client.with_options(api_key="wrong").models.list()
 
         def status_with(key):
-            return first.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code
+            return second.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code
 
         assert status_with("old-key") == 200
         keys.write_text("team: new-key")
         wait_until(lambda: status_with("new-key") == 200)
         assert (status_with("old-key"), status_with("secret")) == (401, 200)
 
-        folders = run_folder(first), run_folder(second)
-        assert len(first.processes()) > 5
-        first.press_ctrl_c()
-        assert first.process.wait(60) == 0
-        assert (first.processes(), folders[0].exists()) == ([], False)
-        assert second.client.completions.create(model=str(target), prompt="a").usage.completion_tokens > 0
-
+        folder = second.run_folder()
+        assert len(second.processes()) > 5
         second.process.kill()
-        wait_until(lambda: second.processes() == [])
-        assert not folders[1].exists()
+        wait_until(lambda: second.processes() == [] and not folder.exists())
+    assert server.client.completions.create(model=str(model), prompt="a").usage.completion_tokens > 0
 
 
 @pytest.mark.parametrize(
-    ("stop_signal", "num_processes"), [(signal.SIGINT, 2), (signal.SIGKILL, 3), (signal.SIGTERM, 9)]
+    ("stop_signal", "num_processes"), [(signal.SIGINT, 2), (signal.SIGKILL, 3), (signal.SIGTERM, 7)]
 )
 def test_a_signal_during_start_up_leaves_nothing(tmp_path, target, stop_signal, num_processes):
     with Server(tmp_path, "--target", target) as server:
         server.wait_for("Starting Ray")
         wait_until(lambda: len(server.processes()) >= num_processes)
-        folder = run_folder(server)
+        folder = server.run_folder()
         server.process.send_signal(stop_signal)
         if stop_signal == signal.SIGKILL:
             wait_until(lambda: server.processes() == [])
@@ -96,7 +82,7 @@ def test_errors_that_need_no_ray_are_one_line_and_nothing_else(tmp_path, target)
             "state folder": ["--state-dir", tmp_path / "file"],
         }
         for expected, flags in cases.items():
-            with Server(tmp_path, "--target", target, *flags) as server:
+            with Server(tmp_path, *flags, *([] if "--target" in flags else ["--target", target])) as server:
                 assert expected in server.error_line()
                 assert len(server.output.splitlines()) == 1
 

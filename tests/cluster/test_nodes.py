@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import threading
-import time
 import uuid
 from contextlib import contextmanager, suppress
 
@@ -52,7 +51,7 @@ class Deployed:
         for application in config["applications"]:
             application["args"]["state_dir"] = str(self.state_dir)
         patch(config)
-        self.nodes.deploy(config)
+        self.nodes.serve("PUT", config)
 
     def admin(self, path, body=None):
         method = "GET" if body is None else "POST"
@@ -75,7 +74,7 @@ class Deployed:
             links = [target["drafters"]["model"] for target in targets]
             bound = {link["replica"] for link in links if link["available"]}
             is_gone = all(entry["pid"] != without for entry in targets + drafts)
-            return time.sleep(0.5) or (is_gone and len(targets) == count == len(bound & {d["replica"] for d in drafts}))
+            return is_gone and len(targets) == count == len(bound & {draft["replica"] for draft in drafts})
 
         wait_until(is_whole, PATIENCE)
 
@@ -98,7 +97,7 @@ def deployed(tmp_path_factory, target, student, services):
     services.run("stop")
     ray_variables = {entry["name"]: entry.get("value") for entry in container(render(), "head")["env"]}
     variables = {name: value for name, value in ray_variables.items() if name.startswith("RAY_")}
-    variables |= {"OUTRIDER_API_KEY": "api", "OUTRIDER_ADMIN_KEY": "admin"}
+    variables |= {"OUTRIDER_API_KEY": "api", "OUTRIDER_ADMIN_KEY": "admin", "OUTRIDER_DEVICE": "cpu"}
     variables["OUTRIDER_REDIS"] = f"{services.redis}/1"  # other tests leave a registry of these same models in 0
     variables |= {"RAY_SERVE_REPLICA_AUTOSCALING_METRIC_RECORD_INTERVAL_S": "1"}
     try:
@@ -120,7 +119,7 @@ def deployed(tmp_path_factory, target, student, services):
 
 @contextmanager
 def under_load(deployed):
-    """Fails if a request does, or if its text is not the engine's own."""
+    """Yields a list that grows as requests end. Fails if one does, or if its text is not the engine's own."""
     outcomes, done = [], threading.Event()
 
     def run(prompt, speculation):
@@ -136,7 +135,7 @@ def under_load(deployed):
         thread.start()
     try:
         wait_until(lambda: [target["running"] > 0 for target in deployed.replicas("target")] == [True, True])
-        yield
+        yield outcomes
     finally:
         done.set()
         for thread in threads:
@@ -144,25 +143,33 @@ def under_load(deployed):
     assert set(outcomes) == {True}
 
 
-def test_it_serves_from_a_cold_start_without_kafka_and_redis_and_each_replica_has_its_node(deployed):
+def test_it_serves_from_a_cold_start_without_kafka_and_redis_and_each_replica_has_its_node(deployed, services):
     reply = deployed.complete(prompt=PROMPTS[0], speculation=3)
     assert reply["choices"][0]["text"] == deployed.expected[PROMPTS[0]]
     assert reply["speculation"]["accepted"] > 0
     assert "Redis" in deployed.admin("status").json()["learning"]["error"]
     assert len({entry["node"] for role in ("gateway", "target", "draft") for entry in deployed.replicas(role)}) == 5
-
-
-def test_killing_a_draft_a_target_and_a_node_under_load_fails_no_request(deployed, services):
     services.run("start")
-    for role, kill in (("draft", "process"), ("target", "process"), ("target", "node")):
-        with under_load(deployed):
-            pid = wait_until(lambda role=role: [e for e in deployed.replicas(role) if e.get("running", 1)])[0]["pid"]
-            os.kill(pid, signal.SIGKILL) if kill == "process" else deployed.nodes.kill_node_of(pid)
-            time.sleep(3)
-        if kill == "node":
-            deployed.nodes.start_worker(resources_of(role))
-        deployed.wait_until_whole(without=pid)
-    assert deployed.replicas("gateway")[0]["resumed_requests"] >= 2
+
+
+@pytest.mark.parametrize(
+    ("role", "whole_node"),
+    [("draft", False), pytest.param("target", False, marks=pytest.mark.full), ("target", True)],
+    ids=["a draft", "a target", "a target's node"],
+)
+def test_killing_a_replica_under_load_fails_no_request(deployed, role, whole_node):
+    pid, resumed = deployed.replicas(role)[0]["pid"], deployed.replicas("gateway")[0]["resumed_requests"]
+    with under_load(deployed) as outcomes:
+        if role == "target":
+            # Frozen, it can finish nothing. Even if it was between requests, it gets one of the next to be sent.
+            os.kill(pid, signal.SIGSTOP)
+            ended = len(outcomes)
+            wait_until(lambda: len(outcomes) > ended + 1, PATIENCE)
+        deployed.nodes.kill_node_of(pid) if whole_node else os.kill(pid, signal.SIGKILL)
+    if whole_node:
+        deployed.nodes.start_worker(resources_of(role))
+    deployed.wait_until_whole(without=pid)
+    assert (deployed.replicas("gateway")[0]["resumed_requests"] > resumed) == (role == "target")
 
 
 def test_a_frozen_draft_hides_no_other_and_its_target_moves(deployed):
@@ -187,7 +194,7 @@ def test_a_promotion_and_a_rollback_reach_every_draft_replica(deployed):
     )
     before = deployed.complete(prompt=PROMPTS[0], speculation=3)
     job = deployed.admin("jobs", {}).json()["id"]
-    wait_until(lambda: time.sleep(1) or deployed.admin(f"jobs/{job}").json()["finished"], PATIENCE)
+    wait_until(lambda: deployed.admin(f"jobs/{job}").json()["finished"], PATIENCE)
     promoted = deployed.admin("drafts").json()["versions"][-1]
     wait_until(lambda: versions() == {("v1", promoted["checksum"])})
     wait_until(lambda: [entry["draft_version"] for entry in deployed.replicas("target")] == ["v1", "v1"])
@@ -235,11 +242,12 @@ def test_scaling_down_drains_and_a_queue_scales_up(deployed):
 
     def queue_until_scaled():
         deployed.complete(prompt=[[index] * 500 for index in range(250)], max_tokens=1, cache_salt=uuid.uuid4().hex)
-        return not pids >= {entry["pid"] for entry in deployed.replicas("target")}
+        return deployed.nodes.serve("GET")["outrider"]["deployments"]["Target"]["target_num_replicas"] == 2
 
     wait_until(queue_until_scaled, PATIENCE)
 
 
+@pytest.mark.full
 def test_the_cpu_examples_config_serves_too(deployed):
     old = deployed.replicas("gateway")[0]["pid"]
     deployed.apply("cpu-trial")
@@ -248,20 +256,30 @@ def test_the_cpu_examples_config_serves_too(deployed):
     assert deployed.complete(prompt=PROMPTS[0])["choices"][0]["text"] == deployed.expected[PROMPTS[0]]
 
 
-def test_outrider_serve_joins_the_cluster_and_leaves_it_empty(deployed, tmp_path, target):
-    deployed.nodes.serve("shutdown", "-y")
+@pytest.fixture
+def join(deployed, tmp_path, target):
+    """Starts `outrider serve` on the emptied cluster."""
+    deployed.nodes.serve("DELETE")
     wait_until(lambda: not deployed.replicas("gateway"))
     flags = ["--target", target, "--ray-address", deployed.nodes.address, "--port", reserve_port(), "--node-groups"]
-    with Server(tmp_path, *flags, **deployed.nodes.environment) as server:
-        assert "--checkpoint-store" in server.error_line()
-    flags += ["--checkpoint-store", tmp_path / "store"]
-    with Server(tmp_path, *flags, "--kv-cache-gb", 1e6, **deployed.nodes.environment) as server:
+    return lambda *more: Server(tmp_path, *flags, *more, **deployed.nodes.environment)
+
+
+@pytest.mark.full
+def test_too_little_memory_on_a_joined_cluster_is_one_line(join, tmp_path):
+    with join("--checkpoint-store", tmp_path / "store", "--kv-cache-gb", 1e6) as server:
         assert "too little memory" in server.error_line()
-    with Server(tmp_path, *flags, **deployed.nodes.environment) as server:
+
+
+def test_outrider_serve_joins_the_cluster_and_leaves_it_empty(deployed, join, tmp_path, target):
+    with join() as server:
+        assert "--checkpoint-store" in server.error_line()
+    flags = ["--checkpoint-store", tmp_path / "store"]
+    with join(*flags) as server:
         server.wait_until_ready(api_key="api")
         assert server.client.completions.create(model=str(target), prompt="a").usage.completion_tokens > 0
-        with Server(tmp_path, *flags, **deployed.nodes.environment) as second:
+        with join(*flags) as second:
             assert "already runs" in second.error_line()
         server.press_ctrl_c()
         assert server.process.wait(PATIENCE) == 0
-    assert "outrider" not in deployed.nodes.serve("status")
+    assert deployed.nodes.serve("GET") == {}

@@ -14,33 +14,12 @@ import psutil
 import pytest
 
 from outrider import Engine, SamplingParams
-from tests import tiny
-from tests.cluster.server import Server
+from tests.cluster.server import ADMIN_KEY, MAX_REQUESTS
 from tests.services.api.rig import wait_until
 from tests.services.api.sockets import read_status, start_request
+from tests.tools import shell_environment
 
-ADMIN_KEY = "admin-secret-1234"
-MAX_REQUESTS = 202
 ENDLESS = {"prompt": "Once", "max_tokens": None, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Its context is long enough that an endless request outlasts any test."""
-    return tiny.write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=65536)
-
-
-@pytest.fixture(scope="module")
-def server(model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("serve")
-    (folder / "home").mkdir()
-    (folder / "config.yaml").write_text(f"max_requests: {MAX_REQUESTS}\ndraft_precision: exact\ndtype: float32\n")
-    flags = ["--target", model, "--draft", model, "--config", folder / "config.yaml", "--kv-cache-gb", 0.2]
-    flags += ["--drain-seconds", 600, "--chat-template", folder / "chat.jinja", "--cors-origins", "https://app.example"]
-    (folder / "chat.jinja").write_text("Q: {{ messages[-1].content }}")
-    others_ray = {"RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_MODE": "disabled"}
-    with Server(folder, *flags, OUTRIDER_ADMIN_KEY=ADMIN_KEY, HOME=str(folder / "home"), **others_ray) as server:
-        yield server.wait_until_ready()
 
 
 def replicas(server):
@@ -72,7 +51,8 @@ def test_the_openai_client_gets_the_engines_own_text(server, model):
 
 def test_the_printed_request_works_when_pasted(server):
     command = server.output.partition("Try:")[2]
-    assert b'"chat.completion"' in subprocess.run(command, shell=True, capture_output=True, check=True).stdout
+    result = subprocess.run(command, shell=True, env=shell_environment(), capture_output=True, check=True)
+    assert b'"chat.completion"' in result.stdout
 
 
 def test_the_template_and_origins_reach_the_gateway(server):
@@ -185,8 +165,9 @@ def test_each_request_leaves_one_json_line_with_its_id_and_no_text(server, model
     assert not any("secret plan" in line for line in lines())
 
 
+@pytest.mark.stops_server
 def test_a_signal_lets_requests_finish_and_a_second_one_does_not(server):
-    """The last test of this server."""
+    folder = server.run_folder()
     with start_request(server.url, ENDLESS), ThreadPoolExecutor(1) as pool:
         finishing = pool.submit(server.http.post, "/v1/completions", json=ENDLESS | {"max_tokens": 1500})
         wait_until(lambda: num_in_engine(server) == 2)
@@ -198,4 +179,4 @@ def test_a_signal_lets_requests_finish_and_a_second_one_does_not(server):
         assert server.process.poll() is None
         server.press_ctrl_c()
         assert server.process.wait(60) == 0
-    assert server.processes() == []
+    assert (server.processes(), folder.exists()) == ([], False)

@@ -33,11 +33,11 @@ def draft_seconds(simulation):
 @pytest.mark.parametrize(
     ("machine", "clients", "topic", "lost"),
     [
-        (CPU, 1, ORDINARY, 0.02),
+        pytest.param(CPU, 1, ORDINARY, 0.02, marks=pytest.mark.full),
         (CPU, 1, ORDINARY, 0.15),
-        (CPU, 1, ORDINARY, 0.6),
-        (CPU, 8, ORDINARY, 0.15),
-        (H100_8B, 1, EASY, 0.15),
+        pytest.param(CPU, 1, ORDINARY, 0.6, marks=pytest.mark.full),
+        pytest.param(CPU, 8, ORDINARY, 0.15, marks=pytest.mark.full),
+        pytest.param(H100_8B, 1, EASY, 0.15, marks=pytest.mark.full),
         (H100_8B, 8, ORDINARY, 0.15),
     ],
 )

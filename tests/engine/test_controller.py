@@ -22,6 +22,7 @@ def nodes_per_step(outputs):
 
 @every_machine
 @pytest.mark.parametrize("clients", [1, 2, 4, 8, 16, 32])
+@pytest.mark.matrix
 def test_auto_is_within_3_percent_of_the_best_fixed_setting(machine, clients):
     def seconds(speculation):
         return Simulation(machine).closed_loop(clients, max(10, 2 * clients), speculation=speculation)[0]
@@ -29,7 +30,9 @@ def test_auto_is_within_3_percent_of_the_best_fixed_setting(machine, clients):
     assert seconds("auto") <= 1.03 * min(map(seconds, FIXED))
 
 
-@pytest.mark.parametrize(("machine", "peak_rate"), [(CPU, 0.9), (H100_8B, 90)], ids=["cpu", "h100-8b"])
+@pytest.mark.parametrize(
+    ("machine", "peak_rate"), [pytest.param(CPU, 0.9, marks=pytest.mark.full), (H100_8B, 90)], ids=["cpu", "h100-8b"]
+)
 def test_auto_is_within_3_percent_at_every_stage_of_a_poisson_ramp(machine, peak_rate):
     rng = np.random.default_rng(0)
     stages = [(0.05, 16), (0.4, 24), (1.0, 48), (0.4, 24), (0.05, 16)]
@@ -45,6 +48,7 @@ def test_auto_is_within_3_percent_at_every_stage_of_a_poisson_ramp(machine, peak
 @every_machine
 @pytest.mark.parametrize("clients", [1, 8])
 @pytest.mark.parametrize("speculation", ["auto", {"drafter": "model"}], ids=["auto", "without lookup"])
+@pytest.mark.matrix
 def test_a_confident_but_useless_draft_costs_under_3_percent(machine, clients, speculation):
     off, auto = Simulation(machine), Simulation(machine)
     plain_seconds, _ = off.closed_loop(clients, 16, speculation="off", topic=HOPELESS)

@@ -126,9 +126,9 @@ def chi_square_score(target, draft, speculation):
     "speculation",
     [
         "auto",
-        {"length": 2},
-        {"tree": [2, 2]},
-        {"length": 2, "verifier": "rejection"},
+        pytest.param({"length": 2}, marks=pytest.mark.full),
+        pytest.param({"tree": [2, 2]}, marks=pytest.mark.full),
+        pytest.param({"length": 2, "verifier": "rejection"}, marks=pytest.mark.full),
         {"tree": [2, 2], "verifier": "rejection"},
         {"tree": [2, 2], "verifier": "rejection-with-replacement"},
     ],

@@ -47,6 +47,7 @@ def prefill(executor, tokens, blocks=range(50, 80)):
 
 
 @all_backends
+@pytest.mark.matrix
 def test_prefill_equals_chunks_and_decoding(model, backend):
     executor, rng = create_executor(model, backend), np.random.default_rng(0)
     tokens, blocks = random_tokens(rng, 330), rng.permutation(40).tolist()
@@ -60,6 +61,7 @@ def test_prefill_equals_chunks_and_decoding(model, backend):
 
 
 @all_backends
+@pytest.mark.matrix
 def test_other_rows_do_not_matter(model, backend):
     executor, rng = create_executor(model, backend), np.random.default_rng(1)
     prompts = [random_tokens(rng, size) for size in (1, 250, 17, 240, 40)]
@@ -72,6 +74,7 @@ def test_other_rows_do_not_matter(model, backend):
 
 @all_backends
 @pytest.mark.parametrize("context_length", [1, 15, 16, 45])
+@pytest.mark.matrix
 def test_tree_nodes_equal_their_paths(model, backend, context_length):
     executor, rng = create_executor(model, backend), np.random.default_rng(context_length)
     context, tree, blocks = random_tokens(rng, context_length), random_tree(rng, 50), rng.permutation(9).tolist()

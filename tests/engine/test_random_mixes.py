@@ -66,6 +66,7 @@ def random_request(rng, speculations):
 
 @pytest.mark.parametrize("kv_cache_gb", [2e-4, 2e-3], ids=["tight", "roomy"])
 @pytest.mark.parametrize("draft", ["target", "noisy_draft", "wrong_draft"])
+@pytest.mark.matrix
 def test_any_mix_equals_plain_decoding(request, target, student, draft, kv_cache_gb):
     rng = random.Random(f"{draft} {kv_cache_gb}")
     engine = create_engine(target, request.getfixturevalue(draft), kv_cache_gb=kv_cache_gb, max_model_len=128)

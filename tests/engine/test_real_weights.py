@@ -18,7 +18,9 @@ def chat(engine, question):
     return engine.tokenizer.encode_chat([{"role": "user", "content": question}])
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.25)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [pytest.param("float32", 1e-3, marks=pytest.mark.full), ("bfloat16", 0.25)]
+)
 def test_logprobs_match_transformers(dtype, tolerance):
     engine = Engine(SMALL, SMALL, device="cpu", dtype=dtype, kv_cache_gb=0.1)
     prompt = chat(engine, QUESTIONS[1])
@@ -28,8 +30,12 @@ def test_logprobs_match_transformers(dtype, tolerance):
     chosen = expected[range(24), output.token_ids]
     np.testing.assert_allclose([entry.logprob for entry in output.logprobs], chosen, atol=tolerance)
     np.testing.assert_allclose(chosen, expected.amax(1), atol=tolerance)
+    assert output.speculation.steps < 0.7 * len(output.token_ids)
+    if engine.info.backend != "torch":
+        assert_same_reply(engine, output, reply(engine, prompt, speculation="off", cache_salt="plain"))
 
 
+@pytest.mark.full
 def test_default_pair_is_exact_and_saves_passes():
     engine = create_engine(LARGE, SMALL, draft_precision="auto", kv_cache_gb=0.2)
     prompts = [chat(engine, question) for question in QUESTIONS]
