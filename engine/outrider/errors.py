@@ -17,3 +17,8 @@ class RequestError(ValueError):
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def shorten(text: str, limit: int = 100) -> str:
+    """Keeps both ends, since a message that quotes a long text often ends with its cause."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[3 - limit // 2 :]}"

@@ -7,10 +7,11 @@ from itertools import accumulate
 from operator import mul
 from typing import Any
 
-from outrider.errors import RequestError
+from outrider.errors import RequestError, shorten
 from outrider.lineage import DOMAIN_RULE, is_domain
 
 MAX_TREE_NODES = 128
+_MAX_NAME = 100
 
 
 class Verifier(StrEnum):
@@ -47,10 +48,10 @@ def count_nodes(shape: Sequence[int]) -> int:
 def _parse_object(fields: dict[str, Any]) -> Speculation:
     if unknown := fields.keys() - {"drafter", "length", "tree", "verifier", "domain"}:
         keys = "drafter, length, tree, verifier and domain"
-        raise _invalid(f"has no key {min(map(str, unknown))!r}; its keys are {keys}")
+        raise _invalid(f"has no key {shorten(min(map(str, unknown)))!r}; its keys are {keys}")
     if "domain" in fields and not is_domain(fields["domain"]):
         raise _invalid(f"domain {DOMAIN_RULE}")
-    if not isinstance(fields.get("drafter", ""), str):
+    if not isinstance(drafter := fields.get("drafter", ""), str) or len(drafter) > _MAX_NAME:
         raise _invalid("drafter must be a name")
     verifier = fields.get("verifier", Verifier.COUPLED)
     if verifier not in list(Verifier):
@@ -71,9 +72,9 @@ def _chain(length: object) -> tuple[int, ...]:
 
 
 def _tree(widths: object) -> tuple[int, ...]:
-    if not isinstance(widths, list | tuple) or not all(type(width) is int and width > 0 for width in widths):
+    if not isinstance(widths, list | tuple) or not all(type(n) is int and n > 0 for n in widths[:MAX_TREE_NODES]):
         raise _invalid("tree must be a list of positive integers")
-    if len(widths) > MAX_TREE_NODES or count_nodes(widths) > MAX_TREE_NODES:
+    if len(widths) > MAX_TREE_NODES or sum(widths) > MAX_TREE_NODES or count_nodes(widths) > MAX_TREE_NODES:
         raise _invalid(f"tree may hold at most {MAX_TREE_NODES} nodes")
     return tuple(widths)
 

@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import Metric
 from starlette.exceptions import HTTPException
 
+from outrider.errors import shorten
 from outrider.tokenizer import Tokenizer
 from outrider_services.access import Access
 from outrider_services.admin.routes import LearningRoutes
@@ -21,6 +22,7 @@ from outrider_services.metrics.requests import RequestMetrics
 from outrider_services.monitoring import MonitoringRoutes
 from outrider_services.openai_api.routes import OpenAIRoutes
 from outrider_services.openapi import openapi_router
+from outrider_services.spelling import RouteSpellings
 from outrider_services.status_page import page_router
 from outrider_services.target.pool import TargetPool
 
@@ -62,7 +64,7 @@ class GatewayApp:
             sampling_defaults=sampling_defaults,
         )
 
-        self.asgi = app = FastAPI(lifespan=self._connected, openapi_url=None)
+        self.asgi = app = FastAPI(lifespan=self._connected, openapi_url=None, redirect_slashes=False)
         for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
             app.add_exception_handler(kind, _answer_error)
         app.include_router(openai.router)
@@ -72,6 +74,7 @@ class GatewayApp:
         app.include_router(openapi_router())
         if cors_origins:
             app.add_middleware(ApiCors, cors_origins)
+        app.add_middleware(RouteSpellings)
         app.get("/health")(self._show_health)
 
     def status(self) -> dict[str, Any]:
@@ -84,6 +87,7 @@ class GatewayApp:
             "max_requests": capacity.limit,
             "refused_requests": capacity.refused,
             "resumed_requests": self._targets.num_resumed,
+            "error": self._targets.error,
         }
 
     def metrics(self) -> list[Metric]:
@@ -105,6 +109,8 @@ class GatewayApp:
 async def _answer_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return explain(error).response()
-    response = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}").response()
+    response = ApiError(
+        error.status_code, f"{error.detail}: {request.method} {shorten(request.scope['path'])}"
+    ).response()
     response.headers.update(error.headers or {})
     return response

@@ -6,17 +6,18 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from outrider.errors import RequestError
+from outrider.errors import RequestError, shorten
 from outrider_learning.errors import Conflict, LearningError, NotFound
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MAX_MESSAGE, _MAX_PARAM = 600, 200  # in characters; either may quote the client
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(shorten(message, _MAX_MESSAGE))
         self.status = status
-        self.param = param
+        self.param = param and shorten(param, _MAX_PARAM)
         self.code = code
 
     def body(self) -> dict[str, Any]:
@@ -29,6 +30,8 @@ class ApiError(Exception):
             headers["Retry-After"] = "1"
         if self.status == HTTPStatus.UNAUTHORIZED:
             headers["WWW-Authenticate"] = "Bearer"
+        if self.status == HTTPStatus.UNSUPPORTED_MEDIA_TYPE:
+            headers["Accept-Encoding"] = "identity"
         return JSONResponse(self.body(), self.status, headers)
 
 

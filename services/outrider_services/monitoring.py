@@ -17,6 +17,7 @@ from outrider_services.directory import Directory, Role
 from outrider_services.metrics.definitions import read_metrics
 
 _TIMEOUT_S = 8  # a replica answers between steps; Prometheus waits for 10
+_TRAINER_TIMEOUT_S = 1
 _METRICS_LIFETIME_S = 1  # the route needs no key, so it must not be a way to keep the engines busy
 
 
@@ -52,6 +53,9 @@ class MonitoringRoutes:
         asking = asyncio.gather(*(self._directory.ask(role, "status", _TIMEOUT_S) for role in self._roles))
         by_role, (summary, trainers) = await asyncio.gather(asking, self._learning.status())
         replicas = [entry for entries in by_role for entry in sorted(entries, key=lambda entry: entry["replica"])]
+        if self._learning.is_on and not trainers:  # it reports through the registry, which it may be unable to write
+            errors = await self._directory.ask("trainer", "error", _TRAINER_TIMEOUT_S)
+            summary["trainer_error"] = next(filter(None, errors), None)
         return {"model": self._model, "replicas": replicas + trainers, "learning": summary}
 
 

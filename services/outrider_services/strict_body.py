@@ -1,11 +1,12 @@
-"""The base of every request body: nothing in it is ignored, and an error names the field."""
+"""The base of every request body: nothing that could change a reply is ignored, and an error names the field."""
 
+from functools import cache
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, model_validator
 from pydantic_core import CoreSchema, PydanticCustomError, to_json
 
-from outrider.errors import RequestError
+from outrider.errors import RequestError, shorten
 
 
 class StrictObject(BaseModel):
@@ -13,19 +14,25 @@ class StrictObject(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid")
     neutral_values: ClassVar[dict[str, list[Any]]] = {}
+    labels: ClassVar[tuple[str, ...]] = ()  # fields that have no bearing on the reply at any value, and are not kept
+
+    @classmethod
+    def _respell(cls, content: Any) -> Any:
+        """Turns other spellings of this object into its own."""
+        return content
 
     @model_validator(mode="before")
     @classmethod
     def _drop_neutral_fields(cls, content: Any) -> Any:
-        if not isinstance(content, dict):
+        if not isinstance(content := cls._respell(content), dict):
             return content
-        kept, known = {}, {field.alias or name for name, field in cls.model_fields.items()}
+        kept, known = {}, _field_names(cls)
         for name, value in content.items():
-            if value is None or value in cls.neutral_values.get(name, ()):
+            if value is None or name in cls.labels or value in cls.neutral_values.get(name, ()):
                 continue
             if name not in known:
                 allowed = " or ".join(to_json(neutral).decode() for neutral in cls.neutral_values.get(name, ()))
-                context = {"field": name[:100], "hint": f", except as {allowed}" if allowed else ""}
+                context = {"field": shorten(name), "hint": f", except as {allowed}" if allowed else ""}
                 raise PydanticCustomError("unsupported_parameter", "is not supported{hint}", context)
             kept[name] = value
         return kept
@@ -41,6 +48,7 @@ class StrictObject(BaseModel):
             default = {"default": own.pop("default")} if "default" in own else {}
             kinds = [kind for kind in own.get("anyOf", [own]) if kind != {"type": "null"}]
             fields[name] = {"anyOf": [*kinds, {"enum": [*cls.neutral_values.get(name, ()), None]}], **default}
+        fields |= {name: {} for name in cls.labels}
         schema["additionalProperties"] = {"type": "null"}
         schema.pop("description", None)  # a docstring, written for those who read the code
         return reference
@@ -53,12 +61,17 @@ class StrictObject(BaseModel):
             raise _explain(error) from None
 
 
+@cache
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
 def _explain(error: ValidationError) -> RequestError:
     problem = error.errors(include_input=False)[0]
     path = [step for step in problem["loc"] if step != "[key]"]
     if problem["type"] == "unsupported_parameter":
         path.append(problem["ctx"]["field"])
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{shorten(step)}" for step in path).removeprefix(".")
     if problem["type"] == "missing":
         return RequestError(f"{param} is required", param, "missing_required_parameter")
     if problem["type"] in ("unsupported_parameter", "unsupported_value", "invalid_value"):

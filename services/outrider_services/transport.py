@@ -1,18 +1,17 @@
-"""Reads a request's JSON, and sends a reply for only as long as the client stays."""
+"""Sends a reply for only as long as the client stays."""
 
 import asyncio
-import codecs
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from outrider_services.errors import ApiError
+from outrider_services.request_body import read_body
 
-MAX_BODY_BYTES = 4 << 20
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -21,21 +20,7 @@ _EVENT_HEADERS = [
 
 
 async def read_json_object(request: Request, *, may_be_empty: bool = False) -> dict[str, Any]:
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
-    if may_be_empty and not body.strip():
-        return {}
-    try:
-        # Unlike the standard parser, this one refuses NaN, lone surrogates and deep nesting.
-        content = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    return content
+    return await read_body(request, dict, may_be_empty=may_be_empty)
 
 
 class CancellableResponse(Response):
@@ -47,6 +32,7 @@ class CancellableResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responding = asyncio.create_task(self._respond(send))
+        del self._respond  # it holds the request's body, which a long reply should not keep alive
         watching = asyncio.create_task(_wait_for_disconnect(receive))
         try:
             finished, _ = await asyncio.wait([responding, watching], return_when=asyncio.FIRST_COMPLETED)

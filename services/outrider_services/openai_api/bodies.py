@@ -1,18 +1,21 @@
 """The request bodies. SamplingParams checks what the engine depends on once more."""
 
 from abc import abstractmethod
-from dataclasses import fields
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError, WithJsonSchema, field_validator
+from pydantic import AfterValidator, Field, PrivateAttr, ValidationError, WithJsonSchema, field_validator
 from pydantic_core import PydanticCustomError
 
 from outrider.errors import RequestError
-from outrider.params import MAX_TOP_LOGPROBS, NUMBER_RANGES, SamplingParams
-from outrider_services.openai_api.chat.fields import Content, Message, NamedTool, ResponseFormat, Tool
+from outrider.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, NUMBER_RANGES, SamplingParams
+from outrider_services import json_size
+from outrider_services.openai_api.chat.fields import CACHE_HINTS, Content, Message, NamedTool, ResponseFormat, Tool
 from outrider_services.openai_api.chat.grammars import Demands
 from outrider_services.strict_body import StrictObject
 
+MAX_COUNTED_TOKENS = 1 << 18  # beyond the context, since callers count a text to learn whether it fits
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _TokenIds = Annotated[list[_TokenId], Field(min_length=1, fail_fast=True)]
@@ -23,7 +26,11 @@ _Messages = Annotated[list[Message], Field(min_length=1, max_length=4096, fail_f
 _Speculation = Annotated[
     Any, WithJsonSchema({"anyOf": [{"enum": ["auto", "off"]}, {"type": "integer"}, {"type": "object"}]})
 ]
+_Biases = Annotated[dict[Annotated[_TokenId, Field(strict=False)], float], Field(max_length=MAX_BIASED_TOKENS)]
+_DISCARD = AfterValidator(lambda _: None)
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
+_MAX_ARGUMENT_NUMBERS = json_size.MAX_NUMBERS // 2  # they are parsed while the body is held
+_COMPLETION_TOKENS = 16  # OpenAI's default for that route
 
 
 def _ranged(name: str) -> Any:
@@ -50,12 +57,13 @@ class Body(StrictObject):
         "best_of": [1],
         "service_tier": ["auto", "default"],
         "stop": [""],
-        "stop_token_ids": [[]],
         "include_stop_str_in_output": [False],
         "skip_special_tokens": [True],
         "use_beam_search": [False],
         "length_penalty": [1],
     }
+    labels: ClassVar = (*CACHE_HINTS, "prompt_cache_retention", "prompt_cache_options")
+    _default_max_tokens: int | None = PrivateAttr(None)
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=128)] = 1
@@ -74,9 +82,10 @@ class Body(StrictObject):
     presence_penalty: float | None = _ranged("presence_penalty")
     frequency_penalty: float | None = _ranged("frequency_penalty")
     repetition_penalty: float | None = _ranged("repetition_penalty")
-    logit_bias: dict[Annotated[int, Field(strict=False, lt=2**31)], float] | None = None
+    logit_bias: _Biases | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: _Stops | None = None
+    stop_token_ids: Annotated[list[_TokenId], Field(max_length=MAX_STOP_TOKENS, fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     speculation: _Speculation = None
     prediction: Prediction | None = None
@@ -84,10 +93,26 @@ class Body(StrictObject):
     store: bool | None = None
 
     # The caller's own labels. They have no bearing on the reply, at OpenAI either.
-    user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    metadata: dict[str, Any] | None = None
+    user: Annotated[str | None, _DISCARD] = None
+    safety_identifier: Annotated[str | None, _DISCARD] = None
+    prompt_cache_key: Annotated[str | None, _DISCARD] = None
+    metadata: Annotated[dict[str, Any] | None, _DISCARD] = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases_first(cls, biases: Any) -> Any:
+        """pydantic checks every entry of a map, and keeps every error, before it checks the length."""
+        if isinstance(biases, dict) and len(biases) > MAX_BIASED_TOKENS:
+            raise PydanticCustomError("invalid_value", f"may hold at most {MAX_BIASED_TOKENS} tokens")
+        return biases
+
+    @field_validator("speculation")
+    @classmethod
+    def _drop_nulls(cls, speculation: Any) -> Any:
+        """Or they would be sent to the target and read again for every choice."""
+        if isinstance(speculation, dict):
+            return {key: value for key, value in speculation.items() if value is not None}
+        return speculation
 
     @field_validator("stop", mode="before", json_schema_input_type=_Stop | _Stops)
     @classmethod
@@ -98,11 +123,25 @@ class Body(StrictObject):
     def num_prompts(self) -> int:
         return 1
 
+    def fill(self, defaults: Mapping[str, Any]) -> None:
+        """Takes a model's own values for the sampling fields that the request left out."""
+        self._default_max_tokens = defaults.get("max_tokens")
+        for name in defaults.keys() - {"max_tokens"}:
+            if getattr(self, name) is None:
+                setattr(self, name, defaults[name])
+
+    def fit(self, params: SamplingParams, room: int) -> SamplingParams:
+        """Applies a default token limit, which gives way to `min_tokens` and to the room that the prompt leaves."""
+        if params.max_tokens is not None or self._default_max_tokens is None:
+            return params
+        limit = max(self._default_max_tokens, params.min_tokens)
+        return replace(params, max_tokens=limit) if limit < room else params
+
     def demands(self) -> Demands:
         return Demands(self.response_format.required_schema if self.response_format else None)
 
     def sampling_params(self, grammar: str | None) -> SamplingParams:
-        options = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        options = {name: value for name, value in self if name in _SAMPLING_FIELDS and value is not None}
         options.update(self._logprob_options())
         if self.prediction:
             if self.num_prompts * self.n > 1:
@@ -126,7 +165,17 @@ class Conversation(StrictObject):
     messages: _Messages | None = None
     tools: Annotated[list[Tool], Field(max_length=512, fail_fast=True)] = Field([])
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
-    chat_template_kwargs: dict[str, Any] = Field({})
+    chat_template_kwargs: dict[str, Any] = Field({}, max_length=256)
+
+    @field_validator("messages")
+    @classmethod
+    def _weigh_arguments(cls, messages: list[Message]) -> list[Message]:
+        """They are JSON inside strings, so the body's own limit does not see them."""
+        calls = (call.function.arguments for message in messages for call in message.tool_calls or ())
+        if sum(json_size.weigh(text.encode()) for text in calls if isinstance(text, str)) > _MAX_ARGUMENT_NUMBERS:
+            limit = json_size.describe(_MAX_ARGUMENT_NUMBERS)
+            raise PydanticCustomError("invalid_value", f"holds calls whose arguments have more than {limit}")
+        return messages
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
@@ -185,12 +234,21 @@ class CompletionBody(Body):
     prompt: _Prompts
     echo: bool = False
     logprobs: _NumTop | None = None
+    _has_default_limit: bool = PrivateAttr(False)
 
     @classmethod
     def parse(cls, content: dict[str, Any]) -> Self:
-        if not content.keys() & {"max_tokens", "max_completion_tokens"}:
-            content = content | {"max_tokens": 16}  # OpenAI's default for this route; a null fills the context
-        return super().parse(content)
+        body = super().parse(content)
+        if not content.keys() & {"max_tokens", "max_completion_tokens"}:  # a null fills the context
+            body.max_tokens, body._has_default_limit = _COMPLETION_TOKENS, True
+        return body
+
+    def fill(self, defaults: Mapping[str, Any]) -> None:
+        """As in vLLM, a model's own token limit can only lower this route's."""
+        super().fill(defaults)
+        if self._has_default_limit and self._default_max_tokens:
+            self.max_tokens = min(_COMPLETION_TOKENS, max(self._default_max_tokens, self.min_tokens or 0))
+        self._default_max_tokens = None
 
     @field_validator("prompt", mode="wrap", json_schema_input_type=str | _TokenIds | _Prompts)
     @classmethod
@@ -231,4 +289,4 @@ class TokenizeBody(Conversation):
 
 class DetokenizeBody(StrictObject):
     model: str | None = None
-    tokens: Annotated[list[_TokenId], Field(max_length=1 << 18, fail_fast=True)]
+    tokens: Annotated[list[_TokenId], Field(max_length=MAX_COUNTED_TOKENS, fail_fast=True)]

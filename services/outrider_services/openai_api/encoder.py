@@ -1,18 +1,20 @@
 """Tokenises prompts off the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
-
-from pydantic_core import to_json
 
 from outrider.errors import RequestError
 from outrider.tokenizer import Tokenizer
 
 _SLICE_CHARACTERS = 16_384
+# A tokenizer's memory follows the characters, so few tokens must not let megabytes through.
+_FREE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN = 1 << 18, 16
+_INDENT = 4  # of the JSON that templates write
 _Result = TypeVar("_Result")
 
 
@@ -33,35 +35,82 @@ class PromptEncoder:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
 
     async def encode(self, source: PromptSource, context: int, *, add_special_tokens: bool = True) -> list[int]:
+        """Refuses what is far too long. Estimates run high, hence the wide margin; the engine makes the exact check."""
         if isinstance(source, Chat):
-            values = [*(value for message in source.messages for value in message.values()), source.tools]
-            text = "".join(value if isinstance(value, str) else to_json(value).decode() for value in values)
-            await self._refuse_if_far_too_long(text, context, "messages")
-            await self._refuse_if_far_too_long(to_json(source.variables).decode(), context, "chat_template_kwargs")
+            values = chain.from_iterable(message.values() for message in source.messages)
+            await self._refuse_if_far_too_long([*values, *source.tools], context, "messages")
+            await self._refuse_if_far_too_long(source.variables, context, "chat_template_kwargs")
             return await self._run(
                 partial(self._tokenizer.encode_chat, source.messages, source.tools, source.variables)
             )
         if isinstance(source, str):
             await self._refuse_if_far_too_long(source, context, "prompt")
             return await self._run(partial(self._tokenizer.encode, source, add_special_tokens=add_special_tokens))
+        if len(source) > 2 * context:
+            raise _too_long(context, str(len(source)), "prompt")
         return source
 
     async def decode(self, tokens: list[int]) -> str:
         return await self._run(partial(self._tokenizer.decode, tokens, keep_control_tokens=True))
 
-    async def _refuse_if_far_too_long(self, text: str, context: int, param: str) -> None:
-        """Megabytes in one piece would hold the thread for seconds and take a gigabyte. Slices let others in between.
-
-        Cuts add a few tokens, hence the wide margin; the engine makes the exact check.
-        """
-        if len(text.encode()) <= max(_SLICE_CHARACTERS, 2 * context):
+    async def _refuse_if_far_too_long(self, content: Any, context: int, param: str) -> None:
+        """Megabytes in one piece would hold the thread for seconds. Slices let others in between."""
+        if not content or await self._run(partial(_Slices(content).is_within, max(_SLICE_CHARACTERS, 2 * context))):
             return
-        num_tokens = 0
-        for start in range(0, len(text), _SLICE_CHARACTERS):
-            num_tokens += len(await self._run(partial(self._tokenizer.encode, text[start : start + _SLICE_CHARACTERS])))
+        slices, num_tokens = _Slices(content), 0
+        while counted := await self._run(partial(slices.count_next, self._tokenizer.encode)):
+            num_tokens += counted
             if num_tokens > 2 * context:
-                message = f"the context holds {context} tokens, too few for a prompt of {len(text)} characters"
-                raise RequestError(message, param, "context_length_exceeded")
+                raise _too_long(context, f"{slices.num_characters} characters or more", param)
+        if slices.num_characters > max(_FREE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * num_tokens):
+            size = f"{slices.num_characters} characters in {num_tokens} tokens"
+            limit = f"beyond {_FREE_CHARACTERS} characters, the limit is {_MAX_CHARACTERS_PER_TOKEN} for each token"
+            raise RequestError(f"{param} has {size}; {limit}", param, "invalid_value")
 
     async def _run(self, call: Callable[[], _Result]) -> _Result:
         return await asyncio.wrap_future(self._thread.submit(call))
+
+
+class _Slices:
+    """The text in some JSON, a little at a time. Joined, it would take four bytes a character after one emoji."""
+
+    def __init__(self, content: Any) -> None:
+        self.num_characters = 0  # so far, with the indentation that a template may add
+        self._pieces = self._walk(content)
+
+    def is_within(self, num_bytes: int) -> bool:
+        for piece in self._pieces:
+            num_bytes -= len(piece.encode())
+            if num_bytes < 0 or self.num_characters > _FREE_CHARACTERS:
+                return False
+        return True
+
+    def count_next(self, encode: Callable[[str], list[int]]) -> int:
+        """The tokens of one more slice, or 0 at the end."""
+        pieces, length = [], 0
+        while length < _SLICE_CHARACTERS and (piece := next(self._pieces, None)) is not None:
+            pieces.append(piece)
+            length += len(piece)
+        return max(1, len(encode("".join(pieces)))) if pieces else 0
+
+    def _walk(self, content: Any) -> Iterator[str]:
+        stack: list[Iterator[Any]] = [iter([content])]
+        done = object()
+        while stack:
+            if (value := next(stack[-1], done)) is done:
+                stack.pop()
+                continue
+            self.num_characters += _INDENT * max(0, len(stack) - 2)
+            if isinstance(value, dict | list):
+                stack.append(chain(value, value.values()) if isinstance(value, dict) else iter(value))
+                value = " "
+            text = value if isinstance(value, str) else f" {value}"
+            for start in range(0, len(text) or 1, _SLICE_CHARACTERS):
+                piece = text[start : start + _SLICE_CHARACTERS] or " "
+                self.num_characters += len(piece)
+                yield piece
+
+
+def _too_long(context: int, size: str, param: str) -> RequestError:
+    message = f"the context holds {context} tokens, too few for a prompt of {size}"
+    return RequestError(message, param, "context_length_exceeded")

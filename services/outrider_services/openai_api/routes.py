@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
+from outrider.errors import shorten
 from outrider.tokenizer import Tokenizer
 from outrider_services.access import Access, Tenant
 from outrider_services.capacity import Capacity
@@ -20,9 +21,10 @@ from outrider_services.openai_api.bodies import Body, ChatBody, CompletionBody
 from outrider_services.openai_api.preparation import Preparer
 from outrider_services.openai_api.reply import Reply
 from outrider_services.openai_api.token_routes import TokenRoutes
+from outrider_services.request_body import read_body
 from outrider_services.target.link import Submit
 from outrider_services.target.pool import Outputs, TargetPool
-from outrider_services.transport import CancellableResponse, read_json_object, send_events, send_json
+from outrider_services.transport import CancellableResponse, send_events, send_json
 
 
 class OpenAIRoutes:
@@ -82,8 +84,9 @@ class OpenAIRoutes:
         with record.failing():
             tenant = self._access.identify_tenant(request)
             record.tenant = tenant.name
-            body = body_type.parse(await read_json_object(request))
+            body = await read_body(request, body_type.parse)
             self._check_model(body.model)
+        body.fill(self._sampling_defaults)
         if not tenant.may_store:
             body.store = False
         return CancellableResponse(partial(self._generate, body, tenant, record))
@@ -97,10 +100,12 @@ class OpenAIRoutes:
                 prepared = await self._preparer.prepare(body, record.reply_id, context)
                 reply = Reply(record.reply_id, self._model, prepared, body.n)
                 submit = Submit(prepared.prompts, tenant.name, tenant.is_logged, prepared.grammar_source)
+                stream_options = body.stream_options if body.stream else None
+                del body  # it can take tens of megabytes, and the reply can take minutes
                 async with aclosing(self._targets.generate(submit)) as generated:
                     outputs = record.following(self._until(deadline, generated))
-                    if body.stream:
-                        await send_events(send, reply.chunks(outputs, body.stream_options))
+                    if stream_options:
+                        await send_events(send, reply.chunks(outputs, stream_options))
                     else:
                         await send_json(send, await reply.whole(outputs))
 
@@ -117,6 +122,6 @@ class OpenAIRoutes:
             yield item
 
     def _check_model(self, model: str | None) -> None:
-        if model not in (None, self._model):
-            message = f"there is no model {model!r:.200}; this server has {self._model!r}"
+        if model is not None and model.rstrip("/") != self._model.rstrip("/"):  # a path loses its trailing slash
+            message = f"there is no model {shorten(model)!r}; this server has {self._model!r}"
             raise ApiError(404, message, "model", "model_not_found")

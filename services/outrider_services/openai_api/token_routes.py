@@ -1,5 +1,6 @@
 """/tokenize and /detokenize, in vLLM's shape."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,10 @@ from pydantic_core import to_json
 from outrider.errors import RequestError
 from outrider_services.access import Access
 from outrider_services.capacity import Capacity
-from outrider_services.openai_api.bodies import DetokenizeBody, TokenizeBody
+from outrider_services.openai_api.bodies import MAX_COUNTED_TOKENS, DetokenizeBody, TokenizeBody
 from outrider_services.openai_api.preparation import Preparer
+from outrider_services.request_body import read_body
 from outrider_services.target.pool import TargetPool
-from outrider_services.transport import read_json_object
-
-_MIN_COUNTABLE_TOKENS = 1 << 17  # callers count a text to learn whether it fits
 
 
 class TokenRoutes:
@@ -37,20 +36,28 @@ class TokenRoutes:
 
     async def _tokenize(self, request: Request) -> Response:
         tenant = self._access.identify_tenant(request)
-        body = TokenizeBody.parse(await read_json_object(request))
+        body = await read_body(request, TokenizeBody.parse)
         self._check_model(body.model)
         context = self._targets.require_ready().max_model_len
-        source = self._preparer.describe_chat(body) if body.prompt is None else body.prompt
         with self._capacity.reserve(1, "prompt", tenant.name, is_shared=self._access.is_shared):
-            tokens = await self._preparer.encoder.encode(
-                source, max(context, _MIN_COUNTABLE_TOKENS), add_special_tokens=body.add_special_tokens is not False
-            )
+            tokens = await self._encode(body, max(2 * context, MAX_COUNTED_TOKENS))
         content = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
         return Response(to_json(content), media_type="application/json")
 
+    async def _encode(self, body: TokenizeBody, limit: int) -> list[int]:
+        source = await asyncio.to_thread(self._preparer.describe_chat, body) if body.prompt is None else body.prompt
+        add_start = body.add_special_tokens is not False
+        try:  # the encoder lets through twice the context that it is given
+            return await self._preparer.encoder.encode(source, limit // 2, add_special_tokens=add_start)
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            message = f"{error.param} has more than {limit} tokens, which is the limit of /tokenize"
+            raise RequestError(message, error.param, "invalid_value") from None
+
     async def _detokenize(self, request: Request) -> dict[str, Any]:
         tenant = self._access.identify_tenant(request)
-        body = DetokenizeBody.parse(await read_json_object(request))
+        body = await read_body(request, DetokenizeBody.parse)
         self._check_model(body.model)
         size = self._targets.require_ready().vocab_size
         if (highest := max(body.tokens, default=0)) >= size:

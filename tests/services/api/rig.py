@@ -93,7 +93,7 @@ class Replicas:
 
     def __init__(self, target, draft, storage, learn, deadline):
         self._models, self._storage, self._learn, self._deadline = (target, draft), storage, learn, deadline
-        self.running = {"gateway": [], "target": [], "draft": []}
+        self.running = {"gateway": [], "target": [], "draft": [], "trainer": []}
         self.engines, self.services, self._tasks, self._names = [], [], [], count()
 
     def identity(self):

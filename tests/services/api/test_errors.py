@@ -8,7 +8,7 @@ import pytest
 from outrider.tokenizer import Tokenizer
 from outrider_services.access import Access, ApiKey
 from outrider_services.openai_api.encoder import PromptEncoder
-from outrider_services.transport import MAX_BODY_BYTES
+from outrider_services.request_body import MAX_BODY_BYTES
 from tests import tiny
 from tests.services.api.rig import serving, wait_until, with_keys
 

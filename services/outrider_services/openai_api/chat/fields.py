@@ -1,74 +1,95 @@
 """The objects inside a request body."""
 
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
+from outrider_services.openai_api.chat.history import MAX_PARTS, respell_assistant, respell_part
 from outrider_services.strict_body import StrictObject
 
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+# Every prefix is cached here anyway, and what one provider attached to its reply means nothing to another's model.
+CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
+_LABELS = (*CACHE_HINTS, "provider_specific_fields", "extra_content")
+_ROLES = {"reasoning_content": "assistant", "reasoning": "assistant", "tool_calls": "assistant", "tool_call_id": "tool"}
 
 
 class TextPart(StrictObject):
+    labels: ClassVar = (*_LABELS, "annotations", "citations", "logprobs", "id", "index", "extras")
+
     type: Literal["text"]
     text: str
 
-    @model_validator(mode="before")
     @classmethod
-    def _require_text_type(cls, part: Any) -> Any:
-        if not isinstance(part, dict) or part.get("type") != "text":
-            raise PydanticCustomError("unsupported_value", 'is not supported: only parts of type "text" are')
-        return part
+    def _respell(cls, content: Any) -> Any:
+        return respell_part(content)
 
 
 Content = Annotated[
     list[TextPart],
-    Field(fail_fast=True),
+    Field(max_length=MAX_PARTS, fail_fast=True),
     BeforeValidator(
-        lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content,
+        lambda content: [content] if isinstance(content, str) else content,
         json_schema_input_type=str | list[TextPart],
     ),
 ]
 
 
 class CalledFunction(StrictObject):
+    labels: ClassVar = (*_LABELS, "parsed_arguments")
+
     name: str
-    arguments: str
-    parsed_arguments: Any = None  # this, `index` and `parsed` come back in messages that the openai SDK has parsed
+    arguments: str | dict[str, Any] = ""
 
     def for_template(self) -> dict[str, Any]:
         """Templates expect the arguments as an object. Those of a call that was cut short stay text."""
-        try:
-            return {"name": self.name, "arguments": from_json(self.arguments or "{}", allow_inf_nan=False)}
-        except ValueError:
-            return {"name": self.name, "arguments": self.arguments}
+        arguments = self.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError):
+                arguments = from_json(arguments or "{}", allow_inf_nan=False)
+        return {"name": self.name, "arguments": arguments}
 
 
 class ToolCall(StrictObject):
+    labels: ClassVar = (*_LABELS, "index")
+
     id: str
     type: Literal["function"] = "function"
     function: CalledFunction
-    index: int | None = None
 
 
 class Message(StrictObject):
-    neutral_values: ClassVar = {"tool_calls": [[]], "annotations": [[]]}
+    neutral_values: ClassVar = {
+        "tool_calls": [[]],
+        "images": [[]],
+        "refusal": [""],
+        "is_error": [False],
+        "prefix": [False],
+        "partial": [False],
+    }
+    labels: ClassVar = (*_LABELS, "annotations", "parsed", "id")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    reasoning: str | None = None  # another name for the same
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_PARTS, fail_fast=True)] | None = None
     tool_call_id: str | None = None
-    parsed: Any = None
+
+    @classmethod
+    def _respell(cls, content: Any) -> Any:
+        is_assistant = isinstance(content, dict) and content.get("role") == "assistant"
+        return respell_assistant(content) if is_assistant else content
 
     @model_validator(mode="after")
     def _fit_the_role(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise PydanticCustomError("invalid_value", "needs content")
-        for name, role in (("reasoning_content", "assistant"), ("tool_calls", "assistant"), ("tool_call_id", "tool")):
-            if getattr(self, name) is not None and self.role != role:
+        for name, role in _ROLES.items():
+            if getattr(self, name) and self.role != role:
                 context = {"name": name, "role": role}
                 raise PydanticCustomError("invalid_value", "has {name}, which needs the role {role}", context)
         return self
@@ -84,19 +105,35 @@ class Message(StrictObject):
         return message
 
 
-class Function(StrictObject):
+class _Verbatim(StrictObject):
+    """Templates print a tool as JSON, so the prompt has the fields that the client sent, in its order."""
+
+    labels: ClassVar = CACHE_HINTS
+    _sent: list[str] = PrivateAttr([])
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_the_order(cls, content: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        model = validate(content)
+        if isinstance(content, dict):
+            model._sent = [name for name in content if name in model.model_fields_set]
+        return model
+
+    def for_template(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self._sent}
+        return {name: value.for_template() if isinstance(value, _Verbatim) else value for name, value in values.items()}
+
+
+class Function(_Verbatim):
     name: _Name
     description: str | None = None
     parameters: dict[str, Any] = Field({"type": "object", "properties": {}, "additionalProperties": False})
     strict: bool = False
 
 
-class Tool(StrictObject):
+class Tool(_Verbatim):
     type: Literal["function"]
     function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_none=True)}
 
 
 class FunctionName(StrictObject):

@@ -1,0 +1,26 @@
+"""Tokenises a long text in pieces. In one call, a tokenizer takes over 100 bytes of memory for each character."""
+
+import re
+from collections.abc import Callable
+
+_PIECE, _CONTEXT = 32_768, 512  # in characters
+_WORD_END = re.compile(r"(?<=\w)\W")
+
+
+def encode_in_pieces(encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """The same as `encode(text)`, which must add no special tokens.
+
+    A cut is made only at the end of a word, and only where the text after it changes no token before it.
+    """
+    tokens: list[int] = []
+    start, num_known, position = 0, 0, 2 * _PIECE
+    while found := _WORD_END.search(text, position):
+        cut = found.start()
+        before = encode(text[cut - _CONTEXT : cut])
+        if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] != before:
+            position = cut + _CONTEXT
+            continue
+        tokens += encode(text[start:cut])[num_known:]
+        # The next piece begins with known text, since tokenizers treat the start of a text apart.
+        start, num_known, position = cut - _CONTEXT, len(before), cut + _PIECE
+    return tokens + encode(text[start:])[num_known:]

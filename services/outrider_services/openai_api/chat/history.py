@@ -1,0 +1,55 @@
+"""Gives one spelling to the earlier turns that SDKs and agent frameworks send back, each in its own way."""
+
+from typing import Any
+
+from pydantic_core import PydanticCustomError
+
+MAX_PARTS = 4096  # of one message, and likewise its calls
+_REASONING_TEXTS = ("reasoning_content", "reasoning", "reasoning_text")
+_REASONING_LISTS = ("thinking_blocks", "reasoning_details")  # LiteLLM's and OpenRouter's
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_BLOCK_TEXTS = ("thinking", "reasoning", "text", "summary")
+
+
+def respell_assistant(message: dict[str, Any]) -> dict[str, Any]:
+    """Reasoning moves to `reasoning_content`, and a refusal to `content`. What is malformed stays, to be refused."""
+    message = dict(message)
+    texts = [message.pop(name) for name in _REASONING_TEXTS if isinstance(message.get(name), str)]
+    if len(set(texts) - {""}) > 1:
+        raise PydanticCustomError("invalid_value", "has different texts in reasoning and reasoning_content; send one")
+    lists = [message.pop(name) for name in _REASONING_LISTS if _is_short_list(message.get(name))]
+    if _is_short_list(parts := message.get("content")):
+        lists.append([part for part in parts if _is_reasoning(part)])
+        message["content"] = [part for part in parts if not _is_reasoning(part)]
+    # The lists repeat the text, with signatures for other providers.
+    reasoning = next(filter(None, [*texts, *map(_read_blocks, lists)]), "")
+    if reasoning or texts:
+        message["reasoning_content"] = message.get("reasoning_content") or reasoning
+    if isinstance(message.get("refusal"), str) and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    return message
+
+
+def respell_part(part: Any) -> Any:
+    match part:
+        case str():
+            return {"type": "text", "text": part}
+        case {"type": "text" | "input_text" | "output_text"}:
+            return part | {"type": "text"}
+        case {"type": "refusal", "refusal": text, **others}:
+            return others | {"type": "text", "text": text}
+    raise PydanticCustomError("unsupported_value", 'is not supported: only parts of type "text" are')
+
+
+def _is_short_list(value: Any) -> bool:
+    return isinstance(value, list) and len(value) <= MAX_PARTS
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
+
+
+def _read_blocks(blocks: list[Any]) -> str:
+    """An encrypted block has no text that this model could read."""
+    texts = (block.get(name) for block in blocks if isinstance(block, dict) for name in _BLOCK_TEXTS)
+    return "\n".join(text for text in texts if text and isinstance(text, str))
