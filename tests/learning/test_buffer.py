@@ -59,7 +59,8 @@ def test_no_tenant_can_fill_the_buffer_or_a_job(storage):
     contents = buffer.contents()
     assert contents.tenants["quiet"] == 80 < contents.tenants["loud"] < 1000
     assert contents.size_bytes <= 1 << 20
-    assert Counter(decode(payload).tenant for payload in buffer.fresh(0, time.time(), 100)) == {"quiet": 50, "loud": 50}
+    taken = buffer.take(0, (), time.time(), 100).payloads
+    assert Counter(decode(payload).tenant for payload in taken) == {"quiet": 50, "loud": 50}
     assert fill(storage, flood[-200:]) == [], "a record counts once, even after it was evicted"
 
 

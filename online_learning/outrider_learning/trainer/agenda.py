@@ -52,20 +52,21 @@ class Agenda:
     def find_due(self, drift: Drift, started: float) -> Due | None:
         """The lineage whose turn is longest past goes first."""
         last_turns = {job.lineage: job.created for job in self._state.jobs}
+        buffer = self._buffer.remembering()
         lineages = dict.fromkeys([*self._drafters, *self._seated, *self._hopeful])
         for lineage in sorted(lineages, key=lambda lineage: last_turns.get(lineage, 0)):
             own_drift = drift if lineage == self._main else Drift()
             if not self.find_obstacle(lineage) and (
-                trigger := due_trigger(self._training, self._state, self._buffer, own_drift, started, lineage)
+                trigger := due_trigger(self._training, self._state, buffer, own_drift, started, lineage)
             ):
                 return Due(lineage, trigger)
         return None
 
     def find_watch(self) -> Watch | None:
         """In random order, so that one that keeps failing does not hold up the others."""
-        lineages = [*self._drafters, *self._seated]
+        buffer, lineages = self._buffer.remembering(), [*self._drafters, *self._seated]
         for lineage in random.sample(lineages, len(lineages)):
             is_main = split_lineage(lineage)[0] == self._main
-            if watch := plan_watch(self._state.drafts, self._buffer, lineage, is_main=is_main):
+            if watch := plan_watch(self._state.drafts, buffer, lineage, is_main=is_main):
                 return watch
         return None

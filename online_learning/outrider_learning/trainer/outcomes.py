@@ -14,6 +14,7 @@ def note_progress(state: State, worker: WorkerProcess) -> None:
         progress = worker.progress
         job.phase, job.progress, job.held_out = progress.phase, progress.fraction, progress.comparison
         job.tokens, job.tokens_per_s, job.final_loss = progress.tokens, worker.tokens_per_s, progress.final_loss
+        job.prompts, job.prompts_left = worker.task.num_new, worker.task.num_left
 
 
 def conclude(state: State, worker: WorkerProcess) -> None:
@@ -45,6 +46,8 @@ def _conclude_job(state: State, job: Job, result: Progress) -> None:
         else:
             job.version, job.progress = result.stored.version, 1.0
             job.end("promoted", str(result.comparison))
+    if job.prompts_left and not result.error:
+        job.reason = f"{job.reason}; took {job.prompts:,} new prompts, and left {job.prompts_left:,} for the next job"
 
 
 def _conclude_watch(state: State, task: Watch, result: Progress) -> None:

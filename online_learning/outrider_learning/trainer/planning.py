@@ -1,10 +1,13 @@
 """Chooses the records for a task."""
 
+from collections.abc import Sequence
+
 from outrider.lineage import HEADS, MODEL, split_lineage
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.errors import LearningError
 from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Drafts
+from outrider_learning.registry.state import Job
 from outrider_learning.trainer.gate import MIN_PROMPTS
 from outrider_learning.trainer.tasks import Train, Watch
 
@@ -17,28 +20,34 @@ _FIRST_WATCH, _WATCH_GROWTH, _MAX_WATCHED = 16, 4, 32
 
 
 def plan_training(
-    job_id: str, name: str, drafts: Drafts, traffic: ReplayBuffer, now: float, lineage: str = MODEL
+    job_id: str,
+    name: str,
+    drafts: Drafts,
+    traffic: ReplayBuffer,
+    now: float,
+    lineage: str = MODEL,
+    jobs: Sequence[Job] = (),
 ) -> Train:
     """What the active draft has not seen, and as much again of what it has, so that it does not forget."""
     drafter, domain = split_lineage(lineage)
     buffer, parent = traffic.of(lineage), drafts.resolve(lineage, drafts.head(lineage))
     seen_until = parent.data_until if parent else 0.0
-    fresh = buffer.fresh(seen_until, now, _MAX_FRESH_FOR_HEAD if drafter in HEADS else _MAX_FRESH)
-    held_out = buffer.held_out(_MAX_HELD_OUT)
+    # A domain's first job has all of its traffic to specialise in, whatever the shared draft has seen.
+    learned_until = seen_until if parent and parent.lineage == lineage else 0.0
+    rejected = [job.started for job in jobs if (job.lineage, job.state) == (lineage, "rejected") and job.started]
+    taken = buffer.take(learned_until, rejected, now, _MAX_FRESH_FOR_HEAD if drafter in HEADS else _MAX_FRESH)
+    fresh, held_out = taken.payloads, buffer.held_out(_MAX_HELD_OUT)
     # Among few prompts, chance may hold out almost none. Then this job also holds out some that no draft has seen.
     if (shortfall := min(2 * MIN_PROMPTS, (len(fresh) + len(held_out)) // 3) - len(held_out)) > 0:
         lent = [payload for payload in fresh if not buffer.had_prompt(decode(payload), seen_until)][:shortfall]
         fresh, held_out = [payload for payload in fresh if payload not in lent], held_out + lent
-    # A domain's first job has all of its traffic to specialise in, whatever the shared draft has seen.
-    is_first = domain and (parent is None or parent.lineage != lineage)
-    num_replayed = max(len(fresh), _MAX_FRESH - len(fresh) if is_first else 0, _MIN_REPLAY)
-    records = fresh + buffer.replay(seen_until, num_replayed)
+    records = fresh + buffer.replay(learned_until, max(len(fresh), _MIN_REPLAY))
     if len(held_out) < MIN_PROMPTS or not records:
         kind = f" in the domain {domain}" if domain else ""
         kind += " with stored hidden states" if drafter in HEADS else ""
         raise LearningError(f"too little traffic: a job needs {MIN_NEW_PROMPTS} different prompts{kind} that are new")
     outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
-    return Train(job_id, name, parent, records, held_out, now, lineage, outsiders)
+    return Train(job_id, name, parent, records, held_out, now, lineage, outsiders, len(fresh), taken.num_left)
 
 
 def plan_watch(drafts: Drafts, traffic: ReplayBuffer, lineage: str = MODEL, *, is_main: bool = True) -> Watch | None:

@@ -24,6 +24,8 @@ class Train:
     data_until: float
     lineage: str = MODEL
     outsiders: list[bytes] = field(default_factory=list)  # for a domain: requests that are not in it
+    num_new: int = 0  # of the records; the rest are replayed
+    num_left: int = 0  # new prompts that did not fit
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,9 @@ def due_trigger(
     fruitless = sum(1 for _ in takewhile(lambda job: job.state in ("rejected", "failed"), reversed(jobs)))
     enough = training.after_records << min(fruitless, _MAX_DOUBLINGS)
     num_new = buffer.of(lineage).count_since(last_job, max(enough, MIN_NEW_PROMPTS))
+    # A backlog is worked through for as long as that gains something.
+    if jobs and jobs[-1].state == "promoted":
+        num_new += jobs[-1].prompts_left or 0
     if num_new < MIN_NEW_PROMPTS:
         return None
     if 0 < enough <= num_new:

@@ -18,10 +18,10 @@ from transformers.utils.logging import disable_progress_bar
 
 from outrider.cache.sizing import GIB
 from outrider.errors import StartupError, first_line
-from outrider.hub import read_json
 from outrider.kernels.backend import choose_backend
 from outrider.lineage import split_lineage
 from outrider.models.checkpoint import FLOAT_TYPES
+from outrider.models.files import read_json
 from outrider.outputs import BASE_VERSION
 from outrider.resources import available_cores
 from outrider.routing import CONFIG_KEY, Signature
