@@ -1,7 +1,12 @@
 """The controller's two estimates, of time and of acceptance, and the tree that it merges."""
 
 import json
+import math
 import os
+import subprocess
+import sys
+import time
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -60,7 +65,7 @@ def test_profile_is_cached_by_hardware_and_model(tmp_path):
     assert cached_curve(tmp_path, "two", lambda: other) == other
 
 
-@pytest.mark.parametrize("damage", ["cut", "list", "negative", "version", "old"])
+@pytest.mark.parametrize("damage", ["cut", "list", "negative", "version", "old", "busy", "unchecked"])
 def test_unusable_profile_is_measured_again(tmp_path, damage):
     cached_curve(tmp_path, "one", lambda: CURVE)
     [path] = tmp_path.glob("profiles/*")
@@ -70,12 +75,57 @@ def test_unusable_profile_is_measured_again(tmp_path, damage):
         "list": "[]",
         "negative": json.dumps(stored | {"seconds_by_rows": dict.fromkeys(map(str, KNOTS), -1)}),
         "version": json.dumps(stored | {"version": 2}),
+        "busy": json.dumps(stored | {"waiting": 0.5}),
+        "unchecked": json.dumps({name: stored[name] for name in ("version", "seconds_by_rows")}),
     }
     path.write_text(contents[damage]) if damage in contents else os.utime(path, (0, 0))
     assert cached_curve(tmp_path, "one", lambda: [1.0] * len(KNOTS)) == [1.0] * len(KNOTS)
 
 
-def test_engine_keeps_a_profile_for_each_model_and_starts_without_a_writable_folder(target, tmp_path):
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how long a thread waited for a core")
+def test_a_profile_that_shared_its_core_is_used_but_not_kept(tmp_path):
+    def measure():
+        end = time.thread_time() + 0.1
+        while time.thread_time() < end:
+            pass
+        return CURVE
+
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    command = [sys.executable, "-u", "-c", "print()\nwhile True: pass"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            assert cached_curve(tmp_path, "one", measure) == CURVE
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)
+    assert not list(tmp_path.glob("profiles/*"))
+
+
+def start(folder, slowdown, again=None):
+    """On a device that runs so many times slower than CURVE. Returns the slowdown of the curve that is used."""
+    factors = cycle(again or [slowdown])
+
+    def probe(rows):
+        return CURVE[KNOTS.index(rows)] * next(factors)
+
+    return cached_curve(folder, "one", lambda: [slowdown * seconds for seconds in CURVE], probe)[0] / CURVE[0]
+
+
+@pytest.mark.parametrize("again", [[1], [2, 4, 5]], ids=["the load ended", "the load varies"])
+def test_a_profile_whose_timings_do_not_repeat_is_not_kept(tmp_path, again):
+    assert start(tmp_path, 2, again) == 2
+    assert not list(tmp_path.glob("profiles/*"))
+
+
+def test_a_profile_taken_under_steady_load_gives_way_to_a_faster_one_and_never_to_a_slower(tmp_path):
+    assert [start(tmp_path, slowdown) for slowdown in (2, 4, 1, 2)] == [2, 2, 1, 1]
+
+
+def test_engine_keeps_a_profile_for_each_model_and_starts_without_a_writable_folder(target, tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.goodput.profile._MAX_WAITING", math.inf)  # the tests' machine may be busy
+    monkeypatch.setattr("outrider.goodput.profile._JITTER", math.inf)
     first = Engine(target, target, state_dir=tmp_path).stats()["controller"]["costs"]
     assert Engine(target, target, state_dir=tmp_path).stats()["controller"]["costs"] == first
     (tmp_path / "file").touch()
