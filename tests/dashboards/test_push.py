@@ -69,6 +69,15 @@ def test_it_installs_every_dashboard_and_can_be_repeated(grafana):
     }
 
 
+@pytest.mark.parametrize("scheme", ["http", "socks5"])
+def test_a_proxy_in_the_environment_is_not_asked_for_loopback(grafana, monkeypatch, scheme):
+    for name in ("http_proxy", "all_proxy"):
+        monkeypatch.setenv(name, f"{scheme}://127.0.0.1:{reserve_port()}")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    assert push("--url", f"http://{grafana.host}/grafana", "--token", "token").exit_code == 0
+
+
 def test_each_failure_is_one_line_without_the_password(grafana):
     cases = {
         f"http://admin:wrong-secret@{grafana.host}/grafana": "Editor role",
