@@ -21,12 +21,14 @@ def doctor(
         list[str] | None, typer.Option(metavar="DRAFT", help="A model, a head, self, lookahead or lookup. Repeatable.")
     ] = None,
     workload: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="JSONL, or one prompt a line. By default, built-in prompts.")
+        Path | None, typer.Option(metavar="FILE", help="Any workload file. By default, built-in prompts.")
     ] = None,
     skip: Annotated[int, typer.Option(metavar="N", min=0, help="Leave out the first N rows.")] = 0,
     limit: Annotated[int, typer.Option(metavar="N", min=1, help="Use only N rows.")] = 8,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=4, help="The longest reply.")] = 64,
-    temperature: Annotated[float, typer.Option(metavar="T", min=0, max=2, help="0 is greedy.")] = 0.0,
+    temperature: Annotated[
+        float, typer.Option(metavar="T", min=0, max=2, help="0 is greedy. Nothing else shapes sampling.")
+    ] = 0.0,
     device: _AsInServe = None,
     dtype: _AsInServe = None,
     threads: _AsInServe = None,
@@ -45,7 +47,7 @@ def doctor(
     flags |= {"max_model_len": max_model_len, "kv_cache_gb": kv_cache_gb}
     console = Console(stderr=True, markup=False, highlight=False)
     with exiting_on_error(status=2), progress_bar(console) as progress:
-        rows = read_workload(workload, skip, limit)
+        rows = read_workload(workload, skip, limit, is_timed=False)
         try:
             settings = load_settings({name: value for name, value in flags.items() if value not in (None, [])})
             from outrider_services.doctor import report

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+import typer
 from rich.console import Console
 
 from outrider_services.admin.client import AdminClient, Unreachable
@@ -16,7 +17,7 @@ _PATIENCE_S = 60  # with a server or a registry that does not answer
 
 
 def print_json(content: Any) -> None:
-    print(json.dumps(content, indent=1))
+    typer.echo(json.dumps(content, indent=1))  # it flushes, so a closed pipe is met while Typer still handles that
 
 
 def print_drafts(drafts: dict[str, Any]) -> None:

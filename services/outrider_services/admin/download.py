@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import tempfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from outrider.errors import StartupError
 from outrider_services.admin.client import AdminClient
@@ -40,9 +40,13 @@ def _convert(folder: Path, target: str) -> None:
 
 
 def _download(admin: AdminClient, version: str, name: str, folder: Path) -> str:
-    digest = hashlib.sha256()
-    with (folder / Path(name).name).open("wb") as file:
-        while piece := admin.send("GET", "drafts", version, "files", name, params={"offset": file.tell()}).content:
+    digest, relative = hashlib.sha256(), PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts:
+        raise CommandError(f"the server listed the file {name!r:.100}, which is outside the folder")
+    (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+    route = "drafts", version, "files", *relative.parts
+    with (folder / relative).open("wb") as file:
+        while piece := admin.send("GET", *route, params={"offset": file.tell()}).content:
             digest.update(piece)
             file.write(piece)
     return digest.hexdigest()

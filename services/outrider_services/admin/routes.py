@@ -48,7 +48,7 @@ class LearningRoutes:
         router.post("/drafts/unpin")(self._unpin)
         router.post("/drafts/rollback")(self._roll_back)
         router.get("/drafts/{version}/files")(self._list_files)
-        router.get("/drafts/{version}/files/{name}")(self._download)
+        router.get("/drafts/{version}/files/{name:path}")(self._download)
         router.get("/jobs")(self._list_jobs)
         router.post("/jobs")(self._start_job)
         router.get("/jobs/{job_id}")(self._show_job)

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
 def train(
     data: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Prompts to run through the server first: JSONL, or one a line.")
+        Path | None, typer.Option(metavar="FILE", help="Prompts to run through the server first: any workload file.")
     ] = None,
+    skip: Annotated[int, typer.Option(metavar="N", min=0, help="Leave out the first N rows of --data.")] = 0,
+    limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Use only N rows of --data.")] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply to a prompt of --data.")] = 128,
     loss: Annotated[
         str | None, typer.Option(metavar="NAME", help="forward-kl, reverse-kl, jsd or tv. By default, the server's.")
@@ -46,12 +48,16 @@ def train(
     from outrider_learning.config import Loss
     from outrider_services.admin.client import AdminClient
     from outrider_services.admin.display import print_jobs, print_json
+    from outrider_services.bench.workload import read_workload
 
     with exiting_on_error():
         if sum(map(bool, (history, status, cancel, pause is not None, data or loss or drafter or domain))) > 1:
             raise CommandError("--history, --status, --cancel, --pause and --resume each go alone")
         if loss not in (None, *get_args(Loss)):
             raise CommandError(f"--loss must be one of {', '.join(get_args(Loss))}")
+        if (skip or limit) and not data:
+            raise CommandError("--skip and --limit go with --data")
+        rows = read_workload(data, skip, limit, is_timed=False) if data else []
         admin = AdminClient(url, admin_key)
         if pause is not None:
             admin.post("learning", paused=pause)
@@ -71,7 +77,7 @@ def train(
         if data:
             from outrider_services.admin.warming import run_prompts
 
-            num_failed = run_prompts(data, url, api_key, max_tokens, domain)
+            num_failed = run_prompts(data, rows, url, api_key, max_tokens, domain)
         drafters = [drafter] if drafter or domain or not loaded else loaded
         started = [admin.post("jobs", loss=loss, drafter=name, domain=domain) for name in drafters]
         seen = [_see_through(admin, job, wait=wait, is_quiet=as_json) for job in started]

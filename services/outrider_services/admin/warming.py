@@ -10,7 +10,7 @@ from outrider_services.bench.arms import parse_arms
 from outrider_services.bench.endpoint import connect, open_client
 from outrider_services.bench.runner import Sample, run_closed_loop
 from outrider_services.bench.settings import Settings
-from outrider_services.bench.workload import Row, read_workload
+from outrider_services.bench.workload import Row
 from outrider_services.command_error import CommandError
 from outrider_services.terminal import progress_bar
 
@@ -20,10 +20,13 @@ _ERRORS_SHOWN = 10
 _REQUEST_FIELDS = ("messages", "prompt", "max_tokens", "temperature", "top_p", "stop")
 
 
-def run_prompts(path: Path, url: str, api_key: str | None, max_tokens: int, domain: str | None) -> int:
-    """Returns how many failed, after naming their lines. The whole file is checked before the first is sent."""
-    rows = [_as_request(row, domain) for row in read_workload(path)]
+def run_prompts(path: Path, rows: list[Row], url: str, api_key: str | None, max_tokens: int, domain: str | None) -> int:
+    """Returns how many failed, after naming their lines."""
     console = Console(stderr=True, markup=False, highlight=False)
+    if several := [row.line for row in rows if row.num_replies != 1]:
+        lines = f"line {several[0]}" + f" and {len(several) - 1:,} more" * (len(several) > 1)
+        console.print(f'warning: {path}, {lines}: "n" is ignored, as a job takes one reply a prompt', soft_wrap=True)
+    rows = [_as_request(row, domain) for row in rows]
     samples = asyncio.run(_send(rows, url, api_key, Settings(max_tokens=max_tokens), console))
     failed = [sample for sample in samples if sample.error]
     for sample in failed[:_ERRORS_SHOWN]:
@@ -38,13 +41,15 @@ async def _send(rows: list[Row], url: str, api_key: str | None, settings: Settin
     [arm] = parse_arms(url, None, api_key, None, [])
     async with open_client(settings.timeout) as client:
         endpoint = await connect(client, replace(arm, name="server"), settings, rows[0].is_chat)
+        # The draft must learn the replies that ordinary clients get, so the model's own defaults apply.
+        endpoint = replace(endpoint.teaching(), sampling={})
         with progress_bar(console) as progress:
             task = progress.add_task(f"Running {len(rows)} prompts", total=len(rows))
             if not console.is_terminal:
                 console.print(f"Running {len(rows)} prompts")
-            return await run_closed_loop(client, endpoint.teaching(), rows, _CLIENTS, lambda: progress.advance(task))
+            return await run_closed_loop(client, endpoint, rows, _CLIENTS, lambda: progress.advance(task))
 
 
 def _as_request(row: Row, domain: str | None) -> Row:
-    fields = {name: value for name, value in row.unanswered().fields.items() if name in _REQUEST_FIELDS}
+    fields = {name: value for name, value in row.fields.items() if name in _REQUEST_FIELDS} | row.template_fields
     return replace(row, fields=fields | ({"speculation": {"domain": domain}} if domain else {}))

@@ -56,11 +56,11 @@ def split_list(text: str) -> list[str]:
 def _speculation(text: str) -> object:
     if text in ("off", "auto"):
         return text
-    if text.isdecimal():
+    if text.isdecimal() and len(text) < 10:
         return int(text)
     if text.startswith("{"):
         return _json_object(text, "--speculation")
-    raise CommandError(f"--speculation takes off, auto, whole numbers and JSON objects, not {text!r}")
+    raise CommandError(f"--speculation takes off, auto, whole numbers and JSON objects, not {text!r:.80}")
 
 
 def _parse_arm(spec: str, main: Arm) -> Arm:
@@ -88,6 +88,8 @@ def _json_object(text: str, option: str) -> dict[str, Any]:
         value = json.loads(text)
     except json.JSONDecodeError as error:
         raise CommandError(f"{option} is not valid JSON ({error.msg}); put the option in single quotes") from None
+    except (ValueError, RecursionError):
+        raise CommandError(f"{option} is nested too deeply, or holds too long a number") from None
     if not isinstance(value, dict):
         raise CommandError(f"{option} must be a JSON object")
     return value

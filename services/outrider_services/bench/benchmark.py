@@ -18,11 +18,12 @@ from outrider_services.bench.report import Report
 from outrider_services.bench.runner import Runner
 from outrider_services.bench.settings import Settings
 from outrider_services.bench.tables import tables
-from outrider_services.bench.workload import Row, read_workload
+from outrider_services.bench.workload import MAX_ROWS, Row, read_workload
 from outrider_services.command_error import CommandError
 from outrider_services.terminal import progress_bar
 
 _ERRORS_SHOWN = 5
+_LEAST_ROWS_READ = 1000  # so that a bad line of a small file is found whatever the load
 
 
 def run_benchmark(arms: Sequence[Arm], settings: Settings, json_file: Path | None, plot_file: Path | None) -> int:
@@ -33,7 +34,7 @@ def run_benchmark(arms: Sequence[Arm], settings: Settings, json_file: Path | Non
         raise CommandError(f"--baseline {report.baseline} is not one of the arms: {', '.join(names)}")
     if not math.isfinite(settings.temperature + settings.timeout):
         raise CommandError("--temperature and --timeout must be finite")
-    rows = read_workload(settings.workload, settings.skip, settings.limit)
+    rows = read_workload(settings.workload, settings.skip, settings.limit or _count_rows_to_read(settings))
     plan = make_plan(settings, len(rows))
     check_outputs(json_file, plot_file, settings.workload)
 
@@ -56,6 +57,12 @@ def run_benchmark(arms: Sequence[Arm], settings: Settings, json_file: Path | Non
     for message in errors:
         console.print(f"error: {message}", style="red", soft_wrap=True)
     return 130 if report.interrupted else int(bool(errors))
+
+
+def _count_rows_to_read(settings: Settings) -> int:
+    """Without a limit, the plan does not depend on the number of rows."""
+    num_requests = sum(len(planned.requests) for planned in make_plan(settings, 1))
+    return min(max(num_requests, _LEAST_ROWS_READ), MAX_ROWS)
 
 
 async def _measure(

@@ -30,7 +30,7 @@ def bench(
         str | None, _option("Arms", "NAME", "The arm that speed-ups refer to. By default, the first.")
     ] = None,
     workload: Annotated[
-        Path | None, _option("Requests", "FILE", "JSONL, or one prompt a line. By default, 32 built-in prompts.")
+        Path | None, _option("Requests", "FILE", "JSON, CSV, or one prompt a line. By default, 32 built-in prompts.")
     ] = None,
     skip: Annotated[int, _option("Requests", "N", "Leave out the first N rows.", min=0)] = 0,
     limit: Annotated[int | None, _option("Requests", "N", "Use only N rows.", min=1)] = None,

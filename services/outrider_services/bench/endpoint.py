@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import httpx
@@ -23,6 +23,13 @@ _ISOLATION = {
     "llamacpp": ("cache_prompt",),
 }
 _ALL_ISOLATION = ("cache_salt", "store", "cache_prompt")
+# A server fills what a request omits from the model's defaults or its own, and arms must sample alike.
+_NO_TRUNCATION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0}
+_SAMPLING = {
+    "outrider": _NO_TRUNCATION | {"repetition_penalty": 1.0},
+    "vllm": _NO_TRUNCATION | {"repetition_penalty": 1.0},
+    "llamacpp": _NO_TRUNCATION | {"top_k": 0, "repeat_penalty": 1.0},
+}
 _WARM_UP_PROMPT = "Before the measurements begin, list the months of the year in order."
 _WARM_UP_TOKENS = 16
 _CONNECT_SECONDS = 10.0
@@ -36,6 +43,7 @@ class Endpoint:
     owned_by: str | None
     isolation: tuple[str, ...]
     learns: bool = False  # whether the server trains on this key's requests
+    sampling: dict[str, float] = field(default_factory=dict)  # sent unless a row or the arm sets its own
 
     def sending(self, name: str, **body: Any) -> "Endpoint":
         return replace(self, arm=replace(self.arm, name=name, body=body))
@@ -52,7 +60,7 @@ class Endpoint:
     def body(self, row: Row, salt: str, number: int) -> dict[str, Any]:
         body: dict[str, Any] = {"max_tokens": self.settings.max_tokens, "temperature": self.settings.temperature}
         isolation = {"cache_salt": salt, "store": False, "cache_prompt": False}
-        body |= row.fields | {name: isolation[name] for name in self.isolation}
+        body |= self.sampling | row.fields | {name: isolation[name] for name in self.isolation}
         if self.settings.logprobs:
             # Left to itself, llama.cpp sends 20 alternatives for each token.
             body |= {"logprobs": True, "top_logprobs": 1} if row.is_chat else {"logprobs": 1}
@@ -72,7 +80,8 @@ class Endpoint:
         name, body = self.arm.name, self.arm.body
         if self.owned_by not in _ISOLATION:
             yield f"arm {name}: cannot assure that a server owned by {self.owned_by!r} keeps caches apart"
-        if own := [field for field in _ALL_ISOLATION if body.get(field, False) is not False]:
+            yield f"arm {name}: that server's own defaults apply to top_p, top_k and the penalties"
+        if own := [key for key in _ALL_ISOLATION if body.get(key, False) is not False]:
             yield f"arm {name}: its body sets {' and '.join(own)}, so it may profit from earlier requests"
         if "speculation" in body and self.owned_by != "outrider":
             yield f"arm {name}: the server is not Outrider, and probably ignores the speculation field"
@@ -96,7 +105,8 @@ async def connect(client: httpx.AsyncClient, arm: Arm, settings: Settings, chat:
     """Find out what the server is, and warm it up with a request that also proves the arm's fields."""
     try:
         model, owned_by, learns = await _discover(client, arm)
-        endpoint = Endpoint(arm, settings, model, owned_by, _ISOLATION.get(owned_by or "", _ALL_ISOLATION), learns)
+        isolation, sampling = _ISOLATION.get(owned_by or "", _ALL_ISOLATION), _SAMPLING.get(owned_by or "", {})
+        endpoint = Endpoint(arm, settings, model, owned_by, isolation, learns, sampling)
         try:
             await _warm_up(client, endpoint, chat)
         except ReplyError as error:

@@ -81,6 +81,7 @@ def _arm(endpoint: Endpoint) -> dict[str, Any]:
         "owned_by": endpoint.owned_by,
         "body": endpoint.arm.body,
         "isolation": endpoint.isolation,
+        "sampling": endpoint.sampling,
     }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from outrider import Engine, RequestError, SamplingParams, StartupError
 from outrider.cache.sizing import GIB
+from outrider.goodput.profile import CoreWait
 from outrider.heads.checkpoint import HeadCheckpoint
 from outrider.kernels.backend import choose_backend
 from outrider.lineage import HEADS, MODEL, find_drafts
@@ -23,6 +24,10 @@ from outrider_services.bench.workload import Row
 from outrider_services.command_error import CommandError
 from outrider_services.doctor.agreement import Agreement, measure_agreement
 from outrider_services.doctor.forecast import LONGEST_CHAIN, Forecast, Forecaster
+from outrider_services.doctor.verdict import Verdict, judge
+from outrider_services.openai_api.bodies import Conversation
+from outrider_services.openai_api.chat.fields import Message
+from outrider_services.openai_api.preparation import Preparer
 
 _LOOKUP = "lookup"  # it is always loaded
 
@@ -30,6 +35,7 @@ _LOOKUP = "lookup"  # it is always loaded
 @dataclass
 class Findings:
     draft: str
+    verdict: Verdict | None = None
     problem: str | None = None  # why it cannot serve this target
     context: str | None = None
     memory: str | None = None
@@ -43,7 +49,7 @@ class Examiner:
     def __init__(self, target: str, rows: Sequence[Row], max_tokens: int, temperature: float, **options: Any) -> None:
         """The options are the engine's. Raises StartupError if the target is at fault."""
         self._target = Checkpoint(target)
-        self._rows = [row.unanswered() for row in rows]
+        self._rows = rows
         self._max_tokens = max_tokens
         self._temperature = temperature
         self._options = options
@@ -54,7 +60,7 @@ class Examiner:
         try:
             return self._examine(draft, on_prompt)
         except StartupError as error:
-            return Findings(draft, str(error))
+            return Findings(draft, Verdict("do not use it", str(error)), str(error))
 
     def _examine(self, draft: str, on_prompt: Callable[[], None]) -> Findings:
         [(drafter, folder)] = [(_LOOKUP, None)] if draft == _LOOKUP else find_drafts([draft]).items()
@@ -77,10 +83,12 @@ class Examiner:
     def _run_prompts(
         self, engine: Engine, drafter: str, findings: Findings, on_prompt: Callable[[], None]
     ) -> list[Trace]:
-        traces, plain_steps = [], 0
-        for row in self._rows:
-            drafted = self._reply(engine, row, {"drafter": drafter, "length": LONGEST_CHAIN})
-            plain = self._reply(engine, row, "off")
+        preparer, traces, plain_steps = Preparer(engine.tokenizer), [], 0
+        prompts = [_encode(engine, preparer, row) for row in self._rows]
+        wait = CoreWait()
+        for index, (row, prompt) in enumerate(zip(self._rows, prompts, strict=True)):
+            drafted = self._reply(engine, index, prompt, {"drafter": drafter, "length": LONGEST_CHAIN})
+            plain = self._reply(engine, index, prompt, "off")
             assert drafted.trace is not None
             traces.append(drafted.trace)
             plain_steps += len(plain.token_ids)
@@ -92,18 +100,21 @@ class Examiner:
         findings.forecast = Forecaster(
             stats | {"steps": stats["steps"] - plain_steps}, drafter, len(traces), context
         ).forecast()
+        findings.verdict = judge(findings.forecast, wait.share())
+        if findings.changed_lines and findings.is_bit_exact:
+            findings.verdict = Verdict("do not use it", "it changed a reply, which these kernels must never do")
         return traces
 
-    def _reply(self, engine: Engine, row: Row, speculation: Any) -> Output:
+    def _reply(self, engine: Engine, index: int, prompt: list[int], speculation: Any) -> Output:
+        row = self._rows[index]
         try:
             params = SamplingParams(
                 max_tokens=self._max_tokens,
                 temperature=self._temperature,
                 seed=row.line,
                 speculation=speculation,
-                cache_salt=f"{self._rows.index(row)}",  # or lookup would find the replies to other prompts
+                cache_salt=str(index),  # or lookup would find the replies to other prompts
             )
-            prompt = engine.tokenizer.encode_chat(row.fields["messages"]) if row.is_chat else row.fields["prompt"]
             engine.add_request(prompt, params, trace=speculation != "off", features=True)
         except RequestError as error:
             raise CommandError(f"the prompt on line {row.line}: {error}") from None
@@ -133,6 +144,18 @@ class Examiner:
             return guess_with_model(weights, kernels, [shorten(trace, limit) for trace in traces])
         cut = [one for trace in traces if trace.features and len((one := cut_to_features(trace)).tokens) <= limit]
         return guess_with_head(weights, kernels, self._target.read_embedding(), cut) if cut else ()
+
+
+def _encode(engine: Engine, preparer: Preparer, row: Row) -> list[int]:
+    """As the server would, but a message may have fields that only a data set knows."""
+    try:
+        if not row.is_chat:
+            return engine.tokenizer.encode(row.fields["prompt"])
+        messages = [{key: one[key] for key in one if key in Message.model_fields} for one in row.fields["messages"]]
+        chat = preparer.describe_chat(Conversation.parse({"messages": messages, **row.template_fields}))
+        return engine.tokenizer.encode_chat(chat.messages, chat.tools, chat.variables)
+    except RequestError as error:
+        raise CommandError(f"the prompt on line {row.line}: {error}") from None
 
 
 def _describe_context(length: int, weights: Checkpoint | HeadCheckpoint | None) -> str:

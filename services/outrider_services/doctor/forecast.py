@@ -9,6 +9,21 @@ import numpy as np
 
 LONGEST_CHAIN = 8
 MAX_CLIENTS = 256
+_BULK_ROWS = 256  # in a pass that reads a prompt
+
+
+@dataclass(frozen=True)
+class Chain:
+    """What a step with such a chain gives. Times are in plain steps."""
+
+    length: int
+    tokens: float
+    verifying: float
+    drafting: float
+
+    @property
+    def speed_up(self) -> float:
+        return self.tokens / (self.verifying + self.drafting)
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,7 @@ class Forecast:
     speed_up: float
     break_even_clients: int | None  # the fewest at which no chain pays; None if one does at MAX_CLIENTS
     cost_ratio: float  # of a draft pass to the target's, at one row
+    best_chain: Chain  # for one client, even if it does not pay
 
 
 class Forecaster:
@@ -32,6 +48,14 @@ class Forecaster:
         self._levels = np.cumsum([0, *stats["drafted_by_position"][:LONGEST_CHAIN]]) / self._num_steps
         self._extra_rows = stats["drafted"] / self._num_steps - self._levels[-1]
         self._draft_seconds = controller["seconds"].get(f"draft_{drafter}", 0.0) / self._num_steps
+        if self._draft:
+            # A total of seconds holds every stall of a busy machine, which the cost curves leave out. Set against
+            # the target's curve, the stalls of the whole long chain would be charged to even the shortest.
+            reply_tokens = sum(count * (run + 1) for run, count in enumerate(self._runs))
+            prompt_tokens = max(0.0, num_requests * context - reply_tokens / 2)
+            reading = prompt_tokens / _BULK_ROWS * self._pass(self._draft, 1, _BULK_ROWS) / self._num_steps
+            passes = self._draft["per_call"] + self._levels[-1] * self._pass(self._draft, 1, 1)
+            self._draft_seconds = min(self._draft_seconds, passes + reading)
 
     def forecast(self) -> Forecast:
         lengths = range(LONGEST_CHAIN + 1)
@@ -39,7 +63,8 @@ class Forecaster:
         loads = range(1, MAX_CLIENTS + 1)
         losing = (clients for clients in loads if max(self.speed_up(length, clients) for length in lengths) <= 1)
         cost_ratio = self._pass(self._draft, 1, 1) / self._pass(self._target, 1, 1)
-        return Forecast(best, self.tokens_per_step(best), self.speed_up(best, 1), next(losing, None), cost_ratio)
+        chain = max((self._chain(length, 1) for length in lengths[1:]), key=lambda chain: chain.speed_up)
+        return Forecast(best, self.tokens_per_step(best), self.speed_up(best, 1), next(losing, None), cost_ratio, chain)
 
     def tokens_per_step(self, length: int) -> float:
         """A shorter chain takes several steps for the same run. A run that filled the long chain had not ended."""
@@ -49,15 +74,17 @@ class Forecaster:
         return float(sum(count * (run + 1) for run, count in enumerate(self._runs)) / steps)
 
     def speed_up(self, length: int, clients: int) -> float:
-        if not length:
-            return 1.0
+        return self._chain(length, clients).speed_up if length else 1.0
+
+    def _chain(self, length: int, clients: int) -> Chain:
         one_pass = self._pass(self._draft, 1, 1)
         # Each level less saves a pass, unless one pass gave them all. The rest, such as reading the prompt, stays.
         saved = (self._levels[-1] - self._levels[length]) * one_pass
         drafting = max(self._draft_seconds - saved, min(self._draft_seconds, one_pass))
         drafting *= self._pass(self._draft, clients, 1) / one_pass if one_pass else clients
         verifying = self._pass(self._target, clients, 1 + self._levels[length] + self._extra_rows)
-        return float(self.tokens_per_step(length) * self._pass(self._target, clients, 1) / (verifying + drafting))
+        plain = self._pass(self._target, clients, 1)
+        return Chain(length, self.tokens_per_step(length), verifying / plain, float(drafting / plain))
 
     def _pass(self, cost: Mapping[str, Any] | None, clients: int, rows_each: float) -> float:
         if cost is None:

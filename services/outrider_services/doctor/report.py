@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import typer
+
 from outrider_services.doctor.agreement import NUM_CANDIDATES, TOP_COUNTS
 from outrider_services.doctor.examination import Findings
 from outrider_services.doctor.forecast import MAX_CLIENTS
@@ -18,12 +20,12 @@ def has_failed(findings: Findings) -> bool:
 
 def print_report(ranked: Sequence[Findings], temperature: float) -> None:
     for one in ranked:
-        print(one.draft)
+        typer.echo(one.draft)
         if one.problem:
-            print(f"  Cannot be used: {one.problem}\n")
+            typer.echo(f"  Cannot be used: {one.problem}\n")
             continue
-        print(f"  Tokenizer  fits\n  Context    {one.context}\n  Memory     {one.memory}")
-        print(f"  Output     {_describe_output(one)}\n")
+        typer.echo(f"  Tokenizer  fits\n  Context    {one.context}\n  Memory     {one.memory}")
+        typer.echo(f"  Output     {_describe_output(one)}\n")
     agreements = [
         [
             one.draft,
@@ -41,7 +43,7 @@ def print_report(ranked: Sequence[Findings], temperature: float) -> None:
             f"Bound, {NUM_CANDIDATES} guesses",
         ]
         print_table(headers, agreements, f"Agreement; the last three at temperature {temperature or 1:g}")
-        print()
+        typer.echo()
     forecasts = [
         [
             place,
@@ -58,6 +60,10 @@ def print_report(ranked: Sequence[Findings], temperature: float) -> None:
     if forecasts:
         headers = ["Rank", "Draft", "Cost ratio", "Best length", "Tokens a step", "Speed-up", "Break-even clients"]
         print_table(headers, forecasts, "Predicted for a chain from this draft alone, and one client")
+        typer.echo()
+    for one in ranked:
+        if one.verdict:
+            typer.echo(f"Verdict on {one.draft}: {one.verdict.advice}; {one.verdict.reason}.")
 
 
 def _describe_output(findings: Findings) -> str:

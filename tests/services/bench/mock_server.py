@@ -53,7 +53,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self._is_authorized():
             if self.path == "/v1/models":
-                self._send(200, json.dumps({"data": [{"id": "tiny", "owned_by": self.server.owned_by}]}))
+                model = {"id": "tiny", "owned_by": self.server.owned_by, "learns_from_requests": True}
+                self._send(200, json.dumps({"data": [model]}))
+            elif self.path == "/admin/jobs":
+                self._send(200, json.dumps({"jobs": []}))
             else:
                 self._send(404, "<html>Not found</html>")
 

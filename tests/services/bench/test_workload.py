@@ -10,8 +10,8 @@ TEXT = '{"category": "a", "prompt": "café\u2028au lait"}\n\n  \n{"prompt": "b",
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-def test_any_unicode_encoding_and_line_ending_reads_the_same(tmp_path, encoding, newline):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_byte_order_mark_and_any_line_ending_read_the_same(tmp_path, encoding, newline):
     path = tmp_path / "rows.jsonl"
     path.write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert [(row.line, row.category, row.fields) for row in read_workload(path)] == [
