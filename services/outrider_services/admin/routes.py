@@ -23,7 +23,7 @@ from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import State
 from outrider_services.access import Access
 from outrider_services.admin import bodies
-from outrider_services.transport import read_json_object
+from outrider_services.request_body import read_body
 
 Result = TypeVar("Result")
 # Serve gathers a streamed body into messages with no back-pressure, so a file goes in pieces.
@@ -83,17 +83,17 @@ class LearningRoutes:
         return self._describe((await self._read()).drafts)
 
     async def _pin(self, request: Request) -> dict[str, Any]:
-        body = bodies.PinBody.parse(await read_json_object(request))
+        body = await read_body(request, bodies.PinBody.parse)
         lineage = await self._find_lineage_of(body.version, body)
         return await self._decide(lambda drafts: drafts.pin(body.version, lineage))
 
     async def _unpin(self, request: Request) -> dict[str, Any]:
-        body = bodies.LineageBody.parse(await read_json_object(request, may_be_empty=True))
+        body = await read_body(request, bodies.LineageBody.parse, may_be_empty=True)
         lineage = self._find_lineage(body.drafter, body.domain)
         return await self._decide(lambda drafts: drafts.unpin(lineage))
 
     async def _roll_back(self, request: Request) -> dict[str, Any]:
-        body = bodies.RollbackBody.parse(await read_json_object(request, may_be_empty=True))
+        body = await read_body(request, bodies.RollbackBody.parse, may_be_empty=True)
         lineage = await self._find_lineage_of(body.version, body)
         return await self._decide(lambda drafts: drafts.roll_back("rolled back by an operator", body.version, lineage))
 
@@ -112,7 +112,7 @@ class LearningRoutes:
         return {"jobs": [job.model_dump() for job in (await self._read()).jobs]}
 
     async def _start_job(self, request: Request) -> dict[str, Any]:
-        body = bodies.JobBody.parse(await read_json_object(request, may_be_empty=True))
+        body = await read_body(request, bodies.JobBody.parse, may_be_empty=True)
         if self._why_off:
             raise Conflict(f"this server does not train: {self._why_off}")
         lineage = self._find_lineage(body.drafter, body.domain)
@@ -126,17 +126,17 @@ class LearningRoutes:
         return (await self._update(lambda state: state.cancel_job(job_id))).model_dump()
 
     async def _pause_or_resume(self, request: Request) -> dict[str, Any]:
-        body = bodies.LearningBody.parse(await read_json_object(request))
+        body = await read_body(request, bodies.LearningBody.parse)
         await self._update(lambda state: setattr(state, "paused", body.paused))
         return {"paused": body.paused}
 
     async def _switch_speculation(self, request: Request) -> dict[str, Any]:
-        body = bodies.SpeculationBody.parse(await read_json_object(request))
+        body = await read_body(request, bodies.SpeculationBody.parse)
         await self._update(lambda state: setattr(state, "speculation", body.enabled))
         return {"enabled": body.enabled}
 
     async def _purge(self, request: Request) -> dict[str, Any]:
-        body = bodies.PurgeBody.parse(await read_json_object(request))
+        body = await read_body(request, bodies.PurgeBody.parse)
         return asdict(await self._call(lambda: purge(self._storage, body.tenant)))
 
     @cached_property
