@@ -111,9 +111,10 @@ def prometheus(folder, port):
 
     def values(query):
         span = {"query": query, "start": started, "end": time.time(), "step": 3}
-        answer = httpx.get(f"http://{address}/api/v1/query_range", params=span, trust_env=False).json()
+        answer = http.get("/query_range", params=span).json()
         assert answer["status"] == "success", (query, answer)
         return [float(value) for series in answer["data"]["result"] for _, value in series["values"] if value != "NaN"]
 
-    with running(folder, "prometheus", *flags):
+    http = httpx.Client(base_url=f"http://{address}/api/v1", timeout=60, trust_env=False)
+    with http, running(folder, "prometheus", *flags):
         yield values
