@@ -91,6 +91,7 @@ def test_every_sampling_option_reaches_the_engine(rig):
         "logit_bias": {65: -1.5},
         "seed": -4,
         "stop": ["zz"],
+        "stop_token_ids": [66],
         "ignore_eos": True,
         "logprobs": 0,
         "speculation": {"drafter": "model", "length": 2},
@@ -98,10 +99,10 @@ def test_every_sampling_option_reaches_the_engine(rig):
         "cache_salt": "pepper",
         "store": False,
     }
-    derived = {"grammar", "prompt_logprobs"}  # from response_format, tools and echo, which have their own tests
+    derived = {"grammar", "prompt_logprobs", "reply_format"}  # from other fields, which have their own tests
     assert options.keys() | derived == {field.name for field in fields(SamplingParams)}
     rig.complete(**options | {"prediction": {"type": "content", "content": "abc"}})
-    assert rig.engine.requests[-1][1] == SamplingParams(**options)
+    assert rig.engine.requests[-1][1] == SamplingParams(**options | {"prediction": list(b"abc")})
 
 
 def test_each_unseeded_prompt_gets_its_own_seed(rig):
