@@ -11,6 +11,7 @@ services:
       OUTRIDER_KAFKA: kafka:9092
       OUTRIDER_REDIS: redis://redis:6379/0
       HF_TOKEN:
+      TRITON_CACHE_DIR: /models/triton
     volumes: ["models:/models", "state:/state"]
     init: true
     shm_size: 512m

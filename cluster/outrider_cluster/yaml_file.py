@@ -14,6 +14,7 @@ _MAX_VALUES = 200_000
 _MAX_DEPTH = 20
 _MAX_DIGITS = 100
 _MAX_NAME_LENGTH = 200
+_TOO_DEEP = f"nested deeper than the limit of {_MAX_DEPTH} levels"
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -52,7 +53,9 @@ def read_entries(path: Path) -> list[Entry]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
-        raise StartupError(f"{path}{line}: not valid YAML: {problem}") from None
+        # libyaml looks ahead, so it may reach its own limit before it gives us the events that pass ours.
+        reason = _TOO_DEEP if "nesting depth" in problem else f"not valid YAML: {problem}"
+        raise StartupError(f"{path}{line}: {reason}") from None
     except yaml.YAMLError:
         raise StartupError(f"{path} holds control characters; save it as UTF-8 text") from None
 
@@ -90,7 +93,7 @@ def _check_limits(text: str) -> None:
                 raise _Refusal(event, "not valid YAML: an alias needs a complete value with that anchor before it")
             values, characters = values + sizes[event.anchor][0], characters + sizes[event.anchor][1]
         if len(unfinished) > _MAX_DEPTH:
-            raise _Refusal(event, f"nested deeper than the limit of {_MAX_DEPTH} levels")
+            raise _Refusal(event, _TOO_DEEP)
         if values > _MAX_VALUES:
             raise _Refusal(event, f"over the limit of {_MAX_VALUES:,} values, counting what aliases repeat")
         if characters > _MAX_CHARACTERS:

@@ -12,12 +12,12 @@ model:
 # split: the draft has replicas of its own. colocated: it runs inside each target.
 placement: split
 learn: true
-# Other options of `outrider serve`, such as max_model_len or train_share.
+# Other options of `outrider serve`, such as max_model_len, generation_config or train_share.
 options: {}
 drainSeconds: 30
 
 # A group autoscales when maxReplicas is above replicas. `gpus` is each replica's share of one GPU:
-# a pod asks for one GPU, and holds as many replicas as fit.
+# a pod asks for one GPU, and holds as many replicas as fit. A role with a share never falls back to the CPU.
 gateway:
   replicas: 1
   maxReplicas: 0

@@ -12,6 +12,7 @@ from outrider_cluster.chat_template import read_chat_template
 from outrider_cluster.keys_file import KeysFollower, read_keys
 from outrider_cluster.plan import plan_for_cluster
 from outrider_cluster.settings import DEFAULT_DRAFT, Settings, flag_name, load_arguments, load_settings, variable_name
+from outrider_learning.fingerprint import inspect_model
 from outrider_services.access import Access, ApiKey
 
 
@@ -48,7 +49,7 @@ def test_drafts_are_repeated_or_listed_with_commas(draft):
     assert load_settings({"draft": draft}).drafts == ("a", "eagle", "self")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_as_windows_saves_it(config, encoding):
     config.write_bytes("# mine\r\n\r\ntarget: modèle \r\nport: '81'\r\n".encode(encoding))
     settings = load_settings({"config": str(config)})
@@ -68,7 +69,13 @@ def test_a_file_as_windows_saves_it(config, encoding):
         (b"api_key: '987654\nport: 1", "not valid YAML"),
         (b"api_key: *987654", "not valid YAML"),
         (b"api_key: a987654\nadmin_key: a987654", "must differ"),
-        (b"target: mod\xe8le", "UTF-8"),
+        (b"target: mod\xe8le", "save it as UTF-8"),
+        ("port: 1".encode("utf-16"), "save it as UTF-8"),
+        ("port: 1".encode("utf-16-le"), "save it as UTF-8"),
+        (b"api_key: !!int a987654", "line 1: not a valid date, number or boolean"),
+        (b"api_key: !!bool a987654", "line 1: not a valid date, number or boolean"),
+        (b"api_key: !!timestamp a987654", "line 1: not a valid date, number or boolean"),
+        (b"api_key: !own a987654", "not valid YAML"),
         (b"- port", "key: value"),
         (b"port: 1\n---\nport: 2", "not valid YAML"),
     ],
@@ -79,6 +86,64 @@ def test_a_bad_file_is_explained_in_one_line_without_its_keys(config, content, m
         load_settings({"config": str(config)})
     assert "\n" not in str(refusal.value)
     assert "987654" not in str(refusal.value)
+
+
+def nested_aliases(opening, closing):
+    levels = (f"a{n + 1}: &a{n + 1} {opening}{', '.join([f'*a{n}'] * 9)}{closing}" for n in range(30))
+    return "\n".join(["a0: &a0 {key: x}", *levels])
+
+
+PAST_A_LIMIT = {
+    "lists": ("draft: " + "[" * 1_000_000, "20 levels"),
+    "blocks": ("draft:\n" + "- " * 100_000, "20 levels"),
+    "a number": ("port: " + "9" * 5000, "100 digits"),
+    "base sixty": ("port: 1" + ":59" * 100_000, "100 digits"),
+    "aliases": (nested_aliases("[", "]"), "200,000 values"),
+    "merges": (nested_aliases("{<<: [", "]}"), "200,000 values"),
+    "aliases of a long text": (f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 100}]", "4 MiB"),
+    "a name": (f"? {'x' * 100_000}\n: 1", "200 characters"),
+    "a list as a name": ("? [a, b]\n: 1", "200 characters"),
+    "3 GB": (None, "4 MiB"),
+}
+
+
+@pytest.mark.parametrize("case", PAST_A_LIMIT)
+def test_a_file_past_a_limit_gets_a_short_line_that_names_both(config, case):
+    content, limit = PAST_A_LIMIT[case]
+    with config.open("w") as file:
+        file.write(content) if content else file.truncate(3 << 30)
+    for read in (
+        lambda: load_settings({"config": config}),
+        lambda: read_keys(config, Access(None, None, loopback_only=True)),
+    ):
+        with pytest.raises(StartupError, match=rf"^{config}.{{,60}} limit of {limit}.{{,60}}$"):
+            read()
+
+
+def test_a_keys_file_may_be_long_and_share_fields(config):
+    tenants = (f"t{n}: {{<<: *first, key: k{n}}}" for n in range(1, 5000))
+    config.write_text("\n".join(["t0: &first {key: k0, learn: true}", *tenants]))
+    keys = read_keys(config, Access(None, None, loopback_only=True))
+    assert keys == [ApiKey(f"t{n}", f"k{n}", True) for n in range(5000)]
+
+
+def test_the_variables_of_kubernetes_services_change_no_setting(config, monkeypatch):
+    config.write_text("port: 81")
+    expected = load_settings({}), load_settings({"config": config})
+    for service in ("", "_REDIS", "_KAFKA", "_TARGET", "_SERVE_SVC"):
+        link = {"PORT": "tcp://10.0.0.1:8000", "PORT_8000_TCP": "tcp://10.0.0.1:8000", "PORT_8000_TCP_PORT": "8000"}
+        for name, value in (link | {"SERVICE_HOST": "10.0.0.1", "SERVICE_PORT": "8000"}).items():
+            monkeypatch.setenv(f"OUTRIDER{service}_{name}", value)
+    assert (load_settings({}), load_settings({"config": config})) == expected
+    assert load_arguments({}).port == 8000
+    monkeypatch.setenv("OUTRIDER_PORT", "http://localhost:81")
+    with pytest.raises(StartupError, match="OUTRIDER_PORT should be a valid integer"):
+        load_settings({})
+
+
+def test_generation_config_takes_vllms_spelling_too():
+    given = [{}, {"generation_config": "none"}, {"generation_config": "vllm"}]
+    assert [load_settings(flags).generation_config for flags in given] == ["auto", "none", "none"]
 
 
 def test_an_error_names_where_the_value_came_from(config, monkeypatch):
@@ -164,6 +229,22 @@ def test_a_target_fills_its_gpu_only_if_no_other_replica_can_land_there(argument
     assert plan_for_cluster(load_arguments(services | arguments)).engine_options["owns_gpu"] is owns
 
 
+@pytest.mark.parametrize(
+    ("arguments", "devices"),
+    [
+        ({"target_gpus": 1}, "cuda auto auto"),
+        ({"draft_gpus": 0.5}, "auto cuda auto"),
+        ({"trainer_gpus": 1}, "auto auto cuda"),
+        ({"target_gpus": 1, "draft_gpus": 1, "trainer_gpus": 1, "device": "cpu"}, "cpu cpu cpu"),
+    ],
+)
+def test_a_role_that_reserves_a_gpu_never_falls_back_to_the_cpu(target, arguments, devices):
+    layout = {"redis": "redis://host", "kafka": "host", "checkpoint_store": "/store", "placement": "split"}
+    plan = plan_for_cluster(load_arguments(layout | {"target": str(target), "draft": str(target)} | arguments))
+    trainer = plan.find_learning(inspect_model(target)).training.runtime
+    assert [plan.engine_options["device"], plan.draft_options["device"], trainer.device] == devices.split()
+
+
 def test_a_keys_file_names_tenants(config):
     config.write_bytes(
         "\ufeffalice: {key: a1, learn: true}\r\n\r\n2024: b2\r\ncarol:\r\n  key: c3\r\n  learn: no\r\n".encode()
@@ -189,6 +270,8 @@ def test_a_keys_file_names_tenants(config):
         ("a:", "put it in quotes"),
         ("a: {key: k987654, lern: true}", "only the fields key and learn"),
         ("a: {key: k987654, learn: 'false'}", "true or false"),
+        ("a: {key: k987654, learn: false,\n  learn: true}", "line 2: a field is given twice"),
+        ("a: &a [*a]", "an alias needs"),
         ("a b: k987654", "a tenant's name"),
     ],
 )

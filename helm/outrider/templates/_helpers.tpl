@@ -47,7 +47,7 @@ gateway target{{ if include "outrider.isSplit" . }} draft{{ end }}{{ if include 
 
 {{/* Takes a user id. */}}
 {{- define "outrider.podSecurity" -}}
-# A Service called outrider would otherwise set OUTRIDER_PORT, which is an option.
+# A Service called kafka would otherwise set KAFKA_PORT, which that image reads as an option.
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
