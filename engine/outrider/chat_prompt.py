@@ -5,16 +5,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from os.path import commonprefix
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 from jinja2 import Environment, TemplateSyntaxError
 from transformers.utils import chat_template_utils
 
 from outrider.errors import RequestError, first_line
+from outrider.long_text import encode_in_pieces
 from outrider.reply_format import MARKERS
 
 _WRITTEN_BY_THE_MODEL = ("content", "reasoning_content")  # in an assistant's message
@@ -67,9 +68,9 @@ class ChatTemplate:
         )
         check_unicode(text, "messages")
         if not _can_mark():
-            return list(self._hub.encode(text, add_special_tokens=False, verbose=False))
+            return encode_plainly(self._hub, text)
         try:
-            return chat_template_utils.encode_marked_chat(self._hub, text)
+            return chat_template_utils.encode_marked_chat(_InPieces(self._hub), text)
         except ValueError as error:
             raise RequestError(f"a control token cannot be kept as text: {first_line(error)}", "messages") from error
 
@@ -88,7 +89,7 @@ class ChatTemplate:
         own = _WRITTEN_BY_THE_MODEL if fields.get("role") == "assistant" else ()
         said = {name: fields.pop(name) for name in own if isinstance(fields.get(name), str)}
         marked = {name: guard.mark_text(text, self._controls_in_replies, "messages") for name, text in said.items()}
-        return dict(message) | guard.mark(fields, "messages") | marked
+        return {**message, **guard.mark(fields, "messages"), **marked}
 
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         if not variables:
@@ -99,6 +100,19 @@ class ChatTemplate:
             if name in reserved or (name not in self._words.variables and value is not False):  # False asks for nothing
                 message = f"chat_template_kwargs has {name[:100]!r}, which this chat template does not take"
                 raise RequestError(message, "chat_template_kwargs", "unsupported_parameter")
+
+
+class _InPieces:
+    """transformers' tokenizer, with an `encode` whose memory is bounded."""
+
+    def __init__(self, hub: Any) -> None:
+        self._hub = hub
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hub, name)
+
+    def encode(self, text: str, *, add_special_tokens: Literal[False]) -> list[int]:
+        return encode_plainly(self._hub, text)
 
 
 class _Guard:
@@ -145,6 +159,10 @@ def match_any(words: Iterable[str]) -> re.Pattern[str]:
         return re.escape(shared) + (f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else "")
 
     return re.compile(spell(sorted(set(words) - {""})) or "(?!)")
+
+
+def encode_plainly(hub: Any, text: str) -> list[int]:
+    return encode_in_pieces(partial(hub.encode, add_special_tokens=False, verbose=False), text)
 
 
 def check_unicode(text: str, param: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from outrider.chat_prompt import ChatTemplate, check_unicode, match_any
+from outrider.chat_prompt import ChatTemplate, check_unicode, encode_plainly, match_any
 from outrider.errors import RequestError, StartupError, first_line
 from outrider.models.layout import check_companions
 from outrider.reply_format import MARKERS
@@ -113,7 +113,7 @@ class Tokenizer:
 
     def _encode(self, text: str, param: str) -> list[int]:
         check_unicode(text, param)
-        return list(self._hub.encode(text, add_special_tokens=False, verbose=False))
+        return encode_plainly(self._hub, text)
 
     def _template(self, *, with_tools: bool) -> ChatTemplate:
         if not (source := self.chat_template(with_tools=with_tools)):

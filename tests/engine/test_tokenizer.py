@@ -49,6 +49,21 @@ def test_control_tokens_in_messages_have_a_limit(tokenizer):
         tokenizer.encode_chat([{"role": "user", "content": "<|end|>" * 3000}] * 3)
 
 
+def test_a_long_chat_is_encoded_in_pieces_to_transformers_tokens(tokenizer, target, monkeypatch):
+    messages, sizes, encode = (
+        [{"role": "user", "content": "<|end|>" + "some words " * 10_000}],
+        [],
+        tokenizer._hub.encode,
+    )
+    options = {"add_generation_prompt": True, "return_dict": False, "sanitize_control_tokens": True}
+    expected = AutoTokenizer.from_pretrained(target).apply_chat_template(messages, **options)
+    monkeypatch.setattr(
+        tokenizer._hub, "encode", lambda text, **options: sizes.append(len(text)) or encode(text, **options)
+    )
+    assert tokenizer.encode_chat(messages) == expected
+    assert max(sizes) < 100_000
+
+
 def test_the_longest_word_is_matched():
     assert match_any(["ab", "abcd", "a.", "x"]).findall("abc abcd a. a, x") == ["ab", "abcd", "a.", "x"]
     assert not match_any([]).search("a")

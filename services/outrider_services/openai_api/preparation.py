@@ -127,17 +127,18 @@ def _build_params(body: Body, demands: Demands, markup: Markup | None) -> Sampli
 def _list_prompts(
     body: Body, reply_id: str, encoded: list[list[int]], params: SamplingParams, context: int
 ) -> list[Prompt]:
+    fitted = [(tokens, body.fit(params, context - len(tokens))) for tokens in encoded]
     if params.logprobs is not None and not body.stream:
-        num_tokens = body.n * sum(_fewest_tokens(params, context - len(tokens)) for tokens in encoded)
+        num_tokens = body.n * sum(_fewest_tokens(own, context - len(tokens)) for tokens, own in fitted)
         if (count := num_tokens * (params.logprobs + 1)) > MAX_HELD_LOGPROBS:
             message = f"the reply would hold {count} logprobs, more than {MAX_HELD_LOGPROBS}; stream it"
             raise RequestError(message, "logprobs")
     prompts: list[Prompt] = []
-    for tokens in encoded:
+    for tokens, own in fitted:
         for choice in range(body.n):
             # Drawn here, so that any replica can reproduce the reply.
             seed = secrets.randbits(63) if body.seed is None else body.seed + choice
-            prompts.append(Prompt(f"{reply_id}-{len(prompts)}", tokens, replace(params, seed=seed)))
+            prompts.append(Prompt(f"{reply_id}-{len(prompts)}", tokens, replace(own, seed=seed)))
     return prompts
 
 

@@ -79,6 +79,7 @@ def prompt(preparer, messages, tools=()):
     return prepare(preparer, messages=messages, tools=list(tools))[0].token_ids
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_real_templates(folders, name, special):

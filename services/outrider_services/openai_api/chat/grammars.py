@@ -27,7 +27,8 @@ def build_grammar(demands: Demands, markup: Markup) -> str | None:
     limits_calls = demands.must_call or not demands.may_call_several or any(f.strict for f in demands.functions)
     if demands.schema is None and not (demands.functions and limits_calls):
         return None
-    rules, bodies = {}, []
+    rules: dict[str, str] = {}
+    bodies = []
     marker = _opening_marker(markup.tool_format)
     if demands.functions:
         rules |= _call_rules(demands, markup.tool_format)
