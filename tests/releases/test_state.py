@@ -1,0 +1,71 @@
+"""Today's code opens what each release stored, serves its drafts and trains on from them."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from outrider_learning.buffer import ReplayBuffer
+from outrider_learning.log.sqlite import SqliteLog
+from outrider_learning.registry.registry import Registry
+from tests.learning.rig import supervising, training_of
+from tests.releases.inventory import open_storage, probe, take_inventory
+from tests.services.api.rig import serving, wait_until
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name.partition(".")[0])
+def root(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="tar")
+    return tmp_path
+
+
+@pytest.fixture
+def expected(root):
+    return json.loads((root / "expected.json").read_text())
+
+
+def without_new_fields(found, stored):
+    """A later release may add fields, but must keep every one that was stored."""
+    if isinstance(found, dict) and isinstance(stored, dict):
+        return {key: without_new_fields(value, stored[key]) for key, value in found.items() if key in stored}
+    if isinstance(found, list) and isinstance(stored, list) and len(found) == len(stored):
+        return list(map(without_new_fields, found, stored))
+    return found
+
+
+def train(rig, registry, drafter):
+    job_id = rig.http.post("/admin/jobs", json={"drafter": drafter}).json()["id"]
+    return wait_until(lambda: (job := registry.read().job(job_id)).is_over and job, timeout=600)
+
+
+def test_every_record_version_job_and_shard_is_read_as_it_was_written(root, expected):
+    found, stored = take_inventory(open_storage(root)), expected["inventory"]
+    assert all(stored.values())
+    assert without_new_fields(found, stored) == stored
+
+
+def test_its_drafts_serve_and_training_goes_on_from_them(root, expected):
+    storage, target, drafts = open_storage(root), root / "target", [root / "draft", "eagle"]
+    registry, stored = Registry(storage), expected["inventory"]
+    heads, training = stored["drafts"]["heads"], training_of(drafts, target, max_domains=1, min_share=1)
+    with serving(target, drafts, storage=storage) as rig:
+        wait_until(lambda: rig.replica("target")["draft_versions"] == heads)
+        assert probe(rig) == expected["replies"]
+
+        with supervising(storage, training):
+            jobs = {lineage: train(rig, registry, lineage) for lineage in ("model", "eagle")}
+        for lineage, job in jobs.items():
+            assert job.held_out, job.reason
+            # What it started from scores as the stored version did, and not as that version's base.
+            scores = registry.read().drafts.find(heads[lineage]).held_out
+            assert job.held_out.parent_acceptance > (scores.acceptance + scores.parent_acceptance) / 2
+
+        # The draft model has nothing left to learn. The head has.
+        assert jobs["eagle"].state == "promoted", jobs["eagle"].reason
+        assert registry.read().drafts.find(jobs["eagle"].version).parent == heads["eagle"]
+        wait_until(lambda: rig.replica("target")["draft_versions"]["eagle"] == jobs["eagle"].version)
+
+    assert SqliteLog(storage).lag() == 0
+    assert ReplayBuffer(storage).contents().records == stored["counts"]["records"] + len(stored["log"])
