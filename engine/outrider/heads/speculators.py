@@ -35,8 +35,8 @@ def rewrite_as_speculators(folder: Path, target: str) -> None:
         **{key: content.pop(key) for key in OUTER_KEYS if key in content},
         "transformer_layer_config": {key: value for key, value in content.items() if key != "architectures"},
     }
-    files = TensorFiles(folder)
-    tensors = {original_name(key).replace("midlayer.", "layers.0."): files.read_as_stored(key).clone() for key in files}
+    stored = TensorFiles(folder).read_all()
+    tensors = {original_name(key).replace("midlayer.", "layers.0."): value.clone() for key, value in stored.items()}
     for old in filter(None, [shard_index(folder), *weight_files(folder)]):
         old.unlink()
     save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})

@@ -1,7 +1,8 @@
 """A model's files: its config, and its tensors read one at a time."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from math import prod
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class TensorFiles:
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         """Of a tensor that ranks share along the axis `split`, only this rank's part is read."""
         self._check(key, shape)
-        tensor = self._take_share(self.read_as_stored(key), split)
+        tensor = self._take_share(self._map([key])[key], split)
         if tensor.dtype == torch.float64:
             tensor = tensor.float()
         if self._require_finite and not tensor.sum(dtype=torch.float32).isfinite():
@@ -45,25 +46,39 @@ class TensorFiles:
     def read_integers(self, key: str, length: int) -> torch.Tensor:
         if self._find(key, (length,)) not in ("I32", "I64"):
             raise StartupError(f"{self.name}: {key} must hold integers of 32 or 64 bits")
-        return self.read_as_stored(key).long()
+        return self._map([key])[key].long()
 
-    def read_as_stored(self, key: str) -> torch.Tensor:
-        """A whole tensor maps its file, so only the parts of it that are used are ever read."""
-        pieces = self._pieces[key]
-        if sum(prod(piece.shape) for piece in pieces) != prod(shape := _measure(pieces)):
-            raise StartupError(f"{self.name}: the ranks' pieces of {key} do not add up; a rank's file is missing")
-        if len(pieces) == 1:
-            return _map(pieces[0])
-        whole = _map(pieces[0]).new_empty(shape)
-        for piece in pieces:
-            whole[tuple(slice(start, start + size) for start, size in _spans(piece))] = _map(piece)
-        return whole
+    def read_all(self) -> dict[str, torch.Tensor]:
+        """As they are stored."""
+        return self._map(self._pieces)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)
 
     def __contains__(self, key: str) -> bool:
         return key in self._pieces
+
+    def _map(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+        """The tensors share one mapping of each file, so only the parts of them that are used are ever read."""
+        open_file = cache(lambda path: safe_open(path, "pt"))  # a mapping lasts as long as its tensors
+        try:
+            return {
+                key: self._join(key, [open_file(piece.path).get_tensor(piece.name) for piece in self._pieces[key]])
+                for key in keys
+            }
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"cannot read the weights of {self.name}: {first_line(error)}") from error
+
+    def _join(self, key: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        pieces = self._pieces[key]
+        if sum(tensor.numel() for tensor in tensors) != prod(shape := _measure(pieces)):
+            raise StartupError(f"{self.name}: the ranks' pieces of {key} do not add up; a rank's file is missing")
+        if len(tensors) == 1:
+            return tensors[0]
+        whole = tensors[0].new_empty(shape)
+        for piece, tensor in zip(pieces, tensors, strict=True):
+            whole[tuple(slice(start, start + size) for start, size in _spans(piece))] = tensor
+        return whole
 
     def _take_share(self, tensor: torch.Tensor, split: int | None) -> torch.Tensor:
         if split is None or self.shard.size == 1:
@@ -137,12 +152,3 @@ def _spans(piece: StoredTensor) -> Iterator[tuple[int, int]]:
 def _measure(pieces: Sequence[StoredTensor]) -> tuple[int, ...]:
     ends = ([start + size for start, size in _spans(piece)] for piece in pieces)
     return tuple(map(max, zip(*ends, strict=False)))
-
-
-def _map(piece: StoredTensor) -> torch.Tensor:
-    try:
-        with safe_open(piece.path, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(piece.name)
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {piece.path}: {first_line(error)}") from error
-    return tensor

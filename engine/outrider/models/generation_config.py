@@ -30,7 +30,8 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
         try:
             if isinstance(value, bool):
                 raise RequestError(f"{name} must be a number, not {value}")
-            SamplingParams(**{name: value})
+            option: dict[str, Any] = {name: value}
+            SamplingParams(**option)
         except RequestError as error:
             cause = str(error).replace(name, key, 1)
             raise StartupError(f"{folder / _FILE}: {cause:.200}; mend it, or use --generation-config none") from None

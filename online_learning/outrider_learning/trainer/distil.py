@@ -35,11 +35,12 @@ class Student:
         self._device = device
         AttentionInterface.register("outrider_packed", _attend_within_requests)
         config = read_hub_config(checkpoint.folder)
+        family: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         # It starts from the tensors that serve, and so never looks for files by rules of its own.
-        self._model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        self._model = family.from_pretrained(
             None,
             config=config,
-            state_dict={key: checkpoint.read_as_stored(key) for key in checkpoint},
+            state_dict=checkpoint.read_all(),
             dtype=torch.float32,
             attn_implementation="outrider_packed",
         )
