@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 from itertools import count, product
 
 import numpy as np
 import pytest
 
+from outrider.batch import PassShape
 from outrider.trace import Trace
 from outrider_learning.trainer.scoring import Guess
 from outrider_services.bench.workload import read_workload
@@ -11,16 +13,19 @@ from outrider_services.doctor import report
 from outrider_services.doctor.agreement import measure_agreement
 from outrider_services.doctor.examination import Examiner
 from outrider_services.doctor.forecast import Forecaster
+from outrider_services.doctor.verdict import judge
 from tests import tiny
-from tests.engine.simulator import CPU, Simulation
+from tests.engine.simulator import CPU, Simulation, Speed
 from tests.heads import write_own_head
 from tests.services.api.rig import outrider
 
 
 @pytest.fixture
 def prompts(tmp_path):
-    (tmp_path / "prompts.txt").write_text("Why is the sky blue?\nCount to ten.\n")
-    return tmp_path / "prompts.txt"
+    parts = [{"type": "text", "text": "Count to ten."}]
+    batched = {"custom_id": "a", "body": {"messages": [{"role": "user", "content": parts, "weight": 0}], "n": 2}}
+    (tmp_path / "prompts.jsonl").write_text(f'"Why is the sky blue?"\n{json.dumps(batched)}\n')
+    return tmp_path / "prompts.jsonl"
 
 
 def test_agreement_matches_an_enumeration():
@@ -50,7 +55,10 @@ def steady_rate(clients, **options):
     return simulation.engine.stats()["completion_tokens"] / (simulation.now - started)
 
 
-@pytest.mark.parametrize(("length", "clients"), [(1, 1), (3, 1), (6, 1), (2, 8), (4, 32)])
+@pytest.mark.parametrize(
+    ("length", "clients"),
+    [(3, 1), (2, 8), *(pytest.param(*case, marks=pytest.mark.full) for case in [(1, 1), (6, 1), (4, 32)])],
+)
 def test_one_long_chain_predicts_other_lengths_and_loads(length, clients):
     options = {"prompt_length": 8, "max_tokens": 128}
     probe = Simulation(CPU)
@@ -59,6 +67,33 @@ def test_one_long_chain_predicts_other_lengths_and_loads(length, clients):
 
     plain, drafted = (steady_rate(clients, speculation=one, **options) for one in (0, length))
     assert predicted == pytest.approx(drafted / plain, rel=0.15)
+
+
+def forecast_under_stalls(machine, stall):
+    """Other processes take the core about five times for each second of work."""
+    probe, rng = Simulation(machine), np.random.default_rng(0)
+    run_pass = probe._pass
+
+    def run_stalled(segments, speed):
+        probe.now += stall * (rng.random() < 5 * speed(PassShape.of_segments(segments)))
+        return run_pass(segments, speed)
+
+    probe._pass = run_stalled
+    probe.closed_loop(1, 8, speculation=8, prompt_length=60, max_tokens=64)
+    return Forecaster(probe.engine.stats(), "model", 8, 92).forecast()
+
+
+def test_stalls_do_not_hide_a_gain_and_the_verdict_gives_its_figures():
+    machine = replace(CPU, target=Speed(0.02, 0.0011, 1e-6, 2e-7))
+    calm, busy = (forecast_under_stalls(machine, stall) for stall in (0, 0.3))
+    assert busy.length > 0 and busy.speed_up == pytest.approx(calm.speed_up, rel=0.1)
+    assert judge(calm, 0).advice == "use it" and "busy" not in judge(calm, 0).reason
+    assert "waited 40% of the time" in judge(busy, 0.4).reason
+
+    dear = forecast_under_stalls(replace(CPU, target=CPU.draft), 0)
+    verdict = judge(dear, 0)
+    assert (dear.length, verdict.advice) == (0, "no clear gain")
+    assert dear.best_chain.drafting > 0.8 and f"{dear.best_chain.drafting:.2f} to draft" in verdict.reason
 
 
 def test_drafts_are_checked_measured_and_ranked(tmp_path, target, noisy_draft, wrong_draft, prompts):
@@ -72,6 +107,7 @@ def test_drafts_are_checked_measured_and_ranked(tmp_path, target, noisy_draft, w
     found = {one["draft"].rpartition("/")[2].rstrip("0123456789"): one for one in ranked}
 
     assert "different tokenizer" in found["foreign"]["problem"] and "no weights" in found["eagle"]["problem"]
+    assert [found[name]["verdict"]["advice"] for name in ("foreign", "wrong")] == ["do not use it", "no clear gain"]
     assert "only the last 32" in found["short"]["context"]
     assert found["wrong"]["agreement"]["top"]["4"] == found["wrong"]["forecast"]["length"] == 0
     assert 0.2 < found["noisy"]["agreement"]["top"]["1"] < found["noisy"]["agreement"]["top"]["4"]
@@ -85,7 +121,10 @@ def test_a_changed_reply_is_reported(monkeypatch, capsys, target, wrong_draft, p
         return list(range(len(tree))), draw(len(tree) - 1)
 
     monkeypatch.setattr("outrider.verify.verify_coupled", accept_all)
-    examiner = Examiner(str(target), read_workload(prompts), 12, 0, device="cpu", dtype="auto", threads=1)
+    examiner = Examiner(
+        str(target), read_workload(prompts, is_timed=False), 12, 0, device="cpu", dtype="auto", threads=1
+    )
     report.print_report([examiner.examine(str(wrong_draft), lambda: None)], 0)
 
-    assert "CHANGED for the prompts on lines 1, 2" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "CHANGED for the prompts on lines 1, 2" in printed and f"Verdict on {wrong_draft}: " in printed

@@ -9,7 +9,7 @@ import numpy as np
 
 LONGEST_CHAIN = 8
 MAX_CLIENTS = 256
-_BULK_ROWS = 256  # in a pass that reads a prompt
+_MAX_READ_ROWS = 1024  # a longer prompt takes several passes
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,9 @@ class Forecaster:
             # A total of seconds holds every stall of a busy machine, which the cost curves leave out. Set against
             # the target's curve, the stalls of the whole long chain would be charged to even the shortest.
             reply_tokens = sum(count * (run + 1) for run, count in enumerate(self._runs))
-            prompt_tokens = max(0.0, num_requests * context - reply_tokens / 2)
-            reading = prompt_tokens / _BULK_ROWS * self._pass(self._draft, 1, _BULK_ROWS) / self._num_steps
+            prompt = max(1.0, context - reply_tokens / num_requests / 2)
+            rows = min(prompt, _MAX_READ_ROWS)
+            reading = self._pass(self._draft, 1, rows) * prompt / rows * num_requests / self._num_steps
             passes = self._draft["per_call"] + self._levels[-1] * self._pass(self._draft, 1, 1)
             self._draft_seconds = min(self._draft_seconds, passes + reading)
 
