@@ -45,6 +45,7 @@ def compute_logits(executor):
     return np.concatenate([executor.execute([Segment(TOKENS[a:b], a, BLOCKS, b - a)])[0].copy() for a, b in chunks])
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("backend", ["torch", *NATIVE])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(variant, backend, tmp_path):
