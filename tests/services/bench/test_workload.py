@@ -10,7 +10,7 @@ TEXT = '{"category": "a", "prompt": "café\u2028au lait"}\n\n  \n{"prompt": "b",
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_byte_order_mark_and_any_line_ending_read_the_same(tmp_path, encoding, newline):
     path = tmp_path / "rows.jsonl"
     path.write_bytes(TEXT.replace("\n", newline).encode(encoding))
@@ -31,7 +31,7 @@ def test_a_byte_order_mark_and_any_line_ending_read_the_same(tmp_path, encoding,
         (b'{"prompt": ["a", "b"]}', "must be a string"),
         (b'{"prompt": "a", "max_tokens": "9"}', 'whole number, not "9"'),
         (b'{"prompt": "a", "n": 2}', '"n" must be 1'),
-        (b'{"prompt": "caf\xe9"}', "save the file as UTF-8"),
+        (b'{"prompt": "caf\xe9"}', "save it as UTF-8"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):

@@ -115,9 +115,9 @@ REFUSED = {
     "deep.csv": ("messages\n" + "[" * 100_000, "line 2: nested deeper"),
     "digits.json": ('[{"prompt": "a", "seed": ' + "9" * 5000 + "}]", "line 1: .* limit of 100 digits"),
     "digits.csv": ("prompt,max_tokens\na," + "9" * 5000, "line 2: .* write a plain number"),
-    "wide.txt": ("a\n".encode("utf-16"), "line 1: .* save the file as UTF-8"),
-    "unmarked.txt": ("a\n".encode("utf-16-le"), "line 1: .* save the file as UTF-8"),
-    "late.txt": (b"a\n" * 20_000 + b"caf\xe9", "line 20001: .* save the file as UTF-8"),
+    "wide.txt": ("a\n".encode("utf-32"), "line 1: .* save it as UTF-8"),
+    "unmarked.txt": ("a\n".encode("utf-16-le"), "line 1: .* save it as UTF-8"),
+    "late.txt": (b"a\n" * 20_000 + b"caf\xe9", "line 20001: .* save it as UTF-8"),
     "short.jsonl.gz": (gzip.compress(b'"a"\n' * 99)[:-9], "damaged or cut short"),
     "a.parquet": (b"PAR1\x15\x04", "is a Parquet file"),
     "a.xlsx": (b"PK\x03\x04\x14", "is a spreadsheet"),
@@ -166,7 +166,7 @@ def test_a_small_gzip_file_cannot_unpack_past_the_limit(read, monkeypatch):
 def test_values_are_whole_wherever_a_piece_of_the_file_ends(read, monkeypatch):
     values = [{"prompt": f"é\U0001f600 {index}", "echo": False, "top_p": -1.5e-3} for index in range(20)]
     for size in range(1, 40):
-        monkeypatch.setattr("outrider_services.bench.workload.text.PIECE", size)
+        monkeypatch.setattr("outrider_services.text_file.PIECE", size)
         assert [row.fields for row in read("a.json", json.dumps(values))] == values
 
 

@@ -11,8 +11,9 @@ import typer
 from outrider_services.bench.workload.json_values import read_json_values
 from outrider_services.bench.workload.rows import Row, parse_row
 from outrider_services.bench.workload.table import read_table, starts_table
-from outrider_services.bench.workload.text import PIECE, BadLine, Text, open_text
+from outrider_services.bench.workload.text import Text, open_text
 from outrider_services.command_error import CommandError
+from outrider_services.text_file import PIECE, BadLine
 
 __all__ = ["MAX_ROWS", "Row", "read_workload"]
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from outrider_services.bench.workload.text import MAX_ROW, ROW_TOO_LONG, BadLine, Text
+from outrider_services.bench.workload.text import MAX_ROW, ROW_TOO_LONG, Text
+from outrider_services.text_file import BadLine
 
 _MAX_DEPTH, _MAX_DIGITS = 100, 100
 _TOO_DEEP = f"nested deeper than the limit of {_MAX_DEPTH} levels"

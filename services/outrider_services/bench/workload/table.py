@@ -9,7 +9,8 @@ from itertools import islice
 from typing import Any
 
 from outrider_services.bench.workload.json_values import decode_json
-from outrider_services.bench.workload.text import MAX_ROW, ROW_TOO_LONG, BadLine, Text
+from outrider_services.bench.workload.text import MAX_ROW, ROW_TOO_LONG, Text
+from outrider_services.text_file import BadLine
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"  # which no text holds, so that a lone column keeps its commas

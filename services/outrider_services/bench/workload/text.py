@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from outrider_services.command_error import CommandError
+from outrider_services.text_file import BadLine, decode_lines
 
-PIECE = 1 << 16  # characters
 MAX_ROW = 8 << 20
 ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW >> 20} MiB"
 _MAX_READ, _MAX_LINES = 256 << 20, 4_000_000
@@ -31,21 +31,15 @@ _OTHER_FILES = {
 }
 
 
-class BadLine(Exception):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(cause)
-        self.line = line
-
-
 class Text:
     """A piece is a line with its ending, or a part of a longer line."""
 
-    def __init__(self, path: Path, stream: io.TextIOBase) -> None:
+    def __init__(self, path: Path, file: io.BufferedIOBase) -> None:
         self.path = path
         self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         self.line = 0  # of the last piece that was taken
         self.omissions: defaultdict[str, list[int]] = defaultdict(list)  # the lines that were left out, by cause
-        self._unread = self._read(stream)
+        self._unread = _read_pieces(file)
         self._peeked: deque[tuple[int, str]] = deque()
 
     def peek(self) -> Iterator[str]:
@@ -68,22 +62,16 @@ class Text:
                     raise BadLine(self.line, ROW_TOO_LONG)
             yield line
 
-    def _read(self, stream: io.TextIOBase) -> Iterator[tuple[int, str]]:
-        line, size, starts_line = 1, 0, True
-        try:
-            while piece := stream.readline(PIECE):
-                size += len(piece)
-                if size > _MAX_READ or line > _MAX_LINES:
-                    raise BadLine(line, f"past the limit of {_MAX_READ >> 20} MiB or {_MAX_LINES:,} lines; {_ADVICE}")
-                if "\0" in piece:
-                    raise BadLine(line, "holds a zero byte, so it is not UTF-8 text; save the file as UTF-8")
-                # Files that were joined with cat have a byte order mark in the middle.
-                yield line, piece.removeprefix("\ufeff") if starts_line else piece
-                starts_line = piece.endswith("\n")
-                line += starts_line
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-            raise BadLine(line, "not valid UTF-8; save the file as UTF-8") from None
+
+def _read_pieces(file: io.BufferedIOBase) -> Iterator[tuple[int, str]]:
+    size = last_line = 0
+    for line, piece in decode_lines(file):
+        size += len(piece)
+        if size > _MAX_READ or line > _MAX_LINES:
+            raise BadLine(line, f"past the limit of {_MAX_READ >> 20} MiB or {_MAX_LINES:,} lines; {_ADVICE}")
+        # Files that were joined with cat have a byte order mark in the middle.
+        yield line, piece.removeprefix("\ufeff") if line > last_line else piece
+        last_line = line
 
 
 @contextmanager
@@ -96,9 +84,7 @@ def open_text(path: Path, *, is_read_whole: bool) -> Iterator[Text]:
                 raise CommandError(f"{path} is {kind}")
             if is_read_whole and os.fstat(file.fileno()).st_size > _MAX_READ:
                 raise CommandError(f"{path} is larger than the limit of {_MAX_READ >> 20} MiB; {_ADVICE}")
-            content = gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file
-            with io.TextIOWrapper(content, encoding="utf-8-sig") as stream:
-                yield Text(path, stream)
+            yield Text(path, gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file)
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise CommandError(f"{path} is a gzip file that is damaged or cut short") from None
     except OSError as error:
