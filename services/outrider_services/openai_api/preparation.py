@@ -48,13 +48,11 @@ class Preparer:
         return await self._prepare_completion(body, reply_id, context)
 
     def describe_chat(self, body: Conversation) -> Chat:
-        tools = [tool.for_template() for tool in body.offered_tools]
-        dialect = self._dialects[bool(tools)]
-        if tools and dialect.tool_format is None:
+        dialect = self._dialects[bool(body.offered_tools)]
+        if body.offered_tools and dialect.tool_format is None:
             message = "tools cannot be used: the chat template's format is neither Hermes' nor Llama 3's nor Mistral's"
             raise RequestError(message, "tools", "unsupported_parameter")
-        messages = [message.for_template() for message in body.messages or ()]
-        return adapt(Chat(messages, tools, body.chat_template_kwargs), dialect)
+        return adapt(body, dialect)
 
     async def _prepare_chat(self, body: ChatBody, reply_id: str, context: int) -> Prepared:
         demands = body.demands()

@@ -1,12 +1,14 @@
 """Stops, control tokens and markers in the replies of a scripted model, whole and streamed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 
 import pytest
 
 from tests.services.api import templates
-from tests.services.api.rig import serving
+from tests.services.api.rig import serving, wait_until
+from tests.services.api.test_failover import add_target, die_after
 from tests.services.api.test_tools import ask, summary, tool
 from tests.vocabularies import real_template, script, write_marked_model, write_mistral_model
 
@@ -63,6 +65,22 @@ def test_stops_apply_to_the_answer(rig_for, reply, vocabulary):
     assert reply(rig, "Four.\nFive.", max_tokens=6, **stops) == ("", "Four.", [], "stop")
     for stop in ("</tool_call>", "\nObservation:"):
         assert reply(rig, f"{CALL}\nObservation: {CALL}", tools=TOOLS, stop=stop) == ("", None, calls, "tool_calls")
+
+
+def test_stops_apply_to_the_answer_wherever_the_target_dies(tmp_path, monkeypatch):
+    folder = write_marked_model(tmp_path, special=True)
+    options = {"stream": True, "stop": ["\n\n", "é!"], "extra": {"speculation": "off"}}
+    with (
+        serving(folder, learn=False, template=real_template("qwen3"), failover=60) as rig,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        script(monkeypatch, rig.engine.tokenizer.encode("<think>a\n\nb</think>\n\né.\n\nMore."))
+        for num_steps in (3, 9, 12):  # in the reasoning, in a character, and in a stop string
+            die_after(rig.replicas.engines[-1], num_steps)
+            choice = pool.submit(ask, rig, **options)
+            wait_until(lambda: rig.http.get("/health").status_code == 503)
+            add_target(rig)
+            assert summary(choice.result()) == ("a\n\nb", "é.", [], "stop")
 
 
 def test_a_control_token_stops_a_reply(rig_for, reply):

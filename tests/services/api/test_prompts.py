@@ -18,7 +18,8 @@ from tests.services.api import templates
 from tests.vocabularies import real_template, template_folder, write_marked_tokenizer
 
 SUPPORTED = re.compile(
-    r"(llama3.*|mistral(_v\d)?|qwen2.*|qwen3(_v\d|_instruct.*|_thinking.*)?|deepseek_r1.*|smollm2|phi4)(_training)?"
+    r"(llama3.*|mistral(_v\d)?|qwen2.*|qwen3(_v\d|_instruct.*|_thinking.*)?|deepseek_r1.*|deepseekv3_v2|smollm2|phi4)"
+    r"(_training)?"
 )
 ONE_OF_EACH_KIND = ("llama3_1", "mistral", "mistral_v3", "qwen2_5", "qwen3", "deepseek_r1_distill_training")
 CITY = {"type": "object", "properties": {"city": {"type": ["string", "null"]}}}
@@ -119,6 +120,39 @@ def check_template(folder, name):
             assert all(message["content"] in text for message in messages if message["role"] in ("user", "system"))
 
 
+@pytest.mark.parametrize(("name", "no_content"), [("deepseekv3_v2", ""), ("deepseek_r1_distill_training", None)])
+def test_a_template_that_takes_no_tools_writes_the_calls_that_it_can(folders, name, no_content):
+    """The first is that of DeepSeek-R1-0528-Qwen3-8B."""
+    template, reference = real_template(name), AutoTokenizer.from_pretrained(folders[False])
+    preparer = Preparer(Tokenizer(folders[False], template))
+    call, *results = called("Oslo", "서울")
+    for entry, text in zip(call["tool_calls"], ['{"city":"Oslo"}', '{"city": "\\uc11c"}'], strict=True):
+        entry["function"]["arguments"] = text
+    options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
+    for rest in ([], [said("assistant", "Rain."), AGAIN]):
+        expected = reference.apply_chat_template([USER, call | {"content": no_content}, *results, *rest], **options)
+        for content in ("", None):
+            messages = [USER, call | {"content": content}, *results, *rest]
+            assert prepare(preparer, messages=messages)[0].token_ids == expected
+
+
+def test_markers_in_a_prompted_calls_arguments_stay_text(folders):
+    """The template drops all that the assistant said before a </think>."""
+    tokenizer, city = Tokenizer(folders[True], real_template("deepseek_r1_distill")), "\\</think></tool_call>[ARGS]"
+    call, _ = called(city)
+    tokens = prompt(Preparer(tokenizer), [USER, call, said("tool", "Rain.")])
+    [text] = re.findall(r"<tool_call>(.*?)</tool_call>", tokenizer.decode(tokens, keep_control_tokens=True), re.DOTALL)
+    assert json.loads(text) == {"name": "weather", "arguments": {"city": city}}
+    assert tokenizer.special_markers["[ARGS]"] not in tokens
+
+
+def test_prompted_tools_have_one_spelling(folders):
+    tokenizer = Tokenizer(folders[False], real_template("smollm2"))
+    text = tokenizer.decode(prompt(Preparer(tokenizer), [USER], TOOLS))
+    assert '{"type": "function", "function": {"name": "clock", "parameters": {"type": "object"}}}' in text
+    assert '{"name": "bare", "parameters": {"type": "object", "properties": {}, "additionalProperties": false}}' in text
+
+
 @pytest.mark.parametrize("special", [False, True])
 def test_markers_from_a_user_or_a_tool_stay_text(folders, special):
     tokenizer = Tokenizer(folders[special], real_template("qwen3"))
@@ -135,6 +169,14 @@ def test_a_template_like_mistral_nemos_takes_any_ids_and_turns(folders, messages
     ids = re.findall(r'"id": "(\w+)"', text)
     assert len(set(ids)) == sum(message["role"] == "tool" for message in messages)
     assert re.findall(r"\[TOOL_RESULTS\](\w+)", text) == ids
+
+
+@pytest.mark.parametrize("rest", [[], [AGAIN]])
+def test_turns_that_mistral_nemo_takes_are_left_alone(folders, rest):
+    messages = [USER, said("assistant", "Wait."), *called("Li"), *rest]  # The call's id has nine characters.
+    options = {"chat_template": templates.NEMO, "add_generation_prompt": True, "return_dict": False}
+    expected = AutoTokenizer.from_pretrained(folders[True]).apply_chat_template(messages, TOOLS, **options)
+    assert prompt(Preparer(Tokenizer(folders[True], templates.NEMO)), messages, TOOLS) == expected
 
 
 def test_a_template_like_hermes_3s_takes_bare_tools_and_null_types(folders):

@@ -5,12 +5,14 @@ What the template takes as it is stays untouched, so that the prompt is transfor
 
 import hashlib
 import json
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
-from outrider.reply_format import CALL_CLOSE, CALL_OPEN
-from outrider_services.openai_api.chat.dialect import Dialect
+from outrider.chat_prompt import match_any
+from outrider.reply_format import CALL_CLOSE, CALL_OPEN, MARKERS
+from outrider_services.openai_api.bodies import Conversation
+from outrider_services.openai_api.chat.dialect import Dialect, OwnCalls
+from outrider_services.openai_api.chat.fields import Message, Tool
 from outrider_services.openai_api.chat.markup import MISTRAL_FORMATS, MISTRAL_ID_LENGTH, ToolFormat
 from outrider_services.openai_api.encoder import Chat
 
@@ -28,20 +30,41 @@ To call a function, answer in this form, once for each call:
 If no function is needed, answer in words."""
 _AFTER_RESULTS = "\n\nNow answer me in words, unless you need another call."  # or a small model repeats its call
 _NOBODY: _Message = {"role": None}
+_MARKER = match_any(MARKERS)
 
 
-def adapt(chat: Chat, dialect: Dialect) -> Chat:
+def adapt(conversation: Conversation, dialect: Dialect) -> Chat:
+    tools, variables = conversation.offered_tools, conversation.chat_template_kwargs
+    sent = conversation.messages or []
+    messages = [message.for_template() for message in sent]
+    if not tools and _writes_every_call(messages, dialect.own_calls):
+        return Chat([_with_text_arguments(message, dialect.own_calls) for message in sent], [], variables)
     if dialect.tool_format is ToolFormat.PROMPTED:
-        messages = _spell_out(chat.messages)
-        return replace(chat, messages=_add_instructions(messages, chat, dialect) if chat.tools else messages, tools=[])
-    messages = chat.messages
+        messages = _spell_out(messages)
+        return Chat(_add_instructions(messages, tools, dialect) if tools else messages, [], variables)
     if dialect.tool_format is ToolFormat.LLAMA:
         messages = [part for message in messages for part in _one_call_each(message)]
     if dialect.tool_format in MISTRAL_FORMATS and not dialect.takes_any_call_id:
         messages = [_shorten_ids(message) for message in messages]
     if dialect.tool_format in MISTRAL_FORMATS and not dialect.takes_user_after_result:
         messages = _alternate(messages)
-    return replace(chat, messages=messages, tools=[_complete_tool(tool, dialect) for tool in chat.tools])
+    return Chat(messages, [_complete_tool(tool.for_template(), dialect) for tool in tools], variables)
+
+
+def _writes_every_call(messages: list[_Message], own_calls: OwnCalls) -> bool:
+    if own_calls is OwnCalls.WITHOUT_CONTENT:
+        return not any("tool_calls" in message and message["content"] for message in messages)
+    return own_calls is OwnCalls.ALWAYS
+
+
+def _with_text_arguments(message: Message, own_calls: OwnCalls) -> _Message:
+    fields = message.for_template()
+    for call, sent in zip(fields.get("tool_calls", ()), message.tool_calls or (), strict=True):
+        arguments = sent.function.arguments
+        call["function"]["arguments"] = arguments if isinstance(arguments, str) else _as_json(arguments)
+    if message.tool_calls and own_calls is OwnCalls.WITHOUT_CONTENT:
+        fields["content"] = None
+    return fields
 
 
 def _spell_out(messages: list[_Message]) -> list[_Message]:
@@ -74,18 +97,29 @@ def _spell_turn(turn: list[_Message]) -> _Message:
         if message["content"]:
             parts += ["\n\n", message["content"]]
         for call in message.get("tool_calls", ()):
-            parts += ["\n", f"{CALL_OPEN}\n{_as_json(call['function'])}\n{CALL_CLOSE}"]
+            parts += ["\n", _spell_call(call)]
     if turn[-1]["role"] == "tool":
         parts.append(_AFTER_RESULTS)
     return fields | {"content": "".join(parts[1:])}
 
 
-def _add_instructions(messages: list[_Message], chat: Chat, dialect: Dialect) -> list[_Message]:
+def _spell_call(call: dict[str, Any]) -> str:
+    """A marker in the arguments is escaped, since one in the assistant's text is the model's own token."""
+    text = _MARKER.sub(lambda found: f"\\u{ord(found[0][0]):04x}{found[0][1:]}", _as_json(call["function"]))
+    return f"{CALL_OPEN}\n{text}\n{CALL_CLOSE}"
+
+
+def _add_instructions(messages: list[_Message], tools: list[Tool], dialect: Dialect) -> list[_Message]:
     own, rest = ([messages[0]["content"]], messages[1:]) if messages[0]["role"] == "system" else ([], messages)
-    parts = [*own, _INSTRUCTIONS.format(tools="\n".join(map(_as_json, chat.tools)))]
+    parts = [*own, _INSTRUCTIONS.format(tools="\n".join(map(_describe, tools)))]
     if not dialect.takes_system and rest and rest[0]["role"] == "user":
         return [rest[0] | {"content": "\n\n".join([*parts, rest[0]["content"]])}, *rest[1:]]
     return [{"role": "system" if dialect.takes_system else "user", "content": "\n\n".join(parts)}, *rest]
+
+
+def _describe(tool: Tool) -> str:
+    """One spelling, whichever client sent it. A learned domain knows its prompts by their wording."""
+    return _as_json({"type": tool.type, "function": tool.function.model_dump(exclude={"strict"}, exclude_none=True)})
 
 
 def _one_call_each(message: _Message) -> list[_Message]:
@@ -113,6 +147,9 @@ def _shorten(call_id: str) -> str:
 
 def _alternate(messages: list[_Message]) -> list[_Message]:
     """Mistral's older templates skip calls and results, and want user and assistant to alternate in the rest."""
+    roles = [message["role"] for message in messages if not _is_call_or_result(message)]
+    if all(before != role for before, role in pairwise(roles)):
+        return messages
     turns: list[_Message] = []
     for before, message in pairwise([_NOBODY, *messages]):
         if before["role"] == "tool" and message["role"] == "user":
