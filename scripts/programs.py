@@ -151,8 +151,8 @@ PARTS = {
     "kubernetes": Part(_conda_packages, ["kubernetes-server 1.34.*", "etcd"]),
     "compose": Part(_conda_packages, ["docker-compose >=2"]),
     "prometheus": Part(_conda_packages, ["prometheus"]),
-    # These run the commands that the server prints and that the chart's probes hold.
-    "shell": Part(_conda_packages, ["curl", "coreutils", *["util-linux"] * (sys.platform == "linux")]),
+    # For Ray's nodes, the command that the server prints, and the chart's probes.
+    "shell": Part(_conda_packages, ["bash", "curl", "coreutils", *["util-linux"] * (sys.platform == "linux")]),
     # The package leaves the desktop's libraries to the system, and loads them even with no display.
     "firefox": Part(_conda_packages, ["firefox", "geckodriver", "gtk3", "alsa-lib", "dbus"]),
     "data": Part(_wheel_contents, ["trl==1.20.0", "mistral-common==1.13.1"]),

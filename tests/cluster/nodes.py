@@ -19,7 +19,7 @@ from outrider_cluster.local.processes import kill_session
 from outrider_cluster.local.run_folder import RunFolder
 from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
-from tests.tools import running
+from tests.tools import installed, running
 from tests.watchdog import watch
 
 # The variable that keeps Ray on loopback also makes its command refuse a second node. This lifts the refusal alone.
@@ -41,6 +41,7 @@ class Nodes:
             if not re.search("PROXY_CALLBACK|resource", name)
         }
         self.environment = inherited | {"RAY_AUTH_TOKEN": secrets.token_hex(), "HF_HUB_OFFLINE": "1"} | variables
+        self.environment["PATH"] += f"{os.pathsep}{installed('shell') / 'bin'}"  # `ray start` needs bash
         self.sessions = []
 
     def start_head(self, resources):

@@ -19,11 +19,11 @@ def test_a_second_server_shares_the_machine_and_the_state_folder_and_dies_alone(
     flags = ["--target", target, "--port", port, "--state-dir", server.state_dir]
     variables = {"OUTRIDER_KERNELS": "torch", "OUTRIDER_ADMIN_KEY": "admin"}
     with Server(tmp_path, *flags, "--api-key", "secret", "--keys-file", keys, **variables) as second:
-        statuses = []
+        statuses, http = [], httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
 
         def is_healthy():
             with suppress(httpx.TransportError):
-                statuses.append(httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code)
+                statuses.append(http.get("/health").status_code)
             return 200 in statuses
 
         second.wait_for("Starting Ray")
