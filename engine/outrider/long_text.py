@@ -20,7 +20,11 @@ def encode_in_pieces(encode: Callable[[str], list[int]], text: str) -> list[int]
         if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] != before:
             position = cut + _CONTEXT
             continue
-        tokens += encode(text[start:cut])[num_known:]
+        piece = encode(text[start:cut])
+        if piece[-1:] != before[-1:]:  # the last token of a long run depends on where the run began
+            position = cut + (cut - start)
+            continue
+        tokens += piece[num_known:]
         # The next piece begins with known text, since tokenizers treat the start of a text apart.
         start, num_known, position = cut - _CONTEXT, len(before), cut + _PIECE
     return tokens + encode(text[start:])[num_known:]

@@ -13,9 +13,11 @@ def weigh(text: bytes | bytearray) -> int:
     text = text.replace(b"\\\\", b"").replace(b'\\"', b"")  # every quote that is left begins or ends a string
     if (num_strings := text.count(b'"') // 2) * _HEAVY > MAX_NUMBERS:
         return num_strings * _HEAVY
-    marks = _STRING.sub(b"", text)
-    num_values = 1 + marks.count(b",") + marks.count(b":")
-    return num_values + (_HEAVY - 1) * (num_strings + marks.count(b"{") + marks.count(b"["))
+    marks = _STRING.sub(b"0", text)
+    num_containers = marks.count(b"{") + marks.count(b"[")
+    num_first_items = num_containers - marks.count(b"{}") - marks.count(b"[]")
+    num_values = 1 + num_first_items + marks.count(b",") + marks.count(b":")
+    return num_values + (_HEAVY - 1) * (num_strings + num_containers)
 
 
 def describe(limit: int) -> str:

@@ -2,6 +2,8 @@
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+_PAGES = ("/docs",)  # their relative links depend on the slash, so each has a route for both spellings
+
 
 class RouteSpellings:
     """A redirect would not do: it leads out of a proxy's path prefix, and clients drop a body or a key on the way."""
@@ -13,6 +15,6 @@ class RouteSpellings:
         if scope["type"] == "http":
             # A copy, since the server leaves out the reply's body only while its own scope says HEAD.
             scope = {**scope, "method": "GET" if scope["method"] == "HEAD" else scope["method"]}
-            if (path := scope["path"].rstrip("/")) not in ("", scope.get("root_path")):
+            if (path := scope["path"].rstrip("/")) not in ("", scope.get("root_path"), *_PAGES):
                 scope["path"] = path
         await self._app(scope, receive, send)

@@ -15,6 +15,7 @@ class StrictObject(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
     neutral_values: ClassVar[dict[str, list[Any]]] = {}
     labels: ClassVar[tuple[str, ...]] = ()  # fields that have no bearing on the reply at any value, and are not kept
+    respelled: ClassVar[dict[str, Any]] = {}  # the JSON schemas of the other fields that `_respell` reads
 
     @classmethod
     def _respell(cls, content: Any) -> Any:
@@ -48,7 +49,7 @@ class StrictObject(BaseModel):
             default = {"default": own.pop("default")} if "default" in own else {}
             kinds = [kind for kind in own.get("anyOf", [own]) if kind != {"type": "null"}]
             fields[name] = {"anyOf": [*kinds, {"enum": [*cls.neutral_values.get(name, ()), None]}], **default}
-        fields |= {name: {} for name in cls.labels}
+        fields |= {name: {} for name in cls.labels} | cls.respelled
         schema["additionalProperties"] = {"type": "null"}
         schema.pop("description", None)  # a docstring, written for those who read the code
         return reference

@@ -5,22 +5,16 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from pydantic_core import to_json
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from outrider_services.errors import ApiError
-from outrider_services.request_body import read_body
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
-
-
-async def read_json_object(request: Request, *, may_be_empty: bool = False) -> dict[str, Any]:
-    return await read_body(request, dict, may_be_empty=may_be_empty)
 
 
 class CancellableResponse(Response):
@@ -48,8 +42,8 @@ async def _wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-async def send_json(send: Send, content: dict[str, Any]) -> None:
-    response = Response(to_json(content), media_type="application/json")
+async def send_json(send: Send, content: bytes) -> None:
+    response = Response(content, media_type="application/json")
     await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
     await send({"type": "http.response.body", "body": response.body})
 

@@ -11,8 +11,9 @@ from outrider.grammar.lark import json_value
 from outrider.grammar.trial import try_out
 from outrider.tokenizer import Tokenizer
 
-# An optional property takes four items in a row of the parser. Verbose errors would quote the reply.
-_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=200_000, verbose_errors=False)
+# An optional property takes four items in a row of the parser, and a string under several patterns needs the fuel.
+# Verbose errors would quote the reply.
+_LIMITS = LLParserLimits(max_items_in_row=6000, step_max_items=200_000, step_lexer_fuel=1_000_000, verbose_errors=False)
 _SMALL_GRAMMAR = 16 << 10
 
 

@@ -1,7 +1,8 @@
 """Puts a grammar's schemas in a form that compiles, or says which keyword of which field stands in the way."""
 
 import json
-from itertools import groupby
+from collections import Counter
+from itertools import groupby, takewhile
 from typing import Any
 
 from outrider.errors import RequestError
@@ -32,7 +33,11 @@ def expand_schemas(grammar: str) -> str:
 def _check_optional_properties(rewriter: Rewriter) -> None:
     for node, path in rewriter.nodes:
         options = [_follow(option, rewriter) for option in (*node.get("anyOf", ()), *node.get("oneOf", ()))]
-        count = max(sum(_optional_runs(option)[0] for option in options), *_optional_runs(node))
+        # Options stay possible together for as long as their required properties agree.
+        together = Counter[str]()
+        for option in options:
+            together[_beginning(option)] += next(iter(_optional_runs(option)), 0)
+        count = max([0, *together.values(), *_optional_runs(node)])
         if count > MAX_OPTIONAL_PROPERTIES:
             reason = f"{count} optional properties could come next at one point; the limit is {MAX_OPTIONAL_PROPERTIES}"
             raise rewriter.refuse(path, reason)
@@ -44,12 +49,20 @@ def _follow(node: Any, rewriter: Rewriter) -> Schema:
     return node if isinstance(node, dict) else {}
 
 
-def _optional_runs(node: Schema) -> list[int]:
-    """The numbers of optional properties before, between and after the required ones."""
+def _beginning(node: Schema) -> str:
+    """The names and constants of the required properties that come first."""
     required = set(map(str, node.get("required", ())))
-    runs = groupby([False, *(name in required for name in node.get("properties", ()))])
-    lengths = [len(list(run)) for is_required, run in runs if not is_required]
-    return [lengths[0] - 1, *lengths[1:]]
+    leading = takewhile(lambda item: item[0] in required, node.get("properties", {}).items())
+    return json.dumps(
+        [(name, isinstance(part, dict) and part.get("const", part.get("enum"))) for name, part in leading]
+    )
+
+
+def _optional_runs(node: Schema) -> list[int]:
+    """The lengths of the runs of optional properties between the required ones."""
+    required = set(map(str, node.get("required", ())))
+    runs = groupby(name in required for name in node.get("properties", ()))
+    return [len(list(run)) for is_required, run in runs if not is_required]
 
 
 def _make_compile(rewriter: Rewriter) -> None:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 from outrider.errors import RequestError
 
@@ -21,7 +22,7 @@ _READY, _REFUSED = b"+", b"-"
 def try_out(grammar: str) -> str:
     """The grammar as llguidance reads it, and safe to compile here. llguidance may still report an error in it."""
     command = [sys.executable, "-P", "-m", __name__]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
     with suppress(subprocess.TimeoutExpired):
         done = subprocess.run(
             command, input=grammar.encode(), capture_output=True, timeout=_MAX_WAIT_SECONDS, env=environment

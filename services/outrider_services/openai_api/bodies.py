@@ -11,7 +11,15 @@ from pydantic_core import PydanticCustomError
 from outrider.errors import RequestError
 from outrider.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, NUMBER_RANGES, SamplingParams
 from outrider_services import json_size
-from outrider_services.openai_api.chat.fields import CACHE_HINTS, Content, Message, NamedTool, ResponseFormat, Tool
+from outrider_services.openai_api.chat.fields import (
+    CACHE_HINTS,
+    MAX_PARTS,
+    Content,
+    Message,
+    NamedTool,
+    ResponseFormat,
+    Tool,
+)
 from outrider_services.openai_api.chat.grammars import Demands
 from outrider_services.strict_body import StrictObject
 
@@ -167,6 +175,15 @@ class Conversation(StrictObject):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=256)
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_parts_first(cls, messages: Any) -> Any:
+        listed = [message for message in messages if isinstance(message, dict)] if isinstance(messages, list) else []
+        lists = (message.get(name) for message in listed for name in ("content", "tool_calls"))
+        if sum(len(parts) for parts in lists if isinstance(parts, list)) > MAX_PARTS:
+            raise PydanticCustomError("invalid_value", f"may hold at most {MAX_PARTS} parts and calls in all")
+        return messages
+
     @field_validator("messages")
     @classmethod
     def _weigh_arguments(cls, messages: list[Message]) -> list[Message]:
@@ -246,9 +263,10 @@ class CompletionBody(Body):
     def fill(self, defaults: Mapping[str, Any]) -> None:
         """As in vLLM, a model's own token limit can only lower this route's."""
         super().fill(defaults)
-        if self._has_default_limit and self._default_max_tokens:
-            self.max_tokens = min(_COMPLETION_TOKENS, max(self._default_max_tokens, self.min_tokens or 0))
-        self._default_max_tokens = None
+        if not self._has_default_limit:
+            self._default_max_tokens = None
+        elif self._default_max_tokens:
+            self.max_tokens, self._default_max_tokens = None, min(_COMPLETION_TOKENS, self._default_max_tokens)
 
     @field_validator("prompt", mode="wrap", json_schema_input_type=str | _TokenIds | _Prompts)
     @classmethod

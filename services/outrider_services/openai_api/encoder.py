@@ -61,7 +61,8 @@ class PromptEncoder:
         while counted := await self._run(partial(slices.count_next, self._tokenizer.encode)):
             num_tokens += counted
             if num_tokens > 2 * context:
-                raise _too_long(context, f"{slices.num_characters} characters or more", param)
+                size = len(content) if isinstance(content, str) else f"at least {slices.num_characters}"
+                raise _too_long(context, f"{size} characters", param)
         if slices.num_characters > max(_FREE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * num_tokens):
             size = f"{slices.num_characters} characters in {num_tokens} tokens"
             limit = f"beyond {_FREE_CHARACTERS} characters, the limit is {_MAX_CHARACTERS_PER_TOKEN} for each token"

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from pydantic_core import to_json
+
 from outrider.errors import RequestError
 from outrider.outputs import Output, SpeculationReport, Usage, join_outputs
 from outrider_services.openai_api.bodies import StreamOptions
@@ -23,7 +25,8 @@ class Reply:
         self._usages = [Usage(len(prompt.token_ids)) for prompt in prepared.prompts]
         self._speculation = SpeculationReport()  # summed over the finished choices
 
-    async def whole(self, outputs: Outputs) -> dict[str, Any]:
+    async def whole(self, outputs: Outputs) -> bytes:
+        """As JSON."""
         parts: list[list[Output]] = [[] for _ in self._writers]
         num_logprobs = 0
         async for index, output in outputs:
@@ -32,10 +35,8 @@ class Reply:
             if (num_logprobs := num_logprobs + sum(1 + len(each.top) for each in output.logprobs)) > MAX_HELD_LOGPROBS:
                 raise RequestError(f"the reply holds more than {MAX_HELD_LOGPROBS} logprobs; stream it", "logprobs")
         if self._wants_logprobs:  # a long reply's take long enough to stall the other streams
-            choices = await asyncio.to_thread(self._whole_choices, parts)
-        else:
-            choices = self._whole_choices(parts)
-        return self._header | {"object": self._style.reply_object, "choices": choices} | self._totals()
+            return await asyncio.to_thread(self._serialise, parts)
+        return self._serialise(parts)
 
     async def chunks(self, outputs: Outputs, options: StreamOptions) -> AsyncIterator[dict[str, Any]]:
         header = self._header | {"object": self._style.chunk_object}
@@ -58,11 +59,13 @@ class Reply:
         if options.include_usage:
             yield header | {"choices": []} | self._totals()
 
-    def _whole_choices(self, parts: Sequence[Sequence[Output]]) -> list[dict[str, Any]]:
-        return [
-            self._choice(index, output) | self._writers[index].whole(output)
-            for index, output in enumerate(map(join_outputs, parts))
-        ]
+    def _serialise(self, parts: Sequence[Sequence[Output]]) -> bytes:
+        """One choice at a time: its objects take far more memory than its JSON, and to_json holds the interpreter."""
+        head = to_json(self._header | {"object": self._style.reply_object})
+        pieces = [head.removesuffix(b"}"), b',"choices":[']
+        for index, output in enumerate(map(join_outputs, parts)):
+            pieces += [to_json(self._choice(index, output) | self._writers[index].whole(output)), b","]
+        return b"".join([*pieces[:-1], b"],", to_json(self._totals()).removeprefix(b"{")])
 
     def _choice(self, index: int, output: Output) -> dict[str, Any]:
         logprobs = self._writers[index].logprobs(output) if self._wants_logprobs else None

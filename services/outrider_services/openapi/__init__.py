@@ -12,8 +12,9 @@ from outrider_services.static import serve_static
 
 def openapi_router() -> APIRouter:
     document = build_document()
-    page = Template(files(__name__).joinpath("page.html").read_text(), autoescape=True).render(document)
+    page = Template(files(__name__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)
     router = APIRouter()
     router.get("/openapi.json")(serve_static(to_json(document), "application/json"))
-    router.get("/docs")(serve_static(page.encode(), "text/html"))
+    for path, root in ("/docs", ""), ("/docs/", "../"):  # links are relative, so that they work under a path prefix
+        router.get(path)(serve_static(page.render(document, root=root).encode(), "text/html"))
     return router

@@ -52,11 +52,13 @@ def outrider(rig, *arguments, status=0):
     return result.stdout + result.stderr
 
 
-def wait_until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
+def wait_until(condition, timeout=180):
+    """A long wait polls less often, or the polls would take the CPU from what they wait for."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < timeout, "the condition never came true"
+        time.sleep(min(0.01 + waited / 10, 0.3))
     return result
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from decimal import Decimal
 from itertools import combinations, permutations
 from typing import Any
 
@@ -11,6 +12,9 @@ from outrider.grammar.schema.keywords import allows_anything, keep_assertions
 from outrider.grammar.unenforceable import Unenforceable
 
 _LARGEST = 2**63 - 1024  # llguidance holds a bound in a double, and then in 64 bits
+_SMALLEST = 1e-20  # it spells a bound out, with one group for each digit
+_LONGEST = 2**31 - 1
+_MAX_DIVISOR = 100_000  # it searches the remainders
 _MAX_SETS = 1024
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _HEX = "[0-9a-fA-F]"
@@ -38,6 +42,8 @@ def _lower_bound(node: Schema, keyword: str, _: Document) -> None:
         del node[keyword]
         if bound and inclusive in node:
             node[keyword] = node.pop(inclusive)
+    elif 0 < abs(bound) < _SMALLEST:
+        node[keyword] = 0 if bound * sign > 0 else -sign * _SMALLEST
     elif abs(bound) >= 2**53:
         if bound * sign < -_LARGEST:
             raise Unenforceable("it is beyond the range of 64-bit integers")
@@ -47,6 +53,19 @@ def _lower_bound(node: Schema, keyword: str, _: Document) -> None:
         node[inclusive] = sign * min(int(rounded), sign * node.get(inclusive, sign * _LARGEST))
         if rounded < 0:  # llguidance cannot count on from so far out
             node.setdefault("minimum" if sign > 0 else "maximum", -sign * _LARGEST)
+
+
+def _lower_count(node: Schema, keyword: str, _: Document) -> None:
+    count = min(node[keyword], _LONGEST) if keyword.startswith("max") else node[keyword]
+    if not 0 <= count <= _LONGEST or count != int(count):
+        raise Unenforceable(f"it must be a whole number from 0 to {_LONGEST}")
+    node[keyword] = int(count)
+
+
+def _check_divisor(node: Schema, keyword: str, _: Document) -> None:
+    digits = format(Decimal(str(node[keyword])).normalize(), "f").replace(".", "").lstrip("0")
+    if digits.isdigit() and digits.rstrip("0") != "1" and int(digits) > _MAX_DIVISOR:
+        raise Unenforceable(f"its digits make a number above {_MAX_DIVISOR} that is not a power of ten")
 
 
 def _check_constants(node: Schema, keyword: str, _: Document) -> None:
@@ -86,7 +105,7 @@ def _lower_set(node: Schema, keyword: str, document: Document) -> None:
         return
     values = None if node.keys() & {"prefixItems", "enum", "const"} else document.constants(node.get("items"))
     if values is not None and node.get("type") == "array":
-        sizes = range(int(node.get("minItems", 0)), int(min(node.get("maxItems", len(values)), len(values))) + 1)
+        sizes = range(node.get("minItems", 0), min(node.get("maxItems", len(values)), len(values)) + 1)
         for count, choose in (math.perm, permutations), (math.comb, combinations):
             if len(sizes) <= _MAX_SETS.bit_length() and sum(count(len(values), size) for size in sizes) <= _MAX_SETS:
                 node["enum"] = [list(chosen) for size in sizes for chosen in choose(values, size)]
@@ -97,7 +116,9 @@ def _lower_set(node: Schema, keyword: str, document: Document) -> None:
 
 def _lower_names(node: Schema, keyword: str, document: Document) -> None:
     names = document.unwrap(node.pop(keyword))
-    if names is True or (names and keep_assertions(names) in ({}, {"type": "string"})) or names == {}:
+    if not isinstance(names, dict | bool):
+        raise Unenforceable("it does not refer to a schema")
+    if names is True or (names is not False and keep_assertions(names) in ({}, {"type": "string"})):
         return
     declared, patterns = node.get("properties", {}), node.get("patternProperties", {})
     rest = node.get("additionalProperties", True)
@@ -106,7 +127,7 @@ def _lower_names(node: Schema, keyword: str, document: Document) -> None:
         # An enum of integers stands for their digits, since JSON has no other keys than strings.
         keys = [str(key) for key in constants if type(key) in (str, int)]
         node["properties"] = {key: declared.get(key, rest) for key in keys}
-    elif not declared and len(patterns) <= 1 and names:
+    elif not declared and len(patterns) <= 1 and names is not False:
         conditions = [*patterns, *_conditions_on_names(keep_assertions(names))]
         if conditions == [*patterns]:
             return
@@ -169,6 +190,8 @@ _CONDITIONS = ["then", "else", "if", "contains", "minContains", "maxContains", "
 # In the order in which they must run.
 STEPS: dict[str, Callable[[Schema, str, Document], None]] = {
     **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], _lower_bound),
+    **{end + kind: _lower_count for end in ("min", "max") for kind in ("Length", "Items")},
+    "multipleOf": _check_divisor,
     "format": _lower_format,
     "pattern": _lower_pattern,
     "items": _lower_tuple,

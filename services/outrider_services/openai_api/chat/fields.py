@@ -3,12 +3,13 @@
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, WithJsonSchema, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
-from outrider_services.openai_api.chat.history import MAX_PARTS, respell_assistant, respell_part
+from outrider_services.openai_api.chat.history import OTHER_FIELDS, OTHER_PART, respell_assistant, respell_part
 from outrider_services.strict_body import StrictObject
 
+MAX_PARTS = 16_384  # of content and of calls, in all messages together
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 # Every prefix is cached here anyway, and what one provider attached to its reply means nothing to another's model.
 CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
@@ -32,7 +33,7 @@ Content = Annotated[
     Field(max_length=MAX_PARTS, fail_fast=True),
     BeforeValidator(
         lambda content: [content] if isinstance(content, str) else content,
-        json_schema_input_type=str | list[TextPart],
+        json_schema_input_type=str | list[TextPart | str | Annotated[dict[str, Any], WithJsonSchema(OTHER_PART)]],
     ),
 ]
 
@@ -70,13 +71,14 @@ class Message(StrictObject):
         "partial": [False],
     }
     labels: ClassVar = (*_LABELS, "annotations", "parsed", "id")
+    respelled: ClassVar = OTHER_FIELDS
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # another name for the same
-    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_PARTS, fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     @classmethod

@@ -4,11 +4,21 @@ from typing import Any
 
 from pydantic_core import PydanticCustomError
 
-MAX_PARTS = 4096  # of one message, and likewise its calls
 _REASONING_TEXTS = ("reasoning_content", "reasoning", "reasoning_text")
 _REASONING_LISTS = ("thinking_blocks", "reasoning_details")  # LiteLLM's and OpenRouter's
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _BLOCK_TEXTS = ("thinking", "reasoning", "text", "summary")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# For the OpenAPI document.
+OTHER_FIELDS = {
+    **{name: {"anyOf": [{"type": "string"}, {"type": "null"}]} for name in ("reasoning_text", "refusal")},
+    **{name: {"anyOf": [{"type": "array", "items": {}}, {"type": "null"}]} for name in _REASONING_LISTS},
+}
+OTHER_PART = {
+    "type": "object",
+    "properties": {"type": {"enum": [*_TEXT_PARTS[1:], "refusal", *_REASONING_PARTS]}},
+    "required": ["type"],
+}
 
 
 def respell_assistant(message: dict[str, Any]) -> dict[str, Any]:
@@ -17,8 +27,8 @@ def respell_assistant(message: dict[str, Any]) -> dict[str, Any]:
     texts = [message.pop(name) for name in _REASONING_TEXTS if isinstance(message.get(name), str)]
     if len(set(texts) - {""}) > 1:
         raise PydanticCustomError("invalid_value", "has different texts in reasoning and reasoning_content; send one")
-    lists = [message.pop(name) for name in _REASONING_LISTS if _is_short_list(message.get(name))]
-    if _is_short_list(parts := message.get("content")):
+    lists = [message.pop(name) for name in _REASONING_LISTS if isinstance(message.get(name), list)]
+    if isinstance(parts := message.get("content"), list):
         lists.append([part for part in parts if _is_reasoning(part)])
         message["content"] = [part for part in parts if not _is_reasoning(part)]
     # The lists repeat the text, with signatures for other providers.
@@ -34,15 +44,11 @@ def respell_part(part: Any) -> Any:
     match part:
         case str():
             return {"type": "text", "text": part}
-        case {"type": "text" | "input_text" | "output_text"}:
+        case {"type": kind} if kind in _TEXT_PARTS:
             return part | {"type": "text"}
         case {"type": "refusal", "refusal": text, **others}:
             return others | {"type": "text", "text": text}
     raise PydanticCustomError("unsupported_value", 'is not supported: only parts of type "text" are')
-
-
-def _is_short_list(value: Any) -> bool:
-    return isinstance(value, list) and len(value) <= MAX_PARTS
 
 
 def _is_reasoning(part: Any) -> bool:
