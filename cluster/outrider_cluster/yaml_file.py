@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 
 from outrider.errors import StartupError
+from outrider_services.text_file import read_text_file
 
-_MAX_CHARACTERS = 4 << 20
+_MAX_SIZE = 4 << 20
 _MAX_VALUES = 200_000
 _MAX_DEPTH = 20
 _MAX_DIGITS = 100
@@ -33,7 +34,7 @@ class _Refusal(Exception):
 
 def read_entries(path: Path) -> list[Entry]:
     """The top level's entries, repeated names included, which a loaded mapping would hide."""
-    text = _read_text(path)
+    text = read_text_file(path, _MAX_SIZE)
     try:
         _check_limits(text)
         root = yaml.compose(text, _Loader)
@@ -60,19 +61,6 @@ def read_entries(path: Path) -> list[Entry]:
         raise StartupError(f"{path} holds control characters; save it as UTF-8 text") from None
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_CHARACTERS + 1)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError:
-        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > _MAX_CHARACTERS:
-        raise StartupError(f"{path} is over the limit of {_MAX_CHARACTERS >> 20} MiB")
-    return text
-
-
 def _check_limits(text: str) -> None:
     """Builds nothing, and counts each alias as all that it stands for."""
     values = characters = 0
@@ -96,8 +84,8 @@ def _check_limits(text: str) -> None:
             raise _Refusal(event, _TOO_DEEP)
         if values > _MAX_VALUES:
             raise _Refusal(event, f"over the limit of {_MAX_VALUES:,} values, counting what aliases repeat")
-        if characters > _MAX_CHARACTERS:
-            raise _Refusal(event, f"over the limit of {_MAX_CHARACTERS >> 20} MiB, counting what aliases repeat")
+        if characters > _MAX_SIZE:
+            raise _Refusal(event, f"over the limit of {_MAX_SIZE >> 20} MiB, counting what aliases repeat")
 
 
 def _check_value(node: yaml.Node) -> None:

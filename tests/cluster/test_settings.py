@@ -49,7 +49,7 @@ def test_drafts_are_repeated_or_listed_with_commas(draft):
     assert load_settings({"draft": draft}).drafts == ("a", "eagle", "self")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it(config, encoding):
     config.write_bytes("# mine\r\n\r\ntarget: modèle \r\nport: '81'\r\n".encode(encoding))
     settings = load_settings({"config": str(config)})
@@ -70,7 +70,7 @@ def test_a_file_as_windows_saves_it(config, encoding):
         (b"api_key: *987654", "not valid YAML"),
         (b"api_key: a987654\nadmin_key: a987654", "must differ"),
         (b"target: mod\xe8le", "save it as UTF-8"),
-        ("port: 1".encode("utf-16"), "save it as UTF-8"),
+        ("port: 1".encode("utf-32"), "save it as UTF-8"),
         ("port: 1".encode("utf-16-le"), "save it as UTF-8"),
         (b"api_key: !!int a987654", "line 1: not a valid date, number or boolean"),
         (b"api_key: !!bool a987654", "line 1: not a valid date, number or boolean"),

@@ -149,6 +149,8 @@ def _await_ready(run: RunFolder, holder: PortHolder, keep_going: Callable[[], bo
                         progress.show(f"Loading the {event['label']}", event["fraction"])
                     case "loaded":
                         awaited, info = "the gateway and the other replicas to start", event["info"]
+                    case "serving":
+                        awaited = "the drafts and the trainer to start"
                     case "deployed":
                         awaited = f"{holder.url}/health to answer 200"
                         holder.release()  # first, so that no 503 can follow a 200

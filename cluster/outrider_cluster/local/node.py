@@ -12,9 +12,10 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray import _raylet
 from ray._private import node, services
 from ray.serve._private import api, client
+
+_raylet: Any = ray._raylet  # its stub leaves most of it out
 
 _OBJECT_STORE_BYTES = 128 << 20  # next to nothing passes through it
 _NO_PORT = -1
@@ -45,9 +46,9 @@ class LocalNode(node.Node):
 
     @property
     def is_running(self) -> bool:
-        return not {"gcs_server", "raylet"} & {name for name, _ in self.dead_processes()}
+        return not {"gcs_server", "raylet"} & {name for name, _ in self.dead_processes()}  # type: ignore[no-untyped-call]
 
-    def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+    def start_api_server(self, **_: Any) -> None:
         self._webui_url = None
 
     def start_raylet(self, *arguments: Any, **options: Any) -> None:
@@ -64,7 +65,7 @@ class LocalNode(node.Node):
         """Ray by itself gives up after 30 s."""
         while self.is_running:
             try:
-                return self._get_node(*arguments)
+                return self._get_node(*arguments)  # type: ignore[no-untyped-call]
             except RuntimeError:
                 time.sleep(0.05)
         raise ChildProcessError("its raylet or its control store ended")
