@@ -8,8 +8,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from outrider.errors import StartupError, first_line
+from outrider_services.text_file import read_text_file
 
-_MAX_CHARACTERS = 256 << 10  # over ten times the longest real template
+_MAX_BYTES = 256 << 10  # over ten times the longest real template
 
 
 class _GenerationTag(Extension):
@@ -23,15 +24,7 @@ class _GenerationTag(Extension):
 
 
 def read_chat_template(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            source = file.read(_MAX_CHARACTERS + 1)
-    except OSError as error:
-        raise StartupError(f"cannot read the chat template {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise StartupError(f"cannot read the chat template {path}: it is not UTF-8; save it as UTF-8") from error
-    if len(source) > _MAX_CHARACTERS:
-        raise StartupError(f"{path} is longer than a chat template's limit of {_MAX_CHARACTERS:,} characters")
+    source = read_text_file(path, _MAX_BYTES)
     _compile(source, path)
     if "messages" not in source:
         raise StartupError(f"{path} is not a chat template: it never uses the messages")

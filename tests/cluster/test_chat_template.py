@@ -12,6 +12,12 @@ def test_the_generation_tag_in_any_spelling(tmp_path, tags):
     assert read_chat_template(path).endswith(tags)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_as_windows_saves_it(tmp_path, encoding):
+    (path := tmp_path / "template.jinja").write_text("é\n{{ messages }}", encoding=encoding, newline="\r\n")
+    assert read_chat_template(path) == "é\n{{ messages }}"
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -22,7 +28,7 @@ def test_the_generation_tag_in_any_spelling(tmp_path, tags):
         pytest.param("{{" + "9" * 5000 + "}}", "limit of 4300 digits", id="number"),
         pytest.param("{% " + "a" * 5000 + " %}", "line 1: Encountered unknown tag", id="tag"),
         pytest.param("{% generation %}{% endif %}", "line 1", id="unclosed"),
-        pytest.param(None, "limit of 262,144 characters", id="3 GB"),
+        pytest.param(None, "limit of 256 KiB", id="3 GB"),
     ],
 )
 def test_a_bad_template_gets_one_line(tmp_path, source, cause):
