@@ -3,7 +3,7 @@ import sentencepiece
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
-from outrider import RequestError, SamplingParams
+from outrider import RequestError, SamplingParams, long_text
 from outrider.chat_prompt import match_any
 from outrider.text import TextStream
 from outrider.tokenizer import Tokenizer
@@ -62,6 +62,14 @@ def test_a_long_chat_is_encoded_in_pieces_to_transformers_tokens(tokenizer, targ
     )
     assert tokenizer.encode_chat(messages) == expected
     assert max(sizes) < 100_000
+
+
+@pytest.mark.parametrize("length", [1102, 1103])
+def test_a_long_run_is_not_cut_where_its_length_matters(mistral, monkeypatch, length):
+    text = "Sign here " + "_" * length + "(name) " + "_" * length + "-"
+    whole = mistral.encode(text)
+    monkeypatch.setattr(long_text, "_PIECE", 512)
+    assert mistral.encode(text) == whole
 
 
 def test_the_longest_word_is_matched():
