@@ -17,6 +17,6 @@ def fetch(models: Annotated[list[str], typer.Argument(help="Hub names, as --targ
         try:
             for name in map(str.strip, ",".join(models).split(",")):
                 if name not in BUILT_IN:
-                    typer.echo(fetch_model(name))
+                    typer.echo(fetch_model(name, complete_cache=True))
         except StartupError as error:
             raise CommandError(str(error)) from None

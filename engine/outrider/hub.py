@@ -1,33 +1,49 @@
-"""Turns a model's name into a local folder. A launcher can call it early: only a download of weights imports torch."""
+"""Turns a model's name into a local folder. Imports neither torch nor transformers, so a launcher can call it early."""
 
 import glob
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
 from outrider.errors import StartupError, first_line
+from outrider.heads.layout import check_head_support, to_original_layout
 from outrider.models import layout
 from outrider.models.files import read_json
 from outrider.models.layout import CONFIG, weight_files
+from outrider.models.support import SUPPORTED_FAMILIES, check_support
 
-# "ministral" is what transformers saves a Mistral as whose layers differ in their windows.
-SUPPORTED_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
+_warn_once = cache(logging.getLogger(__name__).warning)  # a process looks for one model many times
 
 
-def fetch_model(name: str | Path) -> Path:
-    """The folder of a supported checkpoint, downloaded with a progress bar unless it is complete on disk."""
-    folder = _find_local(str(name)) or _find_cached(str(name)) or _download(str(name), with_weights=True)
-    layout.check_weights(folder, str(name))
+def fetch_model(name: str | Path, *, complete_cache: bool = False) -> Path:
+    """The folder of a supported checkpoint, downloaded with a progress bar unless what is on disk can serve.
+
+    `complete_cache` also fetches the files that a cached copy can serve without.
+    """
+    name = str(name)
+    folder = (
+        _find_local(name)
+        or _find_cached(name, with_weights=True, complete=complete_cache)
+        or _download(name, with_weights=True)
+    )
+    layout.check_weights(folder, name)
+    if leftovers := layout.find_leftovers(folder):
+        loaded = layout.shard_index(folder) or weight_files(folder)[0]
+        ignored = ", ".join(file.name for file in leftovers)
+        _warn_once("%s: the weights of %s are used, and not those of %.200s", name, loaded.name, ignored)
     return folder
 
 
 def fetch_tokenizer(name: str | Path) -> Path:
     """A folder with all of a model but its weights."""
-    return _find_local(str(name)) or _find_cached(str(name)) or _download(str(name), with_weights=False)
+    name = str(name)
+    return _find_local(name) or _find_cached(name, with_weights=False) or _download(name, with_weights=False)
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -52,16 +68,16 @@ class _Snapshot:
     def fetch(self, patterns: Sequence[str]) -> None:
         _call_hub(self._repository, self._folder.name, patterns)
 
-    def lacks(self, patterns: Sequence[str]) -> bool:
-        """By the list of the commit's files that the client keeps, and so without the network."""
+    def find_missing(self, patterns: Sequence[str]) -> list[str]:
+        """By the list of the commit's files that the client keeps, and so without the network. No list gives none."""
+        return [pattern for pattern in dict.fromkeys(patterns) if self._lacks(pattern)]
+
+    def _lacks(self, pattern: str) -> bool:
         try:
-            _call_hub(self._repository, self._folder.name, patterns, local_files_only=True)
+            _call_hub(self._repository, self._folder.name, [pattern], local_files_only=True)
         except errors.LocalEntryNotFoundError:
             return True
         return False
-
-    def has_file(self, name: str) -> bool:
-        return (self._folder / name).is_file() or self.lacks([name])
 
 
 def _find_local(name: str) -> Path | None:
@@ -73,12 +89,11 @@ def _find_local(name: str) -> Path | None:
     folder = Path(path).resolve()
     if not os.access(folder, os.X_OK):
         raise StartupError(f"cannot read {name}: Permission denied")
-    layout.refuse_adapter(name, lambda file: os.path.lexists(folder / file))
     _check_metadata(folder, name)
     return folder
 
 
-def _find_cached(name: str) -> Path | None:
+def _find_cached(name: str, *, with_weights: bool, complete: bool = False) -> Path | None:
     """An earlier download. Using it keeps a warm start off the network, and the weights from changing."""
     try:
         folder = _call_hub(*split_revision(name), [], local_files_only=True)
@@ -88,34 +103,39 @@ def _find_cached(name: str) -> Path | None:
         return None
     if not (is_head(read_json(folder / CONFIG)) or (folder / layout.TOKENIZER_CONFIG).is_file()):
         return None
-    entry = layout.named_weights(folder)
-    if (entry and not entry.is_file()) or not all(file.is_file() for file in weight_files(folder)):
+    snapshot, entry = _Snapshot(name, folder), layout.named_weights(folder)
+    has_weights = (not entry or entry.is_file()) and all(file.is_file() for file in weight_files(folder))
+    # Weights are fetched last. Without them, only the client's list of files can tell that all the rest is there.
+    if not has_weights and (with_weights or not snapshot.find_missing(["*.safetensors"])):
         return None
-    snapshot = _Snapshot(name, folder)
-    layout.refuse_adapter(name, snapshot.has_file)
-    needed = [*layout.ALWAYS_READ, *([] if entry else [layout.SINGLE_FILE])]
-    if not snapshot.has_file(layout.TOKENIZER):
-        needed += [*layout.USUAL_VOCABULARIES, *layout.RARE_VOCABULARIES]
-    if snapshot.lacks(needed):
-        missing = ", ".join(pattern for pattern in needed if snapshot.lacks([pattern]))
-        with _explaining_errors(name, f"the cached copy of {name} lacks {missing}"):
-            snapshot.fetch(needed)
+
+    essential, wanted = [*layout.ESSENTIAL_FILES], [*layout.ALWAYS_READ]
+    if not (folder / layout.TOKENIZER).is_file():
+        essential += layout.USUAL_VOCABULARIES
+        wanted += [*layout.USUAL_VOCABULARIES, *layout.RARE_VOCABULARIES]
+    if with_weights and not entry:
+        wanted.append(layout.SINGLE_FILE)
+    if missing := snapshot.find_missing(wanted):
+        situation = f"the cached copy of {name} lacks {', '.join(missing)}"
+        if complete or set(missing) & set(essential):
+            with _explaining_errors(name, situation):
+                snapshot.fetch(missing)
+        else:  # A server with no route to the hub must start, and must not wait to find that out.
+            _warn_once("%s, which transformers would use; run `outrider fetch %s`", situation, name)
     _check_metadata(folder, name)
     return folder
 
 
 def _download(name: str, *, with_weights: bool) -> Path:
     with _explaining_errors(name, f"{name} is not a folder"):
-        folder = _call_hub(*split_revision(name), [*layout.USUAL_FILES, layout.SHARD_INDEX])
+        folder = _call_hub(*split_revision(name), [*layout.USUAL_FILES, layout.SHARD_INDEX, layout.ADAPTER_CONFIG])
         snapshot = _Snapshot(name, folder)
-        layout.refuse_adapter(name, snapshot.has_file)
         if not (folder / layout.TOKENIZER).is_file():
             snapshot.fetch(layout.RARE_VOCABULARIES)
         _check_metadata(folder, name)
-    if with_weights:
-        _check_architecture(folder)  # before gigabytes are fetched
-        print(f"Downloading {name}", file=sys.stderr, flush=True)  # the hub's bars do not name it
-        with _explaining_errors(name, f"{name} is not a folder"):
+        if with_weights:
+            _check_architecture(folder)  # before gigabytes are fetched
+            print(f"Downloading {name}", file=sys.stderr, flush=True)  # the hub's bars do not name it
             # Only once that first file has been asked for is it known whether an index counts.
             snapshot.fetch(_as_patterns(folder, [layout.named_weights(folder) or folder / layout.SINGLE_FILE]))
             snapshot.fetch(_as_patterns(folder, weight_files(folder)))
@@ -156,6 +176,7 @@ def _as_patterns(folder: Path, files: Sequence[Path]) -> list[str]:
 
 def _check_metadata(folder: Path, name: str) -> None:
     if not os.path.lexists(folder / CONFIG):
+        layout.refuse_adapter(folder, name)
         raise StartupError(f"{name} has no {CONFIG}, so it is not a model in transformers' format")
     if is_head(config := read_json(folder / CONFIG)):
         return
@@ -166,10 +187,7 @@ def _check_metadata(folder: Path, name: str) -> None:
 
 
 def _check_architecture(folder: Path) -> None:
-    from outrider.heads.config import read_head_layer, to_original_layout
-    from outrider.models.config import read_config
-
-    if is_head(read_json(folder / CONFIG)):
-        read_head_layer(folder, to_original_layout(folder))
+    if is_head(config := read_json(folder / CONFIG)):
+        check_head_support(folder, to_original_layout(folder))
     else:
-        read_config(folder)
+        check_support(folder, config)

@@ -87,10 +87,11 @@ def test_a_pointer_matters_only_in_a_file_that_is_read(folder):
     assert_refused(fetch_model, folder, "chat_template.jinja is a Git LFS pointer")
 
 
-def test_an_adapter_is_never_left_out_in_silence(folder):
+def test_an_adapter_is_never_left_out_in_silence(folder, caplog):
     (folder / "adapter_config.json").write_text("{}")
-    assert fetch_model(folder) == folder  # a merge often leaves this file behind
-    shutil.copy(folder / SINGLE, folder / "adapter_model.safetensors")
+    assert fetch_model(folder) == folder
+    assert "not those of adapter_config.json" in caplog.text
+    (folder / SINGLE).rename(folder / "adapter_model.safetensors")
     assert_refused(Engine, folder, "PEFT adapter")
     (folder / "config.json").unlink()
     assert_refused(Engine, folder, "PEFT adapter")
@@ -108,6 +109,8 @@ def test_an_adapter_is_never_left_out_in_silence(folder):
         (changed(model_type="x" * 100_000), "supported are"),
         (changed(model_type="qwen2", num_hidden_layers=10**12), "num_hidden_layers must be from 1 to"),
         (changed(model_type="mistral", sliding_window=-1), "sliding_window must be"),
+        (changed(rope_parameters={"full_attention": {"rope_type": "default"}}), "a RoPE variant for each layer"),
+        (changed(layer_types=7, architectures=7, rope_scaling=7), "cannot read .*config.json"),
         (changed(quantization_config="int4"), "quantization_config"),
         (changed(rope_parameters={"rope_type": "linear", "factor": 0}), "factor must be a positive number"),
         (changed(rope_parameters={"rope_type": "default", "rope_theta": 10**400}), "rope_theta"),

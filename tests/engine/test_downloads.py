@@ -1,6 +1,9 @@
 """Which files the hub's real client is asked for, and what becomes of an earlier download."""
 
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from functools import partial
 
@@ -16,6 +19,9 @@ from tests.heads import write_eagle
 from tests.mock_hub import NAME, MockHub
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+# What the first release asked the hub for, before it asked for weights.
+OLD_PATTERNS = ["config.json", "generation_config.json", "*token*.json", "*.safetensors.index.json"]
+OLD_PATTERNS += ["chat_template.*", "vocab.json", "merges.txt", "tokenizer.model"]
 
 
 @pytest.fixture
@@ -29,6 +35,7 @@ def remote(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         client = partial(snapshot_download, endpoint=server.url, cache_dir=tmp_path / "cache", token=False)
         monkeypatch.setattr(hub, "snapshot_download", client)
+        hub._warn_once.cache_clear()
         yield server
         server.shutdown()
 
@@ -67,18 +74,56 @@ def test_only_the_weights_that_transformers_reads_are_fetched_and_only_once(remo
     assert remote.num_requests == num_requests
 
 
-def test_an_earlier_download_is_completed_from_its_own_commit(remote, source, student):
+def test_an_old_cache_serves_with_no_network_and_fetch_completes_it(remote, source, student, caplog):
     layouts.single_file_beside_shards(source)
+    (source / "config.old.json").write_text("{}")
     remote.push(source)
-    hub.snapshot_download(NAME, allow_patterns=["*.json", "chat_template.*", "model-*"])  # as the first release did
+    folder = hub.snapshot_download(NAME, allow_patterns=[*OLD_PATTERNS, "model-*"])
     remote.push(student)
+    num_requests = remote.num_requests
+    assert str(hub.fetch_model(NAME)) == str(hub.fetch_model(NAME)) == folder
+    assert remote.num_requests == num_requests
+    [warning] = caplog.messages
+    assert all(text in warning for text in ("additional_chat_templates", "model.safetensors", f"outrider fetch {NAME}"))
+
     remote.is_down = True
-    with pytest.raises(StartupError, match=r"cached copy of some/model lacks additional_chat_templates.*model\.safe"):
-        hub.fetch_model(NAME)
+    with pytest.raises(StartupError, match="cached copy of some/model lacks"):
+        hub.fetch_model(NAME, complete_cache=True)
     remote.is_down = False
-    folder = hub.fetch_model(NAME)
+    folder = hub.fetch_model(NAME, complete_cache=True)
     assert (folder / TOOL_TEMPLATE).read_text() == "with tools"
     assert inspect_model(folder) == inspect_model(source)
+
+
+def test_a_gateway_needs_no_network_for_an_old_cache_without_weights(remote, source):
+    remote.push(source)
+    folder = hub.snapshot_download(NAME, allow_patterns=OLD_PATTERNS)
+    num_requests = remote.num_requests
+    assert str(hub.fetch_tokenizer(NAME)) == folder
+    assert remote.num_requests == num_requests
+
+
+def test_a_cache_without_an_essential_file_is_completed_at_once(remote, source, student):
+    remote.push(source)
+    hub.snapshot_download(NAME, ignore_patterns=["generation_config.json"])
+    remote.push(student)
+    folder = hub.fetch_model(NAME)
+    assert (folder / "generation_config.json").is_file()
+    assert inspect_model(folder) == inspect_model(source)
+
+
+def test_the_fetch_command_downloads_and_completes_a_model_without_torch(remote, source, tmp_path):
+    program = (
+        "import sys; from outrider_cluster.fetch_command import fetch; from pathlib import Path\n"
+        f"fetch(['{NAME}']); next(Path(sys.argv[1]).rglob('tool_use.jinja')).unlink(); fetch(['{NAME}'])\n"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    remote.push(source)
+    home = tmp_path / "home"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+    environment |= {"HF_ENDPOINT": remote.url, "HF_HOME": str(home)}
+    subprocess.run([sys.executable, "-c", program, home], env=environment, check=True)
+    assert next(home.rglob("tool_use.jinja")).read_text() == "with tools"
 
 
 def test_a_cache_without_files_that_nothing_reads_needs_no_network(remote, source):
@@ -98,9 +143,9 @@ def test_a_tokenizer_comes_with_its_only_vocabulary_and_no_weights(remote, sourc
     assert not downloaded_weights(remote)
 
 
-def add_adapter(folder):
+def only_an_adapter(folder):
     (folder / "adapter_config.json").write_text("{}")
-    shutil.copy(folder / "model.safetensors", folder / "adapter_model.safetensors")
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
 
 
 def unsupported_head(folder):
@@ -114,7 +159,9 @@ def unsupported_head(folder):
         (partial(tiny.edit_config, quantization={"bits": 4, "group_size": 64}), "MLX"),
         (partial(tiny.edit_config, hidden_act="gelu"), "gelu"),
         (partial(tiny.edit_config, is_causal=False), "is_causal"),
-        (add_adapter, "PEFT adapter"),
+        (partial(tiny.edit_config, rope_scaling={"type": "mrope"}), "mrope"),
+        (partial(tiny.edit_config, architectures=["LlamaForTokenClassification"]), "TokenClassification"),
+        (only_an_adapter, "PEFT adapter"),
         (unsupported_head, "parallel_drafting"),
     ],
 )

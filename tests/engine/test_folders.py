@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from outrider import StartupError
 from outrider.batch import Segment
@@ -111,6 +110,12 @@ def config_for_this_version(folder):
     tiny.edit_config(folder, configuration_files=["config.4.0.0.json"], rms_norm_eps=0.5)
 
 
+def adapter_beside_the_weights(folder):
+    """Without PEFT, transformers loads the model's own weights. A merge into the adapter's folder leaves this too."""
+    (folder / "adapter_config.json").write_text("{}")
+    save_file(other_weights(folder), folder / "adapter_model.safetensors")
+
+
 def bare_decoder(folder):
     tiny.save(tiny.build_model(tie_word_embeddings=True).model, folder)
 
@@ -142,6 +147,7 @@ LAYOUTS = {
         index_named_by_the_config,
         a_file_for_each_rank,
         config_for_this_version,
+        adapter_beside_the_weights,
         bare_decoder,
     )
 } | {
@@ -186,6 +192,16 @@ def test_a_rank_reads_its_share_of_a_distributed_checkpoint_and_misses_a_lost_fi
         Checkpoint(folder).read_embedding()
 
 
+@pytest.mark.parametrize(("add", "named"), [(single_file_beside_shards, INDEX), (a_file_for_each_rank, "shard-00001")])
+def test_other_weights_beside_the_single_file_are_named_and_left_out(target, folder, add, named, caplog):
+    add(folder)
+    shutil.copy(target / SINGLE, folder)
+    assert Checkpoint(folder).read_embedding().equal(Checkpoint(target).read_embedding())
+    assert inspect_model(folder) == inspect_model(target)
+    [warning] = caplog.messages
+    assert named in warning
+
+
 def test_a_fingerprint_is_of_the_weights_that_serve(target, folder):
     original = inspect_model(target).fingerprint
     single_file_beside_shards(folder)
@@ -223,6 +239,7 @@ CONFIGS = {  # the family, its changes, and the context that they give
         dict.fromkeys(("rope_parameters", "head_dim", "rms_norm_eps", "hidden_act", "architectures", "dtype"), ...),
         512,
     ),
+    "a_window_that_llama_ignores": ("llama", {"sliding_window": 8}, 512),
     "a_window_that_is_off": ("qwen2", {"sliding_window": 8, "max_window_layers": 0, "layer_types": ...}, 512),
     "a_window_from_layer_1": (
         "qwen3",
@@ -245,26 +262,41 @@ def test_a_config_is_read_as_transformers_reads_it(name, tmp_path):
     assert Checkpoint(tmp_path).config.max_positions == context
 
 
-def test_yarn_gives_transformers_tokens_past_the_stated_context(folder):
-    tiny.edit_config(folder, max_position_embeddings=16, **scaled("yarn", factor=4.0))
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_position_embeddings": 16, **scaled("yarn", factor=4.0)},
+        {"max_position_embeddings": 64, **scaled("dynamic", factor=4.0)},
+        scaled("longrope", **FACTORS, original_max_position_embeddings=64),
+    ],
+    ids=["yarn", "dynamic", "longrope"],
+)
+def test_the_whole_context_gives_the_tokens_that_transformers_generates(folder, changes):
+    tiny.edit_config(folder, **changes)
     engine = create_engine(folder, dtype="float32")
     [reply] = engine.generate([TOKENS], params(max_tokens=16))
+    expected = oracle(folder).generate(torch.tensor([TOKENS]), max_new_tokens=16, eos_token_id=None)
+    assert TOKENS + list(reply.token_ids) == expected[0].tolist()
     assert engine.info.max_model_len == 64
-    assert list(reply.token_ids) == oracle_logits(folder, TOKENS + list(reply.token_ids)).argmax(1)[47:-1].tolist()
+
+
+def widened(*endings):
+    return lambda own: {name: tensor.float() if name.endswith(endings) else tensor for name, tensor in own.items()}
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "expected"),
     [
-        changed(dtype="float32"),
-        changed(dtype=..., torch_dtype="float16"),
-        changed(lambda own: own | {EMBEDDING: own[EMBEDDING].float()}),
-        changed(lambda own: own | {OUTPUT: own[OUTPUT].half()}, dtype=...),
+        (changed(dtype="float32"), torch.bfloat16),
+        (changed(widened("norm.weight"), dtype="float32"), torch.bfloat16),
+        (changed(widened("proj.weight"), dtype=..., torch_dtype="float32"), torch.float32),
+        (changed(widened(OUTPUT)), torch.bfloat16),
+        (changed(widened("weight")), torch.float32),
+        (changed(without(EMBEDDING), tie_word_embeddings=True, dtype="float16"), torch.bfloat16),
     ],
 )
-def test_the_default_type_is_the_one_that_transformers_picks(folder, change):
+def test_the_default_type_is_wide_only_where_the_weights_are(folder, change, expected):
     change(folder)
-    expected = AutoModelForCausalLM.from_pretrained(folder).dtype
     assert Checkpoint(folder).dtype == FLOAT_TYPES[inspect_model(folder).dtype] == expected
 
 

@@ -6,21 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
-from outrider.hub import SUPPORTED_FAMILIES
+from outrider.heads.layout import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    TAPS_KEY,
+    as_layer_config,
+    check_head_support,
+    to_original_layout,
+)
 from outrider.lineage import EAGLE, MEDUSA
 from outrider.models.config import ModelConfig, read_config
-from outrider.models.files import read_json
-from outrider.models.layout import without_file_names
 from outrider.trace import MAX_FEATURE_TOKENS
 
-FORMAT_KEY, FORMAT_VERSION = "outrider_head", 1  # marks a head whose output layer is rows of the target's
-TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_VARIANTS = ("norm_before_fc", "fc_norm", "norm_output", "parallel_drafting")
-_UNSUPPORTED_FLAGS = (*_VARIANTS, "attention_bias", "mlp_bias")
-# What the speculators layout keeps outside the layer's config.
-OUTER_KEYS = (FORMAT_KEY, TAPS_KEY, "draft_vocab_size", "target_hidden_size", "norm_before_residual", *_VARIANTS)
-# In a nested eagle_config these must be true, and any other flag false.
-_EAGLE_3_FLAGS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 _MEDUSA_HEADS = 4
 _MIN_VOCABULARY, _VOCABULARY_SHARE = 4096, 6
 
@@ -93,34 +90,11 @@ def design_head(drafter: str, target: ModelConfig) -> HeadConfig:
     return _parse(Path(drafter), content, target)
 
 
-def to_original_layout(folder: Path) -> dict[str, Any]:
-    """The folder's config, with what the speculators layout nests brought to the top."""
-    content = without_file_names(read_json(folder / "config.json"))
-    if "speculators_model_type" not in content:
-        return content
-    if (kind := content["speculators_model_type"]) != "eagle3":
-        raise StartupError(f"{folder} is a speculator of the type {kind!r}; only eagle3 is supported")
-    if not isinstance(layer := content.get("transformer_layer_config"), dict):
-        raise StartupError(f"{folder / 'config.json'} has no transformer_layer_config")
-    return (
-        layer
-        | {key: content[key] for key in OUTER_KEYS if key in content}
-        | {"architectures": ["LlamaForCausalLMEagle3"]}
-    )
-
-
-def read_head_layer(folder: Path, content: dict[str, Any]) -> ModelConfig:
-    """Refuses all that can be refused without a target."""
-    if feature := _find_unsupported(content):
-        raise StartupError(f"{folder} uses {feature}, which is not supported")
-    layer = read_config(folder, {"model_type": "llama"} | content | {"architectures": None})
+def _parse(folder: Path, content: dict[str, Any], target: ModelConfig) -> HeadConfig:
+    check_head_support(folder, content)
+    layer = read_config(folder, as_layer_config(content))
     if layer.num_layers != 1 or layer.has_head_norm or layer.has_qkv_bias:
         raise StartupError(f"{folder} is not one Llama layer, as an EAGLE-3 head is")
-    return layer
-
-
-def _parse(folder: Path, content: dict[str, Any], target: ModelConfig) -> HeadConfig:
-    layer = read_head_layer(folder, content)
 
     def read_count(key: str, default: int) -> int:
         if type(value := content.get(key) or default) is not int or value < 0:
@@ -147,22 +121,6 @@ def _parse(folder: Path, content: dict[str, Any], target: ModelConfig) -> HeadCo
         if own != wanted:
             raise StartupError(f"{folder} was made for a target whose {name} is {own}, and this one's is {wanted}")
     return config
-
-
-def _find_unsupported(content: dict[str, Any]) -> str | None:
-    if content.get(FORMAT_KEY, FORMAT_VERSION) != FORMAT_VERSION:
-        return f"format {content[FORMAT_KEY]!r} of a later release"
-    if "medusa_num_heads" in content and FORMAT_KEY not in content:
-        return "the layout of the published Medusa heads"
-    if content.get("model_type", "llama") not in SUPPORTED_FAMILIES:
-        return f"a layer of the type {content['model_type']!r}"
-    nested = content.get("eagle_config") or {}
-    if not isinstance(nested, dict):
-        return "an eagle_config that is not an object"
-    flags = [flag for flag in _UNSUPPORTED_FLAGS if content.get(flag)]
-    flags += [f"eagle_config.{key}" for key in _EAGLE_3_FLAGS if not nested.get(key, True)]
-    flags += [f"eagle_config.{key}" for key in nested if nested[key] and key not in (TAPS_KEY, *_EAGLE_3_FLAGS)]
-    return flags[0] if flags else None
 
 
 def _read_taps(folder: Path, content: dict[str, Any], target: ModelConfig) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from outrider.errors import StartupError
 from outrider.heads.checkpoint import original_name
-from outrider.heads.config import OUTER_KEYS, TAPS_KEY, to_original_layout
+from outrider.heads.layout import OUTER_KEYS, TAPS_KEY, to_original_layout
 from outrider.lineage import EAGLE, find_drafts
 from outrider.models.checkpoint import TensorFiles
 from outrider.models.layout import SINGLE_FILE, shard_index, weight_files

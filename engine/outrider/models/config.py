@@ -1,6 +1,5 @@
 """A checkpoint's architecture, reduced to what the decoder needs. What it cannot run is refused by name."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,8 @@ from outrider.errors import StartupError
 from outrider.models.files import read_json
 from outrider.models.generation_config import read_generation_config
 from outrider.models.layout import CONFIG, check_companions
-from outrider.models.rope import ROPE_TYPES, compute_rope, count_positions
+from outrider.models.rope import compute_rope, count_positions
+from outrider.models.support import check_support, unsupported
 
 _SIZES = (
     "vocab_size",
@@ -79,9 +79,9 @@ def read_hub_config(folder: Path, content: Mapping[str, Any] | None = None) -> A
 def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> ModelConfig:
     """`content` stands in for the folder's file."""
     stated = read_json(folder / CONFIG) if content is None else content
-    if feature := _find_unsupported_key(stated):
-        raise StartupError(f"{folder} uses {feature:.200}, which is not supported")
+    check_support(folder, stated)
     hub = read_hub_config(folder, content)
+    check_support(folder, hub.to_dict())  # transformers may have read another file, which configuration_files names
     head_dim = getattr(hub, "head_dim", None) or hub.hidden_size // hub.num_attention_heads
     windows = _read_windows(hub)
     numbers = [("head_dim", head_dim), *(("sliding_window", window) for window in windows if window is not None)]
@@ -90,8 +90,10 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
             raise StartupError(f"{folder / CONFIG}: {name} must be a positive integer, not {value!r:.100}")
     if not hub.rms_norm_eps >= 0:
         raise StartupError(f"{folder / CONFIG}: rms_norm_eps must not be negative or NaN")
-    if feature := _find_unsupported(hub, head_dim):
-        raise StartupError(f"{folder} uses {feature:.200}, which is not supported")
+    if head_dim % 2:
+        raise unsupported(folder, "an odd head_dim")
+    if hub.num_attention_heads % hub.num_key_value_heads:
+        raise unsupported(folder, "a num_key_value_heads that does not divide num_attention_heads")
     frequencies, rope_scale = compute_rope(hub, head_dim, folder / CONFIG)
     attention_bias = hub.model_type in ("llama", "qwen3") and hub.attention_bias
     return ModelConfig(
@@ -115,39 +117,10 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
     )
 
 
-def _find_unsupported_key(stated: Mapping[str, Any]) -> str | None:
-    if quantization := stated.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        return f"{method or 'quantized'} weights (quantization_config)"
-    if isinstance(quantization := stated.get("quantization"), dict) and "bits" in quantization:
-        return "MLX's quantized weights (quantization)"
-    if stated.get("is_causal", True) is False:
-        return "attention to later tokens (is_causal)"
-    if stated.get("per_layer_config"):
-        return "settings for each layer (per_layer_config)"
-    return None
-
-
-def _find_unsupported(hub: Any, head_dim: int) -> str | None:
-    # A class with another task's head is not a language model. A bare decoder with tied embeddings is one.
-    if others := [name for name in hub.architectures or [] if re.search(r"For(?!CausalLM)[A-Z]", str(name))]:
-        return f"the architecture {others[0]}"
-    if hub.hidden_act not in ("silu", "swish"):
-        return f"the activation {hub.hidden_act}"
-    if (rope_type := hub.rope_parameters.get("rope_type", "a type for each layer")) not in ROPE_TYPES:
-        return f"the RoPE variant {rope_type}"
-    if head_dim % 2:
-        return "an odd head_dim"
-    if kinds := set(getattr(hub, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
-        return f"layers of type {min(kinds)}"
-    if hub.num_attention_heads % hub.num_key_value_heads:
-        return "a num_key_value_heads that does not divide num_attention_heads"
-    return None
-
-
 def _read_windows(hub: Any) -> tuple[int | None, ...]:
     if hub.model_type in ("qwen2", "qwen3", "ministral"):  # the last is how transformers reads a Mistral's layer_types
         return tuple(hub.sliding_window if kind == "sliding_attention" else None for kind in hub.layer_types)
+    # transformers' Llama attends to every position, whatever sliding_window says.
     window: int | None = hub.sliding_window if hub.model_type == "mistral" else None
     return (window,) * int(hub.num_hidden_layers)
 

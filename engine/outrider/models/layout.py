@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -18,25 +18,21 @@ from outrider.models.files import (
 )
 
 CONFIG, SINGLE_FILE, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+TOKENIZER, TOKENIZER_CONFIG, ADAPTER_CONFIG = "tokenizer.json", "tokenizer_config.json", "adapter_config.json"
+_WEIGHTS_KEY = "transformers_weights"
+
 # The following are patterns, which mean the same to the hub's client and to Path.glob.
 CONFIG_FILES = (CONFIG, "config.*.json")
 _SETTINGS = ("generation_config.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _TOKENIZERS = (TOKENIZER, "tokenizer.*.json")
+ESSENTIAL_FILES = (CONFIG, *_SETTINGS, "chat_template.jinja", *_TOKENIZERS)
 ALWAYS_READ = (*CONFIG_FILES, *_SETTINGS, *_TEMPLATES, *_TOKENIZERS)
 # transformers builds a tokenizer from these only where there is no tokenizer.json.
-USUAL_VOCABULARIES, RARE_VOCABULARIES = (
-    ("vocab.json", "merges.txt", "tokenizer.model"),
-    ("tekken.json", "tiktoken.model"),
-)
+USUAL_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
+RARE_VOCABULARIES = ("tekken.json", "tiktoken.model")
 USUAL_FILES = (*ALWAYS_READ, *USUAL_VOCABULARIES, "chat_template.json")
-
-_WEIGHTS_KEY = "transformers_weights"
 _RANK_FILES = "shard-{0}-model-{0}-of-{0}.safetensors".format("[0-9]" * 5)
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-_DTYPE_NAMES = {"bfloat16": "BF16", "float16": "F16", "half": "F16", "float32": "F32", "float": "F32"}
-_DTYPE_NAMES |= {"float64": "F32", "double": "F32"}
 
 
 def named_weights(folder: Path) -> Path | None:
@@ -58,13 +54,14 @@ def without_file_names(config: Mapping[str, Any]) -> dict[str, Any]:
 def shard_index(folder: Path) -> Path | None:
     """None unless the weights are found through an index. One that lies beside model.safetensors is not read."""
     entry = _find_entry(folder)
-    return entry if entry.suffix == ".json" and not any(folder.glob(_RANK_FILES)) else None
+    return entry if entry.suffix == ".json" else None
 
 
 def weight_files(folder: Path) -> list[Path]:
     """They need not exist."""
     if (index := shard_index(folder)) is None:
-        return sorted(folder.glob(_RANK_FILES)) or [_find_entry(folder)]
+        entry = _find_entry(folder)
+        return [entry] if os.path.lexists(entry) else sorted(folder.glob(_RANK_FILES)) or [entry]
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise StartupError(f"{index} has no weight_map")
@@ -81,12 +78,17 @@ def find_tensors(folder: Path) -> dict[str, list[StoredTensor]]:
 
 
 def choose_dtype(config: Mapping[str, Any], tensors: Mapping[str, Sequence[StoredTensor]]) -> str:
-    """The type that transformers runs a model in, as safetensors names it: the config's, or the first tensor's."""
-    if stated := _DTYPE_NAMES.get(str(config.get("dtype") or config.get("torch_dtype"))):
-        return stated
-    floats = [pieces[0] for pieces in tensors.values() if pieces[0].dtype in ("BF16", "F16", "F32", "F64")]
-    first = min(floats, key=lambda tensor: (tensor.path, tensor.name), default=None)
-    return first.dtype if first and first.dtype != "F64" else "F32"
+    """The type to run a model in, as safetensors names it: its embedding's.
+
+    A config's float32 counts only if a matrix is stored so. Widening 16-bit weights would double them for nothing.
+    """
+    matrices = {name: pieces[0].dtype for name, pieces in tensors.items() if len(pieces[0].shape) == 2}
+    if (config.get("dtype") or config.get("torch_dtype")) == "float32" and "F32" in matrices.values():
+        return "F32"
+    # With tied weights, the output layer may be stored in the embedding's place.
+    endings = ("embed_tokens.weight", "lm_head.weight")
+    stored = next((dtype for ending in endings for name, dtype in matrices.items() if name.endswith(ending)), None)
+    return stored if stored in ("BF16", "F16") else "F32"
 
 
 def companion_files(folder: Path) -> list[Path]:
@@ -99,6 +101,7 @@ def check_weights(folder: Path, name: str) -> None:
     index = shard_index(folder)
     for file in weight_files(folder):
         if not os.path.lexists(file):
+            refuse_adapter(folder, name)
             reason = f", which {index.name} lists" if index else ": only safetensors weights are loaded"
             raise StartupError(f"{name} has no {file.relative_to(folder)}{reason}")
         check_file(file)
@@ -121,13 +124,16 @@ def check_companions(folder: Path, *, thoroughly: bool = False) -> None:
             raise StartupError(f"{file} starts with a byte-order mark, which transformers cannot read; remove it")
 
 
-def refuse_adapter(name: str, has_file: Callable[[str], bool]) -> None:
-    """Where PEFT is installed, transformers applies it, so the weights alone would be another model."""
-    if has_file(_ADAPTER_CONFIG) and any(map(has_file, _ADAPTER_WEIGHTS)):
-        raise StartupError(
-            f"{name} holds a PEFT adapter, which is not supported: merge it into its model (merge_and_unload), "
-            f"or serve a folder without {_ADAPTER_CONFIG}"
-        )
+def refuse_adapter(folder: Path, name: str) -> None:
+    """For a folder that has turned out to lack a part of a model."""
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise StartupError(f"{name} holds a PEFT adapter and no whole model: merge it into its base (merge_and_unload)")
+
+
+def find_leftovers(folder: Path) -> list[Path]:
+    """The signs of other weights than those that are loaded: an index, a rank's file or an adapter."""
+    loaded = {shard_index(folder), *weight_files(folder)}
+    return [file for file in _glob(folder, (SHARD_INDEX, _RANK_FILES, ADAPTER_CONFIG)) if file not in loaded]
 
 
 def _find_entry(folder: Path) -> Path:
@@ -144,7 +150,7 @@ def _inside(folder: Path, name: str, source: Path) -> Path:
 
 def _glob(folder: Path, patterns: Sequence[str]) -> list[Path]:
     """With links that lead nowhere, which Path.glob leaves out for a plain name."""
-    files = (file for pattern in patterns for file in (folder.glob(pattern) if "*" in pattern else [folder / pattern]))
+    files = (file for pattern in patterns for file in (folder / pattern, *folder.glob(pattern)))
     return sorted(set(filter(os.path.lexists, files)))
 
 

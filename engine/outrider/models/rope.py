@@ -8,8 +8,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from outrider.errors import StartupError, first_line
-
-ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+from outrider.models.support import unsupported
 
 
 def compute_rope(hub: Any, head_dim: int, source: Path) -> tuple[torch.Tensor, float]:
@@ -24,9 +23,7 @@ def compute_rope(hub: Any, head_dim: int, source: Path) -> tuple[torch.Tensor, f
     if rope_type == "default":  # for which these families ignore partial_rotary_factor
         return 1 / float(parameters["rope_theta"]) ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
     if rope_type != "proportional" and parameters.get("partial_rotary_factor", 1) != 1:
-        raise StartupError(
-            f"{source.parent} uses RoPE on part of a head (partial_rotary_factor), which is not supported"
-        )
+        raise unsupported(source.parent, "RoPE on part of a head (partial_rotary_factor)")
     try:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](hub)
         if len(frequencies) != head_dim // 2 or not (frequencies.isfinite().all() and math.isfinite(scale)):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from outrider.heads.checkpoint import EMBEDDING, HeadCheckpoint, HeadWeights
-from outrider.heads.config import FORMAT_KEY
+from outrider.heads.layout import FORMAT_KEY
 from outrider.kernels.backend import is_fast_at_bf16
 from outrider.models.checkpoint import Checkpoint
 from outrider.trace import Trace
