@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 _PIECE, _CONTEXT = 32_768, 512  # in characters
-_WORD_END = re.compile(r"(?<=\w)\W")
+WORD_END = re.compile(r"(?<=\w)\W")
 
 
 def encode_in_pieces(encode: Callable[[str], list[int]], text: str) -> list[int]:
@@ -14,7 +14,7 @@ def encode_in_pieces(encode: Callable[[str], list[int]], text: str) -> list[int]
     """
     tokens: list[int] = []
     start, num_known, position = 0, 0, 2 * _PIECE
-    while found := _WORD_END.search(text, position):
+    while found := WORD_END.search(text, position):
         cut = found.start()
         before = encode(text[cut - _CONTEXT : cut])
         if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] != before:

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from outrider.errors import RequestError
+from outrider.long_text import WORD_END
 from outrider.tokenizer import Tokenizer
 
 _SLICE_CHARACTERS = 16_384
@@ -67,6 +68,9 @@ class PromptEncoder:
             size = f"{slices.num_characters} characters in {num_tokens} tokens"
             limit = f"beyond {_FREE_CHARACTERS} characters, the limit is {_MAX_CHARACTERS_PER_TOKEN} for each token"
             raise RequestError(f"{param} has {size}; {limit}", param, "invalid_value")
+        if slices.longest_run > _FREE_CHARACTERS:  # it could not be tokenised in pieces
+            message = f"{param} goes on for more than {_FREE_CHARACTERS} characters without the end of a word"
+            raise RequestError(message, param, "invalid_value")
 
     async def _run(self, call: Callable[[], _Result]) -> _Result:
         return await asyncio.wrap_future(self._thread.submit(call))
@@ -77,6 +81,7 @@ class _Slices:
 
     def __init__(self, content: Any) -> None:
         self.num_characters = 0  # so far, with the indentation that a template may add
+        self.longest_run = self._run = 0  # in characters, of the counted slices in which no word ends
         self._pieces = self._walk(content)
 
     def is_within(self, num_bytes: int) -> bool:
@@ -92,7 +97,10 @@ class _Slices:
         while length < _SLICE_CHARACTERS and (piece := next(self._pieces, None)) is not None:
             pieces.append(piece)
             length += len(piece)
-        return max(1, len(encode("".join(pieces)))) if pieces else 0
+        text = "".join(pieces)
+        self._run = 0 if WORD_END.search(text) else self._run + length
+        self.longest_run = max(self.longest_run, self._run)
+        return max(1, len(encode(text))) if text else 0
 
     def _walk(self, content: Any) -> Iterator[str]:
         stack: list[Iterator[Any]] = [iter([content])]

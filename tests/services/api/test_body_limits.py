@@ -113,6 +113,7 @@ def test_marks_inside_strings_weigh_nothing():
     assert json_size.weigh(encode(value)) == 4 * 5 + 2
 
 
-def test_few_tokens_do_not_let_many_characters_through(rig, monkeypatch):
-    monkeypatch.setattr("outrider.tokenizer.Tokenizer.encode", lambda _, text: [32] * (len(text) // 64))
-    assert "16 for each token" in error_of(rig.http.post("/tokenize", json={"prompt": " " * 300_000}), 400)["message"]
+@pytest.mark.parametrize(("per_token", "cause"), [(64, "16 for each token"), (8, "without the end of a word")])
+def test_few_tokens_do_not_let_many_characters_through(rig, monkeypatch, per_token, cause):
+    monkeypatch.setattr("outrider.tokenizer.Tokenizer.encode", lambda _, text: [32] * (len(text) // per_token))
+    assert cause in error_of(rig.http.post("/tokenize", json={"prompt": " " * 300_000}), 400)["message"]
