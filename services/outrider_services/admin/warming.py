@@ -10,7 +10,7 @@ from outrider_services.bench.arms import parse_arms
 from outrider_services.bench.endpoint import connect, open_client
 from outrider_services.bench.runner import Sample, run_closed_loop
 from outrider_services.bench.settings import Settings
-from outrider_services.bench.workload import Row
+from outrider_services.bench.workload import Row, name_lines
 from outrider_services.command_error import CommandError
 from outrider_services.terminal import progress_bar
 
@@ -24,8 +24,8 @@ def run_prompts(path: Path, rows: list[Row], url: str, api_key: str | None, max_
     """Returns how many failed, after naming their lines."""
     console = Console(stderr=True, markup=False, highlight=False)
     if several := [row.line for row in rows if row.num_replies != 1]:
-        lines = f"line {several[0]}" + f" and {len(several) - 1:,} more" * (len(several) > 1)
-        console.print(f'warning: {path}, {lines}: "n" is ignored, as a job takes one reply a prompt', soft_wrap=True)
+        warning = '"n" is ignored, as a job takes one reply a prompt'
+        console.print(f"warning: {path}, {name_lines(several)}: {warning}", soft_wrap=True)
     rows = [_as_request(row, domain) for row in rows]
     samples = asyncio.run(_send(rows, url, api_key, Settings(max_tokens=max_tokens), console))
     failed = [sample for sample in samples if sample.error]

@@ -43,6 +43,7 @@ def read(tmp_path):
 
 SHAREGPT = [sharegpt(("human", prompt), ("gpt", "No.")) for prompt in PROMPTS]
 FILES = {
+    "headless.csv": (f"sep=,\n{QUOTED}\nWhy?\n", [2, 4]),
     "one.csv": (f"prompt\n{QUOTED}\nWhy?\n", [2, 4]),
     "pandas.csv": (f",prompt,answer\n0,{QUOTED},a\n1,Why?,b", [2, 4]),
     "excel.CSV": (f"sep=;\nExport;;\n\nID;Question;\n1;{QUOTED};\n;;\n2;Why?;\n", [5, 8]),
@@ -56,11 +57,11 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(("encoding", "is_packed"), [("utf-8-sig", False), ("utf-16", True)])
 @pytest.mark.parametrize("name", FILES)
-def test_every_format_gives_the_same_two_requests(read, name, is_packed):
+def test_every_format_gives_the_same_two_requests(read, name, encoding, is_packed):
     text, lines = FILES[name]
-    content = text.replace("\n", "\r\n").encode("utf-8-sig")
+    content = text.replace("\n", "\r\n").encode(encoding)
     rows = read(f"{name}.gz", gzip.compress(content)) if is_packed else read(name, content)
     assert [row.fields for row in rows] == [{"messages": chat(("user", prompt))} for prompt in PROMPTS]
     assert [row.line for row in rows] == lines
@@ -68,7 +69,7 @@ def test_every_format_gives_the_same_two_requests(read, name, is_packed):
 
 def test_a_table_gives_its_other_columns(read):
     first, second = read(
-        "a.csv", "Category;System prompt;prompt;Max tokens;temperature\nsql;Be brief;a, b;9;0,7\n;;c;;NA"
+        "a.csv", "Category;System prompt;prompt;Max tokens;temperature\nsql;Be brief;a, b;9E+00;0,7\n;;c;;NA"
     )
     messages = chat(("system", "Be brief"), ("user", "a, b"))
     assert (first.category, first.fields) == ("sql", {"messages": messages, "max_tokens": 9, "temperature": 0.7})
@@ -76,6 +77,24 @@ def test_a_table_gives_its_other_columns(read):
     cell = json.dumps(messages).replace('"', '""')
     assert read("b.csv", f'messages\n"{cell}"')[0].fields == {"messages": messages}
     assert read("c.csv", "prompt\nWell, why; how?")[0].fields == {"messages": chat(("user", "Well, why; how?"))}
+
+
+def test_a_lone_column_needs_no_header_if_it_starts_with_a_sentence(read, capsys):
+    prompts = ["Well, is 1,000 a lot?", "Why"]
+    assert [row.fields["messages"][0]["content"] for row in read("a.csv", "\n".join(prompts))] == prompts
+    assert "a.csv, line 1: read as a prompt" in capsys.readouterr().err
+
+
+def test_a_last_answer_stays_only_if_the_server_is_asked_to_continue_it(read, capsys):
+    answered = {"messages": chat(("user", "a"), ("assistant", "b"))}
+    content = jsonl([answered, answered | {"continue_final_message": True}])
+    assert [len(row.fields["messages"]) for row in read("a.jsonl", content)] == [1, 2]
+    assert "line 1: the chat's last answer is left out" in capsys.readouterr().err
+    assert [len(row.fields["messages"]) for row in read("a.jsonl", content, is_timed=False)] == [1, 1]
+
+
+def test_only_wanted_rows_count_towards_the_limit(read):
+    assert [row.line for row in read("a.txt", "a\n" * 9, limit=2, is_wanted=lambda row: row.line % 3 == 0)] == [3, 6]
 
 
 def test_a_conversation_runs_from_the_users_first_turn_to_the_last(read, capsys):
@@ -95,7 +114,11 @@ def test_prompts_that_resemble_another_format_stay_plain(read, first):
 
 
 REFUSED = {
-    "headless.csv": ("Why is it so?\nAnd how?", 'line 1: the header .* name that column "prompt"'),
+    "foreign.csv": ("Frage des Kunden\nWarum?", 'line 1: the header .* name that column "prompt"'),
+    "heading.csv": ("What our customers asked in May\nQuestion\nWhy?", "line 1: the header"),
+    "numbered.csv": ("1,Why is it so?\n2,And how?", "line 1: the header"),
+    "spaced.csv": ("1, Why is it so?\n2, And how?", "line 1: the header"),
+    "titled.csv": ("What our customers asked in May\nid;frage\n1;Warum?", "line 1: the header"),
     "labelled.csv": ("question,Why?\nquestion,How?", "line 2: .* add a header"),
     "unknown.txt": ("id,frage\n1,Warum?", "line 1: the header 'id,frage'"),
     "alpaca.csv": ("instruction,input\na,b", 'line 1: "instruction" and "input" could each'),

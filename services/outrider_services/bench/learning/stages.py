@@ -34,7 +34,8 @@ def read_stages(files: Sequence[Path], after: Sequence[str], settings: Settings)
         if counts != sorted(set(counts)):
             raise CommandError("--after takes totals that grow, such as 64,200,500")
         size = settings.limit or _DEFAULT_HELD_OUT
-        rows = _read_new_rows(path, settings.skip, size + counts[-1] + _SPARE_ROWS, seen)
+        wanted = size + counts[-1] + _SPARE_ROWS
+        rows = read_workload(path, settings.skip, wanted, is_wanted=lambda row: _is_new(row, seen))
         if len(rows) < size + counts[-1]:
             raise CommandError(
                 f"{path} has {len(rows)} different prompts, too few to hold out {size} and send {counts[-1]}"
@@ -43,17 +44,6 @@ def read_stages(files: Sequence[Path], after: Sequence[str], settings: Settings)
         steps = [rest[start:end] for start, end in zip([0, *counts], counts, strict=False)]
         stages.append(Stage(path.stem, rows[:size], steps, rest[counts[-1] :]))
     return stages
-
-
-def _read_new_rows(path: Path, skip: int, wanted: int, seen: set[str]) -> list[Row]:
-    """Repeats may take any part of a file, so it is read further until enough are different."""
-    rows, num_read, limit = list[Row](), 0, wanted
-    while True:
-        read = read_workload(path, skip, limit)
-        rows += [row for row in read[num_read:] if _is_new(row, seen)]
-        if len(read) < limit or len(rows) >= wanted - _SPARE_ROWS:
-            return rows
-        num_read, limit = limit, 4 * limit
 
 
 def _is_new(row: Row, seen: set[str]) -> bool:

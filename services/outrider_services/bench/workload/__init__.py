@@ -1,7 +1,7 @@
 """Files of requests, read the same way by every command: JSON, a table, or plain text with one chat message a line."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from outrider_services.bench.workload.text import Text, open_text
 from outrider_services.command_error import CommandError
 from outrider_services.text_file import PIECE, BadLine
 
-__all__ = ["MAX_ROWS", "Row", "read_workload"]
+__all__ = ["MAX_ROWS", "Row", "name_lines", "read_workload"]
 
 MAX_ROWS = 500_000
 _BUILT_IN = Path(__file__).parent.with_name("prompts.jsonl")
@@ -25,8 +25,15 @@ _OBJECT_START = re.compile(r"""\{\s*("|'\w+':)""")
 _ARRAY_START = re.compile(r'\[\s*[]{"]')
 
 
-def read_workload(path: Path | None, skip: int = 0, limit: int | None = None, *, is_timed: bool = True) -> list[Row]:
-    """Reads no further than the last row that is wanted. A row that `is_timed` must ask for one reply."""
+def read_workload(
+    path: Path | None,
+    skip: int = 0,
+    limit: int | None = None,
+    *,
+    is_timed: bool = True,
+    is_wanted: Callable[[Row], bool] | None = None,
+) -> list[Row]:
+    """Reads no further than the last row that is wanted. A row that `is_timed` is sent with all its fields."""
     name, num_seen = path or "the built-in workload", 0
     rows: list[Row] = []
     try:
@@ -38,19 +45,27 @@ def read_workload(path: Path | None, skip: int = 0, limit: int | None = None, *,
                     continue
                 if is_timed and row.num_replies != 1:
                     raise BadLine(row.line, '"n" must be 1: time per token is defined for one reply')
-                rows.append(row)
+                if row.ends_in_answer and not (is_timed and row.fields.get("continue_final_message")):
+                    row.fields["messages"].pop()
+                    if is_timed:
+                        text.warnings["the chat's last answer is left out, for the server to give"].append(row.line)
+                if is_wanted is None or is_wanted(row):
+                    rows.append(row)
                 if len(rows) == limit:
                     break
     except BadLine as error:
         raise CommandError(f"{name}, line {error.line}: {error}") from None
     if not num_seen:
         raise CommandError(f"{name} holds no requests")
-    if not rows:
+    if num_seen <= skip:
         raise CommandError(f"--skip {skip} leaves none of the {num_seen} rows of {name}")
-    for cause, lines in text.omissions.items():
-        more = f" and {len(lines) - 1:,} more" * (len(lines) > 1)
-        typer.echo(f"warning: {name}, line {lines[0]}{more}: left out, {cause}", err=True)
+    for warning, lines in text.warnings.items():
+        typer.echo(f"warning: {name}, {name_lines(lines)}: {warning}", err=True)
     return rows
+
+
+def name_lines(lines: Sequence[int]) -> str:
+    return f"line {lines[0]}" + f" and {len(lines) - 1:,} more" * (len(lines) > 1)
 
 
 def _read_rows(text: Text) -> Iterator[Row]:
@@ -62,7 +77,7 @@ def _read_rows(text: Text) -> Iterator[Row]:
         if row:
             yield row
         else:
-            text.omissions["as a conversation in which the user says nothing"].append(line)
+            text.warnings["left out, as a conversation in which the user says nothing"].append(line)
 
 
 def _read_values(text: Text) -> Iterator[tuple[int, Any]]:

@@ -26,6 +26,10 @@ class Row:
         return "messages" in self.fields
 
     @property
+    def ends_in_answer(self) -> bool:
+        return len(messages := self.fields.get("messages", [])) > 1 and messages[-1]["role"] == "assistant"
+
+    @property
     def template_fields(self) -> dict[str, Any]:
         """What goes into a chat's prompt beside its messages. Data sets also keep tools in forms that are no API's."""
         if not self.is_chat:
@@ -62,9 +66,6 @@ def parse_row(line: int, value: Any) -> Row | None:
     if "max_tokens" in fields:
         # pandas writes a column with gaps as floats.
         fields["max_tokens"] = int(fields["max_tokens"])
-    messages = fields.get("messages", [])
-    if len(messages) > 1 and messages[-1]["role"] == "assistant" and not fields.get("continue_final_message"):
-        messages.pop()  # a chat's own last answer is left for the target to give
     return Row(line, None if category is None else str(category), fields)
 
 

@@ -24,9 +24,13 @@ _NUMBER_COLUMNS = ("max_tokens", "max_completion_tokens", "temperature", "top_p"
 _READ_COLUMNS = (*_SYSTEM_COLUMNS, *_NUMBER_COLUMNS, "category")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 _MAX_TITLE_LINES = 10
+_MAX_NAME_WORDS = 3
+_SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
 _EXCEL_HINT = re.compile(r"sep=.$")
 _NAME = re.compile(r'"?[\w.-]{0,40}"?')
-_NUMBER = re.compile(r"\+?(\d{1,9}([.,]\d+)?|\.\d+)([eE][-+]?\d)?")
+_QUOTED_CELL = re.compile(r'"[^"]*(?:"|\Z)')
+_BARE_DELIMITER = re.compile(r"\t|[,;|](?! |\d{3}\b)")  # in prose, one comes before a space or within a number
+_NUMBER = re.compile(r"\+?(\d{1,9}([.,]\d+)?|\.\d+)([eE][-+]?0?\d)?")
 _THOUSANDS = re.compile(r"[1-9]\d*[.,]\d{3}")
 _QUOTING = 'put a cell in double quotes if it holds a delimiter, a line break or a quote, and write its quotes as ""'
 
@@ -42,7 +46,7 @@ def starts_table(first_lines: list[str]) -> bool:
         if delimiter in header and all(delimiter in line or line.count('"') % 2 for line in rest):
             cells = header.split(delimiter)
             is_named = _find_prompt_columns(_name_columns(cell.strip('" ') for cell in cells))
-            if (is_named and all(len(cell.split()) <= 3 for cell in cells)) or (
+            if (is_named and all(len(cell.split()) <= _MAX_NAME_WORDS for cell in cells)) or (
                 rest and all(map(_NAME.fullmatch, cells))
             ):
                 return True
@@ -65,7 +69,7 @@ def read_table(text: Text) -> Iterator[tuple[int, dict[str, Any]]]:
         raise BadLine(header_line, f'two columns are named "{repeated[0]}"; rename one')
     while text.line < header_line:
         if text.take().strip(f"{_DELIMITERS} \n") and text.line < header_line:
-            text.omissions["as it is above the header"].append(text.line)
+            text.warnings["left out, as it is above the header"].append(text.line)
     width = max(index + 1 for index, name in enumerate(names) if name)
     for line, cells in _read_cells(text, delimiter):
         if not any(map(str.strip, cells)) or _name_columns(cells) == names:  # joined files repeat their header
@@ -79,7 +83,7 @@ def read_table(text: Text) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _find_header(text: Text) -> tuple[int, str, list[str]] | None:
-    """Its line, delimiter and names. A title above it is known by having fewer cells."""
+    """Its line, or the one above the first prompt, its delimiter and its names. A title above it is known by having fewer cells."""
     filled = ((number, line) for number, line in enumerate(text.peek(), start=1) if line.strip(f"{_DELIMITERS} \n"))
     lines = list(islice(filled, _MAX_TITLE_LINES))
     lines = [(number, line) for number, line in lines if not _EXCEL_HINT.match(line)]
@@ -93,9 +97,23 @@ def _find_header(text: Text) -> tuple[int, str, list[str]] | None:
                     return number, _NO_DELIMITER, names
     if not lines and not any(map(str.strip, text.lines())):
         return None
+    if lines and _is_list_of_prompts([line for _, line in lines]):
+        text.warnings['read as a prompt; if it is a header, change it to "prompt"'].append(lines[0][0])
+        return lines[0][0] - 1, _NO_DELIMITER, ["prompt"]
     number, line = lines[0] if lines else (text.line, "")
     cause = f"the header {line.strip()[:80]!r} names no column of prompts"
     raise BadLine(number, f'{cause}; name that column "prompt", or put a line with that word above a list of prompts')
+
+
+def _is_list_of_prompts(lines: list[str]) -> bool:
+    """Whether it starts with a sentence and not with a column's name or a title, and nothing splits it in columns."""
+    cells = ["".join(row).strip() for row in csv.reader(lines, delimiter=_NO_DELIMITER)]
+    is_sentence = cells[0].endswith(_SENTENCE_ENDS) or len(cells[0].split()) > _MAX_NAME_WORDS
+    unquoted = _QUOTED_CELL.sub('""', "".join(lines)).splitlines()
+    has_columns = any(map(_BARE_DELIMITER.search, unquoted)) or any(
+        all(delimiter in line for line in unquoted) for delimiter in _DELIMITERS
+    )
+    return is_sentence and not has_columns and not _find_prompt_columns(_name_columns(cells))
 
 
 def _split(line: str, delimiter: str) -> list[str]:

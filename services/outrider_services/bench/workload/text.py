@@ -38,7 +38,7 @@ class Text:
         self.path = path
         self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         self.line = 0  # of the last piece that was taken
-        self.omissions: defaultdict[str, list[int]] = defaultdict(list)  # the lines that were left out, by cause
+        self.warnings: defaultdict[str, list[int]] = defaultdict(list)  # the lines that each is about
         self._unread = _read_pieces(file)
         self._peeked: deque[tuple[int, str]] = deque()
 
