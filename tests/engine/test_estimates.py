@@ -65,7 +65,7 @@ def test_profile_is_cached_by_hardware_and_model(tmp_path):
     assert cached_curve(tmp_path, "two", lambda: other) == other
 
 
-@pytest.mark.parametrize("damage", ["cut", "list", "negative", "version", "old", "busy", "unchecked"])
+@pytest.mark.parametrize("damage", ["cut", "list", "negative", "version", "old", "unchecked"])
 def test_unusable_profile_is_measured_again(tmp_path, damage):
     cached_curve(tmp_path, "one", lambda: CURVE)
     [path] = tmp_path.glob("profiles/*")
@@ -74,8 +74,7 @@ def test_unusable_profile_is_measured_again(tmp_path, damage):
         "cut": path.read_text()[:40],
         "list": "[]",
         "negative": json.dumps(stored | {"seconds_by_rows": dict.fromkeys(map(str, KNOTS), -1)}),
-        "version": json.dumps(stored | {"version": 2}),
-        "busy": json.dumps(stored | {"waiting": 0.5}),
+        "version": json.dumps(stored | {"version": 3}),
         "unchecked": json.dumps({name: stored[name] for name in ("version", "seconds_by_rows")}),
     }
     path.write_text(contents[damage]) if damage in contents else os.utime(path, (0, 0))
@@ -83,7 +82,7 @@ def test_unusable_profile_is_measured_again(tmp_path, damage):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how long a thread waited for a core")
-def test_a_profile_that_shared_its_core_is_used_but_not_kept(tmp_path):
+def test_a_profile_that_shared_its_core_is_used_for_that_start_only(tmp_path):
     def measure():
         end = time.thread_time() + 0.1
         while time.thread_time() < end:
@@ -100,7 +99,7 @@ def test_a_profile_that_shared_its_core_is_used_but_not_kept(tmp_path):
         finally:
             rival.kill()
             os.sched_setaffinity(0, cores)
-    assert not list(tmp_path.glob("profiles/*"))
+    assert start(tmp_path, 2) == 2
 
 
 def start(folder, slowdown, again=None):
@@ -115,8 +114,14 @@ def start(folder, slowdown, again=None):
 
 @pytest.mark.parametrize("again", [[1], [2, 4, 5]], ids=["the load ended", "the load varies"])
 def test_a_profile_whose_timings_do_not_repeat_is_not_kept(tmp_path, again):
-    assert start(tmp_path, 2, again) == 2
-    assert not list(tmp_path.glob("profiles/*"))
+    assert [start(tmp_path, 2, again), start(tmp_path, 1.9)] == [2, pytest.approx(1.9)]
+
+
+@pytest.mark.parametrize("again", [[1], [3, 6, 7]], ids=["probes are always faster", "the load always varies"])
+def test_a_machine_that_is_never_quiet_settles_for_the_best_of_three_starts(tmp_path, again):
+    used = [start(tmp_path, slowdown, again) for slowdown in (4, 2, 3, 1.5, 1.5)]
+    assert used == [4, 2, 2, 2, 2]
+    assert start(tmp_path, 0.5) == 0.5
 
 
 def test_a_profile_taken_under_steady_load_gives_way_to_a_faster_one_and_never_to_a_slower(tmp_path):

@@ -7,7 +7,8 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from outrider.params import SamplingParams
 from outrider.sampling import Reading, Sampler
 from outrider.tree import TokenTree
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _MAX_AGE = 7 * 86400
 _REPEATS = 3
 _MAX_ROWS = 512
@@ -31,7 +32,23 @@ _SLOW_PASS = 1.0  # seconds; a slower one ends the profile whatever it has seen
 _MAX_WAITING, _NEGLIGIBLE_WAIT = 0.1, 0.02  # for a core: as a share of the time, and in seconds
 _TOLERANCE, _JITTER = 1.25, 0.0005  # between two timings of one pass: as a ratio, and in seconds
 _CHECKED_ROWS, _MAX_CHECKED_PASS = (1, 16), 0.25  # one for memory's speed and one for arithmetic's, unless it is slow
+_MAX_NOISY_STARTS = 3
 _GREEDY = Reading(Sampler(SamplingParams(temperature=0), 0, 0, frozenset()), [], TokenTree(), [])
+
+
+@dataclass(frozen=True)
+class _Profile:
+    curve: list[float]
+    probed: dict[int, float]  # the fastest of a few like passes in a row, by rows; it may differ from the curve's
+    noisy_starts: int  # whose timings it combines; 0 if it was measured on a quiet machine
+
+    @property
+    def is_settled(self) -> bool:
+        return not 0 < self.noisy_starts < _MAX_NOISY_STARTS
+
+    def improved_by(self, other: "_Profile") -> "_Profile":
+        probed = {rows: min(seconds, self.probed.get(rows, seconds)) for rows, seconds in other.probed.items()}
+        return _Profile(list(map(min, self.curve, other.curve)), probed, self.noisy_starts + other.noisy_starts)
 
 
 class CoreWait:
@@ -94,24 +111,22 @@ def cached_curve(
 ) -> list[float]:
     """`identity` names the hardware and the model, and `probe` times one pass of so many rows.
 
-    A curve is kept only if its threads had their cores and its timings repeat. Steady load on a GPU or on the memory
-    shows in neither, so a kept curve is also dropped at the first start that beats it: noise only ever adds time.
-    A file that cannot be read or written only costs the measuring.
+    A measurement is noisy if its threads waited for cores or its timings do not repeat, and the next start then
+    measures again. Noise only ever adds time, so the fastest timings so far stand, and a machine that is never quiet
+    settles for them after a few starts. Steady load on a GPU or on the memory shows in neither way, so any start whose
+    probes beat the stored ones also measures again. A file that cannot be read or written only costs the measuring.
     """
     if state_dir is None:
         return measure()
     path = state_dir / "profiles" / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
-    stored = _read_curve(path)
-    if stored and not any(_exceeds(kept, min(timings)) for kept, timings in _time_again(stored, probe)):
-        return stored
-    wait = CoreWait()
-    curve = measure()
-    waiting = wait.share()
-    with contextlib.suppress(OSError):
-        path.unlink(missing_ok=True)
-    if not is_busy(waiting) and all(_repeats(*checked) for checked in _time_again(curve, probe)):
-        _write_curve(path, curve, waiting)
-    return curve
+    stored = _read_profile(path)
+    if stored and stored.is_settled and not _is_beaten(stored, probe):
+        return stored.curve
+    profile = _take_profile(measure, probe)
+    if stored and profile.noisy_starts:
+        profile = stored.improved_by(profile)
+    _write_profile(path, profile)
+    return profile.curve
 
 
 def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int, *, may_hop: bool) -> PassCost:
@@ -126,11 +141,23 @@ def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int, *
     )
 
 
-def _time_again(curve: list[float], probe: Callable[[int], float] | None) -> Iterator[tuple[float, list[float]]]:
+def _take_profile(measure: Callable[[], list[float]], probe: Callable[[int], float] | None) -> _Profile:
+    wait = CoreWait()
+    curve = measure()
+    is_noisy, probed = is_busy(wait.share()), {}
     for rows in _CHECKED_ROWS:
         seconds = curve[KNOTS.index(rows)]
         if probe and (rows == 1 or seconds < _MAX_CHECKED_PASS):
-            yield seconds, [probe(rows) for _ in range(_REPEATS)]
+            timings = [probe(rows) for _ in range(_REPEATS)]
+            is_noisy |= not _repeats(seconds, timings)
+            probed[rows] = min(timings)
+    return _Profile(curve, probed, int(is_noisy))
+
+
+def _is_beaten(stored: _Profile, probe: Callable[[int], float] | None) -> bool:
+    return probe is not None and any(
+        _exceeds(seconds, probe(rows)) for rows, seconds in stored.probed.items() for _ in range(_REPEATS)
+    )
 
 
 def _repeats(seconds: float, timings: list[float]) -> bool:
@@ -141,19 +168,24 @@ def _exceeds(seconds: float, other: float) -> bool:
     return seconds > other * _TOLERANCE + _JITTER
 
 
-def _read_curve(path: Path) -> list[float] | None:
-    """A file that does not say how busy the machine was is not trusted."""
+def _read_profile(path: Path) -> _Profile | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         stored = json.loads(path.read_bytes())
         curve = [float(stored["seconds_by_rows"][str(rows)]) for rows in KNOTS]
+        probed = {rows: float(stored["probed"][str(rows)]) for rows in _CHECKED_ROWS if str(rows) in stored["probed"]}
         is_current = stored["version"] == _FORMAT_VERSION and time.time() - path.stat().st_mtime < _MAX_AGE
-        if is_current and not is_busy(stored["waiting"]) and all(0 < seconds < math.inf for seconds in curve):
-            return curve
+        if is_current and all(0 < seconds < math.inf for seconds in curve):
+            return _Profile(curve, probed, int(stored["noisy_starts"]))
     return None
 
 
-def _write_curve(path: Path, curve: list[float], waiting: float) -> None:
-    content = {"version": _FORMAT_VERSION, "waiting": waiting, "seconds_by_rows": dict(zip(KNOTS, curve, strict=True))}
+def _write_profile(path: Path, profile: _Profile) -> None:
+    content = {
+        "version": _FORMAT_VERSION,
+        "seconds_by_rows": dict(zip(KNOTS, profile.curve, strict=True)),
+        "probed": profile.probed,
+        "noisy_starts": profile.noisy_starts,
+    }
     unfinished = path.with_suffix(f".{os.getpid()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
