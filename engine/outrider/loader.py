@@ -18,7 +18,7 @@ from outrider.drafters.window import choose_window
 from outrider.errors import StartupError
 from outrider.executor import Executor, LocalExecutor
 from outrider.goodput.cost import PassCost
-from outrider.goodput.profile import cached_curve, initial_cost, measure_curve
+from outrider.goodput.profile import cached_curve, initial_cost, measure_curve, time_pass
 from outrider.heads.checkpoint import HeadCheckpoint, HeadWeights
 from outrider.heads.loading import executor_type, open_head_successor
 from outrider.kernels.backend import choose_backend
@@ -166,8 +166,9 @@ class Loader:
     def _profile(
         self, executor: Executor, config: ModelConfig, num_parameters: int, identity: str, is_drafter: bool
     ) -> PassCost:
-        measure = partial(measure_curve, executor, min(config.max_positions, self.size.max_model_len))
-        curve = cached_curve(self._state_dir, f"{self.backend.describe()} {config} {identity}", measure)
+        sizes = executor, min(config.max_positions, self.size.max_model_len)
+        measure, probe = partial(measure_curve, *sizes), partial(time_pass, *sizes)
+        curve = cached_curve(self._state_dir, f"{self.backend.describe()} {config} {identity}", measure, probe)
         return initial_cost(curve, config, num_parameters, may_hop=is_drafter)
 
     def _limit_window(self, cost: PassCost, config: ModelConfig) -> int:
