@@ -1,4 +1,4 @@
-"""A random model of Llama 8B's shape, beside transformers: the second half of `make gpu-check`.
+"""A random model of Llama 8B's shape, beside transformers: one pass at a time. It is part of `make gpu-check`.
 
 Without a GPU it runs a toy under Triton's interpreter, which shows only that this script works.
 """
@@ -16,7 +16,8 @@ ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     os.environ |= {"TRITON_INTERPRET": "1", "OUTRIDER_KERNELS": "triton"}  # before transformers imports Triton
 
-from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
+from dummy_models import LLAMA_8B, llama_config  # noqa: E402
+from transformers import AutoModelForCausalLM  # noqa: E402
 
 from outrider.batch import Segment  # noqa: E402
 from outrider.cache.blocks import count_blocks  # noqa: E402
@@ -28,8 +29,7 @@ from outrider.params import SamplingParams  # noqa: E402
 from outrider.sampling import Reading, Sampler  # noqa: E402
 from outrider.tree import ROOT, TokenTree  # noqa: E402
 
-SIZE_NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-SIZES = (128256, 4096, 14336, 32, 32, 8) if ON_GPU else (64, 32, 32, 1, 2, 1)
+MODEL = LLAMA_8B if ON_GPU else llama_config(64, 32, 32, 1, 2, 1)
 CONTEXTS, REPEATS, READ_BYTES = ((512, 8192), 30, 2 << 30) if ON_GPU else ((4,), 1, 1 << 20)
 
 
@@ -63,10 +63,10 @@ def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int]
     return seconds
 
 
-def time_transformers(hub: LlamaConfig, backend: Backend) -> tuple[float, int]:
+def time_transformers(backend: Backend) -> tuple[float, int]:
     """Seconds a token at the first context, and the bytes of weights that a pass reads."""
     with backend.device:
-        model = AutoModelForCausalLM.from_config(hub, dtype=backend.dtype).eval()
+        model = AutoModelForCausalLM.from_config(MODEL, dtype=backend.dtype).eval()
     prompt, times = torch.ones(1, CONTEXTS[0], dtype=torch.long, device=backend.device), []
     for count in (2, 2, 2 + 2 * REPEATS):
         started = time.perf_counter()
@@ -77,16 +77,15 @@ def time_transformers(hub: LlamaConfig, backend: Backend) -> tuple[float, int]:
 
 
 def main() -> None:
-    hub = LlamaConfig(**dict(zip(SIZE_NAMES.split(), SIZES, strict=True)), max_position_embeddings=16384)
     with tempfile.TemporaryDirectory() as folder:
-        hub.save_pretrained(folder)
+        MODEL.save_pretrained(folder)
         config = read_config(Path(folder))
     backend = choose_backend("auto", "auto", torch.bfloat16, 1).checked([config])
     device = torch.cuda.get_device_name() if ON_GPU else "No GPU: a toy model, whose times mean nothing"
-    print(f"{device}; {backend.name} kernels, {backend.dtype}. {backend.fallback_reason or ''}")
+    print(f"{device}; {backend.name} kernels, {backend.dtype}")
     bandwidth = measure_bandwidth(backend.device)
     seconds = time_outrider(config, backend)
-    their_seconds, weight_bytes = time_transformers(hub, backend)
+    their_seconds, weight_bytes = time_transformers(backend)
     print(f"A plain read: {bandwidth / 1e9:.0f} GB/s")
     print(f"transformers at {CONTEXTS[0]} tokens: {1000 * their_seconds:.2f} ms a token")
     for context in CONTEXTS:

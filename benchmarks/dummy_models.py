@@ -1,0 +1,67 @@
+"""Checkpoints of real models' shapes with no download: sparse files, whose weights are drawn as they are read.
+
+Two unrelated random models never agree, and then `auto` drafts nothing. So every model here has the same embedding and
+output layer, and its layers add a little noise of their own. A draft then guesses about three tokens in four.
+"""
+
+import json
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from unittest import mock
+
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.random_weights import RandomWeights
+
+_SIZE_NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+_LOGIT_SPREAD = 10  # gives the likeliest of 128,256 tokens about 70% of the probability
+_LAYER_SCALE = 0.025  # of each block's addition to the residual stream
+
+
+def llama_config(*sizes: int) -> LlamaConfig:
+    return LlamaConfig(**dict(zip(_SIZE_NAMES.split(), sizes, strict=True)), max_position_embeddings=16384)
+
+
+LLAMA_8B = llama_config(128256, 4096, 14336, 32, 32, 8)
+LLAMA_1B = llama_config(128256, 2048, 8192, 16, 32, 8)
+
+
+def write_checkpoint(folder: Path, config: LlamaConfig) -> Path:
+    config.save_pretrained(folder)
+    vocabulary = {f"{token} ": token for token in range(config.vocab_size)}
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(vocabulary, "0 "))).save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = AutoModelForCausalLM.from_config(config).state_dict()
+    header, end = {}, 0
+    for key, tensor in tensors.items():
+        start, end = end, end + 2 * prod(tensor.shape)
+        header[key] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        file.truncate(file.tell() + end)
+    return folder
+
+
+@contextmanager
+def drawing_weights(device: str, shared_width: int) -> Iterator[None]:
+    """Within it, checkpoints give random weights. `shared_width` must divide each model's hidden size."""
+
+    def read(checkpoint: Checkpoint, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
+        draw = RandomWeights(checkpoint.config, device).read
+        if key in ("model.embed_tokens.weight", "lm_head.weight"):
+            copies = shape[1] // shared_width
+            scale = _LOGIT_SPREAD / copies if key == "lm_head.weight" else shared_width**0.5
+            return draw(key, shape[0], shared_width).mul_(scale).bfloat16().repeat(1, copies)
+        if key == "model.norm.weight":
+            return torch.ones(shape, device=device)
+        return draw(key, *shape).mul_(_LAYER_SCALE if "o_proj" in key or "down_proj" in key else 1)
+
+    with mock.patch.object(Checkpoint, "read", read):
+        yield
