@@ -3,7 +3,7 @@ import torch
 
 from tests import tiny
 
-pytest_plugins = ["tests.selection"]
+pytest_plugins = ["tests.offline", "tests.selection"]
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,6 @@ from collections import defaultdict
 import pytest
 
 
-def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="treat every test as if it were marked `matrix`")
-
-
 def pytest_configure(config):
     # The trainer runs only in idle time. At the same priority, the other worker's tests cannot starve it.
     if hasattr(config, "workerinput") and hasattr(os, "SCHED_IDLE"):
@@ -30,8 +26,7 @@ def covering(cases):
 def pytest_collection_modifyitems(config, items):
     matrices = defaultdict(list)
     for item in items:
-        is_matrix = config.getoption("sample") or item.get_closest_marker("matrix")
-        if is_matrix and hasattr(item, "callspec") and not item.get_closest_marker("full"):
+        if item.get_closest_marker("matrix") and hasattr(item, "callspec") and not item.get_closest_marker("full"):
             matrices[item.path, item.originalname].append(item)
     for cases in matrices.values():
         chosen = covering([case.callspec.params for case in cases])
