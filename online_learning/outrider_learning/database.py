@@ -1,9 +1,9 @@
 """A private, versioned SQLite file that several processes share."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from outrider.errors import first_line
@@ -19,7 +19,8 @@ class Database:
 
     path: Path
     format_version: int
-    schema: Sequence[str]
+    schema: Sequence[str]  # of format 1
+    upgrades: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by the format that each leads to
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
@@ -39,21 +40,23 @@ class Database:
     def writing(self) -> Iterator[sqlite3.Connection]:
         """One transaction, on disk when the block ends."""
         with self.reading() as connection:
-            connection.execute("PRAGMA secure_delete = ON")  # a deleted record must not linger in a free page
             connection.execute("BEGIN IMMEDIATE")
             yield connection
             connection.commit()
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
+        connection.execute("PRAGMA secure_delete = ON")  # what is deleted must not linger in a free page
         [found] = connection.execute("PRAGMA user_version").fetchone()
-        if found == 0:
+        if 0 <= found < self.format_version:
             connection.execute("BEGIN IMMEDIATE")
-            if connection.execute("PRAGMA user_version").fetchone() == (0,):  # unless another process was first
-                for statement in self.schema:
+            [found] = connection.execute("PRAGMA user_version").fetchone()  # another process may have been first
+            while found < self.format_version:
+                found += 1
+                for statement in self.schema if found == 1 else self.upgrades[found]:
                     connection.execute(statement)
-                connection.execute(f"PRAGMA user_version = {self.format_version}")
+                connection.execute(f"PRAGMA user_version = {found}")
             connection.commit()
-        elif found != self.format_version:
+        if found != self.format_version:
             raise Unavailable(f"{self.path} has format {found}; this release reads format {self.format_version}")
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from outrider_learning.busy import BusySignal
+from outrider_learning.database import Database
 from outrider_learning.errors import Unavailable
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.log.writer import LogWriter
@@ -107,3 +108,19 @@ def test_a_target_tells_trainers_that_it_is_busy_once_the_state_folder_works(tmp
     signal.set(True)
     code = "import sys; from outrider_learning.busy import BusySignal as B; print(B(sys.argv[1]).others_are_busy())"
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "True\n"
+
+
+def test_an_upgrade_that_fails_leaves_the_old_format_whole(tmp_path):
+    path, schema = tmp_path / "data.sqlite", ["CREATE TABLE old (value)", "INSERT INTO old VALUES (7)"]
+    upgrade = ["CREATE TABLE new AS SELECT value FROM old", "DROP TABLE old"]
+
+    def read(table, *formats):
+        with Database(path, *formats).reading() as connection:
+            return connection.execute(f"SELECT value FROM {table}").fetchall()
+
+    assert read("old", 1, schema) == [(7,)]
+    with pytest.raises(Unavailable, match="syntax error"):
+        read("new", 2, schema, {2: [*upgrade, "NONSENSE"]})
+    assert read("old", 1, schema) == read("new", 2, schema, {2: upgrade}) == [(7,)]
+    with pytest.raises(Unavailable, match="has format 2"):
+        read("new", 1, schema)
