@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp
@@ -77,10 +78,12 @@ class Target:
             binding = stay_bound(remote, self._directory, replica.rank, self._binding_problem)
             self._binding = asyncio.create_task(binding)
         events.report("loaded", info=asdict(host.info))
-        replica.mark_ready(settings.state_dir, "target")
+        self._mark_ready = partial(replica.mark_ready, settings.state_dir, "target")
+        self._mark_ready()
 
     async def check_health(self) -> None:
         self._host.check_health()
+        self._mark_ready()
 
     async def address(self) -> Address:
         return self._host.address()
@@ -119,10 +122,12 @@ class Draft:
             self._host = DraftHost(build_service, DraftLearning(found.storage, {MODEL: found.bases[MODEL]}), identity)
             await self._host.start(replica.node_address())
         self._last_reading = (time.monotonic(), 0.0)
-        replica.mark_ready(plan.settings.state_dir, "draft")
+        self._mark_ready = partial(replica.mark_ready, plan.settings.state_dir, "draft")
+        self._mark_ready()
 
     async def check_health(self) -> None:
         self._host.check_health()
+        self._mark_ready()
 
     async def address(self) -> Address:
         return await self._host.address()
@@ -203,11 +208,13 @@ class Trainer:
         self._supervisor = supervisor
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
-        replica.mark_ready(plan.settings.state_dir, "trainer")
+        self._mark_ready = partial(replica.mark_ready, plan.settings.state_dir, "trainer")
+        self._mark_ready()
 
     async def check_health(self) -> None:
         if not self._thread.is_alive():
             raise RuntimeError("the trainer's thread has stopped")
+        self._mark_ready()
 
     async def error(self) -> str | None:
         """Its status goes through the registry. This is for when it cannot."""

@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,17 @@ def enter(application: str, state_dir: Path) -> dict[str, Any]:
 
 
 def mark_ready(state_dir: Path, role: str) -> None:
-    """For a pod's readiness probe: a lock, which unlike a file's presence ends with the process."""
+    """For a pod's readiness probe: a lock, which unlike a file's presence ends with the process.
+
+    Health checks call it again, because a full disk may have refused the file.
+    """
     with suppress(OSError):
-        fcntl.flock(os.open(state_dir / f"{role}.ready", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+        fcntl.flock(_open_for_good(state_dir / f"{role}.ready"), fcntl.LOCK_SH)
+
+
+@cache
+def _open_for_good(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def node_address() -> str:

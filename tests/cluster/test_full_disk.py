@@ -97,6 +97,7 @@ def test_serving_goes_on_and_learning_resumes_by_itself(tmp_path, target, studen
         if disk.starts_full:
             wait_until(lambda: "disk is full" in (query_log(server).get("error") or ""))
             wait_until(lambda: "disk is full" in status(server)["learning"]["error"])
+            wait_until(lambda: "disk is full" in (status(server)["learning"].get("trainer_error") or ""))
             disk.free(server)
         wait_until(lambda: query_log(server).get("logged") == NUM_STREAMS and "trainer" in server.replicas())
         pids = {role: entry["pid"] for role, entry in server.replicas().items()}
