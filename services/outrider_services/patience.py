@@ -18,6 +18,7 @@ class Patience:
         """Like `asyncio.timeout`, it raises TimeoutError."""
         loop = asyncio.get_running_loop()
         last = loop.time()
+        timer: asyncio.TimerHandle
 
         def charge() -> None:
             nonlocal last

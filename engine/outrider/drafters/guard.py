@@ -55,9 +55,14 @@ class Guard:
                 self._begin_rest(name, error)
             return None
 
-    def require(self, name: str, hook: Callable[[], None]) -> None:
+    def require(self, name: str, hook: Callable[[], object]) -> None:
         """For a hook without which the drafter must never guess again."""
-        if not self.call(name, lambda: (hook(),)):
+
+        def succeeds() -> bool:
+            hook()
+            return True
+
+        if not self.call(name, succeeds):
             self._faults[name].until = math.inf
 
     def _begin_rest(self, name: str, error: BaseException) -> None:
