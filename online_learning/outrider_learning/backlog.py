@@ -5,27 +5,31 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 SCHEMA = (
-    # `taken` is the start of the last job that took the record, which is also the `data_until` of its version.
-    "CREATE TABLE backlog (row INTEGER, lineage TEXT, taken REAL, PRIMARY KEY (row, lineage)) WITHOUT ROWID",
+    # `taken` is the start of the job that holds the record or has learned it, which is the `data_until` of its version.
+    # `tried` is the start of the last rejected job that took it. A learned record keeps its row, for a rollback.
+    """CREATE TABLE backlog (
+        row INTEGER, lineage TEXT, taken REAL, tried REAL, PRIMARY KEY (row, lineage)) WITHOUT ROWID""",
     "CREATE TRIGGER leave_backlog AFTER DELETE ON records BEGIN DELETE FROM backlog WHERE row = old.rowid; END",
 )
-# One record for each prompt, and the tenants in turn. Each offers first what no job has tried, newest first.
-# The index holds every column that this reads, so no payload's page is touched.
+IS_WAITING = "EXISTS (SELECT 1 FROM backlog WHERE row = records.rowid AND lineage = ? AND (taken IS NULL OR taken > ?))"
+# One record for each prompt, and the tenants in turn. Each offers first what no job has tried, newest first, and then
+# what was tried longest ago. The index holds every column that this reads, so no payload's page is touched.
 _RANK = """
     WITH waiting AS (
-        SELECT row, tenant, prompt, arrived, max(taken) OVER (PARTITION BY prompt) AS taken
+        SELECT row, tenant, prompt, arrived, max(tried) OVER (PARTITION BY prompt) AS tried
         FROM records INDEXED BY records_by_arrival CROSS JOIN backlog ON row = records.rowid AND lineage = ?
-        WHERE held_out = 0 {scope}),
+        WHERE held_out = 0 AND taken IS NULL {scope}),
     latest AS (
-        SELECT row, group_concat(row) AS repeats, tenant, taken, max(arrived) AS arrived FROM waiting GROUP BY prompt)
-    SELECT row, repeats, taken IS NULL FROM latest
-    ORDER BY row_number() OVER (PARTITION BY tenant ORDER BY taken IS NOT NULL, arrived DESC, row DESC), random()"""
+        SELECT row, group_concat(row) AS repeats, tenant, tried, max(arrived) AS arrived FROM waiting GROUP BY prompt)
+    SELECT row, repeats, tried IS NULL FROM latest
+    ORDER BY row_number() OVER (PARTITION BY tenant ORDER BY tried NULLS FIRST, arrived DESC, row DESC), random()"""
 
 
 @dataclass(frozen=True)
 class Taken:
     payloads: list[bytes]
     num_left: int  # prompts that no job has tried yet
+    num_deferred: int  # prompts of rejected jobs, which wait behind those
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,18 @@ class Backlog:
     scope: tuple[str, list[str]]
 
     def settle(self, learned_until: float, rejected: Collection[float]) -> None:
-        """Drops what the head has learned. The last job returns what it took, unless the gate rejected its draft."""
+        """Returns what jobs after the head's took, however they ended. Each job does this before it takes its own."""
         execute = self.connection.execute
-        execute("DELETE FROM backlog WHERE lineage = ? AND taken <= ?", [self.lineage, learned_until])
-        [last] = execute("SELECT max(taken) FROM backlog WHERE lineage = ?", [self.lineage]).fetchone()
-        if last not in rejected:
-            execute("UPDATE backlog SET taken = NULL WHERE lineage = ? AND taken = ?", [self.lineage, last])
+        unlearned = "lineage = ? AND taken > ?"
+        values = [self.lineage, learned_until]
+        marks = ", ".join("?" * len(rejected))
+        execute(f"UPDATE backlog SET tried = taken WHERE {unlearned} AND taken IN ({marks})", [*values, *rejected])
+        execute(f"UPDATE backlog SET taken = NULL WHERE {unlearned}", values)
 
     def extend(self, since: float, until: float) -> None:
         conditions, values = self.scope
         self.connection.execute(
-            "INSERT OR IGNORE INTO backlog SELECT rowid, ?, NULL FROM records "
+            "INSERT OR IGNORE INTO backlog SELECT rowid, ?, NULL, NULL FROM records "
             f"WHERE held_out = 0 AND arrived > ? AND arrived <= ? {conditions}",
             [self.lineage, since, until, *values],
         )
@@ -59,4 +64,5 @@ class Backlog:
         self.connection.executemany("UPDATE backlog SET taken = ? WHERE row = ? AND lineage = ?", marks)
         read = "SELECT payload FROM records WHERE rowid = ?"
         payloads = [execute(read, [row]).fetchone()[0] for row, _, _ in ranked[:limit]]
-        return Taken(payloads, sum(is_untried for _, _, is_untried in ranked[limit:]))
+        are_untried = [is_untried for _, _, is_untried in ranked[limit:]]
+        return Taken(payloads, are_untried.count(True), are_untried.count(False))

@@ -3,59 +3,21 @@
 import copy
 import sqlite3
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from outrider.lineage import HEADS, MODEL, split_lineage
 from outrider_learning import backlog
+from outrider_learning.buffer_schema import buffer_database
 from outrider_learning.config import Storage
-from outrider_learning.database import Database, used_bytes
+from outrider_learning.database import used_bytes
 from outrider_learning.log.record import Record
 
 _HELD_OUT_ONE_IN = 8
 _LISTED_DOMAINS = 64
 _REMEMBERED_IDS = 200_000  # of records that were evicted, so that they too count once
 _REMEMBERED_ANSWERS = 4096
-_SCHEMA = (
-    """CREATE TABLE records (
-        id TEXT UNIQUE, tenant TEXT, created REAL, arrived REAL, prompt BLOB, held_out INTEGER, draft_version TEXT,
-        domain TEXT, has_features INTEGER, payload BLOB)""",
-    # Every choice of records is made from an index, without reading a payload.
-    "CREATE INDEX records_by_arrival ON records (held_out, arrived, tenant, prompt, domain, has_features)",
-    "CREATE INDEX records_by_version ON records (draft_version, arrived, tenant, prompt, domain, has_features)",
-    "CREATE INDEX records_by_tenant ON records (tenant, length(payload))",
-    "CREATE INDEX records_by_age ON records (created)",
-    "CREATE TABLE evicted (id TEXT UNIQUE)",
-    "CREATE TABLE purges (tenant TEXT PRIMARY KEY, until REAL)",
-    "CREATE TABLE identity AS SELECT lower(hex(randomblob(6))) AS name",
-)
-# The counts that a record adds to, for `{0}` either the new or the old row of a trigger.
-_TOTALS = "VALUES ('tenant', {0}.tenant), ('domain', {0}.domain), ('held_out', {0}.held_out)"
-_REVISE = "UPDATE revision SET number = number + 1"
-# A file that lacks these gains them when it is first used. Triggers keep them true, whichever process writes.
-_ADDITIONS = (
-    "DROP INDEX IF EXISTS records_by_domain",
-    "CREATE INDEX records_in_domain ON records (domain, held_out, arrived, tenant, prompt, has_features)",
-    "CREATE INDEX records_with_features ON records (created) WHERE has_features",
-    "CREATE TABLE totals (kind TEXT, name, records INTEGER, PRIMARY KEY (kind, name)) WITHOUT ROWID",
-    *(
-        f"INSERT INTO totals SELECT '{kind}', {kind}, count(*) FROM records GROUP BY {kind}"
-        for kind in ("tenant", "domain", "held_out")
-    ),
-    "CREATE TABLE revision AS SELECT 0 AS number",
-    f"""CREATE TRIGGER count_added AFTER INSERT ON records BEGIN
-        INSERT INTO totals SELECT *, 1 FROM ({_TOTALS.format("new")}) WHERE true
-        ON CONFLICT DO UPDATE SET records = records + 1;
-        {_REVISE}; END""",
-    f"""CREATE TRIGGER count_removed AFTER DELETE ON records BEGIN
-        UPDATE totals SET records = records - 1 WHERE (kind, name) IN (SELECT * FROM ({_TOTALS.format("old")}));
-        DELETE FROM totals WHERE (kind, name) IN (SELECT * FROM ({_TOTALS.format("old")})) AND records = 0;
-        {_REVISE}; END""",
-    f"CREATE TRIGGER count_changed AFTER UPDATE ON records BEGIN {_REVISE}; END",
-    *backlog.SCHEMA,
-)
 _INSERT = """
     INSERT OR IGNORE INTO records
     SELECT :id, :tenant, :created, :arrived, :prompt, :held_out, :draft_version, :domain, :has_features, :payload
@@ -91,10 +53,6 @@ def _served_by(version: str | None, since: float) -> tuple[str, list[Any]]:
     return "draft_version = ? AND arrived > ?", [version, since]
 
 
-def _lacks_additions(connection: sqlite3.Connection) -> bool:
-    return connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'revision'").fetchone() is None
-
-
 class _Answers:
     """The results of queries at one revision of one file."""
 
@@ -111,7 +69,7 @@ class _Answers:
 class ReplayBuffer:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._database = Database(storage.folder / "buffer.sqlite", 1, _SCHEMA)
+        self._database = buffer_database(storage.folder)
         self._lineage = MODEL
         self._scope: tuple[str, list[Any]] = ("", [])
         self._answers = _Answers()
@@ -139,7 +97,7 @@ class ReplayBuffer:
     def add(self, entries: Sequence[tuple[Record, bytes]]) -> list[Record]:
         """Takes records with their payloads. Returns those that were new, and are now on disk."""
         added = []
-        with self._writing() as connection:
+        with self._database.writing() as connection:
             arrived = time.time()
             for record, payload in entries:
                 row = {
@@ -163,18 +121,18 @@ class ReplayBuffer:
         return added
 
     def expire(self) -> None:
-        with self._writing() as connection:
+        with self._database.writing() as connection:
             connection.execute("DELETE FROM records WHERE created < ?", [time.time() - self._storage.retention_seconds])
             self._evict(connection)
 
     def forget_features(self, before: float) -> None:
         """Their shards have made room for newer ones, so heads must not draw these records."""
-        with self._writing() as connection:
+        with self._database.writing() as connection:
             connection.execute("UPDATE records SET has_features = 0 WHERE created < ? AND has_features", [before])
 
     def erase(self, tenant: str, until: float) -> int:
         """Also bars the tenant's records up to that time from ever being added."""
-        with self._writing() as connection:
+        with self._database.writing() as connection:
             bar = "INSERT INTO purges VALUES (?1, ?2) ON CONFLICT DO UPDATE SET until = ?2 WHERE until < ?2"
             if not connection.execute(bar, [tenant, until]).rowcount:  # the bar has kept such records out
                 return 0
@@ -182,17 +140,15 @@ class ReplayBuffer:
 
     def take(self, learned_until: float, rejected: Collection[float], now: float, limit: int) -> backlog.Taken:
         """A job's part of what the lineage has yet to learn. `rejected` are the starts of its jobs that ended so."""
-        with self._writing() as connection:
+        with self._database.writing() as connection:
             waiting = backlog.Backlog(connection, self._lineage, self._scope)
             waiting.settle(learned_until, rejected)
             waiting.extend(learned_until, now)
             return waiting.take(limit, now)
 
     def replay(self, until: float, limit: int) -> list[bytes]:
-        is_learned = "NOT EXISTS (SELECT 1 FROM backlog WHERE row = records.rowid AND lineage = ?)"
-        return self._choose(
-            f"held_out = 0 AND arrived <= ? AND {is_learned}", [until, self._lineage], "random()", limit
-        )
+        where = f"held_out = 0 AND arrived <= ? AND NOT {backlog.IS_WAITING}"
+        return self._choose(where, [until, self._lineage, until], "random()", limit)
 
     def held_out(self, limit: int) -> list[bytes]:
         return self._choose("held_out = 1", [], _NEWEST, limit)
@@ -218,7 +174,7 @@ class ReplayBuffer:
         held_out = dict(view._recall("SELECT name, records FROM totals WHERE kind = 'held_out'")).get(1, 0)
         busiest = "SELECT name, records FROM totals WHERE kind = 'domain' AND name > '' ORDER BY 2 DESC LIMIT ?"
         domains = dict(view._recall(busiest, _LISTED_DOMAINS))
-        with self._reading() as connection:
+        with self._database.reading() as connection:
             return Contents(sum(tenants.values()), held_out, used_bytes(connection), tenants, domains)
 
     def _evict(self, connection: sqlite3.Connection) -> None:
@@ -254,20 +210,5 @@ class ReplayBuffer:
         return self._counts[key]
 
     def _query(self, query: str, *values: Any) -> list[Any]:
-        with self._reading() as connection:
-            return connection.execute(query, values).fetchall()
-
-    @contextmanager
-    def _reading(self) -> Iterator[sqlite3.Connection]:
         with self._database.reading() as connection:
-            if _lacks_additions(connection):
-                with self._writing():
-                    pass
-            yield connection
-
-    @contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._database.writing() as connection:
-            for statement in _ADDITIONS if _lacks_additions(connection) else ():
-                connection.execute(statement)
-            yield connection
+            return connection.execute(query, values).fetchall()

@@ -1,15 +1,19 @@
 """More new prompts than one job takes, and a trainer with nothing to do."""
 
 import sqlite3
+import tarfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from outrider_learning.buffer import ReplayBuffer, is_held_out
+from outrider_learning.errors import Unavailable
 from outrider_learning.log.record import decode
 from outrider_learning.registry.state import State
 from outrider_learning.trainer import outcomes
@@ -17,7 +21,7 @@ from outrider_learning.trainer.agenda import Agenda
 from outrider_learning.trainer.planning import plan_training
 from outrider_learning.trainer.tasks import Progress
 from outrider_learning.trainer.triggers import Drift, due_trigger
-from tests.learning.rig import fill, random_record, training_of, version_of
+from tests.learning.rig import files_holding, fill, random_record, training_of, version_of
 
 CAP = 40
 
@@ -61,8 +65,27 @@ def test_jobs_take_every_prompt_and_count_those_that_are_left(storage, ends):
             assert len(taken & waiting) == min(CAP, len(waiting))
             waiting -= taken
             assert job.prompts_left == len(waiting)
-            assert (f"left {len(waiting)} for the next job" in job.reason) == bool(waiting)
+            assert not waiting or f"left {len(waiting)} for the next job" in job.reason
     assert not waiting
+
+
+def test_a_later_promotion_does_not_pass_off_a_rejected_jobs_prompts_as_learned(storage):
+    waiting, state = add_prompts(storage, range(120)), State()
+    jobs = [run_job(storage, state, outcome) for outcome in ("rejected", "promoted", "promoted", "promoted")]
+    assert all(f"{CAP} from rejected jobs wait" in job.reason for job, _ in jobs[:2])
+    learned = [prompt for _, taken in jobs[1:] for prompt in taken]
+    assert sorted(learned) == sorted(waiting)
+    assert "left" not in jobs[-1][0].reason
+
+
+def test_a_rollback_returns_its_prompts_even_after_later_jobs(storage):
+    waiting, state = add_prompts(storage, range(120)), State()
+    _, kept = run_job(storage, state, "promoted")
+    for _ in range(2):
+        run_job(storage, state, "promoted")
+    for _ in range(2):
+        state.drafts.roll_back("worse")
+    assert set().union(*(run_job(storage, state, "promoted")[1] for _ in range(2))) == waiting - kept
 
 
 def test_new_traffic_goes_first_and_a_rollback_returns_what_its_job_took(storage):
@@ -91,18 +114,8 @@ def test_a_backlog_starts_the_next_job_while_jobs_gain(storage, outcome, trigger
     assert due_trigger(training_of(None, after_records=16), state, ReplayBuffer(storage), Drift(), 0) == trigger
 
 
-def test_totals_follow_every_change_even_in_a_file_that_had_none(storage):
+def test_totals_follow_every_change(storage):
     add_prompts(storage, range(30), "sql", tenant="a")
-    with closing(sqlite3.connect(storage.folder / "buffer.sqlite")) as connection:
-        for kind, name in connection.execute("SELECT type, name FROM sqlite_master").fetchall():
-            if kind == "trigger" or name in (
-                "totals",
-                "revision",
-                "backlog",
-                "records_in_domain",
-                "records_with_features",
-            ):
-                connection.execute(f"DROP {kind} {name}")
     buffer = ReplayBuffer(storage)
     assert buffer.contents().domains == {"sql": 30}
     add_prompts(storage, range(30, 70), "code", tenant="b")
@@ -112,6 +125,53 @@ def test_totals_follow_every_change_even_in_a_file_that_had_none(storage):
     held_out = sum(is_held_out(random_record(seed)) for seed in range(30, 80))
     found = buffer.contents()
     assert (found.records, found.held_out, found.tenants, found.domains) == (50, held_out, {"b": 50}, {"code": 40})
+
+
+@pytest.fixture
+def released(storage):
+    """The buffer that the first release wrote, in this storage's place. Returns its path."""
+    (path := storage.folder / "buffer.sqlite").parent.mkdir(parents=True)
+    with tarfile.open(Path(__file__).parents[1] / "releases" / "7a5ff5d.tar.xz") as archive:
+        [name] = [name for name in archive.getnames() if name.endswith("/buffer.sqlite")]
+        path.write_bytes(archive.extractfile(name).read())
+    return path
+
+
+def select(path, query):
+    with closing(sqlite3.connect(path)) as connection:
+        return connection.execute(query).fetchall()
+
+
+def test_format_1_is_upgraded_whole_by_the_first_of_several_users(storage, released):
+    records = select(released, "SELECT rowid, * FROM records")
+    assert records and select(released, "PRAGMA user_version") == [(1,)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: ReplayBuffer(storage).contents(), range(4)))
+    assert select(released, "PRAGMA user_version") == [(2,)]
+    assert select(released, "SELECT rowid, * FROM records") == records
+    tenants = dict(select(released, "SELECT tenant, count(*) FROM records GROUP BY tenant"))
+    assert all(contents.tenants == tenants for contents in found)
+
+
+def test_an_upgrade_that_fails_leaves_format_1_as_it_was(storage, released):
+    select(released, "CREATE TABLE backlog (in_the_way)")
+    before = released.read_bytes()
+    with pytest.raises(Unavailable, match="backlog already exists"):
+        ReplayBuffer(storage).contents()
+    assert released.read_bytes() == before
+
+
+@pytest.mark.parametrize("is_purge", [True, False], ids=["purge", "retention"])
+def test_erasing_leaves_nothing_in_the_totals_the_backlog_or_a_dropped_index(storage, released, is_purge):
+    with closing(sqlite3.connect(released)) as connection, connection:
+        connection.execute("PRAGMA secure_delete = ON")
+        connection.execute("UPDATE records SET tenant = 'alice', domain = 'mergers', created = 1")
+    buffer = ReplayBuffer(storage)
+    taken = [buffer.of(lineage).take(0, (), time.time(), 5) for lineage in ("model", "model/mergers")]
+    assert all(one.num_left for one in taken)
+    buffer.erase("alice", time.time()) if is_purge else buffer.expire()
+    assert select(released, "SELECT row FROM backlog UNION ALL SELECT name FROM totals") == []
+    assert not any(files_holding(storage.folder, trace) for trace in (b"mergers", taken[0].payloads[0][:64]))
 
 
 def test_an_idle_tick_costs_the_same_however_much_is_stored(storage, monkeypatch):

@@ -80,8 +80,8 @@ def test_a_damaged_or_later_file_is_named_and_left_alone(storage):
     fill(storage, [random_record()])
     path = storage.folder / "buffer.sqlite"
     with closing(sqlite3.connect(path)) as connection:
-        connection.execute("PRAGMA user_version = 2")
-    with pytest.raises(Unavailable, match=r"buffer\.sqlite has format 2"):
+        connection.execute("PRAGMA user_version = 3")
+    with pytest.raises(Unavailable, match=r"buffer\.sqlite has format 3"):
         ReplayBuffer(storage).contents()
     path.write_bytes(b"garbage" * 1000)
     with pytest.raises(Unavailable, match=r"buffer\.sqlite: file is not a database; move it away"):

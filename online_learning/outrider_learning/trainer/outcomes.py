@@ -31,6 +31,8 @@ def conclude(state: State, worker: WorkerProcess) -> None:
             state.retry(job, str(result.error))
         else:
             _conclude_job(state, job, result)
+            if not result.error and (task.num_left or task.num_deferred):
+                job.reason = f"{job.reason}; {_describe_backlog(job, task)}"
 
 
 def _conclude_job(state: State, job: Job, result: Progress) -> None:
@@ -46,8 +48,12 @@ def _conclude_job(state: State, job: Job, result: Progress) -> None:
         else:
             job.version, job.progress = result.stored.version, 1.0
             job.end("promoted", str(result.comparison))
-    if job.prompts_left and not result.error:
-        job.reason = f"{job.reason}; took {job.prompts:,} new prompts, and left {job.prompts_left:,} for the next job"
+
+
+def _describe_backlog(job: Job, task: Train) -> str:
+    counts = f"took {task.num_new:,} prompts, and left {task.num_left:,} for the next job"
+    num_deferred = task.num_deferred + (task.num_new if job.state == "rejected" else 0)
+    return f"{counts}; {num_deferred:,} from rejected jobs wait to be tried again" if num_deferred else counts
 
 
 def _conclude_watch(state: State, task: Watch, result: Progress) -> None:

@@ -47,7 +47,8 @@ def plan_training(
         kind += " with stored hidden states" if drafter in HEADS else ""
         raise LearningError(f"too little traffic: a job needs {MIN_NEW_PROMPTS} different prompts{kind} that are new")
     outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
-    return Train(job_id, name, parent, records, held_out, now, lineage, outsiders, len(fresh), taken.num_left)
+    counts = len(fresh), taken.num_left, taken.num_deferred
+    return Train(job_id, name, parent, records, held_out, now, lineage, outsiders, *counts)
 
 
 def plan_watch(drafts: Drafts, traffic: ReplayBuffer, lineage: str = MODEL, *, is_main: bool = True) -> Watch | None:

@@ -26,6 +26,7 @@ class Train:
     outsiders: list[bytes] = field(default_factory=list)  # for a domain: requests that are not in it
     num_new: int = 0  # of the records; the rest are replayed
     num_left: int = 0  # new prompts that did not fit
+    num_deferred: int = 0  # prompts of rejected jobs that did not fit either
 
 
 @dataclass(frozen=True)

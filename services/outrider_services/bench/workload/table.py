@@ -83,7 +83,7 @@ def read_table(text: Text) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _find_header(text: Text) -> tuple[int, str, list[str]] | None:
-    """Its line, or the one above the first prompt, its delimiter and its names. A title above it is known by having fewer cells."""
+    """Its line (with no header, the one above the rows), delimiter and names. A title above it has fewer cells."""
     filled = ((number, line) for number, line in enumerate(text.peek(), start=1) if line.strip(f"{_DELIMITERS} \n"))
     lines = list(islice(filled, _MAX_TITLE_LINES))
     lines = [(number, line) for number, line in lines if not _EXCEL_HINT.match(line)]
