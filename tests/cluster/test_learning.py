@@ -90,14 +90,14 @@ def test_a_plain_server_gets_better_by_itself_and_starts_again_where_it_was(tmp_
             checksum = wait_for_version(server, lambda version: version != "base")["draft_checksum"]
         assert probe(server)["speculation"]["steps"] < before["speculation"]["steps"]
     assert {path.stat().st_mode & 0o077 for path in server.state_dir.rglob("*")} == {0}
-    (student / "large_tokens.json").write_bytes(large := os.urandom(40 << 20))  # far more than one of Serve's messages
+    (student / "merges.txt").write_bytes(large := os.urandom(40 << 20))  # far more than one of Serve's messages
     with start(tmp_path, target, student, "--no-learn") as server:
         server.wait_until_ready()
         assert "learned version v1" in server.output
         assert server.replicas()["target"]["draft_checksum"] == checksum
         download_draft(AdminClient(server.url, None), "v1", tmp_path / "export")
     assert hashlib.sha256((tmp_path / "export" / "model.safetensors").read_bytes()).hexdigest() == checksum
-    assert (tmp_path / "export" / "large_tokens.json").read_bytes() == large
+    assert (tmp_path / "export" / "merges.txt").read_bytes() == large
 
 
 def test_killing_kafka_redis_and_the_trainer_fails_no_request_and_loses_no_record(tmp_path, target, student, services):

@@ -64,7 +64,7 @@ def test_real_requests_and_replies_fit_it(rig, document, path, body, stream):
 
 
 def test_schemathesis_finds_no_server_error(rig, document):
-    """Its cases go through httpx: its own client fails on the fork of urllib3 that grafana-client installs."""
+    """Its cases go through the rig's client, which ignores proxy variables."""
     checks = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
     schema, statuses = schemathesis.openapi.from_dict(document), Counter()
     for operation in (result.ok() for result in schema.get_all_operations()):
