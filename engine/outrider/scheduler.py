@@ -10,8 +10,9 @@ is the one that is preempted. Requests with the same prompt share one prefill.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 
-from outrider.cache.blocks import BLOCK_SLOTS, BlockManager, BlockTable, hash_tokens
+from outrider.cache.blocks import BLOCK_SLOTS, BlockManager, BlockTable, count_blocks, hash_tokens
 from outrider.request import Request
 
 _MAX_SCORED_ROWS = 128  # a pass, since each is a whole row of logits
@@ -118,7 +119,7 @@ class Scheduler:
             tenant = turns.popleft()
             request, copied_block = tenant.prefilling, None
             if request is None or request in current.work:
-                request = next((one for one in tenant.waiting if not self._awaits_prefill(current, one)), None)
+                request = self._next_waiting(current, tenant)
                 if request is None or len(tenant.running) >= running_limit:
                     continue
                 if request.first_unscored is not None and not current.scored_budget:
@@ -155,8 +156,12 @@ class Scheduler:
     def _may_share(self, request: Request) -> bool:
         return request in self._unstarted.get(self._prompt_hashes[request], ())
 
-    def _awaits_prefill(self, current: _Pass, request: Request) -> bool:
-        return self._prompt_hashes[request] in current.shared_prompts and self._may_share(request)
+    def _next_waiting(self, current: _Pass, tenant: _Tenant) -> Request | None:
+        """Passes over those whose prompt this pass prefills, as long as that leaves each of them a place."""
+        for request in islice(tenant.waiting, max(1, self._max_running - len(self.running))):
+            if self._prompt_hashes[request] not in current.shared_prompts or not self._may_share(request):
+                return request
+        return None
 
     def _find_same_prompt(self, tenant: _Tenant, request: Request) -> BlockTable | None:
         """The table of a running request that has computed this one's prompt, up to its last token."""
@@ -168,7 +173,7 @@ class Scheduler:
 
     def _start(self, current: _Pass, tenant: _Tenant, request: Request, source: BlockTable | None) -> bool:
         """Makes room at the cost of any tenant that would still have as many running as this one."""
-        while not self._allocate(request, source):
+        while not self._allocate(request, source, self._next_of_smaller_tenants(tenant)):
             if len((busiest := self._busiest_tenant()).running) <= len(tenant.running) + 1:
                 return False
             current.work.pop(self._preempt(busiest), None)
@@ -182,8 +187,13 @@ class Scheduler:
         self.running.append(request)
         return True
 
-    def _allocate(self, request: Request, source: BlockTable | None) -> bool:
-        if len(self.running) >= self._max_running:
+    def _next_of_smaller_tenants(self, tenant: _Tenant) -> list[Request]:
+        """The requests that could preempt this tenant's next one as soon as it had started."""
+        others = self._tenants.values() if tenant.running else ()
+        return [other.waiting[0] for other in others if other.waiting and len(other.running) < len(tenant.running)]
+
+    def _allocate(self, request: Request, source: BlockTable | None, leave_room_for: list[Request]) -> bool:
+        if len(self.running) + len(leave_room_for) >= self._max_running:
             return False
         table, tokens, unscored = request.table, request.tokens, request.first_unscored
         if source:
@@ -191,7 +201,8 @@ class Scheduler:
         else:
             self._blocks.reuse_prefix(table, tokens if unscored is None else tokens[: unscored + 1])
         # Leaving a block for each running request to grow into keeps a newcomer from being preempted at once.
-        if not self._blocks.reserve(table, len(tokens), keep_free=len(self.running)):
+        keep_free = len(self.running) + sum(count_blocks(len(other.tokens)) + 1 for other in leave_room_for)
+        if not self._blocks.reserve(table, len(tokens), keep_free=keep_free):
             self._blocks.release(table)
             return False
         return True

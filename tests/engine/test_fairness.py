@@ -66,6 +66,14 @@ def test_several_prompts_with_copies_fill_one_pass_and_another_salt_shares_nothi
     assert counts == [10 * 20 + 21, 30]
 
 
+def test_more_copies_than_places_are_still_prefilled_once(target, monkeypatch):
+    engine = shared_engine(target)
+    counts = count_tokens(engine, monkeypatch)
+    prompts = [prompt_of(9, seed) for seed in range(20) for _ in range(32)]
+    engine.generate(prompts, params(max_tokens=1))
+    assert sum(counts) == 20 * 8 + len(prompts)
+
+
 def test_a_head_sees_the_hidden_states_of_a_shared_prompt(target, tmp_path):
     engine = create_engine(target, write_own_head(tmp_path, "eagle", target))
     ids = [engine.add_request(PROMPT, params(max_tokens=2), trace=True, features=True) for _ in range(2)]
@@ -121,9 +129,18 @@ def test_a_long_prompt_is_not_starved_by_other_tenants_short_ones(cramped):
     run_to_end(cramped)
 
 
+def test_a_tenant_does_not_take_the_room_that_another_would_preempt_it_for(cramped):
+    rng, before = random.Random(0), cramped.stats()["preemptions"]
+    for index in range(60):
+        options = params(speculation="off", max_tokens=rng.randint(1, 12))
+        cramped.add_request(prompt_of(20, index), options, tenant=str(index % 10))
+    run_to_end(cramped)
+    assert cramped.stats()["preemptions"] == before
+
+
 def test_tenants_copies_aborts_and_preemption_together_change_no_reply(cramped, target):
     rng, asked, outputs, before = random.Random(0), {}, {}, cramped.stats()["preemptions"]
-    for _ in range(30):
+    for _ in range(45):
         prompt, tenant = prompt_of(rng.randint(1, 90), rng.randrange(3)), rng.choice("aabc")
         for seed in range(rng.randint(1, 5)):
             options = {"max_tokens": rng.randint(1, 40), "temperature": 1, "seed": seed}
