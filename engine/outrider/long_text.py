@@ -17,11 +17,13 @@ def encode_in_pieces(encode: Callable[[str], list[int]], text: str) -> list[int]
     while found := WORD_END.search(text, position):
         cut = found.start()
         before = encode(text[cut - _CONTEXT : cut])
-        if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] != before:
+        around = encode(text[cut - _CONTEXT : cut + _CONTEXT])
+        if around[: len(before)] != before:
             position = cut + _CONTEXT
             continue
         piece = encode(text[start:cut])
-        if piece[-1:] != before[-1:]:  # the last token of a long run depends on where the run began
+        # The last token of a long run depends on where the run began, so that cut is checked with all of the piece.
+        if piece[-1:] != before[-1:] and encode(text[start : cut + _CONTEXT]) != piece + around[len(before) :]:
             position = cut + (cut - start)
             continue
         tokens += piece[num_known:]

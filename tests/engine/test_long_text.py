@@ -1,6 +1,7 @@
 """A long text gets the tokens that one call would give it, from calls that are all short."""
 
 import random
+import re
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
@@ -31,3 +32,16 @@ def test_pieces_give_the_tokens_of_the_whole(monkeypatch, splitter):
 
     assert long_text.encode_in_pieces(encode, text) == tokenizer.encode(text).ids
     assert max(lengths) < len(text) / 5
+
+
+def test_long_runs_in_a_row_are_encoded_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(long_text, "_PIECE", 1024)
+    text, lengths = ("a" * 3001 + " ") * 8, []
+
+    def encode(piece):
+        """A run's last token depends on whether its length is odd."""
+        lengths.append(len(piece))
+        return re.findall("aa?| ", piece)
+
+    assert long_text.encode_in_pieces(encode, text) == re.findall("aa?| ", text)
+    assert max(lengths) < 2 * 3001

@@ -261,7 +261,7 @@ class CompletionBody(Body):
         return body
 
     def fill(self, defaults: Mapping[str, Any]) -> None:
-        """As in vLLM, a model's own token limit can only lower this route's."""
+        """This route has a default token limit of its own, which a model's can only lower."""
         super().fill(defaults)
         if not self._has_default_limit:
             self._default_max_tokens = None

@@ -15,6 +15,7 @@ from outrider.tokenizer import Tokenizer
 _SLICE_CHARACTERS = 16_384
 # A tokenizer's memory follows the characters, so few tokens must not let megabytes through.
 _FREE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN = 1 << 18, 16
+_MAX_RUN_BYTES = 256 << 10  # of text in which no word ends, since that is tokenised in one call
 _INDENT = 4  # of the JSON that templates write
 _Result = TypeVar("_Result")
 
@@ -56,7 +57,8 @@ class PromptEncoder:
 
     async def _refuse_if_far_too_long(self, content: Any, context: int, param: str) -> None:
         """Megabytes in one piece would hold the thread for seconds. Slices let others in between."""
-        if not content or await self._run(partial(_Slices(content).is_within, max(_SLICE_CHARACTERS, 2 * context))):
+        free_bytes = min(max(_SLICE_CHARACTERS, 2 * context), _MAX_RUN_BYTES)
+        if not content or await self._run(partial(_Slices(content).is_within, free_bytes)):
             return
         slices, num_tokens = _Slices(content), 0
         while counted := await self._run(partial(slices.count_next, self._tokenizer.encode)):
@@ -68,8 +70,8 @@ class PromptEncoder:
             size = f"{slices.num_characters} characters in {num_tokens} tokens"
             limit = f"beyond {_FREE_CHARACTERS} characters, the limit is {_MAX_CHARACTERS_PER_TOKEN} for each token"
             raise RequestError(f"{param} has {size}; {limit}", param, "invalid_value")
-        if slices.longest_run > _FREE_CHARACTERS:  # it could not be tokenised in pieces
-            message = f"{param} goes on for more than {_FREE_CHARACTERS} characters without the end of a word"
+        if slices.longest_run > _MAX_RUN_BYTES:
+            message = f"{param} goes on for more than {_MAX_RUN_BYTES >> 10} KiB without the end of a word"
             raise RequestError(message, param, "invalid_value")
 
     async def _run(self, call: Callable[[], _Result]) -> _Result:
@@ -81,7 +83,7 @@ class _Slices:
 
     def __init__(self, content: Any) -> None:
         self.num_characters = 0  # so far, with the indentation that a template may add
-        self.longest_run = self._run = 0  # in characters, of the counted slices in which no word ends
+        self.longest_run = self._run = 0  # in bytes, of the counted slices in which no word ends
         self._pieces = self._walk(content)
 
     def is_within(self, num_bytes: int) -> bool:
@@ -98,7 +100,7 @@ class _Slices:
             pieces.append(piece)
             length += len(piece)
         text = "".join(pieces)
-        self._run = 0 if WORD_END.search(text) else self._run + length
+        self._run = 0 if WORD_END.search(text) else self._run + len(text.encode())
         self.longest_run = max(self.longest_run, self._run)
         return max(1, len(encode(text))) if text else 0
 
@@ -109,7 +111,9 @@ class _Slices:
             if (value := next(stack[-1], done)) is done:
                 stack.pop()
                 continue
-            self.num_characters += _INDENT * max(0, len(stack) - 2)
+            if len(stack) > 2:  # inside JSON, which a template writes with its punctuation
+                self.num_characters += _INDENT * (len(stack) - 2)
+                yield '", "' if isinstance(value, str) else ","
             if isinstance(value, dict | list):
                 stack.append(chain(value, value.values()) if isinstance(value, dict) else iter(value))
                 value = " "

@@ -1,6 +1,7 @@
 """Whatever a client can make long is bounded before it costs much, and is never quoted whole."""
 
 import json
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -113,7 +114,21 @@ def test_marks_inside_strings_weigh_nothing():
     assert json_size.weigh(encode(value)) == 4 * 5 + 2
 
 
-@pytest.mark.parametrize(("per_token", "cause"), [(64, "16 for each token"), (8, "without the end of a word")])
-def test_few_tokens_do_not_let_many_characters_through(rig, monkeypatch, per_token, cause):
+@pytest.mark.parametrize(
+    ("prompt", "per_token", "cause"),
+    [(" " * 300_000, 64, "16 for each"), (" " * 300_000, 8, "end of a word"), ("的" * 100_000, 1, "end of a word")],
+    ids=range(3),
+)
+def test_few_tokens_do_not_let_many_characters_through(rig, monkeypatch, prompt, per_token, cause):
     monkeypatch.setattr("outrider.tokenizer.Tokenizer.encode", lambda _, text: [32] * (len(text) // per_token))
-    assert cause in error_of(rig.http.post("/tokenize", json={"prompt": " " * 300_000}), 400)["message"]
+    assert cause in error_of(rig.http.post("/tokenize", json={"prompt": prompt}), 400)["message"]
+
+
+def test_many_tools_with_short_words_are_not_taken_for_padding(rig, monkeypatch):
+    """Most of their characters are the indentation that a template might add."""
+    monkeypatch.setattr("outrider.tokenizer.Tokenizer.encode", lambda _, text: re.findall(r"\w{1,8}|[^\w\s]", text))
+    optional_list = {"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "null"}], "default": None}
+    parameters = {"type": "object", "properties": {f"field{n}": optional_list for n in range(8)}}
+    tools = [tool(name=f"f{n}", parameters=parameters) for n in range(128)]
+    response = rig.http.post("/tokenize", json=saying(content="Hi") | {"tools": tools})
+    assert response.status_code == 200, response.text
