@@ -120,16 +120,21 @@ def test_a_start_waits_for_processes_that_get_no_time(tmp_path, target):
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
     ):
 
-        def find(name):
-            for process in psutil.Process(launcher.pid).children(recursive=True):
+        def find(parent, *names):
+            assert launcher.poll() is None
+            for child in parent.children():
                 with suppress(psutil.Error):
-                    if any(word.endswith(name) and not word.startswith("-") for word in process.cmdline()):
-                        return process
+                    if any(word.endswith(names) for word in child.cmdline()[:3]):
+                        return child
             return None
 
-        for name in ("raylet/raylet", "agent/main.py"):
-            while not (process := find(name)):
-                assert launcher.poll() is None
+        process = wait_until(lambda: find(psutil.Process(launcher.pid), "local.driver"))
+        wait_until(lambda: find(process, "gcs_server"))
+        for names in (["raylet/raylet"], ["agent/main.py", "RuntimeEnvAgent"]):
+            # No pause between looks: the raylet must be stopped before it registers, which takes it a moment.
+            while not (child := find(process, *names)):
+                pass
+            process = child
             process.suspend()
             with pytest.raises(subprocess.TimeoutExpired):
                 launcher.wait(35)

@@ -317,7 +317,7 @@ def test_origins_are_spelled_as_browsers_send_them():
 def test_a_chat_template_is_checked_at_start(config):
     config.write_bytes("\ufeff{% generation %}\r\n{{ messages }}{% endgeneration %}".encode())
     assert read_chat_template(config) == "{% generation %}\n{{ messages }}{% endgeneration %}"
-    for content, message in (b"\n{% for %}", "line 2"), (b"", "never uses the messages"), (b"\xff", "cannot read"):
+    for content, message in (b"\n{% for %}", "line 2"), (b"", "never uses the messages"), (b"\xff", "save it as UTF-8"):
         config.write_bytes(content)
         with pytest.raises(StartupError, match=message):
             read_chat_template(config)
