@@ -138,12 +138,23 @@ def test_samples(name, good, bad):
 
 CLOSED = [{"type": "object", "properties": {n: {}}, "required": [n], "additionalProperties": False} for n in "ab"]
 
+OPEN = [{"type": "object", "properties": {n: {}}, "required": [n]} for n in "ab"]
+
+
+def set_of(items):
+    return {"type": "array", "items": items, "uniqueItems": True}
+
 
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
         ({"allOf": CLOSED}, [{"a": 1, "b": 2}], [{"a": 1}, {"a": 1, "b": 2, "c": 3}]),
         ({"allOf": [CLOSED[0], {"properties": {"b": {}}}]}, [{"a": 1}], [{"a": 1, "b": 2}]),
+        ({"oneOf": OPEN}, [{"a": 1}, {"b": 1, "c": 1}], [{"a": 1, "b": 2}, {"b": 2, "a": 1}, {}]),
+        ({"oneOf": [{"type": "string"}, {"$ref": "#"}]}, ["a", {"v": {"v": "a"}}], [1, {}]),
+        (set_of({"anyOf": [{"enum": ["a"]}, {"type": "null"}]}), [["a", None]], [[None, None]]),
+        (set_of({"type": "integer", "minimum": 0, "maximum": 6}), [[0, 6]], [[1, 1], [7]]),
+        ({"propertyNames": {"enum": [0.5, 1.5]}}, [{"1.5": 1}], [{"1": 1}]),
         ({"type": "integer", "maximum": 10**18 - 1}, [10**17], [10**18]),
         ({"type": "integer", "exclusiveMinimum": 10**18}, [2 * 10**18], [10**18]),
         ({"type": "integer", "maximum": -(10**18)}, [-(10**18)], [0]),
@@ -179,6 +190,7 @@ def test_other_spellings(schema, good, bad):
         ({"not": {"const": 1}}, "not"),
         ({"if": {"const": 1}, "then": False}, "then"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"oneOf": [OPEN[0], {"type": "object", "properties": {"b": {}}}]}, "oneOf"),
         ({"type": "object", "patternProperties": {"a": {}, "b": {}}}, "patternProperties"),
     ],
 )

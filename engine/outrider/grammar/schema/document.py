@@ -9,6 +9,7 @@ from outrider.grammar.unenforceable import Unenforceable
 
 Schema = dict[str, Any]
 _MAX_DEPTH = 16  # of references and unions that are followed to learn something; it ends cycles
+_MAX_RANGE = 32  # of the integers that are listed one by one
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 
 
@@ -74,6 +75,12 @@ class Document:
         values: Any = [source["const"]] if keywords == {"const"} else source["enum"] if keywords == {"enum"} else None
         if not keywords and source.get("type") == "boolean":
             values = [True, False]
+        if not keywords and source.get("type") == "null":
+            values = [None]
+        if keywords == {"minimum", "maximum"} and source.get("type") == "integer":
+            low, high = source["minimum"], source["maximum"]
+            if type(low) is int and type(high) is int and high - low < _MAX_RANGE:
+                values = list(range(low, high + 1))
         if keywords == {"anyOf"} and isinstance(source["anyOf"], list):
             options = [self.unwrap(option) for option in source["anyOf"]]
             lists = [self.constants(option) for option in options if isinstance(option, dict) and "anyOf" not in option]

@@ -39,6 +39,15 @@ def types_of(schema: dict[str, Any]) -> list[Any]:
     return ["number" if kind == "integer" else kind for kind in (stated if isinstance(stated, list) else [stated])]
 
 
+def properties_of(schema: dict[str, Any]) -> dict[str, Any]:
+    return found if isinstance(found := schema.get("properties"), dict) else {}
+
+
+def required_of(schema: dict[str, Any]) -> set[str]:
+    names = schema.get("required")
+    return {name for name in names if isinstance(name, str)} if isinstance(names, list) else set()
+
+
 def keep_assertions(schema: dict[str, Any]) -> dict[str, Any]:
     """Also drops nulls, and keywords for a type that the value cannot have."""
     types = [None, *types_of(schema)]

@@ -124,8 +124,8 @@ def _lower_names(node: Schema, keyword: str, document: Document) -> None:
     rest = node.get("additionalProperties", True)
     constants = [] if names is False else document.constants(names)
     if constants is not None and not patterns:
-        # An enum of integers stands for their digits, since JSON has no other keys than strings.
-        keys = [str(key) for key in constants if type(key) in (str, int)]
+        # An enum of numbers stands for their digits, since JSON has no other keys than strings.
+        keys = [str(key) for key in constants if type(key) in (str, int, float)]
         node["properties"] = {key: declared.get(key, rest) for key in keys}
     elif not declared and len(patterns) <= 1 and names is not False:
         conditions = [*patterns, *_conditions_on_names(keep_assertions(names))]

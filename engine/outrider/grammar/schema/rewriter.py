@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from outrider.errors import RequestError
-from outrider.grammar.schema.document import Document, Schema, identify
-from outrider.grammar.schema.keywords import ASSERTIONS, keep_assertions
+from outrider.grammar.schema.document import Document, Schema
+from outrider.grammar.schema.keywords import ASSERTIONS, keep_assertions, properties_of, required_of
 from outrider.grammar.schema.lowering import STEPS
+from outrider.grammar.schema.unions import find_tag, names_to_forbid
 from outrider.grammar.unenforceable import Unenforceable
 
 DEFINITIONS = "#/$defs/"
@@ -18,6 +19,7 @@ class _Extra(NamedTuple):
 
     required: tuple[str, ...] = ()
     allowed: tuple[str, ...] = ()
+    forbidden: tuple[str, ...] = ()
 
 
 _NOTHING = _Extra()
@@ -107,10 +109,20 @@ class Rewriter:
         if "anyOf" in node:
             node["anyOf"] = [self._rewrite(option, path, extra) for option in node["anyOf"]]
         if "oneOf" in node:
-            # Once its tag is required, a value matches one option at most.
-            tags = () if "anyOf" in node else self._find_tags(node["oneOf"])
-            tagged = extra._replace(required=tuple(dict.fromkeys(extra.required + tags)))
-            node["anyOf" if tags else "oneOf"] = [self._rewrite(option, path, tagged) for option in node.pop("oneOf")]
+            options = node.pop("oneOf")
+            apart = None if "anyOf" in node else self._keep_apart(options, extra)
+            node["anyOf" if apart else "oneOf"] = [
+                self._rewrite(option, path, own)
+                for option, own in zip(options, apart or [extra] * len(options), strict=True)
+            ]
+
+    def _keep_apart(self, options: list[Any], extra: _Extra) -> list[_Extra] | None:
+        """What to add to each option so that its values match no other, if that can be found."""
+        if (tag := find_tag(options, self._document)) is not None:
+            return [extra._replace(required=tuple(dict.fromkeys([*extra.required, tag])))] * len(options)
+        if forbidden := names_to_forbid(options, self._document):
+            return [extra._replace(forbidden=extra.forbidden + names) for names in forbidden]
+        return None
 
     def _refer(self, target: Any, path: str, extra: _Extra = _NOTHING) -> Schema:
         key = id(target), _Extra(*(tuple(dict.fromkeys(names)) for names in extra))
@@ -119,36 +131,17 @@ class Rewriter:
             self._waiting.append((self._numbers[key], target, path, key[1]))
         return {"$ref": DEFINITIONS + self._numbers[key]}
 
-    def _find_tags(self, options: list[Any]) -> tuple[str, ...]:
-        """A property whose constants tell all the options apart, or nothing."""
-        groups = [self._document.alternatives(option) for option in options]
-        leaves = [leaf for group in groups for leaf in group]
-        if not leaves or any(leaf.get("type") != "object" or leaf.get("nullable") for leaf in leaves):
-            return ()
-        # A tag that is required already costs the model no freedom.
-        for name in sorted(_properties(leaves[0]), key=lambda name: name not in _required(leaves[0])):
-            values = [self._tag_values(group, name) for group in groups]
-            if all(values) and sum(map(len, values)) == len(set[Any]().union(*values)):
-                return (name,)
-        return ()
-
-    def _tag_values(self, leaves: list[Schema], name: str) -> set[Any]:
-        """Empty unless each of these objects lists the values of that property."""
-        try:
-            lists = [self._document.constants(_properties(leaf).get(name)) or [] for leaf in leaves]
-        except Unenforceable:  # reported where that property is rewritten
-            return set()
-        return {identify(value) for values in lists for value in values} if all(lists) else set()
-
     def _missing(self, member: Any, members: list[Any]) -> tuple[str, ...]:
         """zod closes each side of an intersection, so that no value fits both. It means the properties of all."""
         own = self._document.alternatives(member)
         if any(leaf.get("additionalProperties") is not False or leaf.get("patternProperties") for leaf in own):
             return ()
         others = [self._document.alternatives(other) for other in members if other is not member]
-        known = {name for leaf in own for name in _properties(leaf)}
-        is_needed = [all((_required(leaf) & _properties(leaf).keys()) - known for leaf in other) for other in others]
-        names = (name for other in others for leaf in other for name in _properties(leaf))
+        known = {name for leaf in own for name in properties_of(leaf)}
+        is_needed = [
+            all((required_of(leaf) & properties_of(leaf).keys()) - known for leaf in other) for other in others
+        ]
+        names = (name for other in others for leaf in other for name in properties_of(leaf))
         return tuple(names) if any(is_needed) else ()
 
 
@@ -157,18 +150,11 @@ def _add_names(node: Schema, extra: _Extra) -> _Extra:
     if extra.required:
         node["required"] = [
             *node.get("required", ()),
-            *(name for name in extra.required if name not in _required(node)),
+            *(name for name in extra.required if name not in required_of(node)),
         ]
     if extra.allowed:
         declared = node.get("properties", {})
         node["properties"] = declared | {name: True for name in extra.allowed if name not in declared}
+    if extra.forbidden:
+        node["properties"] = node.get("properties", {}) | dict.fromkeys(extra.forbidden, False)
     return extra._replace(required=())
-
-
-def _properties(source: Schema) -> Schema:
-    return found if isinstance(found := source.get("properties"), dict) else {}
-
-
-def _required(source: Schema) -> set[str]:
-    names = source.get("required")
-    return {name for name in names if isinstance(name, str)} if isinstance(names, list) else set()
