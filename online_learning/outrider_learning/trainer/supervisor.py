@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from outrider.lineage import MODEL, main_drafter
@@ -102,8 +103,8 @@ class Supervisor:
     def _take_lease(self) -> State:
         self._registry.reconcile()
         self._token, self._next_heartbeat, self._next_tidy = uuid.uuid4().hex, 0.0, 0.0
-        lease = Lease(token=self._token, expires=time.time() + _LEASE_S, trainer={"role": "trainer", **self._identity})
-        self._registry.update(lambda state: state.take_lease(lease))
+        new_lease = partial(Lease, token=self._token, expires=time.time() + _LEASE_S)
+        self._registry.update(lambda state: state.take_lease(new_lease(trainer=self._describe(state))))
         self._update(lambda state: None)
         return self._registry.read()
 
