@@ -1,6 +1,7 @@
 """The programs and data that scripts/programs.py installs."""
 
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager
 
@@ -50,6 +51,12 @@ def output_of(name, *arguments, **options):
     result = run(name, *arguments, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def promtool(*arguments, **options):
+    if not shutil.which("promtool"):
+        leave_out("promtool is not on the PATH, and conda-forge does not have it")
+    subprocess.run(["promtool", *arguments], text=True, check=True, **options)
 
 
 @contextmanager

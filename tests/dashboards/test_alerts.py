@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -17,7 +15,7 @@ import yaml
 from tests.dashboards.queries import ALERTS, FOLDER
 from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
-from tests.tools import ROOT, leave_out, running
+from tests.tools import ROOT, promtool, running
 
 # This loader leaves every value as text, where another would read `0x60` as a number.
 CASES = yaml.load((FOLDER / "alerts_test.yaml").read_text(), yaml.BaseLoader)["tests"]
@@ -92,6 +90,4 @@ def test_each_alert_has_a_case_and_a_runbook_entry():
 
 @pytest.mark.full
 def test_promtool_agrees():
-    if not shutil.which("promtool"):
-        leave_out("promtool is not on the PATH, and conda-forge does not have it")
-    subprocess.run(["promtool", "test", "rules", FOLDER / "alerts_test.yaml"], check=True)
+    promtool("test", "rules", FOLDER / "alerts_test.yaml")

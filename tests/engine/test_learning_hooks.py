@@ -97,7 +97,7 @@ def test_a_bad_checkpoint_is_refused_and_the_old_draft_stays(target, tmp_path):
     (truncated / "model.safetensors").write_bytes((target / "model.safetensors").read_bytes()[:-100])
     cases = {
         "up_proj.weight holds NaN": tiny.save(poisoned, tmp_path / "nan"),
-        "cannot read": truncated,
+        "is cut short": truncated,
         "intermediate_size differs": tiny.write_checkpoint(tmp_path / "wider", intermediate_size=128),
     }
     for message, folder in cases.items():

@@ -1,8 +1,11 @@
+import re
+
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.services.api.rig import serving, wait_until
 from tests.services.api.sockets import start_request
-from tests.tools import output_of
+from tests.tools import promtool
 
 
 def scrape(rig):
@@ -19,6 +22,35 @@ def scrape(rig):
     return text, total
 
 
+def misnamed(exposition):
+    """The metrics that break a rule of `promtool check metrics`, which conda-forge does not have."""
+    not_base_units = (
+        "ms|us|ns|s|sec|b|kb|mb|gb|minutes|hours|days|bits|(milli|micro|nano|kilo|mega|giga)(seconds|bytes)"
+    )
+    return [
+        name
+        for name, kind in re.findall(r"^# TYPE (\S+) (\S+)$", exposition, re.MULTILINE)
+        if not re.search(rf"^# HELP {name} \S", exposition, re.MULTILINE)
+        or exposition.count(f"# TYPE {name} ") > 1
+        or name.endswith("_total") != (kind == "counter")
+        or re.search(rf"[A-Z:]|_(bucket|count|sum)$|_({kind}|{not_base_units})(_|$)", name)
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["tokens_total", "wait_ms", "waitSeconds", "queue_count", "depth_gauge", "unexplained"]
+)
+def test_a_badly_named_gauge_would_be_found(name):
+    assert misnamed(f"# HELP {name} {'' if name == 'unexplained' else 'Text'}\n# TYPE {name} gauge\n") == [name]
+
+
+@pytest.mark.full
+def test_promtool_accepts_the_metrics(target):
+    with serving(target, target) as rig:
+        rig.complete(speculation=4)
+        promtool("check", "metrics", input=scrape(rig)[0])
+
+
 def test_counters_reconcile_with_usage_when_a_reply_ends_within_a_run(target):
     with serving(target, target) as rig:
         text = (
@@ -32,7 +64,7 @@ def test_counters_reconcile_with_usage_when_a_reply_ends_within_a_run(target):
             rig.engine.step = lambda: []
         wait_until(lambda: rig.num_in_engine() == 0)
         exposition, total = scrape(rig)
-    assert output_of("promtool", "check", "metrics", input=exposition) == ""
+    assert misnamed(exposition) == []
     assert total("generation_tokens_total") == 12 + 8
     assert total("prompt_tokens_total") == 2 * reply.usage.prompt_tokens + 3
     assert total("spec_decode_num_drafts_total") == 2

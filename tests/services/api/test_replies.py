@@ -9,7 +9,6 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.outputs import Output, TokenLogprob
-from outrider.params import SamplingParams
 from outrider.text import Detokenizer
 from outrider.tokenizer import Tokenizer
 from outrider_services.openai_api.chat.markup import Markup
