@@ -39,8 +39,8 @@ check: install
 dashboards: install
 	$(BIN)/python dashboards/build.py
 
-# It installs nothing: PYTHON needs torch, triton, transformers and pytest.
+# It installs nothing: PYTHON needs torch, triton, transformers and pytest. A part that fails does not stop the others.
 gpu-check:
-	PYTHONPATH=engine $(PYTHON) -m pytest -q tests/gpu
-	PYTHONPATH=engine $(PYTHON) benchmarks/gpu.py
-	PYTHONPATH=engine $(PYTHON) benchmarks/gpu_steps.py
+	status=0; for part in benchmarks/gpu_steps.py '-m pytest -q tests/gpu' benchmarks/gpu.py; do \
+		PYTHONPATH=engine $(PYTHON) -u $$part || status=1; \
+	done; exit $$status

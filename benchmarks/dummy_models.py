@@ -20,7 +20,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.random_weights import RandomWeights
 
 _SIZE_NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-_LOGIT_SPREAD = 10  # gives the likeliest of 128,256 tokens about 70% of the probability
+_LOGIT_SPREAD = 10  # gives the likeliest of 128,256 tokens about two thirds of the probability
 _LAYER_SCALE = 0.025  # of each block's addition to the residual stream
 
 

@@ -49,7 +49,10 @@ def measure_case(engine: Engine, params: SamplingParams, num_requests: int, rng:
     num_tokens = run_steps(engine, TIMED_STEPS)
     seconds = time.perf_counter() - started
     busy_seconds = measure_busy_seconds(engine)
-    if engine.stats()["running"] != num_requests:
+    stats = engine.stats()
+    if stats["error"] or any(reasons.get("failed") for reasons in stats["controller"]["fallbacks"].values()):
+        raise SystemExit(f"a drafter failed, so these would be the times of plain decoding: {stats['error']}")
+    if stats["running"] != num_requests:
         raise SystemExit("a request ended or was preempted while it was timed")
     for request_id in ids:
         engine.abort(request_id)
