@@ -12,7 +12,6 @@ from outrider_learning.database import Database
 from outrider_learning.errors import Unavailable
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.log.writer import LogWriter
-from outrider_learning.registry.cells import SqliteCell
 from outrider_learning.registry.registry import Registry
 from outrider_learning.trainer.process import WorkerProcess
 from outrider_learning.trainer.supervisor import Supervisor
@@ -21,11 +20,11 @@ from tests.learning.rig import fill, random_record, training_of
 from tests.services.api.rig import wait_until
 
 NO_SPACE = """
-import pathlib, time
+import pathlib
 from outrider_learning.trainer.tasks import Progress
-while not pathlib.Path(__file__).with_name("full").exists():
-    time.sleep(0.01)
-print(Progress(error="No space left on device", is_done=True).model_dump_json())
+is_full = pathlib.Path(__file__).with_name("full").exists()
+error = "Error while serializing: I/O error: No space left on device (os error 28)" if is_full else "its own fault"
+print(Progress(error=error, is_done=True).model_dump_json())
 """
 
 
@@ -83,22 +82,26 @@ def test_a_worker_ends_with_either_of_its_threads(storage, student, use_worker, 
 
 
 def test_a_job_that_a_full_disk_ends_is_tried_again(storage, student, use_worker, tmp_path, monkeypatch):
-    def refuse(*_):
-        raise Unavailable("database or disk is full")
-
     monkeypatch.setattr("outrider_learning.trainer.supervisor._TICK_S", 0.02)
+    monkeypatch.setattr("outrider_learning.trainer.supervisor._FIRST_ROOM_DELAY_S", 0.05)
     use_worker(NO_SPACE)
+    (tmp_path / "full").touch()
     fill(storage, [random_record(seed, vocab_size=200) for seed in range(160)])
     registry = Registry(storage)
     job_id = registry.update(lambda state: state.request_job("manual")).id
     with running(Supervisor(storage, training_of(student, min_share=1), {})) as supervisor:
-        wait_until(lambda: supervisor._worker)
-        with monkeypatch.context() as patch:
-            patch.setattr(SqliteCell, "compare_and_set", refuse)
-            (tmp_path / "full").touch()
-            wait_until(lambda: supervisor.error == "database or disk is full")
+        wait_until(lambda: supervisor._room_delay_s >= 0.4)  # four times, where other accidents allow three
+        wait_until(lambda: "waits for disk space" in (supervisor.error or ""))
+        (tmp_path / "full").unlink()
         job = wait_until(lambda: (job := registry.read().job(job_id)).is_over and job)
-    assert (job.state, job.attempts) == ("failed", 2)  # the second failure was the job's own
+        assert supervisor.error is None
+    assert (job.state, job.reason, job.attempts) == ("failed", "its own fault", 1)
+
+
+def test_a_lease_describes_its_trainer_from_the_start(storage, student, monkeypatch):
+    supervisor = Supervisor(storage, training_of(student), {"pid": 1})
+    monkeypatch.setattr(supervisor, "_update", lambda change: None)  # the heartbeat that follows
+    assert supervisor._take_lease().lease.trainer.items() >= {"pid": 1, "activity": "idle", "error": None}.items()
 
 
 def test_a_target_tells_trainers_that_it_is_busy_once_the_state_folder_works(tmp_path):

@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 _TICK_S = 0.5
 _LEASE_S, _HEARTBEAT_S = 10.0, 2.0
 _TIDY_PERIOD_S = _RETRY_WATCH_S = 60
+_FIRST_ROOM_DELAY_S, _LAST_ROOM_DELAY_S = 5.0, 600.0  # before a job that found a disk full is tried again
 _CATCH_UP_TIMEOUT_S = 3
 
 
@@ -52,24 +53,22 @@ class Supervisor:
         self._busy_domains: list[str] = []
         self._intake: Intake | None = None
         self._worker: WorkerProcess | None = None
-        self._troubled_worker: WorkerProcess | None = None  # the last that ran while the trainer itself was failing
         self._token: str | None = None
         self._erased: tuple[str, dict[str, float]] | None = None
         self._started = time.time()
-        self._next_heartbeat = self._next_tidy = self._next_watch = 0.0
+        self._next_heartbeat = self._next_tidy = self._next_watch = self._next_job = self._room_delay_s = 0.0
+        self._room_error: str | None = None
         self._watch_error: str | None = None
         self._problem, self._tidy_problem = Problem("training"), Problem("tidying up")
 
     @property
     def error(self) -> str | None:
-        return self._problem.message or self._tidy_problem.message or self._watch_error
+        return self._problem.message or self._tidy_problem.message or self._room_error or self._watch_error
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
             with self._problem.catching():
                 self.tick()
-            if self._problem.message and self._worker:
-                self._troubled_worker = self._worker
             stopping.wait(_TICK_S)
         self._drop_worker("the trainer stopped")
         if self._intake:
@@ -143,18 +142,22 @@ class Supervisor:
 
     def _follow(self, worker: WorkerProcess) -> None:
         if worker.is_over:
-            # A full disk fails both, and says nothing about the job. One that failed would delay the next.
-            worker.was_killed |= worker is self._troubled_worker and worker.progress.error is not None
             self._update(lambda state: outcomes.conclude(state, worker))
             logger.info("a task has ended: %s", worker.progress.error or worker.progress.comparison)
-            self._worker, self._troubled_worker, self._next_tidy = None, None, 0.0
+            self._worker, self._next_tidy = None, 0.0
             if isinstance(worker.task, Watch):
                 self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
                 self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
+            elif worker.progress.lacked_room:
+                self._room_error = f"a job waits for disk space: {worker.progress.error}"
+                self._room_delay_s = min(max(2 * self._room_delay_s, _FIRST_ROOM_DELAY_S), _LAST_ROOM_DELAY_S)
+                self._next_job = time.monotonic() + self._room_delay_s
 
     def _start_what_is_due(self, state: State) -> None:
         if orphan := next((job for job in state.jobs if job.state == "running"), None):  # its claim's answer was lost
             self._update(lambda state: state.retry(state.job(orphan.id), "it could not be started"))
+        if not state.queued_job:
+            self._room_error, self._room_delay_s, self._next_job = None, 0.0, 0.0
         if state.paused:
             return
         agenda = Agenda(self._training, state, self._buffer, self._busy_domains)
@@ -165,7 +168,10 @@ class Supervisor:
         if time.monotonic() > self._next_watch and (watch := agenda.find_watch()):
             if self._share.may_start():
                 self._spawn(watch, None)
-        elif job and (agenda.find_obstacle(job.lineage) or self._share.may_start()):
+        elif (
+            job and time.monotonic() > self._next_job and (agenda.find_obstacle(job.lineage) or self._share.may_start())
+        ):
+            self._room_error = None
             self._start_job(job.id)
 
     def _start_job(self, job_id: str) -> None:

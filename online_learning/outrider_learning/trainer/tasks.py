@@ -1,5 +1,7 @@
 """What the supervisor hands to a worker process, and what comes back. Records travel as their encoded payloads."""
 
+import errno
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -62,3 +64,8 @@ class Progress(BaseModel):
     error: str | None = None
     damaged: str | None = None  # the version whose checkpoint caused the error
     is_done: bool = False
+
+    @property
+    def lacked_room(self) -> bool:
+        """By the error's words, because safetensors and the object stores raise types of their own."""
+        return any(os.strerror(code) in (self.error or "") for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import time
 from typing import Any
@@ -61,7 +61,8 @@ class Worker:
                 self._watch(task)
         except Exception as error:
             if not isinstance(error, LearningError | StartupError):
-                traceback.print_exc()
+                with suppress(OSError):  # the log may be on the disk that has filled
+                    traceback.print_exc()
             self._report(error=first_line(error))
         self._report(is_done=True)
 
