@@ -3,7 +3,9 @@
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from itertools import product
 
 import psutil
@@ -77,3 +79,13 @@ def test_a_server_ends_when_the_tests_are_killed():
             return True
 
     wait_until(has_ended)
+
+
+def test_no_installed_package_replaces_anothers_modules():
+    owners = defaultdict(set)
+    for package in metadata.distributions():
+        for file in package.files or ():
+            if file.suffix == ".py" and file.name != "__init__.py":  # the parts of a namespace share those
+                owners[str(file)].add(package.name)
+    assert owners["urllib3/connection.py"] == {"urllib3"}
+    assert {file: names for file, names in owners.items() if len(names) > 1} == {}

@@ -16,13 +16,13 @@ from outrider_cluster.deployments import Draft, Gateway, Target, Trainer
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING
 from outrider_cluster.events import StartupEvents
 from outrider_cluster.plan import Plan, plan_for_cluster
+from outrider_cluster.process_setup import NORMAL_PRIORITY
 from outrider_cluster.settings import load_arguments
 
 __all__ = ["drafting", "serving", "training"]
 
 _STREAMS_PER_GATEWAY = 128
 _START_ATTEMPTS = 3
-NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}  # at Ray's own 15, any other process starves the model
 
 
 def serving(arguments: dict[str, Any]) -> serve.Application:

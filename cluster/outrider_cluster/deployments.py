@@ -27,7 +27,6 @@ from outrider_cluster.ranks import RankTasks
 from outrider_learning.fingerprint import ModelFacts, inspect_model
 from outrider_learning.problem import Problem, first_error
 from outrider_learning.replica import DraftLearning, TargetLearning
-from outrider_services.background import keep_running
 from outrider_services.draft.binding import stay_bound
 from outrider_services.draft.host import DraftHost
 from outrider_services.target.host import EngineHost
@@ -148,7 +147,7 @@ class Gateway:
         self._plan = plan
         self._events = events
         self._directory = ServeDirectory()
-        self._keys_problem = Problem("following the keys file")
+        self._keys: KeysFollower | None = None
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         plan, settings = self._plan, self._plan.settings
@@ -161,8 +160,8 @@ class Gateway:
             _, found = await _ask_target(plan)
             if settings.keys_file:
                 plan.access.set_keys(read_keys(settings.keys_file, plan.access))  # the plan's may be revoked by now
-                keys = KeysFollower(settings.keys_file, plan.access)
-                self._following_keys = asyncio.create_task(keep_running(keys.follow, self._keys_problem))
+                self._keys = KeysFollower(settings.keys_file, plan.access)
+                self._following_keys = asyncio.create_task(self._keys.follow())
             self._app = GatewayApp(
                 self._directory,
                 tokenizer,
@@ -180,7 +179,7 @@ class Gateway:
         return self._app.asgi
 
     async def status(self) -> dict[str, Any]:
-        return _with_errors(self._app.status(), self._directory.error, self._keys_problem.message)
+        return _with_errors(self._app.status(), self._directory.error, self._keys.error if self._keys else None)
 
     async def metrics(self) -> object:
         return self._app.metrics()

@@ -12,10 +12,10 @@ from ray import serve
 from ray._private import ray_constants
 
 from outrider.errors import StartupError, first_line
-from outrider_cluster.applications import NORMAL_PRIORITY, Builder, logging_config, wait_until_settled
+from outrider_cluster.applications import Builder, logging_config, wait_until_settled
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING
 from outrider_cluster.plan import plan_for_cluster
-from outrider_cluster.process_setup import on_stop_signals
+from outrider_cluster.process_setup import NORMAL_PRIORITY, on_stop_signals
 from outrider_cluster.settings import Settings
 
 # Serve's controller and proxies inherit these, if it is this command that starts them.

@@ -42,19 +42,19 @@ class KeysFollower:
     def __init__(self, path: Path, access: Access) -> None:
         self._path = path
         self._access = access
-        self._problem: str | None = None
+        self.error: str | None = None
         self._version: tuple[int, ...] | None = None
 
     async def refresh(self) -> None:
         try:
             if keys := await asyncio.to_thread(self._read_if_changed):
                 self._access.set_keys(keys)
-                self._problem = None
+            self.error = None
         except Exception as error:
             problem = str(error) if isinstance(error, OSError | StartupError) else f"{self._path} cannot be parsed"
-            if problem != self._problem:
+            if problem != self.error:
                 logger.error("the API keys stay as they were: %s", problem)
-            self._problem = problem
+            self.error = problem
 
     async def follow(self) -> None:
         while True:

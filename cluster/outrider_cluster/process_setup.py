@@ -1,4 +1,4 @@
-"""Makes `outrider serve` independent of how its parent left its streams and signals."""
+"""Makes a process independent of the streams, signals, priority and proxy that its parent left it."""
 
 import io
 import os
@@ -6,6 +6,8 @@ import signal
 import sys
 from collections.abc import Callable
 from typing import Any
+
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}  # at Ray's own 15, any other process starves the model
 
 
 class _LossyFile(io.FileIO):
@@ -34,3 +36,8 @@ def on_stop_signals(action: Callable[[], object]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: action())
+
+
+def bypass_proxy_for_grpc() -> None:
+    """Serve's gRPC would reach replicas through any https_proxy or http_proxy. An empty grpc_proxy overrides both."""
+    os.environ["grpc_proxy"] = ""  # noqa: SIM112 (gRPC reads only this spelling)

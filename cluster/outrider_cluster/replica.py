@@ -12,6 +12,7 @@ import ray
 from ray import serve
 
 from outrider.errors import StartupError
+from outrider_cluster.process_setup import bypass_proxy_for_grpc
 
 _PACKAGES = ("outrider", "outrider_learning", "outrider_services", "outrider_cluster")
 
@@ -25,6 +26,7 @@ def enter(application: str, state_dir: Path) -> dict[str, Any]:
     context = serve.get_replica_context()
     if context.app_name != application:
         raise StartupError(f"replicas find each other by name: call this application {application}")
+    bypass_proxy_for_grpc()
     for package in _PACKAGES:  # into Serve's log file, as JSON
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = logging.getLogger("ray.serve").handlers, False

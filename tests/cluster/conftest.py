@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests import tiny
@@ -15,7 +17,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """Its context is long enough that an endless request outlasts any test."""
-    return tiny.write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=65536)
+    folder = tiny.write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=65536)
+    defaults = folder / "generation_config.json"
+    defaults.write_text(json.dumps(json.loads(defaults.read_text()) | {"top_k": 1}))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -2,21 +2,27 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import psutil
 import pytest
 
+from outrider_cluster.local.node import LocalNode
 from outrider_cluster.local.processes import kill_session
+from outrider_cluster.local.stall import STALL_SECONDS
+from outrider_cluster.process_setup import NORMAL_PRIORITY
 from tests.cluster.nodes import cluster
 from tests.ports import reserve_port
 from tests.services.api.rig import wait_until
+from tests.watchdog import watch
 
 COMMAND = Path(sys.executable).with_name("outrider")
 PROXY_VARIABLES = [spell(f"{kind}_proxy") for kind in ("http", "https", "all", "grpc") for spell in (str, str.upper)]
@@ -31,7 +37,9 @@ def started(folder, variables, *flags):
     inherited = {name: os.environ[name] for name in ("PATH", "OMP_NUM_THREADS") if name in os.environ}
     command = ["/bin/sh", "-c", SHELL, "sh", COMMAND, "serve", "--threads", 1, "--kv-cache-gb", 0.05, *flags]
     environment = inherited | {"SPT_NOENV": "1"} | variables
-    with subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=subprocess.PIPE) as launcher:
+    options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(list(map(str, command)), **options) as launcher:
+        watch(launcher.pid)
         try:
             yield launcher
         finally:
@@ -58,6 +66,16 @@ def check_offers_of_http2(client, model):
         assert client.post("/v1/completions", content=content, headers=headers).json()["choices"] == plain
 
 
+@contextmanager
+def unused_proxy():
+    """Yields its address, and fails if anything has connected to it."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        yield f"127.0.0.1:{proxy.getsockname()[1]}"
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
 def write_decoys(folder):
     for module in ("ray", "torch", "tokenizers", "json", "random", "outrider", "outrider_cluster"):
         (folder / f"{module}.py").write_text("raise SystemExit('imported from the working directory')")
@@ -67,10 +85,10 @@ def test_it_serves_in_an_awkward_environment(tmp_path, target, noisy_draft):
     port, folder = reserve_port(), tmp_path / "my models é"
     (temporary := tmp_path / ("long, with spaces " * 6)).mkdir()
     folder.mkdir()
-    (folder / "target").symlink_to(target)
+    (folder / "target").symlink_to(shutil.copytree(target, tmp_path / "real"))
+    (folder / "target" / "generation_config.json").write_text('{"max_new_tokens": 2}')
     write_decoys(folder)
-    with socket.create_server(("127.0.0.1", 0)) as proxy:
-        nowhere = f"127.0.0.1:{proxy.getsockname()[1]}"
+    with unused_proxy() as nowhere:
         variables = dict.fromkeys(PROXY_VARIABLES, f"http://{nowhere}") | {
             "HOME": "/dev/null",
             "TMPDIR": str(temporary),
@@ -81,6 +99,7 @@ def test_it_serves_in_an_awkward_environment(tmp_path, target, noisy_draft):
             "RAY_AUTH_MODE": "disabled",
             "OUTRIDER_PORT": f"tcp://{nowhere}",
             "OUTRIDER_REDIS_PORT": f"tcp://{nowhere}",
+            "OUTRIDER_GENERATION_CONFIG": "none",
             "OUTRIDER_SERVED_MODEL_NAME": "modèle",
         }
         with (
@@ -93,20 +112,28 @@ def test_it_serves_in_an_awkward_environment(tmp_path, target, noisy_draft):
             wait_until_healthy(launcher, client)
 
             check_offers_of_http2(client, "modèle")
+            reply = client.post("/v1/completions", json={"prompt": "a", "ignore_eos": True}).json()
+            assert reply["usage"]["completion_tokens"] == 16  # OpenAI's default
 
             processes = psutil.Process(launcher.pid).children(recursive=True)
             assert {process.nice() for process in processes} == {psutil.Process().nice()}
             assert not any("dashboard/" in word for process in processes for word in process.cmdline()[:3])
             [replica] = [process for process in processes if "Target" in process.cmdline()[0]]
             assert replica.environ()["https_proxy"] == f"http://{nowhere}"  # for object stores
+            assert int(replica.environ()["RAY_worker_register_timeout_seconds"]) > STALL_SECONDS
+            assert int(Path(f"/proc/{replica.pid}/oom_score_adj").read_text()) < 1000  # which is a training job's
 
             run_folder = Path(processes[0].cwd())
             launcher.send_signal(signal.SIGINT)
             assert launcher.wait(120) == 0
             assert not run_folder.exists()
-        proxy.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            proxy.accept()
+
+
+def test_a_slow_raylet_is_waited_for_while_it_lives():
+    node = Mock(is_running=True, _get_node=Mock(side_effect=[RuntimeError("timed out")] * 3 + ["registered"]))
+    assert LocalNode._wait_for_raylet(node) == "registered"
+    with pytest.raises(ChildProcessError, match="raylet"):
+        LocalNode._wait_for_raylet(Mock(is_running=False))
 
 
 @pytest.mark.full
@@ -146,8 +173,8 @@ def test_a_start_waits_for_processes_that_get_no_time(tmp_path, target):
 def test_it_serves_on_a_cluster_that_was_not_set_up_for_it(tmp_path, target):
     port, nowhere = reserve_port(), f"127.0.0.1:{reserve_port()}"
     write_decoys(tmp_path)
-    with cluster(dict.fromkeys(PROXY_VARIABLES, f"http://{nowhere}")) as nodes:
-        for name in ("RAY_worker_niceness", "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"):
+    with unused_proxy() as proxy, cluster(dict.fromkeys(PROXY_VARIABLES, f"http://{proxy}")) as nodes:
+        for name in (*NORMAL_PRIORITY, "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", "RAY_SERVE_USE_GRPC_BY_DEFAULT"):
             nodes.environment.pop(name, None)
         nodes.start_head({})
         flags = ["--ray-address", nodes.address, "--port", port, "--target", target, "--state-dir", tmp_path / "state"]

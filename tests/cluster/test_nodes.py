@@ -166,6 +166,8 @@ def test_killing_a_replica_under_load_fails_no_request(deployed, role, whole_nod
             ended = len(outcomes)
             wait_until(lambda: len(outcomes) > ended + 1, PATIENCE)
         deployed.nodes.kill_node_of(pid) if whole_node else os.kill(pid, signal.SIGKILL)
+        ended = len(outcomes)
+        wait_until(lambda: len(outcomes) > ended + 2 * len(PROMPTS), PATIENCE)  # some began after the kill
     if whole_node:
         deployed.nodes.start_worker(resources_of(role))
     deployed.wait_until_whole(without=pid)
@@ -242,7 +244,7 @@ def test_scaling_down_drains_and_a_queue_scales_up(deployed):
 
     def queue_until_scaled():
         deployed.complete(prompt=[[index] * 500 for index in range(250)], max_tokens=1, cache_salt=uuid.uuid4().hex)
-        return deployed.nodes.serve("GET")["outrider"]["deployments"]["Target"]["target_num_replicas"] == 2
+        return not pids >= {entry["pid"] for entry in deployed.replicas("target")}
 
     wait_until(queue_until_scaled, PATIENCE)
 

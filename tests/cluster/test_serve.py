@@ -49,6 +49,15 @@ def test_the_openai_client_gets_the_engines_own_text(server, model):
         complete(server, model, stream=True, logit_bias={"9999": 1})
 
 
+def test_the_models_own_sampling_defaults_fill_what_a_request_omits(server, model):
+    def texts(**options):
+        body = {"prompt": "Once", "ignore_eos": True} | options
+        return {server.http.post("/v1/completions", json=body).json()["choices"][0]["text"] for _ in range(3)}
+
+    assert texts() == texts(temperature=0)
+    assert len(texts(top_k=0)) > 1
+
+
 def test_the_printed_request_works_when_pasted(server):
     command = server.output.partition("Try:")[2]
     result = subprocess.run(command, shell=True, env=shell_environment(), capture_output=True, check=True)

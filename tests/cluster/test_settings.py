@@ -297,6 +297,7 @@ def test_keys_follow_their_file_unless_it_is_bad(config, caplog):
     assert tenants_after("a: [k987654, new987654]") == ["a", "a", "default"]
     for bad in ("", "a: 'k987654", None):
         assert tenants_after(bad) == ["a", "a", "default"]
+        assert str(config) in follower.error and "k987654" not in follower.error
     assert len(caplog.records) == 3 and "987654" not in caplog.text
     assert tenants_after("b: other") == ["b", "default"]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from outrider_cluster.local.disks import find_obstacle
 from outrider_cluster.local.run_folder import RunFolder
+from outrider_cluster.process_setup import NORMAL_PRIORITY
 from outrider_cluster.settings import Settings, home_folder, variable_name
 
 _LOG_FILE_BYTES = 32 << 20
@@ -14,6 +15,7 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",  # a new one for each run, in the run's HOME
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # a dashboard would still report that it sends no statistics
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would start every replica through uv
 }
 
@@ -80,14 +82,14 @@ def ray_environment(run: RunFolder, state_dir: Path | None = None) -> dict[str, 
     ours = {
         "HOME": str(run.path),
         "TRITON_CACHE_DIR": str(_find_kernel_cache(run, state_dir)),
-        "RAY_worker_niceness": "0",  # at Ray's own 15, any other process starves the model
+        "RAY_worker_oom_score_adjustment": "0",  # at Ray's own 1000, the target goes first when memory runs out
         "RAY_ROTATION_MAX_BYTES": str(_LOG_FILE_BYTES),
         "RAY_ROTATION_BACKUP_COUNT": "1",
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "outrider_cluster.local.proxy_gate.middlewares",
         "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),  # a reply with logprobs can pass the usual 4 MiB
         "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",  # the launcher already holds the port
     }
-    return real_home | inherited | _PRIVATE | _FRUGAL | _PATIENT | ours
+    return real_home | inherited | _PRIVATE | _FRUGAL | _PATIENT | NORMAL_PRIORITY | ours
 
 
 def _find_kernel_cache(run: RunFolder, state_dir: Path | None) -> Path:

@@ -56,7 +56,9 @@ spec:
       {{- end }}
       env:
         - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+        - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}
         - {name: RAY_worker_niceness, value: "0"}
+        - {name: RAY_worker_oom_score_adjustment, value: "0"}
         - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
         - {name: RAY_SERVE_ENABLE_DIRECT_INGRESS, value: "0"}
         - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "0"}

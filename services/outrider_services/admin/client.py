@@ -74,6 +74,11 @@ class AdminClient:
             elif lineage == main:  # a target learns of its draft replica's version later, and not while that is away
                 found = entry["draft_version"]
             if found not in (None, wanted):
+                if any(lineage in one["skipped_drafts"] for one in replicas):
+                    raise CommandError(
+                        f"{wanted} is active, but the shared draft serves {lineage}: a domain's own draft needs "
+                        "colocated placement, and room in --domain-memory-gb"
+                    )
                 cause = next((one["draft_error"] for one in replicas if one["draft_error"]), "it is still loading")
                 return f"{wanted} is active, but a {entry['role']} still uses {found}: {cause}"
         return None

@@ -199,7 +199,7 @@ def test_many_results_are_joined_once_and_off_the_event_loop(target, monkeypatch
     finally:
         tracemalloc.stop()
     assert peak < 24 << 20  # One copy of the text takes 16 MB.
-    assert threads != [threading.get_ident()]
+    assert threads and threading.get_ident() not in threads
 
 
 def test_a_prediction_reaches_the_engine_as_tokens(target):

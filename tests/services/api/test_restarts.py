@@ -4,6 +4,7 @@ import pytest
 
 from outrider_learning.config import Storage
 from outrider_learning.registry.registry import Registry
+from outrider_services.admin.client import AdminClient, CommandError
 from tests.learning.rig import publish
 from tests.services.api import rig as rig_module
 from tests.services.api.rig import serving, wait_until
@@ -25,6 +26,8 @@ def test_split_placement_skips_a_domains_draft_with_a_notice(storage, target, st
         assert [(status["draft_error"], status["error"]) for status in (draft, rig.replica("target"))] == [
             (None, None)
         ] * 2
+        with pytest.raises(CommandError, match="v2 is active, but the shared draft serves model/sql"):
+            AdminClient(rig.url, None).wait_until_serving(lineage="model/sql")
     assert caplog.text.count("the shared draft stands in for model/sql") == 1
 
 
