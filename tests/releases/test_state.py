@@ -1,7 +1,7 @@
 """Today's code opens what each release stored, serves its drafts and trains on from them."""
 
 import json
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,8 +16,7 @@ from tests.services.api.rig import serving, wait_until
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name.partition(".")[0])
 def root(request, tmp_path):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="tar")
+    shutil.unpack_archive(request.param, tmp_path)  # Debian 12's Python 3.11.2 takes no `filter`
     return tmp_path
 
 
