@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -17,7 +18,9 @@ _PART_OF = {
     "geckodriver": "firefox",
     "helm": "helm",
     "kube-apiserver": "kubernetes",
+    "nginx": "nginx",
     "prometheus": "prometheus",
+    "weed": "seaweedfs",
 }
 
 
@@ -35,7 +38,8 @@ def installed(part):
 
 
 def find(name):
-    return str(installed(_PART_OF[name]) / "bin" / name)
+    folder = "sbin" if name == "nginx" else "bin"  # its bin/ holds a script, which needs the core utilities
+    return str(installed(_PART_OF[name]) / folder / name)
 
 
 def shell_environment():
@@ -68,5 +72,6 @@ def running(folder, name, *arguments):
     try:
         yield process
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # nginx has workers
         process.wait()
