@@ -1,6 +1,6 @@
 """The weights of all of an engine's trained drafters, and which of them serve a request."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -23,24 +23,29 @@ class DraftSet:
         self._target = target
 
     def load(
-        self, folder: str | Path | None, version: str, on_progress: Callable[[float], None], lineage: str | None
+        self,
+        folder: str | Path | None,
+        version: str,
+        on_progress: Callable[[float], None],
+        lineage: str | None,
+        tenants: Collection[str],
     ) -> LoadedDraft:
         drafter, domain = split_lineage(lineage or self.main or "")
         if drafter not in self._slots:
             raise StartupError(f"this engine was started without a {lineage or 'draft model'} of its own")
         if domain and drafter != self.main:
             raise StartupError(f"only the main drafter, {self.main}, has a draft for each domain")
-        return self._slots[drafter].load(folder, version, on_progress, domain)
+        return self._slots[drafter].load(folder, version, on_progress, domain, tenants)
 
     def swap(self, draft: LoadedDraft) -> None:
         self._slots[draft.drafter].swap(draft)
 
-    def choose_domain(self, named: str | None, prompt: Sequence[int]) -> str:
+    def choose_domain(self, named: str | None, prompt: Sequence[int], tenant: str) -> str:
         if self._main_slot is None:
             if named:
                 raise RequestError("speculation's domain needs a trained draft in the target's replica", "speculation")
             return SHARED
-        signatures = self._main_slot.signatures
+        signatures = {domain: each[tenant] for domain, each in self._main_slot.signatures.items() if tenant in each}
         return named or (route(prompt, signatures) if signatures else None) or SHARED
 
     def domain_version(self, domain: str) -> str | None:

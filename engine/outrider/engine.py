@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -170,7 +170,7 @@ class Engine:
             end_tokens=self._end_tokens,
             tokenizer=self.tokenizer,
             constraint=None if compiled is None else Constraint(compiled, len(tokens), self._end_tokens),
-            domain=self._drafts.choose_domain(speculation.domain, tokens),
+            domain=self._drafts.choose_domain(speculation.domain, tokens, tenant),
         )
         if resume and resume.token_ids:
             request.resume(resume)
@@ -221,12 +221,14 @@ class Engine:
         version: str,
         on_progress: Callable[[float], None] = lambda fraction: None,
         lineage: str | None = None,
+        tenants: Collection[str] = ("",),
     ) -> LoadedDraft:
         """Reads other weights for a drafter, by default the main one. Unlike the rest, it may run beside `step`.
 
         `lineage` is a drafter's name, or DRAFTER/DOMAIN. Without a folder, the swap leaves it no weights of its own.
+        `tenants` are those whose text the weights have learned.
         """
-        return self._drafts.load(folder, version, on_progress, lineage)
+        return self._drafts.load(folder, version, on_progress, lineage, tenants)
 
     def swap_draft(self, draft: LoadedDraft) -> None:
         """Drafts with these weights from the next step on, for running requests too."""

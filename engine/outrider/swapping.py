@@ -1,7 +1,7 @@
 """Replaces a drafter's weights while it serves: a slow load on any thread, then an instant swap."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -12,7 +12,7 @@ from outrider.lineage import SHARED, join_lineage
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import ModelConfig
 from outrider.outputs import BASE_VERSION
-from outrider.routing import Signature
+from outrider.routing import Signature, read_routing
 
 
 class Swappable(Executor, Protocol):
@@ -27,7 +27,7 @@ class LoadedDraft:
     domain: str
     version: str
     executor: Swappable | None
-    signature: Signature | None = None
+    signatures: dict[str, Signature] = field(default_factory=dict)  # by tenant
     # Set by the swap, so that the old weights are freed by whoever drops this record, and not between two steps.
     replaced: Executor | None = None
 
@@ -42,7 +42,7 @@ class DraftSlot:
     ) -> None:
         """Every version shares the cache of `executor`. `open_weights` refuses a folder that cannot stand in."""
         self.versions = {SHARED: BASE_VERSION}  # by domain
-        self.signatures: dict[str, Signature] = {}
+        self.signatures: dict[str, dict[str, Signature]] = {}  # by domain, then tenant
         self.max_domains = 0
         self._name = name
         self._drafter = drafter
@@ -50,14 +50,19 @@ class DraftSlot:
         self._open_weights = open_weights
 
     def load(
-        self, folder: str | Path | None, version: str, on_progress: Callable[[float], None], domain: str = SHARED
+        self,
+        folder: str | Path | None,
+        version: str,
+        on_progress: Callable[[float], None],
+        domain: str = SHARED,
+        tenants: Collection[str] = (),
     ) -> LoadedDraft:
         if folder is None:
             return LoadedDraft(self._name, domain, version, None)
         if domain not in self._executors and len(self._executors) > self.max_domains:
             raise StartupError(f"no room for the domain {domain}: domain_memory_gb holds {self.max_domains} drafts")
         executor = self._executors[SHARED].with_weights(self._open_weights(Path(folder)), on_progress)
-        return LoadedDraft(self._name, domain, version, executor, Signature.read(Path(folder)) if domain else None)
+        return LoadedDraft(self._name, domain, version, executor, read_routing(Path(folder), tenants) if domain else {})
 
     def swap(self, draft: LoadedDraft) -> None:
         domain, executor = draft.domain, draft.executor
@@ -66,8 +71,8 @@ class DraftSlot:
         self._drafter.swap(executor, domain)
         self.versions[domain] = draft.version
         self.signatures.pop(domain, None)
-        if draft.signature:
-            self.signatures[domain] = draft.signature
+        if draft.signatures:
+            self.signatures[domain] = draft.signatures
         if executor:
             self._executors[domain] = executor
         elif domain:
@@ -83,6 +88,6 @@ def open_successor(folder: str | Path, config: ModelConfig) -> Checkpoint:
 
 
 def require_same_fields(folder: str | Path, found: Any, expected: Any) -> None:
-    for field in fields(expected):
-        if field.compare and getattr(found, field.name) != getattr(expected, field.name):
-            raise StartupError(f"{folder} does not fit the draft model: its {field.name} differs")
+    for name in (each.name for each in fields(expected) if each.compare):
+        if getattr(found, name) != getattr(expected, name):
+            raise StartupError(f"{folder} does not fit the draft model: its {name} differs")

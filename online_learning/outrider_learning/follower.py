@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -33,7 +33,12 @@ _EXPIRE_PERIOD_S, _RETRY_EXPIRE_S = 3600, 15
 
 class DraftHolder(Protocol):
     def load_draft(
-        self, folder: Path | None, version: str, on_progress: Callable[[float], None], lineage: str
+        self,
+        folder: Path | None,
+        version: str,
+        on_progress: Callable[[float], None],
+        lineage: str,
+        tenants: Collection[str],
     ) -> "LoadedDraft": ...
 
     def swap_draft(self, draft: "LoadedDraft") -> None: ...
@@ -160,9 +165,8 @@ class Follower:
         self._pause()
 
     def _swap_in(self, folder: Path | None, lineage: str, version: Version | None) -> None:
-        loaded = self._holder.load_draft(
-            folder, version.version if version else BASE_VERSION, self._pause_in_load, lineage
-        )
+        name, tenants = (version.version, version.tenants) if version else (BASE_VERSION, [])
+        loaded = self._holder.load_draft(folder, name, self._pause_in_load, lineage, tenants)
 
         def swap() -> None:
             self._holder.swap_draft(loaded)

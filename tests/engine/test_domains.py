@@ -3,11 +3,12 @@
 import json
 import random
 import shutil
+from itertools import product
 
 import pytest
 
 from outrider import RequestError, StartupError
-from outrider.routing import CONFIG_KEY, Signature, read_pairs, route
+from outrider.routing import CONFIG_KEY, Signature, learn_routing, read_pairs, read_routing, route
 from tests.engine.rig import PROMPT, assert_idle, create_engine, params, reply
 
 
@@ -46,24 +47,66 @@ def test_the_memory_cap_limits_the_domains(target):
         engine.load_draft(target, "v3", lineage="model/math")
 
 
-def test_a_request_without_a_domain_is_routed_by_its_prompt(tmp_path, target, wrong_draft):
-    folder = shutil.copytree(target, tmp_path / "sql")
+def with_routing(draft, folder, routing):
+    shutil.copytree(draft, folder)
     config = json.loads((folder / "config.json").read_text())
-    signature = Signature.learn(prompts_like(SQL, 30), [])
-    (folder / "config.json").write_text(json.dumps(config | {CONFIG_KEY: signature.describe()}))
+    (folder / "config.json").write_text(json.dumps(config | {CONFIG_KEY: routing}))
+    return folder
+
+
+def routed_to(engine, tenant, kind, **speculation):
+    engine.add_request(prompts_like(kind, 1, seed=1)[0], params(max_tokens=1, speculation=speculation), tenant=tenant)
+    [output] = engine.step()
+    return output.speculation.draft_version
+
+
+def test_a_request_without_a_domain_is_routed_by_its_own_tenants_wording(tmp_path, target, wrong_draft):
+    routing = learn_routing({"ann": prompts_like(SQL, 30), "bob": prompts_like(SUMS, 30)}, {})
     engine = create_engine(target, wrong_draft)
-    engine.swap_draft(engine.load_draft(folder, "v1", lineage="model/sql"))
+    engine.swap_draft(engine.load_draft(with_routing(target, tmp_path / "sql", routing), "v1", lineage="model/sql"))
 
-    versions = [reply(engine, prompts_like(kind, 1, seed=1)[0]).speculation.draft_version for kind in (SQL, CHAT)]
-    assert versions == ["v1", "base"]
+    def routed():
+        pairs = product(("ann", "bob", "eve", ""), (SQL, SUMS, CHAT))
+        return [(tenant, kind) for tenant, kind in pairs if routed_to(engine, tenant, kind) == "v1"]
+
+    assert routed() == [("ann", SQL), ("bob", SUMS)]
 
 
-@pytest.mark.parametrize("damage", [{"format": 2}, {"threshold": 0.0}, {"pairs": [[1, 2]]}, {"pairs": [[1, 2, "3"]]}])
-def test_a_damaged_signature_is_refused(tmp_path, damage):
-    stored = Signature.learn(prompts_like(SQL, 30), []).describe() | damage
-    (tmp_path / "config.json").write_text(json.dumps({CONFIG_KEY: stored}))
-    with pytest.raises(StartupError, match=CONFIG_KEY):
-        Signature.read(tmp_path)
+def test_no_other_tenants_prompts_shape_a_signature():
+    alone = learn_routing({"ann": prompts_like(SQL, 30)}, {})
+    crowded = learn_routing(
+        {"ann": prompts_like(SQL, 30), "bob": prompts_like(SUMS, 30)}, {"bob": prompts_like(SQL, 30)}
+    )
+    assert crowded["tenants"]["ann"] == alone["tenants"]["ann"]
+
+
+@pytest.mark.parametrize(
+    ("options", "routed"),
+    [({"tenants": ["bob"]}, ["bob"]), ({"tenants": ["ann", "bob"]}, []), ({"tenants": []}, []), ({}, [""])],
+)
+def test_format_1_routes_only_for_a_versions_sole_tenant(tmp_path, target, wrong_draft, options, routed):
+    folder = with_routing(
+        target, tmp_path / "sql", {"format": 1} | Signature.learn(prompts_like(SQL, 30), []).describe()
+    )
+    engine = create_engine(target, wrong_draft)
+    engine.swap_draft(engine.load_draft(folder, "v1", lineage="model/sql", **options))
+
+    assert [tenant for tenant in ("ann", "bob", "") if routed_to(engine, tenant, SQL) == "v1"] == routed
+    assert routed_to(engine, "ann", CHAT, domain="sql") == "v1"
+
+
+@pytest.mark.parametrize("damage", [{"threshold": 0.0}, {"pairs": [[1, 2]]}, {"pairs": [[1, 2, "3"]]}])
+def test_damaged_routing_is_refused(tmp_path, damage):
+    good = Signature.learn(prompts_like(SQL, 30), []).describe()
+    for stored in (
+        {"format": 1} | good | damage,
+        {"format": 2, "tenants": {"ann": good | damage}},
+        {"format": 2} | good,
+        {"format": 3, "tenants": {"ann": good}},
+    ):
+        (tmp_path / "config.json").write_text(json.dumps({CONFIG_KEY: stored}))
+        with pytest.raises(StartupError, match=CONFIG_KEY):
+            read_routing(tmp_path, ["ann", "bob"])
 
 
 def test_unseen_prompts_go_to_their_own_domain_or_to_none():

@@ -9,9 +9,10 @@ import pytest
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.registry.registry import Registry
+from outrider_services.access import ApiKey
 from tests.learning.rig import supervising, training_of
 from tests.releases.inventory import open_storage, probe, take_inventory
-from tests.services.api.rig import serving, wait_until
+from tests.services.api.rig import serving, wait_until, with_keys
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name.partition(".")[0])
@@ -49,9 +50,14 @@ def test_its_drafts_serve_and_training_goes_on_from_them(root, expected):
     storage, target, drafts = open_storage(root), root / "target", [root / "draft", "eagle"]
     registry, stored = Registry(storage), expected["inventory"]
     heads, training = stored["drafts"]["heads"], training_of(drafts, target, max_domains=1, min_share=1)
-    with serving(target, drafts, storage=storage) as rig:
+    access = with_keys([ApiKey(tenant, f"key-of-{tenant}", learn=True) for tenant in ("ann", "bob")], "admin-key")
+    with serving(target, drafts, access, storage=storage) as rig:
+        rig.http.headers["Authorization"] = "Bearer admin-key"
         wait_until(lambda: rig.replica("target")["draft_versions"] == heads)
+        rig.client.api_key = "key-of-bob"  # whose prompts the domain has learned
         assert probe(rig) == expected["replies"]
+        rig.client.api_key = "key-of-ann"
+        assert probe(rig)["model/sql"]["draft_version"] == heads["model"]
 
         with supervising(storage, training):
             jobs = {lineage: train(rig, registry, lineage) for lineage in ("model", "eagle")}

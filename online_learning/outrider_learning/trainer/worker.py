@@ -24,7 +24,7 @@ from outrider.models.checkpoint import FLOAT_TYPES
 from outrider.models.files import read_json
 from outrider.outputs import BASE_VERSION
 from outrider.resources import available_cores
-from outrider.routing import CONFIG_KEY, Signature
+from outrider.routing import CONFIG_KEY, learn_routing
 from outrider.trace import Trace
 from outrider_learning.config import least_training_memory
 from outrider_learning.errors import BadCheckpoint, LearningError
@@ -80,7 +80,7 @@ class Worker:
             self._report(phase="scoring", fraction=0.0, final_loss=loss)
             student.save(folder)
             del student
-            _write_signature(folder, task)
+            _write_routing(folder, task)
             comparison = self._compare(course.open(folder), parent, held_out)
             if gate.wins(comparison):
                 self._report(phase="storing", fraction=0.0)
@@ -129,18 +129,20 @@ class Worker:
         self._send(self._progress)
 
 
-def _write_signature(folder: Path, task: Train) -> None:
+def _write_routing(folder: Path, task: Train) -> None:
     """A domain's draft carries the way to know its prompts, so the two are swapped, rolled back and purged as one."""
 
-    def read_prompts(payloads: Sequence[bytes]) -> list[list[int]]:
-        traces = (decode(payload).trace for payload in payloads)
-        return [trace.tokens[: trace.num_prompt_tokens].tolist() for trace in traces]
+    def read_prompts(payloads: Sequence[bytes]) -> dict[str, list[list[int]]]:
+        by_tenant: dict[str, list[list[int]]] = {}
+        for record in map(decode, payloads):
+            prompt = record.trace.tokens[: record.trace.num_prompt_tokens]
+            by_tenant.setdefault(record.tenant, []).append(prompt.tolist())
+        return by_tenant
 
     config = read_json(folder / CONFIG_FILE)
     config.pop(CONFIG_KEY, None)
-    is_domain = bool(split_lineage(task.lineage)[1])
-    if is_domain and (signature := Signature.learn(read_prompts(task.records), read_prompts(task.outsiders))):
-        config[CONFIG_KEY] = signature.describe()
+    if split_lineage(task.lineage)[1]:
+        config[CONFIG_KEY] = learn_routing(read_prompts(task.records), read_prompts(task.outsiders))
     (folder / CONFIG_FILE).write_text(json.dumps(config))
 
 

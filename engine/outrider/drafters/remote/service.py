@@ -1,6 +1,6 @@
 """The draft's end: one draft model that answers the calls of any number of targets. Use it from one thread."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,12 @@ class DraftService:
             self._drafter.release(request_id)
 
     def load_draft(
-        self, folder: str | Path | None, version: str, on_progress: Callable[[float], None], lineage: str = MODEL
+        self,
+        folder: str | Path | None,
+        version: str,
+        on_progress: Callable[[float], None],
+        lineage: str = MODEL,
+        tenants: Collection[str] = (),
     ) -> LoadedDraft:
         assert self._slot is not None and lineage == MODEL
         return self._slot.load(folder, version, on_progress)
