@@ -1,6 +1,7 @@
 """The records that the trainer keeps: the replay buffer, and the held-out set within it."""
 
 import copy
+import random
 import sqlite3
 import time
 from collections.abc import Collection, Sequence
@@ -17,12 +18,18 @@ from outrider_learning.log.record import Record
 _HELD_OUT_ONE_IN = 8
 _LISTED_DOMAINS = 64
 _REMEMBERED_IDS = 200_000  # of records that were evicted, so that they too count once
+_ID_BYTES = 100
 _REMEMBERED_ANSWERS = 4096
+_TURN_BYTES = 8 << 20  # the weight that one transaction of an expiry removes
+_PAUSE_S = 0.12  # SQLite keeps no queue for its lock: whoever waits looks again every 0.1 s
 _INSERT = """
     INSERT OR IGNORE INTO records
     SELECT :id, :tenant, :created, :arrived, :prompt, :held_out, :draft_version, :domain, :has_features, :payload
     WHERE NOT EXISTS (SELECT 1 FROM evicted WHERE id = :id)
       AND NOT EXISTS (SELECT 1 FROM purges WHERE tenant = :tenant AND until >= :created)"""
+_REMOVE_OLD = "DELETE FROM records WHERE rowid = (SELECT rowid FROM records WHERE created < ? LIMIT 1)"
+_HEAVIEST = "SELECT tenant, slots FROM holders ORDER BY weight DESC LIMIT 1"
+_EVICT = "DELETE FROM records WHERE rowid = (SELECT row FROM slots WHERE tenant = ? AND slot = ?) RETURNING id"
 # One record for each prompt, and the tenants in turn, so that neither repeats nor a heavy user crowd out the rest.
 _CHOOSE = """
     WITH latest AS (SELECT rowid AS row, tenant, max(arrived) AS arrived FROM records WHERE {where} GROUP BY prompt),
@@ -51,6 +58,10 @@ def _served_by(version: str | None, since: float) -> tuple[str, list[Any]]:
     if version is None:
         return "held_out IN (0, 1) AND arrived > ?", [since]
     return "draft_version = ? AND arrived > ?", [version, since]
+
+
+def _weight(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("SELECT weight FROM load").fetchone()[0])
 
 
 class _Answers:
@@ -98,7 +109,7 @@ class ReplayBuffer:
         """Takes records with their payloads. Returns those that were new, and are now on disk."""
         added = []
         with self._database.writing() as connection:
-            arrived = time.time()
+            arrived, weight_before = time.time(), _weight(connection)
             for record, payload in entries:
                 row = {
                     "id": record.id,
@@ -117,13 +128,19 @@ class ReplayBuffer:
                     and connection.execute(_INSERT, row).rowcount
                 ):
                     added.append(record)
-            self._evict(connection)
+            self._evict(connection, weight_before)  # a limit that was lowered is left to `expire`
         return added
 
     def expire(self) -> None:
-        with self._database.writing() as connection:
-            connection.execute("DELETE FROM records WHERE created < ?", [time.time() - self._storage.retention_seconds])
-            self._evict(connection)
+        """Removes what is too old or too much, in short transactions between which others can use the file."""
+        while True:
+            with self._database.writing() as connection:
+                floor = _weight(connection) - _TURN_BYTES
+                self._remove_old(connection, floor)
+                self._evict(connection, floor)
+                if _weight(connection) > floor:
+                    return
+            time.sleep(_PAUSE_S)
 
     def forget_features(self, before: float) -> None:
         """Their shards have made room for newer ones, so heads must not draw these records."""
@@ -177,22 +194,24 @@ class ReplayBuffer:
         with self._database.reading() as connection:
             return Contents(sum(tenants.values()), held_out, used_bytes(connection), tenants, domains)
 
-    def _evict(self, connection: sqlite3.Connection) -> None:
-        """From whoever holds the most, and at random, so that old traffic thins out rather than vanishes."""
+    def _remove_old(self, connection: sqlite3.Connection, floor: int) -> None:
+        """Stops early once the weight is down to `floor`."""
+        oldest = time.time() - self._storage.retention_seconds
+        while _weight(connection) > floor and connection.execute(_REMOVE_OLD, [oldest]).rowcount:
+            pass
+
+    def _evict(self, connection: sqlite3.Connection, floor: int) -> None:
+        """From whoever holds the most, and at random, so that old traffic thins out rather than vanishes.
+
+        Stops early once the weight is down to `floor`.
+        """
         limit = self._storage.retention_bytes
-        while used_bytes(connection) > limit:
-            largest = "SELECT tenant, count(*) FROM records GROUP BY tenant ORDER BY sum(length(payload)) DESC LIMIT 1"
-            if (found := connection.execute(largest).fetchone()) is None:
-                return
-            tenant, count = found
-            evicted = connection.execute(
-                "DELETE FROM records WHERE rowid IN "
-                "(SELECT rowid FROM records WHERE tenant = ? ORDER BY random() LIMIT ?) RETURNING id",
-                [tenant, 1 + count // 20],
-            ).fetchall()
+        num_ids = min(_REMEMBERED_IDS, limit // (10 * _ID_BYTES))  # at most a tenth of the room
+        while _weight(connection) > max(floor, limit - num_ids * _ID_BYTES):
+            tenant, num_slots = connection.execute(_HEAVIEST).fetchone()
+            evicted = connection.execute(_EVICT, [tenant, random.randrange(num_slots)]).fetchall()
             connection.executemany("INSERT OR IGNORE INTO evicted VALUES (?)", evicted)
-            keep = min(_REMEMBERED_IDS, limit // 1000)  # an id takes about 100 bytes, so at most a tenth of the room
-            connection.execute("DELETE FROM evicted WHERE rowid <= (SELECT max(rowid) FROM evicted) - ?", [keep])
+        connection.execute("DELETE FROM evicted WHERE rowid <= (SELECT max(rowid) FROM evicted) - ?", [num_ids])
 
     def _choose(self, where: str, values: list[Any], order: str, limit: int) -> list[bytes]:
         query = _CHOOSE.format(where=where + self._scope[0], order=order)

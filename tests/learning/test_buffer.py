@@ -1,12 +1,19 @@
+import random
 import sqlite3
 import time
+import uuid
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from itertools import cycle, pairwise
+from types import SimpleNamespace
 
 import pytest
 
+from outrider_learning import buffer as buffer_module
 from outrider_learning.buffer import ReplayBuffer, is_held_out
+from outrider_learning.buffer_schema import buffer_database
+from outrider_learning.database import used_bytes
 from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Drafts
@@ -62,6 +69,123 @@ def test_no_tenant_can_fill_the_buffer_or_a_job(storage):
     taken = buffer.take(0, (), time.time(), 100).payloads
     assert Counter(decode(payload).tenant for payload in taken) == {"quiet": 50, "loud": 50}
     assert fill(storage, flood[-200:]) == [], "a record counts once, even after it was evicted"
+
+
+def add_sized(storage, sizes, tenants=("default",), **fields):
+    """Records with payloads of these sizes, from the tenants in turn. Returns their ids."""
+    model = random_record(**fields)
+    entries = [
+        (replace(model, id=uuid.uuid4().hex, tenant=tenant, prompt_digest=uuid.uuid4().bytes), bytes(size))
+        for size, tenant in zip(sizes, cycle(tenants))
+    ]
+    return [record.id for record in ReplayBuffer(storage).add(entries)]
+
+
+def select(storage, query):
+    with closing(sqlite3.connect(storage.folder / "buffer.sqlite")) as connection:
+        return connection.execute(query).fetchall()
+
+
+def count(storage):
+    return select(storage, "SELECT count(*) FROM records")[0][0]
+
+
+@pytest.mark.parametrize("size", [400, 1400, 2050, 8600])
+def test_a_full_buffer_evicts_as_much_as_is_added_and_its_pages_stay_within_the_limit(storage, size):
+    storage, tenants = replace(storage, retention_bytes=1 << 20), [f"t{index:02}" for index in range(50)]
+    counts = []
+    while len(counts) < 4 or 64 * len(counts) < 3 * counts[-1]:
+        add_sized(storage, [size] * 64, tenants)
+        counts.append(count(storage))
+        assert ReplayBuffer(storage).contents().size_bytes <= 1 << 20
+    assert counts == [min(64 * number, counts[-1]) for number in range(1, len(counts) + 1)]
+    assert ReplayBuffer(storage).contents().size_bytes > 0.6 * (1 << 20)
+
+
+def test_adding_to_a_full_buffer_costs_the_same_whatever_its_size_and_its_tenants(storage, monkeypatch):
+    steps, costs, connect = Counter(), [], sqlite3.connect
+
+    def counting(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_progress_handler(lambda: steps.update(["hundreds"]), 100)
+        return connection
+
+    for limit, num_tenants in ((1 << 19, 4), (6 << 20, 4), (6 << 20, 1000)):
+        storage = replace(storage, draft_fingerprint=f"d{len(costs)}", retention_bytes=limit)
+        tenants = [f"t{index:04}" for index in range(num_tenants)]
+        add_sized(storage, [400] * (limit // 1700), tenants)
+        before = count(storage)
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite3, "connect", counting)
+            add_sized(storage, [400] * 256, tenants)
+        costs.append(steps.pop("hundreds"))
+        assert count(storage) == before
+    assert max(costs) < 1.2 * min(costs)
+
+
+def test_whoever_holds_the_most_bytes_loses_records_of_every_age_alike(storage):
+    random.seed(0)
+    add_sized(storage, [400] * 1200, ["many"])
+    large = add_sized(storage, [5000] * 1200, ["large"])
+    ReplayBuffer(replace(storage, retention_bytes=8 << 20)).expire()
+    assert ReplayBuffer(storage).contents().tenants["many"] == 1200
+    kept = {name for (name,) in select(storage, "SELECT id FROM records")}
+    quarters = [len(kept.intersection(large[start : start + 300])) for start in range(0, 1200, 300)]
+    assert 120 < min(quarters) <= max(quarters) < 200
+
+
+def test_the_weights_follow_every_way_in_which_records_come_and_go(storage):
+    rng, storage = random.Random(0), replace(storage, retention_bytes=1 << 19)
+    for _ in range(40):
+        sizes, created = [rng.randrange(200, 9000) for _ in range(30)], time.time() - rng.choice([0, 1000])
+        add_sized(storage, sizes, rng.sample("abcde", 2), created=created)
+        if rng.random() < 0.2:
+            ReplayBuffer(storage).erase(rng.choice("abcde"), time.time() - rng.choice([0, 500]))
+        if rng.random() < 0.2:
+            ReplayBuffer(replace(storage, retention_seconds=500, retention_bytes=1 << 18)).expire()
+        assert_weights_agree(storage)
+
+
+def assert_weights_agree(storage):
+    numbered = "SELECT tenant, row_number() OVER (PARTITION BY tenant) - 1 FROM records"
+    for kept, derived in (
+        ("SELECT row, tenant FROM slots", "SELECT rowid, tenant FROM records"),
+        ("SELECT tenant, slot FROM slots", numbered),
+        ("SELECT * FROM holders", "SELECT tenant, count(*), sum(weight) FROM slots GROUP BY tenant"),
+        ("SELECT weight FROM load", "SELECT total(weight) FROM slots"),
+    ):
+        assert sorted(select(storage, kept)) == sorted(select(storage, derived))
+
+
+@pytest.mark.parametrize("lowered", [{"retention_bytes": 1 << 20}, {"retention_seconds": 10}], ids=["size", "age"])
+def test_a_limit_that_is_lowered_is_reached_in_turns_between_which_others_can_write(storage, monkeypatch, lowered):
+    add_sized(storage, [100_000] * 400, created=time.time() - 100)
+    storage, counts = replace(storage, **lowered), [400]
+    add_sized(storage, [100_000] * 3)
+    assert count(storage) >= 400
+
+    def write_meanwhile(_seconds):
+        assert add_sized(storage, [400], ["other"])
+        counts.append(count(storage))
+
+    monkeypatch.setattr(buffer_module, "time", SimpleNamespace(time=time.time, sleep=write_meanwhile))
+    ReplayBuffer(storage).expire()
+    counts.append(count(storage))
+    assert max(before - after for before, after in pairwise(counts)) < 100
+    assert counts[-1] < 20 and ReplayBuffer(storage).contents().size_bytes <= 1 << 20
+
+
+def test_the_upgrade_of_a_full_buffer_evicts_nothing(storage):
+    released = replace(buffer_database(storage.folder), format_version=1)
+    with released.writing() as connection:
+        row = "INSERT INTO records VALUES (?, ?, ?3, ?3, randomblob(16), 0, 'base', '', 1, zeroblob(400))"
+        connection.executemany(row, [(uuid.uuid4().hex, f"t{index % 7}", time.time()) for index in range(2000)])
+        storage = replace(storage, retention_bytes=used_bytes(connection))
+    ReplayBuffer(storage).expire()
+    assert count(storage) == 2000
+    assert_weights_agree(storage)
+    add_sized(storage, [400] * 100)
+    assert 1700 < count(storage) <= 2000
 
 
 def test_age_removes_records_and_their_bytes_on_both_sides(storage):
