@@ -16,7 +16,10 @@ USERNAME, PASSWORD = "outrider", "kafka-secret-1234"
 
 
 class Services:
-    """Kafka has a second listener, which asks for TLS with a client certificate and for a password."""
+    """Kafka has a second listener, which asks for TLS with a client certificate and for a password.
+
+    That listener's user may do anything with a topic until it has ACLs. The plain listener's always may.
+    """
 
     def __init__(self, folder):
         for part in ("java", "kafka", "redis"):
@@ -33,6 +36,11 @@ class Services:
             "ssl.truststore.type": "PEM",
             "ssl.truststore.location": self.ca_file,
             "listener.name.sasl_ssl.ssl.client.auth": "required",
+            "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            "allow.everyone.if.no.acl.found": "true",
+            "super.users": "User:ANONYMOUS",
+            "log.initial.task.delay.ms": 0,
+            "log.retention.check.interval.ms": 500,
             "sasl.enabled.mechanisms": "PLAIN",
             "listener.name.sasl_ssl.plain.sasl.jaas.config": (
                 f'org.apache.kafka.common.security.plain.PlainLoginModule required user_{USERNAME}="{PASSWORD}";'

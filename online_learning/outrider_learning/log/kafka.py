@@ -5,6 +5,7 @@ the background threads that own them, and made anew after any error.
 """
 
 import logging
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, OffsetAndMetadata, TopicPartition, errors
+from kafka.admin import ConfigResource
 
 from outrider.errors import first_line
 from outrider_learning.config import KafkaConfig
@@ -24,6 +26,29 @@ _POLL_MS = 200
 _CHECK_PERIOD_S = 5  # a poll cannot tell a quiet topic from a dead broker
 
 logging.getLogger("kafka").setLevel(logging.CRITICAL)  # it logs every retry; the status has the error once
+
+
+def set_topic_retention(config: KafkaConfig, seconds: float) -> None:
+    """Does nothing if there is no topic yet: the sink makes it with its limits."""
+    with closing(_TopicAdmin(config)) as admin:
+        admin.change_settings({name: str(value) for name, value in _age_settings(seconds).items()})
+
+
+def read_topic_retention(config: KafkaConfig) -> float | None:
+    """The most seconds until a record written now is due for deletion, or None if there is no topic."""
+    with closing(_TopicAdmin(config)) as admin:
+        settings = admin.read_settings("its retention is unknown; grant DescribeConfigs on it")
+    if settings is None:
+        return None
+    if "delete" not in settings["cleanup.policy"] or int(settings["retention.ms"]) < 0:
+        return math.inf
+    # A segment goes when its newest record is too old, and takes records for as long as segment.ms.
+    return (int(settings["retention.ms"]) + int(settings["segment.ms"])) / 1000
+
+
+def _age_settings(seconds: float) -> dict[str, int]:
+    milliseconds = int(seconds * 1000)
+    return {"retention.ms": milliseconds, "segment.ms": max(milliseconds // 30, 60_000)}
 
 
 class _Client(ABC):
@@ -63,15 +88,53 @@ class _Client(ABC):
             raise Unavailable(f"Kafka at {self._config.servers}: {first_line(error)}") from error
 
 
+class _TopicAdmin(_Client):
+    """kafka-python raises none of the broker's refusals of these calls, so each answer is checked here."""
+
+    def read_settings(self, advice: str) -> dict[str, str] | None:
+        """None if there is no topic. `advice` ends the error's message if the broker refuses."""
+        topic = self._config.topic
+        with self._explaining_errors():
+            self._client = self._client or KafkaAdminClient(**self._options)
+            [described] = self._client.describe_topics([topic])
+            if described["error_code"] == errors.UnknownTopicOrPartitionError.errno:
+                return None
+            found = self._client.describe_configs([ConfigResource("topic", topic)], config_filter="all")
+        if not (settings := found["topic"][topic]):
+            raise Unavailable(f"Kafka at {self._config.servers} does not show the settings of {topic}: {advice}")
+        return {name: setting["value"] for name, setting in settings.items()}
+
+    def change_settings(self, wanted: dict[str, str]) -> None:
+        topic, by_hand = self._config.topic, " and ".join(f"{name}={value}" for name, value in wanted.items())
+        advice = f"set {by_hand} on it by hand, or grant DescribeConfigs and AlterConfigs on it"
+
+        def differs() -> bool:
+            settings = self.read_settings(advice)
+            return settings is not None and not wanted.items() <= settings.items()
+
+        if not differs():
+            return
+        with self._explaining_errors():
+            # The other kind of request resets every setting that it does not name.
+            outcome = self._client.alter_configs([ConfigResource("topic", topic, wanted)], incremental=True)
+        if (answer := outcome["topic"][topic]) != "OK":
+            raise Unavailable(f"Kafka at {self._config.servers} did not change {topic} ({answer}): {advice}")
+        deadline = time.monotonic() + _TIMEOUT_MS / 1000
+        while differs() and time.monotonic() < deadline:  # a broker hears of the change just after the controller
+            time.sleep(_POLL_MS / 1000)
+
+    def _close(self, client: Any) -> None:
+        client.close()
+
+
 class KafkaSink(_Client):
     def __init__(self, config: KafkaConfig, retention_bytes: int, retention_seconds: float) -> None:
         super().__init__(config)
         # Kafka deletes whole segments only, so they must be small beside the limits.
         self._topic_settings = {
             "retention.bytes": retention_bytes,
-            "retention.ms": int(retention_seconds * 1000),
             "segment.bytes": min(max(retention_bytes // 8, 2 << 20), 1 << 30),
-            "segment.ms": max(int(retention_seconds * 1000) // 30, 60_000),
+            **_age_settings(retention_seconds),
         }
         self._max_record_bytes = MAX_RECORD_BYTES
 
