@@ -52,6 +52,12 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return (repository, revision) if revision and not os.path.isdir(os.path.expanduser(name)) else (name, None)  # noqa: PTH111, PTH112
 
 
+def name_source(folder: Path) -> str:
+    """The hub name of a folder in the hub's cache, and the path of any other."""
+    kind, _, repository = folder.parent.parent.name.partition("--")
+    return repository.replace("--", "/") if (kind, folder.parent.name) == ("models", "snapshots") else str(folder)
+
+
 def is_head(config: Mapping[str, object]) -> bool:
     """Whether a config.json describes a head on a target's hidden states, rather than a whole model."""
     markers = ("draft_vocab_size", "speculators_model_type", "medusa_num_heads")

@@ -20,6 +20,7 @@ from outrider.executor import Executor
 from outrider.goodput.controller import Controller
 from outrider.goodput.cost import PassCost
 from outrider.heads.loading import open_head
+from outrider.hub import name_source
 from outrider.lineage import HEADS, LOOKAHEAD, MODEL, SELF, count_domains, main_drafter
 from outrider.loader import Loader
 from outrider.models.checkpoint import FLOAT_TYPES, Checkpoint
@@ -99,6 +100,7 @@ def load_parts(
         drafters=tuple(drafters),
         draft_version=BASE_VERSION if main in slots else None,
         max_domains=max_domains,
+        source=name_source(target.folder),
     )
     tokenizer_end = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
     end_tokens = target.config.end_tokens | tokenizer_end

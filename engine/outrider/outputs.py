@@ -82,6 +82,7 @@ class EngineInfo:
     quantize: str = "none"
     tensor_parallel: int = 1
     max_domains: int = 0  # that can have a draft of their own
+    source: str = ""  # the target's name on the hub, or else its folder
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

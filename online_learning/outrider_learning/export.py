@@ -1,10 +1,12 @@
 """A version as a model folder in the hub's format: its own weights and config, and the base draft's other files."""
 
+import json
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from outrider.lineage import MODEL, split_lineage
 from outrider.models.layout import CONFIG_FILES, companion_files, shard_index, weight_files
+from outrider.routing import CONFIG_KEY
 from outrider_learning.config import Bases
 from outrider_learning.errors import NotFound
 from outrider_learning.registry.registry import Registry
@@ -44,8 +46,17 @@ class Export:
         else:
             raise NotFound(f"the draft has no file {name!r:.100}")
         with file:
+            if any(map(PurePosixPath(name).match, CONFIG_FILES)):
+                return _without_routing(file.read())[offset : offset + size]
             file.seek(offset)
             return file.read(size)
+
+
+def _without_routing(config: bytes) -> bytes:
+    """A domain's routing spells out its tenants' prompts. A base may have some too, if it was exported with it."""
+    if CONFIG_KEY.encode() not in config:
+        return config
+    return json.dumps({key: value for key, value in json.loads(config).items() if key != CONFIG_KEY}).encode()
 
 
 def _list_base_files(base: Path, *, with_weights: bool) -> dict[str, Path]:

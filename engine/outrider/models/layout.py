@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -32,6 +32,11 @@ ALWAYS_READ = (*CONFIG_FILES, *_SETTINGS, *_TEMPLATES, *_TOKENIZERS)
 USUAL_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
 RARE_VOCABULARIES = ("tekken.json", "tiktoken.model")
 USUAL_FILES = (*ALWAYS_READ, *USUAL_VOCABULARIES, "chat_template.json")
+# transformers reads one of these only if that key of that file lists it.
+_VERSIONED = {
+    "config.*.json": (CONFIG, "configuration_files"),
+    "tokenizer.*.json": (TOKENIZER_CONFIG, "fast_tokenizer_files"),
+}
 _RANK_FILES = "shard-{0}-model-{0}-of-{0}.safetensors".format("[0-9]" * 5)
 
 
@@ -94,7 +99,8 @@ def choose_dtype(config: Mapping[str, Any], tensors: Mapping[str, Sequence[Store
 def companion_files(folder: Path) -> list[Path]:
     """What a model needs beside its weights and their index."""
     patterns = USUAL_FILES if (folder / TOKENIZER).is_file() else (*USUAL_FILES, *RARE_VOCABULARIES)
-    return [file for file in _glob(folder, patterns) if file.is_file()]
+    names = [pattern for pattern in patterns if pattern not in _VERSIONED]
+    return [file for file in sorted({*_glob(folder, names), *_versioned_files(folder)}) if file.is_file()]
 
 
 def check_weights(folder: Path, name: str) -> None:
@@ -134,6 +140,12 @@ def find_leftovers(folder: Path) -> list[Path]:
     """The signs of other weights than those that are loaded: an index, a rank's file or an adapter."""
     loaded = {shard_index(folder), *weight_files(folder)}
     return [file for file in _glob(folder, (SHARD_INDEX, _RANK_FILES, ADAPTER_CONFIG)) if file not in loaded]
+
+
+def _versioned_files(folder: Path) -> Iterator[Path]:
+    for pattern, (lister, key) in _VERSIONED.items():
+        listed = read_json(folder / lister).get(key) if (folder / lister).is_file() else None
+        yield from (file for file in folder.glob(pattern) if isinstance(listed, list) and file.name in listed)
 
 
 def _find_entry(folder: Path) -> Path:

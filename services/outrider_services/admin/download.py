@@ -1,12 +1,11 @@
 """Copies a version of the draft from a server into a folder."""
 
 import hashlib
-import shutil
-import tempfile
 from pathlib import Path, PurePosixPath
 
 from outrider.errors import StartupError
 from outrider_services.admin.client import AdminClient
+from outrider_services.admin.export_folder import filling
 from outrider_services.command_error import CommandError
 
 
@@ -14,20 +13,22 @@ def download_draft(admin: AdminClient, version: str, folder: Path, *, as_specula
     """The folder gets all of the files or none, and nothing in it is overwritten."""
     files = admin.get("drafts", version, "files")["files"]
     try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise CommandError(f"{folder} exists and is not an empty folder")
-        folder.mkdir(0o700, parents=True, exist_ok=True)  # a draft can memorise what it was trained on
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
+        with filling(folder) as partial:
             for file in files:
-                checksum = _download(admin, version, file["name"], Path(partial))
+                checksum = _download(admin, version, file["name"], partial)
                 if file["sha256"] not in (None, checksum):
                     raise CommandError(f"{version} is damaged: the checksum of its {file['name']} is wrong")
             if as_speculators:
-                _convert(Path(partial), admin.get("status")["model"])
-            for path in Path(partial).iterdir():
-                shutil.move(path, folder)
+                _convert(partial, _find_target(admin))
     except OSError as error:
         raise CommandError(f"cannot write {folder}: {error.strerror}") from None
+
+
+def _find_target(admin: AdminClient) -> str:
+    """The name that loads the target, which the one that it is served under need not be."""
+    for replica in admin.replicas("target"):
+        return str(replica["source"])
+    raise CommandError("the speculators layout names the target, and no target is up")
 
 
 def _convert(folder: Path, target: str) -> None:
