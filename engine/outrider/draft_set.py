@@ -48,6 +48,10 @@ class DraftSet:
         signatures = {domain: each[tenant] for domain, each in self._main_slot.signatures.items() if tenant in each}
         return named or (route(prompt, signatures) if signatures else None) or SHARED
 
+    def forget(self, tenant: str) -> None:
+        for by_tenant in self._main_slot.signatures.values() if self._main_slot else ():
+            by_tenant.pop(tenant, None)
+
     def domain_version(self, domain: str) -> str | None:
         """None unless the domain has weights of its own."""
         return self._main_slot.versions.get(domain) if domain and self._main_slot else None

@@ -1,10 +1,12 @@
 """The decoding loop."""
 
 import logging
+import math
+import time
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,7 @@ from outrider.cache.blocks import BLOCK_SLOTS
 from outrider.drafters.remote.drafter import RemoteDrafter
 from outrider.errors import RequestError, first_line
 from outrider.grammar.constraint import Constraint
+from outrider.grammar.trial_cache import TrialCache
 from outrider.lineage import DEFAULT_DOMAIN_MEMORY_GB, find_drafts
 from outrider.loading import load_parts
 from outrider.outputs import Output, Resumption, join_outputs
@@ -21,6 +24,7 @@ from outrider.params import SamplingParams
 from outrider.request import Request
 from outrider.sampling import Row
 from outrider.scheduler import Scheduler, Work
+from outrider.scope import name_owner
 from outrider.speculation import parse_speculation
 from outrider.speculator import Round, Speculator
 from outrider.swapping import LoadedDraft
@@ -100,6 +104,8 @@ class Engine:
         self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._speculator.suspend)
         self._requests: dict[str, Request] = {}
         self._tally = Tally()
+        self._trials = TrialCache()
+        self._forgotten_at: dict[str, float] = {}  # by tenant
 
     def generate(
         self,
@@ -141,11 +147,13 @@ class Engine:
         features: bool = False,
         resume: Resumption | None = None,
         compiled: "LLMatcher | None" = None,
+        arrived: float = math.inf,
     ) -> str:
         """Queues a request and returns its id. Cached prefixes are shared only within one tenant and cache_salt.
 
         With `trace`, the last output carries what a draft can learn from the request, unless nothing may be kept.
         With `features` too, that includes the hidden states that the loaded heads read.
+        `arrived` is when the server got the request, so that `forget` also covers one that was on its way here.
         """
         params = params or SamplingParams()
         tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
@@ -157,7 +165,7 @@ class Engine:
             raise RequestError("the reply has outgrown this replica's context", None, "context_length_exceeded")
         speculation = self._speculator.resolve(parse_speculation(params.speculation), params.is_greedy)
         if compiled is None and params.grammar is not None:
-            compiled = self.compile_grammar(params.grammar)
+            compiled = self.compile_grammar(params.grammar, tenant, arrived)
         tokens = list(map(int, tokens))
         request = Request(
             request_id,
@@ -172,6 +180,7 @@ class Engine:
             constraint=None if compiled is None else Constraint(compiled, len(tokens), self._end_tokens),
             domain=self._drafts.choose_domain(speculation.domain, tokens, tenant),
         )
+        request.table.is_forgotten = self._is_forgotten(tenant, arrived)
         if resume and resume.token_ids:
             request.resume(resume)
         else:
@@ -183,9 +192,13 @@ class Engine:
         self._speculator.add(request)
         return request_id
 
-    def compile_grammar(self, grammar: Mapping[str, Any] | str) -> "LLMatcher":
+    def compile_grammar(
+        self, grammar: Mapping[str, Any] | str, tenant: str = "", arrived: float = math.inf
+    ) -> "LLMatcher":
         """For `add_request`'s `compiled`. It may run beside `step`, so that no stream waits for a hard schema."""
-        return self._grammar_compiler.compile(grammar)
+        is_forgotten = partial(self._is_forgotten, tenant, arrived)
+        try_out = partial(self._trials.try_out, tenant=tenant, is_forgotten=is_forgotten)
+        return self._grammar_compiler.compile(grammar, try_out)
 
     def abort(self, request_id: str) -> None:
         """Ends a request with no further output. An unknown or finished one is ignored."""
@@ -241,6 +254,14 @@ class Engine:
         """While it is off every request decodes plainly, whatever it asked for. Any thread may call this."""
         self._speculator.is_on = is_on
 
+    def forget(self, tenant: str) -> None:
+        """Drops what is kept of a tenant's text. Its unfinished requests go on, and leave nothing behind."""
+        self._forgotten_at[tenant] = time.time()  # first, for a grammar that another thread is about to keep
+        self._trials.forget(tenant)
+        self._scheduler.forget(tenant)
+        self._speculator.forget(name_owner(tenant))
+        self._drafts.forget(tenant)
+
     def forget_replies(self) -> None:
         """Empties the lookup drafter's memory of earlier replies."""
         self._speculator.forget_replies()
@@ -265,6 +286,9 @@ class Engine:
         from outrider.grammar.compiler import GrammarCompiler
 
         return GrammarCompiler(self.tokenizer, self.info.vocab_size, self._end_tokens)
+
+    def _is_forgotten(self, tenant: str, arrived: float) -> bool:
+        return arrived <= self._forgotten_at.get(tenant, -math.inf)
 
     def _refresh(self) -> None:
         self._speculator.refresh()
@@ -338,7 +362,8 @@ class Engine:
     def _remove(self, request: Request, *, is_complete: bool) -> None:
         del self._requests[request.id]
         self._scheduler.remove(request)
-        self._speculator.remove(request, remember=is_complete and self._learn and request.params.store)
+        may_keep = self._learn and request.params.store and not request.table.is_forgotten
+        self._speculator.remove(request, remember=is_complete and may_keep)
 
 
 def _describe(item: Work, tree: TokenTree) -> Segment:

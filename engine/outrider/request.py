@@ -1,7 +1,5 @@
 """One request, from its admission to its last token."""
 
-import hashlib
-import json
 import secrets
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ from outrider.lineage import SHARED
 from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, TokenLogprob, Usage
 from outrider.params import SamplingParams
 from outrider.sampling import Reading, Row, Sampler, read_logprob
+from outrider.scope import name_scope
 from outrider.speculation import Speculation, Verifier
 from outrider.text import TextStream
 from outrider.tokenizer import Tokenizer
@@ -43,7 +42,7 @@ class Request:
         self.tokens = list(prompt)
         self.prediction = prediction
         self.max_tokens = max_tokens
-        self.table = BlockTable(hashlib.sha256(json.dumps([tenant, params.cache_salt or ""]).encode()).digest())
+        self.table = BlockTable(name_scope(tenant, params.cache_salt))
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
         ends = frozenset(map(int, params.stop_token_ids)).union(() if params.ignore_eos else end_tokens)
         self.sampler = Sampler(params, seed, len(prompt), ends, constraint)

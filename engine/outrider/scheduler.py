@@ -7,6 +7,7 @@ Decoding requests come first. Tenants take turns at the rest of a pass, and the 
 is the one that is preempted. Requests with the same prompt share one prefill.
 """
 
+import secrets
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from itertools import islice
 
 from outrider.cache.blocks import BLOCK_SLOTS, BlockManager, BlockTable, count_blocks, hash_tokens
 from outrider.request import Request
+from outrider.scope import name_owner
 
 _MAX_SCORED_ROWS = 128  # a pass, since each is a whole row of logits
 
@@ -76,7 +78,8 @@ class Scheduler:
         # A new tenant goes behind those that are waiting for a turn, and ahead of those that just had one.
         own = self._tenant_of[request] = self._tenants.setdefault(tenant, _Tenant(tenant, self._num_passes - 1))
         own.waiting.append(request)
-        self._prompt_hashes[request] = hash_tokens(request.table.scope, request.tokens)
+        apart = secrets.token_bytes() if request.table.is_forgotten else b""
+        self._prompt_hashes[request] = apart + hash_tokens(request.table.scope, request.tokens)
         if request.first_unscored is None:  # the cache holds no logits
             self._unstarted.setdefault(self._prompt_hashes[request], set()).add(request)
 
@@ -92,6 +95,17 @@ class Scheduler:
         self._end_sharing(request)
         del self._prompt_hashes[request]
         self._blocks.release(request.table)
+
+    def forget(self, tenant: str) -> None:
+        """Drops its cached prefixes. Its present requests add none, and share their prefills only with each other."""
+        self._blocks.forget(name_owner(tenant))
+        own, apart = self._tenants.get(tenant), secrets.token_bytes()
+        for request in (*own.running, *own.waiting) if own else ():
+            request.table.is_forgotten = True
+            prompt_hash = self._prompt_hashes[request]
+            self._prompt_hashes[request] = apart + prompt_hash
+            if prompt_hash in self._unstarted:
+                self._unstarted[apart + prompt_hash] = self._unstarted.pop(prompt_hash)
 
     def schedule(self) -> list[Work]:
         self._num_passes += 1

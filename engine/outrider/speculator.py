@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from outrider.batch import PassShape, Segment
@@ -85,6 +86,10 @@ class Speculator:
     def forget_replies(self) -> None:
         for name, drafter in self._drafters.items():
             self._guard.require(name, drafter.forget_all)
+
+    def forget(self, owner: bytes) -> None:
+        for name, drafter in self._drafters.items():
+            self._guard.require(name, partial(drafter.forget, owner))
 
     def reconsider(self, drafter: str) -> None:
         self._controller.reconsider(drafter)
@@ -280,5 +285,6 @@ class Speculator:
 
 def _create_job(request: Request, shape: tuple[int, ...]) -> DraftJob:
     shape = shape[: request.num_tokens_left - 1]  # a pass emits one token beyond the guesses that it accepts
-    options = request.draft_sampler, request.speculation, shape, request.table, request.domain, request.num_tokens_left
-    return DraftJob(request.id, request.tokens, request.prediction, request.table.scope, *options)
+    table = request.table
+    options = request.draft_sampler, request.speculation, shape, table, request.domain, request.num_tokens_left
+    return DraftJob(request.id, request.tokens, request.prediction, table.scope, *options, table.is_forgotten)

@@ -53,7 +53,7 @@ class TextStream:
         self.is_stopped = False
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, params)
-        controls = tokenizer.with_control_tokens(params.stop_strings) if params.stop_strings else []
+        controls = tokenizer.stops_with_control_tokens(params) if params.stop_strings else []
         plain = set(params.stop_strings).difference(controls)
         self._plain_stops = StopMatcher(plain)
         self._control_stops = StopMatcher(controls)

@@ -2,8 +2,10 @@
 
 import copy
 import re
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from outrider.chat_prompt import ChatTemplate, check_unicode, encode_plainly, match_any
 from outrider.errors import RequestError, StartupError, first_line
 from outrider.models.layout import check_companions
+from outrider.params import SamplingParams
 from outrider.reply_format import MARKERS
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model*", "tekken.json", "tiktoken.model")
@@ -32,6 +35,7 @@ class Tokenizer:
         except Exception as error:  # tokenizers raises bare Exceptions
             check_companions(folder, thoroughly=True)  # It names the file, if one is damaged.
             raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
+        _keep_no_words(self._backend)
         self.eos_token_id: int | None = self._hub.eos_token_id
         self._added_tokens = self._backend.get_added_tokens_decoder()
         special = {added.content: token for token, added in self._added_tokens.items() if added.special}
@@ -41,8 +45,9 @@ class Tokenizer:
         self._hub.chat_template = chat_template or self._hub.chat_template
         self._templates: dict[str, ChatTemplate] = {}  # by source
         self._bytes: dict[int, bytes] = {}
-        self._last_asked: tuple[str, ...] = ()
-        self._last_found: list[str] = []
+        self._last_asker: Callable[[], SamplingParams | None] = lambda: None  # weak, so its text ends with it
+        self._last_hash = 0  # a list can change between two requests
+        self._last_found: list[bool] = []
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` gives the prompt the tokenizer's start token, once. It never adds an end token."""
@@ -76,15 +81,18 @@ class Tokenizer:
         except ValueError:
             return ""
 
-    def with_control_tokens(self, texts: Sequence[str]) -> list[str]:
-        """Those that spell out a special token or a marker. The choices of a request ask about the same ones."""
-        if tuple(texts) != self._last_asked:
-            self._last_asked, self._last_found = tuple(texts), list(filter(self._control_pattern.search, texts))
-        return self._last_found
+    def stops_with_control_tokens(self, params: SamplingParams) -> list[str]:
+        """Those that spell out a special token or a marker. A request's choices share one list, which is read once."""
+        last, stops_hash = self._last_asker(), hash(tuple(params.stop_strings))
+        if last is None or last.stop is not params.stop or stops_hash != self._last_hash:
+            self._last_asker, self._last_hash = weakref.ref(params), stops_hash
+            self._last_found = [bool(self._control_pattern.search(stop)) for stop in params.stop_strings]
+        return list(compress(params.stop_strings, self._last_found))
 
     def continuation_encoder(self) -> Callable[[str], list[int]]:
         """Encodes text from the middle of a reply: with no leading space or control token. Any thread may call it."""
         backend = copy.deepcopy(self._backend)
+        _keep_no_words(backend)
         backend.encode_special_tokens = True
         backend.no_truncation()
         backend.no_padding()
@@ -141,3 +149,9 @@ class Tokenizer:
     @cached_property
     def _is_byte_level(self) -> bool:
         return "ByteLevel" in str(self._backend.decoder)
+
+
+def _keep_no_words(backend: Any) -> None:
+    """BPE and Unigram would cache the words of all tenants together, and beyond any purge."""
+    if resize := getattr(backend.model, "_resize_cache", None):
+        resize(0)

@@ -70,6 +70,8 @@ def test_a_request_without_a_domain_is_routed_by_its_own_tenants_wording(tmp_pat
         return [(tenant, kind) for tenant, kind in pairs if routed_to(engine, tenant, kind) == "v1"]
 
     assert routed() == [("ann", SQL), ("bob", SUMS)]
+    engine.forget("ann")
+    assert routed() == [("bob", SUMS)]
 
 
 def test_no_other_tenants_prompts_shape_a_signature():

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 
+from outrider import Engine
 from outrider.drafters.base import Drafter
 from outrider.outputs import join_outputs
 from tests.engine.rig import assert_idle, assert_same_reply, create_engine, reply, run_to_end
@@ -33,6 +34,7 @@ def test_a_fault_in_any_hook_changes_no_reply_and_is_logged_once(target, hook, c
     for speculation in (3, "auto"):
         assert_same_reply(engine, reply(engine, speculation=speculation), expected)
     engine.forget_replies()
+    engine.forget("")
     stats = engine.stats()
     assert calls
     assert stats["error"] == "the model drafter failed: broken on purpose"
@@ -56,12 +58,15 @@ def test_a_drafter_that_keeps_failing_is_asked_ever_more_rarely_and_comes_back(m
     assert simulation.engine.stats()["error"] is None
 
 
-def test_a_drafter_that_cannot_forget_never_guesses_again(target):
+@pytest.mark.parametrize(
+    ("hook", "forget"), [("forget_all", Engine.forget_replies), ("forget", lambda engine: engine.forget(""))]
+)
+def test_a_drafter_that_cannot_forget_never_guesses_again(target, hook, forget):
     engine, speculation = create_engine(target), {"drafter": "lookup", "length": 3}
     reply(engine)
     assert reply(engine, speculation=speculation).speculation.accepted > 10
-    engine._speculator._drafters["lookup"].forget_all = failing([])
-    engine.forget_replies()
+    setattr(engine._speculator._drafters["lookup"], hook, failing([]))
+    forget(engine)
     assert reply(engine, speculation=speculation, max_tokens=300).speculation.drafted == 0
     assert "lookup" in engine.stats()["error"]
 

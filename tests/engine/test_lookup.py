@@ -67,6 +67,28 @@ def test_scopes_stay_apart_even_when_every_hash_collides():
     assert all(guesses(drafter, b"Q", b"abc", scope=bytes([other])) == [] for other in range(200))
 
 
+def test_forgetting_one_owner_keeps_the_others_replies_and_the_count():
+    drafter = LookupDrafter(1 << 10)
+    for scope in (b"bob/", b"ann/", b"ann/salt"):
+        drafter.remember(job(b"Q", b"abcdefg", scope=scope))
+    drafter.forget(b"ann")
+    assert drafter.stats() == {"remembered_tokens": 7}
+    assert [guesses(drafter, b"Q", b"abc", scope=scope) for scope in (b"ann/", b"ann/salt")] == [[], []]
+    assert guesses(drafter, b"Q", b"abc", scope=b"bob/") == [b"defg"]
+    drafter.remember(job(b"Q", bytes(2000)))
+    assert drafter.stats() == {"remembered_tokens": 1 << 10}
+
+
+def test_a_chain_is_followed_through_a_forgotten_reply(monkeypatch):
+    monkeypatch.setattr("outrider.drafters.matching.hash", lambda key: int(key[1] == "bc"), raising=False)
+    monkeypatch.setattr("outrider.drafters.matching._KEY_LENGTHS", (2,))
+    drafter = LookupDrafter(1 << 20)
+    for scope in (b"bob", b"ann"):
+        drafter.remember(job(b"Q", b"abcdefg", scope=scope))
+    drafter.forget(b"ann")
+    assert guesses(drafter, b"Q", b"abc", scope=b"bob") == [b"defg"]
+
+
 def test_memory_is_bounded_and_forgets_the_oldest():
     drafter, rng = LookupDrafter(4096), random.Random(0)
     replies = [rng.randbytes(100) for _ in range(100)]

@@ -30,6 +30,7 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     num_computed: int = 0  # tokens whose keys and values are in the cache
     digests: list[bytes] = field(default_factory=list)  # of the full blocks, each covering all tokens up to its end
+    is_forgotten: bool = False  # its tenant was purged, so none of its blocks is offered for reuse
 
 
 class BlockManager:
@@ -39,7 +40,7 @@ class BlockManager:
         self._empty = list(range(num_blocks))[::-1]
         self._reusable: OrderedDict[int, None] = OrderedDict()  # unowned but still holding a prefix, oldest first
         self._block_by_digest: dict[bytes, int] = {}
-        self._digest_by_block: dict[int, bytes] = {}
+        self._offered: dict[int, tuple[bytes, bytes]] = {}  # by block: its digest and its scope
 
     @property
     def num_free(self) -> int:
@@ -78,7 +79,7 @@ class BlockManager:
                 block = self._empty.pop()
             else:
                 block, _ = self._reusable.popitem(last=False)
-                del self._block_by_digest[self._digest_by_block.pop(block)]
+                del self._block_by_digest[self._offered.pop(block)[0]]
             self._owners[block] = 1
             table.blocks.append(block)
         return True
@@ -90,13 +91,21 @@ class BlockManager:
         while len(table.digests) < num_computed // BLOCK_SLOTS:
             block, digest = table.blocks[len(table.digests)], _next_digest(table, tokens)
             table.digests.append(digest)
-            if self._block_by_digest.setdefault(digest, block) == block:
-                self._digest_by_block[block] = digest
+            if not table.is_forgotten and self._block_by_digest.setdefault(digest, block) == block:
+                self._offered[block] = digest, table.scope
 
     def release(self, table: BlockTable) -> None:
         self._shrink(table, 0)
         table.num_computed = 0
         table.digests.clear()
+
+    def forget(self, owner: bytes) -> None:
+        """Withdraws the prefixes of every scope that starts so. A block in use is emptied when it is released."""
+        for block in [block for block, (_, scope) in self._offered.items() if scope.startswith(owner)]:
+            del self._block_by_digest[self._offered.pop(block)[0]]
+            if block in self._reusable:
+                del self._reusable[block]
+                self._empty.append(block)
 
     def _shrink(self, table: BlockTable, num_blocks: int) -> None:
         # From the end, so that a prefix's tail is evicted before its head.
@@ -104,7 +113,7 @@ class BlockManager:
             block = table.blocks.pop()
             self._owners[block] -= 1
             if self._owners[block] == 0:
-                if block in self._digest_by_block:
+                if block in self._offered:
                     self._reusable[block] = None
                 else:
                     self._empty.append(block)

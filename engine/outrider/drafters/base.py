@@ -28,6 +28,7 @@ class DraftJob:
     target: BlockTable | None = None  # the request's share of the target's cache, for a drafter in its process
     domain: str = SHARED
     num_tokens_left: int = 0
+    is_forgotten: bool = False  # its tenant was purged, so nothing of it may outlast it
 
     @property
     def is_paced(self) -> bool:
@@ -104,6 +105,10 @@ class Drafter(ABC):
 
     def forget_all(self) -> None:
         """Drops whatever `remember` kept."""
+        return
+
+    def forget(self, owner: bytes) -> None:
+        """Drops whatever it keeps for the scopes that start so. Their present requests must add nothing more."""
         return
 
     def release(self, request_id: str) -> None:

@@ -7,6 +7,9 @@ from outrider.tree import ROOT, TokenTree
 
 
 class ForcedDrafter(Drafter):
+    def __init__(self) -> None:
+        self._guesses = Guesses()
+
     def serves(self, job: DraftJob) -> bool:
         return job.sampler.constraint is not None
 
@@ -19,3 +22,6 @@ class ForcedDrafter(Drafter):
 
     def collect(self) -> Guesses:
         return self._guesses
+
+    def release(self, request_id: str) -> None:
+        self._guesses.trees.pop(request_id, None)

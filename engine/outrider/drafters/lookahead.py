@@ -31,6 +31,7 @@ class _Window:
 class LookaheadDrafter(Drafter):
     def __init__(self) -> None:
         self._windows: dict[str, _Window] = {}
+        self._jobs: Sequence[DraftJob] = ()
         self._guesses = Guesses()
         self._num_steps = self._credit = 0
 
@@ -66,6 +67,7 @@ class LookaheadDrafter(Drafter):
 
     def release(self, request_id: str) -> None:
         self._windows.pop(request_id, None)
+        self._jobs = [job for job in self._jobs if job.request_id != request_id]
         self._guesses.trees.pop(request_id, None)
 
     def _hang_columns(self, jobs: Sequence[DraftJob], trees: dict[str, TokenTree], room: int, share: int) -> None:

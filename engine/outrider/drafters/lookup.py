@@ -42,8 +42,12 @@ class LookupDrafter(Drafter):
     def forget_all(self) -> None:
         self._memory = ReplyMemory(self._memory_tokens)
 
+    def forget(self, owner: bytes) -> None:
+        self._memory.forget(owner)
+
     def release(self, request_id: str) -> None:
         self._texts.pop(request_id, None)
+        self._guesses.trees.pop(request_id, None)
 
     def stats(self) -> dict[str, int]:
         return {"remembered_tokens": len(self._memory)}

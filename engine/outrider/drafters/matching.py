@@ -50,17 +50,18 @@ class ReplyMemory:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._num_positions = 0
+        self._num_positions = self._num_held = 0
         self._replies: list[_Reply | None] = [None] * capacity
         self._latest = {length: array("q", [-1]) * capacity for length in _KEY_LENGTHS}  # by the key's hash
         self._previous = {length: array("q", [-1]) * capacity for length in _KEY_LENGTHS}  # with the same hash
 
     def __len__(self) -> int:
-        return min(self._num_positions, self._capacity)
+        return self._num_held
 
     def add(self, scope: bytes, text: str, start: int) -> None:
         """Remembers text[start:]. What comes before it can be matched, but is never proposed."""
         reply = _Reply(scope, text, self._num_positions - start)
+        self._num_held += self._count_vacant(min(len(text) - start, self._capacity))
         for end in range(start, len(text)):
             position = reply.first_position + end
             self._replies[position % self._capacity] = reply
@@ -70,22 +71,34 @@ class ReplyMemory:
                 self._latest[length][bucket] = position
         self._num_positions += len(text) - start
 
+    def forget(self, owner: bytes) -> None:
+        """Drops the replies of every scope that starts so. The chains stay, since others' run through them."""
+        self._replies = [None if reply and reply.scope.startswith(owner) else reply for reply in self._replies]
+        self._num_held = self._capacity - self._replies.count(None)
+
     def find_matches(self, scope: bytes, latest: str) -> list[Match]:
         for length in _KEY_LENGTHS if self._num_positions else ():
             if matches := list(self._follow_chain(scope, latest, length)):
                 return matches
         return []
 
+    def _count_vacant(self, count: int) -> int:
+        """Among the next so many places."""
+        first = self._num_positions % self._capacity
+        return (self._replies[first : first + count] + self._replies[: max(0, first + count - self._capacity)]).count(
+            None
+        )
+
     def _follow_chain(self, scope: bytes, latest: str, key_length: int) -> Iterator[Match]:
         key = latest[-key_length:]
         position = self._latest[key_length][hash((scope, key)) % self._capacity]
         for _ in range(_OCCURRENCES_PER_KEY):
-            reply = self._replies[position % self._capacity]
-            if reply is None or position < max(0, self._num_positions - self._capacity):
+            if position < max(0, self._num_positions - self._capacity):
                 return
-            end = position - reply.first_position
-            if reply.scope == scope and reply.text.endswith(key, 0, end):  # hashes collide
-                yield _measure(reply.text, end, latest, len(key)), reply.text, end
+            if reply := self._replies[position % self._capacity]:
+                end = position - reply.first_position
+                if reply.scope == scope and reply.text.endswith(key, 0, end):  # hashes collide
+                    yield _measure(reply.text, end, latest, len(key)), reply.text, end
             position = self._previous[key_length][position % self._capacity]
 
 

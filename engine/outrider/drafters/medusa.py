@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from outrider.batch import Segment
 from outrider.drafters.base import DraftJob, Guesses, Pacer
 from outrider.drafters.trained import TrainedDrafter
+from outrider.executor import Executor
 from outrider.sampling import Row
 from outrider.speculation import MAX_TREE_NODES
 from outrider.tree import ROOT, TokenTree
@@ -14,6 +15,10 @@ _MAX_PACED_NODES = 24
 
 
 class MedusaDrafter(TrainedDrafter):
+    def __init__(self, executor: Executor | None) -> None:
+        super().__init__(executor)
+        self._guesses = Guesses()
+
     def serves(self, job: DraftJob) -> bool:
         return job.target_is_current and super().serves(job)
 
@@ -28,6 +33,9 @@ class MedusaDrafter(TrainedDrafter):
 
     def collect(self) -> Guesses:
         return self._guesses
+
+    def release(self, request_id: str) -> None:
+        self._guesses.trees.pop(request_id, None)
 
 
 def _fill(job: DraftJob, logits: Sequence[Row]) -> TokenTree:

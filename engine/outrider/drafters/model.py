@@ -88,6 +88,13 @@ class ModelDrafter(TrainedDrafter):
     def release(self, request_id: str) -> None:
         if cache := self._caches.pop(request_id, None):
             self._blocks.release(cache.table)
+        self._growths = [growth for growth in self._growths if growth.job.request_id != request_id]
+        self._guesses.trees.pop(request_id, None)
+
+    def forget(self, owner: bytes) -> None:
+        self._blocks.forget(owner)
+        for cache in self._caches.values():
+            cache.table.is_forgotten |= cache.table.scope.startswith(owner)
 
     def stats(self) -> dict[str, int]:
         return {"free_blocks": self._blocks.num_free, "total_blocks": self._blocks.num_blocks}
@@ -97,8 +104,9 @@ class ModelDrafter(TrainedDrafter):
         cache, start = self._caches.get(job.request_id), self._window_start(job)
         tokens = job.tokens[start:] if start else job.tokens
         if cache is None or cache.start != start:
-            self.release(job.request_id)
-            table = BlockTable(job.scope + self.name_weights(job))
+            if cache:
+                self._blocks.release(cache.table)
+            table = BlockTable(job.scope + self.name_weights(job), is_forgotten=job.is_forgotten)
             cache = self._caches[job.request_id] = Cache(table, start, tokens)
             self._blocks.reuse_prefix(table, tokens)
         cache.tokens = tokens

@@ -1,20 +1,17 @@
 """Compiles grammars against one vocabulary. Any thread may: llguidance lets go of the interpreter lock meanwhile."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from outrider.errors import RequestError
 from outrider.grammar.lark import json_value
-from outrider.grammar.trial import try_out
 from outrider.tokenizer import Tokenizer
 
 # An optional property takes four items in a row of the parser, and a string under several patterns needs the fuel.
 # Verbose errors would quote the reply.
 _LIMITS = LLParserLimits(max_items_in_row=6000, step_max_items=200_000, step_lexer_fuel=1_000_000, verbose_errors=False)
-_SMALL_GRAMMAR = 16 << 10
 
 
 class _Vocabulary:
@@ -42,16 +39,13 @@ class GrammarCompiler:
             raise RequestError("a grammar needs a model with an end token", "grammar")
         vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, end_tokens))
         self._vocabulary = LLTokenizer(vocabulary, eos_token=sorted(end_tokens))
-        # Two caches bound the memory, and keep a few huge grammars from pushing out all the usual ones.
-        self._try_small, self._try_large = lru_cache(1024)(try_out), lru_cache(32)(try_out)
 
-    def compile(self, grammar: str | Mapping[str, Any]) -> LLMatcher:
+    def compile(self, grammar: str | Mapping[str, Any], try_out: Callable[[str], str]) -> LLMatcher:
         try:
             text = grammar if isinstance(grammar, str) else f"start: {json_value(grammar)}"
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the schema is not JSON: {error}", "grammar") from error
-        text = (self._try_small if len(text) <= _SMALL_GRAMMAR else self._try_large)(text)
-        matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._vocabulary, try_out(text), log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the dearest one, and it finds a grammar that nothing satisfies
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]

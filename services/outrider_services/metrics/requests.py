@@ -52,8 +52,9 @@ class RequestRecord:
     def __init__(self, metrics: RequestMetrics, reply_id: str) -> None:
         self.reply_id = reply_id
         self.tenant: str | None = None
+        self.arrived = time.time()
         self._metrics = metrics
-        self._arrived = time.perf_counter()
+        self._started = time.perf_counter()
         self._first: float | None = None
         self._num_tokens: dict[int, int] = {}  # by choice
         self._is_closed = False
@@ -62,11 +63,11 @@ class RequestRecord:
         with self.failing():
             async for index, output in outputs:
                 if self._first is None:
-                    self._first = time.perf_counter() - self._arrived
+                    self._first = time.perf_counter() - self._started
                     self._metrics.first_token.observe(self._first)
                 self._num_tokens[index] = self._num_tokens.get(index, 0) + len(output.token_ids)
                 yield index, output
-        seconds = time.perf_counter() - self._arrived
+        seconds = time.perf_counter() - self._started
         self._metrics.latency.observe(seconds)
         if self._first is not None and (longest := max(self._num_tokens.values())) > 1:
             self._metrics.per_token.observe((seconds - self._first) / (longest - 1))
@@ -94,6 +95,6 @@ class RequestRecord:
                 "status": status,
                 "completion_tokens": sum(self._num_tokens.values()),
                 "first_token_seconds": self._first,
-                "seconds": time.perf_counter() - self._arrived,
+                "seconds": time.perf_counter() - self._started,
             }
             logger.info("request ended", extra=fields)

@@ -99,7 +99,9 @@ class OpenAIRoutes:
             with self._capacity.reserve(count, param, tenant.name, is_shared=self._access.is_shared):
                 prepared = await self._preparer.prepare(body, record.reply_id, context)
                 reply = Reply(record.reply_id, self._model, prepared, body.n)
-                submit = Submit(prepared.prompts, tenant.name, tenant.is_logged, prepared.grammar_source)
+                submit = Submit(
+                    prepared.prompts, tenant.name, tenant.is_logged, prepared.grammar_source, record.arrived
+                )
                 stream_options = body.stream_options if body.stream else None
                 del body  # it can take tens of megabytes, and the reply can take minutes
                 async with aclosing(self._targets.generate(submit)) as generated:

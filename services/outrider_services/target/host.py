@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -120,7 +119,8 @@ class EngineHost:
         assert first.params.grammar is not None
         try:
             compiled = await self._compilers.run(
-                submit.tenant, partial(self._engine.compile_grammar, first.params.grammar)
+                submit.tenant,
+                partial(self._engine.compile_grammar, first.params.grammar, submit.tenant, submit.arrived),
             )
         except RequestError as error:
             gateway.send([submit.refuse_grammar(str(error))])
@@ -195,7 +195,9 @@ class EngineHost:
 
     def _admit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> Refusal | None:
         trace, features = submit.is_logged and self._learning.logs, self._learning.sample_features()
-        add = partial(self._engine.add_request, tenant=submit.tenant, trace=trace, features=features)
+        add = partial(
+            self._engine.add_request, tenant=submit.tenant, trace=trace, features=features, arrived=submit.arrived
+        )
         for prompt in submit.prompts:
             request_id = prompt.request_id
             try:
@@ -205,7 +207,7 @@ class EngineHost:
             except Exception:
                 logger.exception("the engine could not take request %s", request_id)
                 return Refusal(request_id, 500, "the engine could not take this request")
-            self._origins[request_id] = _Origin(gateway, submit.tenant, time.time())
+            self._origins[request_id] = _Origin(gateway, submit.tenant, submit.arrived)
         return None
 
     def _abort(self, request_ids: Sequence[str]) -> None:

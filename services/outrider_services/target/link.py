@@ -5,8 +5,9 @@ gateway's requests. The gateway sends commands, and a Heartbeat each second. The
 requests. Each side measures the other's silence in beats of its own, so that it blames nobody for its own pause.
 """
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from outrider.outputs import Output, Resumption
 from outrider.params import SamplingParams
@@ -30,6 +31,7 @@ class Submit:
     tenant: str
     is_logged: bool  # whether this tenant's requests feed the shared draft
     grammar_source: str = ""  # the request's fields from which the prompts' one grammar was made
+    arrived: float = field(default_factory=time.time)  # at the gateway; any later purge of the tenant covers it
 
     def refuse_grammar(self, reason: str) -> "Refusal":
         source = self.grammar_source

@@ -115,10 +115,10 @@ def test_a_client_that_does_not_read_is_dropped(target, stream):
 def test_compiling_a_schema_holds_up_nobody_else(rig, monkeypatch):
     started, may_end, compile_grammar = threading.Semaphore(0), threading.Event(), rig.engine.compile_grammar
 
-    def compile_slowly(grammar):
+    def compile_slowly(*arguments):
         started.release()
         may_end.wait(60)
-        return compile_grammar(grammar)
+        return compile_grammar(*arguments)
 
     monkeypatch.setattr(rig.engine, "compile_grammar", compile_slowly, raising=False)
     body = {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}}

@@ -116,7 +116,12 @@ class RemoteDrafter(Drafter):
         if self._ahead:
             self._call([], self._ahead[1])
 
+    def forget(self, owner: bytes) -> None:
+        """A draft that this does not reach has lost the connection, and forgets for that reason."""
+        self._send(Call(self._step, self._released, deadline=self._base_deadline, forgotten=owner))
+
     def release(self, request_id: str) -> None:
+        self._guesses.trees.pop(request_id, None)
         if self._mirrors.pop(request_id, None):
             self._released.append(request_id)
             if not self._mirrors:  # no step may come to carry the news
@@ -221,6 +226,7 @@ class _AheadDrafter(Drafter):
 
     def __init__(self, remote: RemoteDrafter) -> None:
         self._remote = remote
+        self._guesses = Guesses()
 
     def is_available(self) -> bool:
         return self._remote.is_available()
@@ -233,3 +239,6 @@ class _AheadDrafter(Drafter):
 
     def collect(self) -> Guesses:
         return self._guesses
+
+    def release(self, request_id: str) -> None:
+        self._guesses.trees.pop(request_id, None)

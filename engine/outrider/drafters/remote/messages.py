@@ -48,6 +48,7 @@ class Call:
     pacing: Pacing | None = None
     deadline: float = 0.0  # seconds that the target will wait
     hop: float = 0.0  # seconds that a call and its answer spend on the way
+    forgotten: bytes | None = None  # the owner whose tenant has been purged
 
 
 @dataclass(frozen=True)

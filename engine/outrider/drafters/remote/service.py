@@ -13,6 +13,7 @@ from outrider.goodput.cost import PassCost
 from outrider.goodput.pacing import Pacing
 from outrider.lineage import MODEL
 from outrider.outputs import BASE_VERSION
+from outrider.scope import owner_of
 from outrider.swapping import DraftSlot, LoadedDraft
 from outrider.tree import TokenTree
 
@@ -37,6 +38,7 @@ class DraftService:
         self._processors = processors
         self._clock = clock
         self._jobs: dict[Hashable, dict[str, DraftJob]] = {}  # by target, then request
+        self._owners: dict[Hashable, set[bytes]] = {}  # by target: whose requests it has sent
         self._num_calls = 0
 
     def greet(self, replica: str) -> Greeting:
@@ -47,7 +49,7 @@ class DraftService:
     ) -> Iterator[Drafted | Foreseen]:
         """Each answer should be sent as it is yielded. After an error, `forget` the target."""
         started = self._clock()
-        jobs = self._apply(self._jobs.setdefault(target, {}), call)
+        jobs = self._apply(target, call)
         if call.pacing is None:
             return
         self._num_calls += 1
@@ -69,8 +71,11 @@ class DraftService:
         return bool(self._jobs.get(target))
 
     def forget(self, target: Hashable) -> None:
+        """Its tenants' cached prefixes go too, because no news of a purge could come for them."""
         for request_id in self._jobs.pop(target, ()):
             self._drafter.release(request_id)
+        for owner in self._owners.pop(target, ()):
+            self._drafter.forget(owner)
 
     def load_draft(
         self,
@@ -93,7 +98,13 @@ class DraftService:
         versions = {"draft_version": self.version, "draft_versions": {MODEL: self.version}}
         return versions | {"busy_seconds": self.busy_seconds} | load | self._drafter.stats()
 
-    def _apply(self, jobs: dict[str, DraftJob], call: Call) -> dict[str, DraftJob]:
+    def _apply(self, target: Hashable, call: Call) -> dict[str, DraftJob]:
+        jobs = self._jobs.setdefault(target, {})
+        self._owners.setdefault(target, set()).update(owner_of(job.scope) for job in call.new)
+        if call.forgotten:
+            self._drafter.forget(call.forgotten)
+            for job in jobs.values():
+                job.is_forgotten |= job.scope.startswith(call.forgotten)
         for request_id in call.released:
             del jobs[request_id]
             self._drafter.release(request_id)

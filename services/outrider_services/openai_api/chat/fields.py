@@ -49,7 +49,7 @@ class CalledFunction(StrictObject):
         arguments = self.arguments
         if isinstance(arguments, str):
             with suppress(ValueError):
-                arguments = from_json(arguments or "{}", allow_inf_nan=False)
+                arguments = from_json(arguments or "{}", allow_inf_nan=False, cache_strings=False)
         return {"name": self.name, "arguments": arguments}
 
 

@@ -185,7 +185,7 @@ class MessageParser:
 def _parse_calls(text: str) -> list[tuple[str, str]]:
     """The names and arguments of a call or a list of calls. Empty for anything else."""
     try:
-        content = from_json(text, allow_inf_nan=False)
+        content = from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError:
         return []
     calls = []
