@@ -152,7 +152,7 @@ PARTS = {
     "compose": Part(_conda_packages, ["docker-compose >=2"]),
     "prometheus": Part(_conda_packages, ["prometheus"]),
     "nginx": Part(_conda_packages, ["nginx"]),
-    "seaweedfs": Part(_conda_packages, ["seaweedfs >=4.18,<5"]),
+    "seaweedfs": Part(_conda_packages, ["seaweedfs ==4.09"]),  # 4.18 holds back writes for 15 s after it starts
     # For Ray's nodes, the command that the server prints, and the chart's probes.
     "shell": Part(_conda_packages, ["bash", "curl", "coreutils", *["util-linux"] * (sys.platform == "linux")]),
     # The package leaves the desktop's libraries to the system, and loads them even with no display.

@@ -61,3 +61,11 @@ def services(tmp_path_factory):
         yield services
     finally:
         services.run("stop")
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.s3_rig import serving_s3  # a GPU machine lacks what this imports
+
+    with serving_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from itertools import product
 
+import fsspec
 import psutil
 import pytest
 
 from scripts import ROOT, programs
 from scripts.once import run_once
 from tests import tools
+from tests.s3_rig import BUCKET, PREFIX
 from tests.selection import covering
 from tests.services.api.rig import wait_until
 
@@ -81,11 +83,39 @@ def test_a_server_ends_when_the_tests_are_killed():
     wait_until(has_ended)
 
 
+def test_each_identity_of_the_s3_server_has_its_rights_and_no_more(s3):
+    inside, outside = f"{BUCKET}/{PREFIX}/rights", f"{BUCKET}/rights"
+    with s3.acting_as("prefix"):
+        files = fsspec.filesystem("s3")
+        files.pipe_file(inside, b"text")
+        for refused in (lambda: files.pipe_file(outside, b"text"), lambda: files.mkdir("another")):
+            with pytest.raises(PermissionError):
+                refused()
+    with s3.acting_as("no_delete"):
+        files = fsspec.filesystem("s3")
+        files.pipe_file(outside, b"text")
+        with pytest.raises(PermissionError):
+            files.rm_file(outside)
+        answer = files.call_s3("delete_objects", Bucket=BUCKET, Delete={"Objects": [{"Key": "rights"}]})
+        assert [(error["Key"], error["Code"]) for error in answer["Errors"]] == [("rights", "AccessDenied")]
+        assert files.cat_file(inside) == files.cat_file(outside) == b"text"
+    with s3.acting_as("full") as files:
+        files.rm([inside, outside])
+        assert not files.exists(inside) and not files.exists(outside)
+
+
+def test_the_s3_server_is_on_loopback_only(s3):
+    sockets = psutil.Process(s3.pid).net_connections()
+    addresses = [address for socket in sockets for address in (socket.laddr, socket.raddr) if address]
+    assert {address.ip for address in addresses} == {"127.0.0.1"}
+
+
 def test_no_installed_package_replaces_anothers_modules():
     owners = defaultdict(set)
     for package in metadata.distributions():
+        name = package.name  # each use parses the package's metadata again
         for file in package.files or ():
             if file.suffix == ".py" and file.name != "__init__.py":  # the parts of a namespace share those
-                owners[str(file)].add(package.name)
+                owners[str(file)].add(name)
     assert owners["urllib3/connection.py"] == {"urllib3"}
     assert {file: names for file, names in owners.items() if len(names) > 1} == {}
