@@ -41,6 +41,15 @@ def without_credentials(url: str) -> str:
     return re.sub(r"(?<=://).*@|\?.*", "", url) if "://" in url else url
 
 
+def check_hosts(hosts: str) -> str:
+    """Returns them as the Host header is compared: in lower case, with no brackets and no final dot."""
+    cleaned = [host.strip().lower().removesuffix(".") for host in hosts.split(",")]
+    for host in cleaned:
+        if not re.fullmatch(r"\*|[a-z0-9_-][a-z0-9_.-]*|\[[0-9a-f:.]+\]", host):
+            raise ValueError(f"must list names such as llm.example.com, with no scheme or port, not {host!r}")
+    return ",".join(host.strip("[]") for host in cleaned)
+
+
 def check_origins(origins: str) -> str:
     """Returns them as browsers send them, or they would never match."""
     cleaned = [origin.strip().removesuffix("/").lower() for origin in origins.split(",")]

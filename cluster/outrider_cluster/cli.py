@@ -14,7 +14,7 @@ from outrider_cluster.doctor_command import doctor
 from outrider_cluster.fetch_command import fetch
 from outrider_cluster.process_setup import protect_standard_streams
 from outrider_cluster.purge_command import purge
-from outrider_cluster.settings import Settings, flag_name, load_settings, variable_name
+from outrider_cluster.settings import Settings, check_variables, flag_name, load_settings, variable_name
 from outrider_services.admin.drafts_command import drafts
 from outrider_services.admin.train_command import train
 from outrider_services.bench.command import bench
@@ -48,16 +48,15 @@ def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
     annotation: Any
     if field.annotation is bool:
         annotation = Annotated[bool | None, typer.Option(f"{flag_name(name)}/{flag_name(f'no_{name}')}", help=text)]
-    elif name == "draft":
-        annotation = Annotated[list[str] | None, typer.Option(flag_name(name), help=text, metavar="DRAFT")]
     else:
-        metavar = "|".join(choices) or name.rpartition("_")[2].upper()
-        annotation = Annotated[str | None, typer.Option(flag_name(name), help=text, metavar=metavar)]
+        option = typer.Option(flag_name(name), help=text, metavar="|".join(choices) or name.rpartition("_")[2].upper())
+        is_repeatable = tuple in map(get_origin, kinds)
+        annotation = Annotated[list[str] | None, option] if is_repeatable else Annotated[str | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 class _StrictCommand(TyperCommand):
-    """Refuses a repeated option that takes one value, of which the parser would keep the last."""
+    """Refuses what would be dropped: a repeat of an option that takes one value, and an unknown variable."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         *_, given = self.make_parser(ctx).parse_args(list(args))
@@ -65,6 +64,14 @@ class _StrictCommand(TyperCommand):
             if count > 1 and isinstance(option, TyperOption) and not option.multiple and not option.is_eager:
                 ctx.fail(f"{'/'.join([*option.opts, *option.secondary_opts])} is given more than once")
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            check_variables()
+        except StartupError as error:
+            typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(1) from None
+        return super().invoke(ctx)
 
 
 def _print_version(is_wanted: bool) -> None:

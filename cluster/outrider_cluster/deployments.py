@@ -21,7 +21,7 @@ from outrider.models.generation_config import read_sampling_defaults
 from outrider_cluster import replica
 from outrider_cluster.directory import DRAFTING, SERVING, TRAINING, ServeDirectory
 from outrider_cluster.events import StartupEvents
-from outrider_cluster.keys_file import KeysFollower, read_keys
+from outrider_cluster.keys_file import KeysFollower
 from outrider_cluster.plan import Learning, Plan
 from outrider_cluster.ranks import RankTasks
 from outrider_learning.fingerprint import ModelFacts, inspect_model
@@ -147,7 +147,6 @@ class Gateway:
         self._plan = plan
         self._events = events
         self._directory = ServeDirectory()
-        self._keys: KeysFollower | None = None
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         plan, settings = self._plan, self._plan.settings
@@ -159,9 +158,9 @@ class Gateway:
 
             _, found = await _ask_target(plan)
             if settings.keys_file:
-                plan.access.set_keys(read_keys(settings.keys_file, plan.access))  # the plan's may be revoked by now
-                self._keys = KeysFollower(settings.keys_file, plan.access)
-                self._following_keys = asyncio.create_task(self._keys.follow())
+                keys = KeysFollower(settings.keys_file, plan.access)
+                await keys.refresh()  # the plan's may be revoked by now
+                self._following_keys = asyncio.create_task(keys.follow())
             self._app = GatewayApp(
                 self._directory,
                 tokenizer,
@@ -179,7 +178,7 @@ class Gateway:
         return self._app.asgi
 
     async def status(self) -> dict[str, Any]:
-        return _with_errors(self._app.status(), self._directory.error, self._keys.error if self._keys else None)
+        return _with_errors(self._app.status(), self._directory.error)
 
     async def metrics(self) -> object:
         return self._app.metrics()

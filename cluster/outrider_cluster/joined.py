@@ -37,8 +37,10 @@ def join(settings: Settings) -> None:
         print("Starting the replicas. One that has no node yet waits for it: see `ray status`.", flush=True)
         with _reporting_delays():
             Builder(plan).deploy()
-        if not plan.access.tenants:
-            print("Warning: anyone who can reach the cluster can use this server; set --api-key")
+        if plan.access.is_keyless:
+            print("Warning: anyone who can reach the cluster can use this server (--keyless)")
+        if not plan.access.admin_digest:
+            print("Warning: the admin routes are closed, since a cluster needs --admin-key for them")
         print(f"Outrider is ready at http://{settings.host}:{settings.port}/v1 on the head node", flush=True)
         for application in wait_until_settled(plan):
             print(

@@ -3,83 +3,133 @@
 import asyncio
 import logging
 import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
-from outrider_cluster.yaml_file import read_entries
+from outrider_cluster.yaml_file import Entry, read_each_entry
 from outrider_services.access import DEFAULT_TENANT, Access, ApiKey
 
 logger = logging.getLogger(__name__)
 
 _TENANT_NAME = re.compile(r"[\w.@-]{1,64}")
 _PERIOD_S = 2
+_SAVING_S = 0.1  # an editor empties a file before it writes it
+
+
+@dataclass(frozen=True)
+class _Reading:
+    keys: list[ApiKey]
+    problem: str | None
 
 
 def read_keys(path: Path, access: Access) -> list[ApiKey]:
-    entries = read_entries(path)
-    if not entries:  # it must not make an open server
-        raise StartupError(f"{path} holds no keys")
-    keys: dict[str, ApiKey] = {}
-    names = {DEFAULT_TENANT} if access.default_digest else set()
-    for entry in entries:
-        try:
-            own = _parse(entry.name, entry.value)
-            if entry.name in names:
-                raise ValueError("this tenant already has a key; to give it several, make a list of them")
-            if any(key.secret in keys or access.is_reserved(key.secret) for key in own):
-                raise ValueError("this key is already another tenant's, or the admin key")
-        except ValueError as error:
-            raise StartupError(f"{entry.place}: {error}") from None
-        names.add(entry.name)
-        keys |= {key.secret: key for key in own}
-    return list(keys.values())
+    """For a start, where the operator is there to mend any problem."""
+    reading = _read(path, access)
+    if reading.problem:
+        raise StartupError(reading.problem)
+    return reading.keys
 
 
 class KeysFollower:
-    """While the file is bad or missing, the last good keys stay."""
+    """Whatever parses is obeyed. While the file is missing or is not YAML, the keys that it last held stay."""
 
     def __init__(self, path: Path, access: Access) -> None:
         self._path = path
         self._access = access
-        self.error: str | None = None
         self._version: tuple[int, ...] | None = None
+        self._has_read = False
 
     async def refresh(self) -> None:
         try:
-            if keys := await asyncio.to_thread(self._read_if_changed):
-                self._access.set_keys(keys)
-            self.error = None
+            if not (reading := await asyncio.to_thread(self._read_if_changed)):
+                return
+            self._access.set_keys(reading.keys)
+            self._has_read, problem = True, reading.problem
         except Exception as error:
+            self._version = None
             problem = str(error) if isinstance(error, OSError | StartupError) else f"{self._path} cannot be parsed"
-            if problem != self.error:
-                logger.error("the API keys stay as they were: %s", problem)
-            self.error = problem
+            if not self._has_read:  # a new replica holds the keys of the server's start, which may be revoked by now
+                self._access.set_keys([])
+        if problem and problem != self._access.keys_error:
+            logger.error("the keys file is bad: %s", problem)
+        self._access.keys_error = problem
 
     async def follow(self) -> None:
         while True:
             await asyncio.sleep(_PERIOD_S)
             await self.refresh()
 
-    def _read_if_changed(self) -> list[ApiKey]:
+    def _read_if_changed(self) -> _Reading | None:
         status = self._path.stat()
         if (version := (status.st_ino, status.st_ctime_ns, status.st_size)) == self._version:
-            return []
-        keys = read_keys(self._path, self._access)
+            return None
+        if (reading := _read(self._path, self._access)).problem:
+            time.sleep(_SAVING_S)
+            reading = _read(self._path, self._access)
         self._version = version
-        return keys
+        return reading
 
 
-def _parse(name: str, value: Any) -> list[ApiKey]:
-    if not _TENANT_NAME.fullmatch(name):
+def _read(path: Path, access: Access) -> _Reading:
+    """A bad entry grants nothing new. Its tenant keeps the keys that it still shows, and counts as opted out."""
+    entries = read_each_entry(path)
+    if not entries:
+        return _Reading([], f"{path} holds no keys")
+    keys: list[ApiKey] = []
+    problems: list[str] = []
+    names, doubted, shown = set[str](), set[str](), Counter[str]()
+    for entry in entries:
+        texts = set(_find_texts(entry.value))
+        try:
+            own = _parse(entry, access)
+            if entry.name in names:
+                raise ValueError("this tenant already has a key; to give it several, make a list of them")
+            if any(key.secret and (key.secret in shown or access.is_reserved(key.secret)) for key in own):
+                raise ValueError("this key is already another tenant's, or the admin key")
+        except ValueError as error:
+            problems.append(entry.problem or f"{entry.place}: {error}")
+            doubted.add(entry.name)
+            own = [ApiKey(entry.name, None), *(ApiKey(entry.name, text) for text in texts)]
+        names.add(entry.name)
+        shown.update(texts)
+        keys += own
+
+    def stands(key: ApiKey) -> bool:
+        if key.secret is None or (key.tenant not in doubted and shown[key.secret] == 1):
+            return True
+        return access.owner_of(key.secret) == key.tenant
+
+    standing = [replace(key, learn=False) if key.tenant in doubted else key for key in keys if stands(key)]
+    return _Reading(standing, problems[0] if problems else None)
+
+
+def _parse(entry: Entry, access: Access) -> list[ApiKey]:
+    if entry.problem:
+        raise ValueError
+    if not _TENANT_NAME.fullmatch(entry.name):
         raise ValueError("a tenant's name is up to 64 letters, digits and the signs . _ @ -")
-    fields = value if isinstance(value, dict) else {"key": value}
+    fields = entry.value if isinstance(entry.value, dict) else {"key": entry.value}
     if fields.keys() - {"key", "learn"}:
         raise ValueError("a tenant has only the fields key and learn")
     given, learn = fields.get("key"), fields.get("learn")
+    if "learn" in fields and not isinstance(learn, bool):
+        raise ValueError("learn must be true or false")
+    if entry.name == DEFAULT_TENANT and access.default_digests and fields.keys() == {"learn"}:
+        return [ApiKey(entry.name, None, learn)]
     secrets = given if isinstance(given, list) and given else [given]
     if not all(isinstance(key, str) and key.strip() and key.isascii() and key.isprintable() for key in secrets):
         raise ValueError("a key must be printable ASCII text; put it in quotes")
-    if "learn" in fields and not isinstance(learn, bool):
-        raise ValueError("learn must be true or false")
-    return [ApiKey(name, str(secret).strip(), learn) for secret in secrets]
+    return [ApiKey(entry.name, str(secret).strip(), learn) for secret in secrets]
+
+
+def _find_texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and value.isascii():
+        yield value.strip()
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _find_texts(inner)

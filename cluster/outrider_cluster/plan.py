@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import socket
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,14 @@ from outrider.cache.sizing import GIB
 from outrider.errors import StartupError
 from outrider.hub import fetch_model
 from outrider.lineage import BUILT_IN, MODEL, TRAINED, find_drafts
+from outrider_cluster.admin_key import KeptKey, use_kept_key
 from outrider_cluster.chat_template import read_chat_template
 from outrider_cluster.keys_file import read_keys
 from outrider_cluster.settings import Settings, flag_name, reveal
 from outrider_learning.config import Bases, KafkaConfig, Runtime, Storage, Training, default_training_memory
 from outrider_learning.fingerprint import ModelFacts, inspect_model
 from outrider_services.access import Access
+from outrider_services.sites import OwnNames
 
 _RUNTIME_OPTIONS = {"device", "dtype", "draft_precision", "threads"}
 _ENGINE_OPTIONS = _RUNTIME_OPTIONS | {
@@ -45,6 +48,7 @@ class Plan:
     # Each a folder, or a hub name for every node to fetch.
     target: str
     drafts: tuple[str, ...]  # or a drafter's name
+    kept_key: KeptKey | None = None  # on one machine, if it needs an admin key and was given none
 
     @property
     def trains(self) -> bool:
@@ -112,7 +116,8 @@ def plan_for_this_machine(settings: Settings, *, loopback_only: bool) -> Plan:
         settings = settings.model_copy(update={"device": "cuda"})
     target = str(fetch_model(settings.target).absolute())
     drafts = tuple(str(folder or drafter) for drafter, folder in find_drafts(settings.drafts).items())
-    return Plan(_without_keys(settings), access, template, target, drafts)
+    kept_key = use_kept_key(settings.state_dir, access) if access.needs_admin_key and not settings.admin_key else None
+    return Plan(_without_keys(settings), access, template, target, drafts, kept_key)
 
 
 def plan_for_cluster(settings: Settings) -> Plan:
@@ -121,6 +126,7 @@ def plan_for_cluster(settings: Settings) -> Plan:
     if missing := [flag_name(name) for name in needed if not getattr(settings, name)]:
         raise StartupError(f"a cluster's replicas share no state folder, so it needs {' and '.join(missing)}")
     drafts = tuple(name if name in BUILT_IN else _anchor(name) for name in settings.drafts)
+    # Serve decides where a cluster listens, and by default that is everywhere.
     access, template = _make_access(settings, loopback_only=False), _read_template(settings)
     return Plan(_without_keys(settings), access, template, _anchor(settings.target), drafts)
 
@@ -136,7 +142,18 @@ def _anchor(model: str) -> str:
 
 
 def _make_access(settings: Settings, *, loopback_only: bool) -> Access:
-    access = Access(reveal(settings.api_key), reveal(settings.admin_key), loopback_only=loopback_only)
+    if not (loopback_only or settings.api_key or settings.keys_file or settings.keyless):
+        raise StartupError(
+            "a server that listens beyond loopback, as a cluster does, needs --api-key (OUTRIDER_API_KEY) or "
+            "--keys-file; to serve anyone who can reach it, give --keyless (OUTRIDER_KEYLESS=true)"
+        )
+    names = settings.allowed_hosts.split(",") if settings.allowed_hosts else []
+    names += [settings.host.lower(), *([] if loopback_only else [socket.gethostname().lower()])]
+    access = Access(
+        api_keys=[key.get_secret_value() for key in settings.api_key or ()],
+        admin_key=reveal(settings.admin_key),
+        own_names=OwnNames(loopback_only, frozenset(names)),
+    )
     if settings.keys_file:
         access.set_keys(read_keys(settings.keys_file, access))
     return access

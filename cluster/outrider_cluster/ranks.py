@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class RankTasks:
     def __init__(self, size: int, gpus: float) -> None:
         self._size = size
-        self._folder = tempfile.TemporaryDirectory(prefix="outrider-ranks-")
+        self._folder = tempfile.TemporaryDirectory(prefix="outrider-ranks-", dir=os.environ.get("RAY_TMPDIR"))
         self._meeting = Path(self._folder.name) / "meeting"
         task: Any = ray.remote(num_cpus=0, num_gpus=gpus, max_retries=0)(_follow)
         group: Any = ray.util.get_current_placement_group()

@@ -10,6 +10,8 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._common import tls_utils
+from ray.serve._private import replica as serve_replica
 
 from outrider.errors import StartupError
 from outrider_cluster.process_setup import bypass_proxy_for_grpc
@@ -27,6 +29,7 @@ def enter(application: str, state_dir: Path) -> dict[str, Any]:
     if context.app_name != application:
         raise StartupError(f"replicas find each other by name: call this application {application}")
     bypass_proxy_for_grpc()
+    serve_replica.add_port_to_grpc_server = _listen_on_node_address  # type: ignore[attr-defined, assignment]
     for package in _PACKAGES:  # into Serve's log file, as JSON
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = logging.getLogger("ray.serve").handlers, False
@@ -35,6 +38,12 @@ def enter(application: str, state_dir: Path) -> dict[str, Any]:
         state_dir.mkdir(0o700, parents=True, exist_ok=True)
     node = ray.get_runtime_context().get_node_id()
     return {"replica": context.replica_id.unique_id, "pid": os.getpid(), "node": node}
+
+
+def _listen_on_node_address(server: Any, _: str) -> Any:
+    """Serve opens a port on every interface once a replica is built, with no option, yet calls only this address."""
+    address = f"[{node_address()}]" if ":" in node_address() else node_address()
+    return tls_utils.add_port_to_grpc_server(server, f"{address}:0")  # type: ignore[no-untyped-call]
 
 
 def mark_ready(state_dir: Path, role: str) -> None:

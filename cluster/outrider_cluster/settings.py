@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from collections.abc import Iterable, Mapping
 from itertools import permutations
 from pathlib import Path
@@ -14,19 +13,18 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Pydanti
 from outrider.errors import StartupError
 from outrider.hub import split_revision
 from outrider.lineage import BUILT_IN, DEFAULT_DOMAIN_MEMORY_GB, LOOKAHEAD, SELF
-from outrider_cluster.addresses import check_brokers, check_origins, check_redis_url, check_store_url
+from outrider_cluster.addresses import check_brokers, check_hosts, check_origins, check_redis_url, check_store_url
+from outrider_cluster.variables import PREFIX, is_service_link, refuse_unknown
 from outrider_cluster.yaml_file import Entry, read_entries
 from outrider_learning.config import KafkaConfig, Loss, Training
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ENV_PREFIX = "OUTRIDER_"
 
 _Name = Annotated[str, Field(min_length=1)]
 _Count = Annotated[int, Field(ge=1, le=1000)]
 _GpuShare = Annotated[float, Field(ge=0, le=1)]
 _SPLIT_OPTIONS = ("draft_replicas", "draft_max_replicas", "draft_gpus", "draft_kv_cache_gb", "draft_deadline_ms")
-_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
 
 
 def home_folder() -> Path:
@@ -49,7 +47,7 @@ def _expand_home(path: str | Path) -> Path:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix=_ENV_PREFIX, extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = SettingsConfigDict(env_prefix=PREFIX, extra="forbid", frozen=True, allow_inf_nan=False)
 
     target: _Name = Field(DEFAULT_TARGET, description="The model to serve: a folder, a hub name, or NAME@REVISION.")
     draft: Annotated[tuple[_Name, ...] | None, NoDecode] = Field(
@@ -74,9 +72,18 @@ class Settings(BaseSettings):
         "none", description="'int8' rounds the target's weights: faster on a CPU, but it changes replies slightly."
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where the models run.")
-    api_key: SecretStr | None = Field(None, description="The key that /v1 routes require.")
+    api_key: Annotated[tuple[SecretStr, ...] | None, NoDecode] = Field(
+        None, description="A key that /v1 routes require. Repeat it for several."
+    )
     keys_file: Path | None = Field(None, description="A YAML file of tenants, each with its own API key.")
-    admin_key: SecretStr | None = Field(None, description="The key that /admin routes require.")
+    admin_key: SecretStr | None = Field(
+        None,
+        description="The key that /admin routes require. Default: made where needed, and kept in the state folder.",
+    )
+    keyless: bool = Field(False, description="Serve beyond loopback with no API key, to anyone who can reach the port.")
+    allowed_hosts: _Name | None = Field(
+        None, description="More host names at which a server with no API key answers (NAME,...), or '*'."
+    )
     cors_origins: _Name | None = Field(None, description="Web origins that may call the API (URL,...), or '*'.")
     max_model_len: int | None = Field(None, ge=2, description="The most tokens in a prompt and its reply together.")
     kv_cache_gb: float | None = Field(None, gt=0, description="Memory for the KV cache.")
@@ -206,6 +213,11 @@ class Settings(BaseSettings):
     def _check_origins(cls, origins: str | None) -> str | None:
         return origins and check_origins(origins)
 
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _check_hosts(cls, hosts: str | None) -> str | None:
+        return hosts and check_hosts(hosts)
+
     @field_validator("kafka")
     @classmethod
     def _check_brokers(cls, brokers: str | None) -> str | None:
@@ -223,17 +235,32 @@ class Settings(BaseSettings):
     def _check_store_url(cls, url: str | None) -> str | None:
         return url and check_store_url(url if "://" in url else str(_expand_home(url)))
 
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _list_keys(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        keys = value if isinstance(value, list | tuple) else [value]  # never split, since a key may hold a comma
+        if not keys:
+            raise ValueError("must not be empty")
+        return [key.strip() if isinstance(key, str) else key for key in keys]
+
     @field_validator("api_key", "admin_key")
     @classmethod
-    def _fit_in_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is not None and not (key.get_secret_value().isascii() and key.get_secret_value().isprintable()):
-            raise ValueError("must be printable ASCII")
-        return key
+    def _fit_in_a_header(cls, given: SecretStr | tuple[SecretStr, ...] | None) -> Any:
+        for key in [given] if isinstance(given, SecretStr) else given or ():
+            if not (text := key.get_secret_value()):
+                raise ValueError("must not be empty")
+            if not (text.isascii() and text.isprintable()):
+                raise ValueError("must be printable ASCII")
+        return given
 
     @model_validator(mode="after")
-    def _keep_keys_apart(self) -> Self:
-        if self.api_key is not None and self.api_key == self.admin_key:
+    def _check_keys(self) -> Self:
+        if self.admin_key in (self.api_key or ()):
             raise ValueError("the admin key must differ from the API key")
+        if self.keyless and (self.api_key or self.keys_file):
+            raise ValueError(f"--keyless cannot be used with {'--api-key' if self.api_key else '--keys-file'}")
         return self
 
     @model_validator(mode="after")
@@ -297,22 +324,32 @@ def flag_name(field: str) -> str:
 
 
 def variable_name(field: str) -> str:
-    return _ENV_PREFIX + field.upper()
+    return PREFIX + field.upper()
 
 
 def load_arguments(arguments: Mapping[str, Any]) -> Settings:
     """From a Serve application's `args`, which are spelled as in the file and beat variables as flags do."""
-    return load_settings(_as_options(Entry("the application's args", *argument) for argument in arguments.items()))
+    options = _as_options(Entry("the application's args", *argument) for argument in arguments.items())
+    if dropped := sorted(options.keys() & {"host", "port"}):
+        raise StartupError(f"the application's args: {dropped[0]} is Serve's own; give it under http_options")
+    return load_settings(options)
+
+
+def check_variables() -> None:
+    fields = {variable_name(name): field for name, field in Settings.model_fields.items()}
+    refuse_unknown(fields, [name for name, field in fields.items() if field.annotation is bool])
 
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """A flag beats a variable, which beats the file. An error names the place that the value came from."""
+    check_variables()
     variables = EnvSettingsSource(Settings)()
-    # Kubernetes sets OUTRIDER_PORT=tcp://ADDRESS:PORT in every pod beside a Service named outrider.
-    if _SERVICE_LINK.fullmatch(variables.get("port", "")):
+    if is_service_link(variable_name("port"), variables.get("port", "")):
         del variables["port"]
     config = flags.get("config") or variables.get("config")
     from_file = _as_options(read_entries(_expand_home(config))) if config else {}
+    if config and not from_file:  # most likely a mount or a template that failed
+        raise StartupError(f"{config} holds no options; fill it in, or leave out --config")
     try:
         return Settings(**from_file | variables | dict(flags))
     except ValidationError as error:

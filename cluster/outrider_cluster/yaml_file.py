@@ -1,7 +1,7 @@
 """Reads a YAML file that may hold secrets: an error gives the line, and quotes no value."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Entry:
     place: str  # the file and the line
     name: str  # as it was written, even if YAML would read a number
     value: Any
+    problem: str | None = None  # with its place; there is then no value
 
 
 class _Refusal(Exception):
@@ -34,31 +35,60 @@ class _Refusal(Exception):
 
 def read_entries(path: Path) -> list[Entry]:
     """The top level's entries, repeated names included, which a loaded mapping would hide."""
+    entries = read_each_entry(path)
+    if problem := next((entry.problem for entry in entries if entry.problem), None):
+        raise StartupError(problem)
+    return entries
+
+
+def read_each_entry(path: Path) -> list[Entry]:
+    """Raises only if the file cannot be parsed, so that one bad entry does not hide what the others say."""
     text = read_text_file(path, _MAX_SIZE)
     try:
         _check_limits(text)
-        root = yaml.compose(text, _Loader)
-        if root is None:
-            return []
-        if not isinstance(root, yaml.MappingNode):
-            raise StartupError(f"{path} must hold lines of the form 'key: value'")
-        for _, value in root.value:
-            _check_value(value)
-        constructor = yaml.constructor.SafeConstructor()
-        return [
-            Entry(f"{path}, line {_line(name)}", _name(name), _construct(constructor, value))
-            for name, value in root.value
-        ]
+        roots = [root for root in yaml.compose_all(text, _Loader) if not root.tag.endswith(":null")]
+    except (_Refusal, yaml.YAMLError) as error:
+        raise StartupError(_explain(path, error)) from None
+    if not roots:
+        return []
+    if not isinstance(roots[0], yaml.MappingNode):
+        return [Entry(str(path), "", None, f"{path} must hold lines of the form 'key: value'")]
+    # All are checked before any is built, because building a merge rewrites its nodes.
+    checked = [(_check_entry(path, name, value), value) for name, value in roots[0].value]
+    entries = [entry if entry.problem else _build_entry(path, entry, value) for entry, value in checked]
+    if roots[1:]:
+        place = f"{path}, line {_line(roots[1])}"
+        entries.append(Entry(place, "", None, f"{place}: not valid YAML: a second document starts here"))
+    return entries
+
+
+def _check_entry(path: Path, name: yaml.Node, value: yaml.Node) -> Entry:
+    entry = Entry(f"{path}, line {_line(name)}", "", None)
+    try:
+        entry = replace(entry, name=_name(name))
+        _check_value(value)
     except _Refusal as refusal:
-        raise StartupError(f"{path}, {refusal}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
-        # libyaml looks ahead, so it may reach its own limit before it gives us the events that pass ours.
-        reason = _TOO_DEEP if "nesting depth" in problem else f"not valid YAML: {problem}"
-        raise StartupError(f"{path}{line}: {reason}") from None
-    except yaml.YAMLError:
-        raise StartupError(f"{path} holds control characters; save it as UTF-8 text") from None
+        return replace(entry, problem=_explain(path, refusal))
+    return entry
+
+
+def _build_entry(path: Path, entry: Entry, value: yaml.Node) -> Entry:
+    try:
+        return replace(entry, value=_construct(value))
+    except (_Refusal, yaml.YAMLError) as error:
+        return replace(entry, problem=_explain(path, error))
+
+
+def _explain(path: Path, error: Exception) -> str:
+    if isinstance(error, _Refusal):
+        return f"{path}, {error}"
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return f"{path} holds control characters; save it as UTF-8 text"
+    line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+    problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
+    # libyaml looks ahead, so it may reach its own limit before it gives us the events that pass ours.
+    reason = _TOO_DEEP if "nesting depth" in problem else f"not valid YAML: {problem}"
+    return f"{path}{line}: {reason}"
 
 
 def _check_limits(text: str) -> None:
@@ -109,9 +139,9 @@ def _name(node: yaml.Node) -> str:
     return str(node.value)
 
 
-def _construct(constructor: yaml.constructor.SafeConstructor, node: yaml.Node) -> Any:
+def _construct(node: yaml.Node) -> Any:
     try:
-        return constructor.construct_object(node, deep=True)
+        return yaml.constructor.SafeConstructor().construct_object(node, deep=True)
     except (ValueError, LookupError, AttributeError):  # from a date such as 2024-13-45, or from `!!bool maybe`
         raise _Refusal(node, "not a valid date, number or boolean; if it is text, put it in quotes") from None
 

@@ -2,23 +2,24 @@
 
 import hashlib
 import hmac
-import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
 from outrider_services.errors import ApiError
+from outrider_services.sites import OwnNames, is_forwarded, is_same_origin
 
 DEFAULT_TENANT = "default"  # of --api-key, and of everyone on a server with no keys
 
 
 @dataclass(frozen=True)
 class ApiKey:
+    """From the keys file."""
+
     tenant: str
-    secret: str = field(repr=False)
-    learn: bool | None = None  # None: only if no other tenant shares the draft
+    secret: str | None = field(repr=False)  # None: the entry only gives the consent for --api-key
+    learn: bool | None = None  # None: not logged, but its replies are remembered for itself
 
 
 @dataclass(frozen=True)
@@ -31,41 +32,76 @@ class Tenant:
 class Access:
     """Holds the keys' digests only, so that no process it is sent to can leak a key."""
 
-    def __init__(self, default_key: str | None, admin_key: str | None, *, loopback_only: bool) -> None:
-        self.default_digest = None if default_key is None else _digest(default_key)
+    def __init__(
+        self, *, api_keys: Sequence[str] = (), admin_key: str | None = None, own_names: OwnNames | None = None
+    ) -> None:
+        self.default_digests = frozenset(map(_digest, api_keys))
         self.admin_digest = None if admin_key is None else _digest(admin_key)
-        self.loopback_only = loopback_only
-        self.set_keys([])
+        self.own_names = own_names or OwnNames()
+        self.is_keyless = not api_keys
+        self.keys_error: str | None = None
+        self._grant(dict.fromkeys(self.default_digests, Tenant(DEFAULT_TENANT)))
 
     def set_keys(self, api_keys: Sequence[ApiKey]) -> None:
-        """Replaces every API key but the default one. Requests that are under way go on."""
-        grants = {_digest(key.secret): (key.tenant, key.learn) for key in api_keys}
-        if self.default_digest:
-            grants[self.default_digest] = DEFAULT_TENANT, None
-        self.is_shared = len({name for name, _ in grants.values()}) > 1
-        # A draft can memorise prompts, and its timing can give them away to whoever shares it.
-        self.tenants = {
-            digest: Tenant(name, not self.is_shared if learn is None else learn, learn is not False)
-            for digest, (name, learn) in grants.items()
-        }
+        """Takes what the keys file holds now. Even with none, the server needs a key. Requests under way go on."""
+        # A draft can memorise prompts, and its timing can give them away to whoever shares it, so silence is a no.
+        tenants = {DEFAULT_TENANT: Tenant(DEFAULT_TENANT, is_logged=False)}
+        tenants |= {key.tenant: Tenant(key.tenant, key.learn is True, key.learn is not False) for key in api_keys}
+        grants = {_digest(key.secret): tenants[key.tenant] for key in api_keys if key.secret}
+        self.is_keyless = False
+        self._grant(grants | dict.fromkeys(self.default_digests, tenants[DEFAULT_TENANT]))
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The tenants that are configured now."""
+        return self._names
+
+    @property
+    def consenting(self) -> frozenset[str]:
+        """The tenants that are opted in now."""
+        return self._consenting
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self._names) > 1
+
+    @property
+    def needs_admin_key(self) -> bool:
+        """A proxy on this machine looks like a local caller, so only a server that guards nothing can go without."""
+        return not (self.is_keyless and self.own_names.loopback_only)
+
+    def set_admin_key(self, key: str) -> None:
+        self.admin_digest = _digest(key)
 
     def is_reserved(self, secret: str) -> bool:
-        return _digest(secret) in (self.default_digest, self.admin_digest)
+        return _digest(secret) in (*self.default_digests, self.admin_digest)
+
+    def owner_of(self, secret: str) -> str | None:
+        tenant = self._tenants.get(_digest(secret))
+        return tenant.name if tenant else None
 
     def identify_tenant(self, request: Request) -> Tenant:
-        if not self.tenants:
+        if self.is_keyless:
             return Tenant(DEFAULT_TENANT)
-        return self.tenants[_match_key(request, list(self.tenants), "API key")]
+        return self._tenants[_match_key(request, list(self._tenants), "API key")]
 
     def require_admin(self, request: Request) -> None:
         if self.admin_digest is not None:
             _match_key(request, [self.admin_digest], "admin key")
-        elif not self.loopback_only:
-            raise ApiError(403, "admin routes need --admin-key on a server that listens beyond loopback")
-        elif _is_from_another_site(request):
+        elif self.needs_admin_key:
+            raise ApiError(403, "admin routes are closed, because this server has no admin key; give it --admin-key")
+        elif is_forwarded(request):
+            raise ApiError(403, "without --admin-key, admin routes answer no request that a proxy has forwarded")
+        elif not (OwnNames().admits(request) and is_same_origin(request)):
             raise ApiError(
                 403, "without --admin-key, admin routes answer only at a loopback name, and to no other site"
             )
+
+    def _grant(self, tenants: dict[bytes, Tenant]) -> None:
+        self._tenants = tenants
+        everyone = {Tenant(DEFAULT_TENANT)} if self.is_keyless else set(tenants.values())
+        self._names = frozenset(tenant.name for tenant in everyone)
+        self._consenting = frozenset(tenant.name for tenant in everyone if tenant.is_logged)
 
 
 def _match_key(request: Request, digests: Sequence[bytes], name: str) -> bytes:
@@ -75,17 +111,6 @@ def _match_key(request: Request, digests: Sequence[bytes], name: str) -> bytes:
         message = f"missing or wrong {name}; send it as 'Authorization: Bearer KEY'"
         raise ApiError(401, message, code="invalid_api_key")
     return given
-
-
-def _is_from_another_site(request: Request) -> bool:
-    """A web page can make a browser call loopback: from its own origin, or by pointing its own name there."""
-    host = request.headers.get("host", "localhost")
-    try:
-        name = urlsplit(f"//{host}").hostname or ""
-        is_loopback = name == "localhost" or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return True
-    return not is_loopback or request.headers.get("origin") not in (None, f"http://{host}")
 
 
 def _digest(key: str) -> bytes:

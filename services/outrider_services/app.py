@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from outrider.errors import shorten
 from outrider.tokenizer import Tokenizer
+from outrider_learning.problem import first_error
 from outrider_services.access import Access
 from outrider_services.admin.routes import LearningRoutes
 from outrider_services.capacity import Capacity
@@ -22,6 +23,7 @@ from outrider_services.metrics.requests import RequestMetrics
 from outrider_services.monitoring import MonitoringRoutes
 from outrider_services.openai_api.routes import OpenAIRoutes
 from outrider_services.openapi import openapi_router
+from outrider_services.sites import OwnSiteOnly
 from outrider_services.spelling import RouteSpellings
 from outrider_services.status_page import page_router
 from outrider_services.target.pool import TargetPool
@@ -48,6 +50,7 @@ class GatewayApp:
     ) -> None:
         """`identity` is this replica's name, pid and node. `sampling_defaults` fill what a request leaves out."""
         self._identity = identity
+        self._access = access
         self._targets = targets = TargetPool(directory, failover_seconds)
         self._capacity = Capacity(max_requests)
         self._metrics = RequestMetrics(identity["replica"])
@@ -75,6 +78,8 @@ class GatewayApp:
         if cors_origins:
             app.add_middleware(ApiCors, cors_origins)
         app.add_middleware(RouteSpellings)
+        if access.is_keyless:
+            app.add_middleware(OwnSiteOnly, access.own_names, cors_origins)
         app.get("/health")(self._show_health)
 
     def status(self) -> dict[str, Any]:
@@ -87,7 +92,7 @@ class GatewayApp:
             "max_requests": capacity.limit,
             "refused_requests": capacity.refused,
             "resumed_requests": self._targets.num_resumed,
-            "error": self._targets.error,
+            "error": first_error(self._access.keys_error, self._targets.error),
         }
 
     def metrics(self) -> list[Metric]:

@@ -31,6 +31,7 @@ def server(model, tmp_path_factory):
     (folder / "config.yaml").write_text(f"max_requests: {MAX_REQUESTS}\ndraft_precision: exact\ndtype: float32\n")
     flags = ["--target", model, "--draft", model, "--config", folder / "config.yaml", "--kv-cache-gb", 0.2]
     flags += ["--drain-seconds", 600, "--chat-template", folder / "chat.jinja", "--cors-origins", "https://app.example"]
+    flags += ["--allowed-hosts", "LLM.example"]
     (folder / "chat.jinja").write_text("Q: {{ messages[-1].content }}")
     others_ray = {"RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_MODE": "disabled"}
     with Server(folder, *flags, OUTRIDER_ADMIN_KEY=ADMIN_KEY, HOME=str(folder / "home"), **others_ray) as server:

@@ -44,9 +44,18 @@ def test_every_command_refuses_every_single_valued_option_twice(app):
 
 
 def test_a_repeat_is_a_usage_error_that_quotes_no_value(app):
-    result = CliRunner().invoke(app, ["serve", "--api-key", "a987654", "--api-key", "b987654"])
+    result = CliRunner().invoke(app, ["serve", "--admin-key", "a987654", "--admin-key", "b987654"])
     assert result.exit_code == 2
-    assert "--api-key is given more than once" in result.output and "987654" not in result.output
+    assert "--admin-key is given more than once" in result.output and "987654" not in result.output
+
+
+def test_every_command_refuses_an_unknown_variable(app, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_URLS", "http://127.0.0.1:1")
+    for words, command in commands(typer.main.get_command(app)):
+        command.callback = None  # so that none runs if the check is lost
+        with pytest.raises(typer.Exit) as stop:
+            command.invoke(command.make_context(words[-1], [], resilient_parsing=True))
+        assert stop.value.exit_code == 1
 
 
 def test_drafts_may_repeat_and_a_value_may_look_like_an_option(app):

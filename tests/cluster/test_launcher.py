@@ -6,6 +6,7 @@ import pwd
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from outrider import StartupError
 from outrider_cluster.events import StartupEvents
 from outrider_cluster.local import disks, driver, launcher, run_folder, stall
 from outrider_cluster.local.environment import ray_environment
-from outrider_cluster.local.logs import Logs
+from outrider_cluster.local.logs import KEPT_RUNS, Logs
 from outrider_cluster.local.port import PortHolder
 from outrider_cluster.local.run_folder import RunFolder
 from outrider_cluster.plan import plan_for_this_machine
@@ -130,6 +131,43 @@ def test_new_logs_leave_the_state_disk_only_while_it_takes_no_files(create_run, 
     assert (logs.direct(run), run.logs.readlink()) == (None, usual)
     assert logs.keep_after_crash(run) == f"logs: {usual}"
     assert (usual / "replica.log").read_text() == "kept"
+
+
+def test_a_start_keeps_the_last_runs_logs_up_to_a_bound(tmp_path):
+    settings = load_settings({"state_dir": tmp_path})
+    (Logs(settings, "other").folder / "driver.log").write_text("other")
+    for run in range(KEPT_RUNS + 3):
+        (Logs(settings, "address").folder / "driver.log").write_text(str(run))
+    for _ in range(KEPT_RUNS + 1):
+        Logs(settings, "address")  # starts that fail at once
+    kept = {file.parent.name: file.read_text() for file in tmp_path.glob("logs/*/driver.log")}
+    assert kept == {"other": "other"} | {f"address.{age}": str(KEPT_RUNS + 3 - age) for age in range(1, KEPT_RUNS + 1)}
+
+
+def test_logs_of_picked_ports_share_a_bound_that_spares_running_servers(tmp_path):
+    settings = load_settings({"state_dir": tmp_path, "port": 0})
+    running = Logs(settings, "running").folder
+    for age, folder in enumerate([running, *(running.with_name(f"picked-{run}") for run in range(KEPT_RUNS + 2))]):
+        folder.mkdir(exist_ok=True)
+        (folder / "driver.log").touch()
+        os.utime(folder, (age, age))
+    Logs(settings, "new")
+    kept = {folder.name.removeprefix("picked-") for folder in running.parent.iterdir()}
+    assert kept == {"running", "new", *map(str, range(2, KEPT_RUNS + 2))}
+
+
+def test_the_next_run_clears_a_killed_runs_folder_and_no_other(home, create_run):
+    (home / ".aws").mkdir()
+    (home / ".aws" / "config").touch()
+    script = "from outrider_cluster.local.run_folder import RunFolder; print(RunFolder.create().path); input()"
+    with subprocess.Popen([sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        theirs, ours = Path(other.stdout.readline().decode().strip()), create_run().path
+        assert theirs.is_dir()
+        other.kill()
+    with tempfile.TemporaryDirectory(prefix="outrider-", dir=ours.parent) as unknown:
+        create_run()
+        assert [path.exists() for path in (theirs, ours, Path(unknown))] == [False, True, True]
+    assert (home / ".aws" / "config").exists()
 
 
 def test_a_file_is_refused_as_the_state_folder_only_if_it_was_asked_for(home, create_run):

@@ -3,6 +3,7 @@
 import signal
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import openai
@@ -10,15 +11,15 @@ import pytest
 
 from tests.cluster.server import Server
 from tests.ports import reserve_port
-from tests.services.api.rig import wait_until
+from tests.services.api.rig import outrider, wait_until
 
 
 def test_a_second_server_shares_the_machine_and_the_state_folder_and_dies_alone(server, model, tmp_path, target):
     port, keys = reserve_port(), tmp_path / "keys.yaml"
     keys.write_text("team: old-key")
     flags = ["--target", target, "--port", port, "--state-dir", server.state_dir]
-    variables = {"OUTRIDER_KERNELS": "torch", "OUTRIDER_ADMIN_KEY": "admin"}
-    with Server(tmp_path, *flags, "--api-key", "secret", "--keys-file", keys, **variables) as second:
+    key_flags = ["--api-key", "secret", "--api-key", "spare", "--keys-file", keys]
+    with Server(tmp_path, *flags, *key_flags, OUTRIDER_KERNELS="torch") as second:
         statuses, http = [], httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
 
         def is_healthy():
@@ -32,8 +33,11 @@ def test_a_second_server_shares_the_machine_and_the_state_folder_and_dies_alone(
         assert set(statuses[:-1]) == {503}
 
         second.wait_until_ready(api_key="secret")
-        assert "secret" not in second.output
-        assert second.replicas(Authorization="Bearer admin")["target"]["backend"] == "torch"
+        admin_key = Path(second.wait_for(r"this prints: cat (.*)")[1]).read_text().strip()
+        assert "secret" not in second.output and admin_key not in second.output
+        assert second.replicas(Authorization=f"Bearer {admin_key}")["target"]["backend"] == "torch"
+        assert second.http.get("/admin/status").status_code == 401
+        assert "Learning is running" in outrider(second, "train", "--resume")
         assert second.client.completions.create(model=str(target), prompt="a").speculation["draft_version"] is None
         with pytest.raises(openai.AuthenticationError):
             second.client.with_options(api_key="wrong").models.list()
@@ -44,7 +48,7 @@ def test_a_second_server_shares_the_machine_and_the_state_folder_and_dies_alone(
         assert status_with("old-key") == 200
         keys.write_text("team: new-key")
         wait_until(lambda: status_with("new-key") == 200)
-        assert (status_with("old-key"), status_with("secret")) == (401, 200)
+        assert (status_with("old-key"), status_with("secret"), status_with("spare")) == (401, 200, 200)
 
         folder = second.run_folder()
         assert len(second.processes()) > 5

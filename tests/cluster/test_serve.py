@@ -87,7 +87,7 @@ def test_status_names_the_replicas(server):
     assert server.http.get("/admin/status").status_code == 401
 
 
-def test_all_listens_on_loopback_but_the_replicas_token_guarded_ports(server):
+def test_every_process_listens_on_loopback_alone(server):
     beyond_loopback = [
         process.pid
         for process in server.processes()
@@ -95,7 +95,14 @@ def test_all_listens_on_loopback_but_the_replicas_token_guarded_ports(server):
         if connection.status == psutil.CONN_LISTEN
         and not ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:")).is_loopback
     ]
-    assert sorted(beyond_loopback) == sorted(replica["pid"] for replica in replicas(server).values())
+    assert beyond_loopback == []
+
+
+def test_other_sites_get_nothing_but_an_allowed_host_is_answered(server):
+    for path in ("/v1/models", "/health", "/-/routes", "/-/healthz"):
+        for headers in ({"Host": "other.example"}, {"Origin": "https://other.example"}):
+            assert server.http.get(path, headers=headers).status_code == 403
+    assert server.http.get("/v1/models", headers={"Host": "llm.example"}).status_code == 200
 
 
 def test_ray_runs_in_a_private_home_with_a_token(server):

@@ -1,4 +1,3 @@
-import asyncio
 import os
 import re
 import subprocess
@@ -9,11 +8,11 @@ import pytest
 
 from outrider import StartupError
 from outrider_cluster.chat_template import read_chat_template
-from outrider_cluster.keys_file import KeysFollower, read_keys
-from outrider_cluster.plan import plan_for_cluster
+from outrider_cluster.keys_file import read_keys
+from outrider_cluster.plan import plan_for_cluster, plan_for_this_machine
 from outrider_cluster.settings import DEFAULT_DRAFT, Settings, flag_name, load_arguments, load_settings, variable_name
 from outrider_learning.fingerprint import inspect_model
-from outrider_services.access import Access, ApiKey
+from outrider_services.access import Access
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +76,14 @@ def test_a_file_as_windows_saves_it(config, encoding):
         (b"api_key: !!timestamp a987654", "line 1: not a valid date, number or boolean"),
         (b"api_key: !own a987654", "not valid YAML"),
         (b"- port", "key: value"),
+        (b"", "holds no options"),
+        (b"---\n# api_key: a987654\n", "holds no options"),
+        (b"{}", "holds no options"),
+        (b"api_key: []", "api_key must not be empty"),
+        (b"api_key: [a987654, ' ']", "api_key must not be empty"),
+        (b"api_key: [b, a987654]\nadmin_key: a987654", "must differ"),
+        (b"api_key: a987654\nkeyless: true", "--keyless cannot be used with --api-key"),
+        (b"allowed_hosts: llm.example:8000", "with no scheme or port"),
         (b"port: 1\n---\nport: 2", "not valid YAML"),
     ],
 )
@@ -114,17 +121,10 @@ def test_a_file_past_a_limit_gets_a_short_line_that_names_both(config, case):
         file.write(content) if content else file.truncate(3 << 30)
     for read in (
         lambda: load_settings({"config": config}),
-        lambda: read_keys(config, Access(None, None, loopback_only=True)),
+        lambda: read_keys(config, Access()),
     ):
         with pytest.raises(StartupError, match=rf"^{config}.{{,60}} limit of {limit}.{{,60}}$"):
             read()
-
-
-def test_a_keys_file_may_be_long_and_share_fields(config):
-    tenants = (f"t{n}: {{<<: *first, key: k{n}}}" for n in range(1, 5000))
-    config.write_text("\n".join(["t0: &first {key: k0, learn: true}", *tenants]))
-    keys = read_keys(config, Access(None, None, loopback_only=True))
-    assert keys == [ApiKey(f"t{n}", f"k{n}", True) for n in range(5000)]
 
 
 def test_the_variables_of_kubernetes_services_change_no_setting(config, monkeypatch):
@@ -132,6 +132,7 @@ def test_the_variables_of_kubernetes_services_change_no_setting(config, monkeypa
     expected = load_settings({}), load_settings({"config": config})
     for service in ("", "_REDIS", "_KAFKA", "_TARGET", "_SERVE_SVC"):
         link = {"PORT": "tcp://10.0.0.1:8000", "PORT_8000_TCP": "tcp://10.0.0.1:8000", "PORT_8000_TCP_PORT": "8000"}
+        link |= {"PORT_53_UDP_PROTO": "udp", "PORT_8000_TCP_ADDR": "10.0.0.1", "SERVICE_PORT_GCS_SERVER": "6379"}
         for name, value in (link | {"SERVICE_HOST": "10.0.0.1", "SERVICE_PORT": "8000"}).items():
             monkeypatch.setenv(f"OUTRIDER{service}_{name}", value)
     assert (load_settings({}), load_settings({"config": config})) == expected
@@ -139,6 +140,59 @@ def test_the_variables_of_kubernetes_services_change_no_setting(config, monkeypa
     monkeypatch.setenv("OUTRIDER_PORT", "http://localhost:81")
     with pytest.raises(StartupError, match="OUTRIDER_PORT should be a valid integer"):
         load_settings({})
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("OUTRIDER_NO_LEARN", "did you mean OUTRIDER_LEARN=false?"),
+        ("OUTRIDER_APIKEY", "did you mean OUTRIDER_API_KEY?"),
+        ("outrider_key_file", "did you mean OUTRIDER_KEYS_FILE?"),
+        ("outrider_kernels", "did you mean OUTRIDER_KERNELS?"),
+        ("OUTRIDER_REDIS_PORT", "did you mean OUTRIDER_REDIS?"),
+        ("OUTRIDER_XYZ", "unset it"),
+    ],
+)
+def test_a_variable_that_nothing_reads_is_refused_with_the_right_name(monkeypatch, name, hint):
+    monkeypatch.setenv(name, "987654")
+    with pytest.raises(StartupError) as refusal:
+        load_settings({})
+    assert str(refusal.value) == f"unknown variable {name}; {hint}"
+
+
+def test_every_variable_that_the_product_reads_is_known(monkeypatch):
+    sources = [file for package in Path(__file__).parents[2].glob("*/outrider*") for file in package.rglob("*.py")]
+    names = {name for file in sources for name in re.findall(r'"(OUTRIDER_\w+)"', file.read_text())}
+    assert names >= {"OUTRIDER_KERNELS", "OUTRIDER_URL"}
+    for name in names:
+        monkeypatch.setenv(name, name)
+    load_settings({})
+
+
+def test_api_keys_may_be_several_and_a_comma_splits_none(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_API_KEY", "a,b")
+    assert [key.get_secret_value() for key in load_settings({}).api_key] == ["a,b"]
+    settings = load_settings({"target": str(target), "state_dir": tmp_path, "api_key": ["a", " b "]})
+    access = plan_for_this_machine(settings, loopback_only=True).access
+    assert [access.owner_of(key) for key in ("a", "b", "a,b")] == ["default", "default", None]
+
+
+@pytest.mark.parametrize("where", ["machine", "cluster"])
+def test_listening_beyond_loopback_needs_an_api_key_or_the_flag(where, target, tmp_path, config):
+    def plan(**options):
+        options |= {"target": str(target), "state_dir": tmp_path, "redis": "redis://host", "checkpoint_store": "/store"}
+        if where == "cluster":
+            return plan_for_cluster(load_arguments(options))
+        return plan_for_this_machine(load_settings(options), loopback_only=False)
+
+    for options in ({}, {"admin_key": "admin"}, {"allowed_hosts": "*"}):
+        with pytest.raises(StartupError, match=r"needs --api-key .* --keyless"):
+            plan(**options)
+    config.write_text("team: key")
+    for options in ({"api_key": "key"}, {"keys_file": config}, {"keyless": True}):
+        access = plan(**options).access
+        assert access.needs_admin_key and access.is_keyless == ("keyless" in options)
+        assert (access.admin_digest is None) == (where == "cluster")
 
 
 def test_generation_config_takes_vllms_spelling_too():
@@ -208,6 +262,7 @@ def test_a_bad_learning_option_is_named_without_its_password(flags, message):
         ({"target_gpu": 1}, "unknown key 'target_gpu'; did you mean target_gpus"),
         ({"redis": "redis://host"}, "needs --checkpoint-store and --kafka"),
         ({"learn": False}, "needs --redis and --checkpoint-store$"),
+        ({"host": "127.0.0.1"}, "host is Serve's own"),
     ],
 )
 def test_a_bad_layout_is_named(arguments, message):
@@ -226,6 +281,7 @@ def test_a_bad_layout_is_named(arguments, message):
 )
 def test_a_target_fills_its_gpu_only_if_no_other_replica_can_land_there(arguments, owns):
     services = {"redis": "redis://host", "kafka": "host", "checkpoint_store": "/store", "target_gpus": 1}
+    services["keyless"] = True
     assert plan_for_cluster(load_arguments(services | arguments)).engine_options["owns_gpu"] is owns
 
 
@@ -240,66 +296,10 @@ def test_a_target_fills_its_gpu_only_if_no_other_replica_can_land_there(argument
 )
 def test_a_role_that_reserves_a_gpu_never_falls_back_to_the_cpu(target, arguments, devices):
     layout = {"redis": "redis://host", "kafka": "host", "checkpoint_store": "/store", "placement": "split"}
+    layout["keyless"] = True
     plan = plan_for_cluster(load_arguments(layout | {"target": str(target), "draft": str(target)} | arguments))
     trainer = plan.find_learning(inspect_model(target)).training.runtime
     assert [plan.engine_options["device"], plan.draft_options["device"], trainer.device] == devices.split()
-
-
-def test_a_keys_file_names_tenants(config):
-    config.write_bytes(
-        "\ufeffalice: {key: a1, learn: true}\r\n\r\n2024: b2\r\ncarol:\r\n  key: c3\r\n  learn: no\r\n".encode()
-    )
-    assert read_keys(config, Access("d4", None, loopback_only=True)) == [
-        ApiKey("alice", "a1", True),
-        ApiKey("2024", "b2"),
-        ApiKey("carol", "c3", False),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("", "holds no keys"),
-        ("default: k987654", "already has a key"),
-        ("a: [k987654, d987654]", "this key is already"),
-        ("a: []", "printable ASCII"),
-        ("a: k987654\nb: k987654", "line 2: this key is already"),
-        ("a: admin987654", "the admin key"),
-        ("a: k987654\na: other", "line 2: this tenant already has a key"),
-        ("a: 987654", "put it in quotes"),
-        ("a:", "put it in quotes"),
-        ("a: {key: k987654, lern: true}", "only the fields key and learn"),
-        ("a: {key: k987654, learn: 'false'}", "true or false"),
-        ("a: {key: k987654, learn: false,\n  learn: true}", "line 2: a field is given twice"),
-        ("a: &a [*a]", "an alias needs"),
-        ("a b: k987654", "a tenant's name"),
-    ],
-)
-def test_a_bad_keys_file_is_explained_without_its_keys(config, content, message):
-    config.write_text(content)
-    with pytest.raises(StartupError, match=re.escape(message)) as refusal:
-        read_keys(config, Access("d987654", "admin987654", loopback_only=True))
-    assert "987654" not in str(refusal.value)
-
-
-def test_keys_follow_their_file_unless_it_is_bad(config, caplog):
-    access = Access("d4", None, loopback_only=True)
-    follower = KeysFollower(config, access)
-
-    def tenants_after(content):
-        config.unlink(missing_ok=True)
-        if content is not None:
-            config.write_text(content)
-        asyncio.run(follower.refresh())
-        return sorted(tenant.name for tenant in access.tenants.values())
-
-    assert tenants_after("a: k987654") == ["a", "default"]
-    assert tenants_after("a: [k987654, new987654]") == ["a", "a", "default"]
-    for bad in ("", "a: 'k987654", None):
-        assert tenants_after(bad) == ["a", "a", "default"]
-        assert str(config) in follower.error and "k987654" not in follower.error
-    assert len(caplog.records) == 3 and "987654" not in caplog.text
-    assert tenants_after("b: other") == ["b", "default"]
 
 
 def test_the_models_name_leaves_out_its_revision():

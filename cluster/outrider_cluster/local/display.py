@@ -14,6 +14,7 @@ from outrider.outputs import BASE_VERSION
 from outrider_cluster.addresses import without_credentials
 from outrider_cluster.plan import Learning, Plan
 from outrider_cluster.settings import variable_name
+from outrider_services.admin.options import DEFAULT_URL
 
 
 class StartupProgress:
@@ -49,7 +50,7 @@ class StartupProgress:
 def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: str, logs: str) -> str:
     settings = plan.settings
     body = {"model": settings.model_name, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
-    key = f' -H "Authorization: Bearer ${variable_name("api_key")}"' if plan.access.tenants else ""
+    key = "" if plan.access.is_keyless else f' -H "Authorization: Bearer ${variable_name("api_key")}"'
     learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
     place = ", in replicas of its own" if plan.is_split else ""
     precision = info["dtype"] if info["quantize"] == "none" else info["quantize"]
@@ -61,12 +62,13 @@ def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: s
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
         f"  Logs     {logs}",
         f"  Status   {url}/ in a browser, and {url}/metrics for Prometheus",
+        *_describe_admin_key(plan, url),
         *_describe_learning(plan, learning),
     ]
     if info["fallback_reason"]:
         lines.append(f"  Note     the fast kernels are off: {info['fallback_reason']}")
-    if not plan.access.loopback_only and not plan.access.tenants:
-        lines.append(f"  Warning  anyone who can reach {settings.host} can use this server; set --api-key")
+    if plan.access.is_keyless and not plan.access.own_names.loopback_only:
+        lines.append(f"  Warning  anyone who can reach {settings.host} can use this server (--keyless)")
     return "\n".join(
         [
             "",
@@ -81,13 +83,28 @@ def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: s
     )
 
 
+def _describe_admin_key(plan: Plan, url: str) -> list[str]:
+    if not (kept := plan.kept_key):
+        return []
+    if kept.problem:
+        return [
+            f"  Warning  the admin routes are closed: no key can be kept in {kept.path} ({kept.problem});",
+            "           mend that and restart, or give --admin-key",
+        ]
+    command = "outrider train" if url == DEFAULT_URL else f"outrider train --url {shlex.quote(url)}"
+    return [
+        f"  Admin    the page asks for the key that this prints: cat {shlex.quote(str(kept.path))}",
+        f"           {command} and the other commands on this machine find it themselves",
+    ]
+
+
 def _describe_learning(plan: Plan, learning: Learning) -> list[str]:
     settings = plan.settings
     if not settings.learn:
         return ["  Keeps    nothing of requests (--no-learn)"]
     if learning.training is None:
         return ["  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out"]
-    storage, tenants = learning.storage, plan.access.tenants.values()
+    storage, access = learning.storage, plan.access
     places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
     store = without_credentials(storage.store_url)
     share = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
@@ -99,6 +116,7 @@ def _describe_learning(plan: Plan, learning: Learning) -> list[str]:
     ]
     if learning.bases.keys() & HEADS:
         lines.append(f"           with up to {settings.features_gb:g} GiB of requests' hidden states, for the heads")
-    if (num_logged := sum(tenant.is_logged for tenant in tenants)) < len(tenants):
-        lines.append(f"           on {num_logged} of {len(tenants)} keys: 'learn: true' in the keys file opts one in")
+    if access.consenting != access.names:
+        count = f"{len(access.consenting)} of {len(access.names)} tenants"
+        lines.append(f"           on {count}: 'learn: true' in the keys file opts one in")
     return lines

@@ -81,6 +81,7 @@ def ray_environment(run: RunFolder, state_dir: Path | None = None) -> dict[str, 
     real_home = {"XDG_CACHE_HOME": str(home_folder() / ".cache"), "PYTHONUSERBASE": site.getuserbase()}
     ours = {
         "HOME": str(run.path),
+        "RAY_TMPDIR": str(run.path),  # so that what a killed replica leaves goes with the run
         "TRITON_CACHE_DIR": str(_find_kernel_cache(run, state_dir)),
         "RAY_worker_oom_score_adjustment": "0",  # at Ray's own 1000, the target goes first when memory runs out
         "RAY_ROTATION_MAX_BYTES": str(_LOG_FILE_BYTES),

@@ -56,6 +56,8 @@ def launch(settings: Settings) -> None:
     stop_signals: list[bool] = []
     on_stop_signals(lambda: stop_signals.append(True))
     orders = driver.Orders(plan, str(holder.address), holder.port, RunFolder.create())
+    if plan.kept_key and not plan.kept_key.problem:
+        orders.run.key_link.symlink_to(plan.kept_key.path)
 
     def direct_logs() -> None:
         if warning := logs.direct(orders.run):
@@ -103,7 +105,7 @@ def _raise_open_files_limit() -> None:
 @contextmanager
 def _running_driver(orders: driver.Orders, logs: Logs) -> Iterator[subprocess.Popen[bytes]]:
     (log_file := logs.folder / "driver.log").touch(0o600)
-    with log_file.open("wb") as log:
+    with log_file.open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", driver.__name__],
             stdin=subprocess.PIPE,

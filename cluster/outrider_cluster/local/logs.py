@@ -6,22 +6,30 @@ Serve fails a replica that cannot open its log file, so its processes are given 
 import errno
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 from outrider.errors import StartupError
 from outrider_cluster.local.disks import find_obstacle, has_room
+from outrider_cluster.local.locks import hold, is_abandoned
 from outrider_cluster.local.run_folder import RunFolder
 from outrider_cluster.settings import Settings
 
 _WRONG_PATH = (errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+KEPT_RUNS = 5
+_PICKED = "picked-"
 
 
 class Logs:
     def __init__(self, settings: Settings, name: str) -> None:
-        """Empties the folder. Its `name` is the address, which no other running server has."""
+        """Sets the last run's logs aside. The folder's `name` is the address, which no other running server has."""
         self._state_dir, self._warnings = settings.state_dir, set[str]()
-        self._home = self.folder = settings.state_dir / "logs" / name
-        shutil.rmtree(self._home, ignore_errors=True)
+        self._home = self.folder = settings.state_dir / "logs" / (name if settings.port else _PICKED + name)
+        with suppress(OSError):  # new logs then join the old ones
+            _rotate(self._home)
         self._obstacle = self._make_folders()
+        if not settings.port and hold(self._home):
+            with suppress(OSError):
+                _prune_picked(self._home.parent)
         if self._obstacle and self._obstacle.errno in _WRONG_PATH and "state_dir" in settings.model_fields_set:
             raise StartupError(f"cannot use {settings.state_dir} as the state folder: {self._obstacle.strerror}")
 
@@ -57,3 +65,22 @@ class Logs:
         """One at a time, so that each is private. An empty file is enough: its log resumes once there is room."""
         folders = self._state_dir, self._home.parent, self._home
         return next(filter(None, (find_obstacle(folder, 0) for folder in folders)), None)
+
+
+def _rotate(folder: Path) -> None:
+    """A start that failed before it logged anything pushes out no earlier run."""
+    if not any(folder.iterdir()):
+        return
+    names = [folder, *(folder.with_name(f"{folder.name}.{age}") for age in range(1, KEPT_RUNS + 1))]
+    free = next((age for age, name in enumerate(names) if not name.exists()), KEPT_RUNS)
+    shutil.rmtree(names[free], ignore_errors=True)
+    for age in range(free, 0, -1):
+        names[age - 1].rename(names[age])
+
+
+def _prune_picked(logs: Path) -> None:
+    """Under `--port 0` each run has another address, so they share one bound."""
+    ended = [folder for folder in logs.glob(f"{_PICKED}*") if is_abandoned(folder)]
+    used = sorted((folder for folder in ended if any(folder.iterdir())), key=lambda folder: folder.stat().st_mtime_ns)
+    for folder in set(ended) - set(used[-KEPT_RUNS:]):
+        shutil.rmtree(folder, ignore_errors=True)

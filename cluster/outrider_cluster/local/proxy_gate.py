@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider_cluster import proxy
 from outrider_cluster.local.run_folder import RunFolder
-from outrider_services.errors import not_ready
+from outrider_services.errors import ApiError, not_ready
 
 
 class _NotReadyUnlessMarked:
@@ -16,7 +16,12 @@ class _NotReadyUnlessMarked:
         self._marker = RunFolder(Path.home()).ready_marker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._app if self._marker.exists() else not_ready().response())(scope, receive, send)
+        app = self._app
+        if not self._marker.exists():
+            app = not_ready().response()
+        elif scope.get("path", "").startswith("/-/"):  # Serve answers these itself, to any site
+            app = ApiError(403, "Ray Serve's own routes are closed; use /health").response()
+        await app(scope, receive, send)
 
 
 def middlewares() -> list[Middleware]:

@@ -1,6 +1,7 @@
 """The admin API, as the commands call it."""
 
 import time
+from collections.abc import Generator
 from typing import Any
 from urllib.parse import quote
 
@@ -8,6 +9,7 @@ import httpx
 
 from outrider.lineage import main_drafter, split_lineage
 from outrider.outputs import BASE_VERSION
+from outrider_services.admin.local_key import find_local_key
 from outrider_services.bench.arms import api_root, checked_key
 from outrider_services.bench.stream import describe_failure, error_message
 from outrider_services.command_error import CommandError
@@ -20,13 +22,39 @@ class Unreachable(CommandError):
     """The server, or its registry, may be back soon."""
 
 
+class _LocalKeyAuth(httpx.Auth):
+    """Looks the key up for each request, since the port may change hands while a command runs."""
+
+    def __init__(self) -> None:
+        self._is_wanted = False
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        if self._is_wanted:
+            self._sign(request)
+            yield request
+        elif (yield request).status_code == 401 and self._sign(request):
+            self._is_wanted = True
+            yield request
+
+    @staticmethod
+    def _sign(request: httpx.Request) -> bool:
+        url = request.url
+        if url.scheme != "http" or not (key := find_local_key(url.host, url.port or 80)):
+            return False
+        request.url = url.copy_with(host=key.address)
+        request.headers["Authorization"] = f"Bearer {key.secret}"
+        return True
+
+
 class AdminClient:
     def __init__(self, url: str, admin_key: str | None) -> None:
+        """With no key, it uses the one that the server has made, if that server runs on this machine."""
         self._root = api_root(url).removesuffix("/v1")
         self._key = checked_key(admin_key)
         self._http = httpx.Client(
             base_url=f"{self._root}/admin",
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            auth=None if self._key else _LocalKeyAuth(),
             timeout=_TIMEOUT_S,
             transport=httpx.HTTPTransport(),  # a transport of our own bypasses proxies
         )

@@ -7,7 +7,10 @@ import typer
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="OUTRIDER_URL", help="The server.")]
-AdminKey = Annotated[str | None, typer.Option(metavar="KEY", envvar="OUTRIDER_ADMIN_KEY", help="Its admin key.")]
+AdminKey = Annotated[
+    str | None,
+    typer.Option(metavar="KEY", envvar="OUTRIDER_ADMIN_KEY", help="Its admin key, unless it made one on this machine."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's answer as JSON.")]
 Drafter = Annotated[
     str | None, typer.Option(metavar="NAME", help="model, eagle, mtp or medusa. Default: the main one.")

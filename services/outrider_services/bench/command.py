@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from outrider_services.admin.options import DEFAULT_URL
 from outrider_services.bench.settings import Settings
 from outrider_services.command_error import CommandError, exiting_on_error
 
@@ -14,7 +15,9 @@ def _option(panel: str, metavar: str | None, text: str, *names: str, **extra: An
 
 
 def bench(
-    url: Annotated[str, _option("Arms", "URL", "The server, with or without /v1.", "--url")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str, _option("Arms", "URL", "The server, with or without /v1.", "--url", envvar="OUTRIDER_URL")
+    ] = DEFAULT_URL,
     model: Annotated[str | None, _option("Arms", "NAME", "Its model. By default, the first that it lists.")] = None,
     api_key: Annotated[
         str | None, _option("Arms", "KEY", "Its API key. No other server gets it.", envvar="OUTRIDER_API_KEY")

@@ -53,7 +53,7 @@ class Endpoint:
         if not self.learns:
             raise CommandError(
                 f"{self.arm.url} would not learn from these requests: it needs a draft model and --learn, "
-                "and among several keys one with 'learn: true'"
+                "and with a keys file, a tenant with 'learn: true'"
             )
         return replace(self, isolation=())
 

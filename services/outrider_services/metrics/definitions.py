@@ -36,6 +36,10 @@ def _has_error(path: str) -> Callable[[Entry], int | None]:
     return lambda entry: int(bool(found[key])) if key in (found := _look_up(entry, parent) or {}) else None
 
 
+def _error(replica: Entry) -> dict[str, int]:
+    return {replica["role"]: int(bool(replica.get("error")))}
+
+
 def _cache_use(replica: Entry) -> float:
     return float(1 - replica["free_blocks"] / replica["total_blocks"])
 
@@ -52,7 +56,10 @@ def _gate(learning: Entry) -> dict[str, dict[str, float]]:
 
 
 D = Definition
-_UP = D("replica_up", "gauge", "1 for each replica that answered", lambda entry: {entry["role"]: 1}, ("role",))
+_EVERY_REPLICA = [
+    D("replica_up", "gauge", "1 for each replica that answered", lambda entry: {entry["role"]: 1}, ("role",)),
+    D("replica_error", "gauge", "1 while its status shows an error, such as a bad keys file", _error, ("role",)),
+]
 _HOLDS_DRAFT = [
     D("draft_info", "gauge", "The draft version that a replica uses", _draft, ("role", "version")),
     D("draft_swaps", "counter", "Draft versions swapped in", "draft_swaps"),
@@ -60,13 +67,13 @@ _HOLDS_DRAFT = [
 ]
 DEFINITIONS = {
     "gateway": [
-        _UP,
+        *_EVERY_REPLICA,
         D("gateway_requests", "gauge", "Prompts running or queued", "requests"),
         D("gateway_max_requests", "gauge", "The most that it takes", "max_requests"),
         D("resumed_requests", "counter", "Requests moved from a target that died", "resumed_requests"),
     ],
     "target": [
-        _UP,
+        *_EVERY_REPLICA,
         D("requests_running", "gauge", "Requests in the batch", "running"),
         D("requests_waiting", "gauge", "Requests waiting for room", "waiting"),
         D("queued_tokens", "gauge", "Prompt tokens not yet computed", "queued_tokens"),
@@ -103,12 +110,12 @@ DEFINITIONS = {
         *_HOLDS_DRAFT,
     ],
     "draft": [
-        _UP,
+        *_EVERY_REPLICA,
         D("draft_busy_seconds", "counter", "Time spent on calls that a target waits for", "busy_seconds"),
         *_HOLDS_DRAFT,
     ],
     "trainer": [
-        _UP,
+        *_EVERY_REPLICA,
         D("trainer_activity", "gauge", "1 for what it is doing", lambda entry: {entry["activity"]: 1}, ("activity",)),
         D("consumer_lag", "gauge", "Records in the log that it has not read", "intake.lag"),
         D("buffer_records", "gauge", "Records in the replay buffer", "buffer.records"),

@@ -34,17 +34,21 @@ from tests.learning.rig import bases_of
 
 MODEL = "tiny/model"
 OPTIONS = {"device": "cpu", "dtype": "float32", "draft_precision": "exact", "kv_cache_gb": 0.05, "threads": 1}
-OPEN = Access(None, None, loopback_only=True)
+OPEN = Access()
+_RIGS_ADMIN_KEY = "the-rigs-own-admin-key"
 
 
 def with_keys(keys, admin_key=None):
-    access = Access(None, admin_key, loopback_only=True)
+    """As from a keys file. With no `admin_key` it gets one that the rig's `http` and `outrider` send by themselves."""
+    access = Access(admin_key=admin_key or _RIGS_ADMIN_KEY)
     access.set_keys(keys)
     return access
 
 
 def outrider(rig, *arguments, status=0):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OUTRIDER_")}
+    if admin_key := getattr(rig, "admin_key", None):
+        environment["OUTRIDER_ADMIN_KEY"] = admin_key
     command = [sys.executable, "-m", "outrider_cluster", *map(str, arguments), *(["--url", rig.url] if rig else [])]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == status, result.stdout + result.stderr
@@ -143,11 +147,12 @@ class Replicas:
 
 
 class Rig:
-    def __init__(self, url, replicas, loop):
+    def __init__(self, url, replicas, loop, admin_key):
         self.url = url
+        self.admin_key = admin_key
         self.replicas = replicas
         self._loop = loop
-        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False, auth=self._sign_admin_requests)
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=60)
 
     @property
@@ -157,6 +162,11 @@ class Rig:
     @property
     def host(self):
         return self.replicas.running["target"][0]
+
+    def _sign_admin_requests(self, request):
+        if self.admin_key and request.url.path.startswith("/admin/"):
+            request.headers.setdefault("Authorization", f"Bearer {self.admin_key}")
+        return request
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -245,7 +255,8 @@ def serving(
             runner.run(run())
 
     loop = asyncio.new_event_loop()
-    rig = Rig(f"http://127.0.0.1:{listener.getsockname()[1]}", replicas, loop)
+    admin_key = _RIGS_ADMIN_KEY if access.is_reserved(_RIGS_ADMIN_KEY) else None
+    rig = Rig(f"http://127.0.0.1:{listener.getsockname()[1]}", replicas, loop, admin_key)
     thread = threading.Thread(target=run_and_close, daemon=True)
     thread.start()
     try:

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from outrider.tokenizer import Tokenizer
-from outrider_services.access import Access, ApiKey
+from outrider_services.access import ApiKey
 from outrider_services.openai_api.encoder import PromptEncoder
 from outrider_services.request_body import MAX_BODY_BYTES
 from tests import tiny
@@ -180,11 +180,6 @@ def test_each_key_opens_only_its_own_routes(target):
         for wrong in (None, "Bearer user-ke", "Basic user-key", "Bearer clé".encode()):
             assert statuses(wrong) == [401, 401, 401, 401, 200]
         assert rig.engine.requests[-1][2]["tenant"] == "user"
-
-
-def test_admin_routes_need_a_key_beyond_loopback(target):
-    with serving(target, access=Access(None, None, loopback_only=False)) as rig:
-        assert "--admin-key" in error_of(rig.http.get("/admin/status"), 403)["message"]
 
 
 @pytest.mark.parametrize("headers", [{"Origin": "https://app.example"}, {"Host": "app.example"}])

@@ -61,7 +61,6 @@ def test_only_keys_that_opt_in_are_logged_and_an_opt_out_is_not_even_remembered(
         ("out", True): (False, False),
         ("in", False): (False, True),
     }
-    assert with_keys(keys[1:2], None).tenants.popitem()[1].is_logged
 
 
 def test_no_learn_logs_nothing_but_serves_pins_rolls_back_and_exports(target, student, noisy_draft, storage, tmp_path):

@@ -1,0 +1,33 @@
+"""Refuses an OUTRIDER_* variable that nothing reads: a misspelt key or opt-out must not start an open server."""
+
+import difflib
+import os
+import re
+from collections.abc import Collection
+
+from outrider.errors import StartupError, shorten
+
+PREFIX = "OUTRIDER_"
+_READ_ELSEWHERE = ("OUTRIDER_KERNELS", "OUTRIDER_URL")
+# Kubernetes sets these in every pod, for each Service whose name starts with outrider.
+_LINK_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
+_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
+
+
+def is_service_link(name: str, value: str) -> bool:
+    return bool(_LINK_NAME.fullmatch(name) or (name.endswith("_PORT") and _LINK_VALUE.fullmatch(value)))
+
+
+def refuse_unknown(options: Collection[str], switches: Collection[str]) -> None:
+    """Both hold variables' names. `switches` are the options that are true or false."""
+    for given, value in sorted(os.environ.items()):
+        name = given.upper()  # options are read in any case
+        if not name.startswith(PREFIX) or name in options or given in _READ_ELSEWHERE or is_service_link(name, value):
+            continue
+        if (switch := name.replace("_NO_", "_", 1)) in switches:
+            meant = [f"{switch}=false"]
+        else:
+            known = [option.removeprefix(PREFIX) for option in (*options, *_READ_ELSEWHERE)]
+            meant = [PREFIX + match for match in difflib.get_close_matches(name.removeprefix(PREFIX), known, 1)]
+        hint = f"did you mean {meant[0]}?" if meant else "unset it"
+        raise StartupError(f"unknown variable {shorten(given)}; {hint}")
