@@ -18,4 +18,5 @@ RUN echo '{}' > ray_bootstrap_config.yaml
 ENV HF_HOME=/models OUTRIDER_STATE_DIR=/state/outrider NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 EXPOSE 8000
+# It refuses to start without OUTRIDER_API_KEY, OUTRIDER_KEYS_FILE or OUTRIDER_KEYLESS=true.
 CMD ["outrider", "serve", "--host", "0.0.0.0"]

@@ -19,6 +19,11 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: Over 2% of requests fail.}
+      - alert: OutriderReplicaError
+        expr: max by (job, role) (outrider_replica_error{job=~".*outrider.*"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A replica reports an error, such as a bad keys file."}
       - alert: OutriderOverloaded
         expr: >-
           sum by (job) (rate(outrider_requests_total{job=~".*outrider.*",status="429"}[5m]))

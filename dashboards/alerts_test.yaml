@@ -36,6 +36,18 @@ tests:
             exp_annotations: {summary: Over 2% of requests fail.}
   - interval: 1m
     input_series:
+      - {series: 'outrider_replica_error{job="outrider",role="gateway",replica="a"}', values: 0x60 1x60}
+      - {series: 'outrider_replica_error{job="outrider",role="gateway",replica="b"}', values: 0x121}
+      - {series: 'outrider_replica_error{job="outrider",role="target",replica="c"}', values: 0x52 1x2 0x65}
+    alert_rule_test:
+      - {alertname: OutriderReplicaError, eval_time: 55m}
+      - alertname: OutriderReplicaError
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, role: gateway, severity: warning}
+            exp_annotations: {summary: "A replica reports an error, such as a bad keys file."}
+  - interval: 1m
+    input_series:
       - {series: 'outrider_requests_total{job="outrider",status="200"}', values: 0+100x121}
       - {series: 'outrider_requests_total{job="outrider",status="429"}', values: 0+4x60 247+7x60}
     alert_rule_test:

@@ -29,7 +29,7 @@ def enter(application: str, state_dir: Path) -> dict[str, Any]:
     if context.app_name != application:
         raise StartupError(f"replicas find each other by name: call this application {application}")
     bypass_proxy_for_grpc()
-    serve_replica.add_port_to_grpc_server = _listen_on_node_address  # type: ignore[attr-defined, assignment]
+    serve_replica.add_port_to_grpc_server = _listen_on_node_address  # type: ignore[attr-defined]
     for package in _PACKAGES:  # into Serve's log file, as JSON
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = logging.getLogger("ray.serve").handlers, False
@@ -43,7 +43,7 @@ def enter(application: str, state_dir: Path) -> dict[str, Any]:
 def _listen_on_node_address(server: Any, _: str) -> Any:
     """Serve opens a port on every interface once a replica is built, with no option, yet calls only this address."""
     address = f"[{node_address()}]" if ":" in node_address() else node_address()
-    return tls_utils.add_port_to_grpc_server(server, f"{address}:0")  # type: ignore[no-untyped-call]
+    return tls_utils.add_port_to_grpc_server(server, f"{address}:0")
 
 
 def mark_ready(state_dir: Path, role: str) -> None:

@@ -87,7 +87,7 @@ secrets:
   kafkaPassword: ""
   redisUrl: ""
   headRedisPassword: ""
-  keysFileSecret: ""  # a Secret whose keys.yaml lists tenants
+  keysFileSecret: ""  # a Secret whose keys.yaml lists tenants. Only those with `learn: true` are then logged.
   rayTokenSecret: ""  # a Secret with auth_token. Empty: KubeRay makes one.
 
 modelCache:
@@ -147,7 +147,8 @@ ingress:
   enabled: false
   className: ""
   host: ""
-  tlsSecret: ""
+  tlsSecret: ""  # required, unless allowPlainHttp
+  allowPlainHttp: false  # for where TLS ends in front of the ingress; otherwise keys and prompts travel in the clear
   annotations: {}
 retraining:
   # Beside the jobs that traffic starts.

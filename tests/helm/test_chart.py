@@ -9,7 +9,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from outrider_cluster import replica
 from outrider_cluster.plan import plan_for_cluster
-from outrider_cluster.settings import load_arguments
+from outrider_cluster.settings import Settings, load_arguments, variable_name
 from tests.helm.chart import CHART, container, groups, ray_service, render, serve_config
 from tests.tools import ROOT, output_of, run, shell_environment
 
@@ -37,7 +37,7 @@ def test_the_pods_variables_and_the_arguments_make_valid_settings(example, value
     for application in config.applications:
         plan = plan_for_cluster(load_arguments(application.args))
         assert (plan.is_split, plan.trains) == ("draft" in roles, "trainer" in roles)
-        assert plan.access.tenants and plan.access.admin_digest
+        assert not plan.access.is_keyless and plan.access.admin_digest
 
 
 def test_half_a_gpu_puts_two_replicas_in_a_pod():
@@ -85,6 +85,18 @@ def test_the_ingress_leaves_out_the_admin_routes_and_alerts_watch_this_release()
     assert dashboard == (ROOT / "dashboards" / "serving.json").read_text()
 
 
+def test_an_ingress_goes_without_tls_only_when_told_to():
+    objects = render(ingress={"enabled": True, "host": "llm.example", "allowPlainHttp": True})
+    assert "tls" not in objects["Ingress", "outrider"]["spec"]
+
+
+def test_the_brokers_volume_goes_with_it_and_the_registrys_stays():
+    objects = render()
+    kafka, redis = (objects["StatefulSet", f"outrider-{name}"]["spec"] for name in ("kafka", "redis"))
+    assert kafka["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete"
+    assert "persistentVolumeClaimRetentionPolicy" not in redis
+
+
 def test_a_worker_is_ready_only_while_a_replica_has_marked_it(tmp_path):
     shell, *arguments, path = container(render(), "target")["readinessProbe"]["exec"]["command"]
     assert path == serve_config(render())["applications"][0]["args"]["state_dir"] + "/target.ready"
@@ -108,6 +120,8 @@ def test_a_worker_is_ready_only_while_a_replica_has_marked_it(tmp_path):
         ("target.replicas=3,target.maxReplicas=2", "target.maxReplicas"),
         ("modelCache.prefetch=true", "modelCache.persistent"),
         ("ingress.enabled=true", "ingress.host"),
+        ("ingress.enabled=true,ingress.host=llm.example", "ingress.tlsSecret"),
+        ("options.keyless=true", "options.keyless"),
         ("redis.external=true", "secrets.redisUrl"),
         ("kafka.tls=true", "kafka.servers"),
         ("options.api-key=x", "options.api-key"),
@@ -126,3 +140,21 @@ def test_the_compose_file_is_valid_and_needs_a_key():
     assert "choose a key" in run("docker-compose", *arguments, env=variables).stderr
     services = output_of("docker-compose", *arguments, env=variables | {"OUTRIDER_ADMIN_KEY": "key"})
     assert set(services.split()) == {"outrider", "kafka", "redis", "prometheus", "grafana"}
+
+
+def test_compose_passes_on_every_option_that_is_set_and_no_other():
+    def environment(variables):
+        others = {name: value for name, value in os.environ.items() if not name.startswith("OUTRIDER_")}
+        arguments = ["-f", ROOT / "compose.yaml", "config", "--format", "json"]
+        config = json.loads(output_of("docker-compose", *arguments, env=others | variables))
+        found = config["services"]["outrider"]["environment"]
+        return {name: value for name, value in found.items() if name.startswith("OUTRIDER_") and value is not None}
+
+    given = {variable_name(field): field for field in Settings.model_fields.keys() - {"host", "port", "state_dir"}}
+    assert environment(given) == given | {"OUTRIDER_ALLOWED_HOSTS": "outrider,allowed_hosts"}
+    assert environment({"OUTRIDER_ADMIN_KEY": "key"}) == {
+        "OUTRIDER_ADMIN_KEY": "key",
+        "OUTRIDER_ALLOWED_HOSTS": "outrider",
+        "OUTRIDER_KAFKA": "kafka:9092",
+        "OUTRIDER_REDIS": "redis://redis:6379/0",
+    }

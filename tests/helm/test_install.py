@@ -112,6 +112,10 @@ def test_each_example_installs_upgrades_and_has_restricted_pods(kubernetes, exam
     for template in templates:
         template["spec"].setdefault("volumes", []).append({"name": "data", "emptyDir": {}})  # a StatefulSet's claim
         kubernetes.create(f"{root}/pods", template | {"metadata": template["metadata"] | {"name": "pod"}}, dryRun="All")
+    for item in objects:  # no controller runs here, so this is as far as a volume's deletion can be followed
+        if (item["kind"], item["metadata"]["name"]) == ("StatefulSet", "outrider-kafka"):
+            stored = kubernetes.http.get(f"/apis/apps/v1/namespaces/{namespace}/statefulsets/outrider-kafka").json()
+            assert stored["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete"
     kubernetes.helm("uninstall", "outrider", "-n", namespace)
 
 

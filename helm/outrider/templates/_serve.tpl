@@ -28,7 +28,7 @@
 {{- end -}}
 {{- range $given, $value := $v.options -}}
   {{- $name := replace "-" "_" $given -}}
-  {{- if or (hasKey $options $name) (regexMatch "_(key|replicas|gpus)$|^(kafka.*|redis|host|port|ray_address)$" $name) -}}
+  {{- if or (hasKey $options $name) (regexMatch "_(key|replicas|gpus)$|^(kafka.*|redis|host|port|keyless|ray_address)$" $name) -}}
     {{- fail (printf "options.%s is set by the chart's own values" $given) -}}
   {{- end -}}
   {{- $_ := set $options $name $value -}}

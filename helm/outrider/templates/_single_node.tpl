@@ -1,4 +1,4 @@
-{{/* A Service and a StatefulSet of one pod. Takes root, name, port, user, values, and the rest of the container. */}}
+{{/* A Service and a StatefulSet of one pod. Takes root, name, port, user, values, holdsPrompts, and the rest of the container. */}}
 {{- define "outrider.singleNode" -}}
 {{- $labels := include "outrider.componentLabels" (list .root .name) -}}
 apiVersion: v1
@@ -15,6 +15,10 @@ kind: StatefulSet
 {{ include "outrider.metadata" (list .root (printf "-%s" .name)) }}
 spec:
   serviceName: {{ include "outrider.name" .root }}-{{ .name }}
+  {{- if .holdsPrompts }}
+  # Without its broker, nothing would ever expire them.
+  persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete, whenScaled: Retain}
+  {{- end }}
   selector:
     matchLabels:
       {{- $labels | nindent 6 }}

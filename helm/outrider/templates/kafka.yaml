@@ -12,5 +12,5 @@ env:
   - {name: KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR, value: "1"}
 {{- end }}
 {{- if include "outrider.ownKafka" . }}
-{{ include "outrider.singleNode" (dict "root" . "name" "kafka" "port" 9092 "user" 1000 "values" .Values.kafka "container" (include "outrider.kafkaContainer" .)) }}
+{{ include "outrider.singleNode" (dict "root" . "name" "kafka" "port" 9092 "user" 1000 "values" .Values.kafka "holdsPrompts" true "container" (include "outrider.kafkaContainer" .)) }}
 {{- end }}
