@@ -37,10 +37,6 @@ def check_store_url(url: str) -> str:
     return url
 
 
-def without_credentials(url: str) -> str:
-    return re.sub(r"(?<=://).*@|\?.*", "", url) if "://" in url else url
-
-
 def check_hosts(hosts: str) -> str:
     """Returns them as the Host header is compared: in lower case, with no brackets and no final dot."""
     cleaned = [host.strip().lower().removesuffix(".") for host in hosts.split(",")]

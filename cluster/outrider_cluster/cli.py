@@ -13,7 +13,7 @@ from outrider.errors import StartupError
 from outrider_cluster.doctor_command import doctor
 from outrider_cluster.fetch_command import fetch
 from outrider_cluster.process_setup import protect_standard_streams
-from outrider_cluster.purge_command import purge
+from outrider_cluster.purge_command import forget, purge
 from outrider_cluster.settings import Settings, check_variables, flag_name, load_settings, variable_name
 from outrider_services.admin.drafts_command import drafts
 from outrider_services.admin.train_command import train
@@ -96,7 +96,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, bench, doctor, train, purge, fetch):
+    for command in (serve, bench, doctor, train, purge, forget, fetch):
         app.command()(command)
     app.add_typer(drafts, name="drafts")
     app.add_typer(dashboards, name="dashboards")

@@ -5,6 +5,7 @@ Every Serve process imports this module, so whatever pulls in torch or transform
 
 import asyncio
 import importlib
+import logging
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ from outrider_cluster.events import StartupEvents
 from outrider_cluster.keys_file import KeysFollower
 from outrider_cluster.plan import Learning, Plan
 from outrider_cluster.ranks import RankTasks
+from outrider_learning.errors import Unavailable
 from outrider_learning.fingerprint import ModelFacts, inspect_model
 from outrider_learning.problem import Problem, first_error
 from outrider_learning.replica import DraftLearning, TargetLearning
@@ -36,6 +38,10 @@ if TYPE_CHECKING:
     from outrider.drafters.remote.service import DraftService
     from outrider.engine import Engine
     from outrider.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_CONSENT_TIMEOUT_S = 3
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ class Target:
             ranks = RankTasks(settings.tensor_parallel, settings.target_gpus) if settings.tensor_parallel > 1 else None
             await (ranks.guard if ranks else asyncio.ensure_future)(host.start(replica.node_address()))
         self._host, self._ranks = host, ranks
+        for line in await asyncio.to_thread(learning.deployment.describe_left_behind):
+            logger.warning("%s", line)
         self._directory, self._binding_problem = ServeDirectory(), Problem("binding to a draft")
         if remote:
             binding = stay_bound(remote, self._directory, replica.rank, self._binding_problem)
@@ -166,7 +174,7 @@ class Gateway:
                 tokenizer,
                 model=settings.model_name,
                 access=plan.access,
-                learning=LearningRoutes(found.storage, found.bases, plan.access, learn=settings.learn),
+                learning=LearningRoutes(found.storage, found.bases, plan.access, self._directory, learn=settings.learn),
                 max_requests=settings.max_requests,
                 failover_seconds=settings.failover_seconds,
                 timeout_seconds=settings.request_timeout_seconds,
@@ -179,6 +187,9 @@ class Gateway:
 
     async def status(self) -> dict[str, Any]:
         return _with_errors(self._app.status(), self._directory.error)
+
+    async def consent(self) -> frozenset[str]:
+        return self._plan.access.consenting
 
     async def metrics(self) -> object:
         return self._app.metrics()
@@ -202,7 +213,10 @@ class Trainer:
         identity = replica.enter(TRAINING, plan.settings.state_dir)
         target, found = await _ask_target(plan)
         assert found.training is not None
-        supervisor = Supervisor(found.storage, replace(found.training, max_domains=target.max_domains), identity)
+        training = replace(found.training, max_domains=target.max_domains)
+        self._loop, self._directory = asyncio.get_running_loop(), ServeDirectory()
+        ask_consent = self._ask_gateways if plan.settings.keys_file else lambda: plan.access.consenting
+        supervisor = Supervisor(found.storage, training, identity, ask_consent)
         self._supervisor = supervisor
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
@@ -220,6 +234,13 @@ class Trainer:
 
     def __del__(self) -> None:
         self._stopping.set()
+
+    def _ask_gateways(self) -> frozenset[str]:
+        """Only they have the keys file. While a change spreads among them, one refusal is enough."""
+        asking = self._directory.ask("gateway", "consent", _CONSENT_TIMEOUT_S)
+        if not (answers := asyncio.run_coroutine_threadsafe(asking, self._loop).result()):
+            raise Unavailable("no gateway says which tenants are opted in")
+        return frozenset[str].intersection(*answers)
 
 
 def _with_errors(status: dict[str, Any], *errors: str | None) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import hashlib
 import os
 import socket
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outrider.cache.sizing import GIB
@@ -28,6 +29,7 @@ _ENGINE_OPTIONS = _RUNTIME_OPTIONS | {
     "domain_memory_gb",
     "state_dir",
 }
+_LIMITS = {"retention_days": "retention_seconds", "retention_gb": "retention_bytes", "features_gb": "features_bytes"}
 _HEAD_SHARE = 24  # a head that starts from nothing has at most about this part of the target's parameters
 
 
@@ -49,6 +51,7 @@ class Plan:
     target: str
     drafts: tuple[str, ...]  # or a drafter's name
     kept_key: KeptKey | None = None  # on one machine, if it needs an admin key and was given none
+    made: float = field(default_factory=time.time)  # a replica that restarts from it must not undo a later plan
 
     @property
     def trains(self) -> bool:
@@ -81,7 +84,11 @@ class Plan:
             raise StartupError("--placement split needs a draft model; heads stay beside the target")
         bases = {drafter: found[drafter] for drafter in TRAINED if drafter in found}
         facts = {drafter: inspect_model(folder) for drafter, folder in bases.items() if folder}
-        storage = make_storage(self.settings, target.fingerprint, _name_bases(list(facts.values())))
+        storage = replace(
+            make_storage(self.settings, target.fingerprint, _name_bases([base.fingerprint for base in facts.values()])),
+            weights=f"{target.as_target}-{_name_bases([base.as_draft for base in facts.values()])}",
+            given_at=self.made,
+        )
         if not self.trains:
             return Learning(bases, storage, None)
         options = self.settings.model_dump(include=_RUNTIME_OPTIONS)
@@ -131,10 +138,10 @@ def plan_for_cluster(settings: Settings) -> Plan:
     return Plan(_without_keys(settings), access, template, _anchor(settings.target), drafts)
 
 
-def _name_bases(bases: list[ModelFacts]) -> str:
+def _name_bases(fingerprints: list[str]) -> str:
     """A head that starts from nothing has no part in it, so adding one keeps what the others have learned."""
-    joined = "".join(base.fingerprint for base in bases)
-    return hashlib.sha256(joined.encode()).hexdigest()[:16] if len(bases) > 1 else joined or "none"
+    joined = "".join(fingerprints)
+    return hashlib.sha256(joined.encode()).hexdigest()[:16] if len(fingerprints) > 1 else joined or "none"
 
 
 def _anchor(model: str) -> str:
@@ -191,6 +198,7 @@ def make_storage(settings: Settings, target_fingerprint: str, draft_fingerprint:
         retention_seconds=settings.retention_days * 86400,
         features_bytes=int(settings.features_gb * GIB),
         features_share=settings.features_share,
+        given_limits=frozenset(limit for option, limit in _LIMITS.items() if option in settings.model_fields_set),
     )
 
 

@@ -1,55 +1,82 @@
-"""`outrider purge`."""
+"""`outrider purge` and `outrider forget`, through a running server or on the stored state itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from outrider.errors import StartupError
-from outrider_cluster.addresses import without_credentials
 from outrider_services.admin.options import DEFAULT_URL, AdminKey, Url
 from outrider_services.command_error import CommandError, exiting_on_error
+
+if TYPE_CHECKING:
+    from outrider_learning.deployment.deployment import Deployment
+
+_StateDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Work on this state folder, with no server running.")
+]
+_Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The same, for the state that this settings file names.")
+]
 
 
 def purge(
     tenant: Annotated[str, typer.Argument(help="A name from the keys file, or 'default' on a server without one.")],
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
-    state_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Work on this state folder, with no server running.")
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The same, for the state that this settings file names.")
-    ] = None,
+    state_dir: _StateDir = None,
+    config: _Config = None,
 ) -> None:
     """Erase a tenant's logged requests, and delete the drafts that were trained on them."""
+    from outrider_learning import purging
     from outrider_services.admin.client import AdminClient
 
     with exiting_on_error():
         if state_dir or config:
-            result = _purge_directly(tenant, {"state_dir": state_dir, "config": config})
+            with _opening(state_dir, config) as deployment:
+                result = asdict(purging.purge(deployment, tenant))
         else:
             result = AdminClient(url, admin_key).post("purge", tenant=tenant)
     drafts = ", ".join(result["drafts"]) or "none"
     typer.echo(f"Erased {result['records']} records of {tenant}. Drafts retired: {drafts}.")
+    for item in result["remains"]:
+        typer.echo(f"Not erased: {item}.")
 
 
-def _purge_directly(tenant: str, flags: dict[str, Path | None]) -> dict[str, Any]:
+def forget(
+    store: Annotated[str, typer.Argument(help="A checkpoint store, as the error about it names it.")],
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+    state_dir: _StateDir = None,
+    config: _Config = None,
+) -> None:
+    """Give up a checkpoint store that is gone for good, so that purges and learning no longer wait for it."""
+    from outrider_services.admin.client import AdminClient
+
+    with exiting_on_error():
+        if state_dir or config:
+            with _opening(state_dir, config) as deployment:
+                deployment.forget(store)
+        else:
+            AdminClient(url, admin_key).post("forget", store=store)
+    typer.echo(f"Forgot {store}. Purges and retention no longer reach whatever it holds.")
+
+
+@contextmanager
+def _opening(state_dir: Path | None, config: Path | None) -> Iterator["Deployment"]:
     from outrider_cluster.plan import make_storage
     from outrider_cluster.settings import load_settings
-    from outrider_learning import erasure
+    from outrider_learning.deployment.deployment import Deployment
     from outrider_learning.errors import LearningError
 
+    flags: dict[str, Any] = {"state_dir": state_dir, "config": config}
     try:
         settings = load_settings({name: value for name, value in flags.items() if value})
         if not settings.state_dir.is_dir():
             raise CommandError(f"there is no state folder {settings.state_dir}")
-        storage = make_storage(settings, "any", "any")
-        folders = [storage.folder.with_name(name) for name in erasure.local_namespaces(storage)]
-        if not storage.redis_url and not all((folder / "registry.sqlite").exists() for folder in folders):
-            raise CommandError("this state's registry is in Redis; give its URL in OUTRIDER_REDIS or --config")
-        typer.echo(f"Looking for drafts in {without_credentials(storage.store_url)}", err=True)
-        return asdict(erasure.purge(storage, tenant))
+        yield Deployment(make_storage(settings, "any", "any"), is_serving=False)
     except (StartupError, LearningError) as error:
         raise CommandError(str(error)) from None

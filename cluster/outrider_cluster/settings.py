@@ -120,7 +120,9 @@ class Settings(BaseSettings):
     drain_seconds: float = Field(30, ge=0, le=3600, description="How long a stopping replica's requests may go on.")
 
     learn: bool = Field(True, description="Log requests, train the draft on them, and remember replies as guesses.")
-    retention_days: float = Field(30, gt=0, le=36500, description="How long a logged request is kept.")
+    retention_days: float = Field(
+        30, gt=0, le=36500, description="How long a logged request is kept. The state remembers it."
+    )
     retention_gb: float = Field(1, ge=0.001, le=1e6, description="The size of the query log, and of the replay buffer.")
     checkpoint_store: _Name | None = Field(
         None, description="A folder or an fsspec URL for learned drafts. Default: in the state folder."

@@ -34,11 +34,10 @@ class Taken:
 
 @dataclass(frozen=True)
 class Backlog:
-    """One lineage's, within a transaction. `scope` holds the SQL conditions on its records, and their values."""
+    """One lineage's, within a transaction. A `scope` holds SQL conditions on records, and their values."""
 
     connection: sqlite3.Connection
     lineage: str
-    scope: tuple[str, list[str]]
 
     def settle(self, learned_until: float, rejected: Collection[float]) -> None:
         """Returns what jobs after the head's took, however they ended. Each job does this before it takes its own."""
@@ -49,16 +48,16 @@ class Backlog:
         execute(f"UPDATE backlog SET tried = taken WHERE {unlearned} AND taken IN ({marks})", [*values, *rejected])
         execute(f"UPDATE backlog SET taken = NULL WHERE {unlearned}", values)
 
-    def extend(self, since: float, until: float) -> None:
-        conditions, values = self.scope
+    def extend(self, scope: tuple[str, list[str]], since: float, until: float) -> None:
+        conditions, values = scope
         self.connection.execute(
             "INSERT OR IGNORE INTO backlog SELECT rowid, ?, NULL, NULL FROM records "
             f"WHERE held_out = 0 AND arrived > ? AND arrived <= ? {conditions}",
             [self.lineage, since, until, *values],
         )
 
-    def take(self, limit: int, now: float) -> Taken:
-        execute, (conditions, values) = self.connection.execute, self.scope
+    def take(self, scope: tuple[str, list[str]], limit: int, now: float) -> Taken:
+        execute, (conditions, values) = self.connection.execute, scope
         ranked = execute(_RANK.format(scope=conditions), [self.lineage, *values]).fetchall()
         marks = [(now, int(row), self.lineage) for _, repeats, _ in ranked[:limit] for row in repeats.split(",")]
         self.connection.executemany("UPDATE backlog SET taken = ? WHERE row = ? AND lineage = ?", marks)

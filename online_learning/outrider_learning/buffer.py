@@ -1,6 +1,7 @@
 """The records that the trainer keeps: the replay buffer, and the held-out set within it."""
 
 import copy
+import json
 import random
 import sqlite3
 import time
@@ -83,6 +84,7 @@ class ReplayBuffer:
         self._database = buffer_database(storage.folder)
         self._lineage = MODEL
         self._scope: tuple[str, list[Any]] = ("", [])
+        self._consent: tuple[str, list[Any]] = ("", [])
         self._answers = _Answers()
         self._counts: dict[tuple[Any, ...], list[Any]] | None = None
 
@@ -93,6 +95,13 @@ class ReplayBuffer:
         if domain:
             conditions, values = f"{conditions} AND domain = ?", [domain]
         view._lineage, view._scope = lineage, (conditions, values)
+        return view
+
+    def among(self, tenants: Collection[str]) -> Self:
+        """A view whose choices and counts are of these tenants' records alone."""
+        view = copy.copy(self)
+        # The plus keeps SQLite on the indexes that spare it the payloads.
+        view._consent = " AND +tenant IN (SELECT value FROM json_each(?))", [json.dumps(sorted(tenants))]
         return view
 
     def remembering(self) -> Self:
@@ -158,10 +167,10 @@ class ReplayBuffer:
     def take(self, learned_until: float, rejected: Collection[float], now: float, limit: int) -> backlog.Taken:
         """A job's part of what the lineage has yet to learn. `rejected` are the starts of its jobs that ended so."""
         with self._database.writing() as connection:
-            waiting = backlog.Backlog(connection, self._lineage, self._scope)
+            waiting = backlog.Backlog(connection, self._lineage)
             waiting.settle(learned_until, rejected)
-            waiting.extend(learned_until, now)
-            return waiting.take(limit, now)
+            waiting.extend(self._scope, learned_until, now)  # a tenant's records wait while it has opted out
+            return waiting.take(self._usable, limit, now)
 
     def replay(self, until: float, limit: int) -> list[bytes]:
         where = f"held_out = 0 AND arrived <= ? AND NOT {backlog.IS_WAITING}"
@@ -180,10 +189,15 @@ class ReplayBuffer:
         return self._count("held_out IN (0, 1) AND arrived > ?", [since], limit)
 
     def had_prompt(self, record: Record, until: float) -> bool:
-        return bool(self._count("held_out = 0 AND arrived <= ? AND prompt = ?", [until, record.prompt_digest], 1))
+        """Of any tenant, because an earlier job may have learned it from one that has opted out since."""
+        query = f"SELECT 1 FROM records WHERE held_out = 0 AND arrived <= ? AND prompt = ?{self._scope[0]} LIMIT 1"
+        return bool(self._query(query, until, record.prompt_digest, *self._scope[1]))
 
     def count_served_by(self, version: str | None, since: float, limit: int) -> int:
         return self._count(*_served_by(version, since), limit)
+
+    def count_of(self, tenant: str) -> int:
+        return self.contents().tenants.get(tenant, 0)
 
     def contents(self) -> Contents:
         view = self.remembering()
@@ -213,13 +227,17 @@ class ReplayBuffer:
             connection.executemany("INSERT OR IGNORE INTO evicted VALUES (?)", evicted)
         connection.execute("DELETE FROM evicted WHERE rowid <= (SELECT max(rowid) FROM evicted) - ?", [num_ids])
 
+    @property
+    def _usable(self) -> tuple[str, list[Any]]:
+        return self._scope[0] + self._consent[0], self._scope[1] + self._consent[1]
+
     def _choose(self, where: str, values: list[Any], order: str, limit: int) -> list[bytes]:
-        query = _CHOOSE.format(where=where + self._scope[0], order=order)
-        return [payload for (payload,) in self._query(query, *values, *self._scope[1], limit)]
+        query = _CHOOSE.format(where=where + self._usable[0], order=order)
+        return [payload for (payload,) in self._query(query, *values, *self._usable[1], limit)]
 
     def _count(self, where: str, values: list[Any], limit: int) -> int:
-        query = f"SELECT count(*) FROM (SELECT DISTINCT prompt FROM records WHERE {where}{self._scope[0]} LIMIT ?)"
-        return int(self._recall(query, *values, *self._scope[1], limit)[0][0])
+        query = f"SELECT count(*) FROM (SELECT DISTINCT prompt FROM records WHERE {where}{self._usable[0]} LIMIT ?)"
+        return int(self._recall(query, *values, *self._usable[1], limit)[0][0])
 
     def _recall(self, query: str, *values: Any) -> list[Any]:
         if self._counts is None:

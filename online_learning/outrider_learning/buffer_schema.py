@@ -5,6 +5,7 @@ from pathlib import Path
 from outrider_learning import backlog
 from outrider_learning.database import Database
 
+BUFFER_FILE = "buffer.sqlite"
 _FORMAT_1 = (
     """CREATE TABLE records (
         id TEXT UNIQUE, tenant TEXT, created REAL, arrived REAL, prompt BLOB, held_out INTEGER, draft_version TEXT,
@@ -80,4 +81,4 @@ _TO_FORMAT_2 = (
 
 
 def buffer_database(folder: Path) -> Database:
-    return Database(folder / "buffer.sqlite", 2, _FORMAT_1, {2: _TO_FORMAT_2})
+    return Database(folder / BUFFER_FILE, 2, _FORMAT_1, {2: _TO_FORMAT_2})

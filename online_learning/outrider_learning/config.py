@@ -1,11 +1,15 @@
 """Where learning keeps its state, and how it trains."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from outrider.cache.sizing import GIB
+
+DEFAULT_STORE = "checkpoints"  # in the state folder
+NAMESPACE = r"\w+-\w+"
 
 Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv"]
 Bases: TypeAlias = Mapping[
@@ -27,7 +31,10 @@ class KafkaConfig:
 
 @dataclass(frozen=True)
 class Storage:
-    """One namespace's state. A namespace is a pair of a target and a draft, so state never meets another model."""
+    """One namespace's state. A namespace is a pair of a target and a draft, so state never meets another model.
+
+    The flags give the first of these. Work on the state uses the one that `Deployment` has completed from its record.
+    """
 
     state_dir: Path
     target_fingerprint: str
@@ -39,6 +46,28 @@ class Storage:
     retention_seconds: float = 30 * 86400
     features_bytes: int = 4 * GIB
     features_share: float = 1.0  # of logged requests, whose hidden states are stored for heads
+    weights: str = ""  # names the models by their weights and vocabulary alone
+    given_limits: frozenset[str] = frozenset()  # the fields that the operator set; the others are only defaults
+    given_at: float = 0.0
+    # From the deployment's record.
+    deployment_ids: frozenset[str] = frozenset()
+    same_targets: frozenset[str] = frozenset()  # fingerprints of the target under other chat templates
+    store_marker: str | None = None
+    other_stores: tuple[tuple[str, str], ...] = ()  # each one's URL and marker
+
+    def of(self, namespace: str) -> Self:
+        target, _, draft = namespace.partition("-")
+        return replace(self, target_fingerprint=target, draft_fingerprint=draft)
+
+    def in_store(self, url: str, marker: str | None) -> Self:
+        return replace(self, checkpoint_url=url, store_marker=marker, other_stores=())
+
+    def local_namespaces(self) -> list[str]:
+        return sorted(path.name for path in self.folder.parent.glob("*") if re.fullmatch(NAMESPACE, path.name))
+
+    @property
+    def deployment_id(self) -> str | None:
+        return min(self.deployment_ids, default=None)
 
     @property
     def namespace(self) -> str:
@@ -60,7 +89,7 @@ class Storage:
 
     @property
     def store_url(self) -> str:
-        return self.checkpoint_url or str(self.state_dir / "checkpoints")
+        return self.checkpoint_url or str(self.state_dir / DEFAULT_STORE)
 
     @property
     def busy_file(self) -> Path:

@@ -1,62 +1,125 @@
-"""Removes users' data: a tenant's on request, and everyone's with age."""
+"""Removes users' text from every place that the deployment's record lists: what is purged, and what is too old.
 
-import re
-import shutil
-import time
+Each function does what it can before it raises, and may be interrupted anywhere and called again.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from outrider_learning.buffer import ReplayBuffer
+from outrider_learning.buffer_schema import BUFFER_FILE
 from outrider_learning.config import Storage
+from outrider_learning.deployment.copies import RecordCopies
+from outrider_learning.deployment.record import DeploymentRecord
+from outrider_learning.errors import Faults, Unavailable
 from outrider_learning.features import FeatureStore
-from outrider_learning.log.sqlite import SqliteLog
-from outrider_learning.registry.registry import Registry
+from outrider_learning.folders import remove_abandoned
+from outrider_learning.log.sqlite import LOG_FILE, SqliteLog
+from outrider_learning.registry.drafts import Drafts
+from outrider_learning.registry.registry import read_if_there
 from outrider_learning.store import CheckpointStore
 
-_ABANDONED_AFTER_S = 3600
+logger = logging.getLogger(__name__)
+
+_UNLIMITED = 1 << 62
 
 
-@dataclass
-class Purged:
-    tenant: str
-    records: int = 0  # on this machine; a trainer elsewhere erases its own as soon as it sees the registry
-    drafts: list[str] = field(default_factory=list)
+def erase(storage: Storage, record: DeploymentRecord) -> None:
+    """What the record's purges concern, and what killed processes have left."""
+    faults, purges = Faults(), record.purges
+    for database in local_databases(storage):
+        with faults.catching():
+            for tenant, until in purges.items():
+                database.erase(tenant, until)
+    for local in map(storage.of, storage.local_namespaces()):
+        with faults.catching():
+            remove_abandoned([*local.scratch.glob("*"), *local.downloads.glob("*")])
+    for part in stored_namespaces(storage, record, faults):
+        with faults.catching():
+            store = CheckpointStore(part)
+            store.remove_parts()
+            for name in find_purged_drafts(part, purges):
+                store.delete(name)
+                logger.info("deleted the draft %s of %s, which a purge concerns", name, part.namespace)
+        with faults.catching():
+            if purges:
+                FeatureStore(part).erase(purges)
+    faults.raise_if_any()
 
 
-def purge(storage: Storage, tenant: str) -> Purged:
-    """Covers every model that has state here, not only the one being served. After an error, call it again."""
-    store, result, now = CheckpointStore(storage), Purged(tenant), time.time()
-    store.write_purge(tenant, now)
-    for namespace in sorted({*local_namespaces(storage), *store.list_namespaces()}):
-        target, _, draft = namespace.partition("-")
-        _purge_namespace(replace(storage, target_fingerprint=target, draft_fingerprint=draft), now, result)
-    return result
+def expire(storage: Storage, record: DeploymentRecord) -> None:
+    faults = Faults()
+    for database in local_databases(storage):
+        with faults.catching():
+            database.expire()
+    for part in stored_namespaces(storage, record, faults):
+        with faults.catching():
+            if part.store_marker:  # until then, the store may know of a longer retention
+                FeatureStore(part).trim()
+    if storage.kafka and "retention_seconds" in record.limits:
+        from outrider_learning.log.kafka import set_topic_retention  # slow to import
+
+        with faults.catching():
+            set_topic_retention(storage.kafka, storage.retention_seconds)
+    faults.raise_if_any()
 
 
-def local_namespaces(storage: Storage) -> list[str]:
-    return [path.name for path in storage.folder.parent.glob("*-*") if re.fullmatch(r"\w+-\w+", path.name)]
+def local_databases(storage: Storage) -> Iterator[SqliteLog | ReplayBuffer]:
+    for name in storage.local_namespaces():
+        local = _open_namespace(storage, name)
+        if (local.folder / LOG_FILE).exists():
+            yield SqliteLog(local)
+        if (local.folder / BUFFER_FILE).exists():
+            yield ReplayBuffer(local)
 
 
-def expire(storage: Storage) -> None:
-    SqliteLog(storage).expire()
-    ReplayBuffer(storage).expire()
-    FeatureStore(storage).trim()
-    for download in storage.downloads.glob("*"):
-        with suppress(FileNotFoundError):
-            if download.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
-                shutil.rmtree(download)
+def own_stores(storage: Storage, faults: Faults) -> list[Storage]:
+    """Those that are in their place, and are this deployment's to delete from."""
+    stores = []
+    with faults.catching():
+        RecordCopies(storage).require_present()
+        stores.append(storage)
+    for other in (storage.in_store(*store) for store in storage.other_stores):
+        with faults.catching():
+            RecordCopies(other).require_own()
+            stores.append(other)
+    return stores
 
 
-def _purge_namespace(storage: Storage, now: float, result: Purged) -> None:
-    registry, tenant = Registry(storage), result.tenant
-    # Records first, so that no job that starts after the registry's entry can still find them.
-    result.records += SqliteLog(storage).erase(tenant, now) + ReplayBuffer(storage).erase(tenant, now)
-    FeatureStore(storage).erase({tenant: now})
-    result.drafts += registry.update(lambda state: state.drafts.purge(tenant, time.time()))
-    registry.reconcile()
-    # Manifests also show a version that was stored but never promoted; the registry, one whose manifest is damaged.
-    for version in (*registry.store.read_manifests(), *registry.read().drafts.versions):
-        if version.state == "purged" or (tenant in version.tenants and version.data_until <= now):
-            registry.store.delete(version.version)
-    for folder in (*storage.scratch.glob("*"), *storage.downloads.glob("*")):
-        shutil.rmtree(folder, ignore_errors=True)
+def stored_namespaces(storage: Storage, record: DeploymentRecord, faults: Faults) -> list[Storage]:
+    parts: list[Storage] = []
+    for store in own_stores(storage, faults):
+        with faults.catching():
+            names = sorted(record.models.keys() & CheckpointStore(store).list_namespaces())
+            parts += (_open_namespace(store, name) for name in names)
+    return parts
+
+
+def find_purged_drafts(storage: Storage, purges: Mapping[str, float]) -> list[str]:
+    store, found = CheckpointStore(storage), []
+    for name in store.list_versions() if purges else ():
+        version = store.describe(name, even_if_pending=True)
+        if version is None:  # nothing says whose requests it holds, so it stays only if it is listed as clean
+            listed = read_drafts(storage).find(name)
+            if listed is None or not listed.stored or listed.find_purged(purges):
+                found.append(name)
+        elif version.find_purged(purges) and (not store.is_foreign(version) or read_drafts(storage).lists(version)):
+            found.append(name)
+    return found
+
+
+def read_drafts(storage: Storage) -> Drafts:
+    """The registry of an earlier model may be in a Redis that is no longer given."""
+    with suppress(Unavailable):
+        if drafts := read_if_there(storage):
+            return drafts
+    return CheckpointStore(storage).read_decisions() or Drafts()
+
+
+def _open_namespace(storage: Storage, name: str) -> Storage:
+    """The limits on size make room for new requests, which only the models being served get."""
+    if name == storage.namespace:
+        return storage
+    return replace(storage.of(name), retention_bytes=_UNLIMITED, features_bytes=_UNLIMITED)

@@ -20,7 +20,6 @@ from safetensors.numpy import load, save
 from outrider.trace import Features, Trace
 from outrider_learning.config import Storage
 from outrider_learning.log.record import Record
-from outrider_learning.store import CheckpointStore
 from outrider_learning.store_files import StoreFiles
 
 FORMAT_VERSION = 1
@@ -44,10 +43,6 @@ def cut_to_features(trace: Trace) -> Trace:
 
 
 class FeatureStore(StoreFiles):
-    def __init__(self, storage: Storage) -> None:
-        super().__init__(storage)
-        self._storage = storage
-
     def write(self, record: Record) -> int:
         """Returns the shard's size."""
         trace = cut_to_features(record.trace)
@@ -71,7 +66,7 @@ class FeatureStore(StoreFiles):
     def erase(self, purges: Mapping[str, float]) -> None:
         """Each tenant's shards, up to a time."""
         until = {_digest(tenant): seconds for tenant, seconds in purges.items()}
-        self._remove(name for name in self._list_sizes() if _arrival(name) <= until.get(name.split("-")[1], -1))
+        self._remove_all(name for name in self._list_sizes() if _arrival(name) <= until.get(name.split("-")[1], -1))
 
     def trim(self) -> None:
         """The oldest go first."""
@@ -79,36 +74,30 @@ class FeatureStore(StoreFiles):
         sizes = self._list_sizes()
         newest_first = sorted(sizes, reverse=True)
         totals = zip(newest_first, accumulate(map(sizes.__getitem__, newest_first)), strict=True)
-        self._remove(name for name, total in totals if total > room or _arrival(name) < oldest)
+        self._remove_all(name for name, total in totals if total > room or _arrival(name) < oldest)
+
+    def holds(self, tenant: str) -> bool:
+        return any(name.split("-")[1] == _digest(tenant) for name in self._list_sizes())
 
     def first_arrival(self) -> float:
         return min(map(_arrival, self._list_sizes()), default=0.0)
 
     def _list_sizes(self) -> dict[str, int]:
-        with self._explaining_errors(), suppress(FileNotFoundError):
-            self._files.invalidate_cache()
-            entries = self._files.ls(self._path("features"), detail=True)
-            sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
-            return {name: size for name, size in sizes.items() if re.fullmatch(_NAME, name)}
-        return {}
+        entries = self._entries(self._path("features"))
+        return {name: entry["size"] for name, entry in entries.items() if re.fullmatch(_NAME, name)}
 
-    def _remove(self, names: Iterable[str]) -> None:
+    def _remove_all(self, names: Iterable[str]) -> None:
         for name in names:
-            with self._explaining_errors(), suppress(FileNotFoundError):
-                self._files.rm_file(self._path("features", name))
+            self._remove(self._path("features", name))
 
 
 class FeatureSink:
     def __init__(self, storage: Storage) -> None:
         self._features = FeatureStore(storage)
-        self._checkpoints = CheckpointStore(storage)
         self._slack, self._room = storage.features_bytes * _SLACK, 0.0
 
     def append(self, records: Sequence[Record]) -> int:
         self._room -= sum(map(self._features.write, records))
-        purges = self._checkpoints.read_purges()  # after the writing: either the purge sees a shard, or this sees it
-        if any(record.created <= purges.get(record.tenant, -1) for record in records):
-            self._features.erase(purges)
         if self._room < 0:
             self._features.trim()
             self._room = self._slack

@@ -1,23 +1,25 @@
-"""Keeps a replica on the drafts that the registry names."""
+"""Keeps a replica on the drafts that the registry names, and off those that a purge concerns."""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from outrider.errors import first_line
 from outrider.lineage import main_drafter, split_lineage
 from outrider.outputs import BASE_VERSION
-from outrider_learning.config import Bases, Storage
-from outrider_learning.erasure import expire
-from outrider_learning.errors import LearningError
+from outrider_learning.config import Bases
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.problem import Problem, start_thread
 from outrider_learning.registry.drafts import Drafts, Version
 from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import State
+from outrider_learning.sweeper import Sweeper
 
 if TYPE_CHECKING:
     from outrider.swapping import LoadedDraft
@@ -28,7 +30,6 @@ BetweenSteps = Callable[[Callable[[], None]], None]  # runs a call on the engine
 _POLL_S = 0.5
 _RETRY_LOAD_S = 15
 _NO_ROOM = "needs --placement colocated, and room within --domain-memory-gb"
-_EXPIRE_PERIOD_S, _RETRY_EXPIRE_S = 3600, 15
 
 
 class DraftHolder(Protocol):
@@ -49,28 +50,31 @@ class Follower:
 
     def __init__(
         self,
-        storage: Storage,
+        deployment: Deployment,
         holder: DraftHolder,
         bases: Bases,
         between_steps: BetweenSteps,
         pause: Callable[[], object],
         on_state: Callable[[State], None],
+        on_purges: Callable[[Mapping[str, float]], None],
         max_domains: int,
     ) -> None:
         """`pause` is called between the pieces of a load, to let decoding go first."""
-        self._storage = storage
+        self._deployment = deployment
         self._holder = holder
         self._bases = bases
         self._between_steps = between_steps
         self._pause = pause
         self._on_state = on_state
+        self._on_purges = on_purges
         self._max_domains = max_domains
         self._skipped: list[str] = []  # the domains' lineages for which this replica has no room
         self._serving: dict[str, Version] = {}  # by lineage, unless it is on its base
         self._refused: dict[tuple[str, str], tuple[float, str]] = {}  # by lineage and version: until when, and why
-        self._epoch = math.inf
+        self._namespace, self._epoch = "", math.inf
         self._num_swaps = 0
-        self._problem, self._retention_problem = Problem("following the registry"), Problem("retention")
+        self._problem = Problem("following the registry")
+        self._sweeper = Sweeper(deployment)
         self._stopping = threading.Event()
         self.has_tried = threading.Event()
         self._thread = start_thread("draft-follower", self._run, self._problem, self._stopping)
@@ -82,36 +86,47 @@ class Follower:
             "draft_swaps": self._num_swaps,
             "draft_error": self._problem.message,
             "skipped_drafts": self._skipped,
-            "error": self._retention_problem.message,
+            "error": self._sweeper.error,
+            **self._sweeper.status(),
         }
 
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
+        self._sweeper.stop()
 
     def _run(self) -> None:
-        registry, next_expiry = None, 0.0
         while True:
             with self._problem.catching():
-                registry = registry or Registry(self._storage)
-                self._follow(registry)
+                self._poll()
             self.has_tried.set()
-            if time.monotonic() > next_expiry:  # here too, because old records age with no trainer running
-                with self._retention_problem.catching():
-                    expire(self._storage)
-                next_expiry = time.monotonic() + (
-                    _RETRY_EXPIRE_S if self._retention_problem.message else _EXPIRE_PERIOD_S
-                )
             if self._stopping.wait(_POLL_S):
                 return
+
+    def _poll(self) -> None:
+        registry = self._deployment.registry()
+        purges = self._deployment.record.purges
+        self._on_purges(purges)
+        try:
+            self._follow(registry)
+        finally:  # a purge does not wait for the registry
+            for version in [version for version in self._serving.values() if version.find_purged(purges)]:
+                self._adopt(registry, version.lineage, None)
+            self._sweeper.finish(purges)
 
     def _follow(self, registry: Registry) -> None:
         state = registry.read()
         self._on_state(state)  # first, so that an on-call switch does not depend on the checkpoint store
-        if state.drafts.epoch < self._epoch:  # at first, and if the registry has gone back to an old dump
+        # At first, and if Redis has gone back to an old dump.
+        if state.drafts.epoch < self._epoch or self._deployment.storage.namespace != self._namespace:
+            with suppress(Unavailable):  # the sweeper reports it
+                self._deployment.sync()
+            registry, self._namespace = self._deployment.registry(), self._deployment.storage.namespace
+            self._epoch = math.inf
             registry.reconcile()
             state = registry.read()
-        drafts, self._epoch = state.drafts, state.drafts.epoch
+        drafts = registry.apply_purges(state, self._deployment.record.purges).drafts
+        self._epoch = drafts.epoch
         domains = drafts.domain_lineages(main_drafter(self._bases) or "")
         self._refused = {key: refusal for key, refusal in self._refused.items() if time.monotonic() < refusal[0]}
         errors, skipped = [], []
@@ -153,7 +168,7 @@ class Follower:
             raise LearningError(refusal[1])
         try:
             if version:
-                with registry.store.fetch(version, self._storage.downloads, self._pause) as folder:
+                with registry.store.fetch(version, self._deployment.storage.downloads, self._pause) as folder:
                     self._swap_in(folder, lineage, version)
             else:
                 self._swap_in(self._bases.get(lineage), lineage, None)

@@ -3,6 +3,7 @@
 import random
 import threading
 import uuid
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,10 +12,12 @@ from outrider.lineage import HEADS
 from outrider.trace import Trace
 from outrider_learning.busy import BusySignal
 from outrider_learning.config import Bases, Storage
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.features import FeatureSink
 from outrider_learning.follower import BetweenSteps, DraftHolder, Follower
 from outrider_learning.log.backends import open_sink
 from outrider_learning.log.record import Record, digest_prompt
+from outrider_learning.log.recorded import RecordedSink
 from outrider_learning.log.writer import LogWriter
 from outrider_learning.registry.state import State
 
@@ -30,6 +33,7 @@ class DraftLearning:
     def __init__(self, storage: Storage, bases: Bases) -> None:
         """`bases` are of the drafters that this replica holds."""
         self._storage = storage
+        self.deployment = Deployment(storage)
         self._bases = bases
         self._busy = BusySignal(storage.busy_file)
         self._idle = threading.Event()
@@ -38,7 +42,9 @@ class DraftLearning:
     def start(self, holder: DraftHolder, between_steps: BetweenSteps, max_domains: int = 0) -> None:
         """Waits a moment for the active draft, so that a restart does not begin on the base."""
         pause = partial(self._idle.wait, _MAX_PAUSE_S)
-        self._follower = Follower(self._storage, holder, self._bases, between_steps, pause, self._obey, max_domains)
+        self._follower = Follower(
+            self.deployment, holder, self._bases, between_steps, pause, self._obey, self._forget, max_domains
+        )
         self._follower.has_tried.wait(_FIRST_LOAD_TIMEOUT_S)
 
     def stop(self) -> None:
@@ -54,18 +60,23 @@ class DraftLearning:
     def _obey(self, state: State) -> None:
         """What the registry asks beyond the draft's version."""
 
+    def _forget(self, purges: Mapping[str, float]) -> None:
+        """What the replica holds of these tenants' text, besides its drafts."""
+
 
 class TargetLearning(DraftLearning):
     def __init__(self, storage: Storage, bases: Bases, *, logs: bool) -> None:
         super().__init__(storage, bases)
         self.logs = logs
-        self._writer = LogWriter(lambda: open_sink(storage)) if logs else None
+        self._sinks = log, features = (
+            RecordedSink(self.deployment, open_sink),
+            RecordedSink(self.deployment, FeatureSink, is_in_store=True),
+        )
+        self._writer = LogWriter(log) if logs else None
         self._feature_writer = None
         if logs and bases.keys() & HEADS:
-            self._feature_writer = LogWriter(
-                lambda: FeatureSink(storage), _QUEUED_FEATURE_BYTES, "storing hidden states"
-            )
-        self._purges: dict[str, float] = {}
+            self._feature_writer = LogWriter(features, _QUEUED_FEATURE_BYTES, "storing hidden states")
+        self._purges: Mapping[str, float] = {}
 
     def attach(self, engine: "Engine", between_steps: BetweenSteps) -> None:
         self._engine = engine
@@ -94,6 +105,15 @@ class TargetLearning(DraftLearning):
 
     def _obey(self, state: State) -> None:
         self._engine.switch_speculation(state.speculation)
-        if state.drafts.purges != self._purges:
-            self._between_steps(self._engine.forget_replies)
-            self._purges = state.drafts.purges
+
+    def _forget(self, purges: Mapping[str, float]) -> None:
+        if tenants := [tenant for tenant, until in purges.items() if until != self._purges.get(tenant)]:
+
+            def forget() -> None:
+                for tenant in tenants:
+                    self._engine.forget(tenant)
+
+            self._between_steps(forget)
+            for sink in self._sinks:
+                sink.wait()
+            self._purges = purges

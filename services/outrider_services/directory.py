@@ -3,7 +3,7 @@
 from typing import Any, Literal, Protocol
 
 Role = Literal["gateway", "target", "draft", "trainer"]
-Question = Literal["address", "error", "facts", "status", "metrics"]
+Question = Literal["address", "consent", "error", "facts", "status", "metrics"]
 
 
 class Directory(Protocol):

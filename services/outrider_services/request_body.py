@@ -41,7 +41,8 @@ def _load_object(body: bytearray) -> dict[str, Any]:
         raise ApiError(400, f"the body holds more than {json_size.describe(json_size.MAX_NUMBERS)}")
     try:
         # Unlike the standard parser, this one refuses NaN, lone surrogates and deep nesting.
-        content = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        # Its cache of strings would be shared by all tenants.
+        content = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise ApiError(400, _explain(body, error)) from None
     if not isinstance(content, dict):

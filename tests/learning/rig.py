@@ -11,15 +11,18 @@ import numpy as np
 
 from outrider.lineage import TRAINED, find_drafts
 from outrider.outputs import join_outputs
-from outrider.trace import NUM_TOP, Trace
+from outrider.trace import NUM_TOP, Features, Trace, feature_positions
+from outrider_learning import erasure
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Runtime, Training
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.record import Record, digest_prompt, encode
 from outrider_learning.registry.drafts import Comparison, Version
 from outrider_learning.trainer.supervisor import Supervisor
 from tests.engine.rig import params, run_to_end, shared_engine
 
 LEARNING_RATE = 2e-3  # a tiny model needs more than the default
+EVERYONE = ("default", "alice", "ann", "bob")
 
 
 def record_of(trace, **fields):
@@ -38,6 +41,13 @@ def random_record(seed=0, prompt=20, reply=10, vocab_size=50_000, **fields):
         fields.pop("draft_version", "base"),
     )
     return record_of(trace, **fields)
+
+
+def with_features(record):
+    trace = record.trace
+    positions = feature_positions(trace.num_prompt_tokens, len(trace.tokens))
+    rows = np.repeat(np.array(positions, np.int16)[:, None], 64, 1)
+    return replace(record, trace=replace(trace, features=Features(positions.start, {3: rows})))
 
 
 def payloads(records):
@@ -70,7 +80,7 @@ def training_of(draft, target="", **options):
     return Training(runtime, **defaults | options)
 
 
-def version_of(name, parent="base", tenants=("default",), checksum="", lineage="model"):
+def version_of(name, parent="base", tenants=("default",), checksum="", lineage="model", **fields):
     scores = Comparison(acceptance=0.9, parent_acceptance=0.8, standard_error=0.01, prompts=10, tokens=100)
     return Version(
         version=name,
@@ -81,6 +91,7 @@ def version_of(name, parent="base", tenants=("default",), checksum="", lineage="
         tenants=list(tenants),
         data_until=time.time(),
         held_out=scores,
+        **fields,
     )
 
 
@@ -94,13 +105,27 @@ def publish(registry, folder, lineage="model", **fields):
     return version
 
 
+def start(flags):
+    """What each replica does first."""
+    deployment = Deployment(flags)
+    deployment.sync()
+    deployment.registry().reconcile()
+    erasure.erase(deployment.storage, deployment.record)
+    erasure.expire(deployment.storage, deployment.record)
+    return deployment
+
+
+def supervisor_of(storage, training, pid=3, consenting=EVERYONE):
+    return Supervisor(storage, training, {"pid": pid, "node": "here"}, lambda: frozenset(consenting))
+
+
 @contextmanager
-def supervising(storage, training):
-    stopping = threading.Event()
-    thread = threading.Thread(target=Supervisor(storage, training, {"pid": 3, "node": "here"}).run, args=[stopping])
+def supervising(storage, training, consenting=EVERYONE):
+    stopping, supervisor = threading.Event(), supervisor_of(storage, training, consenting=consenting)
+    thread = threading.Thread(target=supervisor.run, args=[stopping])
     thread.start()
     try:
-        yield
+        yield supervisor
     finally:
         stopping.set()
         thread.join()

@@ -3,20 +3,20 @@
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
 
 import pytest
 
 from outrider_learning.busy import BusySignal
 from outrider_learning.database import Database
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import Unavailable
+from outrider_learning.log.recorded import RecordedSink
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.log.writer import LogWriter
 from outrider_learning.registry.registry import Registry
 from outrider_learning.trainer.process import WorkerProcess
-from outrider_learning.trainer.supervisor import Supervisor
 from outrider_learning.trainer.tasks import Orders
-from tests.learning.rig import fill, random_record, training_of
+from tests.learning.rig import fill, random_record, supervising, supervisor_of, training_of
 from tests.services.api.rig import wait_until
 
 NO_SPACE = """
@@ -40,28 +40,16 @@ def use_worker(tmp_path, monkeypatch):
     return use
 
 
-@contextmanager
-def running(supervisor):
-    stopping = threading.Event()
-    thread = threading.Thread(target=supervisor.run, args=[stopping])
-    thread.start()
-    try:
-        yield supervisor
-    finally:
-        stopping.set()
-        thread.join()
-
-
 def test_a_writer_whose_log_cannot_be_opened_says_so_and_loses_nothing(storage, monkeypatch):
-    monkeypatch.setattr("outrider_learning.problem.RESTART_DELAY_S", 0.01)
+    monkeypatch.setattr("outrider_learning.log.writer._RETRY_DELAY_S", 0.01)
     mended = threading.Event()
 
-    def open_sink():
+    def open_sink(storage):
         if not mended.is_set():
             raise ImportError("no client library")
         return SqliteLog(storage)
 
-    writer = LogWriter(open_sink)
+    writer = LogWriter(RecordedSink(Deployment(storage), open_sink))
     writer.offer(random_record())
     wait_until(lambda: writer.status()["error"] == "no client library")
     mended.set()
@@ -89,7 +77,7 @@ def test_a_job_that_a_full_disk_ends_is_tried_again(storage, student, use_worker
     fill(storage, [random_record(seed, vocab_size=200) for seed in range(160)])
     registry = Registry(storage)
     job_id = registry.update(lambda state: state.request_job("manual")).id
-    with running(Supervisor(storage, training_of(student, min_share=1), {})) as supervisor:
+    with supervising(storage, training_of(student, min_share=1)) as supervisor:
         wait_until(lambda: supervisor._room_delay_s >= 0.4)  # four times, where other accidents allow three
         wait_until(lambda: "waits for disk space" in (supervisor.error or ""))
         (tmp_path / "full").unlink()
@@ -99,9 +87,11 @@ def test_a_job_that_a_full_disk_ends_is_tried_again(storage, student, use_worker
 
 
 def test_a_lease_describes_its_trainer_from_the_start(storage, student, monkeypatch):
-    supervisor = Supervisor(storage, training_of(student), {"pid": 1})
+    supervisor = supervisor_of(storage, training_of(student), pid=1)
+    supervisor._read_record()
     monkeypatch.setattr(supervisor, "_update", lambda change: None)  # the heartbeat that follows
     assert supervisor._take_lease().lease.trainer.items() >= {"pid": 1, "activity": "idle", "error": None}.items()
+    supervisor.stop()
 
 
 def test_a_target_tells_trainers_that_it_is_busy_once_the_state_folder_works(tmp_path):

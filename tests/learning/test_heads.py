@@ -12,10 +12,11 @@ from safetensors.numpy import load_file, save_file
 
 from outrider.heads.checkpoint import HeadCheckpoint
 from outrider.models.checkpoint import Checkpoint
-from outrider.trace import MAX_FEATURE_TOKENS, Features, feature_positions
+from outrider.trace import MAX_FEATURE_TOKENS
 from outrider_learning.buffer import ReplayBuffer
-from outrider_learning.erasure import expire, purge
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.features import FeatureSink, FeatureStore, cut_to_features
+from outrider_learning.purging import purge
 from outrider_learning.store import CheckpointStore
 from outrider_learning.trainer.head_batch import HeadBatch
 from outrider_learning.trainer.head_networks import Network
@@ -23,14 +24,7 @@ from outrider_learning.trainer.tasks import Orders, Train
 from outrider_learning.trainer.worker import Worker
 from tests.engine.rig import create_engine, reply
 from tests.heads import eagle_logits, write_eagle
-from tests.learning.rig import fill, payloads, random_record, serve_prompts, training_of
-
-
-def with_features(record):
-    trace = record.trace
-    positions = feature_positions(trace.num_prompt_tokens, len(trace.tokens))
-    rows = np.repeat(np.array(positions, np.int16)[:, None], 64, 1)
-    return replace(record, trace=replace(trace, features=Features(positions.start, {3: rows})))
+from tests.learning.rig import fill, payloads, random_record, serve_prompts, training_of, with_features
 
 
 def shards(storage):
@@ -61,22 +55,8 @@ def test_shards_are_capped_aged_and_private(storage):
     assert 3 < len(kept) < 20 and [record.id for record in kept] == [record.id for record in records[-len(kept) :]]
     assert sum(file.stat().st_size for file in shards(storage)) <= 30_000
     assert not any(file.stat().st_mode & 0o077 for file in shards(storage))
-    expire(replace(storage, retention_seconds=1e-3))
+    FeatureStore(replace(storage, retention_seconds=1e-3)).trim()
     assert not shards(storage)
-
-
-def test_a_purge_erases_shards_and_bars_those_still_queued(storage):
-    stored, queued, other = (with_features(random_record(tenant=tenant)) for tenant in ("a", "a", "b"))
-    FeatureSink(storage).append([stored, other])
-    purge(storage, "a")
-    assert len(shards(storage)) == 1
-    later = with_features(random_record(tenant="a"))
-    FeatureSink(storage).append([queued, later])
-
-    assert [record.id for record in FeatureStore(storage).select([stored, queued, other, later])] == [
-        other.id,
-        later.id,
-    ]
 
 
 def test_a_purge_erases_what_a_killed_writer_left(storage, monkeypatch):
@@ -85,7 +65,7 @@ def test_a_purge_erases_what_a_killed_writer_left(storage, monkeypatch):
             patch.setattr(Path, step, lambda *_, **__: None)
         FeatureStore(storage).write(with_features(random_record(tenant="a")))
     assert [file.suffix for file in shards(storage)] == [".part"]
-    purge(storage, "a")
+    purge(Deployment(storage), "a")
 
     assert not shards(storage)
 

@@ -12,6 +12,7 @@ from kafka.admin import ACL, ACLOperation, ACLPermissionType, ConfigResource, Re
 
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import KafkaConfig
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import Unavailable
 from outrider_learning.log.backends import open_sink, open_source
 from outrider_learning.log.kafka import read_topic_retention, set_topic_retention
@@ -208,22 +209,23 @@ def test_the_intake_counts_a_replayed_record_once_and_skips_bad_and_foreign_ones
         producer.send(cluster_storage.kafka.topic, None, key=b"no value").get()
     append(cluster_storage, [last])
     seen = []
-    intake = Intake(cluster_storage, ReplayBuffer(cluster_storage), seen.append)
+    intake = Intake(Deployment(cluster_storage), seen.append)
     wait_until(lambda: len(seen) == 2 and intake.status()["lag"] == 0)
     intake.stop()
     assert intake.status() == {"added": 2, "unwanted": 1, "foreign": 1, "bad": 2, "lag": 0, "error": None}
 
 
-def test_nothing_is_committed_while_the_buffer_cannot_take_it(any_storage):
-    class FullDisk(ReplayBuffer):
-        def add(self, entries):
-            raise Unavailable("the disk is full")
+def test_nothing_is_committed_while_the_buffer_cannot_take_it(any_storage, monkeypatch):
+    def add_on_a_full_disk(buffer, entries):
+        raise Unavailable("the disk is full")
 
+    monkeypatch.setattr(ReplayBuffer, "add", add_on_a_full_disk)
     append(any_storage, [random_record()])
-    intake = Intake(any_storage, FullDisk(any_storage), lambda trace: None)
+    intake = Intake(Deployment(any_storage), lambda trace: None)
     wait_until(lambda: intake.status()["error"] == "the disk is full")
     intake.stop()
-    intake = Intake(any_storage, ReplayBuffer(any_storage), lambda trace: None)
+    monkeypatch.undo()
+    intake = Intake(Deployment(any_storage), lambda trace: None)
     wait_until(lambda: intake.status()["added"] == 1)
     intake.stop()
 
@@ -247,7 +249,7 @@ def test_a_log_that_hangs_or_fails_never_blocks_the_caller_and_drops_are_counted
                 raise failures.pop()
             return super().append(records)
 
-    writer = LogWriter(lambda: Flaky(storage), max_queued_bytes=22_000)
+    writer = LogWriter(Flaky(storage), max_queued_bytes=22_000)
     records = [random_record(seed) for seed in range(50)]
     for record in records:
         writer.offer(record)

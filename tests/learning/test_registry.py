@@ -55,11 +55,10 @@ def test_a_lost_registry_is_rebuilt_with_its_decisions(any_storage, target, serv
         publish(registry, target)
     registry.update(lambda state: state.drafts.roll_back("worse"))
     registry.update(lambda state: state.drafts.pin("v1"))
-    registry.update(lambda state: state.drafts.purge("gone", 5.0))
     before = registry.read().drafts
     lose()
     assert registry.read().drafts == before
-    assert (before.head(), before.active(), before.purges) == ("v2", "v1", {"gone": 5.0})
+    assert (before.head(), before.active()) == ("v2", "v1")
 
     folder = any_storage.state_dir / "checkpoints" / any_storage.namespace
     shutil.rmtree(folder / "decisions")
@@ -86,12 +85,12 @@ def test_a_decision_made_on_an_old_dump_keeps_the_ones_that_it_lacks(any_storage
     registry, cell = Registry(any_storage), open_cell(any_storage)
     registry.update(lambda state: state.drafts.reserve_name())
     dump = cell.get()
-    for tenant in "abc"[:num_lost]:
-        registry.update(lambda state, tenant=tenant: state.drafts.purge(tenant, 1.0))
+    for lineage in "abc"[:num_lost]:
+        registry.update(lambda state, lineage=lineage: state.drafts.pin("base", lineage))
     cell.compare_and_set(cell.get(), dump)
-    registry.update(lambda state: state.drafts.purge("z", 1.0))
+    registry.update(lambda state: state.drafts.pin("base", "z"))
     assert registry.read().drafts == registry.store.read_decisions()
-    assert "".join(registry.read().drafts.purges) == "abc"[:num_lost] + "z"
+    assert "".join(registry.read().drafts.pins) == "abc"[:num_lost] + "z"
 
 
 @pytest.mark.parametrize(("document", "message"), [(b"{", "damaged"), (b'{"format_version": 2}', "format 2")])
@@ -133,6 +132,16 @@ def test_a_rolled_back_version_never_returns_by_itself():
         drafts.roll_back("worse")
 
 
+def test_activating_undoes_a_rollback_and_learning_goes_on():
+    drafts = with_versions(1)
+    drafts.roll_back("by mistake")
+    drafts.pin("v1")
+    drafts.activate("v1")
+    assert (drafts.active(), drafts.pins, drafts.find("v1").state) == ("v1", {}, "promoted")
+    promote(drafts)
+    assert (drafts.active(), drafts.previous("v2")) == ("v2", "v1")
+
+
 def test_a_pin_always_wins():
     drafts = with_versions(2)
     drafts.pin("v1")
@@ -167,16 +176,19 @@ def test_pruning_spares_the_previous_version_however_old():
     assert drafts.active() == "v2"
 
 
-def test_a_purge_retires_even_a_pinned_version_and_bars_a_job_in_flight():
+def test_a_purge_retires_even_a_pinned_version_and_one_that_was_in_flight():
     drafts = Drafts()
     promote(drafts, tenants=["alice"])
     promote(drafts, tenants=["alice", "bob"])
     drafts.pin("v2")
     in_flight = version_of("v3", "v1", tenants=["alice", "bob"])
-    assert drafts.purge("bob", time.time()) == ["v2"]
+    purges = {"bob": time.time()}
+    assert drafts.purge(purges) == ["v2"]
     assert (drafts.active(), drafts.pins.get("model")) == ("v1", None)
-    with pytest.raises(Conflict, match="purged"):
-        drafts.promote(in_flight)
+    drafts.promote(in_flight)
+    assert (drafts.purge(purges), drafts.active()) == (["v3"], "v1")
+    drafts.promote(version_of("v4", "v1", tenants=["bob"], oldest={"bob": purges["bob"] + 1}))
+    assert (drafts.purge(purges), drafts.active()) == ([], "v4")
     with pytest.raises(Conflict, match="purged"):
         drafts.pin("v2")
 

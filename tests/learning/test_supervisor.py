@@ -12,14 +12,16 @@ import psutil
 import pytest
 
 from outrider_learning.buffer import ReplayBuffer
-from outrider_learning.erasure import purge
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import Conflict
 from outrider_learning.log.backends import open_sink
+from outrider_learning.log.record import decode
+from outrider_learning.purging import purge
 from outrider_learning.registry.cells import open_cell
 from outrider_learning.registry.registry import Registry
-from outrider_learning.trainer.planning import plan_watch
-from outrider_learning.trainer.supervisor import Supervisor
-from tests.learning.rig import files_holding, fill, publish, supervising, training_of
+from outrider_learning.trainer.planning import plan_training, plan_watch
+from outrider_learning.trainer.tasks import find_tenants
+from tests.learning.rig import files_holding, fill, publish, supervising, supervisor_of, training_of
 from tests.services.api.rig import wait_until
 
 
@@ -106,7 +108,7 @@ def test_a_trainer_that_was_paused_past_its_lease_cannot_promote(any_storage, st
     registry = Registry(any_storage)
     fill(any_storage, traffic)
     job_id = start_job(registry)
-    sleeper, successor = (Supervisor(any_storage, training_of(student), {"pid": pid}) for pid in (1, 2))
+    sleeper, successor = (supervisor_of(any_storage, training_of(student), pid) for pid in (1, 2))
     sleeper.tick()
     # The worst moment: it has just seen its own lease, and has a winner in hand.
     worker = sleeper._worker
@@ -121,7 +123,7 @@ def test_a_trainer_that_was_paused_past_its_lease_cannot_promote(any_storage, st
     assert (state.drafts.active(), state.job(job_id).state, state.lease.trainer["pid"]) == ("base", "queued", 2)
     assert registry.store.list_versions() == []
     for supervisor in (sleeper, successor):
-        supervisor._intake.stop()
+        supervisor.stop()
 
 
 def test_a_version_that_loses_live_is_rolled_back(storage, student, wrong_draft, traffic):
@@ -183,6 +185,41 @@ def test_a_damaged_active_version_is_dropped_and_learning_goes_on(storage, stude
     assert "checksum" in damaged.reason
 
 
+def test_jobs_use_only_tenants_that_are_opted_in_now(storage, student, traffic, monkeypatch):
+    monkeypatch.setattr("outrider_learning.trainer.supervisor._CONSENT_PERIOD_S", 0)
+    registry, consenting = Registry(storage), {"alice", "bob"}
+    fill(storage, [replace(record, tenant="alice" if index % 4 else "bob") for index, record in enumerate(traffic)])
+    with supervising(storage, training_of(student), consenting) as supervisor:
+        job_id, worker = start_job(registry), worker_of(registry)
+        consenting.remove("bob")
+        wait_until(lambda: not worker.is_running())
+        assert find_tenants(wait_until(lambda: supervisor._worker).task) == {"alice"}
+        job = ended(registry, job_id)
+    [version] = registry.read().drafts.versions
+    assert (job.state, job.attempts, version.tenants) == ("promoted", 1, ["alice"])
+
+    # What was left out is still new to the draft, if its tenant opts in again.
+    buffer = ReplayBuffer(storage).among({"alice", "bob"})
+    task = plan_training("job", "v9", registry.read().drafts, buffer, time.time())
+    assert {decode(payload).tenant for payload in task.records[: task.num_new]} == {"bob"}
+
+
+def test_a_job_waits_while_the_store_is_away_and_nothing_is_rolled_back(storage, student, traffic):
+    registry, folder = Registry(storage), storage.state_dir / "checkpoints"
+    publish(registry, student)
+    publish(registry, student)
+    fill(storage, traffic)
+    with supervising(storage, training_of(student)) as supervisor:
+        wait_until(lambda: trainer(registry))
+        folder.rename(aside := folder.with_name("aside"))
+        job_id = start_job(registry)
+        wait_until(lambda: "not in its place" in (supervisor._problem.message or ""))
+        assert (registry.read().job(job_id).state, folder.exists()) == ("queued", False)
+        aside.rename(folder)
+        assert wait_until(lambda: supervisor._worker).task.parent.version == "v2"
+    assert [version.state for version in registry.read().drafts.versions] == ["promoted"] * 2
+
+
 def test_a_purge_outlasts_a_replay_of_kafka_a_lost_buffer_and_an_emptied_redis(cluster_storage, student, traffic):
     storage, registry = cluster_storage, Registry(cluster_storage)
     records = [replace(record, tenant="bob" if index % 2 else "alice") for index, record in enumerate(traffic[:20])]
@@ -198,7 +235,7 @@ def test_a_purge_outlasts_a_replay_of_kafka_a_lost_buffer_and_an_emptied_redis(c
 
     with supervising(storage, training_of(student)):
         wait_until(lambda: tenants() == {"alice": 10, "bob": 10})
-        result = purge(storage, "bob")
+        result = purge(Deployment(storage), "bob")
     assert (result.records, result.drafts, registry.store.list_versions()) == (20, ["v2"], ["v1"])
 
     (storage.folder / "buffer.sqlite").unlink()

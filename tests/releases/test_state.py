@@ -7,10 +7,14 @@ from pathlib import Path
 import pytest
 
 from outrider_learning.buffer import ReplayBuffer
+from outrider_learning.config import Storage
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.log.record import decode
 from outrider_learning.log.sqlite import SqliteLog
+from outrider_learning.purging import purge
 from outrider_learning.registry.registry import Registry
 from outrider_services.access import ApiKey
-from tests.learning.rig import supervising, training_of
+from tests.learning.rig import files_holding, start, supervising, training_of
 from tests.releases.inventory import open_storage, probe, take_inventory
 from tests.services.api.rig import serving, wait_until, with_keys
 
@@ -74,3 +78,38 @@ def test_its_drafts_serve_and_training_goes_on_from_them(root, expected):
 
     assert SqliteLog(storage).lag() == 0
     assert ReplayBuffer(storage).contents().records == stored["counts"]["records"] + len(stored["log"])
+
+
+def test_the_first_start_deletes_nothing_and_a_new_chat_template_keeps_the_drafts(root, expected):
+    def sizes():
+        return {file: file.stat().st_size for file in root.rglob("*.safetensors")}
+
+    before, stored = sizes(), expected["inventory"]
+    first = start(open_storage(root))
+    assert (sizes(), first.record.purges) == (before, stored["purges"])
+    assert without_new_fields(take_inventory(first.storage), stored) == stored
+
+    with (root / "target" / "chat_template.jinja").open("a") as template:
+        template.write("{# a comment #}")
+    assert open_storage(root).namespace != stored["namespace"]
+    second = start(open_storage(root))
+    assert (second.storage.namespace, second.describe_left_behind()) == (stored["namespace"], [])
+    assert second.registry().read().drafts.heads == stored["drafts"]["heads"]
+
+    weights = max((root / "target").glob("*.safetensors"))
+    weights.write_bytes(weights.read_bytes()[:-2] + b"ab")
+    [left] = start(open_storage(root)).describe_left_behind()
+    assert left.startswith("v1, v2, v3 of other weights")
+
+
+def test_a_purge_reaches_all_that_it_stored(root, expected):
+    storage = open_storage(root)
+    records = [*map(decode, ReplayBuffer(storage).replay(1e12, 1000)), *map(decode, SqliteLog(storage).read())]
+    assert purge(Deployment(Storage(storage.state_dir, "any", "any"), is_serving=False), "ann").drafts == ["v2", "v3"]
+    for record in records:
+        found = [
+            file
+            for kind in ("<u2", "<i4")
+            for file in files_holding(root, record.trace.tokens[:20].astype(kind).tobytes())
+        ]
+        assert bool(found) == (record.tenant == "bob")

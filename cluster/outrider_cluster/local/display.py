@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -11,9 +12,12 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from outrider.cache.sizing import GIB
 from outrider.lineage import HEADS
 from outrider.outputs import BASE_VERSION
-from outrider_cluster.addresses import without_credentials
 from outrider_cluster.plan import Learning, Plan
 from outrider_cluster.settings import variable_name
+from outrider_learning.config import Storage
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.deployment.record import without_credentials
+from outrider_learning.errors import Unavailable
 from outrider_services.admin.options import DEFAULT_URL
 
 
@@ -48,7 +52,9 @@ class StartupProgress:
 
 
 def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: str, logs: str) -> str:
-    settings = plan.settings
+    settings, deployment = plan.settings, Deployment(learning.storage)
+    with suppress(Unavailable):
+        deployment.read()
     body = {"model": settings.model_name, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     key = "" if plan.access.is_keyless else f' -H "Authorization: Bearer ${variable_name("api_key")}"'
     learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
@@ -63,7 +69,8 @@ def describe_server(plan: Plan, learning: Learning, info: dict[str, Any], url: s
         f"  Logs     {logs}",
         f"  Status   {url}/ in a browser, and {url}/metrics for Prometheus",
         *_describe_admin_key(plan, url),
-        *_describe_learning(plan, learning),
+        *_describe_learning(plan, learning, deployment.storage),
+        *(f"  Left     {line}" for line in deployment.describe_left_behind()),
     ]
     if info["fallback_reason"]:
         lines.append(f"  Note     the fast kernels are off: {info['fallback_reason']}")
@@ -98,24 +105,26 @@ def _describe_admin_key(plan: Plan, url: str) -> list[str]:
     ]
 
 
-def _describe_learning(plan: Plan, learning: Learning) -> list[str]:
+def _describe_learning(plan: Plan, learning: Learning, storage: Storage) -> list[str]:
     settings = plan.settings
     if not settings.learn:
         return ["  Keeps    nothing of requests (--no-learn)"]
     if learning.training is None:
         return ["  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out"]
-    storage, access = learning.storage, plan.access
+    access = plan.access
     places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
     store = without_credentials(storage.store_url)
     share = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
     lines = [
         f"  Keeps    prompts and replies, to train the draft, {places}in {storage.folder.parent},",
-        f"           for {settings.retention_days:g} days and up to {settings.retention_gb:g} GiB; "
+        f"           for {storage.retention_seconds / 86400:g} days and up to {storage.retention_bytes / GIB:.4g} GiB; "
         "store: false or --no-learn opts out, outrider purge erases",
         f"  Trains   {share}, within {learning.training.memory_bytes / GIB:.1f} GiB; drafts go to {store}",
     ]
     if learning.bases.keys() & HEADS:
-        lines.append(f"           with up to {settings.features_gb:g} GiB of requests' hidden states, for the heads")
+        lines.append(
+            f"           with up to {storage.features_bytes / GIB:.4g} GiB of requests' hidden states, for the heads"
+        )
     if access.consenting != access.names:
         count = f"{len(access.consenting)} of {len(access.names)} tenants"
         lines.append(f"           on {count}: 'learn: true' in the keys file opts one in")

@@ -8,6 +8,7 @@ from outrider_learning.database import Database, used_bytes
 from outrider_learning.log.base import MAX_BATCH, MAX_RECORD_BYTES
 from outrider_learning.log.record import Record, encode
 
+LOG_FILE = "log.sqlite"
 _SCHEMA = (
     "CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, created REAL, tenant TEXT, payload BLOB)",
     "CREATE INDEX log_by_age ON log (created)",
@@ -17,7 +18,7 @@ _SCHEMA = (
 class SqliteLog:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._database = Database(storage.folder / "log.sqlite", 1, _SCHEMA)
+        self._database = Database(storage.folder / LOG_FILE, 1, _SCHEMA)
         self._unconfirmed: list[tuple[int, bytes]] = []
 
     def append(self, records: Sequence[Record]) -> int:
@@ -53,6 +54,10 @@ class SqliteLog:
     def expire(self) -> None:
         with self._database.writing() as connection:
             connection.execute("DELETE FROM log WHERE created < ?", [time.time() - self._storage.retention_seconds])
+
+    def count_of(self, tenant: str) -> int:
+        with self._database.reading() as connection:
+            return int(connection.execute("SELECT count(*) FROM log WHERE tenant = ?", [tenant]).fetchone()[0])
 
     def erase(self, tenant: str, until: float) -> int:
         with self._database.writing() as connection:

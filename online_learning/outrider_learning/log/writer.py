@@ -2,7 +2,6 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -18,16 +17,14 @@ _RETRY_DELAY_S = 1
 class LogWriter:
     """A record leaves the queue only once the log has it. A retry may write it twice, which its id makes harmless."""
 
-    def __init__(
-        self, open_sink: Callable[[], Sink], max_queued_bytes: int = _MAX_QUEUED_BYTES, name: str = "the query log"
-    ) -> None:
+    def __init__(self, sink: Sink, max_queued_bytes: int = _MAX_QUEUED_BYTES, name: str = "the query log") -> None:
         self._queue: deque[Record] = deque()
         self._room = max_queued_bytes
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         self._num_logged = self._num_dropped = 0
         self._problem = Problem(name)
-        self._thread = start_thread("query-log", lambda: self._run(open_sink), self._problem, self._stopping)
+        self._thread = start_thread("query-log", lambda: self._run(sink), self._problem, self._stopping)
 
     def offer(self, record: Record) -> bool:
         """Returns whether there was room for it."""
@@ -51,9 +48,7 @@ class LogWriter:
             self._changed.notify()
         self._thread.join()
 
-    def _run(self, open_sink: Callable[[], Sink]) -> None:
-        sink = open_sink()
-        self._problem.clear()
+    def _run(self, sink: Sink) -> None:
         while batch := self._wait_for_batch():
             with self._problem.catching():
                 num_evicted = sink.append(batch)

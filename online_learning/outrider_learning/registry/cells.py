@@ -1,7 +1,8 @@
-"""Where the registry's document lives: one value with compare-and-set, in SQLite or in Redis."""
+"""Where a shared document lives: one value with compare-and-set, in SQLite or in Redis."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Protocol, cast
 
 from outrider.errors import first_line
@@ -9,6 +10,7 @@ from outrider_learning.config import Storage
 from outrider_learning.database import Database
 from outrider_learning.errors import Unavailable
 
+REGISTRY_FILE = "registry.sqlite"
 _REDIS_TIMEOUT_S = 2
 _COMPARE_AND_SET = """
 if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
@@ -24,26 +26,34 @@ class Cell(Protocol):
 
 
 def open_cell(storage: Storage) -> Cell:
-    return RedisCell(storage.redis_url, storage.namespace) if storage.redis_url else SqliteCell(storage)
+    """The registry's."""
+    if storage.redis_url:
+        return RedisCell(storage.redis_url, f"outrider:{storage.namespace}:registry")
+    return SqliteCell(storage.folder / REGISTRY_FILE, "registry")
 
 
 class SqliteCell:
-    def __init__(self, storage: Storage) -> None:
-        schema = ["CREATE TABLE registry (document BLOB)", "INSERT INTO registry VALUES (x'')"]
-        self._database = Database(storage.folder / "registry.sqlite", 1, schema)
+    def __init__(self, path: Path, table: str) -> None:
+        self._table = table
+        self._database = Database(
+            path, 1, [f"CREATE TABLE {table} (document BLOB)", f"INSERT INTO {table} VALUES (x'')"]
+        )
+
+    def __str__(self) -> str:
+        return str(self._database.path)
 
     def get(self) -> bytes:
         with self._database.reading() as connection:
-            return bytes(connection.execute("SELECT CAST(document AS BLOB) FROM registry").fetchone()[0])
+            return bytes(connection.execute(f"SELECT CAST(document AS BLOB) FROM {self._table}").fetchone()[0])
 
     def compare_and_set(self, expected: bytes, value: bytes) -> bool:
         with self._database.writing() as connection:
-            query = "UPDATE registry SET document = ? WHERE CAST(document AS BLOB) = ?"
+            query = f"UPDATE {self._table} SET document = ? WHERE CAST(document AS BLOB) = ?"
             return connection.execute(query, [value, expected]).rowcount == 1
 
 
 class RedisCell:
-    def __init__(self, url: str, namespace: str) -> None:
+    def __init__(self, url: str, key: str) -> None:
         import redis  # slow to import
 
         # A client made from a URL never retries, so no write is applied twice behind the caller's back.
@@ -51,7 +61,10 @@ class RedisCell:
             url, socket_timeout=_REDIS_TIMEOUT_S, socket_connect_timeout=_REDIS_TIMEOUT_S, protocol=2
         )
         self._errors = (redis.RedisError, OSError)
-        self._key = f"outrider:{namespace}:registry"
+        self._key = key
+
+    def __str__(self) -> str:
+        return f"the Redis key {self._key}"
 
     def get(self) -> bytes:
         with self._explaining_errors():

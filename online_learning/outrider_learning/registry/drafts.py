@@ -1,6 +1,6 @@
 """The versions of the drafts, and the rules for which of them serves."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from pydantic import BaseModel
@@ -37,6 +37,8 @@ class Version(BaseModel):
     created: float
     checksum: str  # SHA-256 of the weights
     tenants: list[str]  # whose requests it, or any ancestor, was trained on
+    oldest: dict[str, float] = {}  # when the oldest of each one's requests arrived
+    deployment: str | None = None  # that trained it; 7a5ff5d did not say
     data_until: float  # records that reached the buffer later are new to it
     held_out: Comparison
     live: Comparison | None = None  # on requests that it served
@@ -44,6 +46,14 @@ class Version(BaseModel):
     state: Literal["promoted", "rolled_back", "purged"] = "promoted"
     reason: str | None = None
     stored: bool = True
+
+    def oldest_requests(self) -> dict[str, float]:
+        """7a5ff5d did not note them. Every purge that concerns one of its versions is later than that one's data."""
+        return {tenant: self.oldest.get(tenant, self.data_until) for tenant in self.tenants}
+
+    def find_purged(self, purges: Mapping[str, float]) -> str | None:
+        """A tenant whose purged requests it has learned."""
+        return next((name for name, oldest in self.oldest_requests().items() if oldest <= purges.get(name, -1)), None)
 
 
 class Drafts(BaseModel):
@@ -54,7 +64,7 @@ class Drafts(BaseModel):
     pins: dict[str, str] = {}
     versions: list[Version] = []  # oldest first, without the base
     last_number: int = 0
-    purges: dict[str, float] = {}  # each tenant's latest
+    purges: dict[str, float] = {}  # those that 7a5ff5d made, from which the deployment's first record takes them
 
     def head(self, lineage: str = MODEL) -> str:
         return self.heads.get(lineage, BASE_VERSION)
@@ -74,6 +84,10 @@ class Drafts(BaseModel):
 
     def find(self, name: str) -> Version | None:
         return next((version for version in self.versions if version.version == name), None)
+
+    def lists(self, version: Version) -> bool:
+        """These very weights, and not another deployment's of the same name."""
+        return (own := self.find(version.version)) is not None and own.checksum == version.checksum
 
     def require_stored(self, name: str) -> None:
         version = self.find(name)
@@ -102,8 +116,6 @@ class Drafts(BaseModel):
             raise Conflict(f"{version.version} has had its turn")
         if self.head(lineage) != (BASE_VERSION if parent and parent.lineage != lineage else version.parent):
             raise Conflict(f"it was trained from {version.parent}, but {self.head(lineage)} has become active since")
-        if any(self.purges.get(tenant, 0) >= version.data_until for tenant in version.tenants):
-            raise Conflict("a tenant that it was trained on has been purged since")
         self.versions.append(version)
         self.heads[lineage] = version.version
         self._prune(lineage)
@@ -126,16 +138,32 @@ class Drafts(BaseModel):
         self.require_stored(name)
         self.pins[self._lineage_of(name, lineage)] = name
 
+    def activate(self, name: str, lineage: str = MODEL) -> None:
+        """Unlike a pin, it lets learning go on from there."""
+        self.require_stored(name)
+        lineage = self._lineage_of(name, lineage)
+        if version := self.find(name):
+            version.state, version.reason = "promoted", None
+        self.heads[lineage] = name
+        self.unpin(lineage)
+
+    def adopt(self, version: Version) -> None:
+        """Another deployment's version, as a child of the base. It replaces one of ours whose files it has replaced."""
+        self.abandon([version.version])
+        others = [own for own in self.versions if own.version != version.version]
+        self.versions = [*others, version.model_copy(update={"parent": BASE_VERSION})]
+        self.last_number = max(self.last_number, int(version.version[1:]))
+
     def unpin(self, lineage: str = MODEL) -> None:
         self.pins.pop(lineage, None)
 
-    def purge(self, tenant: str, now: float) -> list[str]:
+    def purge(self, purges: Mapping[str, float]) -> list[str]:
         """Returns the versions that this retires. Erasure beats even a pin."""
-        self.purges[tenant] = now
-        retired = [version for version in self.versions if tenant in version.tenants and version.state != "purged"]
-        for version in retired:
-            version.state, version.reason, version.stored = "purged", f"trained on requests of {tenant}", False
-        names = [version.version for version in retired]
+        names = []
+        for version in self.versions:
+            if version.state != "purged" and (tenant := version.find_purged(purges)):
+                version.state, version.reason, version.stored = "purged", f"trained on requests of {tenant}", False
+                names.append(version.version)
         self.abandon(names)
         return names
 

@@ -2,20 +2,29 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
 from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Storage
 from outrider_learning.errors import Unavailable
-from outrider_learning.registry.cells import open_cell
+from outrider_learning.registry.cells import REGISTRY_FILE, open_cell
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.state import FORMAT_VERSION, State
 from outrider_learning.store import CheckpointStore
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+
+_COPIED = "taken over from another deployment, whose drafts were in the store at the first start"
+
+
+def read_if_there(storage: Storage) -> Drafts | None:
+    """Makes no registry for a namespace that has none."""
+    is_there = storage.redis_url or (storage.folder / REGISTRY_FILE).exists()
+    document = open_cell(storage).get() if is_there else b""
+    return _parse(document).drafts if document else None
 
 
 class Registry:
@@ -50,43 +59,73 @@ class Registry:
                 logger.warning("%s", error)
         return result
 
+    def apply_purges(self, state: State, purges: Mapping[str, float]) -> State:
+        """To a state that was just read, and to the stored one if that changes anything."""
+        if state.drafts.purge(purges):
+            self.update(lambda stored: stored.drafts.purge(purges))
+        return state
+
     def reconcile(self) -> None:
         """Brings the older of the registry and the store's copy up to date: a Redis may restart from an old dump."""
         copy = self.store.read_decisions()
         while self._restore(self._cell.get(), copy):
             copy = self.store.read_decisions()
-        if (drafts := self.read().drafts).epoch > (copy.epoch if copy else 0):
+        drafts = self.read().drafts
+        if drafts.epoch > (copy.epoch if copy else 0):
             self.store.write_decisions(drafts)
+        elif not self.store.has_own_decisions():
+            with suppress(Unavailable):  # a store that is read-only still serves
+                self.store.write_decisions(drafts)
 
     def _restore(self, document: bytes, copy: Drafts | None) -> bool:
         """Returns whether the document was older than the copy, and must be read again."""
         state = self._parse(document)
         if copy is None or copy.epoch <= state.drafts.epoch:
             return False
+        logger.warning("the registry was older than its copy in the checkpoint store, and is restored from that")
         state.drafts = self._rebuild()
         self._cell.compare_and_set(document, state.model_dump_json().encode())
         return True
 
     def _parse(self, document: bytes) -> State:
-        if not document:
-            return State(drafts=self._rebuild())
-        try:
-            content = json.loads(document)
-            if (found := content["format_version"]) != FORMAT_VERSION:
-                raise Unavailable(f"the registry has format {found}; this release reads format {FORMAT_VERSION}")
-            return State.model_validate(content)
-        except (ValueError, TypeError, KeyError) as error:
-            raise Unavailable("the registry's document is damaged; delete it, and it is rebuilt") from error
+        return _parse(document) if document else State(drafts=self._rebuild())
 
     def _rebuild(self) -> Drafts:
         """Manifests say which versions exist. Only the copy knows which were pinned, rolled back or purged."""
-        manifests = self.store.read_manifests()
-        drafts = self.store.read_decisions()
-        if drafts is None:
-            drafts = Drafts(versions=manifests, heads={version.lineage: version.version for version in manifests})
+        manifests, copies, is_complete = self.store.read_manifests(), [self.store.read_decisions()], True
+        for store in self.store.others:
+            try:
+                manifests += store.read_manifests()
+                copies.append(store.read_decisions())
+            except Unavailable:
+                is_complete = False
+        drafts = max(filter(None, copies), key=lambda copy: copy.epoch, default=None) or self._take_over()
         complete = {BASE_VERSION, *(version.version for version in manifests)}
-        for version in drafts.versions:
-            version.stored &= version.version in complete
-        drafts.abandon({*drafts.heads.values(), *drafts.pins.values()} - complete)
-        drafts.last_number = max([drafts.last_number, *(int(name[1:]) for name in self.store.list_versions())])
+        if is_complete:
+            for version in drafts.versions:
+                version.stored &= version.version in complete
+            drafts.abandon({*drafts.heads.values(), *drafts.pins.values()} - complete)
+        drafts.last_number = max(drafts.last_number, self.store.last_number())
         return drafts
+
+    def _take_over(self) -> Drafts:
+        """With no history of its own, a deployment starts from the drafts that it was given."""
+        manifests = self.store.read_manifests()
+        drafts = self.store.read_decisions(of_anyone=True) or Drafts(
+            versions=manifests, heads={version.lineage: version.version for version in manifests}
+        )
+        for version in drafts.versions:
+            if version.stored and self.store.is_foreign(version):
+                logger.warning("%s is %s", version.version, _COPIED)
+                version.reason = version.reason or _COPIED
+        return drafts
+
+
+def _parse(document: bytes) -> State:
+    try:
+        content = json.loads(document)
+        if (found := content["format_version"]) != FORMAT_VERSION:
+            raise Unavailable(f"the registry has format {found}; this release reads format {FORMAT_VERSION}")
+        return State.model_validate(content)
+    except (ValueError, TypeError, KeyError) as error:
+        raise Unavailable("the registry's document is damaged; delete it, and it is rebuilt") from error

@@ -123,6 +123,12 @@ class State(BaseModel):
         else:
             job.state, job.phase, job.progress = "queued", None, 0.0
 
+    def requeue(self, job: Job) -> None:
+        """For a cause that is not the job's, so the attempt does not count."""
+        if job.state == "running":
+            job.attempts -= 1
+            self.retry(job, "")
+
     def _forget_old_jobs(self) -> None:
         """A lineage's last job stays, because its next one is timed from that."""
         last_ids = {job.lineage: job.id for job in self.jobs[-_KEPT_JOBS - _KEPT_LINEAGES :]}.values()

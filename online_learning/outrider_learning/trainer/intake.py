@@ -8,6 +8,7 @@ from typing import Any
 from outrider.trace import Trace
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Storage
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import BadRecord
 from outrider_learning.log.backends import open_source
 from outrider_learning.log.base import Source
@@ -20,9 +21,8 @@ _IDLE_POLL_S = 1.0
 class Intake:
     """On a thread of its own, so that a broker that hangs holds up neither the lease nor a job."""
 
-    def __init__(self, storage: Storage, buffer: ReplayBuffer, on_new: Callable[[Trace], None]) -> None:
-        self._storage = storage
-        self._buffer = buffer
+    def __init__(self, deployment: Deployment, on_new: Callable[[Trace], None]) -> None:
+        self._deployment = deployment
         self._on_new = on_new
         self._counts = Counter(dict.fromkeys(("added", "bad", "foreign", "unwanted"), 0))
         self._lag: int | None = None
@@ -61,7 +61,9 @@ class Intake:
 
     def _take_batch(self) -> bool:
         """Returns whether there may be more."""
-        source = self._open_source()
+        storage = self._deployment.storage
+        buffer = ReplayBuffer(storage)
+        source = self._open_source(storage, buffer.name())
         payloads, entries, counts = source.read(), [], Counter[str]()
         for payload in payloads:
             try:
@@ -69,11 +71,14 @@ class Intake:
             except BadRecord:
                 counts["bad"] += 1
                 continue
-            if record.fingerprint == self._storage.target_fingerprint:
+            if record.fingerprint in storage.same_targets:
                 entries.append((record, payload))
             else:
                 counts["foreign"] += 1
-        added = self._buffer.add(entries) if entries else []
+        known = self._deployment.record
+        is_refused = known.is_barred if storage.kafka else known.is_purged
+        wanted = [(record, payload) for record, payload in entries if not is_refused(record.tenant, record.created)]
+        added = buffer.add(wanted) if wanted else []
         self._counts.update(counts, added=len(added), unwanted=len(entries) - len(added))
         for record in added:
             self._on_new(record.trace)
@@ -81,10 +86,9 @@ class Intake:
         self._lag = source.lag()
         return bool(payloads or self._lag)
 
-    def _open_source(self) -> Source:
-        name = self._buffer.name()
+    def _open_source(self, storage: Storage, name: str) -> Source:
         if self._source and self._source[0] != name:
             self._source[1].close()
             self._source = None
-        self._source = self._source or (name, open_source(self._storage, name))
+        self._source = self._source or (name, open_source(storage, name))
         return self._source[1]

@@ -27,9 +27,9 @@ def conclude(state: State, worker: WorkerProcess) -> None:
     if isinstance(task, Watch):
         _conclude_watch(state, task, result)
     elif (job := state.job(task.job_id)).state == "running":
-        if result.lacked_room:
-            job.attempts -= 1  # a full disk says nothing about the job
-        if result.lacked_room or worker.was_killed or result.damaged:
+        if result.must_wait:
+            state.requeue(job)
+        elif worker.was_killed or result.damaged:
             state.retry(job, str(result.error))
         else:
             _conclude_job(state, job, result)

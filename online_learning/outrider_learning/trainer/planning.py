@@ -45,7 +45,8 @@ def plan_training(
     if len(held_out) < MIN_PROMPTS or not records:
         kind = f" in the domain {domain}" if domain else ""
         kind += " with stored hidden states" if drafter in HEADS else ""
-        raise LearningError(f"too little traffic: a job needs {MIN_NEW_PROMPTS} different prompts{kind} that are new")
+        needed = f"{MIN_NEW_PROMPTS} different prompts{kind} that are new, from tenants that are opted in"
+        raise LearningError(f"too little traffic: a job needs {needed}")
     outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
     counts = len(fresh), taken.num_left, taken.num_deferred
     return Train(job_id, name, parent, records, held_out, now, lineage, outsiders, *counts)

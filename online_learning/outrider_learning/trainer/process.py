@@ -69,10 +69,12 @@ class WorkerProcess:
         done = self.progress.fraction if self.progress.phase == "training" else 1
         return self.progress.tokens * done / self._training_seconds
 
-    def kill(self, reason: str | None) -> None:
-        """Without a reason it counts as an accident, after which a job is tried again."""
+    def kill(self, reason: str) -> None:
         self._verdict = reason
         self._process.kill()
+
+    def wait(self, timeout: float) -> None:
+        self._talker.join(timeout)
 
     @contextmanager
     def _ending_on_error(self) -> Iterator[None]:

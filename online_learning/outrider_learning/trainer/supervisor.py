@@ -1,11 +1,11 @@
 """The trainer's loop: hold the lease, start what is due, and record how it ends."""
 
 import logging
-import shutil
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -14,18 +14,21 @@ from outrider.lineage import MODEL, main_drafter
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.busy import BusySignal
 from outrider_learning.config import Loss, Storage, Training
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.features import FeatureStore
-from outrider_learning.problem import Problem
-from outrider_learning.registry.registry import Registry
+from outrider_learning.problem import Problem, first_error
+from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.state import Job, Lease, State
+from outrider_learning.sweeper import Sweeper
 from outrider_learning.trainer import outcomes
 from outrider_learning.trainer.agenda import Agenda
 from outrider_learning.trainer.intake import Intake
 from outrider_learning.trainer.planning import plan_training
 from outrider_learning.trainer.process import WorkerProcess
 from outrider_learning.trainer.share import Share
-from outrider_learning.trainer.tasks import Orders, Train, Watch
+from outrider_learning.trainer.tasks import Orders, Train, Watch, find_tenants
+from outrider_learning.trainer.tidying import tidy_checkpoints
 from outrider_learning.trainer.triggers import Drift
 
 logger = logging.getLogger(__name__)
@@ -35,18 +38,28 @@ _TICK_S = 0.5
 _LEASE_S, _HEARTBEAT_S = 10.0, 2.0
 _TIDY_PERIOD_S = _RETRY_WATCH_S = 60
 _FIRST_ROOM_DELAY_S, _LAST_ROOM_DELAY_S = 5.0, 600.0  # before a job that found a disk full is tried again
-_CATCH_UP_TIMEOUT_S = 3
+_CATCH_UP_TIMEOUT_S = _EXIT_TIMEOUT_S = 3
+_CONSENT_PERIOD_S = 5
 
 
 class Supervisor:
     """Any number may run. One holds the lease and trains; the others keep their buffers current, and wait."""
 
-    def __init__(self, storage: Storage, training: Training, identity: Mapping[str, Any]) -> None:
-        self._storage = storage
+    def __init__(
+        self,
+        storage: Storage,
+        training: Training,
+        identity: Mapping[str, Any],
+        ask_consent: Callable[[], frozenset[str]],
+    ) -> None:
+        """`ask_consent` gives the tenants that are opted in now, or raises Unavailable."""
+        self._deployment = Deployment(storage)
+        self._ask_consent = ask_consent
+        self._consenting: frozenset[str] = frozenset()
         self._training = training
         self._identity = identity
-        self._registry = Registry(storage)
-        self._buffer = ReplayBuffer(storage)
+        self._storage, self._buffer = storage, ReplayBuffer(storage)
+        self._sweeper = Sweeper(self._deployment)
         self._share = Share(BusySignal(storage.busy_file).others_are_busy, training.min_share)
         self._drift = Drift()
         self._main = main_drafter(training.runtime.bases) or MODEL
@@ -54,7 +67,11 @@ class Supervisor:
         self._intake: Intake | None = None
         self._worker: WorkerProcess | None = None
         self._token: str | None = None
-        self._erased: tuple[str, dict[str, float]] | None = None
+        self._purges: Mapping[str, float] = {}
+        self._worker_tenants: frozenset[str] = frozenset()
+        self._erased: tuple[str, Mapping[str, float]] | None = None
+        self._copies: list[str] = []
+        self._next_consent = 0.0
         self._started = time.time()
         self._next_heartbeat = self._next_tidy = self._next_watch = self._next_job = self._room_delay_s = 0.0
         self._room_error: str | None = None
@@ -63,19 +80,28 @@ class Supervisor:
 
     @property
     def error(self) -> str | None:
-        return self._problem.message or self._tidy_problem.message or self._room_error or self._watch_error
+        problems = self._problem.message, self._tidy_problem.message, self._sweeper.error
+        return first_error(*problems, self._room_error, self._watch_error)
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
             with self._problem.catching():
                 self.tick()
             stopping.wait(_TICK_S)
+        self.stop()
+
+    def stop(self) -> None:
         self._drop_worker("the trainer stopped")
+        self._sweeper.stop()
         if self._intake:
             self._intake.stop()
 
     def tick(self) -> None:
-        state = self._registry.read()
+        if not self._token and not self._intake:
+            with suppress(Unavailable):  # before the first use of a default; the sweeper reports it
+                self._deployment.sync()
+        self._read_record()
+        state = self._registry.apply_purges(self._registry.read(), self._purges)
         self._share.is_paused = state.paused
         task = self._worker and self._worker.task
         if isinstance(task, Train) and task.job_id not in (job.id for job in state.jobs if job.state == "running"):
@@ -86,13 +112,15 @@ class Supervisor:
                 state = self._take_lease()
         elif time.monotonic() > self._next_heartbeat:
             self._update(lambda state: None)
-        self._apply_purges(state)
-        self._intake = self._intake or Intake(self._storage, self._buffer, self._drift.observe)
+        self._intake = self._intake or Intake(self._deployment, self._drift.observe)
         if not state.holds_lease(self._token):
             return
+        if time.monotonic() > self._next_consent or (self._worker and self._worker.is_over):
+            self._check_consent()
         if self._worker:
             self._follow(self._worker)
         else:
+            self._erase_purged()
             self._start_what_is_due(state)
         if time.monotonic() > self._next_tidy:
             self._next_tidy = time.monotonic() + _TIDY_PERIOD_S
@@ -128,17 +156,34 @@ class Supervisor:
         self._next_heartbeat = time.monotonic() + _HEARTBEAT_S
         return self._registry.update(fenced)
 
-    def _apply_purges(self, state: State) -> None:
-        """Before the first record is read, so that a replay cannot bring a tenant back."""
-        if self._erased != (current := (self._buffer.name(), state.drafts.purges)):
-            self._erase_purged()
-            if self._erased and self._worker:  # it may hold the tenant's records, so it starts again without them
-                self._worker.kill(None)
-            self._erased = current
+    def _read_record(self) -> None:
+        self._registry = self._deployment.registry()
+        if (storage := self._deployment.storage) != self._storage:
+            self._storage, self._buffer = storage, ReplayBuffer(storage)
+        if (purges := self._deployment.record.purges) != self._purges:
+            self._drop_worker("a tenant was purged")  # its job starts again, without those records and drafts
+            self._purges = purges
+        self._sweeper.finish(purges)
 
     def _erase_purged(self) -> None:
-        for tenant, until in self._registry.store.read_purges().items():
-            self._buffer.erase(tenant, until)
+        """The sweeper does this too, but a task must not be planned before it is done."""
+        if self._erased != (self._storage.namespace, self._purges):
+            for tenant, until in self._purges.items():
+                self._buffer.erase(tenant, until)
+            self._erased = self._storage.namespace, self._purges
+
+    def _check_consent(self) -> None:
+        self._consenting, self._next_consent = self._ask_consent(), time.monotonic() + _CONSENT_PERIOD_S
+        if not self._worker_tenants <= self._consenting:
+            self._drop_worker("a tenant has opted out")
+
+    def _prepare_task(self) -> bool:
+        """False if what the task would be planned from has changed since this tick began."""
+        self._check_consent()
+        return self._deployment.require_store() == self._storage
+
+    def _make_agenda(self, state: State) -> Agenda:
+        return Agenda(self._training, state, self._buffer.among(self._consenting), self._busy_domains)
 
     def _follow(self, worker: WorkerProcess) -> None:
         if worker.is_over:
@@ -148,25 +193,27 @@ class Supervisor:
             if isinstance(worker.task, Watch):
                 self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
                 self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
-            elif worker.progress.lacked_room:
-                self._room_error = f"a job waits for disk space: {worker.progress.error}"
+            elif worker.progress.must_wait:
+                awaited = "disk space" if worker.progress.lacked_room else "a store"
+                self._room_error = f"a job waits for {awaited}: {worker.progress.error}"
                 self._room_delay_s = min(max(2 * self._room_delay_s, _FIRST_ROOM_DELAY_S), _LAST_ROOM_DELAY_S)
                 self._next_job = time.monotonic() + self._room_delay_s
 
     def _start_what_is_due(self, state: State) -> None:
-        if orphan := next((job for job in state.jobs if job.state == "running"), None):  # its claim's answer was lost
-            self._update(lambda state: state.retry(state.job(orphan.id), "it could not be started"))
+        # Its worker was dropped, or its claim's answer was lost.
+        if orphan := next((job for job in state.jobs if job.state == "running"), None):
+            self._update(lambda state: state.requeue(state.job(orphan.id)))
         if not state.queued_job:
             self._room_error, self._room_delay_s, self._next_job = None, 0.0, 0.0
         if state.paused:
             return
-        agenda = Agenda(self._training, state, self._buffer, self._busy_domains)
+        agenda = self._make_agenda(state)
         job = state.queued_job
         if job is None and (due := agenda.find_due(self._drift, self._started)):
             job = self._update(lambda state: state.request_job(due.trigger, lineage=due.lineage))
         # First, so that no job builds on a bad version.
         if time.monotonic() > self._next_watch and (watch := agenda.find_watch()):
-            if self._share.may_start():
+            if self._share.may_start() and self._prepare_task() and find_tenants(watch) <= self._consenting:
                 self._spawn(watch, None)
         elif (
             job and time.monotonic() > self._next_job and (agenda.find_obstacle(job.lineage) or self._share.may_start())
@@ -177,23 +224,28 @@ class Supervisor:
     def _start_job(self, job_id: str) -> None:
         def claim(state: State) -> tuple[State, Job, str]:
             job = state.job(job_id)
-            obstacle = Agenda(self._training, state, self._buffer, self._busy_domains).find_obstacle(job.lineage)
+            obstacle = self._make_agenda(state).find_obstacle(job.lineage)
             if job.state == "queued" and obstacle:
                 job.end("rejected", obstacle)
             elif job.state == "queued":
                 job.state, job.started, job.attempts = "running", time.time(), job.attempts + 1
+                state.drafts.last_number = max(state.drafts.last_number, last_stored)  # a copy is never overwritten
                 return state, job, state.drafts.reserve_name()
             return state, job, ""
 
         assert self._intake is not None
         self._intake.catch_up(_CATCH_UP_TIMEOUT_S)
+        if not self._prepare_task():
+            return
+        last_stored = self._registry.store.last_number()
         state, job, name = self._update(claim)
         if not name:
             return
         try:
-            self._erase_purged()
             now = job.started or time.time()
-            task = plan_training(job_id, name, state.drafts, self._buffer, now, job.lineage, state.jobs)
+            task = plan_training(
+                job_id, name, state.drafts, self._buffer.among(self._consenting), now, job.lineage, state.jobs
+            )
             self._spawn(task, job.loss)
         except Unavailable as error:
             reason = str(error)
@@ -207,25 +259,26 @@ class Supervisor:
     def _spawn(self, task: Train | Watch, loss: Loss | None) -> None:
         training = replace(self._training, loss=loss or self._training.loss)
         self._worker = WorkerProcess(Orders(self._storage, training, task), self._share.may_run)
+        self._worker_tenants = find_tenants(task)
 
     def _drop_worker(self, reason: str) -> None:
         if self._worker:
             self._worker.kill(reason)
+            self._worker.wait(_EXIT_TIMEOUT_S)
             self._worker, self._next_tidy = None, 0.0
 
     def _tidy(self) -> None:
+        def read_drafts() -> Drafts:
+            (state := self._registry.read()).require_lease(self._token)
+            return state.drafts
+
         self._buffer.expire()
         self._buffer.forget_features(FeatureStore(self._storage).first_arrival())
-        self._erase_purged()  # one made through another model's server may not have reached this registry
         self._registry.reconcile()
         if self._worker is None:
-            found = self._registry.store.list_versions()  # before the registry is read, so that none is newer than it
-            state = self._registry.read()
-            state.require_lease(self._token)
-            for name in found:
-                if not (version := state.drafts.find(name)) or not version.stored:
-                    self._registry.store.delete(name)
-            shutil.rmtree(self._storage.scratch, ignore_errors=True)
+            known, self._copies = self._copies, tidy_checkpoints(self._storage, read_drafts)
+            for name in sorted(set(self._copies) - set(known)):
+                logger.warning("%s in the store is not this deployment's; `outrider drafts activate` adopts it", name)
 
     def _describe(self, state: State) -> dict[str, Any]:
         active, worker = state.drafts.find(state.drafts.active(self._main)), self._worker
@@ -247,5 +300,7 @@ class Supervisor:
             "memory_limit_bytes": self._training.memory_bytes,
             "acceptance": {"recent": self._drift.fast, "usual": self._drift.slow},
             "intake": self._intake.status() if self._intake else None,
+            "copied_drafts": self._copies,
+            **self._sweeper.status(),
             "error": self.error,
         }

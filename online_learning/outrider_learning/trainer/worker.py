@@ -1,6 +1,5 @@
 """The process that runs one task. It holds no lock and never touches the registry, so it can be stopped anywhere."""
 
-import hashlib
 import json
 import os
 import pickle
@@ -10,7 +9,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from time import time
 from typing import Any
 
 import torch
@@ -22,12 +20,11 @@ from outrider.kernels.backend import choose_backend
 from outrider.lineage import split_lineage
 from outrider.models.checkpoint import FLOAT_TYPES
 from outrider.models.files import read_json
-from outrider.outputs import BASE_VERSION
 from outrider.resources import available_cores
 from outrider.routing import CONFIG_KEY, learn_routing
 from outrider.trace import Trace
 from outrider_learning.config import least_training_memory
-from outrider_learning.errors import BadCheckpoint, LearningError
+from outrider_learning.errors import BadCheckpoint, LearningError, StoreAbsent
 from outrider_learning.folders import temporary_folder
 from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Comparison, Version
@@ -63,7 +60,7 @@ class Worker:
             if not isinstance(error, LearningError | StartupError):
                 with suppress(OSError):  # the log may be on the disk that has filled
                     traceback.print_exc()
-            self._report(error=first_line(error))
+            self._report(error=first_line(error), lacked_store=isinstance(error, StoreAbsent))
         self._report(is_done=True)
 
     def _train(self, task: Train) -> None:
@@ -84,7 +81,7 @@ class Worker:
             comparison = self._compare(course.open(folder), parent, held_out)
             if gate.wins(comparison):
                 self._report(phase="storing", fraction=0.0)
-                version = _describe(task, folder, comparison)
+                version = task.describe(folder / WEIGHTS_FILE, comparison, self._orders.storage.deployment_id)
                 self._store.put(version, folder)
                 self._report(stored=version)
 
@@ -144,22 +141,6 @@ def _write_routing(folder: Path, task: Train) -> None:
     if split_lineage(task.lineage)[1]:
         config[CONFIG_KEY] = learn_routing(read_prompts(task.records), read_prompts(task.outsiders))
     (folder / CONFIG_FILE).write_text(json.dumps(config))
-
-
-def _describe(task: Train, folder: Path, comparison: Comparison) -> Version:
-    with (folder / WEIGHTS_FILE).open("rb") as weights:
-        checksum = hashlib.file_digest(weights, "sha256").hexdigest()
-    inherited = task.parent.tenants if task.parent else []
-    return Version(
-        version=task.name,
-        lineage=task.lineage,
-        parent=task.parent.version if task.parent else BASE_VERSION,
-        created=time(),
-        checksum=checksum,
-        tenants=sorted({*inherited, *(decode(payload).tenant for payload in task.records)}),
-        data_until=task.data_until,
-        held_out=comparison,
-    )
 
 
 def _follow_supervisor() -> None:

@@ -31,6 +31,10 @@ class PurgeBody(StrictObject):
     tenant: _Name
 
 
+class ForgetBody(StrictObject):
+    store: Annotated[str, Field(min_length=1, max_length=4096)]
+
+
 class LearningBody(StrictObject):
     paused: bool
 

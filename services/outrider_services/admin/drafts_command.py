@@ -36,6 +36,18 @@ def pin(
 
 
 @drafts.command()
+def activate(
+    version: _Version,
+    drafter: Drafter = None,
+    domain: Domain = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Serve this version and learn on from it. That undoes a rollback, or adopts a draft copied into the store."""
+    _change(url, admin_key, "activate", drafter, domain, version=version)
+
+
+@drafts.command()
 def unpin(drafter: Drafter = None, domain: Domain = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
     """Return to the version that served before the pin, and to learning."""
     _change(url, admin_key, "unpin", drafter, domain)
@@ -45,7 +57,7 @@ def unpin(drafter: Drafter = None, domain: Domain = None, url: Url = DEFAULT_URL
 def rollback(
     drafter: Drafter = None, domain: Domain = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
 ) -> None:
-    """Return to the previous version. The active one is never promoted again."""
+    """Return to the previous version. Only `activate` brings the active one back."""
     _change(url, admin_key, "rollback", drafter, domain)
 
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request
@@ -15,14 +16,18 @@ from outrider.errors import RequestError
 from outrider.lineage import DOMAIN_RULE, is_domain, join_lineage, main_drafter, split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Bases, Storage
-from outrider_learning.erasure import purge
-from outrider_learning.errors import Conflict, LearningError
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.deployment.record import DeploymentRecord, Exported
+from outrider_learning.errors import Conflict, LearningError, Unavailable
 from outrider_learning.export import Export
-from outrider_learning.registry.drafts import Drafts
-from outrider_learning.registry.registry import Registry
+from outrider_learning.purging import purge
+from outrider_learning.registry.drafts import Drafts, Version
 from outrider_learning.registry.state import State
+from outrider_learning.store import WEIGHTS_FILE
 from outrider_services.access import Access
 from outrider_services.admin import bodies
+from outrider_services.admin.confirmation import confirm_purge
+from outrider_services.directory import Directory
 from outrider_services.request_body import read_body
 
 Result = TypeVar("Result")
@@ -31,8 +36,10 @@ _PIECE_BYTES = 2 << 20
 
 
 class LearningRoutes:
-    def __init__(self, storage: Storage, bases: Bases, access: Access, *, learn: bool) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, bases: Bases, access: Access, directory: Directory, *, learn: bool) -> None:
+        self._deployment = Deployment(storage)
+        self._access = access
+        self._directory = directory
         self._bases = bases
         self._main = main_drafter(bases)
         self._why_off = "it runs with --no-learn" if not learn else None if bases else "it has no draft model or head"
@@ -45,6 +52,7 @@ class LearningRoutes:
         self.router = router = APIRouter(prefix="/admin", dependencies=[Depends(require_admin)])
         router.get("/drafts")(self._list_drafts)
         router.post("/drafts/pin")(self._pin)
+        router.post("/drafts/activate")(self._activate)
         router.post("/drafts/unpin")(self._unpin)
         router.post("/drafts/rollback")(self._roll_back)
         router.get("/drafts/{version}/files")(self._list_files)
@@ -56,6 +64,7 @@ class LearningRoutes:
         router.post("/learning")(self._pause_or_resume)
         router.post("/speculation")(self._switch_speculation)
         router.post("/purge")(self._purge)
+        router.post("/forget")(self._forget)
 
     @property
     def is_on(self) -> bool:
@@ -63,13 +72,12 @@ class LearningRoutes:
 
     async def status(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The summary of learning, and the trainer's entry if one is alive."""
-        summary = {"enabled": self.is_on, "namespace": self._storage.namespace}
         try:
             state = await self._read()
         except LearningError as error:
-            return summary | {"error": str(error)}, []
+            return self._identify() | {"error": str(error)}, []
         scored = [job for job in state.jobs if job.held_out]
-        summary |= {
+        summary = self._identify() | {
             **self._describe_lineages(state.drafts),
             "rolled_back": [version.version for version in state.drafts.versions if version.state == "rolled_back"],
             "paused": state.paused,
@@ -85,7 +93,23 @@ class LearningRoutes:
     async def _pin(self, request: Request) -> dict[str, Any]:
         body = await read_body(request, bodies.PinBody.parse)
         lineage = await self._find_lineage_of(body.version, body)
+        if await self._call(lambda: self._find_copy(body.version)):
+            raise Conflict(f"{body.version} in the store is a copy of another deployment's; activate it to adopt it")
         return await self._decide(lambda drafts: drafts.pin(body.version, lineage))
+
+    async def _activate(self, request: Request) -> dict[str, Any]:
+        body = await read_body(request, bodies.PinBody.parse)
+        lineage = await self._find_lineage_of(body.version, body)
+        copy = await self._call(lambda: self._find_copy(body.version))
+        if copy and (tenant := copy.find_purged(self._deployment.record.purges)):
+            raise Conflict(f"{body.version} was trained on requests of {tenant}, who has been purged since")
+
+        def activate(drafts: Drafts) -> None:
+            if copy:
+                drafts.adopt(copy)
+            drafts.activate(body.version, lineage)
+
+        return await self._decide(activate)
 
     async def _unpin(self, request: Request) -> dict[str, Any]:
         body = await read_body(request, bodies.LineageBody.parse, may_be_empty=True)
@@ -106,6 +130,8 @@ class LearningRoutes:
             raise RequestError("offset must be a number of bytes", "offset")
         export = await self._open_export(version)
         piece = await self._call(lambda: export.read(name, int(offset), _PIECE_BYTES))
+        if name == WEIGHTS_FILE and not int(offset):
+            await self._call(lambda: self._note_export(version))
         return Response(piece, media_type="application/octet-stream")
 
     async def _list_jobs(self) -> dict[str, Any]:
@@ -137,20 +163,50 @@ class LearningRoutes:
 
     async def _purge(self, request: Request) -> dict[str, Any]:
         body = await read_body(request, bodies.PurgeBody.parse)
-        return asdict(await self._call(lambda: purge(self._storage, body.tenant)))
+        result = await self._call(lambda: purge(self._deployment, body.tenant, self._access.names))
+        has_trainer = await confirm_purge(result, self._directory, self._read)
+        if self.is_on and self._deployment.storage.kafka and not has_trainer:
+            result.remains.append("the replay buffer of a trainer on another machine, until that trainer runs again")
+        return asdict(result)
 
-    @cached_property
-    def _registry(self) -> Registry:
-        return Registry(self._storage)
+    async def _forget(self, request: Request) -> dict[str, Any]:
+        body = await read_body(request, bodies.ForgetBody.parse)
+        await self._call(lambda: self._deployment.forget(body.store))
+        return {"stores": sorted(self._deployment.record.markers)}
+
+    def _identify(self) -> dict[str, Any]:
+        storage = self._deployment.storage
+        return {
+            "enabled": self.is_on,
+            "namespace": storage.namespace,
+            "deployment": storage.deployment_id,
+            "stores": sorted(self._deployment.record.markers),
+            "retention_days": storage.retention_seconds / 86400,
+        }
+
+    def _find_copy(self, name: str) -> Version | None:
+        registry = self._deployment.registry()
+        with suppress(Unavailable):  # a pin must work while the store is away
+            if re.fullmatch(r"v[0-9]{1,9}", name) and (found := registry.store.describe(name)):
+                is_own = found.deployment in self._deployment.record.ids or registry.read().drafts.lists(found)
+                return None if is_own else found
+        return None
+
+    def _note_export(self, name: str) -> None:
+        """So that a later purge can say what it cannot reach."""
+        if version := self._deployment.registry().read().drafts.find(name):
+            export = Exported(time=time.time(), oldest=version.oldest_requests())
+            self._deployment.add(DeploymentRecord(exports={f"{self._deployment.storage.namespace}/{name}": export}))
+            self._deployment.read()
 
     async def _call(self, call: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self._threads.submit(call))
 
     async def _read(self) -> State:
-        return await self._call(lambda: self._registry.read())
+        return await self._call(lambda: self._deployment.registry().read())
 
     async def _update(self, change: Callable[[State], Result]) -> Result:
-        return await self._call(lambda: self._registry.update(change))
+        return await self._call(lambda: self._deployment.registry().update(change))
 
     async def _decide(self, change: Callable[[Drafts], None]) -> dict[str, Any]:
         def decide(state: State) -> Drafts:
@@ -161,7 +217,7 @@ class LearningRoutes:
 
     async def _open_export(self, version: str) -> Export:
         main = self._find_lineage(None, None)
-        return await self._call(lambda: Export(self._registry, self._bases, version, main))
+        return await self._call(lambda: Export(self._deployment.registry(), self._bases, version, main))
 
     async def _find_lineage_of(self, name: str | None, body: bodies.LineageBody) -> str:
         """A version implies its lineage, which the body must not contradict."""
@@ -196,5 +252,5 @@ class LearningRoutes:
     def _describe(self, drafts: Drafts) -> dict[str, Any]:
         base = {"version": BASE_VERSION, "lineage": self._main, "state": "base", "stored": True}
         own = [version for version in drafts.versions if split_lineage(version.lineage)[0] in self._bases]
-        learned = [version.model_dump(exclude={"data_until", "watched"}) for version in own]
+        learned = [version.model_dump(exclude={"data_until", "oldest", "watched"}) for version in own]
         return self._describe_lineages(drafts) | {"versions": [base, *learned] if self._main else []}

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from prometheus_client import Metric
 
 from outrider.goodput.ledger import Fallback
+from outrider.lineage import split_lineage
 
 Entry: TypeAlias = Mapping[str, Any]
 _LENGTH_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
@@ -44,15 +45,20 @@ def _cache_use(replica: Entry) -> float:
     return float(1 - replica["free_blocks"] / replica["total_blocks"])
 
 
+def _drafter(job: Mapping[str, Any]) -> str:
+    """Without the domain: a tenant chose that name, and this route needs no key."""
+    return split_lineage(job["lineage"])[0]
+
+
 def _loss(learning: Entry) -> dict[str, float]:
-    return {job["lineage"]: job["final_loss"]} if (job := learning.get("last_job")) else {}
+    return {_drafter(job): job["final_loss"]} if (job := learning.get("last_job")) else {}
 
 
 def _gate(learning: Entry) -> dict[str, dict[str, float]]:
     if not (job := learning.get("last_job")):
         return {}
     scores = job["held_out"]
-    return {job["lineage"]: {"candidate": scores["acceptance"], "parent": scores["parent_acceptance"]}}
+    return {_drafter(job): {"candidate": scores["acceptance"], "parent": scores["parent_acceptance"]}}
 
 
 D = Definition

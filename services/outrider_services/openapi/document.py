@@ -39,6 +39,7 @@ _ADMIN = [
     _Route("get /admin/status", "The replicas and their statistics"),
     _Route("get /admin/drafts", "List the drafts' versions"),
     _Route("post /admin/drafts/pin", "Serve one version until it is unpinned", admin.PinBody),
+    _Route("post /admin/drafts/activate", "Serve one version, and learn on from it", admin.PinBody),
     _Route("post /admin/drafts/unpin", "Follow promotions again", admin.LineageBody),
     _Route("post /admin/drafts/rollback", "Retire the active version", admin.RollbackBody),
     _Route("get /admin/drafts/{version}/files", "List a version's files"),
@@ -50,6 +51,7 @@ _ADMIN = [
     _Route("post /admin/learning", "Pause or resume learning", admin.LearningBody),
     _Route("post /admin/speculation", "Switch speculation on or off", admin.SpeculationBody),
     _Route("post /admin/purge", "Erase a tenant's records", admin.PurgeBody),
+    _Route("post /admin/forget", "Give up a checkpoint store that is gone", admin.ForgetBody),
 ]
 
 

@@ -229,7 +229,7 @@ def serving(
         Tokenizer(target, template),
         model=MODEL,
         access=access,
-        learning=LearningRoutes(storage, bases_of(draft), access, learn=learn),
+        learning=LearningRoutes(storage, bases_of(draft), access, replicas, learn=learn),
         max_requests=max_requests,
         failover_seconds=failover,
         timeout_seconds=timeout,

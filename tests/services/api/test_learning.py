@@ -2,7 +2,11 @@
 
 import json
 import os
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,9 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from outrider import Engine
 from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Storage
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.deployment.record import DeploymentRecord
 from outrider_learning.log.record import decode
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.registry.registry import Registry
+from outrider_learning.registry.state import Lease
 from outrider_services.access import ApiKey
 from tests.learning.rig import fill, publish, random_prompts, random_record, supervising, training_of
 from tests.services.api.rig import outrider, serving, wait_until, with_keys
@@ -111,23 +118,86 @@ def test_a_damaged_version_is_refused_and_a_retired_one_does_not_linger(target, 
         assert "checksum" in outrider(rig, "drafts", "export", tmp_path / "out", "--version", "v1", status=1)
         assert list((tmp_path / "out").iterdir()) == []
 
-        rig.complete()
-        assert "Drafts retired: v2" in outrider(rig, "purge", "bob")
-        wait_until(lambda: version_served(rig) == "base")
+        outrider(rig, "drafts", "export", tmp_path / "out")
+        output = outrider(rig, "purge", "bob")
+        assert "Drafts retired: v2" in output
+        assert "Not erased: the export of v2 made at" in output
+        assert version_served(rig) == "base"
         status = wait_until(lambda: (status := rig.replica("target"))["draft_error"] and status)
         assert "v1 is damaged" in status["draft_error"]
-        assert status["drafters"]["lookup"]["remembered_tokens"] == 0
+
+
+def test_once_a_purge_has_answered_nothing_of_the_tenant_is_left_or_comes_later(target, student, storage):
+    def cached_tokens(tenant):
+        rig.client.api_key = f"key-{tenant}"
+        return rig.complete("Account 1234. " * 8, max_tokens=2).usage.prompt_tokens_details.cached_tokens
+
+    keys = [ApiKey(tenant, f"key-{tenant}", True) for tenant in ("ann", "bob")]
+    with serving(target, student, with_keys(keys), storage=storage) as rig, ThreadPoolExecutor() as pool:
+        assert [bool(cached_tokens(tenant)) for tenant in ("ann", "bob", "bob")] == [False, False, True]
+        with rig.holding():
+            running = pool.submit(rig.complete, "Account 1234. " * 9)
+            wait_until(rig.num_in_engine)
+            assert rig.http.post("/admin/purge", json={"tenant": "bob"}).json()["remains"] == []
+        assert running.result().choices[0].text
+        assert [record.tenant for record in logged(rig, storage)] == ["ann"]
+        assert [bool(cached_tokens(tenant)) for tenant in ("ann", "bob")] == [True, False]
+        rig.http.post("/admin/purge", json={"tenant": "ann"}).raise_for_status()
+        rig.http.post("/admin/purge", json={"tenant": "bob"}).raise_for_status()
+        assert rig.replica("target")["drafters"]["lookup"]["remembered_tokens"] == 0
+
+
+def test_a_purge_is_not_reported_as_done_before_a_trainer_has_done_its_part(target, storage, monkeypatch):
+    monkeypatch.setattr("outrider_services.admin.confirmation._TIMEOUT_S", 1)
+    stuck = Lease(token="a", expires=time.time() + 1000, trainer={"role": "trainer", "error": "its disk has failed"})
+    Registry(storage).update(lambda state: state.take_lease(stuck))
+    with serving(target, target, storage=storage) as rig:
+        response = rig.http.post("/admin/purge", json={"tenant": "default"})
+    assert response.status_code == 503
+    assert "a trainer has not erased its part (its disk has failed)" in response.json()["error"]["message"]
+
+
+def test_a_purge_that_was_cut_short_is_finished_by_a_start_that_does_not_learn(target, student, storage):
+    publish(Registry(storage), target, tenants=["bob"])
+    fill(storage, [random_record(tenant="bob")])
+    deployment = Deployment(storage)
+    deployment.add(DeploymentRecord(purges={"bob": time.time()}))
+    deployment.read()
+    with serving(target, student, storage=storage, learn=False) as rig:
+        assert (version_served(rig), rig.replica("target")["draft_swaps"]) == ("base", 0)
+        wait_until(lambda: rig.replica("target")["finished_purges"])
+    assert (Registry(storage).store.list_versions(), ReplayBuffer(storage).contents().records) == ([], 0)
+
+
+def test_activate_undoes_a_rollback_and_adopts_a_copied_draft(target, student, storage, tmp_path):
+    def call(action, **body):
+        return rig.http.post(f"/admin/drafts/{action}", json=body)
+
+    publish(Registry(storage), student)
+    staging = Deployment(replace(storage, state_dir=tmp_path / "staging")).registry()
+    for _ in range(2):
+        copy = publish(staging, target, deployment="staging")
+    with serving(target, student, storage=storage) as rig:
+        assert call("rollback").json()["active"] == "base"
+        assert outrider(rig, "drafts", "activate", "v1") == "Serving v1\n"
+        shutil.copytree(staging.store._path("v2"), Registry(storage).store._path("v2"))
+        assert "a copy of another deployment's" in call("pin", version="v2").json()["error"]["message"]
+        assert call("activate", version="v2").json().items() >= {"active": "v2", "pinned": None}.items()
+        wait_until(lambda: rig.replica("target")["draft_checksum"] == copy.checksum)
 
 
 def test_purge_works_with_no_server(storage, student):
     fill(storage, [random_record(0, tenant="alice"), random_record(1, tenant="bob")])
     command = ["purge", "bob", "--state-dir", storage.state_dir]
     assert "registry is in Redis" in outrider(None, *command, status=1)
+    assert ReplayBuffer(storage).contents().tenants == {"alice": 1}
+    fill(storage, [random_record(2, tenant="bob")])
     publish(Registry(storage), student, tenants=["bob"])
     (storage.state_dir / "checkpoints" / storage.namespace / "v1" / "manifest.json").write_text("damaged")
     assert "Erased 1 records of bob. Drafts retired: v1." in outrider(None, *command)
     assert Registry(storage).store.list_versions() == []
     assert ReplayBuffer(storage).contents().tenants == {"alice": 1}
+    assert "knows no tenant 'bbo'" in outrider(None, "purge", "bbo", *command[2:], status=1)
     assert "no state folder" in outrider(None, "purge", "bob", "--state-dir", storage.state_dir / "typo", status=1)
 
 
@@ -168,6 +238,9 @@ def test_jobs_are_queued_once_listed_and_cancelled(rig):
         ("drafts/rollback", {}, 409, "nothing to roll back"),
         ("learning", {"paused": "yes"}, 400, "paused"),
         ("purge", {"tenant": ""}, 400, "tenant"),
+        ("purge", {"tenant": "defualt"}, 404, "no tenant 'defualt'"),
+        ("forget", {"store": "/elsewhere"}, 404, "no checkpoint store"),
+        ("drafts/activate", {"version": "v9"}, 404, "no draft"),
     ],
 )
 def test_a_bad_admin_call_names_the_cause(rig, path, body, status, message):

@@ -1,0 +1,26 @@
+"""Deletes the checkpoints that no version needs, and leaves alone those that were copied in."""
+
+from collections.abc import Callable
+
+from outrider_learning import erasure
+from outrider_learning.config import Storage
+from outrider_learning.errors import Faults
+from outrider_learning.folders import remove_abandoned
+from outrider_learning.registry.drafts import Drafts
+from outrider_learning.store import CheckpointStore
+
+
+def tidy_checkpoints(storage: Storage, read_drafts: Callable[[], Drafts]) -> list[str]:
+    """Only while no job runs. Returns the names of the copies."""
+    remove_abandoned(storage.scratch.glob("*"))
+    copies = []
+    for store in map(CheckpointStore, erasure.own_stores(storage, Faults())):  # the sweeper reports the others
+        names = store.list_versions()  # before the registry is read, so that none is newer than it
+        drafts = read_drafts()
+        for name in names:
+            found, listed = store.describe(name, even_if_pending=True), drafts.find(name)
+            if found and not drafts.lists(found) and found.deployment not in storage.deployment_ids:
+                copies.append(name)
+            elif not listed or not listed.stored:
+                store.delete(name)
+    return copies
