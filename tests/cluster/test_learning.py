@@ -80,7 +80,7 @@ def steady_requests(server):
 
 
 def test_a_plain_server_gets_better_by_itself_and_starts_again_where_it_was(tmp_path, target, student):
-    student = shutil.copytree(student, tmp_path / "student")
+    target, student = shutil.copytree(target, tmp_path / "target"), shutil.copytree(student, tmp_path / "student")
     with start(tmp_path, target, student) as server:
         server.wait_until_ready()
         assert f"prompts and replies, to train the draft, in {server.state_dir / 'learning'}" in server.output
@@ -91,6 +91,8 @@ def test_a_plain_server_gets_better_by_itself_and_starts_again_where_it_was(tmp_
         assert probe(server)["speculation"]["steps"] < before["speculation"]["steps"]
     assert {path.stat().st_mode & 0o077 for path in server.state_dir.rglob("*")} == {0}
     (student / "merges.txt").write_bytes(large := os.urandom(40 << 20))  # far more than one of Serve's messages
+    with (target / "chat_template.jinja").open("a") as template:
+        template.write("{# the same weights #}")
     with start(tmp_path, target, student, "--no-learn") as server:
         server.wait_until_ready()
         assert "learned version v1" in server.output
@@ -102,7 +104,9 @@ def test_a_plain_server_gets_better_by_itself_and_starts_again_where_it_was(tmp_
 
 def test_killing_kafka_redis_and_the_trainer_fails_no_request_and_loses_no_record(tmp_path, target, student, services):
     services.run("stop")
+    (keys := tmp_path / "keys.yaml").write_text("team: {key: team-key, learn: true}")
     flags = [
+        *("--keys-file", keys, "--admin-key", "admin-key"),
         "--kafka",
         services.kafka,
         "--kafka-topic",
@@ -113,6 +117,10 @@ def test_killing_kafka_redis_and_the_trainer_fails_no_request_and_loses_no_recor
         0,
     ]
 
+    def sign(request):
+        request.headers["Authorization"] = f"Bearer {'admin' if request.url.path.startswith('/admin') else 'team'}-key"
+        return request
+
     def buffered():
         return (trainer(server).get("buffer") or {}).get("records")
 
@@ -121,7 +129,7 @@ def test_killing_kafka_redis_and_the_trainer_fails_no_request_and_loses_no_recor
 
     try:
         with start(tmp_path, target, student, *flags) as server:
-            server.wait_until_ready()
+            server.wait_until_ready().http.auth = sign
             with steady_requests(server):
                 send(server, 40, seed=1)  # from a cold start with both down
                 assert "Redis" in server.http.get("/admin/status").json()["learning"]["error"]
@@ -162,5 +170,13 @@ def test_killing_kafka_redis_and_the_trainer_fails_no_request_and_loses_no_recor
             wait_until(lambda: trainer(server).get("pid") not in (None, second_trainer), timeout=180)
             assert server.replicas()["target"]["draft_checksum"] == trainer(server)["draft_checksum"] == checksum
             assert not files_holding(server.state_dir / "logs", b"Once upon")
+
+            keys.write_text("team: {key: team-key, learn: false}")
+            wait_until(lambda: not server.http.get("/v1/models").json()["data"][0]["learns_from_requests"])
+            job_id = server.http.post("/admin/jobs", json={}).json()["id"]
+            assert "opted in" in wait_until(lambda: server.http.get(f"/admin/jobs/{job_id}").json()["reason"])
+            purged = server.http.post("/admin/purge", json={"tenant": "team"}).raise_for_status().json()
+            assert (purged["records"], len(purged["drafts"]), len(purged["remains"])) == (240, 1, 1)
+            assert server.replicas()["target"]["draft_version"] == "base"
     finally:
         services.run("start")

@@ -117,7 +117,7 @@ def test_a_trainer_that_was_paused_past_its_lease_cannot_promote(any_storage, st
     registry.update(lambda state: (setattr(state.lease, "expires", 0), setattr(state, "paused", True)))
     successor.tick()
     with pytest.raises(Conflict, match="taken over"):
-        sleeper._follow(worker)
+        sleeper._conclude(worker)
     sleeper.tick()
     state = registry.read()
     assert (state.drafts.active(), state.job(job_id).state, state.lease.trainer["pid"]) == ("base", "queued", 2)

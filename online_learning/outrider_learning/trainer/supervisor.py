@@ -115,11 +115,12 @@ class Supervisor:
         self._intake = self._intake or Intake(self._deployment, self._drift.observe)
         if not state.holds_lease(self._token):
             return
-        if time.monotonic() > self._next_consent or (self._worker and self._worker.is_over):
+        has_ended = self._worker is not None and self._worker.is_over
+        if has_ended or time.monotonic() > self._next_consent:
             self._check_consent()
-        if self._worker:
-            self._follow(self._worker)
-        else:
+        if self._worker and has_ended:
+            self._conclude(self._worker)
+        elif self._worker is None:
             self._erase_purged()
             self._start_what_is_due(state)
         if time.monotonic() > self._next_tidy:
@@ -185,19 +186,18 @@ class Supervisor:
     def _make_agenda(self, state: State) -> Agenda:
         return Agenda(self._training, state, self._buffer.among(self._consenting), self._busy_domains)
 
-    def _follow(self, worker: WorkerProcess) -> None:
-        if worker.is_over:
-            self._update(lambda state: outcomes.conclude(state, worker))
-            logger.info("a task has ended: %s", worker.progress.error or worker.progress.comparison)
-            self._worker, self._next_tidy = None, 0.0
-            if isinstance(worker.task, Watch):
-                self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
-                self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
-            elif worker.progress.must_wait:
-                awaited = "disk space" if worker.progress.lacked_room else "a store"
-                self._room_error = f"a job waits for {awaited}: {worker.progress.error}"
-                self._room_delay_s = min(max(2 * self._room_delay_s, _FIRST_ROOM_DELAY_S), _LAST_ROOM_DELAY_S)
-                self._next_job = time.monotonic() + self._room_delay_s
+    def _conclude(self, worker: WorkerProcess) -> None:
+        self._update(lambda state: outcomes.conclude(state, worker))
+        logger.info("a task has ended: %s", worker.progress.error or worker.progress.comparison)
+        self._worker, self._next_tidy = None, 0.0
+        if isinstance(worker.task, Watch):
+            self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
+            self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
+        elif worker.progress.must_wait:
+            awaited = "disk space" if worker.progress.lacked_room else "a store"
+            self._room_error = f"a job waits for {awaited}: {worker.progress.error}"
+            self._room_delay_s = min(max(2 * self._room_delay_s, _FIRST_ROOM_DELAY_S), _LAST_ROOM_DELAY_S)
+            self._next_job = time.monotonic() + self._room_delay_s
 
     def _start_what_is_due(self, state: State) -> None:
         # Its worker was dropped, or its claim's answer was lost.
