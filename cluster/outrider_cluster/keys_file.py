@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _TENANT_NAME = re.compile(r"[\w.@-]{1,64}")
 _PERIOD_S = 2
+_SEARCHED_BYTES = 8 << 20
 _SAVING_S = 0.1  # an editor empties a file before it writes it
 
 
@@ -36,25 +37,24 @@ def read_keys(path: Path, access: Access) -> list[ApiKey]:
 
 
 class KeysFollower:
-    """Whatever parses is obeyed. While the file is missing or is not YAML, the keys that it last held stay."""
+    """Whatever parses is obeyed. A file that does not parse keeps the keys that it still shows, all opted out."""
 
     def __init__(self, path: Path, access: Access) -> None:
         self._path = path
         self._access = access
         self._version: tuple[int, ...] | None = None
-        self._has_read = False
+        self._keys: list[ApiKey] = []  # a new replica holds those of the server's start, which may be revoked by now
 
     async def refresh(self) -> None:
         try:
             if not (reading := await asyncio.to_thread(self._read_if_changed)):
                 return
-            self._access.set_keys(reading.keys)
-            self._has_read, problem = True, reading.problem
+            self._keys, problem = reading.keys, reading.problem
         except Exception as error:
             self._version = None
             problem = str(error) if isinstance(error, OSError | StartupError) else f"{self._path} cannot be parsed"
-            if not self._has_read:  # a new replica holds the keys of the server's start, which may be revoked by now
-                self._access.set_keys([])
+            self._keys = await asyncio.to_thread(self._keep_those_shown)
+        self._access.set_keys(self._keys)
         if problem and problem != self._access.keys_error:
             logger.error("the keys file is bad: %s", problem)
         self._access.keys_error = problem
@@ -63,6 +63,15 @@ class KeysFollower:
         while True:
             await asyncio.sleep(_PERIOD_S)
             await self.refresh()
+
+    def _keep_those_shown(self) -> list[ApiKey]:
+        try:
+            with self._path.open("rb") as file:
+                content = file.read(_SEARCHED_BYTES).replace(b"\0", b"")  # keys are ASCII, also in UTF-16
+        except OSError:  # a missing file says nothing
+            return self._keys
+        shown = re.sub(rb"(?m)^[ \t]*#.*", b"", content)
+        return [replace(key, learn=False) for key in self._keys if (key.secret or "").encode() in shown]
 
     def _read_if_changed(self) -> _Reading | None:
         status = self._path.stat()

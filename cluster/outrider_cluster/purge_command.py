@@ -1,8 +1,9 @@
 """`outrider purge` and `outrider forget`, through a running server or on the stored state itself."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -69,14 +70,20 @@ def forget(
 def _opening(state_dir: Path | None, config: Path | None) -> Iterator["Deployment"]:
     from outrider_cluster.plan import make_storage
     from outrider_cluster.settings import load_settings
-    from outrider_learning.deployment.deployment import Deployment
+    from outrider_learning.deployment.deployment import Deployment, uses_state_folder
     from outrider_learning.errors import LearningError
 
     flags: dict[str, Any] = {"state_dir": state_dir, "config": config}
     try:
         settings = load_settings({name: value for name, value in flags.items() if value})
-        if not settings.state_dir.is_dir():
+        storage = make_storage(settings, "any", "any")
+        if storage.redis_url and not state_dir and not uses_state_folder(storage):
+            # This machine only administers that deployment, and its own state must not be mixed into it.
+            with tempfile.TemporaryDirectory() as empty:
+                yield Deployment(replace(storage, state_dir=Path(empty)), is_serving=False)
+        elif settings.state_dir.is_dir():
+            yield Deployment(storage, is_serving=False)
+        else:
             raise CommandError(f"there is no state folder {settings.state_dir}")
-        yield Deployment(make_storage(settings, "any", "any"), is_serving=False)
     except (StartupError, LearningError) as error:
         raise CommandError(str(error)) from None

@@ -1,6 +1,5 @@
 """Every option of `outrider serve`. Each field is a flag, an OUTRIDER_* variable and a key of the YAML file."""
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping
 from itertools import permutations
@@ -14,7 +13,7 @@ from outrider.errors import StartupError
 from outrider.hub import split_revision
 from outrider.lineage import BUILT_IN, DEFAULT_DOMAIN_MEMORY_GB, LOOKAHEAD, SELF
 from outrider_cluster.addresses import check_brokers, check_hosts, check_origins, check_redis_url, check_store_url
-from outrider_cluster.variables import PREFIX, is_service_link, refuse_unknown
+from outrider_cluster.variables import PREFIX, guess_option, is_service_link, refuse_unknown
 from outrider_cluster.yaml_file import Entry, read_entries
 from outrider_learning.config import KafkaConfig, Loss, Training
 
@@ -372,7 +371,9 @@ def _as_options(entries: Iterable[Entry]) -> dict[str, Any]:
     for entry in entries:
         field = entry.name.replace("-", "_")
         if field not in known:
-            hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(field, known, 1))
+            switches = [name for name in known if Settings.model_fields[name].annotation is bool]
+            meant, is_negated = guess_option(field, known, switches)
+            hint = f"; did you mean {meant}{': false' * is_negated}?" if meant else ""
             raise StartupError(f"{entry.place}: unknown key {entry.name!r}{hint}")
         if field in options:
             raise StartupError(f"{entry.place}: {field} is given twice")

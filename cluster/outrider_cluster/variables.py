@@ -11,6 +11,7 @@ PREFIX = "OUTRIDER_"
 _READ_ELSEWHERE = ("OUTRIDER_KERNELS", "OUTRIDER_URL")
 # Kubernetes sets these in every pod, for each Service whose name starts with outrider.
 _LINK_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
+_NEGATED = re.compile(r"(no|disable|without)_?(.+)")
 _LINK_VALUE = re.compile(r"(tcp|udp|sctp)://.*")
 
 
@@ -24,10 +25,16 @@ def refuse_unknown(options: Collection[str], switches: Collection[str]) -> None:
         name = given.upper()  # options are read in any case
         if not name.startswith(PREFIX) or name in options or given in _READ_ELSEWHERE or is_service_link(name, value):
             continue
-        if (switch := name.replace("_NO_", "_", 1)) in switches:
-            meant = [f"{switch}=false"]
-        else:
-            known = [option.removeprefix(PREFIX) for option in (*options, *_READ_ELSEWHERE)]
-            meant = [PREFIX + match for match in difflib.get_close_matches(name.removeprefix(PREFIX), known, 1)]
-        hint = f"did you mean {meant[0]}?" if meant else "unset it"
+        known = [option.removeprefix(PREFIX).lower() for option in (*options, *_READ_ELSEWHERE)]
+        off = [switch.removeprefix(PREFIX).lower() for switch in switches]
+        meant, is_negated = guess_option(name.removeprefix(PREFIX).lower(), known, off)
+        hint = f"did you mean {PREFIX}{meant.upper()}{'=false' * is_negated}?" if meant else "unset it"
         raise StartupError(f"unknown variable {shorten(given)}; {hint}")
+
+
+def guess_option(name: str, options: Collection[str], switches: Collection[str]) -> tuple[str | None, bool]:
+    """The option, and whether the name turns it off. Following the guess must not open a server or start logging."""
+    if (negated := _NEGATED.fullmatch(name)) and (found := [one for one in switches if negated[2].startswith(one)]):
+        return found[0], True
+    candidates = [option for option in options if option != "keyless" or "less" in name]
+    return next(iter(difflib.get_close_matches(name, candidates, 1)), None), False

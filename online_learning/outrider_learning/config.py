@@ -51,6 +51,7 @@ class Storage:
     given_at: float = 0.0
     # From the deployment's record.
     deployment_ids: frozenset[str] = frozenset()
+    former_ids: frozenset[str] = frozenset()  # of the deployment that this one was cloned, moved or restored from
     same_targets: frozenset[str] = frozenset()  # fingerprints of the target under other chat templates
     store_marker: str | None = None
     other_stores: tuple[tuple[str, str], ...] = ()  # each one's URL and marker

@@ -4,7 +4,7 @@ Each function does what it can before it raises, and may be interrupted anywhere
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -66,8 +66,8 @@ def expire(storage: Storage, record: DeploymentRecord) -> None:
     faults.raise_if_any()
 
 
-def local_databases(storage: Storage) -> Iterator[SqliteLog | ReplayBuffer]:
-    for name in storage.local_namespaces():
+def local_databases(storage: Storage, namespaces: Iterable[str] | None = None) -> Iterator[SqliteLog | ReplayBuffer]:
+    for name in storage.local_namespaces() if namespaces is None else namespaces:
         local = _open_namespace(storage, name)
         if (local.folder / LOG_FILE).exists():
             yield SqliteLog(local)
@@ -101,9 +101,10 @@ def find_purged_drafts(storage: Storage, purges: Mapping[str, float]) -> list[st
     store, found = CheckpointStore(storage), []
     for name in store.list_versions() if purges else ():
         version = store.describe(name, even_if_pending=True)
-        if version is None:  # nothing says whose requests it holds, so it stays only if it is listed as clean
-            listed = read_drafts(storage).find(name)
-            if listed is None or not listed.stored or listed.find_purged(purges):
+        if version is None:  # nothing says whose requests it holds, so one of ours stays only if it is listed as clean
+            drafts = read_drafts(storage)
+            listed = drafts.find(name)
+            if drafts.has_reserved(name) and (listed is None or not listed.stored or listed.find_purged(purges)):
                 found.append(name)
         elif version.find_purged(purges) and (not store.is_foreign(version) or read_drafts(storage).lists(version)):
             found.append(name)
@@ -115,7 +116,7 @@ def read_drafts(storage: Storage) -> Drafts:
     with suppress(Unavailable):
         if drafts := read_if_there(storage):
             return drafts
-    return CheckpointStore(storage).read_decisions() or Drafts()
+    return CheckpointStore(storage).read_decisions(of_anyone=True) or Drafts(last_number=_UNLIMITED)
 
 
 def _open_namespace(storage: Storage, name: str) -> Storage:

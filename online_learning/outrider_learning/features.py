@@ -1,6 +1,7 @@
 """Requests' hidden states, which are too large for the query log: a shard for each, in the checkpoint store.
 
-NAMESPACE/features/ARRIVAL-TENANT-ID.safetensors, with the arrival in microseconds and the other two as digests.
+NAMESPACE/features/ARRIVAL-TENANT-ID.DEPLOYMENT.safetensors, with the arrival in microseconds, and tenant and id as
+digests. 7a5ff5d named no deployment.
 Format 1 holds `format`, `temperature`, `tokens`, `top_ids` and `top_logprobs`, and for each tapped layer `layer.N`:
 a row for every token but the last, as the bits of bfloat16.
 """
@@ -18,12 +19,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from outrider.trace import Features, Trace
-from outrider_learning.config import Storage
+from outrider_learning.config import DEFAULT_STORE, Storage
+from outrider_learning.deployment.record import store_location
 from outrider_learning.log.record import Record
 from outrider_learning.store_files import StoreFiles
 
 FORMAT_VERSION = 1
-_NAME = r"\d{17}(-[0-9a-f]{16}){2}\.safetensors(\.\w+\.part)?"  # a writer that is killed leaves a part
+# A writer that is killed leaves a part.
+_NAME = re.compile(r"\d{17}(-[0-9a-f]{16}){2}(\.(?P<deployment>\w+))?\.safetensors(\.\w+\.part)?")
 _SLACK = 0.05  # of the cap: what a target may write before it lists the shards again
 _EXPONENT = 0x7F80  # all set for NaN and infinity
 
@@ -43,6 +46,10 @@ def cut_to_features(trace: Trace) -> Trace:
 
 
 class FeatureStore(StoreFiles):
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        self._selected: dict[str, str] = {}  # the names that `select` saw, by stem
+
     def write(self, record: Record) -> int:
         """Returns the shard's size."""
         trace = cut_to_features(record.trace)
@@ -50,18 +57,18 @@ class FeatureStore(StoreFiles):
         arrays = {"format": np.array(FORMAT_VERSION), "temperature": np.array(trace.temperature)}
         arrays |= {name: getattr(trace, name) for name in ("tokens", "top_ids", "top_logprobs")}
         content = save(arrays | {f"layer.{layer}": rows for layer, rows in trace.features.by_layer.items()})
-        with self._explaining_errors(), self._creating(self._path("features"), _name(record)) as file:
+        with self._explaining_errors(), self._creating(self._path("features"), self._name(record)) as file:
             return file.write(content)
 
     def read(self, record: Record) -> Trace | None:
         """None if the shard has gone, is damaged or is of another format: it is one sample among many."""
         with self._explaining_errors(), suppress(FileNotFoundError, SafetensorError, KeyError, ValueError):
-            return _unpack(load(self._files.cat_file(self._path("features", _name(record)))))
+            return _unpack(load(self._files.cat_file(self._path("features", self._name(record)))))
         return None
 
     def select(self, records: Iterable[Record]) -> list[Record]:
-        stored = self._list_sizes()
-        return [record for record in records if _name(record) in stored]
+        self._selected = {name.partition(".")[0]: name for name in self._list_sizes() if not name.endswith(".part")}
+        return [record for record in records if _stem(record) in self._selected]
 
     def erase(self, purges: Mapping[str, float]) -> None:
         """Each tenant's shards, up to a time."""
@@ -76,15 +83,27 @@ class FeatureStore(StoreFiles):
         totals = zip(newest_first, accumulate(map(sizes.__getitem__, newest_first)), strict=True)
         self._remove_all(name for name, total in totals if total > room or _arrival(name) < oldest)
 
-    def holds(self, tenant: str) -> bool:
-        return any(name.split("-")[1] == _digest(tenant) for name in self._list_sizes())
+    def holds(self, tenant: str, until: float, *, of_anyone: bool = False) -> bool:
+        names = self._list_sizes(of_anyone=of_anyone)
+        return any(name.split("-")[1] == _digest(tenant) and _arrival(name) <= until for name in names)
 
     def first_arrival(self) -> float:
         return min(map(_arrival, self._list_sizes()), default=0.0)
 
-    def _list_sizes(self) -> dict[str, int]:
-        entries = self._entries(self._path("features"))
-        return {name: entry["size"] for name, entry in entries.items() if re.fullmatch(_NAME, name)}
+    def _name(self, record: Record) -> str:
+        parts = _stem(record), self._storage.deployment_id, "safetensors"
+        return self._selected.get(_stem(record)) or ".".join(filter(None, parts))
+
+    def _list_sizes(self, *, of_anyone: bool = False) -> dict[str, int]:
+        """Nobody else uses the store in the state folder, so what was copied there ages and is purged with the rest."""
+        storage = self._storage
+        of_anyone = of_anyone or store_location(storage.store_url, storage.state_dir) == DEFAULT_STORE
+        own = None, *storage.deployment_ids, *storage.former_ids
+        return {
+            name: entry["size"]
+            for name, entry in self._entries(self._path("features")).items()
+            if (match := _NAME.fullmatch(name)) and (of_anyone or match["deployment"] in own)
+        }
 
     def _remove_all(self, names: Iterable[str]) -> None:
         for name in names:
@@ -125,8 +144,8 @@ def _unpack(arrays: Mapping[str, np.ndarray]) -> Trace | None:
     return Trace(tokens, top_ids, top_logprobs, verdicts, temperature, "", features=Features(0, by_layer))
 
 
-def _name(record: Record) -> str:
-    return f"{int(record.created * 1e6):017}-{_digest(record.tenant)}-{_digest(record.id)}.safetensors"
+def _stem(record: Record) -> str:
+    return f"{int(record.created * 1e6):017}-{_digest(record.tenant)}-{_digest(record.id)}"
 
 
 def _arrival(name: str) -> float:

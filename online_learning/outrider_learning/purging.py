@@ -33,8 +33,9 @@ def purge(deployment: Deployment, tenant: str, known: Collection[str] = ()) -> P
     with faults.catching():
         deployment.sync()
     record = deployment.record
-    has_text = _survey(deployment.storage, record, result, faults)
-    if not (has_text or faults.messages or tenant in (*known, *record.tenants, *record.purges)):
+    if _survey(deployment.storage, record, result, faults) or tenant in (*known, *record.tenants):
+        deployment.add_tenants([tenant])
+    elif not faults.messages:
         raise NotFound(f"this deployment knows no tenant {tenant!r}; nothing was erased")
 
     deployment.add(DeploymentRecord(purges={tenant: result.until}))
@@ -43,7 +44,7 @@ def purge(deployment: Deployment, tenant: str, known: Collection[str] = ()) -> P
         deployment.sync()
     storage, record = deployment.storage, deployment.record
     with faults.catching():
-        if deployment.is_serving:  # first, so that no replica looks for weights that are gone
+        if deployment.is_serving and deployment.is_known:  # first, so that no replica looks for weights that are gone
             registry = deployment.registry()
             registry.apply_purges(registry.read(), record.purges)
     with faults.catching():
@@ -52,9 +53,12 @@ def purge(deployment: Deployment, tenant: str, known: Collection[str] = ()) -> P
         result.remains = [
             *_left_in_kafka(storage, record, result.until),
             *_left_in_exports(record, result),
-            *_left_in_stores(storage, record, result),
+            *_left_in_stores(storage, result),
         ]
-    faults.raise_if_any(UNFINISHED)
+    is_stored = deployment.stored.is_purged(tenant, result.until)
+    faults.raise_if_any(UNFINISHED if is_stored else "the purge could not be stored, so run it again: ")
+    if storage.redis_url and not deployment.is_serving:
+        result.remains.append("whatever this deployment's replicas hold on other machines, until each next runs")
     return result
 
 
@@ -71,7 +75,7 @@ def _survey(storage: Storage, record: DeploymentRecord, result: Purged, faults: 
                 version = store.describe(name) or erasure.read_drafts(part).find(name)
                 if version and version.find_purged(purges):
                     result.drafts.append(name)
-            has_shards = has_shards or FeatureStore(part).holds(result.tenant)
+            has_shards = has_shards or FeatureStore(part).holds(result.tenant, result.until)
     return bool(result.records or result.drafts or has_shards)
 
 
@@ -99,14 +103,14 @@ def _left_in_exports(record: DeploymentRecord, result: Purged) -> list[str]:
     ]
 
 
-def _left_in_stores(storage: Storage, record: DeploymentRecord, result: Purged) -> list[str]:
+def _left_in_stores(storage: Storage, result: Purged) -> list[str]:
     """Another deployment's tenant of the same name may be the same people."""
     found = []
     for place in erasure.own_stores(storage, Faults()):
         for part in map(place.of, CheckpointStore(place).list_namespaces()):
             versions = CheckpointStore(part).read_manifests()
             names = [version.version for version in versions if version.find_purged({result.tenant: result.until})]
-            if part.namespace not in record.models and FeatureStore(part).holds(result.tenant):
+            if FeatureStore(part).holds(result.tenant, result.until, of_anyone=True):
                 names.append("features")
             if names:
                 folder = f"{RecordCopies(place).location}/{part.namespace}"

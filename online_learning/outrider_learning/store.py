@@ -105,7 +105,7 @@ class CheckpointStore(StoreFiles):
         return None
 
     def is_foreign(self, version: Version) -> bool:
-        return version.deployment not in (None, *self._storage.deployment_ids)
+        return version.deployment not in (None, *self._storage.deployment_ids, *self._storage.former_ids)
 
     def write_decisions(self, drafts: Drafts) -> None:
         """A file for each epoch, because two writers of one file could finish in the wrong order."""

@@ -32,7 +32,7 @@ class StoreFiles:
     def require_present(self) -> None:
         if self._marker == UNKNOWN_STORE:
             raise StoreAbsent(
-                "the registry lists drafts that are in no known checkpoint store; give that store as "
+                "some of this state's drafts or hidden states are in no known checkpoint store; give that store as "
                 f"--checkpoint-store once, or if it is gone for good, run `outrider forget {UNKNOWN_STORE}`"
             )
         if self._marker and not self._entries(f"{self._root}/{MARKERS}", may_be_absent=True).get(

@@ -21,7 +21,7 @@ class Sweeper:
         self._deployment = deployment
         self._asked: Mapping[str, float] = {}
         self._finished: Mapping[str, float] = {}
-        self._limits = deployment.record.limits
+        self._rules = deployment.record.limits, deployment.record.stores
         self._problem = Problem("erasing old and purged text")
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._thread = start_thread("sweeper", self._run, self._problem, self._stopping)
@@ -32,8 +32,9 @@ class Sweeper:
 
     def finish(self, purges: Mapping[str, float]) -> None:
         """The caller holds nothing more that these purges concern, and will write none of it."""
-        if (purges, limits := self._deployment.record.limits) != (self._asked, self._limits):
-            self._asked, self._limits = purges, limits
+        record = self._deployment.record
+        if (purges, rules := (record.limits, record.stores)) != (self._asked, self._rules):
+            self._asked, self._rules = purges, rules
             self._wake.set()
 
     def status(self) -> dict[str, Any]:
@@ -58,10 +59,10 @@ class Sweeper:
         deployment, asked, faults = self._deployment, self._asked, Faults()
         with faults.catching():
             deployment.sync()
-        storage = deployment.read()  # without the record, the flags' defaults must delete nothing
-        with faults.catching():
-            erasure.erase(storage, deployment.record)
-            self._finished = asked
-        with faults.catching():
-            erasure.expire(storage, deployment.record)
+        if deployment.is_known:
+            with faults.catching():
+                erasure.erase(deployment.storage, deployment.record)
+                self._finished = asked
+            with faults.catching():
+                erasure.expire(deployment.storage, deployment.record)
         faults.raise_if_any()

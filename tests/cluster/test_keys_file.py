@@ -107,11 +107,20 @@ def test_a_key_that_is_gone_from_a_file_that_parses_stops_whatever_else_is_wrong
     assert (access.names, access.consenting) == (set(working), set())
 
 
-def test_keys_stay_while_their_file_is_missing_or_is_not_yaml(config, caplog):
+@pytest.mark.parametrize("typo", ["c:kc", "c: *gone", "c: @key", "# a: key-of-a\nc: 'kc"])
+def test_a_file_that_does_not_parse_still_revokes_and_opts_out(config, typo):
+    access = Access()
+    change = follow(config, access)
+    change("a: key-of-a\nb: {key: key-of-b, learn: true}")
+    change(f"b: {{key: key-of-b, learn: false}}\n{typo}\n")
+    assert (access.names, access.consenting, bool(access.keys_error)) == ({"b"}, set(), True)
+
+
+def test_keys_stay_while_their_file_is_missing_or_is_not_yaml_and_shows_them(config, caplog):
     access = Access(api_keys=["d4"])
     change = follow(config, access)
     change("a: [k987654, new987654]")
-    for bad in ("a: 'k987654", None):
+    for bad in ("a: ['k987654, new987654", None):
         change(bad)
         assert access.owner_of("k987654") == access.owner_of("new987654") == "a"
         assert str(config) in access.keys_error and "987654" not in access.keys_error

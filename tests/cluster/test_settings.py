@@ -146,6 +146,10 @@ def test_the_variables_of_kubernetes_services_change_no_setting(config, monkeypa
     ("name", "hint"),
     [
         ("OUTRIDER_NO_LEARN", "did you mean OUTRIDER_LEARN=false?"),
+        ("OUTRIDER_NOLEARN", "did you mean OUTRIDER_LEARN=false?"),
+        ("OUTRIDER_DISABLE_LEARNING", "did you mean OUTRIDER_LEARN=false?"),
+        ("OUTRIDER_NODE_GROUP", "did you mean OUTRIDER_NODE_GROUPS?"),
+        ("OUTRIDER_KEY", "did you mean OUTRIDER_API_KEY?"),
         ("OUTRIDER_APIKEY", "did you mean OUTRIDER_API_KEY?"),
         ("outrider_key_file", "did you mean OUTRIDER_KEYS_FILE?"),
         ("outrider_kernels", "did you mean OUTRIDER_KERNELS?"),

@@ -160,6 +160,7 @@ class Server:
 
     def log(self, requests):
         for number, tenant, arrived in requests:
+            self.target.deployment.add_tenants([tenant])
             self.target.log(trace_of(number), tenant, arrived)
         self._wait(lambda: not any(self.target.status()[name]["queued"] for name in ("query_log", "feature_log")))
         self.tell("logged", [number for number, _, _ in requests])

@@ -95,8 +95,11 @@ EVERYWHERE = ["buffer", "features", "log"]
 _NAMES, _TIMES = st.sampled_from("abc"), st.sampled_from([1.0, 2.0, 3.0])
 _RECORDS = st.builds(
     DeploymentRecord,
-    ids=st.frozensets(_NAMES),
-    models=st.dictionaries(_NAMES, st.builds(Model, first_used=_TIMES, weights=st.sampled_from(["", "w"]))),
+    ids=st.dictionaries(_NAMES, st.frozensets(_NAMES)),
+    models=st.dictionaries(
+        _NAMES,
+        st.builds(Model, first_served=st.none() | _TIMES, had_drafts=st.booleans(), weights=st.sampled_from(["", "w"])),
+    ),
     stores=st.dictionaries(_NAMES, st.builds(Store, changed=_TIMES, marker=st.none() | _NAMES)),
     limits=st.dictionaries(_NAMES, st.builds(Limit, given=_TIMES, value=_TIMES)),
     purges=st.dictionaries(_NAMES, _TIMES),
@@ -196,11 +199,13 @@ def test_what_a_purge_concerns_is_not_written_afterwards(storage):
 def test_a_start_clears_what_killed_processes_left_and_not_what_is_in_use(storage, weights, monkeypatch):
     deployment = start(storage)
     purge(deployment, "bob", known={"bob"})
+    deployment.registry().update(lambda state: setattr(state.drafts, "last_number", 8))
     in_store = storage.state_dir / "checkpoints" / storage.namespace
     left = [in_store / "decisions" / "1.json.a.part", storage.scratch / "a" / "b", storage.downloads / "a" / "b"]
     for file in (*left, in_store / "v7" / "model.safetensors"):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("left")
+    shutil.copytree(weights("arriving"), in_store / "v9")
     with monkeypatch.context() as patch:  # a job that has yet to write its manifest
         store = deployment.registry().store
         write = store._write_json
@@ -211,6 +216,8 @@ def test_a_start_clears_what_killed_processes_left_and_not_what_is_in_use(storag
         shutil.copy(weights("in use") / "model.safetensors", folder)
         start(storage)
         assert (len(places_of([b"in use"], storage.state_dir)), places_of([b"left"], storage.state_dir)) == (2, [])
+    tidy_checkpoints(deployment.storage, lambda: deployment.registry().read().drafts)
+    assert places_of([b"arriving"], storage.state_dir) == ["v9"]
 
 
 def test_retention_is_kept_with_the_state_and_covers_every_model(storage):
@@ -245,12 +252,20 @@ def test_a_purge_on_staging_does_not_travel_with_its_checkpoints(storage, tmp_pa
     if origin == "seeded from staging":
         start(staging)
         copy_checkpoints(staging, production)
-    text = store_text(start(production).storage, "default")
+    text = store_text((running := start(production)).storage, "default")
+    ours = promote(running, weights("ours"), ["default"])
     if origin == "a clone of production":
         shutil.copytree(production.state_dir, staging.state_dir)
     purge(start(staging), "default", known={"default"})
+    for _ in range(2):
+        promote(start(staging), weights("theirs"))
+    shutil.rmtree(staging.state_dir / "checkpoints" / staging.namespace / "v1", ignore_errors=True)
     copy_checkpoints(staging, production)
-    assert start(production).record.purges == {}
+    restarted = start(production)
+    drafts = restarted.registry().read().drafts
+    assert (restarted.record.purges, drafts.versions) == ({}, [ours])
+    assert "v2" in tidy_checkpoints(restarted.storage, lambda: drafts)
+    assert places_of([*text, b"ours"], production.state_dir / "checkpoints") == ["features", "v1"]
     assert places_of(text, production.state_dir) == EVERYWHERE
 
 
@@ -262,10 +277,12 @@ def test_a_clone_of_the_state_folder_deletes_nothing_in_the_store_of_its_origina
     assert places_of(text, tmp_path / "store") == ["features"]
 
 
-def test_deployments_that_share_a_store_purge_their_own_and_name_the_others(storage, tmp_path, weights):
+@pytest.mark.parametrize("model", ["target", "other"])
+def test_deployments_that_share_a_store_erase_their_own_and_name_the_others(storage, tmp_path, weights, model):
     ours = replace(storage, checkpoint_url=str(tmp_path / "store"))
-    theirs = start(replace(ours, state_dir=tmp_path / "theirs", target_fingerprint="other"))
-    text = store_text(theirs.storage, "bob")
+    start(ours)
+    theirs = start(keeping(replace(ours, state_dir=tmp_path / "theirs", target_fingerprint=model), 365))
+    text = store_text(theirs.storage, "bob", days_old=40)
     promote(theirs, weights("theirs"))
     [remainder] = purge(start(ours), "bob", known={"bob"}).remains
     assert remainder.startswith("another deployment's v1, features in")
@@ -319,9 +336,36 @@ def test_a_new_pod_finds_the_record_after_a_change_of_model_or_store_and_an_old_
     client.mset(dump)
     for changes in ({}, {"target_fingerprint": "other"}, {"checkpoint_url": str(tmp_path / "second")}):
         found = start(pod(**changes))
-        assert (found.record.ids, found.record.purges) == (first.record.ids, {"bob": until})
+        assert (found.storage.deployment_ids, found.record.purges) == (first.storage.deployment_ids, {"bob": until})
         assert found.storage.retention_seconds == 365 * DAY
     assert start(pod(target_fingerprint="third", checkpoint_url=str(tmp_path / "third"))).record.purges == {}
+
+
+def test_the_state_of_an_operators_own_machine_never_mixes_with_a_clusters(storage, services, tmp_path):
+    flags = replace(storage, redis_url=services.redis, checkpoint_url=str(tmp_path / "store"))
+    text = store_text(start(keeping(flags, 365)).storage, "ann")
+    own = start(keeping(replace(storage, state_dir=tmp_path / "own"), 1))
+    own_text = store_text(own.storage, "ann", seed=1)
+    purge(own, "default", known={"default"})
+    options = {"redis": services.redis, "checkpoint_store": flags.checkpoint_url, "state_dir": str(tmp_path / "own")}
+    (tmp_path / "cluster.yaml").write_text(json.dumps(options))
+
+    assert "Not erased: whatever this deployment's replicas hold" in outrider(
+        None, "purge", "ann", "--config", tmp_path / "cluster.yaml"
+    )
+    with pytest.raises(Unavailable, match="not known to belong to the deployment in this Redis"):
+        start(replace(flags, state_dir=tmp_path / "own"))
+    cluster = start(flags)
+    assert (list(cluster.record.purges), cluster.storage.retention_seconds) == (["ann"], 365 * DAY)
+    assert (places_of(text, tmp_path), places_of(own_text, tmp_path)) == ([], EVERYWHERE)
+    assert list(Deployment(own.storage).read().other_stores) == []
+
+
+def test_a_purge_that_could_not_be_stored_says_to_run_it_again(storage):
+    store_text(start(storage).storage, "bob")
+    (storage.state_dir / "deployment.sqlite").write_bytes(b"garbage" * 1000)
+    with pytest.raises(Unavailable, match=r"could not be stored, so run it again.*deployment\.sqlite"):
+        purge(offline(storage), "bob")
 
 
 def test_a_topic_follows_a_retention_that_is_given_and_a_purge_says_when_it_lets_go(storage, services):
@@ -394,14 +438,41 @@ class TestStateWithoutARecord:
         assert places_of([*text, b"before"], storage.state_dir) == []
         assert places_of([*later, b"after"], storage.state_dir) == [*EVERYWHERE, "v2"]
 
-    def test_a_purge_fails_until_it_is_told_where_the_drafts_are(self, storage, tmp_path, weights):
+    def test_it_claims_nothing_of_another_server_in_a_shared_store(self, storage, tmp_path, weights):
+        ours = replace(storage, checkpoint_url=str(tmp_path / "store"))
+        theirs = replace(ours, state_dir=tmp_path / "theirs", target_fingerprint="other", retention_seconds=365 * DAY)
+        text = store_text(theirs, "bob", days_old=40)
+        publish(Registry(theirs), weights("weights from bob"), tenants=["bob"])
+        assert purge(start(ours), "bob", known={"bob"}).remains
+        assert places_of([*text, b"weights from bob"], tmp_path / "store") == ["features", "v1"]
+
+    def test_its_drafts_are_not_stranded_by_a_new_template_at_the_first_start(self, storage, weights):
+        old, new, newer = (replace(storage, target_fingerprint=name, weights="same") for name in ("a", "b", "c"))
+        publish(Registry(old), weights("old"))
+        assert start(new).describe_left_behind()[0].startswith("v1: learned for other models (a-")
+        assert [start(flags).storage.target_fingerprint for flags in (old, new, newer)] == ["a", "b", "b"]
+
+    def test_its_drafts_are_found_while_no_record_can_be_written(self, storage, weights):
+        publish(Registry(storage), weights("old"))
+        (storage.state_dir / "deployment.sqlite").symlink_to(storage.state_dir / "missing" / "folder")
+        deployment = Deployment(storage)
+        assert (deployment.registry().read().drafts.active(), deployment.is_known) == ("v1", False)
+
+    @pytest.mark.parametrize("elsewhere", ["drafts", "some drafts", "hidden states"])
+    def test_a_purge_fails_until_it_is_told_where_the_rest_is(self, storage, tmp_path, weights, elsewhere):
         flags = replace(storage, checkpoint_url=str(tmp_path / "store"))
         text = store_text(flags, "bob")
-        publish(Registry(flags), weights("weights from bob"), tenants=["bob"])
+        if elsewhere == "hidden states":
+            fill(storage, [random_record(1, tenant="bob", has_features=True)])
+            Registry(storage).read()
+        else:
+            publish(Registry(storage if "some" in elsewhere else flags), weights("first"), tenants=["bob"])
+            publish(Registry(flags), weights("weights from bob"), tenants=["bob"])
         with pytest.raises(Unavailable, match="in no known checkpoint store"):
             purge(offline(storage), "bob")
         start(flags)
         assert places_of([*text, b"weights from bob"], tmp_path / "store") == []
+        assert purge(offline(storage), "bob").remains == []
 
     def test_the_store_in_the_state_folder_is_found_when_another_is_given(self, storage, tmp_path):
         text = store_text(storage, "bob")

@@ -99,7 +99,7 @@ def test_the_first_start_deletes_nothing_and_a_new_chat_template_keeps_the_draft
     weights = max((root / "target").glob("*.safetensors"))
     weights.write_bytes(weights.read_bytes()[:-2] + b"ab")
     [left] = start(open_storage(root)).describe_left_behind()
-    assert left.startswith("v1, v2, v3 of other weights")
+    assert left.startswith("v1, v2, v3: learned for other models")
 
 
 def test_a_purge_reaches_all_that_it_stored(root, expected):

@@ -73,6 +73,8 @@ class ReplyMemory:
 
     def forget(self, owner: bytes) -> None:
         """Drops the replies of every scope that starts so. The chains stay, since others' run through them."""
+        if not self._num_held:  # a server that starts is told of every earlier purge
+            return
         self._replies = [None if reply and reply.scope.startswith(owner) else reply for reply in self._replies]
         self._num_held = self._capacity - self._replies.count(None)
 

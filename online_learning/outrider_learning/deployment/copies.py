@@ -3,13 +3,12 @@
 Files are copied from one store to another, so each copy says where it was written, and by whom.
 """
 
-import socket
 from typing import Literal
 
 from pydantic import BaseModel
 
 from outrider_learning.config import DEFAULT_STORE, Storage
-from outrider_learning.deployment.record import DeploymentRecord, store_location, without_credentials
+from outrider_learning.deployment.record import DeploymentRecord, find_homes, store_location
 from outrider_learning.errors import Unavailable
 from outrider_learning.store_files import MARKERS, StoreFiles
 
@@ -25,8 +24,7 @@ class RecordCopies(StoreFiles):
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
         self.location = store_location(storage.store_url, storage.state_dir)
-        redis = [without_credentials(storage.redis_url)] if storage.redis_url else []
-        self._homes = frozenset([f"{socket.gethostname()}:{storage.state_dir}", *redis])
+        self._homes = find_homes(storage)
 
     def is_own(self, copy: Copy) -> bool:
         return copy.location == self.location and bool(copy.homes & self._homes)

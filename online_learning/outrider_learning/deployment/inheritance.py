@@ -4,17 +4,19 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from outrider.lineage import HEADS
+from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import DEFAULT_STORE, Storage
 from outrider_learning.deployment.copies import RecordCopies
-from outrider_learning.deployment.record import UNKNOWN_STORE, DeploymentRecord, Model, Store, topic_location
-from outrider_learning.errors import Unavailable
+from outrider_learning.deployment.record import DeploymentRecord, Model, Sought, topic_location
+from outrider_learning.erasure import local_databases
+from outrider_learning.errors import LearningError, Unavailable
+from outrider_learning.features import FeatureStore
+from outrider_learning.log.record import decode
 from outrider_learning.registry.cells import REGISTRY_FILE
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import read_if_there
 from outrider_learning.store import CheckpointStore
-
-# In place of `first_used`. Of several namespaces with the same weights, one that has drafts should be served.
-_SERVED_WITH_DRAFTS, _WITH_DRAFTS, _WITHOUT_DRAFTS = 0, 1, 2
 
 
 def find_first_stores(storage: Storage) -> list[Storage]:
@@ -24,54 +26,74 @@ def find_first_stores(storage: Storage) -> list[Storage]:
     return [storage.in_store(str(default), None), storage] if is_unlisted else [storage]
 
 
-def find_unknown_store(stores: Sequence[Storage], *, is_serving: bool) -> DeploymentRecord:
-    """If the registries list drafts and these stores hold none, 7a5ff5d kept them somewhere else."""
-    storage = stores[-1]
-    if not storage.redis_url and not is_serving:
-        folders = (storage.of(name).folder for name in storage.local_namespaces())
-        if not all((folder / REGISTRY_FILE).exists() for folder in folders):
-            raise Unavailable(
-                "this state does not list its stores yet, and its registry is in Redis; "
-                "give the server's --redis and --checkpoint-store, as variables or in --config"
-            )
-    is_listed = any(version.stored for drafts in _read_registries(storage) for version in drafts.versions)
-    if is_listed and not any(map(holds_drafts, stores)):
-        return DeploymentRecord(stores={UNKNOWN_STORE: Store(changed=time.time(), marker=UNKNOWN_STORE)})
-    return DeploymentRecord()
+def lacks_registries(storage: Storage) -> bool:
+    """Then 7a5ff5d kept them in Redis."""
+    return not all((storage.of(name).folder / REGISTRY_FILE).exists() for name in storage.local_namespaces())
 
 
-def holds_drafts(storage: Storage) -> bool:
-    return any(CheckpointStore(storage.of(name)).list_versions() for name in CheckpointStore(storage).list_namespaces())
+def require_registries(storage: Storage) -> None:
+    if not storage.redis_url and lacks_registries(storage):
+        raise Unavailable(
+            "this state does not list its stores yet, and its registry is in Redis; "
+            "give the server's --redis and --checkpoint-store, as variables or in --config"
+        )
+
+
+def list_sought(storage: Storage) -> frozenset[Sought]:
+    sought = {
+        Sought(namespace=name, version=version.version, checksum=version.checksum)
+        for name, drafts in _read_registries(storage).items()
+        for version in drafts.versions
+        if version.stored
+    }
+    names = (name for name in storage.local_namespaces() if _expects_features(storage.of(name)))
+    return frozenset(sought.union(Sought(namespace=name) for name in names))
+
+
+def holds(storage: Storage, sought: Sought) -> bool:
+    storage = storage.of(sought.namespace)
+    if sought.version is None:
+        return bool(FeatureStore(storage).first_arrival())
+    if found := CheckpointStore(storage).describe(sought.version):
+        return found.checksum == sought.checksum
+    return sought.version in CheckpointStore(storage).list_versions()  # with a damaged manifest
 
 
 def inherit(storage: Storage) -> DeploymentRecord:
-    """Takes no id, because the store may be a copy: what is later copied into it must count as another's."""
-    copies, record = RecordCopies(storage), _from_purge_files(storage, _read_registries(storage))
-    unclaimed = {*CheckpointStore(storage).list_namespaces()}
+    copies, registries = RecordCopies(storage), _read_registries(storage)
+    record = _from_purge_files(storage, list(registries.values()))
     for copy in copies.read_others():
         if copies.is_own(copy):
-            record = record.merge(copy.record.model_copy(update={"ids": frozenset()}))
-            continue
-        unclaimed -= copy.record.models.keys()
-        if storage.kafka and topic_location(storage.kafka) in copy.record.topics:
+            # Its ids become former ones, because the store may be a copy: what is later copied into it is another's.
+            record = record.merge(copy.record.model_copy(update={"ids": dict.fromkeys(copy.record.ids, frozenset())}))
+        elif storage.kafka and topic_location(storage.kafka) in copy.record.topics:
             for bars in (copy.record.purges, copy.record.bars):
                 record = record.merge(DeploymentRecord(bars=bars))
-    names = unclaimed.union(storage.local_namespaces()) - record.models.keys()
-    return record.merge(DeploymentRecord(models={name: Model(first_used=_rank(storage, name)) for name in names}))
+    # In a store that others may share, a namespace is this deployment's only if it has other state of it.
+    inside = CheckpointStore(storage).list_namespaces() if copies.location == DEFAULT_STORE else []
+    names = {*inside, *registries, *storage.local_namespaces(), storage.namespace} - record.models.keys()
+    models = {name: Model(had_drafts=bool(CheckpointStore(storage.of(name)).list_versions())) for name in names}
+    return record.merge(DeploymentRecord(models=models))
 
 
-def _rank(storage: Storage, namespace: str) -> float:
-    if not CheckpointStore(storage.of(namespace)).list_versions():
-        return _WITHOUT_DRAFTS
-    return _SERVED_WITH_DRAFTS if namespace == storage.namespace else _WITH_DRAFTS
+def _expects_features(storage: Storage) -> bool:
+    for database in local_databases(storage, [storage.namespace]):
+        with suppress(LearningError):
+            if isinstance(database, ReplayBuffer):
+                if database.of(min(HEADS)).count_since(time.time() - storage.retention_seconds, 1):
+                    return True
+            elif any(decode(payload).has_features for payload in database.read()):
+                return True
+    return False
 
 
-def _read_registries(storage: Storage) -> list[Drafts]:
-    found = []
+def _read_registries(storage: Storage) -> dict[str, Drafts]:
+    found = {}
     for name in {*storage.local_namespaces(), *CheckpointStore(storage).list_namespaces(), storage.namespace}:
         with suppress(Unavailable):  # one model's damaged registry must not stop the others
-            found.append(read_if_there(storage.of(name)))
-    return list(filter(None, found))
+            if drafts := read_if_there(storage.of(name)):
+                found[name] = drafts
+    return found
 
 
 def _from_purge_files(storage: Storage, registries: Sequence[Drafts]) -> DeploymentRecord:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -18,13 +19,24 @@ Value = TypeVar("Value")
 
 
 class Model(BaseModel):
-    first_used: float
-    weights: str = ""  # as Storage has it; unknown for state that has not been served since 7a5ff5d
+    # Both are unknown until it is served.
+    weights: str = ""  # as Storage has it
+    first_served: float | None = None
+    had_drafts: bool = False  # before it was recorded, so it shares no other's
+
+
+class Sought(BaseModel, frozen=True):
+    """What 7a5ff5d's state speaks of: a version, or without one, hidden states."""
+
+    namespace: str
+    version: str | None = None
+    checksum: str | None = None
 
 
 class Store(BaseModel):
     changed: float
     marker: str | None  # the name of the record's copy there, which shows that it is in place; None once forgotten
+    sought: frozenset[Sought] = frozenset()  # by which the unknown store is recognised
 
 
 class Limit(BaseModel):
@@ -39,12 +51,12 @@ class Exported(BaseModel):
 
 class DeploymentRecord(BaseModel, frozen=True):
     format_version: Literal[1] = 1
-    ids: frozenset[str] = frozenset()  # more than one if state that began apart has been joined
+    ids: dict[str, frozenset[str]] = {}  # each with the homes in which it is used, so that a clone takes a new one
     models: dict[str, Model] = {}  # by namespace
     stores: dict[str, Store] = {}  # by location
     topics: frozenset[str] = frozenset()
     limits: dict[str, Limit] = {}  # by field of Storage
-    tenants: frozenset[str] = frozenset()  # that have been logged
+    tenants: frozenset[str] = frozenset()  # that have been served or purged
     purges: dict[str, float] = {}  # each tenant's latest
     bars: dict[str, float] = {}  # others' purges, which erase nothing here but keep records out of the buffer
     exports: dict[str, Exported] = {}  # by namespace and version
@@ -62,7 +74,7 @@ class DeploymentRecord(BaseModel, frozen=True):
 
     def merge(self, other: "DeploymentRecord") -> "DeploymentRecord":
         return DeploymentRecord(
-            ids=self.ids | other.ids,
+            ids=_unite(self.ids, other.ids, frozenset.union),
             models=_unite(self.models, other.models, _merge_models),
             stores=_unite(self.stores, other.stores, _last_by(lambda store: (store.changed, store.marker or ""))),
             topics=self.topics | other.topics,
@@ -78,10 +90,15 @@ class DeploymentRecord(BaseModel, frozen=True):
         """By location, of the stores that are not forgotten."""
         return {location: store.marker for location, store in self.stores.items() if store.marker}
 
-    def namespaces_with(self, weights: str) -> list[str]:
-        """The first holds the state of them all."""
-        found = sorted((model.first_used, name) for name, model in self.models.items() if model.weights == weights)
-        return [name for _, name in found]
+    def namespaces_like(self, namespace: str) -> list[str]:
+        """Those of the same weights. The first holds the state that this one uses."""
+        if not (own := self.models.get(namespace)) or not own.weights:
+            return [namespace]
+        same = sorted((model.first_served, name) for name, model in self.models.items() if model.weights == own.weights)
+        return [namespace] * own.had_drafts + [name for _, name in same]
+
+    def ids_in(self, homes: frozenset[str]) -> frozenset[str]:
+        return frozenset(name for name, own in self.ids.items() if own & homes)
 
     def is_purged(self, tenant: str, created: float) -> bool:
         return created <= self.purges.get(tenant, -1)
@@ -92,6 +109,17 @@ class DeploymentRecord(BaseModel, frozen=True):
 
 def without_credentials(url: str) -> str:
     return re.sub(r"(?<=://).*@|\?.*", "", url) if "://" in url else url
+
+
+def redis_homes(storage: Storage) -> frozenset[str]:
+    return frozenset([without_credentials(storage.redis_url)] if storage.redis_url else [])
+
+
+def find_homes(storage: Storage) -> frozenset[str]:
+    """The Redis, and this very state folder: a copy has another inode, and a new container sees the same."""
+    with suppress(OSError):
+        return redis_homes(storage) | {f"{storage.state_dir.resolve()}:{storage.state_dir.stat().st_ino}"}
+    return redis_homes(storage)
 
 
 def store_location(url: str, state_dir: Path) -> str:
@@ -119,4 +147,8 @@ def _last_by(order: Callable[[Value], Any]) -> Callable[[Value, Value], Value]:
 
 
 def _merge_models(ours: Model, theirs: Model) -> Model:
-    return Model(first_used=min(ours.first_used, theirs.first_used), weights=max(ours.weights, theirs.weights))
+    return Model(
+        weights=max(ours.weights, theirs.weights),
+        first_served=min(filter(None, (ours.first_served, theirs.first_served)), default=None),
+        had_drafts=ours.had_drafts or theirs.had_drafts,
+    )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
-from outrider_learning.deployment.record import DeploymentRecord
 from outrider_learning.log.base import Sink
 from outrider_learning.log.record import Record
 
@@ -27,8 +26,6 @@ class RecordedSink:
         if self._opened is None or self._opened[0] != storage:
             self.close()
             self._opened = storage, self._open_sink(storage)
-        if tenants := {record.tenant for record in records} - deployment.record.tenants:
-            deployment.add(DeploymentRecord(tenants=frozenset(tenants)))
         with self._writing:
             is_purged, oldest = deployment.record.is_purged, time.time() - storage.retention_seconds
             kept = [one for one in records if one.created > oldest and not is_purged(one.tenant, one.created)]

@@ -108,6 +108,9 @@ class Drafts(BaseModel):
         self.last_number += 1
         return f"v{self.last_number}"
 
+    def has_reserved(self, name: str) -> bool:
+        return int(name[1:]) <= self.last_number
+
     def promote(self, version: Version) -> None:
         lineage, parent = version.lineage, self.find(version.parent)
         if lineage in self.pins:

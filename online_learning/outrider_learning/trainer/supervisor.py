@@ -141,6 +141,7 @@ class Supervisor:
         try:
             contents = asdict(self._buffer.contents())
             self._busy_domains = list(contents["domains"])
+            self._deployment.add_tenants(contents["tenants"])  # so that a purge on another machine knows them
         except Unavailable:  # the status must still get out, to say so
             contents = None
 

@@ -1,5 +1,6 @@
 """Deletes the checkpoints that no version needs, and leaves alone those that were copied in."""
 
+import logging
 from collections.abc import Callable
 
 from outrider_learning import erasure
@@ -8,6 +9,8 @@ from outrider_learning.errors import Faults
 from outrider_learning.folders import remove_abandoned
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.store import CheckpointStore
+
+logger = logging.getLogger(__name__)
 
 
 def tidy_checkpoints(storage: Storage, read_drafts: Callable[[], Drafts]) -> list[str]:
@@ -21,6 +24,7 @@ def tidy_checkpoints(storage: Storage, read_drafts: Callable[[], Drafts]) -> lis
             found, listed = store.describe(name, even_if_pending=True), drafts.find(name)
             if found and not drafts.lists(found) and found.deployment not in storage.deployment_ids:
                 copies.append(name)
-            elif not listed or not listed.stored:
+            elif (found or drafts.has_reserved(name)) and not (listed and listed.stored):  # else a copy is arriving
                 store.delete(name)
+                logger.info("deleted the checkpoint %s, which no version needs", name)
     return copies

@@ -165,7 +165,7 @@ class LearningRoutes:
         body = await read_body(request, bodies.PurgeBody.parse)
         result = await self._call(lambda: purge(self._deployment, body.tenant, self._access.names))
         has_trainer = await confirm_purge(result, self._directory, self._read)
-        if self.is_on and self._deployment.storage.kafka and not has_trainer:
+        if self._deployment.record.topics and not has_trainer:
             result.remains.append("the replay buffer of a trainer on another machine, until that trainer runs again")
         return asdict(result)
 
@@ -188,7 +188,9 @@ class LearningRoutes:
         registry = self._deployment.registry()
         with suppress(Unavailable):  # a pin must work while the store is away
             if re.fullmatch(r"v[0-9]{1,9}", name) and (found := registry.store.describe(name)):
-                is_own = found.deployment in self._deployment.record.ids or registry.read().drafts.lists(found)
+                is_own = found.deployment in self._deployment.storage.deployment_ids or registry.read().drafts.lists(
+                    found
+                )
                 return None if is_own else found
         return None
 

@@ -194,6 +194,7 @@ class EngineHost:
             self._loop.call_soon_threadsafe(gateway.send, [refusal])
 
     def _admit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> Refusal | None:
+        self._learning.deployment.add_tenants([submit.tenant])  # it can then be purged after its key is gone
         trace, features = submit.is_logged and self._learning.logs, self._learning.sample_features()
         add = partial(
             self._engine.add_request, tenant=submit.tenant, trace=trace, features=features, arrived=submit.arrived

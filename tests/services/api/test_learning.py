@@ -147,6 +147,15 @@ def test_once_a_purge_has_answered_nothing_of_the_tenant_is_left_or_comes_later(
         assert rig.replica("target")["drafters"]["lookup"]["remembered_tokens"] == 0
 
 
+def test_a_tenant_that_was_never_logged_can_be_purged_after_its_key_is_gone(target, storage):
+    access = with_keys([ApiKey("leaver", "unused")])
+    with serving(target, target, access, storage=storage) as rig:
+        rig.complete()
+        access.set_keys([])
+        wait_until(lambda: rig.http.post("/admin/purge", json={"tenant": "leaver"}).is_success)
+        assert rig.replica("target")["drafters"]["lookup"]["remembered_tokens"] == 0
+
+
 def test_a_purge_is_not_reported_as_done_before_a_trainer_has_done_its_part(target, storage, monkeypatch):
     monkeypatch.setattr("outrider_services.admin.confirmation._TIMEOUT_S", 1)
     stuck = Lease(token="a", expires=time.time() + 1000, trainer={"role": "trainer", "error": "its disk has failed"})
