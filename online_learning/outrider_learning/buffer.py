@@ -196,6 +196,9 @@ class ReplayBuffer:
     def count_served_by(self, version: str | None, since: float, limit: int) -> int:
         return self._count(*_served_by(version, since), limit)
 
+    def wipe_free_pages(self) -> None:
+        self._database.wipe_free_pages()
+
     def count_of(self, tenant: str) -> int:
         return self.contents().tenants.get(tenant, 0)
 

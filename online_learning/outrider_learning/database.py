@@ -11,6 +11,7 @@ from outrider_learning.errors import Unavailable
 from outrider_learning.folders import make_private_folder
 
 _BUSY_TIMEOUT_S = 10
+_FILLED_PAGES = 4096
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,19 @@ class Database:
             yield connection
             connection.commit()
 
+    def wipe_free_pages(self) -> None:
+        """A rollback does not restore the free pages that its transaction wrote, so a crash leaves text in them."""
+        with self.writing() as connection:
+            page_size, tables = _pragma(connection, "page_size"), list[str]()
+            while _pragma(connection, "freelist_count"):
+                tables.append(table := f"filler_{len(tables)}")
+                connection.execute(f"CREATE TABLE {table} (zeros BLOB)")
+                # The table's own page holds nearly a page of the row, and each further one four bytes less than a page.
+                num_pages = 1 + min(_pragma(connection, "freelist_count"), _FILLED_PAGES)
+                connection.execute(f"INSERT INTO {table} VALUES (zeroblob(?))", [num_pages * (page_size - 4) - 100])
+            for table in tables:
+                connection.execute(f"DROP TABLE {table}")
+
     def _prepare(self, connection: sqlite3.Connection) -> None:
         connection.execute("PRAGMA secure_delete = ON")  # what is deleted must not linger in a free page
         [found] = connection.execute("PRAGMA user_version").fetchone()
@@ -62,5 +76,9 @@ class Database:
 
 def used_bytes(connection: sqlite3.Connection) -> int:
     names = ("page_count", "freelist_count", "page_size")
-    pages, free_pages, page_size = (int(connection.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
+    pages, free_pages, page_size = (_pragma(connection, name) for name in names)
     return (pages - free_pages) * page_size
+
+
+def _pragma(connection: sqlite3.Connection, name: str) -> int:
+    return int(connection.execute(f"PRAGMA {name}").fetchone()[0])

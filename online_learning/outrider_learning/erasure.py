@@ -49,6 +49,15 @@ def erase(storage: Storage, record: DeploymentRecord) -> None:
     faults.raise_if_any()
 
 
+def wipe_free_pages(storage: Storage) -> None:
+    """It rewrites all of them, so it is for a start, which follows every crash, and for a purge."""
+    faults = Faults()
+    for database in local_databases(storage):
+        with faults.catching():
+            database.wipe_free_pages()
+    faults.raise_if_any()
+
+
 def expire(storage: Storage, record: DeploymentRecord) -> None:
     faults = Faults()
     for database in local_databases(storage):

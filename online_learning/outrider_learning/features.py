@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 from safetensors import SafetensorError
@@ -23,6 +24,8 @@ from outrider_learning.config import DEFAULT_STORE, Storage
 from outrider_learning.deployment.record import store_location
 from outrider_learning.log.record import Record
 from outrider_learning.store_files import StoreFiles
+
+Whose = Literal["ours", "theirs", "anyone's"]  # by deployment
 
 FORMAT_VERSION = 1
 # A writer that is killed leaves a part.
@@ -83,8 +86,8 @@ class FeatureStore(StoreFiles):
         totals = zip(newest_first, accumulate(map(sizes.__getitem__, newest_first)), strict=True)
         self._remove_all(name for name, total in totals if total > room or _arrival(name) < oldest)
 
-    def holds(self, tenant: str, until: float, *, of_anyone: bool = False) -> bool:
-        names = self._list_sizes(of_anyone=of_anyone)
+    def holds(self, tenant: str, until: float, whose: Whose = "ours") -> bool:
+        names = self._list_sizes(whose)
         return any(name.split("-")[1] == _digest(tenant) and _arrival(name) <= until for name in names)
 
     def first_arrival(self) -> float:
@@ -94,15 +97,16 @@ class FeatureStore(StoreFiles):
         parts = _stem(record), self._storage.deployment_id, "safetensors"
         return self._selected.get(_stem(record)) or ".".join(filter(None, parts))
 
-    def _list_sizes(self, *, of_anyone: bool = False) -> dict[str, int]:
+    def _list_sizes(self, whose: Whose = "ours") -> dict[str, int]:
         """Nobody else uses the store in the state folder, so what was copied there ages and is purged with the rest."""
         storage = self._storage
-        of_anyone = of_anyone or store_location(storage.store_url, storage.state_dir) == DEFAULT_STORE
+        is_private = store_location(storage.store_url, storage.state_dir) == DEFAULT_STORE
         own = None, *storage.deployment_ids, *storage.former_ids
         return {
             name: entry["size"]
             for name, entry in self._entries(self._path("features")).items()
-            if (match := _NAME.fullmatch(name)) and (of_anyone or match["deployment"] in own)
+            if (match := _NAME.fullmatch(name))
+            and whose in ("anyone's", "ours" if is_private or match["deployment"] in own else "theirs")
         }
 
     def _remove_all(self, names: Iterable[str]) -> None:

@@ -50,10 +50,12 @@ def purge(deployment: Deployment, tenant: str, known: Collection[str] = ()) -> P
     with faults.catching():
         erasure.erase(storage, record)
     with faults.catching():
+        erasure.wipe_free_pages(storage)
+    with faults.catching():
         result.remains = [
             *_left_in_kafka(storage, record, result.until),
             *_left_in_exports(record, result),
-            *_left_in_stores(storage, result),
+            *_left_in_stores(storage, record, result),
         ]
     is_stored = deployment.stored.is_purged(tenant, result.until)
     faults.raise_if_any(UNFINISHED if is_stored else "the purge could not be stored, so run it again: ")
@@ -103,14 +105,15 @@ def _left_in_exports(record: DeploymentRecord, result: Purged) -> list[str]:
     ]
 
 
-def _left_in_stores(storage: Storage, result: Purged) -> list[str]:
+def _left_in_stores(storage: Storage, record: DeploymentRecord, result: Purged) -> list[str]:
     """Another deployment's tenant of the same name may be the same people."""
     found = []
     for place in erasure.own_stores(storage, Faults()):
         for part in map(place.of, CheckpointStore(place).list_namespaces()):
-            versions = CheckpointStore(part).read_manifests()
+            store, is_ours = CheckpointStore(part), part.namespace in record.models
+            versions = [version for version in store.read_manifests() if store.is_foreign(version) or not is_ours]
             names = [version.version for version in versions if version.find_purged({result.tenant: result.until})]
-            if FeatureStore(part).holds(result.tenant, result.until, of_anyone=True):
+            if FeatureStore(part).holds(result.tenant, result.until, whose="theirs" if is_ours else "anyone's"):
                 names.append("features")
             if names:
                 folder = f"{RecordCopies(place).location}/{part.namespace}"

@@ -20,6 +20,7 @@ class Sweeper:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
         self._asked: Mapping[str, float] = {}
+        self._wiped: Mapping[str, float] | None = None
         self._finished: Mapping[str, float] = {}
         self._rules = deployment.record.limits, deployment.record.stores
         self._problem = Problem("erasing old and purged text")
@@ -61,8 +62,12 @@ class Sweeper:
             deployment.sync()
         if deployment.is_known:
             with faults.catching():
+                if self._wiped != asked:
+                    erasure.wipe_free_pages(deployment.storage)
+                    self._wiped = asked
+            with faults.catching():
                 erasure.erase(deployment.storage, deployment.record)
-                self._finished = asked
+                self._finished = self._wiped or {}
             with faults.catching():
                 erasure.expire(deployment.storage, deployment.record)
         faults.raise_if_any()

@@ -220,6 +220,24 @@ def test_a_start_clears_what_killed_processes_left_and_not_what_is_in_use(storag
     assert places_of([b"arriving"], storage.state_dir) == ["v9"]
 
 
+@pytest.mark.parametrize("name", ["log", "buffer"])
+def test_a_start_wipes_what_a_commit_that_was_cut_short_left_in_free_pages(storage, name):
+    records = [random_record(seed, tenant="bob") for seed in range(60)]
+    SqliteLog(storage).append(records)
+    fill(storage, records)
+    kept = store_text(storage, "ann", seed=99)
+    for database in (SqliteLog(storage), ReplayBuffer(storage)):
+        database.erase("bob", time.time())
+    content = (file := storage.folder / f"{name}.sqlite").read_bytes()
+    pages = [content[at : at + 4096] for at in range(0, len(content), 4096)]
+    file.write_bytes(b"".join(page if any(page) else b"left" * 1024 for page in pages))
+    assert places_of([b"left"], storage.state_dir) == [name]
+    for _ in range(3):
+        start(storage)
+    assert (places_of([b"left"], storage.state_dir), places_of(kept, storage.state_dir)) == ([], EVERYWHERE)
+    assert file.stat().st_size == len(content)
+
+
 def test_retention_is_kept_with_the_state_and_covers_every_model(storage):
     old_model = start(keeping(replace(storage, target_fingerprint="older"), 365))
     text = store_text(old_model.storage, "bob", days_old=40)

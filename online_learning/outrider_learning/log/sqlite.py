@@ -55,6 +55,9 @@ class SqliteLog:
         with self._database.writing() as connection:
             connection.execute("DELETE FROM log WHERE created < ?", [time.time() - self._storage.retention_seconds])
 
+    def wipe_free_pages(self) -> None:
+        self._database.wipe_free_pages()
+
     def count_of(self, tenant: str) -> int:
         with self._database.reading() as connection:
             return int(connection.execute("SELECT count(*) FROM log WHERE tenant = ?", [tenant]).fetchone()[0])
