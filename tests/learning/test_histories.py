@@ -203,7 +203,7 @@ def play(history, num_lives):
     print(dict(history.seen))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 40))
+@pytest.mark.parametrize("seed", seeds(1, 40))
 def test_on_one_machine(tmp_path, seed):
     play(History(tmp_path, seed), 12)
 
