@@ -316,6 +316,9 @@ class Settings(BaseSettings):
         return for_targets + self.draft_gpus * self.draft_replicas + self.trainer_gpus * self.trains
 
 
+_SWITCHES = [name for name, field in Settings.model_fields.items() if field.annotation is bool]
+
+
 def reveal(secret: SecretStr | None) -> str | None:
     return secret.get_secret_value() if secret else None
 
@@ -337,8 +340,7 @@ def load_arguments(arguments: Mapping[str, Any]) -> Settings:
 
 
 def check_variables() -> None:
-    fields = {variable_name(name): field for name, field in Settings.model_fields.items()}
-    refuse_unknown(fields, [name for name, field in fields.items() if field.annotation is bool])
+    refuse_unknown(Settings.model_fields, _SWITCHES)
 
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
@@ -371,8 +373,7 @@ def _as_options(entries: Iterable[Entry]) -> dict[str, Any]:
     for entry in entries:
         field = entry.name.replace("-", "_")
         if field not in known:
-            switches = [name for name in known if Settings.model_fields[name].annotation is bool]
-            meant, is_negated = guess_option(field, known, switches)
+            meant, is_negated = guess_option(field, known, _SWITCHES)
             hint = f"; did you mean {meant}{': false' * is_negated}?" if meant else ""
             raise StartupError(f"{entry.place}: unknown key {entry.name!r}{hint}")
         if field in options:

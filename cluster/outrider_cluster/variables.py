@@ -20,14 +20,14 @@ def is_service_link(name: str, value: str) -> bool:
 
 
 def refuse_unknown(options: Collection[str], switches: Collection[str]) -> None:
-    """Both hold variables' names. `switches` are the options that are true or false."""
+    """`switches` are the options that are true or false."""
     for given, value in sorted(os.environ.items()):
         name = given.upper()  # options are read in any case
-        if not name.startswith(PREFIX) or name in options or given in _READ_ELSEWHERE or is_service_link(name, value):
+        option = name.removeprefix(PREFIX).lower()
+        if not name.startswith(PREFIX) or option in options or given in _READ_ELSEWHERE or is_service_link(name, value):
             continue
-        known = [option.removeprefix(PREFIX).lower() for option in (*options, *_READ_ELSEWHERE)]
-        off = [switch.removeprefix(PREFIX).lower() for switch in switches]
-        meant, is_negated = guess_option(name.removeprefix(PREFIX).lower(), known, off)
+        others = (other.removeprefix(PREFIX).lower() for other in _READ_ELSEWHERE)
+        meant, is_negated = guess_option(option, [*options, *others], switches)
         hint = f"did you mean {PREFIX}{meant.upper()}{'=false' * is_negated}?" if meant else "unset it"
         raise StartupError(f"unknown variable {shorten(given)}; {hint}")
 

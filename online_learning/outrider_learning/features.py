@@ -21,7 +21,6 @@ from safetensors.numpy import load, save
 
 from outrider.trace import Features, Trace
 from outrider_learning.config import DEFAULT_STORE, Storage
-from outrider_learning.deployment.record import store_location
 from outrider_learning.log.record import Record
 from outrider_learning.store_files import StoreFiles
 
@@ -99,8 +98,7 @@ class FeatureStore(StoreFiles):
 
     def _list_sizes(self, whose: Whose = "ours") -> dict[str, int]:
         """Nobody else uses the store in the state folder, so what was copied there ages and is purged with the rest."""
-        storage = self._storage
-        is_private = store_location(storage.store_url, storage.state_dir) == DEFAULT_STORE
+        storage, is_private = self._storage, self.location == DEFAULT_STORE
         own = None, *storage.deployment_ids, *storage.former_ids
         return {
             name: entry["size"]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from outrider_learning import erasure
 from outrider_learning.config import Storage
-from outrider_learning.deployment.copies import RecordCopies
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.deployment.record import DeploymentRecord, topic_location
 from outrider_learning.errors import Faults, NotFound, Unavailable
@@ -116,7 +115,7 @@ def _left_in_stores(storage: Storage, record: DeploymentRecord, result: Purged) 
             if FeatureStore(part).holds(result.tenant, result.until, whose="theirs" if is_ours else "anyone's"):
                 names.append("features")
             if names:
-                folder = f"{RecordCopies(place).location}/{part.namespace}"
+                folder = f"{store.location}/{part.namespace}"
                 found.append(f"another deployment's {', '.join(names)} in {folder}, until that one purges them")
     return found
 

@@ -107,6 +107,10 @@ class CheckpointStore(StoreFiles):
     def is_foreign(self, version: Version) -> bool:
         return version.deployment not in (None, *self._storage.deployment_ids, *self._storage.former_ids)
 
+    def is_unadopted(self, version: Version, drafts: Drafts) -> bool:
+        """Neither trained by this deployment nor listed in its registry, so somebody copied it in."""
+        return version.deployment not in self._storage.deployment_ids and not drafts.lists(version)
+
     def write_decisions(self, drafts: Drafts) -> None:
         """A file for each epoch, because two writers of one file could finish in the wrong order."""
         name = ".".join(filter(None, [f"{drafts.epoch:010}", self._storage.deployment_id, "json"]))

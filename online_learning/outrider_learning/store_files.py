@@ -28,6 +28,7 @@ class StoreFiles:
         self._url = storage.store_url
         self._namespace = storage.namespace
         self._marker = storage.store_marker
+        self.location = store_location(storage.store_url, storage.state_dir)
 
     def require_present(self) -> None:
         if self._marker == UNKNOWN_STORE:
@@ -38,10 +39,9 @@ class StoreFiles:
         if self._marker and not self._entries(f"{self._root}/{MARKERS}", may_be_absent=True).get(
             f"{self._marker}.json"
         ):
-            location = store_location(self._url, self._storage.state_dir)
             raise StoreAbsent(
                 f"the checkpoint store {without_credentials(self._url)} is not in its place; "
-                f"put it back, or if it is gone for good, run `outrider forget {location}`"
+                f"put it back, or if it is gone for good, run `outrider forget {self.location}`"
             )
 
     def remove_parts(self) -> None:

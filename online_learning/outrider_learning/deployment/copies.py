@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from outrider_learning.config import DEFAULT_STORE, Storage
-from outrider_learning.deployment.record import DeploymentRecord, find_homes, store_location
+from outrider_learning.deployment.record import DeploymentRecord, find_homes
 from outrider_learning.errors import Unavailable
 from outrider_learning.store_files import MARKERS, StoreFiles
 
@@ -23,7 +23,6 @@ class Copy(BaseModel):
 class RecordCopies(StoreFiles):
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
-        self.location = store_location(storage.store_url, storage.state_dir)
         self._homes = find_homes(storage)
 
     def is_own(self, copy: Copy) -> bool:

@@ -22,7 +22,7 @@ def tidy_checkpoints(storage: Storage, read_drafts: Callable[[], Drafts]) -> lis
         drafts = read_drafts()
         for name in names:
             found, listed = store.describe(name, even_if_pending=True), drafts.find(name)
-            if found and not drafts.lists(found) and found.deployment not in storage.deployment_ids:
+            if found and store.is_unadopted(found, drafts):
                 copies.append(name)
             elif (found or drafts.has_reserved(name)) and not (listed and listed.stored):  # else a copy is arriving
                 store.delete(name)

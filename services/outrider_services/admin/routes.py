@@ -188,10 +188,7 @@ class LearningRoutes:
         registry = self._deployment.registry()
         with suppress(Unavailable):  # a pin must work while the store is away
             if re.fullmatch(r"v[0-9]{1,9}", name) and (found := registry.store.describe(name)):
-                is_own = found.deployment in self._deployment.storage.deployment_ids or registry.read().drafts.lists(
-                    found
-                )
-                return None if is_own else found
+                return found if registry.store.is_unadopted(found, registry.read().drafts) else None
         return None
 
     def _note_export(self, name: str) -> None:
