@@ -7,9 +7,9 @@ BIN := .venv/bin
 # Servers start many processes, and each would otherwise compile its imports again.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
-# What the back end can change. tests/engine/test_kernels.py covers every back end by itself.
+# What the back end can change. tests/engine/kernels/test_kernels.py covers every back end by itself.
 ENGINE_TESTS := tests/engine -m 'not real_weights' \
-	-k 'not (follow_the_target or test_controller or test_contest or test_remote or test_kernels or test_parallel or test_long_context)'
+	-k 'not (follow_the_target or test_controller or test_selection or test_remote or test_kernels or test_tensor_parallel or test_long_context)'
 
 .PHONY: install programs serve test test-full check dashboards gpu-check
 

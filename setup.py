@@ -5,7 +5,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE_FOLDER = Path("engine/outrider/kernels/csrc")
+SOURCE_FOLDER = Path("engine/outrider/kernels/cpu/csrc")
 AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512vnni", "-mfma"]
 INSTRUCTION_SETS = {"avx512": [*AVX512, "-mavx512bf16"], "avx512vnni": AVX512, "avx2": ["-mavx2", "-mfma"]}
 # Without contraction, the compiler cannot round one row's sums differently from another's.
@@ -13,7 +13,7 @@ COMMON_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden",
 
 kernels = [
     Extension(
-        f"outrider.kernels._{name}",
+        f"outrider.kernels.cpu._{name}",
         sources=sorted(map(str, SOURCE_FOLDER.glob("*.c"))),
         depends=sorted(map(str, SOURCE_FOLDER.glob("*.h"))),
         extra_compile_args=COMMON_FLAGS + flags,

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from outrider.trace import NUM_TOP, Trace
-from outrider_learning.buffer import ReplayBuffer
+from outrider.core.tracer import NUM_TOP, Trace
 from outrider_learning.config import Storage
 from outrider_learning.log.base import MAX_BATCH, MAX_RECORD_BYTES
 from outrider_learning.log.record import Record, encode
-from outrider_services.bench.stats import Work, paired_ratio
-from outrider_services.terminal import print_table
+from outrider_learning.storage.replay_buffer import ReplayBuffer
+from outrider_services.tools.bench.stats import Work, paired_ratio
+from outrider_services.tools.terminal import print_table
 
 SMALL, LARGE = 20_000, 200_000
 TENANTS = [f"tenant-{index:03}" for index in range(500)]

@@ -10,10 +10,10 @@ from pathlib import Path
 import httpx
 
 from outrider import Engine, SamplingParams
-from outrider_cluster.settings import DEFAULT_DRAFT, DEFAULT_TARGET
-from outrider_services.bench.plan import turn_order
-from outrider_services.bench.workload import read_workload
-from outrider_services.terminal import print_table
+from outrider_cluster.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET
+from outrider_services.tools.bench.plan import turn_order
+from outrider_services.tools.bench.workload import read_workload
+from outrider_services.tools.terminal import print_table
 
 ROUNDS = 24
 OPTIONS = {"max_tokens": 64, "temperature": 0, "store": False}

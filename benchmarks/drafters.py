@@ -14,12 +14,12 @@ from typing import Any
 import httpx
 import typer
 
-from outrider_services.admin.client import AdminClient
-from outrider_services.bench.plan import turn_order
-from outrider_services.bench.stats import Work, paired_ratio
-from outrider_services.bench.stream import Reply, read_reply
-from outrider_services.bench.workload import Row, read_workload
-from outrider_services.terminal import print_table
+from outrider_services.tools.admin_client.client import AdminClient
+from outrider_services.tools.bench.plan import turn_order
+from outrider_services.tools.bench.stats import Work, paired_ratio
+from outrider_services.tools.bench.stream import Reply, read_reply
+from outrider_services.tools.bench.workload import Row, read_workload
+from outrider_services.tools.terminal import print_table
 
 SHARED = {"domain": "none"}  # a domain with no draft of its own gets the shared one
 # The controller leaves a drafter idle where it would lose, so a fixed chain shows what that would cost.

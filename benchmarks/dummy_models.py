@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.random_weights import RandomWeights
+from outrider.models.dummy_weights import RandomWeights
 
 _SIZE_NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 _LOGIT_SPREAD = 10  # gives the likeliest of 128,256 tokens about two thirds of the probability

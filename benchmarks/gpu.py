@@ -19,14 +19,14 @@ if not ON_GPU:
 from dummy_models import LLAMA_8B, llama_config  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
-from outrider.batch import Segment  # noqa: E402
-from outrider.cache.blocks import count_blocks  # noqa: E402
-from outrider.executor import LocalExecutor  # noqa: E402
-from outrider.kernels.backend import Backend, choose_backend  # noqa: E402
+from outrider.core.batch import SequenceInput  # noqa: E402
+from outrider.core.block_manager import count_blocks  # noqa: E402
+from outrider.kernels.select import Backend, choose_backend  # noqa: E402
 from outrider.models.config import ModelConfig, read_config  # noqa: E402
-from outrider.models.random_weights import RandomWeights  # noqa: E402
+from outrider.models.dummy_weights import RandomWeights  # noqa: E402
 from outrider.params import SamplingParams  # noqa: E402
-from outrider.sampling import Reading, Sampler  # noqa: E402
+from outrider.runner.model_runner import LocalModelRunner  # noqa: E402
+from outrider.sampling.sampler import Sampler, SamplingMetadata  # noqa: E402
 from outrider.tree import ROOT, TokenTree  # noqa: E402
 
 MODEL = LLAMA_8B if ON_GPU else llama_config(64, 32, 32, 1, 2, 1)
@@ -52,14 +52,16 @@ def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int]
     """Seconds by context and rows, for a pass with its greedy sampling."""
     length = CONTEXTS[-1] + 16
     blocks, sampler = range(count_blocks(length)), Sampler(SamplingParams(temperature=0), 0, 0, frozenset())
-    executor = LocalExecutor(RandomWeights(config, backend.device), backend.create_kernels(config), len(blocks), length)
+    runner = LocalModelRunner(
+        RandomWeights(config, backend.device), backend.create_kernels(config), len(blocks), length
+    )
     for start in range(0, CONTEXTS[-1], 512):
-        executor.execute([Segment([1] * min(512, CONTEXTS[-1]), start, blocks, 0)])
-    reading, seconds = Reading(sampler, [], TokenTree(), []), {}
+        runner.execute([SequenceInput([1] * min(512, CONTEXTS[-1]), start, blocks, 0)])
+    reading, seconds = SamplingMetadata(sampler, [], TokenTree(), []), {}
     for context in CONTEXTS:
         for rows in (1, 8):
-            segment = Segment([1] * rows, context, blocks, rows, range(ROOT, rows - 2), reading)
-            seconds[context, rows] = median_seconds(lambda segment=segment: executor.execute([segment]))
+            sequence = SequenceInput([1] * rows, context, blocks, rows, range(ROOT, rows - 2), reading)
+            seconds[context, rows] = median_seconds(lambda sequence=sequence: runner.execute([sequence]))
     return seconds
 
 

@@ -11,8 +11,8 @@ import psutil
 
 from outrider import Engine, SamplingParams
 from outrider.models.checkpoint import Checkpoint
-from outrider_cluster.settings import DEFAULT_TARGET
-from outrider_services.terminal import print_table
+from outrider_cluster.config.settings import DEFAULT_TARGET
+from outrider_services.tools.terminal import print_table
 
 STEPS, ROUNDS = 8, 12
 CONTEXTS = (250, 1000, 2000, 4000)

@@ -3,41 +3,41 @@
 import statistics
 import time
 
-from outrider.batch import Segment
-from outrider.cache.blocks import count_blocks
-from outrider.executor import LocalExecutor
-from outrider.kernels.backend import choose_backend
+from outrider.core.batch import SequenceInput
+from outrider.core.block_manager import count_blocks
+from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.resources import available_cores
+from outrider.runner.model_runner import LocalModelRunner
 from outrider.tree import ROOT
-from outrider_cluster.settings import DEFAULT_DRAFT, DEFAULT_TARGET
-from outrider_services.terminal import print_table
+from outrider_cluster.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET
+from outrider_services.tools.terminal import print_table
 
 CONTEXT, ROUNDS = 128, 15
 TREE_ROWS, PROMPT_ROWS = (1, 4, 8, 12, 16, 32), 256
 BLOCKS = range(count_blocks(CONTEXT + PROMPT_ROWS))
 
 
-def load(name: str, as_int8: bool) -> LocalExecutor:
+def load(name: str, as_int8: bool) -> LocalModelRunner:
     checkpoint = Checkpoint(name)
     backend = choose_backend("cpu", "auto", checkpoint.dtype, available_cores())
     kernels = backend.create_kernels(checkpoint.config, may_approximate=as_int8)
-    return LocalExecutor(checkpoint, kernels, len(BLOCKS), CONTEXT + PROMPT_ROWS)
+    return LocalModelRunner(checkpoint, kernels, len(BLOCKS), CONTEXT + PROMPT_ROWS)
 
 
 def main() -> None:
     models = {"Target": DEFAULT_TARGET, "Draft": DEFAULT_DRAFT}
-    executors = {
+    runners = {
         f"{role}, {kind}": load(name, kind == "int8") for role, name in models.items() for kind in ("bf16", "int8")
     }
-    passes = [Segment(range(rows), CONTEXT, BLOCKS, rows, range(ROOT, rows - 2)) for rows in TREE_ROWS]
-    passes.append(Segment(range(PROMPT_ROWS), 0, BLOCKS, 1))
-    times: dict[str, list[list[float]]] = {name: [[] for _ in passes] for name in executors}
+    passes = [SequenceInput(range(rows), CONTEXT, BLOCKS, rows, range(ROOT, rows - 2)) for rows in TREE_ROWS]
+    passes.append(SequenceInput(range(PROMPT_ROWS), 0, BLOCKS, 1))
+    times: dict[str, list[list[float]]] = {name: [[] for _ in passes] for name in runners}
     for _ in range(ROUNDS):
-        for name, executor in executors.items():
-            for segment, its_times in zip(passes, times[name], strict=True):
+        for name, runner in runners.items():
+            for sequence, its_times in zip(passes, times[name], strict=True):
                 started = time.perf_counter()
-                executor.execute([segment])
+                runner.execute([sequence])
                 its_times.append(1000 * (time.perf_counter() - started))
     rows = [[name, *(f"{statistics.median(each):.1f}" for each in by_pass)] for name, by_pass in times.items()]
     print_table(["Median ms", *map(str, TREE_ROWS), f"A prompt of {PROMPT_ROWS}"], rows)

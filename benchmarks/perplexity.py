@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from outrider.batch import Segment
-from outrider.cache.blocks import count_blocks
-from outrider.executor import LocalExecutor
-from outrider.kernels.backend import choose_backend
+from outrider.core.batch import SequenceInput
+from outrider.core.block_manager import count_blocks
+from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.resources import available_cores
-from outrider.sampling import log_softmax
-from outrider.tokenizer import Tokenizer
-from outrider_cluster.settings import DEFAULT_TARGET
-from outrider_services.terminal import print_table
+from outrider.runner.model_runner import LocalModelRunner
+from outrider.sampling.sampler import log_softmax
+from outrider.text.tokenizer import Tokenizer
+from outrider_cluster.config.settings import DEFAULT_TARGET
+from outrider_services.tools.terminal import print_table
 
 WINDOW, SCORED = 512, 255
 
@@ -26,8 +26,8 @@ WINDOW, SCORED = 512, 255
 def main(path: str) -> None:
     checkpoint, blocks = Checkpoint(DEFAULT_TARGET), range(count_blocks(WINDOW))
     backend = choose_backend("cpu", "auto", checkpoint.dtype, available_cores())
-    executors = [
-        LocalExecutor(
+    runners = [
+        LocalModelRunner(
             checkpoint, backend.create_kernels(checkpoint.config, may_approximate=as_int8), len(blocks), WINDOW
         )
         for as_int8 in (False, True)
@@ -35,7 +35,7 @@ def main(path: str) -> None:
     tokens, scores = Tokenizer(checkpoint.folder).encode(Path(path).read_text()), []
     for start in range(0, len(tokens) - WINDOW + 1, WINDOW):
         window = tokens[start : start + WINDOW]
-        logits = [executor.execute([Segment(window[:-1], 0, blocks, SCORED)])[0] for executor in executors]
+        logits = [runner.execute([SequenceInput(window[:-1], 0, blocks, SCORED)])[0] for runner in runners]
         for token, *rows in zip(window[-SCORED:], *logits, strict=True):
             whole, rounded = map(log_softmax, rows)
             divergence = np.exp(whole) @ (whole - rounded)

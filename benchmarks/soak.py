@@ -19,9 +19,9 @@ import httpx
 import psutil
 
 from outrider.outputs import BASE_VERSION
-from outrider_services.admin.client import AdminClient
-from outrider_services.bench.workload import read_workload
-from outrider_services.terminal import print_table
+from outrider_services.tools.admin_client.client import AdminClient
+from outrider_services.tools.bench.workload import read_workload
+from outrider_services.tools.terminal import print_table
 
 CLIENTS, CALIBRATION_REQUESTS = 16, 64
 LEAVING_SHARE, MEAN_STAY_S = 0.2, 10

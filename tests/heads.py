@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import rms_norm, silu
 
-from outrider.heads.config import design_head
 from outrider.models.config import read_config
+from outrider.speculative.heads.config import design_head
 from tests import tiny
 from tests.engine.rig import oracle
 

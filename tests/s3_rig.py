@@ -19,7 +19,7 @@ import pytest
 from s3fs import S3FileSystem
 
 from tests.ports import reserve_port
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 from tests.tools import running
 
 BUCKET, PREFIX = "drafts", "team"

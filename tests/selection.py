@@ -36,5 +36,5 @@ def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         # A file stays with one worker, which keeps its order and its fixtures. So do all the tests that start Ray.
         for item in items:
-            group = "cluster" if item.path.parent.name == "cluster" else item.path.stem.removeprefix("test_")
+            group = "cluster" if "cluster" in item.nodeid.split("/") else item.path.stem.removeprefix("test_")
             item.add_marker(pytest.mark.xdist_group(group))

@@ -6,7 +6,7 @@ import subprocess
 import trustme
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
-from outrider_cluster.local.processes import kill_session
+from outrider_cluster.launch.local.processes import kill_session
 from tests.ports import reserve_port
 from tests.tools import ROOT, installed
 from tests.watchdog import watch

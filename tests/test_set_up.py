@@ -17,7 +17,7 @@ from scripts.once import run_once
 from tests import tools
 from tests.s3_rig import BUCKET, PREFIX
 from tests.selection import covering
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 
 STARTS_A_SERVER = """
 import runpy, subprocess, sys

@@ -5,7 +5,7 @@ import shutil
 
 from transformers import AutoTokenizer
 
-from outrider.sampling import Sampler
+from outrider.sampling.sampler import Sampler
 from tests import tiny
 from tests.tools import installed
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import psutil
 
-from outrider_cluster.local.processes import kill_session
+from outrider_cluster.launch.local.processes import kill_session
 
 
 @cache

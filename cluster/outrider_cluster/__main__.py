@@ -1,3 +1,3 @@
-from outrider_cluster.cli import main
+from outrider_cluster.cli.app import main
 
 main()

@@ -12,12 +12,12 @@ from typing import Any
 from ray import serve
 
 from outrider.errors import StartupError
-from outrider_cluster.deployments import Draft, Gateway, Target, Trainer
-from outrider_cluster.directory import DRAFTING, SERVING, TRAINING
-from outrider_cluster.events import StartupEvents
-from outrider_cluster.plan import Plan, plan_for_cluster
-from outrider_cluster.process_setup import NORMAL_PRIORITY
-from outrider_cluster.settings import load_arguments
+from outrider_cluster.config.resolved import ResolvedSettings, plan_for_cluster
+from outrider_cluster.config.settings import load_arguments
+from outrider_cluster.deployments.classes import Draft, Gateway, Target, Trainer
+from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
+from outrider_cluster.launch.events import StartupEvents
+from outrider_cluster.launch.process_setup import NORMAL_PRIORITY
 
 __all__ = ["drafting", "serving", "training"]
 
@@ -45,7 +45,7 @@ def training(arguments: dict[str, Any]) -> serve.Application:
 
 @dataclass(frozen=True)
 class Builder:
-    plan: Plan
+    plan: ResolvedSettings
     # Only on one machine.
     events: StartupEvents = StartupEvents(None)  # noqa: RUF009 (it has no state without a path)
     logs: Path | None = None
@@ -117,7 +117,7 @@ def logging_config(logs: Path | None) -> dict[str, Any]:
     return {"enable_access_log": False, "encoding": "JSON", "logs_dir": logs and str(logs)}
 
 
-def wait_until_settled(plan: Plan, seconds: float = math.inf) -> list[str]:
+def wait_until_settled(plan: ResolvedSettings, seconds: float = math.inf) -> list[str]:
     """Waits for the drafts and the trainer to start or fail. Returns the applications that are not running."""
     deadline = time.monotonic() + seconds
     wanted = [name for name, is_wanted in ((DRAFTING, plan.is_split), (TRAINING, plan.trains)) if is_wanted]

@@ -3,8 +3,8 @@
 from starlette.middleware import Middleware
 from uvicorn.config import HTTP_PROTOCOLS
 
-from outrider_cluster.process_setup import bypass_proxy_for_grpc
-from outrider_services.slow_readers import DropSlowReaders
+from outrider_cluster.launch.process_setup import bypass_proxy_for_grpc
+from outrider_services.gateway.http.slow_readers import DropSlowReaders
 
 
 def middlewares() -> list[Middleware]:

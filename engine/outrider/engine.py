@@ -10,34 +10,34 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from outrider.batch import Segment
-from outrider.cache.blocks import BLOCK_SLOTS
-from outrider.drafters.remote.drafter import RemoteDrafter
+from outrider.builder import build_engine_parts
+from outrider.core.batch import SequenceInput
+from outrider.core.block_manager import BLOCK_SIZE
+from outrider.core.request import Request
+from outrider.core.scheduler import ScheduledRequest, Scheduler
+from outrider.core.scope import name_owner
+from outrider.core.stats import EngineStats
+from outrider.core.tracer import Tracer
+from outrider.core.validation import check_request, read_prediction
 from outrider.errors import RequestError, first_line
-from outrider.grammar.constraint import Constraint
-from outrider.grammar.trial_cache import TrialCache
-from outrider.lineage import DEFAULT_DOMAIN_MEMORY_GB, find_drafts
-from outrider.loading import load_parts
+from outrider.names import DEFAULT_DOMAIN_MEMORY_GB, find_drafts
 from outrider.outputs import Output, Resumption, join_outputs
-from outrider.parallel import Ranks
 from outrider.params import SamplingParams
-from outrider.request import Request
-from outrider.sampling import Row
-from outrider.scheduler import Scheduler, Work
-from outrider.scope import name_owner
+from outrider.runner.tensor_parallel import Ranks
+from outrider.sampling.grammar.constraint import Constraint
+from outrider.sampling.grammar.trial_cache import TrialCache
+from outrider.sampling.sampler import Row
+from outrider.sampling.verify import verify
 from outrider.speculation import parse_speculation
-from outrider.speculator import Round, Speculator
-from outrider.swapping import LoadedDraft
-from outrider.tally import Tally
-from outrider.trace import Tracer
+from outrider.speculative.drafters.remote.client import RemoteDrafter
+from outrider.speculative.speculator import SpeculationStep, Speculator
+from outrider.speculative.versions.weights import LoadedDraft
 from outrider.tree import ROOT, TokenTree
-from outrider.validation import check_request, read_prediction
-from outrider.verify import verify
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from outrider.grammar.compiler import GrammarCompiler
+    from outrider.sampling.grammar.compiler import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Engine:
         ranks: Ranks | None = None,
         owns_gpu: bool = False,
     ) -> None:
-        parts = load_parts(
+        parts = build_engine_parts(
             target,
             find_drafts([draft] if isinstance(draft, str | Path) else draft or []),
             learn=learn,
@@ -95,7 +95,7 @@ class Engine:
         self.info = parts.info
         self.tokenizer = parts.tokenizer
         self._end_tokens = parts.end_tokens
-        self._executor = parts.executor
+        self._runner = parts.runner
         self._drafts = parts.drafts
         self._remote = remote
         self._learn = learn
@@ -103,7 +103,7 @@ class Engine:
         self._blocks = parts.blocks
         self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._speculator.suspend)
         self._requests: dict[str, Request] = {}
-        self._tally = Tally()
+        self._tally = EngineStats()
         self._trials = TrialCache()
         self._forgotten_at: dict[str, float] = {}  # by tenant
 
@@ -218,10 +218,10 @@ class Engine:
         self._refresh()
         guesses = self._speculator.draft(work)
         trees = self._fit(work, self._speculator.budget(guesses))
-        segments = [_describe(item, tree) for item, tree in zip(work, trees, strict=True)]
-        logits = self._executor.execute(segments)
+        sequences = [_describe(item, tree) for item, tree in zip(work, trees, strict=True)]
+        logits = self._runner.execute(sequences)
         outputs = self._commit(guesses, work, trees, logits)
-        self._speculator.learn(guesses, segments, outputs)
+        self._speculator.learn(guesses, sequences, outputs)
         for output in outputs:
             self._trace(guesses, output)
             if output.finish_reason:
@@ -283,7 +283,7 @@ class Engine:
 
     @cached_property
     def _grammar_compiler(self) -> "GrammarCompiler":
-        from outrider.grammar.compiler import GrammarCompiler
+        from outrider.sampling.grammar.compiler import GrammarCompiler
 
         return GrammarCompiler(self.tokenizer, self.info.vocab_size, self._end_tokens)
 
@@ -295,17 +295,17 @@ class Engine:
         if self._remote and self._remote.version != self.info.draft_version:
             self.info = replace(self.info, draft_version=self._remote.version)
 
-    def _copy_shared_prompts(self, work: list[Work]) -> None:
+    def _copy_shared_prompts(self, work: list[ScheduledRequest]) -> None:
         """Full blocks of a shared prompt are shared. The unfinished one is copied, since each reply goes on in it."""
         for item in work:
             if item.copied_block is not None:
                 table = item.request.table
-                index, num_slots = divmod(table.num_computed, BLOCK_SLOTS)
+                index, num_slots = divmod(table.num_computed, BLOCK_SIZE)
                 # Seen as one sequence of two blocks, the copy moves the second's slots to the start of the first.
-                slots = range(BLOCK_SLOTS, BLOCK_SLOTS + num_slots)
-                self._executor.keep_path([table.blocks[index], item.copied_block], 0, slots)
+                slots = range(BLOCK_SIZE, BLOCK_SIZE + num_slots)
+                self._runner.compact_kv([table.blocks[index], item.copied_block], 0, slots)
 
-    def _fit(self, work: list[Work], guesses: dict[str, TokenTree]) -> list[TokenTree]:
+    def _fit(self, work: list[ScheduledRequest], guesses: dict[str, TokenTree]) -> list[TokenTree]:
         """Guesses take only free blocks: nobody is preempted for them."""
         trees = []
         for item in work:
@@ -316,7 +316,11 @@ class Engine:
         return trees
 
     def _commit(
-        self, guesses: Round, work: list[Work], trees: list[TokenTree], logits: list[Sequence[Row]]
+        self,
+        guesses: SpeculationStep,
+        work: list[ScheduledRequest],
+        trees: list[TokenTree],
+        logits: list[Sequence[Row]],
     ) -> list[Output]:
         outputs = []
         for item, tree, rows in zip(work, trees, logits, strict=True):
@@ -340,7 +344,7 @@ class Engine:
 
     def _accept(self, request: Request, tree: TokenTree, logits: Sequence[Row]) -> Output:
         path, last_token = verify(tree, logits, request.tokens, request.sampler, request.speculation.verifier)
-        self._executor.keep_path(request.table.blocks, len(request.tokens), path)
+        self._runner.compact_kv(request.table.blocks, len(request.tokens), path)
         request.report.drafted += len(tree)
         tokens = [*(tree.tokens[node] for node in path), last_token]
         output = request.emit(tokens, [logits[node - ROOT] for node in (ROOT, *path)])
@@ -349,7 +353,7 @@ class Engine:
             self._tally.add_step(tree, len(output.token_ids))
         return output
 
-    def _trace(self, guesses: Round, output: Output) -> None:
+    def _trace(self, guesses: SpeculationStep, output: Output) -> None:
         request = self._requests[output.request_id]
         if (tracer := request.tracer) and output.finish_reason != "error":
             tracer.end_step(self._speculator.main_hits(guesses, output))
@@ -366,8 +370,10 @@ class Engine:
         self._speculator.remove(request, remember=is_complete and may_keep)
 
 
-def _describe(item: Work, tree: TokenTree) -> Segment:
+def _describe(item: ScheduledRequest, tree: TokenTree) -> SequenceInput:
     table = item.request.table
     tokens = item.request.tokens[table.num_computed : table.num_computed + item.num_tokens] + tree.tokens
     num_logits = item.num_scored + item.emits + len(tree)
-    return Segment(tokens, table.num_computed, table.blocks, num_logits, tree.parents, item.request.reading(tree))
+    return SequenceInput(
+        tokens, table.num_computed, table.blocks, num_logits, tree.parents, item.request.sampling(tree)
+    )

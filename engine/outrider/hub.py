@@ -12,10 +12,10 @@ from pathlib import Path
 from huggingface_hub import errors, snapshot_download
 
 from outrider.errors import StartupError, first_line
-from outrider.heads.layout import check_head_support, to_original_layout
-from outrider.models import layout
-from outrider.models.files import read_json
-from outrider.models.layout import CONFIG, weight_files
+from outrider.model_files import layout
+from outrider.model_files.head_layout import check_head_support, to_original_layout
+from outrider.model_files.json_files import read_json
+from outrider.model_files.layout import CONFIG, weight_files
 from outrider.models.support import SUPPORTED_FAMILIES, check_support
 
 _warn_once = cache(logging.getLogger(__name__).warning)  # a process looks for one model many times

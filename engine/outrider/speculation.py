@@ -8,7 +8,7 @@ from operator import mul
 from typing import Any
 
 from outrider.errors import RequestError, shorten
-from outrider.lineage import DOMAIN_RULE, is_domain
+from outrider.names import DOMAIN_RULE, is_domain
 
 MAX_TREE_NODES = 128
 _MAX_NAME = 100

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from outrider.sampling import Probs
+from outrider.sampling.sampler import Probs
 
 ROOT = -1  # the request's last committed token, as a parent index
 

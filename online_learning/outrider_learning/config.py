@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
-from outrider.cache.sizing import GIB
+from outrider.runner.memory import GIB
 
 DEFAULT_STORE = "checkpoints"  # in the state folder
 NAMESPACE = r"\w+-\w+"

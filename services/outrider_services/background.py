@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from outrider_learning.problem import RESTART_DELAY_S, Problem
+from outrider_learning.last_error import RESTART_DELAY_S, LastError
 
 _RECOVERED_AFTER_S = 10.0
 
 
-async def keep_running(run: Callable[[], Awaitable[None]], problem: Problem) -> None:
+async def keep_running(run: Callable[[], Awaitable[None]], problem: LastError) -> None:
     """Whenever `run` raises, that is reported and it is called again. The report goes once it has lasted a while."""
     while True:
         recovery = asyncio.get_running_loop().call_later(_RECOVERED_AFTER_S, problem.clear)

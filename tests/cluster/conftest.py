@@ -9,7 +9,7 @@ from tests.cluster.server import ADMIN_KEY, MAX_REQUESTS, Server
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """The tests of the shared server run together: those that expect it untouched first, and its stop last."""
-    sharing = [item for item in items if item.path.parent.name == "cluster" and "server" in item.fixturenames]
+    sharing = [item for item in items if "cluster" in item.nodeid.split("/") and "server" in item.fixturenames]
     sharing.sort(key=lambda item: (bool(item.get_closest_marker("stops_server")), item.path.name != "test_serve.py"))
     items[:] = [*sharing, *(item for item in items if item not in sharing)]
 

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import httpx
 
-from outrider_cluster.local.environment import ray_environment
-from outrider_cluster.local.processes import kill_session
-from outrider_cluster.local.run_folder import RunFolder
+from outrider_cluster.launch.local.environment import ray_environment
+from outrider_cluster.launch.local.processes import kill_session
+from outrider_cluster.launch.local.run_folder import RunFolder
 from tests.ports import reserve_port
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 from tests.tools import installed, running
 from tests.watchdog import watch
 

@@ -13,7 +13,7 @@ import httpx
 import openai
 import psutil
 
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 from tests.watchdog import watch
 
 ADMIN_KEY, MAX_REQUESTS = "admin-secret-1234", 202  # of the shared server

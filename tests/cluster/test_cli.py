@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup, TyperOption
 from typer.testing import CliRunner
 
-from outrider_cluster.cli import build_app
+from outrider_cluster.cli.app import build_app
 
 
 @pytest.fixture(scope="module")

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 
 import psutil
 
-from outrider_services.admin.client import AdminClient
-from outrider_services.admin.download import download_draft
+from outrider_services.tools.admin_client.client import AdminClient
+from outrider_services.tools.admin_client.download import download_draft
 from tests.cluster.server import Server
 from tests.learning.rig import LEARNING_RATE, files_holding, random_prompts
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 
 PROBE = {
     "prompt": "Once upon",

@@ -18,7 +18,7 @@ from tests.dashboards.queries import all_queries
 from tests.helm.chart import container, groups, render, serve_config
 from tests.learning.rig import LEARNING_RATE, random_prompts
 from tests.ports import reserve_port
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 
 PATIENCE = 240
 PROMPTS = ["Once upon", "A long time ago", "In the beginning", "x"]

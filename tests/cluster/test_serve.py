@@ -15,8 +15,8 @@ import pytest
 
 from outrider import Engine, SamplingParams
 from tests.cluster.server import ADMIN_KEY, MAX_REQUESTS
-from tests.services.api.rig import wait_until
-from tests.services.api.sockets import read_status, start_request
+from tests.services.rig import wait_until
+from tests.services.sockets import read_status, start_request
 from tests.tools import shell_environment
 
 ENDLESS = {"prompt": "Once", "max_tokens": None, "ignore_eos": True}

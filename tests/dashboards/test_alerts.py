@@ -14,7 +14,7 @@ import yaml
 
 from tests.dashboards.queries import ALERTS, FOLDER
 from tests.ports import reserve_port
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 from tests.tools import ROOT, promtool, running
 
 # This loader leaves every value as text, where another would read `0x60` as a number.

@@ -2,7 +2,7 @@
 
 import runpy
 
-from outrider_services.metrics.definitions import DEFINITIONS
+from outrider_services.gateway.metrics.definitions import DEFINITIONS
 from tests.dashboards.queries import FOLDER
 from tests.tools import ROOT
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from typer.testing import CliRunner
 
-from outrider_services.grafana.command import dashboards
+from outrider_cluster.cli.dashboards import dashboards
 from tests.dashboards.queries import FOLDER
 from tests.ports import reserve_port
 

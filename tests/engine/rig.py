@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider import Engine, SamplingParams
-from outrider.executor import LocalExecutor
-from outrider.goodput.cost import KNOTS, PassCost
-from outrider.kernels.native import NativeKernels
-from outrider.kernels.native_library import INSTRUCTION_SETS, load_library
+from outrider.kernels.cpu.kernels import NativeKernels
+from outrider.kernels.cpu.library import INSTRUCTION_SETS, load_library
 from outrider.kernels.reference import TorchKernels
 from outrider.models.checkpoint import Checkpoint
+from outrider.runner.model_runner import LocalModelRunner
+from outrider.speculative.goodput.cost_model import KNOTS, CostModel
 
 NATIVE = [name for name in INSTRUCTION_SETS if (library := load_library(name)) and library.is_supported]
 native_backends = pytest.mark.parametrize("backend", NATIVE)
@@ -28,10 +28,10 @@ def create_executor(folder, backend, dtype=torch.float32, num_blocks=80):
         kernels = TorchKernels(checkpoint.config, torch.device("cpu"), dtype)
     else:
         kernels = NativeKernels(checkpoint.config, load_library(backend.split()[0]), 2, backend.endswith("int8"))
-    return LocalExecutor(checkpoint, kernels, num_blocks, checkpoint.config.max_positions)
+    return LocalModelRunner(checkpoint, kernels, num_blocks, checkpoint.config.max_positions)
 
 
-class SteadyCost(PassCost):
+class SteadyCost(CostModel):
     """A large model's costs, whatever the clock says, so that `auto` speculates, and does the same in every run."""
 
     def __init__(self, *_, may_hop):
@@ -44,7 +44,7 @@ class SteadyCost(PassCost):
 def create_engine(target, draft=None, **options):
     """On torch, only fp32 is precise enough for replies to be equal; the native kernels are exact in bf16."""
     threads = 1 if "dtype" in options else None  # at this size, torch's threads only wait for each other
-    with mock.patch("outrider.loader.initial_cost", SteadyCost):
+    with mock.patch("outrider.runner.loader.initial_cost", SteadyCost):
         engine = Engine(target, draft, **{"device": "cpu", "draft_precision": "exact", "threads": threads} | options)
     if engine.info.backend == "torch" and "dtype" not in options:
         return create_engine(target, draft, dtype="float32", **options)

@@ -11,10 +11,10 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from outrider import StartupError, hub
-from outrider.tokenizer import Tokenizer
-from outrider_learning.fingerprint import inspect_model
+from outrider.text.tokenizer import Tokenizer
+from outrider_learning.storage.fingerprint import inspect_model
 from tests import tiny
-from tests.engine import test_folders as layouts
+from tests.engine.models import test_folders as layouts
 from tests.heads import write_eagle
 from tests.mock_hub import NAME, MockHub
 
@@ -114,7 +114,7 @@ def test_a_cache_without_an_essential_file_is_completed_at_once(remote, source, 
 
 def test_the_fetch_command_downloads_and_completes_a_model_without_torch(remote, source, tmp_path):
     program = (
-        "import sys; from outrider_cluster.fetch_command import fetch; from pathlib import Path\n"
+        "import sys; from outrider_cluster.cli.fetch import fetch; from pathlib import Path\n"
         f"fetch(['{NAME}']); next(Path(sys.argv[1]).rglob('tool_use.jinja')).unlink(); fetch(['{NAME}'])\n"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

@@ -10,13 +10,13 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from outrider.drafters.base import DraftJob
-from outrider.drafters.matching import as_text
+from outrider.core.scope import name_scope
 from outrider.outputs import join_outputs
-from outrider.scope import name_scope
-from outrider.tokenizer import Tokenizer
+from outrider.speculative.drafters.base import DraftJob
+from outrider.speculative.drafters.ngram_index import as_text
+from outrider.text.tokenizer import Tokenizer
 from tests.engine.rig import assert_idle, assert_same_reply, create_engine, params, run_to_end, shared_engine
-from tests.engine.simulator import H100_8B, Simulation
+from tests.engine.speculative.simulator import H100_8B, Simulation
 from tests.heads import write_eagle
 
 SECRET = list(b"The account number of this customer is 1234-5678, and it is overdrawn.")
@@ -57,7 +57,9 @@ def holds(root, tokens):
 def trials(monkeypatch):
     """The grammars that were tried. Plain Lark needs no rewriting, so no process is started."""
     tried = []
-    monkeypatch.setattr("outrider.grammar.trial_cache.try_out", lambda grammar: tried.append(grammar) or grammar)
+    monkeypatch.setattr(
+        "outrider.sampling.grammar.trial_cache.try_out", lambda grammar: tried.append(grammar) or grammar
+    )
     return tried
 
 
@@ -153,7 +155,9 @@ def test_a_grammar_is_tried_once_for_each_tenant_until_its_purge(target, trials,
 
 def test_a_grammar_whose_trial_spans_a_purge_is_not_kept(target, monkeypatch):
     engine = create_engine(target)
-    monkeypatch.setattr("outrider.grammar.trial_cache.try_out", lambda grammar: engine.forget("ann") or grammar)
+    monkeypatch.setattr(
+        "outrider.sampling.grammar.trial_cache.try_out", lambda grammar: engine.forget("ann") or grammar
+    )
     engine.compile_grammar(f'start: "{as_text(SECRET)}"', "ann", time.time())
     assert not holds(engine, SECRET)
 

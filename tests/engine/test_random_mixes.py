@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from outrider.lineage import HEADS
+from outrider.names import HEADS
 from outrider.outputs import join_outputs
 from tests.engine.rig import assert_idle, assert_same_reply, create_engine, params, shared_engine
 from tests.heads import write_own_head

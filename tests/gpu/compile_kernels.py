@@ -8,13 +8,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from outrider.batch import Segment
-from outrider.executor import LocalExecutor
-from outrider.kernels.gpu.kernels import TritonKernels
+from outrider.core.batch import SequenceInput
+from outrider.kernels.cuda.kernels import TritonKernels
 from outrider.models.config import ModelConfig
-from outrider.models.random_weights import RandomWeights
+from outrider.models.dummy_weights import RandomWeights
 from outrider.params import SamplingParams
-from outrider.sampling import Reading, Sampler
+from outrider.runner.model_runner import LocalModelRunner
+from outrider.sampling.sampler import Sampler, SamplingMetadata
 from outrider.tree import ROOT, TokenTree
 
 SHARED_MEMORY = 99 << 10  # of a block, on the smallest GPUs of these generations
@@ -37,11 +37,11 @@ def main():
     sizes = 128, 64, 64, 32, 8, 128, 16, 1e-5, (None,), (0.5,) * 64, 1.0
     config = ModelConfig(*sizes, False, False, False, True, False, frozenset())
     kernels = TritonKernels(config, torch.device("cpu"), torch.bfloat16)
-    executor = LocalExecutor(RandomWeights(config), kernels, 1, 16)
-    reading = Reading(Sampler(SamplingParams(), 0, 1, frozenset()), [1], TokenTree(), [ROOT])
+    runner = LocalModelRunner(RandomWeights(config), kernels, 1, 16)
+    sampling = SamplingMetadata(Sampler(SamplingParams(), 0, 1, frozenset()), [1], TokenTree(), [ROOT])
     with mock.patch.object(JITFunction, "run", compile_launch):
         for rows in (1, 16):  # with its context split, and not
-            executor.execute([Segment([1] * rows, 0, [0], 1, (), reading)])
+            runner.execute([SequenceInput([1] * rows, 0, [0], 1, (), sampling)])
 
 
 main()

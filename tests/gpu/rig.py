@@ -2,10 +2,10 @@
 
 import torch
 
-from outrider.executor import LocalExecutor
-from outrider.kernels.gpu.kernels import TritonKernels
+from outrider.kernels.cuda.kernels import TritonKernels
 from outrider.kernels.reference import TorchKernels
 from outrider.models.checkpoint import Checkpoint
+from outrider.runner.model_runner import LocalModelRunner
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -17,4 +17,4 @@ def both_executors(folder, dtype=torch.float32):
         TritonKernels(checkpoint.config, DEVICE, dtype),
         TorchKernels(checkpoint.config, torch.device("cpu"), torch.float32),
     )
-    return [LocalExecutor(checkpoint, kernels, 40, 512) for kernels in kinds]
+    return [LocalModelRunner(checkpoint, kernels, 40, 512) for kernels in kinds]

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from outrider import StartupError, loader
-from outrider.goodput.cost import KNOTS
-from outrider.kernels.backend import choose_backend
-from outrider.kernels.gpu import self_check
-from outrider.kernels.gpu.kernels import TritonKernels
+from outrider import StartupError
+from outrider.kernels.cuda import self_check
+from outrider.kernels.cuda.kernels import TritonKernels
+from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.outputs import join_outputs
+from outrider.runner import loader
+from outrider.speculative.goodput.cost_model import KNOTS
 from tests.engine.rig import assert_idle, create_engine, params, record_guesses, reply, run_to_end
 from tests.gpu.rig import DEVICE
 from tests.heads import write_own_head
@@ -72,13 +73,13 @@ def test_heads_and_skipped_layers_guess_as_they_do_on_torch(tmp_path, target):
 
 def test_a_swap_keeps_the_graphs_and_changes_the_weights(engines, wrong_draft, target):
     engine = engines[0]
-    executors = engine._speculator._drafters["model"]._executors
-    kernels = executors[""]._kernels
+    runners = engine._speculator._drafters["model"]._runners
+    kernels = runners[""]._kernels
     for folder, accepted in ((wrong_draft, 0), (target, 2)):
         graphs = kernels._graphs
         engine.swap_draft(engine.load_draft(folder, folder.name))
         assert reply(engine, PROMPT, max_tokens=4, speculation=2).speculation.accepted == accepted
-        assert executors[""]._kernels is kernels
+        assert runners[""]._kernels is kernels
         assert graphs in (None, kernels._graphs)
 
 
@@ -132,4 +133,4 @@ def test_a_missing_gpu_is_refused_with_the_driver_that_it_needs(cuda, advice, mo
 def test_the_pass_that_sizes_the_cache_runs(engines, monkeypatch):
     monkeypatch.setattr(loader, "_MOST_ROWS", 8)
     monkeypatch.setattr(loader, "_MOST_LOGITS", 4)
-    assert [len(rows) for rows in engines[0]._executor.execute(loader.largest_pass(4))] == [4, 0]
+    assert [len(rows) for rows in engines[0]._runner.execute(loader.largest_pass(4))] == [4, 0]

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.batch import Batch, Segment
-from outrider.kernels.gpu import graphs
-from outrider.kernels.gpu.readout import read_out
+from outrider.core.batch import ForwardBatch, SequenceInput
+from outrider.kernels.cuda import graphs
+from outrider.kernels.cuda.sampler import sample
 from outrider.params import SamplingParams
-from outrider.sampling import Reading, Sampler, read_logprob
+from outrider.sampling.sampler import Sampler, SamplingMetadata, read_logprob
 from outrider.tree import ROOT, TokenTree
 from tests import tiny
 from tests.gpu.rig import DEVICE, both_executors
@@ -28,47 +28,50 @@ def random_tree(rng, size):
     return TokenTree(rng.integers(256, size=size).tolist(), parents, [0.0] * size)
 
 
-def compare(executors, segments, tolerance=2e-4):
-    ours, theirs = (np.concatenate(executor.execute(segments)) for executor in executors)
+def compare(runners, sequences, tolerance=2e-4):
+    ours, theirs = (np.concatenate(runner.execute(sequences)) for runner in runners)
     np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_ragged_batches_of_prompts_and_trees_match_the_reference(name, tmp_path):
     family, sizes = MODELS[name]
-    executors, rng = both_executors(tiny.write_checkpoint(tmp_path, family, **sizes)), np.random.default_rng(0)
+    runners, rng = both_executors(tiny.write_checkpoint(tmp_path, family, **sizes)), np.random.default_rng(0)
     blocks = rng.permutation(40).tolist()
     long, short, tree = blocks[:12], blocks[12:14], random_tree(rng, 13)
     # 140 tokens span three tiles of keys. Only the reference reads them, for the interpreter's sake.
-    executors[1].execute([Segment(rng.integers(256, size=140).tolist(), 0, long, 0)])
-    executors[0]._kernels._cache[:, :640] = executors[1]._kernels._cache.nan_to_num()
+    runners[1].execute([SequenceInput(rng.integers(256, size=140).tolist(), 0, long, 0)])
+    runners[0]._kernels._cache[:, :640] = runners[1]._kernels._cache.nan_to_num()
 
     compare(
-        executors, [Segment([7, *tree.tokens[:10]], 140, long, 11, tree.parents[:10]), Segment([1] * 9, 0, short, 2)]
+        runners,
+        [SequenceInput([7, *tree.tokens[:10]], 140, long, 11, tree.parents[:10]), SequenceInput([1] * 9, 0, short, 2)],
     )
     # Small passes split their contexts: nodes added to a cached tree, and plain decoding.
-    compare(executors, [Segment(tree.tokens[10:12], 151, long, 2, tree.parents[:12])])
-    compare(executors, [Segment([3], 9, short, 1), Segment(tree.tokens[12:], 153, long, 1, tree.parents)])
+    compare(runners, [SequenceInput(tree.tokens[10:12], 151, long, 2, tree.parents[:12])])
+    compare(runners, [SequenceInput([3], 9, short, 1), SequenceInput(tree.tokens[12:], 153, long, 1, tree.parents)])
     path = tree.follow(tree.tokens_to(12))
-    for executor in executors:
-        executor.keep_path(long, 141, path)
-    compare(executors, [Segment([5], 141 + len(path), long, 1)])
+    for runner in runners:
+        runner.compact_kv(long, 141, path)
+    compare(runners, [SequenceInput([5], 141 + len(path), long, 1)])
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_half_precision_stays_close(target, dtype):
-    compare(both_executors(target, dtype), [Segment([1, 2, 3, 4], 0, [3], 4)], 0.02 if dtype == torch.float16 else 0.2)
+    compare(
+        both_executors(target, dtype), [SequenceInput([1, 2, 3, 4], 0, [3], 4)], 0.02 if dtype == torch.float16 else 0.2
+    )
 
 
 def test_padding_and_stale_plans_leave_no_trace_and_large_passes_need_no_graph(target, monkeypatch):
     monkeypatch.setattr(graphs, "BUCKETS", (2, 8))
-    executors = both_executors(target)
-    compare(executors, [Segment(range(10), 0, [0], 1), Segment([4], 0, [39], 1)])
-    assert executors[0]._kernels._graphs is None
-    compare(executors, [Segment([1, 2, 3], 10, [0], 3), Segment([5, 6, 7, 8], 1, [39], 0)])
-    compare(executors, [Segment([9, 9, 9], 5, [39], 3, [ROOT, ROOT])])
-    compare(executors, [Segment([2], 13, [0], 1)])
-    assert executors[0]._kernels._graphs is not None
+    runners = both_executors(target)
+    compare(runners, [SequenceInput(range(10), 0, [0], 1), SequenceInput([4], 0, [39], 1)])
+    assert runners[0]._kernels._graphs is None
+    compare(runners, [SequenceInput([1, 2, 3], 10, [0], 3), SequenceInput([5, 6, 7, 8], 1, [39], 0)])
+    compare(runners, [SequenceInput([9, 9, 9], 5, [39], 3, [ROOT, ROOT])])
+    compare(runners, [SequenceInput([2], 13, [0], 1)])
+    assert runners[0]._kernels._graphs is not None
 
 
 @pytest.mark.parametrize(
@@ -82,16 +85,19 @@ def test_padding_and_stale_plans_leave_no_trace_and_large_passes_need_no_graph(t
     ],
 )
 def test_the_device_draws_what_the_host_does(options, monkeypatch):
-    monkeypatch.setattr("outrider.kernels.gpu.readout._ROWS_AT_ONCE", 8)
+    monkeypatch.setattr("outrider.kernels.cuda.sampler._ROWS_AT_ONCE", 8)
     rng = np.random.default_rng(1)
     tree, tokens, width = random_tree(rng, 15), rng.integers(20, size=9).tolist(), 2500
     tree.tokens = [token % 20 for token in tree.tokens]
     logits = rng.normal(size=(17, width)).astype(np.float32)
     logits[:, :20] += 5
     sampler, nodes = Sampler(SamplingParams(**options), 2**64 - 5, 6, frozenset(range(10))), range(ROOT, len(tree))
-    reading = Reading(sampler, tokens, tree, nodes, num_choices=3, num_top=4, vocab_size=2400)
-    segments = [Segment([tokens[-1], *tree.tokens], 8, [0, 1], 16, tree.parents, reading), Segment([1], 0, [2], 1)]
-    *digests, whole = read_out(torch.tensor(logits, device=DEVICE), Batch(segments))
+    sampling = SamplingMetadata(sampler, tokens, tree, nodes, num_choices=3, num_top=4, vocab_size=2400)
+    sequences = [
+        SequenceInput([tokens[-1], *tree.tokens], 8, [0, 1], 16, tree.parents, sampling),
+        SequenceInput([1], 0, [2], 1),
+    ]
+    *digests, whole = sample(torch.tensor(logits, device=DEVICE), ForwardBatch(sequences))
     np.testing.assert_array_equal(whole, logits[-1])
     for node, digest, row in zip(nodes, digests, logits, strict=False):
         context = tokens, tree.tokens_to(node)
@@ -109,8 +115,10 @@ def test_the_device_draws_what_the_host_does(options, monkeypatch):
 
 def test_logits_that_are_not_finite_fail_their_own_row():
     sampler = Sampler(SamplingParams(top_p=0.9), 0, 1, frozenset())
-    segments = [Segment([1], 0, [block], 1, (), Reading(sampler, [1], TokenTree(), [ROOT])) for block in range(2)]
-    broken, sound = read_out(torch.tensor([[0, torch.nan], [0, 90.0]], device=DEVICE), Batch(segments))
+    sequences = [
+        SequenceInput([1], 0, [block], 1, (), SamplingMetadata(sampler, [1], TokenTree(), [ROOT])) for block in range(2)
+    ]
+    broken, sound = sample(torch.tensor([[0, torch.nan], [0, 90.0]], device=DEVICE), ForwardBatch(sequences))
     assert sampler.draw(sound, [1], []) == 1
     with pytest.raises(FloatingPointError):
         sampler.draw(broken, [1], [])

@@ -7,9 +7,9 @@ import subprocess
 import pytest
 from ray.serve.schema import ServeDeploySchema
 
-from outrider_cluster import replica
-from outrider_cluster.plan import plan_for_cluster
-from outrider_cluster.settings import Settings, load_arguments, variable_name
+from outrider_cluster.config.resolved import plan_for_cluster
+from outrider_cluster.config.settings import Settings, load_arguments, variable_name
+from outrider_cluster.deployments import replica
 from tests.helm.chart import CHART, container, groups, ray_service, render, serve_config
 from tests.tools import ROOT, output_of, run, shell_environment
 

@@ -11,7 +11,7 @@ import yaml
 
 from tests.helm.chart import CHART, EXAMPLES
 from tests.ports import reserve_port
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 from tests.tools import installed, output_of, run, running
 
 

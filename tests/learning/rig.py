@@ -9,16 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from outrider.lineage import TRAINED, find_drafts
+from outrider.core.tracer import NUM_TOP, Features, Trace, feature_positions
+from outrider.names import TRAINED, find_drafts
 from outrider.outputs import join_outputs
-from outrider.trace import NUM_TOP, Features, Trace, feature_positions
-from outrider_learning import erasure
-from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Runtime, Training
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.record import Record, digest_prompt, encode
+from outrider_learning.purge import erasure
 from outrider_learning.registry.drafts import Comparison, Version
-from outrider_learning.trainer.supervisor import Supervisor
+from outrider_learning.storage.replay_buffer import ReplayBuffer
+from outrider_learning.supervisor.supervisor import Supervisor
 from tests.engine.rig import params, run_to_end, shared_engine
 
 LEARNING_RATE = 2e-3  # a tiny model needs more than the default

@@ -6,22 +6,22 @@ import threading
 
 import pytest
 
-from outrider_learning.busy import BusySignal
-from outrider_learning.database import Database
+from outrider_learning.busy_signal import BusySignal
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import Unavailable
 from outrider_learning.log.recorded import RecordedSink
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.log.writer import LogWriter
 from outrider_learning.registry.registry import Registry
-from outrider_learning.trainer.process import WorkerProcess
-from outrider_learning.trainer.tasks import Orders
+from outrider_learning.storage.sqlite import Database
+from outrider_learning.supervisor.worker_process import WorkerProcess
+from outrider_learning.tasks import WorkerConfig
 from tests.learning.rig import fill, random_record, supervising, supervisor_of, training_of
-from tests.services.api.rig import wait_until
+from tests.services.rig import wait_until
 
 NO_SPACE = """
 import pathlib
-from outrider_learning.trainer.tasks import Progress
+from outrider_learning.tasks import Progress
 is_full = pathlib.Path(__file__).with_name("full").exists()
 error = "Error while serializing: I/O error: No space left on device (os error 28)" if is_full else "its own fault"
 print(Progress(error=error, is_done=True).model_dump_json())
@@ -35,7 +35,7 @@ def use_worker(tmp_path, monkeypatch):
     def use(code):
         (tmp_path / "quick_worker.py").write_text(f"import pickle, sys\npickle.load(sys.stdin.buffer)\n{code}")
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-        monkeypatch.setattr("outrider_learning.trainer.process._WORKER", "quick_worker")
+        monkeypatch.setattr("outrider_learning.supervisor.worker_process._WORKER", "quick_worker")
 
     return use
 
@@ -64,14 +64,14 @@ def test_a_writer_whose_log_cannot_be_opened_says_so_and_loses_nothing(storage, 
 )
 def test_a_worker_ends_with_either_of_its_threads(storage, student, use_worker, code, may_run):
     use_worker(code)
-    worker = WorkerProcess(Orders(storage, training_of(student, min_share=1), None), may_run)
+    worker = WorkerProcess(WorkerConfig(storage, training_of(student, min_share=1), None), may_run)
     wait_until(lambda: worker.is_over)
     assert "lost control of its worker" in worker.progress.error
 
 
 def test_a_job_that_a_full_disk_ends_is_tried_again(storage, student, use_worker, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider_learning.trainer.supervisor._TICK_S", 0.02)
-    monkeypatch.setattr("outrider_learning.trainer.supervisor._FIRST_ROOM_DELAY_S", 0.05)
+    monkeypatch.setattr("outrider_learning.supervisor.supervisor._TICK_S", 0.02)
+    monkeypatch.setattr("outrider_learning.supervisor.supervisor._FIRST_ROOM_DELAY_S", 0.05)
     use_worker(NO_SPACE)
     (tmp_path / "full").touch()
     fill(storage, [random_record(seed, vocab_size=200) for seed in range(160)])
@@ -99,7 +99,9 @@ def test_a_target_tells_trainers_that_it_is_busy_once_the_state_folder_works(tmp
     signal = BusySignal(path)
     path.parent.mkdir()
     signal.set(True)
-    code = "import sys; from outrider_learning.busy import BusySignal as B; print(B(sys.argv[1]).others_are_busy())"
+    code = (
+        "import sys; from outrider_learning.busy_signal import BusySignal as B; print(B(sys.argv[1]).others_are_busy())"
+    )
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "True\n"
 
 

@@ -4,14 +4,14 @@ import hashlib
 import json
 from dataclasses import asdict
 
-from outrider_cluster.plan import plan_for_this_machine
-from outrider_cluster.settings import Settings
-from outrider_learning.buffer import ReplayBuffer
-from outrider_learning.features import FeatureStore
-from outrider_learning.fingerprint import inspect_model
+from outrider_cluster.config.resolved import plan_for_this_machine
+from outrider_cluster.config.settings import Settings
 from outrider_learning.log.record import decode
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.registry.registry import Registry
+from outrider_learning.storage.fingerprint import inspect_model
+from outrider_learning.storage.hidden_states import FeatureStore
+from outrider_learning.storage.replay_buffer import ReplayBuffer
 
 # Each is answered by another of the learned drafts. The last has no domain, so its wording must route it.
 PROBES = {

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from outrider_learning.buffer import ReplayBuffer
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.record import decode
 from outrider_learning.log.sqlite import SqliteLog
-from outrider_learning.purging import purge
+from outrider_learning.purge.purge import purge
 from outrider_learning.registry.registry import Registry
-from outrider_services.access import ApiKey
+from outrider_learning.storage.replay_buffer import ReplayBuffer
+from outrider_services.gateway.auth import ApiKey
 from tests.learning.rig import files_holding, start, supervising, training_of
 from tests.releases.inventory import open_storage, probe, take_inventory
-from tests.services.api.rig import serving, wait_until, with_keys
+from tests.services.rig import serving, wait_until, with_keys
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name.partition(".")[0])

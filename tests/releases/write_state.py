@@ -9,13 +9,13 @@ from pathlib import Path
 from inventory import open_storage, probe, take_inventory
 
 import outrider
-from outrider_learning.erasure import purge
 from outrider_learning.log.sqlite import SqliteLog
+from outrider_learning.purge.erasure import purge
 from outrider_learning.registry.registry import Registry
-from outrider_services.access import ApiKey
+from outrider_services.gateway.auth import ApiKey
 from tests import tiny
 from tests.learning.rig import random_prompts, supervising, training_of
-from tests.services.api.rig import serving, wait_until, with_keys
+from tests.services.rig import serving, wait_until, with_keys
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 

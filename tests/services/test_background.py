@@ -8,11 +8,11 @@ from concurrent.futures import Future
 
 import pytest
 
-from outrider_learning.problem import Problem
+from outrider_learning.last_error import LastError
 from outrider_services.background import keep_running
-from outrider_services.model_thread import ModelThread
-from outrider_services.patience import Patience
-from outrider_services.target.compilers import Compilers
+from outrider_services.rpc.timeout import PeerTimeout
+from outrider_services.workers.grammar_threads import GrammarThreads
+from outrider_services.workers.model_thread import ModelThread
 
 
 class Panic(BaseException):
@@ -74,7 +74,7 @@ def test_a_panic_while_loading_reaches_the_starter():
 def test_a_task_is_started_again_and_shows_its_error_until_it_has_lasted(error, monkeypatch):
     monkeypatch.setattr("outrider_services.background.RESTART_DELAY_S", 0)
     monkeypatch.setattr("outrider_services.background._RECOVERED_AFTER_S", 0.01)
-    problem, seen = Problem("searching"), []
+    problem, seen = LastError("searching"), []
 
     async def search():
         seen.append(problem.message)
@@ -97,7 +97,7 @@ def test_a_task_is_started_again_and_shows_its_error_until_it_has_lasted(error, 
 
 def test_a_problem_is_shown_even_if_it_cannot_be_logged(monkeypatch):
     monkeypatch.setattr(logging.Logger, "handle", lambda *_: fail(RecursionError()))
-    problem = Problem("the query log")
+    problem = LastError("the query log")
     with problem.catching():
         raise OSError("disk full")
     assert problem.message == "disk full"
@@ -107,10 +107,10 @@ def test_a_problem_is_shown_even_if_it_cannot_be_logged(monkeypatch):
 
 
 def test_patience_is_not_used_up_by_our_own_pause_but_does_end(monkeypatch):
-    monkeypatch.setattr("outrider_services.patience._TICK_S", 0.01)
+    monkeypatch.setattr("outrider_services.rpc.timeout._TICK_S", 0.01)
 
     async def run():
-        patience = Patience(0.2)
+        patience = PeerTimeout(0.2)
         async with patience.waiting():
             time.sleep(0.25)
             await asyncio.sleep(0.001)
@@ -123,7 +123,7 @@ def test_patience_is_not_used_up_by_our_own_pause_but_does_end(monkeypatch):
 
 def test_a_tenant_cannot_hold_every_compiler_even_by_leaving_and_coming_back():
     async def run():
-        compilers, stuck, started = Compilers(), Future(), []
+        compilers, stuck, started = GrammarThreads(), Future(), []
 
         def compile_slowly():
             started.append(True)

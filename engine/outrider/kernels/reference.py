@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.batch import Batch
-from outrider.cache.blocks import BLOCK_SLOTS
-from outrider.kernels.base import Kernels
+from outrider.core.batch import ForwardBatch
+from outrider.core.block_manager import BLOCK_SIZE
 from outrider.models.config import ModelConfig
+from outrider.models.ops import Kernels
 from outrider.models.sharding import WHOLE, Shard
-from outrider.sampling import Row, as_rows
+from outrider.sampling.sampler import Row, as_rows
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class _Context:
     """What one segment's rows attend to."""
 
     rows: slice
-    cache_slots: Tensor
+    slot_mapping: Tensor
     masks: dict[int | None, Tensor]  # by sliding window
 
 
@@ -46,7 +46,7 @@ class TorchKernels(Kernels):
 
     def allocate_cache(self, num_blocks: int) -> None:
         config = self.config
-        shape = (config.num_layers, num_blocks * BLOCK_SLOTS, 2 * config.num_kv_heads, config.head_dim)
+        shape = (config.num_layers, num_blocks * BLOCK_SIZE, 2 * config.num_kv_heads, config.head_dim)
         self._cache = torch.empty(shape, device=self._device, dtype=self._dtype)
 
     def copy_cache_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
@@ -61,21 +61,21 @@ class TorchKernels(Kernels):
     def read_table(self, table: Tensor, slots: Sequence[int]) -> Tensor:
         return table[self._indices(slots)].cpu()
 
-    def run(self, forward: Callable[[], Tensor], batch: Batch) -> Sequence[Row]:
+    def run(self, forward: Callable[[], Tensor], batch: ForwardBatch) -> Sequence[Row]:
         self._tokens = self._indices(batch.tokens)
         self._positions = self._indices(batch.positions)
-        self._cache_slots = self._indices(batch.cache_slots)
+        self._cache_slots = self._indices(batch.slot_mapping)
         self._logit_rows = self._indices(batch.logit_rows)
         self._contexts = []
         row = 0
-        for segment in batch.segments:
-            slots = self._indices(segment.blocks)[:, None] * BLOCK_SLOTS + self._indices(range(BLOCK_SLOTS))
+        for sequence in batch.sequences:
+            slots = self._indices(sequence.blocks)[:, None] * BLOCK_SIZE + self._indices(range(BLOCK_SIZE))
             masks = {
-                window: torch.from_numpy(segment.visibility(window)).to(self._device)
+                window: torch.from_numpy(sequence.visibility(window)).to(self._device)
                 for window in set(self.config.windows)
             }
-            rows = slice(row, row + len(segment.tokens))
-            self._contexts.append(_Context(rows, slots.flatten()[: segment.end_slot], masks))
+            rows = slice(row, row + len(sequence.tokens))
+            self._contexts.append(_Context(rows, slots.flatten()[: sequence.end_slot], masks))
             row = rows.stop
         with torch.no_grad():
             return as_rows(forward().cpu().numpy())
@@ -135,7 +135,7 @@ class TorchKernels(Kernels):
         cache[self._cache_slots] = heads[:, self.config.num_heads :]
         outputs = []
         for context in self._contexts:
-            keys, values = cache[context.cache_slots].transpose(0, 1)[None].chunk(2, dim=1)
+            keys, values = cache[context.slot_mapping].transpose(0, 1)[None].chunk(2, dim=1)
             mask = context.masks[self.config.windows[layer]]
             own_queries = queries[context.rows].transpose(0, 1)[None]
             output = functional.scaled_dot_product_attention(own_queries, keys, values, mask, enable_gqa=True)

@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 
 from outrider.errors import StartupError, first_line
 from outrider.hub import fetch_model
+from outrider.model_files.json_files import StoredTensor, read_json
+from outrider.model_files.layout import CONFIG, choose_dtype, find_tensors
 from outrider.models.config import read_config
-from outrider.models.files import StoredTensor, read_json
-from outrider.models.layout import CONFIG, choose_dtype, find_tensors
 from outrider.models.sharding import WHOLE, Shard
 
 logger = logging.getLogger(__name__)

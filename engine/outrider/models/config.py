@@ -9,9 +9,9 @@ import torch
 from transformers import AutoConfig
 
 from outrider.errors import StartupError
-from outrider.models.files import read_json
-from outrider.models.generation_config import read_generation_config
-from outrider.models.layout import CONFIG, check_companions
+from outrider.model_files.generation_config import read_generation_config
+from outrider.model_files.json_files import read_json
+from outrider.model_files.layout import CONFIG, check_companions
 from outrider.models.rope import compute_rope, count_positions
 from outrider.models.support import check_support, unsupported
 

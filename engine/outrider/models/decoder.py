@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol, Self
 
 import torch
 
-from outrider.kernels.base import Kernels, Rows, Weights
 from outrider.models.config import ModelConfig
+from outrider.models.ops import Kernels, Rows, Weights
 
 _COLUMNS, _DEPTH = 0, 1  # the axis of a matrix that tensor-parallel ranks share
 

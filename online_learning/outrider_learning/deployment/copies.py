@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from outrider_learning.config import DEFAULT_STORE, Storage
 from outrider_learning.deployment.record import DeploymentRecord, find_homes
 from outrider_learning.errors import Unavailable
-from outrider_learning.store_files import MARKERS, StoreFiles
+from outrider_learning.storage.files import MARKERS, StoreFiles
 
 
 class Copy(BaseModel):

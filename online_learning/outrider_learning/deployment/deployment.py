@@ -14,7 +14,13 @@ from functools import cached_property
 
 from outrider_learning.config import Storage
 from outrider_learning.deployment import inheritance
-from outrider_learning.deployment.cells import RecordCell, are_one, has_local_record, open_local_cell, open_shared_cells
+from outrider_learning.deployment.backends import (
+    RecordBackend,
+    are_one,
+    has_local_record,
+    open_local_cell,
+    open_shared_cells,
+)
 from outrider_learning.deployment.copies import RecordCopies
 from outrider_learning.deployment.record import (
     UNKNOWN_STORE,
@@ -30,7 +36,7 @@ from outrider_learning.deployment.record import (
     topic_location,
 )
 from outrider_learning.errors import Faults, NotFound, Unavailable
-from outrider_learning.registry.cells import Cell
+from outrider_learning.registry.backends import RegistryBackend
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import Registry, read_if_there
 
@@ -138,16 +144,16 @@ class Deployment:
         return limit.value if limit else float(getattr(self._flags, name))
 
     @cached_property
-    def _shared_cells(self) -> list[Cell]:
+    def _shared_cells(self) -> list[RegistryBackend]:
         return open_shared_cells(self._flags, by_models=self.is_serving)
 
     def _exchange(self) -> Faults:
         """All are read before any is written, so that a new id is made only where there is none."""
         faults, flags, local, shared = Faults(), self._flags, None, None
         with faults.catching():
-            local = RecordCell(open_local_cell(flags))
+            local = RecordBackend(open_local_cell(flags))
         with faults.catching():
-            shared = list(map(RecordCell, self._shared_cells))
+            shared = list(map(RecordBackend, self._shared_cells))
         cells = list(filter(None, [local, *(shared or [])]))
         with faults.catching():
             if local and local.record.ids and self._shared_cells:
@@ -161,7 +167,7 @@ class Deployment:
                     self.stored = self.stored.merge(cell.record)
         return faults
 
-    def _refuse_to_mix(self, local: DeploymentRecord, shared: list[RecordCell] | None) -> None:
+    def _refuse_to_mix(self, local: DeploymentRecord, shared: list[RecordBackend] | None) -> None:
         """A deployment may move to an empty Redis. Joining another would bring each the other's purges and limits."""
         records = [cell.record for cell in shared or ()]
         if not are_one(local, records, self._flags) and (shared is None or any(record.ids for record in records)):
@@ -222,8 +228,8 @@ def uses_state_folder(flags: Storage) -> bool:
     """Whether the deployment in this Redis has state in this folder. It writes nothing."""
     if not has_local_record(flags):
         return inheritance.lacks_registries(flags)
-    shared = [RecordCell(cell).record for cell in open_shared_cells(flags, by_models=False)]
-    return are_one(RecordCell(open_local_cell(flags)).record, shared, flags)
+    shared = [RecordBackend(cell).record for cell in open_shared_cells(flags, by_models=False)]
+    return are_one(RecordBackend(open_local_cell(flags)).record, shared, flags)
 
 
 def _describe(flags: Storage) -> DeploymentRecord:

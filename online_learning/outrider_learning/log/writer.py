@@ -5,9 +5,9 @@ from collections import deque
 from itertools import islice
 from typing import Any
 
+from outrider_learning.last_error import LastError, start_thread
 from outrider_learning.log.base import MAX_BATCH, Sink
 from outrider_learning.log.record import Record
-from outrider_learning.problem import Problem, start_thread
 
 _MAX_QUEUED_BYTES = 64 << 20
 _OVERHEAD_BYTES = 1024  # of a record's Python objects
@@ -23,7 +23,7 @@ class LogWriter:
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         self._num_logged = self._num_dropped = 0
-        self._problem = Problem(name)
+        self._problem = LastError(name)
         self._thread = start_thread("query-log", lambda: self._run(sink), self._problem, self._stopping)
 
     def offer(self, record: Record) -> bool:

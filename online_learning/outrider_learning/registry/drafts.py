@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from outrider.lineage import MODEL, split_lineage
+from outrider.names import MODEL, split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider_learning.errors import Conflict, NotFound
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 
-from outrider.lineage import MODEL
+from outrider.names import MODEL
 from outrider_learning.config import Loss
 from outrider_learning.errors import Conflict, NotFound
 from outrider_learning.registry.drafts import Comparison, Drafts

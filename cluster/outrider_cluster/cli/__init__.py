@@ -1,0 +1,5 @@
+"""The `outrider` command."""
+
+from outrider_cluster.cli.app import main
+
+__all__ = ["main"]

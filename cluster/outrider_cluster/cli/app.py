@@ -1,0 +1,110 @@
+"""The `outrider` command."""
+
+import inspect
+from collections import Counter
+from importlib.metadata import version
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+from typer.core import TyperCommand, TyperOption
+
+from outrider.errors import StartupError
+from outrider_cluster.cli.bench import bench
+from outrider_cluster.cli.dashboards import dashboards
+from outrider_cluster.cli.doctor import doctor
+from outrider_cluster.cli.drafts import drafts
+from outrider_cluster.cli.fetch import fetch
+from outrider_cluster.cli.purge import forget, purge
+from outrider_cluster.cli.train import train
+from outrider_cluster.config.settings import Settings, check_variables, flag_name, load_settings, variable_name
+from outrider_cluster.launch.process_setup import protect_standard_streams
+
+
+def serve(**flags: str | list[str] | bool | None) -> None:
+    """Serve a model behind the OpenAI API, on a local Ray that starts and stops with this command, or on yours."""
+    protect_standard_streams()
+    try:
+        settings = load_settings({name: value for name, value in flags.items() if value not in (None, [])})
+        if settings.ray_address:
+            from outrider_cluster.launch.remote import join
+
+            join(settings)
+        else:
+            from outrider_cluster.launch.local.launcher import launch
+
+            launch(settings)
+    except StartupError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Flags arrive as text, so that Settings checks them just as it checks variables and the file."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+    default = "" if field.default is None or field.default_factory else f" Default: {field.default}."
+    text = f"{field.description}{default} Env: {variable_name(name)}."
+    annotation: Any
+    if field.annotation is bool:
+        annotation = Annotated[bool | None, typer.Option(f"{flag_name(name)}/{flag_name(f'no_{name}')}", help=text)]
+    else:
+        option = typer.Option(flag_name(name), help=text, metavar="|".join(choices) or name.rpartition("_")[2].upper())
+        is_repeatable = tuple in map(get_origin, kinds)
+        annotation = Annotated[list[str] | None, option] if is_repeatable else Annotated[str | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+class _StrictCommand(TyperCommand):
+    """Refuses what would be dropped: a repeat of an option that takes one value, and an unknown variable."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and isinstance(option, TyperOption) and not option.multiple and not option.is_eager:
+                ctx.fail(f"{'/'.join([*option.opts, *option.secondary_opts])} is given more than once")
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            check_variables()
+        except StartupError as error:
+            typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(1) from None
+        return super().invoke(ctx)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        typer.echo(f"outrider {version('outrider')}")
+        raise typer.Exit
+
+
+def _common_options(
+    _: Annotated[bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)] = False,
+) -> None:
+    """An OpenAI-compatible server, built on exact speculative decoding."""
+
+
+def build_app() -> typer.Typer:
+    flags = [_as_flag(name, field) for name, field in Settings.model_fields.items()]
+    serve.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    app = typer.Typer(
+        callback=_common_options,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+    for command in (serve, bench, doctor, train, purge, forget, fetch):
+        app.command()(command)
+    app.add_typer(drafts, name="drafts")
+    app.add_typer(dashboards, name="dashboards")
+    for group in (app, drafts, dashboards):
+        for registered in group.registered_commands:
+            registered.cls = _StrictCommand
+    return app
+
+
+def main() -> None:
+    build_app()()

@@ -1,0 +1,104 @@
+"""`outrider train`. Every command of the CLI imports this file, so it stays light."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from outrider_cluster.cli.server_options import DEFAULT_URL, AdminKey, AsJson, Url
+from outrider_services.tools.errors import CommandError, exiting_on_error
+
+if TYPE_CHECKING:
+    from outrider_services.tools.admin_client.client import AdminClient
+
+
+def train(
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Prompts to run through the server first: any workload file.")
+    ] = None,
+    skip: Annotated[int, typer.Option(metavar="N", min=0, help="Leave out the first N rows of --data.")] = 0,
+    limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Use only N rows of --data.")] = None,
+    max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply to a prompt of --data.")] = 128,
+    loss: Annotated[
+        str | None, typer.Option(metavar="NAME", help="forward-kl, reverse-kl, jsd or tv. By default, the server's.")
+    ] = None,
+    drafter: Annotated[
+        str | None, typer.Option(metavar="NAME", help="model, eagle, mtp or medusa. Default: each that is loaded.")
+    ] = None,
+    domain: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Train this domain's draft, and label --data with it.")
+    ] = None,
+    wait: Annotated[bool, typer.Option(help="Follow the job to its end.")] = True,
+    history: Annotated[bool, typer.Option("--history", help="List the recent jobs instead.")] = False,
+    status: Annotated[str | None, typer.Option(metavar="JOB", help="Show this job instead.")] = None,
+    cancel: Annotated[str | None, typer.Option(metavar="JOB", help="Cancel this job instead.")] = None,
+    pause: Annotated[
+        bool | None, typer.Option("--pause/--resume", help="Hold all training instead, or let it go on.")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="OUTRIDER_API_KEY", help="The key to send --data with.")
+    ] = None,
+    admin_key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a running server's drafts on its logged requests now, and swap in those that are better."""
+    from typing import get_args
+
+    from outrider_learning.config import Loss
+    from outrider_services.tools.admin_client.client import AdminClient
+    from outrider_services.tools.admin_client.display import print_jobs, print_json
+    from outrider_services.tools.bench.workload import read_workload
+
+    with exiting_on_error():
+        if sum(map(bool, (history, status, cancel, pause is not None, data or loss or drafter or domain))) > 1:
+            raise CommandError("--history, --status, --cancel, --pause and --resume each go alone")
+        if loss not in (None, *get_args(Loss)):
+            raise CommandError(f"--loss must be one of {', '.join(get_args(Loss))}")
+        if (skip or limit) and not data:
+            raise CommandError("--skip and --limit go with --data")
+        rows = read_workload(data, skip, limit, is_timed=False) if data else []
+        admin = AdminClient(url, admin_key)
+        if pause is not None:
+            admin.post("learning", paused=pause)
+            typer.echo(f"Learning is {'paused' if pause else 'running'}")
+            return
+        jobs = admin.get("jobs")  # also proves the admin key, before any prompt is run
+        if history or status or cancel:
+            answer = admin.post("jobs", cancel, "cancel") if cancel else admin.get("jobs", status) if status else jobs
+            print_json(answer) if as_json else print_jobs(answer.get("jobs", [answer]))
+            return
+        loaded = [lineage for lineage in admin.get("drafts")["lineages"] if "/" not in lineage]
+        if drafter not in (None, *loaded):
+            raise CommandError(f"--drafter must be one that the server trains: {', '.join(loaded) or 'it has none'}")
+        if domain and drafter not in (None, main := admin.main_drafter()):
+            raise CommandError(f"only the main drafter, {main}, has a draft for each domain")
+        num_failed = 0
+        if data:
+            from outrider_services.tools.admin_client.warming import run_prompts
+
+            num_failed = run_prompts(data, rows, url, api_key, max_tokens, domain)
+        drafters = [drafter] if drafter or domain or not loaded else loaded
+        started = [admin.post("jobs", loss=loss, drafter=name, domain=domain) for name in drafters]
+        seen = [_see_through(admin, job, wait=wait, is_quiet=as_json) for job in started]
+    if as_json:
+        print_json(seen[0] if len(seen) == 1 else {"jobs": seen})
+    raise typer.Exit(int(num_failed > 0 or any(job["state"] in ("failed", "cancelled") for job in seen)))
+
+
+def _see_through(admin: "AdminClient", job: dict[str, Any], *, wait: bool, is_quiet: bool) -> dict[str, Any]:
+    from outrider_services.tools.admin_client.display import follow_job
+
+    if wait:
+        try:
+            job = follow_job(admin, job)
+        except KeyboardInterrupt:
+            typer.echo(f"The job goes on. To stop it: outrider train --cancel {job['id']}", err=True)
+            raise typer.Exit(130) from None
+    if job["state"] == "promoted":
+        admin.wait_until_serving(lineage=job["lineage"])
+    outcome = " ".join(filter(None, (job["id"], job["state"], job["version"])))
+    reason = f": {job['reason']}" if job["reason"] else ""
+    if not is_quiet:
+        typer.echo(f"{outcome}{reason} ({job['lineage']})")
+    return job

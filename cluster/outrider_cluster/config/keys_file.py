@@ -1,0 +1,144 @@
+"""The tenants of `--keys-file`, which gateways read again as it changes. No message quotes a key."""
+
+import asyncio
+import logging
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from outrider.errors import StartupError
+from outrider_cluster.config.yaml_file import Entry, read_each_entry
+from outrider_services.gateway.auth import DEFAULT_TENANT, Access, ApiKey
+
+logger = logging.getLogger(__name__)
+
+_TENANT_NAME = re.compile(r"[\w.@-]{1,64}")
+_PERIOD_S = 2
+_SEARCHED_BYTES = 8 << 20
+_SAVING_S = 0.1  # an editor empties a file before it writes it
+
+
+@dataclass(frozen=True)
+class _Reading:
+    keys: list[ApiKey]
+    problem: str | None
+
+
+def read_keys(path: Path, access: Access) -> list[ApiKey]:
+    """For a start, where the operator is there to mend any problem."""
+    reading = _read(path, access)
+    if reading.problem:
+        raise StartupError(reading.problem)
+    return reading.keys
+
+
+class KeysFollower:
+    """Whatever parses is obeyed. A file that does not parse keeps the keys that it still shows, all opted out."""
+
+    def __init__(self, path: Path, access: Access) -> None:
+        self._path = path
+        self._access = access
+        self._version: tuple[int, ...] | None = None
+        self._keys: list[ApiKey] = []  # a new replica holds those of the server's start, which may be revoked by now
+
+    async def refresh(self) -> None:
+        try:
+            if not (reading := await asyncio.to_thread(self._read_if_changed)):
+                return
+            self._keys, problem = reading.keys, reading.problem
+        except Exception as error:
+            self._version = None
+            problem = str(error) if isinstance(error, OSError | StartupError) else f"{self._path} cannot be parsed"
+            self._keys = await asyncio.to_thread(self._keep_those_shown)
+        self._access.set_keys(self._keys)
+        if problem and problem != self._access.keys_error:
+            logger.error("the keys file is bad: %s", problem)
+        self._access.keys_error = problem
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_PERIOD_S)
+            await self.refresh()
+
+    def _keep_those_shown(self) -> list[ApiKey]:
+        try:
+            with self._path.open("rb") as file:
+                content = file.read(_SEARCHED_BYTES).replace(b"\0", b"")  # keys are ASCII, also in UTF-16
+        except OSError:  # a missing file says nothing
+            return self._keys
+        shown = re.sub(rb"(?m)^[ \t]*#.*", b"", content)
+        return [replace(key, learn=False) for key in self._keys if (key.secret or "").encode() in shown]
+
+    def _read_if_changed(self) -> _Reading | None:
+        status = self._path.stat()
+        if (version := (status.st_ino, status.st_ctime_ns, status.st_size)) == self._version:
+            return None
+        if (reading := _read(self._path, self._access)).problem:
+            time.sleep(_SAVING_S)
+            reading = _read(self._path, self._access)
+        self._version = version
+        return reading
+
+
+def _read(path: Path, access: Access) -> _Reading:
+    """A bad entry grants nothing new. Its tenant keeps the keys that it still shows, and counts as opted out."""
+    entries = read_each_entry(path)
+    if not entries:
+        return _Reading([], f"{path} holds no keys")
+    keys: list[ApiKey] = []
+    problems: list[str] = []
+    names, doubted, shown = set[str](), set[str](), Counter[str]()
+    for entry in entries:
+        texts = set(_find_texts(entry.value))
+        try:
+            own = _parse(entry, access)
+            if entry.name in names:
+                raise ValueError("this tenant already has a key; to give it several, make a list of them")
+            if any(key.secret and (key.secret in shown or access.is_reserved(key.secret)) for key in own):
+                raise ValueError("this key is already another tenant's, or the admin key")
+        except ValueError as error:
+            problems.append(entry.problem or f"{entry.place}: {error}")
+            doubted.add(entry.name)
+            own = [ApiKey(entry.name, None), *(ApiKey(entry.name, text) for text in texts)]
+        names.add(entry.name)
+        shown.update(texts)
+        keys += own
+
+    def stands(key: ApiKey) -> bool:
+        if key.secret is None or (key.tenant not in doubted and shown[key.secret] == 1):
+            return True
+        return access.owner_of(key.secret) == key.tenant
+
+    standing = [replace(key, learn=False) if key.tenant in doubted else key for key in keys if stands(key)]
+    return _Reading(standing, problems[0] if problems else None)
+
+
+def _parse(entry: Entry, access: Access) -> list[ApiKey]:
+    if entry.problem:
+        raise ValueError
+    if not _TENANT_NAME.fullmatch(entry.name):
+        raise ValueError("a tenant's name is up to 64 letters, digits and the signs . _ @ -")
+    fields = entry.value if isinstance(entry.value, dict) else {"key": entry.value}
+    if fields.keys() - {"key", "learn"}:
+        raise ValueError("a tenant has only the fields key and learn")
+    given, learn = fields.get("key"), fields.get("learn")
+    if "learn" in fields and not isinstance(learn, bool):
+        raise ValueError("learn must be true or false")
+    if entry.name == DEFAULT_TENANT and access.default_digests and fields.keys() == {"learn"}:
+        return [ApiKey(entry.name, None, learn)]
+    secrets = given if isinstance(given, list) and given else [given]
+    if not all(isinstance(key, str) and key.strip() and key.isascii() and key.isprintable() for key in secrets):
+        raise ValueError("a key must be printable ASCII text; put it in quotes")
+    return [ApiKey(entry.name, str(secret).strip(), learn) for secret in secrets]
+
+
+def _find_texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and value.isascii():
+        yield value.strip()
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _find_texts(inner)

@@ -1,0 +1,215 @@
+"""What the deployments need to know: the settings, with keys reduced to digests."""
+
+import hashlib
+import os
+import socket
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from outrider.errors import StartupError
+from outrider.hub import fetch_model
+from outrider.names import BUILT_IN, MODEL, TRAINED, find_drafts
+from outrider.runner.memory import GIB
+from outrider_cluster.config.admin_key import KeptKey, use_kept_key
+from outrider_cluster.config.chat_template import read_chat_template
+from outrider_cluster.config.keys_file import read_keys
+from outrider_cluster.config.settings import Settings, flag_name, reveal
+from outrider_learning.config import Bases, KafkaConfig, Runtime, Storage, Training, default_training_memory
+from outrider_learning.storage.fingerprint import ModelFacts, inspect_model
+from outrider_services.gateway.auth import Access
+from outrider_services.gateway.http.sites import OwnNames
+
+_RUNTIME_OPTIONS = {"device", "dtype", "draft_precision", "threads"}
+_ENGINE_OPTIONS = _RUNTIME_OPTIONS | {
+    "quantize",
+    "kv_cache_gb",
+    "max_model_len",
+    "learn",
+    "domain_memory_gb",
+    "state_dir",
+}
+_LIMITS = {"retention_days": "retention_seconds", "retention_gb": "retention_bytes", "features_gb": "features_bytes"}
+_HEAD_SHARE = 24  # a head that starts from nothing has at most about this part of the target's parameters
+
+
+@dataclass(frozen=True)
+class Learning:
+    """As one node sees it."""
+
+    bases: Bases
+    storage: Storage
+    training: Training | None
+
+
+@dataclass(frozen=True)
+class ResolvedSettings:
+    settings: Settings  # without the API and admin keys
+    access: Access
+    chat_template: str | None
+    # Each a folder, or a hub name for every node to fetch.
+    target: str
+    drafts: tuple[str, ...]  # or a drafter's name
+    kept_key: KeptKey | None = None  # on one machine, if it needs an admin key and was given none
+    made: float = field(default_factory=time.time)  # a replica that restarts from it must not undo a later plan
+
+    @property
+    def trains(self) -> bool:
+        return self.settings.trains
+
+    @property
+    def is_split(self) -> bool:
+        return self.settings.placement == "split"
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        return self.settings.model_dump(include=_ENGINE_OPTIONS) | {
+            "device": self._device(self.settings.target_gpus),
+            "owns_gpu": self._owns_gpu(self.settings.target_gpus),
+        }
+
+    @property
+    def draft_options(self) -> dict[str, Any]:
+        options = self.settings.model_dump(include=_RUNTIME_OPTIONS | {"state_dir"})
+        return options | {
+            "kv_cache_gb": self.settings.draft_kv_cache_gb,
+            "device": self._device(self.settings.draft_gpus),
+            "owns_gpu": self._owns_gpu(self.settings.draft_gpus),
+        }
+
+    def find_learning(self, target: ModelFacts) -> Learning:
+        """Downloads the drafts that this node lacks."""
+        found = find_drafts(self.drafts)
+        if self.is_split and MODEL not in found:
+            raise StartupError("--placement split needs a draft model; heads stay beside the target")
+        bases = {drafter: found[drafter] for drafter in TRAINED if drafter in found}
+        facts = {drafter: inspect_model(folder) for drafter, folder in bases.items() if folder}
+        storage = replace(
+            make_storage(self.settings, target.fingerprint, _name_bases([base.fingerprint for base in facts.values()])),
+            weights=f"{target.as_target}-{_name_bases([base.as_draft for base in facts.values()])}",
+            given_at=self.made,
+        )
+        if not self.trains:
+            return Learning(bases, storage, None)
+        options = self.settings.model_dump(include=_RUNTIME_OPTIONS)
+        options["device"] = self._device(self.settings.trainer_gpus)
+        runtime = Runtime(bases, target.dtype, **options, target=self.target)
+        sizes = [
+            facts[name].num_parameters if name in facts else target.num_parameters // _HEAD_SHARE for name in bases
+        ]
+        return Learning(bases, storage, _make_training(self.settings, runtime, max(sizes)))
+
+    def _device(self, reserved: float) -> str:
+        """A role that reserves a GPU must not fall back to the CPU."""
+        return "cuda" if reserved and self.settings.device == "auto" else self.settings.device
+
+    def _owns_gpu(self, reserved: float) -> bool:
+        """A replica that reserves none uses the first GPU of its node, whoever has reserved that."""
+        settings = self.settings
+        shares = [
+            settings.target_gpus,
+            settings.draft_gpus or not self.is_split,
+            settings.trainer_gpus or not self.trains,
+        ]
+        return reserved >= 1 and (settings.node_groups or all(shares))
+
+
+def plan_for_this_machine(settings: Settings, *, loopback_only: bool) -> ResolvedSettings:
+    if settings.node_groups:
+        raise StartupError("--node-groups needs --ray-address")
+    access, template = _make_access(settings, loopback_only=loopback_only), _read_template(settings)
+    if settings.device == "auto" and settings.reserved_gpus:
+        # Here the target would take a working GPU anyway, and only its failure stops a start.
+        settings = settings.model_copy(update={"device": "cuda"})
+    target = str(fetch_model(settings.target).absolute())
+    drafts = tuple(str(folder or drafter) for drafter, folder in find_drafts(settings.drafts).items())
+    kept_key = use_kept_key(settings.state_dir, access) if access.needs_admin_key and not settings.admin_key else None
+    return ResolvedSettings(_without_keys(settings), access, template, target, drafts, kept_key)
+
+
+def plan_for_cluster(settings: Settings) -> ResolvedSettings:
+    """Nodes share no disk, so what one machine keeps in its state folder must be in services."""
+    needed = ["redis", "checkpoint_store", *(["kafka"] if settings.trains else [])]
+    if missing := [flag_name(name) for name in needed if not getattr(settings, name)]:
+        raise StartupError(f"a cluster's replicas share no state folder, so it needs {' and '.join(missing)}")
+    drafts = tuple(name if name in BUILT_IN else _anchor(name) for name in settings.drafts)
+    # Serve decides where a cluster listens, and by default that is everywhere.
+    access, template = _make_access(settings, loopback_only=False), _read_template(settings)
+    return ResolvedSettings(_without_keys(settings), access, template, _anchor(settings.target), drafts)
+
+
+def _name_bases(fingerprints: list[str]) -> str:
+    """A head that starts from nothing has no part in it, so adding one keeps what the others have learned."""
+    joined = "".join(fingerprints)
+    return hashlib.sha256(joined.encode()).hexdigest()[:16] if len(fingerprints) > 1 else joined or "none"
+
+
+def _anchor(model: str) -> str:
+    return str(fetch_model(model)) if os.path.isdir(os.path.expanduser(model)) else model  # noqa: PTH111, PTH112
+
+
+def _make_access(settings: Settings, *, loopback_only: bool) -> Access:
+    if not (loopback_only or settings.api_key or settings.keys_file or settings.keyless):
+        raise StartupError(
+            "a server that listens beyond loopback, as a cluster does, needs --api-key (OUTRIDER_API_KEY) or "
+            "--keys-file; to serve anyone who can reach it, give --keyless (OUTRIDER_KEYLESS=true)"
+        )
+    names = settings.allowed_hosts.split(",") if settings.allowed_hosts else []
+    names += [settings.host.lower(), *([] if loopback_only else [socket.gethostname().lower()])]
+    access = Access(
+        api_keys=[key.get_secret_value() for key in settings.api_key or ()],
+        admin_key=reveal(settings.admin_key),
+        own_names=OwnNames(loopback_only, frozenset(names)),
+    )
+    if settings.keys_file:
+        access.set_keys(read_keys(settings.keys_file, access))
+    return access
+
+
+def _read_template(settings: Settings) -> str | None:
+    return read_chat_template(settings.chat_template) if settings.chat_template else None
+
+
+def _without_keys(settings: Settings) -> Settings:
+    return settings.model_copy(update={"api_key": None, "admin_key": None})
+
+
+def make_storage(settings: Settings, target_fingerprint: str, draft_fingerprint: str) -> Storage:
+    kafka = None
+    if settings.kafka:
+        kafka = KafkaConfig(
+            servers=settings.kafka,
+            topic=settings.kafka_topic,
+            tls=settings.kafka_tls,
+            ca_file=settings.kafka_ca_file,
+            cert_file=settings.kafka_cert_file,
+            sasl=settings.kafka_sasl,
+            username=settings.kafka_username,
+            password=reveal(settings.kafka_password),
+        )
+    return Storage(
+        settings.state_dir,
+        target_fingerprint,
+        draft_fingerprint,
+        kafka=kafka,
+        redis_url=reveal(settings.redis),
+        checkpoint_url=settings.checkpoint_store,
+        retention_bytes=int(settings.retention_gb * GIB),
+        retention_seconds=settings.retention_days * 86400,
+        features_bytes=int(settings.features_gb * GIB),
+        features_share=settings.features_share,
+        given_limits=frozenset(limit for option, limit in _LIMITS.items() if option in settings.model_fields_set),
+    )
+
+
+def _make_training(settings: Settings, runtime: Runtime, num_parameters: int) -> Training:
+    return Training(
+        runtime,
+        memory_bytes=int((settings.train_memory_gb or 0) * GIB) or default_training_memory(num_parameters),
+        loss=settings.train_loss,
+        learning_rate=settings.train_learning_rate,
+        min_share=1 if settings.trainer_gpus >= 1 else settings.train_share,  # a GPU of its own is never busy
+        after_records=settings.train_after,
+        every_seconds=settings.train_every_hours * 3600,
+        on_drift=settings.train_on_drift,
+    )

@@ -1,0 +1,68 @@
+"""What every replica does first, and how it shows itself to the outside."""
+
+import fcntl
+import logging
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray._common import tls_utils
+from ray.serve._private import replica as serve_replica
+
+from outrider.errors import StartupError
+from outrider_cluster.launch.process_setup import bypass_proxy_for_grpc
+
+_PACKAGES = ("outrider", "outrider_learning", "outrider_services", "outrider_cluster")
+
+# Logging reports a failed write on stderr, which Serve sends back to the same logger: on a full disk that recursion
+# would hang or kill every thread that logs. This is set at import, because Serve logs before it builds a replica.
+logging.raiseExceptions = False
+
+
+def enter(application: str, state_dir: Path) -> dict[str, Any]:
+    """Returns the replica's identity."""
+    context = serve.get_replica_context()
+    if context.app_name != application:
+        raise StartupError(f"replicas find each other by name: call this application {application}")
+    bypass_proxy_for_grpc()
+    serve_replica.add_port_to_grpc_server = _listen_on_node_address  # type: ignore[attr-defined]
+    for package in _PACKAGES:  # into Serve's log file, as JSON
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = logging.getLogger("ray.serve").handlers, False
+        logger.setLevel(logging.INFO)
+    with suppress(OSError):  # whatever needs the folder reports it
+        state_dir.mkdir(0o700, parents=True, exist_ok=True)
+    node = ray.get_runtime_context().get_node_id()
+    return {"replica": context.replica_id.unique_id, "pid": os.getpid(), "node": node}
+
+
+def _listen_on_node_address(server: Any, _: str) -> Any:
+    """Serve opens a port on every interface once a replica is built, with no option, yet calls only this address."""
+    address = f"[{node_address()}]" if ":" in node_address() else node_address()
+    return tls_utils.add_port_to_grpc_server(server, f"{address}:0")
+
+
+def mark_ready(state_dir: Path, role: str) -> None:
+    """For a pod's readiness probe: a lock, which unlike a file's presence ends with the process.
+
+    Health checks call it again, because a full disk may have refused the file.
+    """
+    with suppress(OSError):
+        fcntl.flock(_open_for_good(state_dir / f"{role}.ready"), fcntl.LOCK_SH)
+
+
+@cache
+def _open_for_good(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def node_address() -> str:
+    return str(ray.util.get_node_ip_address())
+
+
+def rank() -> int:
+    return int(serve.get_replica_context().rank.rank)

@@ -1,0 +1,131 @@
+"""What the launcher prints."""
+
+import json
+import shlex
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from outrider.names import HEADS
+from outrider.outputs import BASE_VERSION
+from outrider.runner.memory import GIB
+from outrider_cluster.cli.server_options import DEFAULT_URL
+from outrider_cluster.config.resolved import Learning, ResolvedSettings
+from outrider_cluster.config.settings import variable_name
+from outrider_learning.config import Storage
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.deployment.record import without_credentials
+from outrider_learning.errors import Unavailable
+
+
+class StartupProgress:
+    """A bar for each stage on a terminal, and a line for each elsewhere."""
+
+    def __init__(self) -> None:
+        self._console = Console()
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        self._bars = Progress(
+            *columns, console=self._console, transient=True, refresh_per_second=4, disable=not self._console.is_terminal
+        )
+        self._stages: dict[str, TaskID] = {}
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def show(self, label: str, fraction: float | None = None) -> None:
+        if label not in self._stages:
+            for stage in self._stages.values():
+                self._bars.update(stage, total=1, completed=1)
+            self._stages[label] = self._bars.add_task(label, total=None)
+            if not self._console.is_terminal:
+                print(label, flush=True)
+        if fraction is not None:
+            self._bars.update(self._stages[label], total=1, completed=fraction)
+
+
+def describe_server(plan: ResolvedSettings, learning: Learning, info: dict[str, Any], url: str, logs: str) -> str:
+    settings, deployment = plan.settings, Deployment(learning.storage)
+    with suppress(Unavailable):
+        deployment.read()
+    body = {"model": settings.model_name, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    key = "" if plan.access.is_keyless else f' -H "Authorization: Bearer ${variable_name("api_key")}"'
+    learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
+    place = ", in replicas of its own" if plan.is_split else ""
+    precision = info["dtype"] if info["quantize"] == "none" else info["quantize"]
+    lines = [
+        f"  Target   {settings.target}",
+        f"  Draft    {', '.join(settings.drafts) or 'none'}{learned}{place}",
+        f"  Runs on  {info['device']}, {info['backend']} kernels, {precision}",
+        f"  Context  {info['max_model_len']:,} tokens; the KV cache holds {info['kv_cache_tokens']:,}"
+        f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
+        f"  Logs     {logs}",
+        f"  Status   {url}/ in a browser, and {url}/metrics for Prometheus",
+        *_describe_admin_key(plan, url),
+        *_describe_learning(plan, learning, deployment.storage),
+        *(f"  Left     {line}" for line in deployment.describe_left_behind()),
+    ]
+    if info["fallback_reason"]:
+        lines.append(f"  Note     the fast kernels are off: {info['fallback_reason']}")
+    if plan.access.is_keyless and not plan.access.own_names.loopback_only:
+        lines.append(f"  Warning  anyone who can reach {settings.host} can use this server (--keyless)")
+    return "\n".join(
+        [
+            "",
+            *lines,
+            "",
+            f"Outrider is ready at {url}/v1 (Ctrl-C stops it). Try:",
+            "",
+            f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\",
+            f"    -d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}",
+            "",
+        ]
+    )
+
+
+def _describe_admin_key(plan: ResolvedSettings, url: str) -> list[str]:
+    if not (kept := plan.kept_key):
+        return []
+    if kept.problem:
+        return [
+            f"  Warning  the admin routes are closed: no key can be kept in {kept.path} ({kept.problem});",
+            "           mend that and restart, or give --admin-key",
+        ]
+    command = "outrider train" if url == DEFAULT_URL else f"outrider train --url {shlex.quote(url)}"
+    return [
+        f"  Admin    the page asks for the key that this prints: cat {shlex.quote(str(kept.path))}",
+        f"           {command} and the other commands on this machine find it themselves",
+    ]
+
+
+def _describe_learning(plan: ResolvedSettings, learning: Learning, storage: Storage) -> list[str]:
+    settings = plan.settings
+    if not settings.learn:
+        return ["  Keeps    nothing of requests (--no-learn)"]
+    if learning.training is None:
+        return ["  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out"]
+    access = plan.access
+    places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
+    store = without_credentials(storage.store_url)
+    share = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
+    lines = [
+        f"  Keeps    prompts and replies, to train the draft, {places}in {storage.folder.parent},",
+        f"           for {storage.retention_seconds / 86400:g} days and up to {storage.retention_bytes / GIB:.4g} GiB; "
+        "store: false or --no-learn opts out, outrider purge erases",
+        f"  Trains   {share}, within {learning.training.memory_bytes / GIB:.1f} GiB; drafts go to {store}",
+    ]
+    if learning.bases.keys() & HEADS:
+        lines.append(
+            f"           with up to {storage.features_bytes / GIB:.4g} GiB of requests' hidden states, for the heads"
+        )
+    if access.consenting != access.names:
+        count = f"{len(access.consenting)} of {len(access.names)} tenants"
+        lines.append(f"           on {count}: 'learn: true' in the keys file opts one in")
+    return lines

@@ -1,0 +1,98 @@
+"""The launcher's child: starts Ray, deploys the application, and takes Ray down if the launcher dies."""
+
+import logging
+import os
+import pickle
+import shutil
+import sys
+import threading
+from dataclasses import dataclass
+
+from outrider.errors import StartupError
+from outrider_cluster.config.resolved import ResolvedSettings
+from outrider_cluster.launch.local.processes import kill_session
+from outrider_cluster.launch.local.run_folder import RunFolder
+from outrider_cluster.launch.local.stall import STALL_SECONDS
+from outrider_cluster.launch.process_setup import protect_standard_streams
+
+logger = logging.getLogger(__name__)
+
+_SETTLE_SECONDS = STALL_SECONDS / 2  # a draft or a trainer that hangs must not stop the start
+_WATCH_PERIOD_S = 2
+
+
+@dataclass(frozen=True)
+class DriverConfig:
+    plan: ResolvedSettings
+    host: str
+    port: int
+    run: RunFolder
+
+
+def main() -> None:
+    protect_standard_streams()  # they are a file on the state disk
+    orders: DriverConfig = pickle.load(sys.stdin.buffer)
+    drain = threading.Event()
+    threading.Thread(target=_follow_launcher, args=[orders.run, drain], daemon=True).start()
+    events = orders.run.open_events()
+    with events.reporting_errors("Ray"):
+        import ray
+        from ray import serve
+
+        from outrider_cluster.applications import Builder, logging_config, wait_until_settled
+        from outrider_cluster.deployments.discovery import SERVING
+        from outrider_cluster.launch.local.node import start_ray
+
+        node = start_ray(orders.run.ray_files)
+        events.report("started")
+        _check_gpus(orders.plan, ray.cluster_resources().get("GPU", 0))
+        serve.start(
+            http_options={"host": orders.host, "port": orders.port},
+            logging_config=logging_config(orders.run.logs),
+        )
+    events.report("deploying")
+    try:
+        Builder(orders.plan, events, orders.run.logs).deploy()
+    except RuntimeError:
+        # A replica that raises has already reported why, so this one was killed.
+        events.report("crash", message="a replica died while starting, most likely for lack of memory")
+        raise
+    events.report("serving")
+    for application in wait_until_settled(orders.plan, _SETTLE_SECONDS):
+        logger.warning("%s has not started; serving goes on without it", application)
+    events.report("deployed")
+    while node.is_running:
+        if drain.wait(_WATCH_PERIOD_S):
+            serve.delete(SERVING)
+            return
+
+
+def _check_gpus(plan: ResolvedSettings, found: float) -> None:
+    settings = plan.settings
+    if found and settings.device != "cpu" and settings.tensor_parallel > 1 and settings.target_gpus < 1:
+        raise StartupError("--tensor-parallel needs --target-gpus 1, so that each rank has a GPU of its own")
+    if (wanted := settings.reserved_gpus) > found + 1e-6:
+        if not found and settings.device != "cpu":
+            import torch
+
+            from outrider.kernels.select import choose_backend
+
+            choose_backend("cuda", "auto", torch.float32, 1)  # its refusal names the driver that torch needs
+        raise StartupError(f"the replicas reserve {wanted:g} GPUs, but this machine has {found:g}")
+
+
+def _follow_launcher(run: RunFolder, drain: threading.Event) -> None:
+    try:
+        # A byte asks for a drain. The launcher's end of the pipe closes when it ends, however it died.
+        while os.read(sys.stdin.fileno(), 1):
+            drain.set()
+    finally:
+        # Before the kill too: this process may end by itself as soon as it finds its raylet gone.
+        shutil.rmtree(run.path, ignore_errors=True)
+        kill_session(os.getsid(0))
+        shutil.rmtree(run.path, ignore_errors=True)
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""`outrider serve`: fetch the models, start the driver, show its progress, and clean up after it."""
+
+import http.client
+import os
+import pickle
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from outrider.errors import StartupError
+from outrider.names import BUILT_IN
+from outrider_cluster.config.resolved import plan_for_this_machine
+from outrider_cluster.config.settings import Settings
+from outrider_cluster.launch.local import driver
+from outrider_cluster.launch.local.display import StartupProgress, describe_server
+from outrider_cluster.launch.local.environment import ray_environment
+from outrider_cluster.launch.local.logs import Logs
+from outrider_cluster.launch.local.port import PortHolder
+from outrider_cluster.launch.local.processes import kill_session
+from outrider_cluster.launch.local.readahead import start_readahead
+from outrider_cluster.launch.local.run_folder import RunFolder
+from outrider_cluster.launch.local.stall import STALL_SECONDS, StallWatch
+from outrider_cluster.launch.process_setup import on_stop_signals
+from outrider_learning.storage.fingerprint import inspect_model
+
+_STARTING_POLL_S = 0.1
+_SERVING_POLL_S = 0.4
+_ENOUGH_OPEN_FILES = 65_536
+
+
+class _Crash(Exception):
+    """A failure that the logs say more about."""
+
+
+def launch(settings: Settings) -> None:
+    """Serves until a signal ends this process. Raises StartupError if the server cannot start, or Ray dies."""
+    # Until Ray starts there is nothing to clean up, and an ordinary exit would wait for the download's threads.
+    on_stop_signals(lambda: os._exit(0))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if a parent left it ignored, every child would seem to succeed
+    _raise_open_files_limit()
+    holder = PortHolder(settings.host, settings.port)
+    logs = Logs(settings, f"{holder.address}-{holder.port}")
+    plan = plan_for_this_machine(settings, loopback_only=holder.address.is_loopback)
+    learning = plan.find_learning(inspect_model(Path(plan.target)))
+    start_readahead([Path(model) for model in (plan.target, *plan.drafts) if model not in BUILT_IN])
+
+    # From here a signal only sets a flag, so that none can interrupt the clean-up.
+    stop_signals: list[bool] = []
+    on_stop_signals(lambda: stop_signals.append(True))
+    orders = driver.DriverConfig(plan, str(holder.address), holder.port, RunFolder.create())
+    if plan.kept_key and not plan.kept_key.problem:
+        orders.run.key_link.symlink_to(plan.kept_key.path)
+
+    def direct_logs() -> None:
+        if warning := logs.direct(orders.run):
+            print(f"Warning: {warning}", flush=True)
+
+    direct_logs()
+    with _running_driver(orders, logs) as process:
+
+        def keep_going(pause_s: float = _STARTING_POLL_S) -> bool:
+            time.sleep(pause_s)
+            if process.poll() is not None and not stop_signals:
+                _raise_reported_failure(orders.run.open_events().read_new())
+                raise _Crash("Ray stopped unexpectedly")
+            direct_logs()
+            return not stop_signals
+
+        info = _await_ready(orders.run, holder, keep_going)
+        if info is None:
+            return
+        print(describe_server(plan, learning, info, holder.url, str(logs.folder)), flush=True)
+        while keep_going(_SERVING_POLL_S):
+            pass
+        _drain(process, orders.run, settings.drain_seconds, lambda: len(stop_signals) > 1)
+
+
+def _drain(driver: subprocess.Popen[bytes], run: RunFolder, seconds: float, is_impatient: Callable[[], bool]) -> None:
+    """New requests get a 503. The driver exits once the others have ended."""
+    assert driver.stdin is not None
+    with suppress(OSError):  # the driver may be gone
+        run.ready_marker.unlink()
+        driver.stdin.write(b"d")
+        print(f"Stopping. Requests in progress have {seconds:g} s; Ctrl-C again cuts them off.", flush=True)
+    deadline = time.monotonic() + seconds
+    while driver.poll() is None and time.monotonic() < deadline and not is_impatient():
+        time.sleep(_STARTING_POLL_S)
+
+
+def _raise_open_files_limit() -> None:
+    """Each connection takes a file. Ray's processes inherit the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_OPEN_FILES)), hard))
+
+
+@contextmanager
+def _running_driver(orders: driver.DriverConfig, logs: Logs) -> Iterator[subprocess.Popen[bytes]]:
+    (log_file := logs.folder / "driver.log").touch(0o600)
+    with log_file.open("ab") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", driver.__name__],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            bufsize=0,
+            cwd=orders.run.path,
+            env=ray_environment(orders.run, orders.plan.settings.state_dir),
+            umask=0o077,
+            start_new_session=True,
+        )
+    try:
+        assert process.stdin is not None
+        pickle.dump(orders, process.stdin)
+        yield process
+    except _Crash as crash:
+        raise StartupError(f"{crash} ({logs.keep_after_crash(orders.run)})") from crash
+    finally:
+        kill_session(process.pid)
+        process.wait()
+        shutil.rmtree(orders.run.path, ignore_errors=True)
+
+
+def _await_ready(run: RunFolder, holder: PortHolder, keep_going: Callable[[], bool]) -> dict[str, Any] | None:
+    """The engine's facts once a request would be served, or None if told to stop first."""
+    events, info = run.open_events(), None
+    watch, awaited = StallWatch(time.monotonic()), "Ray to start"
+    with StartupProgress() as progress:
+        progress.show("Starting Ray")
+        while keep_going():
+            new_events = events.read_new()
+            _raise_reported_failure(new_events)
+            for event in new_events:
+                watch.note(event)
+                match event["kind"]:
+                    case "started":
+                        awaited = "Ray Serve's controller and proxy to start"
+                    case "deploying":
+                        awaited = "the gateway and the target to start"
+                        progress.show("Starting the gateway and the target")
+                    case "progress":
+                        awaited = f"the {event['label']} to load"
+                        progress.show(f"Loading the {event['label']}", event["fraction"])
+                    case "loaded":
+                        awaited, info = "the gateway and the other replicas to start", event["info"]
+                    case "serving":
+                        awaited = "the drafts and the trainer to start"
+                    case "deployed":
+                        awaited = f"{holder.url}/health to answer 200"
+                        holder.release()  # first, so that no 503 can follow a 200
+                        run.ready_marker.touch()
+            if run.ready_marker.exists() and _is_healthy(holder.url):
+                return info
+            if watch.has_stalled(time.monotonic()):
+                raise _Crash(f"the start made no progress for {STALL_SECONDS} s while waiting for {awaited}")
+    return None
+
+
+def _raise_reported_failure(events: list[dict[str, Any]]) -> None:
+    for event in events:
+        if event["kind"] == "error":
+            raise StartupError(event["message"])
+        if event["kind"] == "crash":
+            raise _Crash(event["message"])
+
+
+def _is_healthy(url: str) -> bool:
+    # Not urllib, which would go through the user's HTTP proxy.
+    with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=10)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False

@@ -1,0 +1,73 @@
+"""Holds the server's port from the first moment, and answers 503 on it until Serve's proxy takes over."""
+
+import errno
+import ipaddress
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from outrider.errors import StartupError
+from outrider_services.gateway.errors import not_ready
+
+
+class _NotReadyHandler(BaseHTTPRequestHandler):
+    timeout = 5
+
+    def _answer(self) -> None:
+        length = self.headers.get("content-length", "")
+        if length.isdecimal():  # closing with a body unread would reset the connection
+            self.rfile.read(min(int(length), 1 << 22))
+        response = not_ready().response()
+        self.send_response(response.status_code)
+        for name, value in response.headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(response.body)
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_OPTIONS = _answer
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+class PortHolder(ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, host: str, port: int) -> None:
+        try:
+            self.address_family, address = _resolve(host)
+            super().__init__((address, port), _NotReadyHandler)
+        except (OSError, UnicodeError) as error:
+            if getattr(error, "errno", None) == errno.EADDRINUSE:
+                raise StartupError(f"port {port} on {host} is in use; choose another with --port") from error
+            raise StartupError(f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}") from error
+        # The proxy binds with this option. Set before our own bind, it would let us join another server's port.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        self.address = ipaddress.ip_address(address)
+        self.port: int = self.socket.getsockname()[1]
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine reaches the server."""
+        if self.address.version == 6:
+            return f"http://[{'::1' if self.address.is_unspecified else self.address}]:{self.port}"
+        return f"http://{'127.0.0.1' if self.address.is_unspecified else self.address}:{self.port}"
+
+    def release(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_: Any) -> None:
+        """A client that hangs up is not worth a traceback."""
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    # IPv4 first: most clients that are given "localhost" try it.
+    family, _, _, _, address = min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    return family, str(address[0])

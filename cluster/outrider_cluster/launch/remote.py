@@ -1,0 +1,98 @@
+"""`outrider serve --ray-address`: deploys on a running Ray cluster, and takes it all down again on a signal."""
+
+import logging
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+
+import ray
+from ray import serve
+from ray._private import ray_constants
+
+from outrider.errors import StartupError, first_line
+from outrider_cluster.applications import Builder, logging_config, wait_until_settled
+from outrider_cluster.config.resolved import plan_for_cluster
+from outrider_cluster.config.settings import Settings
+from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
+from outrider_cluster.launch.process_setup import NORMAL_PRIORITY, on_stop_signals
+
+# Serve's controller and proxies inherit these, if it is this command that starts them.
+_SERVE_VARIABLES = NORMAL_PRIORITY | {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "outrider_cluster.proxy.middlewares"}
+_REPORT_PERIOD_S = 30
+
+
+def join(settings: Settings) -> None:
+    plan = plan_for_cluster(settings)
+    if not settings.port:
+        raise StartupError("--port 0 cannot be used with --ray-address: every node's proxy needs the same port")
+    _connect(str(settings.ray_address))
+    if {SERVING, DRAFTING, TRAINING} & serve.status().applications.keys():
+        raise StartupError("Outrider already runs on this Ray cluster; stop it first, if need be with `serve shutdown`")
+    on_stop_signals(lambda: signal.default_int_handler(signal.SIGINT, None))
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    try:
+        serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=logging_config(None))
+        print("Starting the replicas. One that has no node yet waits for it: see `ray status`.", flush=True)
+        with _reporting_delays():
+            Builder(plan).deploy()
+        if plan.access.is_keyless:
+            print("Warning: anyone who can reach the cluster can use this server (--keyless)")
+        if not plan.access.admin_digest:
+            print("Warning: the admin routes are closed, since a cluster needs --admin-key for them")
+        print(f"Outrider is ready at http://{settings.host}:{settings.port}/v1 on the head node", flush=True)
+        for application in wait_until_settled(plan):
+            print(
+                f"Warning: {application} did not start, and serving goes on without it; see `serve status`", flush=True
+            )
+        signal.pause()
+    except KeyboardInterrupt:
+        print("Draining", flush=True)
+    except (RuntimeError, TimeoutError) as error:
+        raise StartupError(_find_cause() or first_line(error)) from error
+    finally:
+        for application in (SERVING, DRAFTING, TRAINING):
+            serve.delete(application)
+
+
+def _connect(address: str) -> None:
+    # Under `uv run`, Ray would upload the working directory and start every replica through uv.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    try:
+        with chdir("/"):  # Ray puts the working directory first on every replica's import path
+            ray.init(
+                address, log_to_driver=False, logging_level=logging.ERROR, runtime_env={"env_vars": _SERVE_VARIABLES}
+            )
+    except Exception as error:  # it raises many kinds
+        raise StartupError(f"cannot join the Ray cluster at {address}: {first_line(error)}") from error
+
+
+@contextmanager
+def _reporting_delays() -> Iterator[None]:
+    """A cluster may take any time to find a node, so this start has no limit. It says what it waits for instead."""
+    done, reported = threading.Event(), set()
+
+    def report() -> None:
+        while not done.wait(_REPORT_PERIOD_S):
+            with suppress(Exception):  # if Serve is gone, the main thread says so
+                for name, deployment in serve.status().applications[SERVING].deployments.items():
+                    line = f"Waiting for the {name.lower()}. {deployment.message}".strip().splitlines()[0]
+                    if deployment.status != "HEALTHY" and line not in reported:
+                        reported.add(line)
+                        print(line, flush=True)
+
+    threading.Thread(target=report, name="start-up-report", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _find_cause() -> str | None:
+    """The last exception in the traceback that Serve kept of a replica."""
+    application = serve.status().applications.get(SERVING)
+    for name, deployment in application.deployments.items() if application else ():
+        if causes := re.findall(r"^[\w.]+Error: (.*)", deployment.message, re.MULTILINE):
+            return f"the {name.lower()} failed to start: {causes[-1]}"
+    return None

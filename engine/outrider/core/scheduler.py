@@ -1,0 +1,242 @@
+"""Continuous batching: which requests compute how many tokens in the next pass. No tensors.
+
+Each request has one counter of computed tokens that chases its known tokens, so a new prompt, a prompt in chunks, a
+prefix hit, a preempted request and a decoding one are all the same case.
+
+Decoding requests come first. Tenants take turns at the rest of a pass, and the tenant with the most running requests
+is the one that is preempted. Requests with the same prompt share one prefill.
+"""
+
+import secrets
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+
+from outrider.core.block_manager import BLOCK_SIZE, BlockManager, BlockTable, count_blocks, hash_tokens
+from outrider.core.request import Request
+from outrider.core.scope import name_owner
+
+_MAX_SCORED_ROWS = 128  # a pass, since each is a whole row of logits
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduledRequest:
+    request: Request
+    num_tokens: int
+    emits: bool  # whether the pass reaches the request's last token
+    num_scored: int = 0  # rows whose logits give the prompt's logprobs; they come last, or just before one that emits
+    copied_block: int | None = None  # before the pass, it fills the computed part of the request's unfinished block
+
+
+@dataclass(eq=False)
+class _Tenant:
+    name: str
+    last_turn: int  # the latest pass that prefilled for it
+    waiting: deque[Request] = field(default_factory=deque)
+    running: list[Request] = field(default_factory=list)  # oldest first; only the last can be part-way through a prompt
+
+    @property
+    def prefilling(self) -> Request | None:
+        return self.running[-1] if self.running and self.running[-1].num_uncomputed > 1 else None
+
+
+@dataclass
+class _Pass:
+    budget: int
+    scored_budget: int = _MAX_SCORED_ROWS
+    work: dict[Request, ScheduledRequest] = field(default_factory=dict)
+    shared_prompts: set[bytes] = field(default_factory=set)  # prefilled now, for requests that wait for the next pass
+
+
+class Scheduler:
+    def __init__(
+        self, blocks: BlockManager, max_batch_tokens: int, max_running: int, on_preempt: Callable[[Request], None]
+    ) -> None:
+        self._on_preempt = on_preempt
+        self._blocks = blocks
+        self._max_batch_tokens = max_batch_tokens
+        self._max_running = max_running
+        self._tenants: dict[str, _Tenant] = {}  # those with requests
+        self._tenant_of: dict[Request, _Tenant] = {}
+        self._prompt_hashes: dict[Request, bytes] = {}
+        self._unstarted: dict[bytes, set[Request]] = {}  # by prompt hash: the requests that can share its prefill
+        self._num_passes = 0
+        self.running: list[Request] = []  # oldest first
+        self.num_preemptions = 0
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._tenant_of) - len(self.running)
+
+    @property
+    def num_queued_tokens(self) -> int:
+        """Of prompts, and of preempted requests."""
+        return sum(request.num_uncomputed - 1 for request in self._tenant_of)
+
+    def add(self, request: Request, tenant: str) -> None:
+        # A new tenant goes behind those that are waiting for a turn, and ahead of those that just had one.
+        own = self._tenant_of[request] = self._tenants.setdefault(tenant, _Tenant(tenant, self._num_passes - 1))
+        own.waiting.append(request)
+        apart = secrets.token_bytes() if request.table.is_forgotten else b""
+        self._prompt_hashes[request] = apart + hash_tokens(request.table.scope, request.tokens)
+        if request.first_unscored is None:  # the cache holds no logits
+            self._unstarted.setdefault(self._prompt_hashes[request], set()).add(request)
+
+    def remove(self, request: Request) -> None:
+        tenant = self._tenant_of.pop(request)
+        if request in tenant.running:
+            tenant.running.remove(request)
+            self.running.remove(request)
+        else:
+            tenant.waiting.remove(request)
+        if not tenant.running and not tenant.waiting:
+            del self._tenants[tenant.name]
+        self._end_sharing(request)
+        del self._prompt_hashes[request]
+        self._blocks.release(request.table)
+
+    def forget(self, tenant: str) -> None:
+        """Drops its cached prefixes. Its present requests add none, and share their prefills only with each other."""
+        self._blocks.forget(name_owner(tenant))
+        own, apart = self._tenants.get(tenant), secrets.token_bytes()
+        for request in (*own.running, *own.waiting) if own else ():
+            request.table.is_forgotten = True
+            prompt_hash = self._prompt_hashes[request]
+            self._prompt_hashes[request] = apart + prompt_hash
+            if prompt_hash in self._unstarted:
+                self._unstarted[apart + prompt_hash] = self._unstarted.pop(prompt_hash)
+
+    def schedule(self) -> list[ScheduledRequest]:
+        self._num_passes += 1
+        current = _Pass(self._max_batch_tokens)
+        self._reserve_for_running()
+        for request in self.running:
+            if request.num_uncomputed == 1:
+                self._add_work(current, request)
+        self._take_turns(current)
+        return list(current.work.values())
+
+    def _reserve_for_running(self) -> None:
+        """The oldest request is never preempted and always fits, so some request always advances."""
+        for request in list(self.running):
+            while request.table.blocks and not self._blocks.reserve(request.table, len(request.tokens)):
+                self._preempt(self._busiest_tenant())
+
+    def _take_turns(self, current: _Pass) -> None:
+        """Each turn prefills one request of a tenant, as far as the pass has room."""
+        wanting = (tenant for tenant in self._tenants.values() if tenant.waiting or tenant.prefilling)
+        turns = deque(sorted(wanting, key=lambda tenant: tenant.last_turn))
+        # Once a request finds no room, only tenants with fewer running may start one. So it cannot be starved.
+        running_limit = self._max_running + 1
+        while turns and current.budget:
+            tenant = turns.popleft()
+            request, copied_block = tenant.prefilling, None
+            if request is None or request in current.work:
+                request = self._next_waiting(current, tenant)
+                if request is None or len(tenant.running) >= running_limit:
+                    continue
+                if request.first_unscored is not None and not current.scored_budget:
+                    continue
+                source = self._find_same_prompt(tenant, request)
+                if not self._start(current, tenant, request, source):
+                    running_limit = len(tenant.running)
+                    continue
+                if source and request.table.num_computed % BLOCK_SIZE:
+                    copied_block = source.blocks[request.table.num_computed // BLOCK_SIZE]
+            num_tokens = self._add_work(current, request, copied_block)
+            if num_tokens:
+                tenant.last_turn = self._num_passes
+            if request.num_uncomputed - num_tokens <= 1:
+                turns.append(tenant)
+
+    def _add_work(self, current: _Pass, request: Request, copied_block: int | None = None) -> int:
+        """Returns how many of the request's tokens the pass computes."""
+        num_tokens, unscored = min(request.num_uncomputed, current.budget), request.first_unscored
+        if unscored is not None:
+            num_tokens = min(num_tokens, current.scored_budget)
+            current.scored_budget -= num_tokens
+        if request.num_uncomputed > 1 and (prompt_hash := self._prompt_hashes[request]) in self._unstarted:
+            # It stops one token short, so that it cannot end before the others have taken its keys and values.
+            num_tokens = min(num_tokens, request.num_uncomputed - 1)
+            current.shared_prompts.add(prompt_hash)
+        if num_tokens:
+            emits = num_tokens == request.num_uncomputed
+            num_scored = 0 if unscored is None else max(0, request.table.num_computed + num_tokens - emits - unscored)
+            current.work[request] = ScheduledRequest(request, num_tokens, emits, num_scored, copied_block)
+            current.budget -= num_tokens
+        return num_tokens
+
+    def _may_share(self, request: Request) -> bool:
+        return request in self._unstarted.get(self._prompt_hashes[request], ())
+
+    def _next_waiting(self, current: _Pass, tenant: _Tenant) -> Request | None:
+        """Passes over those whose prompt this pass prefills, as long as that leaves each of them a place."""
+        for request in islice(tenant.waiting, max(1, self._max_running - len(self.running))):
+            if self._prompt_hashes[request] not in current.shared_prompts or not self._may_share(request):
+                return request
+        return None
+
+    def _find_same_prompt(self, tenant: _Tenant, request: Request) -> BlockTable | None:
+        """The table of a running request that has computed this one's prompt, up to its last token."""
+        prompt_hash = self._prompt_hashes[request]
+        for other in tenant.running if self._may_share(request) else ():
+            if self._prompt_hashes[other] == prompt_hash and other.table.num_computed >= len(request.tokens) - 1:
+                return other.table
+        return None
+
+    def _start(self, current: _Pass, tenant: _Tenant, request: Request, source: BlockTable | None) -> bool:
+        """Makes room at the cost of any tenant that would still have as many running as this one."""
+        while not self._allocate(request, source, self._next_of_smaller_tenants(tenant)):
+            if len((busiest := self._busiest_tenant()).running) <= len(tenant.running) + 1:
+                return False
+            current.work.pop(self._preempt(busiest), None)
+        if not request.usage.completion_tokens:
+            request.usage.cached_tokens = request.table.num_computed
+        if source:
+            request.table.num_computed = len(request.tokens) - 1
+        self._end_sharing(request)
+        tenant.waiting.remove(request)
+        tenant.running.append(request)
+        self.running.append(request)
+        return True
+
+    def _next_of_smaller_tenants(self, tenant: _Tenant) -> list[Request]:
+        """The requests that could preempt this tenant's next one as soon as it had started."""
+        others = self._tenants.values() if tenant.running else ()
+        return [other.waiting[0] for other in others if other.waiting and len(other.running) < len(tenant.running)]
+
+    def _allocate(self, request: Request, source: BlockTable | None, leave_room_for: list[Request]) -> bool:
+        if len(self.running) + len(leave_room_for) >= self._max_running:
+            return False
+        table, tokens, unscored = request.table, request.tokens, request.first_unscored
+        if source:
+            self._blocks.share_prefix(table, source, (len(tokens) - 1) // BLOCK_SIZE)
+        else:
+            self._blocks.reuse_prefix(table, tokens if unscored is None else tokens[: unscored + 1])
+        # Leaving a block for each running request to grow into keeps a newcomer from being preempted at once.
+        keep_free = len(self.running) + sum(count_blocks(len(other.tokens)) + 1 for other in leave_room_for)
+        if not self._blocks.reserve(table, len(tokens), keep_free=keep_free):
+            self._blocks.release(table)
+            return False
+        return True
+
+    def _end_sharing(self, request: Request) -> None:
+        if self._may_share(request):
+            prompt_hash = self._prompt_hashes[request]
+            self._unstarted[prompt_hash].remove(request)
+            if not self._unstarted[prompt_hash]:
+                del self._unstarted[prompt_hash]
+
+    def _busiest_tenant(self) -> _Tenant:
+        """Among equals, the one with the youngest running request."""
+        return max((self._tenant_of[request] for request in reversed(self.running)), key=lambda one: len(one.running))
+
+    def _preempt(self, tenant: _Tenant) -> Request:
+        youngest = tenant.running.pop()
+        self.running.remove(youngest)
+        self._blocks.release(youngest.table)
+        tenant.waiting.appendleft(youngest)
+        self.num_preemptions += 1
+        self._on_preempt(youngest)
+        return youngest

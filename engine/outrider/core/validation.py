@@ -1,0 +1,45 @@
+"""Checks a request against the model that is to serve it."""
+
+from collections.abc import Collection, Sequence
+from numbers import Integral
+
+from outrider.errors import RequestError
+from outrider.outputs import EngineInfo
+from outrider.params import SamplingParams
+from outrider.text.tokenizer import Tokenizer
+
+_MAX_CHARACTERS_PER_TOKEN = 16
+
+
+def check_request(prompt: Sequence[int], params: SamplingParams, info: EngineInfo) -> int:
+    """Returns the most tokens that the request may generate."""
+    limit = info.max_model_len
+    room = limit - len(prompt)
+    if len(prompt) == 0:
+        raise RequestError("the prompt is empty", "prompt")
+    if room < (wanted := max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens):
+        message = f"the context holds {limit} tokens, too few for a prompt of {len(prompt)} and a reply of {wanted}"
+        raise RequestError(message, None if room < 1 else "max_tokens", "context_length_exceeded")
+    _check_token_ids("prompt", prompt, info.vocab_size)
+    _check_token_ids("logit_bias", params.logit_bias, info.vocab_size)
+    _check_token_ids("stop_token_ids", params.stop_token_ids, info.vocab_size)
+    return room if params.max_tokens is None else params.max_tokens
+
+
+def read_prediction(prediction: str | Sequence[int] | None, tokenizer: Tokenizer, info: EngineInfo) -> list[int]:
+    """Its tokens, less those that the model has no embedding for."""
+    if prediction is None:
+        return []
+    limit = info.max_model_len
+    # A huge text is refused below without being tokenised, since every stream waits meanwhile.
+    if isinstance(prediction, str) and len(prediction) <= limit * _MAX_CHARACTERS_PER_TOKEN:
+        prediction = tokenizer.encode_prediction(prediction)
+    if isinstance(prediction, str) or len(prediction) > limit:
+        raise RequestError(f"prediction is longer than the context of {limit} tokens", "prediction")
+    return [token for token in prediction if 0 <= token < info.vocab_size]
+
+
+def _check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:
+    for token in set(tokens) if set(map(type, tokens)) == {int} else tokens:  # a long prompt has few kinds
+        if not isinstance(token, int | Integral) or not 0 <= token < vocab_size:
+            raise RequestError(f"{name} holds {token!r:.100}, but token ids run from 0 to {vocab_size - 1}", name)

@@ -1,0 +1,60 @@
+"""Loads a build of the C kernels, and mirrors the records of csrc/kernels.h."""
+
+import ctypes
+import importlib.util
+from ctypes import c_float, c_int, c_int64, c_void_p
+from functools import cache
+
+INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2")  # fastest first
+MAX_HEAD_DIM = 512
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class CBatch(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "num_rows num_logit_rows num_sequences"),
+        *_fields(c_void_p, "tokens positions slot_mapping logit_rows blocks parents sequences scores"),
+        ("score_stride", c_int64),
+    )
+
+
+class CCall(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "kernel input other output weights bias staging keys values"),
+        *_fields(c_int64, "input_width output_width logit_rows_only num_heads num_kv_heads head_dim window"),
+        ("extent_size", c_int64),
+        ("epsilon", c_float),
+    )
+
+
+class Library:
+    def __init__(self, name: str, path: str) -> None:
+        self.name = name
+        self._code = ctypes.CDLL(path)
+        self._code.is_supported.restype = ctypes.c_bool
+        self._code.replay.argtypes = (c_void_p, c_int64, c_void_p)
+        self.is_supported: bool = self._code.is_supported()
+        self.panel_width = c_int.in_dll(self._code, "panel_width").value
+        self.tile_rows = c_int.in_dll(self._code, "tile_rows").value
+
+    def start_threads(self, wanted: int) -> int:
+        return int(self._code.start_threads(wanted))
+
+    def kernel_address(self, name: str) -> int | None:
+        return ctypes.cast(self._code[name], c_void_p).value
+
+    def replay(self, calls: ctypes.Array[CCall], batch: CBatch) -> None:
+        self._code.replay(calls, len(calls), ctypes.byref(batch))
+
+
+@cache
+def load_library(name: str) -> Library | None:
+    """None where this instruction set was not built, or was built for another system."""
+    spec = importlib.util.find_spec(f"outrider.kernels.cpu._{name}")
+    try:
+        return Library(name, spec.origin) if spec and spec.origin else None
+    except OSError:
+        return None

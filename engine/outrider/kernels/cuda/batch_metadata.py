@@ -1,0 +1,91 @@
+"""A batch as one array of integers, which is all that a replayed graph can be told.
+
+The array holds a column of `size` rows for each of ROW_FIELDS, then `size` tiles, then the ragged part that tiles point
+into: each sequence's blocks, and three numbers for each node of its tree.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outrider.core.batch import ForwardBatch
+from outrider.tree import ROOT
+
+ROW_FIELDS = 5
+TILE_FIELDS = 6  # queries, the first of them, the end slot, the tree's first slot, and offsets of blocks and nodes
+TILE_QUERIES = 32
+
+
+class BatchMetadata(NamedTuple):
+    """Views of the array, on the device."""
+
+    tokens: Tensor
+    positions: Tensor
+    slot_mapping: Tensor
+    entries: Tensor  # a tree node's place in a walk of its tree, or -1
+    logit_rows: Tensor
+    tiles: Tensor
+    ragged: Tensor
+
+    @classmethod
+    def view(cls, array: Tensor, size: int, group: int) -> "BatchMetadata":
+        lengths = [size] * ROW_FIELDS + [count_tiles(size, group) * TILE_FIELDS]
+        return cls(*torch.split(array, [*lengths, len(array) - sum(lengths)]))
+
+
+def count_tiles(size: int, group: int) -> int:
+    """The most that `size` rows can need, which is when each is a sequence of its own."""
+    return size * -(-group // TILE_QUERIES)
+
+
+def encode(batch: ForwardBatch, size: int, group: int, spare_slot: int) -> NDArray[np.int32]:
+    """`group` query heads share a KV head. Rows of padding belong to no tile, and write to the spare slot."""
+    entries: list[int] = []
+    tiles: list[int] = []
+    ragged: list[int] = []
+    for sequence in batch.sequences:
+        first_row, num_rows, blocks_offset = len(entries), len(sequence.tokens), len(ragged)
+        ragged += sequence.blocks
+        walk = _walk(sequence.tree_parents)
+        for first in range(0, num_rows * group, TILE_QUERIES):
+            count = min(TILE_QUERIES, num_rows * group - first)
+            end_slot = sequence.first_slot + (first + count - 1) // group + 1
+            tiles += count, first_row * group + first, end_slot, sequence.tree_start, blocks_offset, len(ragged)
+        for depth, entry, exit_ in walk:
+            ragged += sequence.tree_start + depth, entry, exit_
+        entries += ([-1] * num_rows + [entry for _, entry, _ in walk])[-num_rows:]
+
+    header = np.zeros(size * ROW_FIELDS + count_tiles(size, group) * TILE_FIELDS, np.int32)
+    columns = header[: size * ROW_FIELDS].reshape(ROW_FIELDS, size)
+    columns[2] = spare_slot
+    for column, values in zip(
+        columns, (batch.tokens, batch.positions, batch.slot_mapping, entries, batch.logit_rows), strict=True
+    ):
+        column[: len(values)] = values
+    header[columns.size : columns.size + len(tiles)] = tiles
+    return np.concatenate([header, np.array([*ragged, 0], np.int32)])
+
+
+def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Without waiting for the device, which a copy from ordinary memory would do."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _walk(parents: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Each node's depth, and the range that it and its descendants take in a depth-first walk."""
+    sizes = [1] * len(parents)
+    for node in reversed(range(len(parents))):
+        if parents[node] != ROOT:
+            sizes[parents[node]] += sizes[node]
+    walk: list[tuple[int, int, int]] = []
+    next_entry = {ROOT: 0}
+    for node, parent in enumerate(parents):
+        entry = next_entry[parent]
+        next_entry[parent], next_entry[node] = entry + sizes[node], entry + 1
+        walk.append((0 if parent == ROOT else walk[parent][0] + 1, entry, entry + sizes[node]))
+    return walk

@@ -1,0 +1,84 @@
+"""Triton kernels that take one row each. Arithmetic is in fp32, whatever the rows are stored in."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_and_norm(
+    residual, update, total, weight, output, epsilon, WIDTH: tl.constexpr, PADDED: tl.constexpr, ADDS: tl.constexpr
+):
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    places = tl.program_id(0) * WIDTH + columns
+    values = tl.load(residual + places, inside, 0.0)
+    if ADDS:
+        values += tl.load(update + places, inside, 0.0).to(tl.float32)
+        tl.store(total + places, values, inside)
+    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+    tl.store(output + places, values * scale * tl.load(weight + columns, inside), inside)
+
+
+@triton.jit
+def gated_silu(gate_and_value, output, WIDTH: tl.constexpr, PIECE: tl.constexpr):
+    row, columns = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    inside = columns < WIDTH
+    gate = tl.load(gate_and_value + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    value = tl.load(gate_and_value + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(output + row * WIDTH + columns, gate * tl.sigmoid(gate) * value, inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "slot_mapping"])  # it varies with the rows
+def rotate_and_store(
+    qkv,
+    cache,
+    table,
+    norm_weight,
+    positions,
+    slot_mapping,
+    epsilon,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    NORMS: tl.constexpr,
+):
+    """Normalises and rotates the query and key heads. Queries stay in place; keys and values go to the cache."""
+    row = tl.program_id(0)
+    heads, columns = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    places = heads * 2 * HALF + columns
+    inside = (heads < HEADS + 2 * KV_HEADS) & (columns < HALF)
+    turns = inside & (heads < HEADS + KV_HEADS)
+    source = qkv + row * (HEADS + 2 * KV_HEADS) * 2 * HALF + places
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    if NORMS:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+        low = tl.where(turns, low * scale * tl.load(norm_weight + places, turns, 0.0), low)
+        high = tl.where(turns, high * scale * tl.load(norm_weight + places + HALF, turns, 0.0), high)
+    angles = table + tl.load(positions + row) * 2 * HALF + columns
+    cos = tl.where(turns, tl.load(angles, columns < HALF, 0.0), 1.0)
+    sin = tl.where(turns, tl.load(angles + HALF, columns < HALF, 0.0), 0.0)
+    new_low, new_high = low * cos - high * sin, high * cos + low * sin
+
+    tl.store(source, new_low, inside & (heads < HEADS))
+    tl.store(source + HALF, new_high, inside & (heads < HEADS))
+    slot = cache + (tl.load(slot_mapping + row).to(tl.int64) * 2 * KV_HEADS - HEADS) * 2 * HALF + places
+    tl.store(slot, new_low, inside & (heads >= HEADS))
+    tl.store(slot + HALF, new_high, inside & (heads >= HEADS))
+
+
+@triton.jit(do_not_specialize=["width"])
+def add_noise(scores, keys, temperatures, width, PIECE: tl.constexpr):
+    """In place: the noise of `sampling.gumbel_noise`, times the row's temperature."""
+    row, tokens = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    temperature = tl.load(temperatures + row)
+    if temperature > 0:
+        bits = tl.load(keys + row).to(tl.uint64) + tokens.to(tl.uint64) * 0x9E3779B97F4A7C15
+        bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+        bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+        uniform = (((bits ^ (bits >> 31)) >> 12).to(tl.float64) + 0.5) * 2.0**-52
+        noise = -tl.log(-tl.log(uniform).to(tl.float32))  # the largest come from next to 1, which takes fp64
+        places = scores + row.to(tl.int64) * width + tokens
+        tl.store(places, tl.load(places, tokens < width, 0.0) + temperature * noise, tokens < width)

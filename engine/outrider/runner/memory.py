@@ -1,0 +1,59 @@
+"""Decides how large the KV cache and the context are, before any weight is loaded."""
+
+from dataclasses import dataclass
+
+from outrider.core.block_manager import BLOCK_SIZE, count_blocks
+from outrider.errors import StartupError
+
+GIB = 1 << 30
+_WORKING_MEMORY = GIB // 2  # activations, and one layer's weights while they are packed
+_DEFAULT_CPU_CACHE = 4 * GIB
+_DEFAULT_CPU_SHARE, _DEFAULT_GPU_SHARE = 0.25, 0.5  # of what the weights leave; the rest is for training and neighbours
+_OWN_GPU_SHARE = 0.9
+_DEFAULT_MAX_CONTEXTS = 256  # a small model needs no more than this many full contexts
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    num_blocks: int
+    max_model_len: int
+
+
+def size_cache(
+    *,
+    free_bytes: int,
+    weight_bytes: int,
+    bytes_per_token: int,
+    max_positions: int,
+    on_gpu: bool,
+    kv_cache_gb: float | None,
+    max_model_len: int | None,
+    owns_gpu: bool = False,
+    working_bytes: int = _WORKING_MEMORY,
+) -> CacheSize:
+    if max_model_len is not None and not 2 <= max_model_len <= max_positions:
+        raise StartupError(f"max_model_len must be from 2 to the model's {max_positions}, not {max_model_len}")
+    if kv_cache_gb is not None and not 0 < kv_cache_gb < float("inf"):
+        raise StartupError(f"kv_cache_gb must be a positive number, not {kv_cache_gb}")
+    block_bytes = bytes_per_token * BLOCK_SIZE
+    needed_blocks = count_blocks(max_model_len or 1)
+    spare_bytes = free_bytes - weight_bytes - working_bytes
+
+    if kv_cache_gb is None:
+        gpu_share = _OWN_GPU_SHARE if owns_gpu else _DEFAULT_GPU_SHARE
+        share = spare_bytes * gpu_share if on_gpu else min(spare_bytes * _DEFAULT_CPU_SHARE, _DEFAULT_CPU_CACHE)
+        useful_blocks = _DEFAULT_MAX_CONTEXTS * count_blocks(max_model_len or max_positions)
+        num_blocks = max(needed_blocks, min(int(share // block_bytes), useful_blocks))
+    else:
+        num_blocks = int(kv_cache_gb * GIB // block_bytes)
+        if num_blocks < needed_blocks:
+            raise StartupError(
+                f"a KV cache of {kv_cache_gb:g} GiB holds {num_blocks * BLOCK_SIZE} tokens, too few for one request "
+                f"of {max_model_len or BLOCK_SIZE}: raise kv_cache_gb or lower max_model_len"
+            )
+    if num_blocks * block_bytes > spare_bytes:
+        raise StartupError(
+            f"too little memory: {free_bytes / GIB:.1f} GiB is free, but the weights take {weight_bytes / GIB:.1f}, "
+            f"the KV cache {num_blocks * block_bytes / GIB:.1f} and working space {working_bytes / GIB:.1f}"
+        )
+    return CacheSize(num_blocks, max_model_len or min(max_positions, num_blocks * BLOCK_SIZE))

@@ -1,0 +1,102 @@
+"""A target across several processes of one machine. Rank 0 holds the engine; the others `follow` its passes."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outrider.core.batch import SequenceInput
+from outrider.kernels.select import Backend
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.sharding import Shard
+from outrider.runner.model_runner import LocalModelRunner
+from outrider.sampling.sampler import Row
+
+_PASS_TIMEOUT = timedelta(minutes=10)  # ranks also wait this long for each other's start and first compilation
+_IDLE_TIMEOUT = timedelta(days=3650)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    size: int
+    meeting: Path  # a file that does not exist yet, in a private folder
+
+
+class _Channel:
+    """Carries rank 0's orders. It fails at once when a rank's process ends."""
+
+    def __init__(self, ranks: Ranks, rank: int) -> None:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(
+            backend, f"file://{ranks.meeting}", rank=rank, world_size=ranks.size, timeout=_PASS_TIMEOUT
+        )
+        self._group: Any = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+
+    def share(self, order: Any = None) -> Any:
+        box = [order]
+        dist.broadcast_object_list(box, src=0, group=self._group)
+        return box[0]
+
+
+class TensorParallelRunner(LocalModelRunner):
+    def __init__(
+        self,
+        ranks: Ranks,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        num_blocks: int,
+        num_positions: int,
+        on_progress: Callable[[float], None],
+        taps: Collection[int],
+    ) -> None:
+        self._channel = _Channel(ranks, 0)
+        self._moves: list[tuple[Sequence[int], int, Sequence[int]]] = []  # they travel with the next pass
+        self._channel.share((checkpoint.folder, backend, num_blocks, num_positions, taps))
+        super().__init__(
+            checkpoint,
+            backend.create_kernels(checkpoint.config, shard=checkpoint.shard),
+            num_blocks,
+            num_positions,
+            on_progress,
+            taps,
+        )
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._channel.share(num_blocks)
+        super().allocate_cache(num_blocks)
+
+    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
+        self._channel.share((self._moves, [replace(sequence, sampling=None) for sequence in sequences]))
+        self._moves = []
+        return super().execute(sequences)
+
+    def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
+        if path:
+            self._moves.append((list(blocks), tree_start, path))
+        super().compact_kv(blocks, tree_start, path)
+
+
+def follow(ranks: Ranks, rank: int) -> None:
+    """Never returns: it raises once any other rank has gone."""
+    channel = _Channel(ranks, rank)
+    folder, backend, num_blocks, num_positions, taps = channel.share()
+    torch.set_num_threads(backend.threads)
+    checkpoint = Checkpoint(folder, shard=Shard(rank, ranks.size))
+    kernels = backend.create_kernels(checkpoint.config, shard=checkpoint.shard)
+    # With the taps too, so that all ranks sum the same rows.
+    runner = LocalModelRunner(checkpoint, kernels, num_blocks, num_positions, taps=taps)
+    while True:
+        if isinstance(order := channel.share(), int):
+            runner.allocate_cache(order)
+            continue
+        moves, sequences = order
+        for move in moves:
+            runner.compact_kv(*move)
+        runner.execute(sequences)

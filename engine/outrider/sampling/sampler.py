@@ -1,0 +1,204 @@
+"""From logits to a token. The draft and the target share this code, and so share the noise.
+
+Everything here is a pure function of the request's options, its seed and the tokens so far.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.outputs import TokenLogprob
+from outrider.params import SamplingParams
+from outrider.sampling.grammar.constraint import Constraint
+
+if TYPE_CHECKING:
+    from outrider.tree import TokenTree
+
+Logits: TypeAlias = NDArray[np.float32]
+Probs: TypeAlias = NDArray[np.float64]  # over the whole vocabulary
+TokenIds: TypeAlias = NDArray[np.intp]
+
+_GUESS_RANGE = 16.0  # a draft ignores tokens this many nats below its favourite
+
+
+class SamplingMetadata(NamedTuple):
+    """What will be asked of a segment's rows, so that a GPU can answer in place of sending them."""
+
+    sampler: "Sampler"
+    tokens: Sequence[int]
+    tree: "TokenTree"
+    nodes: Sequence[int]  # after which each row comes
+    num_choices: int = 1
+    num_top: int = 0
+    vocab_size: int | None = None  # of the tokens that may be chosen
+
+
+class SampledRow(NamedTuple):
+    """The answers for one row."""
+
+    is_finite: bool
+    choices: list[int]  # the token that `draw` gives, then the next best guesses
+    confidences: list[float]
+    logprob: float  # of the first choice
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+Row: TypeAlias = Logits | SampledRow
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """`tokens` is always the request's committed tokens, and `guessed` the path of draft tokens that follows them."""
+
+    params: SamplingParams
+    seed: int
+    num_prompt_tokens: int
+    end_tokens: frozenset[int]
+    constraint: Constraint | None = None  # it needs whole rows, and stays in the target's process
+
+    def draw(self, logits: Row, tokens: Sequence[int], guessed: Sequence[int]) -> int:
+        """An exact sample, by the Gumbel-max trick."""
+        if isinstance(logits, SampledRow):
+            _require_finite(logits.is_finite)
+            return logits.choices[0]
+        scores = self._adjust(logits, tokens, guessed)
+        if self.params.is_greedy:
+            return int(scores.argmax())
+        candidates, scaled = self._truncate(scores)
+        return int(candidates[np.argmax(scaled + gumbel_noise(self.seed, len(tokens) + len(guessed), candidates))])
+
+    def guess(
+        self, logits: Row, tokens: Sequence[int], guessed: Sequence[int], count: int
+    ) -> tuple[list[int], list[float]]:
+        """From a draft's logits, the tokens that the target's `draw` most likely returns, each with a confidence."""
+        if isinstance(logits, SampledRow):
+            _require_finite(logits.is_finite)
+            count = sum(confidence > 0 for confidence in logits.confidences[:count])
+            return logits.choices[:count], logits.confidences[:count]
+        scores = self._adjust(logits, tokens, guessed)
+        if self.params.is_greedy:
+            candidates = np.flatnonzero(scores > scores.max() - _GUESS_RANGE)
+            ranks = scores[candidates].astype(np.float64)
+        else:
+            candidates, scaled = self._truncate(scores, _GUESS_RANGE)
+            noise = gumbel_noise(self.seed, len(tokens) + len(guessed), candidates)
+            ranks = (scaled + noise) * self.params.temperature  # back on the scale of the draft's errors
+        best = top_indices(ranks, count)
+        return candidates[best].tolist(), _softmax(ranks)[best].tolist()
+
+    def probs(self, logits: Row, tokens: Sequence[int], guessed: Sequence[int]) -> Probs:
+        """The distribution that `draw` follows, unless the request is greedy. It needs a whole row."""
+        assert not isinstance(logits, SampledRow)
+        candidates, scaled = self._truncate(self._adjust(logits, tokens, guessed))
+        probs = np.zeros(len(logits))
+        probs[candidates] = _softmax(scaled)
+        return probs
+
+    def generator(self, tokens: Sequence[int], *purpose: int) -> np.random.Generator:
+        """Randomness for one purpose in the step that follows `tokens`."""
+        return np.random.default_rng([len(tokens), len(purpose), *purpose, self.seed])
+
+    def _adjust(self, logits: Logits, tokens: Sequence[int], guessed: Sequence[int]) -> Logits:
+        params, size = self.params, len(logits)
+        scores = logits.copy()
+        for token, bias in params.logit_bias.items():
+            if token < size:  # a draft's embedding may be shorter than the target's
+                scores[token] += bias
+        if params.repetition_penalty != 1:
+            seen = np.array([*tokens, *guessed])
+            seen = seen[seen < size]
+            penalty = params.repetition_penalty
+            scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        if params.presence_penalty or params.frequency_penalty:
+            generated = np.array([*tokens[self.num_prompt_tokens :], *guessed], dtype=np.intp)
+            repeated, counts = np.unique(generated[generated < size], return_counts=True)
+            scores[repeated] -= params.presence_penalty + params.frequency_penalty * counts
+        if len(tokens) + len(guessed) - self.num_prompt_tokens < params.min_tokens:
+            scores[[token for token in self.end_tokens if token < size]] = -np.inf
+        if self.constraint and (allowed := self.constraint.allowed(tokens, guessed)) is not None:
+            scores[~allowed[:size]] = -np.inf
+        _require_finite(np.isfinite(scores.max()))
+        return scores
+
+    def _truncate(self, scores: Logits, max_range: float = np.inf) -> tuple[TokenIds, Probs]:
+        """Temperature, top-k, top-p and min-p, in that order: the tokens left, and their logits, which peak at 0."""
+        params = self.params
+        scaled = (scores.astype(np.float64) - scores.max()) / params.temperature
+        floor = np.log(params.min_p) if params.min_p else -np.inf
+        if 0 < params.top_k < len(scaled):
+            kth = np.partition(scaled, -params.top_k)[-params.top_k]
+            scaled[scaled < kth] = -np.inf
+        if params.top_p < 1:
+            floor = max(floor, _nucleus_floor(scaled, params.top_p))
+        candidates = np.flatnonzero((scaled >= floor) & (scaled > -max_range))
+        return candidates, scaled[candidates]
+
+
+def as_rows(logits: Logits) -> Sequence[Row]:
+    return cast(Sequence[Row], logits)
+
+
+def gumbel_noise(seed: int, position: int, token_ids: TokenIds) -> Probs:
+    """One Gumbel draw for each token, a function of (seed, position, token id) alone. Seeded replies depend on it."""
+    bits = _mix(noise_keys([seed], [position]) + token_ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return -np.log(-np.log(uniform))
+
+
+def noise_keys(seeds: Sequence[int], positions: Sequence[int] | TokenIds) -> NDArray[np.uint64]:
+    return _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64))
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted = logits - logits.max()
+    logprobs: Logits = shifted - np.log(np.exp(shifted).sum())
+    return logprobs
+
+
+def read_logprob(logits: Row, token: int, num_top: int) -> TokenLogprob:
+    if isinstance(logits, SampledRow):
+        return TokenLogprob(
+            token, logits.logprob, list(zip(logits.top_ids, logits.top_logprobs, strict=True))[:num_top]
+        )
+    logprobs = log_softmax(logits)
+    top = [(int(index), float(logprobs[index])) for index in top_indices(logprobs, num_top)]
+    return TokenLogprob(token, float(logprobs[token]), top)
+
+
+def top_indices(values: Logits | Probs, count: int) -> TokenIds:
+    """Largest first; among equals, the lowest index first, as argmax has it."""
+    if count <= 1:
+        return np.array([values.argmax()])[:count]
+    count = min(count, len(values))
+    contenders = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return contenders[np.argsort(-values[contenders], kind="stable")[:count]]
+
+
+def _require_finite(is_finite: bool) -> None:
+    if not is_finite:
+        raise FloatingPointError("the model's logits are not finite; its weights or its dtype may be at fault")
+
+
+def _nucleus_floor(scaled: Probs, top_p: float) -> float:
+    """The lowest logit among the fewest tokens whose probabilities reach top_p."""
+    weights = np.exp(scaled)
+    total = weights.sum()
+    # Lighter tokens cannot add up to the mass that is left out, so they need no sorting.
+    heavy = np.sort(scaled[weights >= min(1.0, total * (1 - top_p) / len(weights))])[::-1]
+    return float(heavy[min(int(np.searchsorted(np.exp(heavy).cumsum(), top_p * total)), len(heavy) - 1)])
+
+
+def _softmax(scores: Probs) -> Probs:
+    weights: Probs = np.exp(scores - scores.max())
+    return weights / float(weights.sum())
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

@@ -1,0 +1,42 @@
+"""Each rule's two halves: how a draft picks a node's children, and how the target judges them."""
+
+from collections.abc import Sequence
+
+from outrider.sampling.coupled import verify_coupled
+from outrider.sampling.rejection import DRAFT_PURPOSE, VERIFY_PURPOSE, SeededChance, draw_children, verify_rejection
+from outrider.sampling.sampler import Probs, Row, Sampler
+from outrider.speculation import Verifier
+from outrider.tree import ROOT, TokenTree
+
+
+def add_children(
+    tree: TokenTree, node: int, count: int, logits: Row, tokens: Sequence[int], sampler: Sampler, rule: Verifier
+) -> None:
+    """Grows a tree from the draft's logits after `node`."""
+    guessed = tree.tokens_to(node)
+    if rule is Verifier.COUPLED:
+        children, confidences = sampler.guess(logits, tokens, guessed, count)
+    else:
+        draft_probs = tree.draft_probs[node] = sampler.probs(logits, tokens, guessed)
+        chance = SeededChance(sampler.generator(tokens, DRAFT_PURPOSE, node - ROOT))
+        children = draw_children(draft_probs, count, rule is Verifier.REJECTION_WITH_REPLACEMENT, chance)
+        confidences = draft_probs[children].tolist()
+    for token, confidence in zip(children, confidences, strict=True):
+        tree.add(token, node, confidence)
+
+
+def verify(
+    tree: TokenTree, logits: Sequence[Row], tokens: Sequence[int], sampler: Sampler, rule: Verifier
+) -> tuple[list[int], int]:
+    """The accepted nodes and the token after them. `logits` has a row for the root, then one for each node."""
+
+    def draw(node: int) -> int:
+        return sampler.draw(logits[node - ROOT], tokens, tree.tokens_to(node))
+
+    def target_probs(node: int) -> Probs:
+        return sampler.probs(logits[node - ROOT], tokens, tree.tokens_to(node))
+
+    if rule is Verifier.COUPLED:
+        return verify_coupled(tree, draw)
+    chance = SeededChance(sampler.generator(tokens, VERIFY_PURPOSE))
+    return verify_rejection(tree, target_probs, rule is Verifier.REJECTION_WITH_REPLACEMENT, chance)

@@ -1,0 +1,111 @@
+"""Drafts with the target itself, less some of its blocks (SWIFT). It has no weights and no cache of its own.
+
+Its guesses go into the slots that the target's next pass overwrites, so the target's results never depend on them.
+"""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from outrider.core.batch import SequenceInput
+from outrider.core.block_manager import BLOCK_SIZE, BlockManager, BlockTable
+from outrider.models.config import ModelConfig
+from outrider.models.decoder import Skips
+from outrider.runner.model_runner import LocalModelRunner
+from outrider.sampling.sampler import log_softmax
+from outrider.speculative.drafters.base import DraftJob, Pacer
+from outrider.speculative.drafters.draft_model import Cache, ModelDrafter
+
+_SKIPPED_SHARE = 0.45
+_CALLS_PER_TRIAL = 16  # so that searching takes a fixed share of however much it is used
+_MAX_FRUITLESS_TRIALS = 300
+_MIN_GAIN = 0.1  # nats a token; a block of tokens is a noisy judge
+
+
+def initial_skips(num_layers: int) -> Skips:
+    """Spread over the middle layers, which matter least."""
+    first = min(2, num_layers // 4)
+    last = max(first, num_layers - 2 - num_layers // 8)
+    layers = frozenset(np.linspace(first, last, max(1, int(num_layers * _SKIPPED_SHARE))).round().astype(int).tolist())
+    return Skips(layers, layers)
+
+
+class LayerSkipDrafter(ModelDrafter):
+    def __init__(
+        self, target: LocalModelRunner, blocks: BlockManager, config: ModelConfig, max_model_len: int, *, learns: bool
+    ) -> None:
+        self._target = target
+        self._skips = initial_skips(config.num_layers)
+        self.runner = target.skipping(self._skips)
+        super().__init__(self.runner, blocks, max_model_len, config.vocab_size, config.vocab_size)
+        self._skippable = frozenset(range(config.num_layers - 1))
+        self._trials_left = _MAX_FRUITLESS_TRIALS if learns else 0
+        self._num_trials = self._calls_since_trial = 0
+        self._random = random.Random(0)
+        self._judge: DraftJob | None = None
+
+    def serves(self, job: DraftJob) -> bool:
+        return job.target_is_current
+
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+        super().submit(jobs, pacing)
+        self._calls_since_trial += 1
+        if self._trials_left and self._calls_since_trial >= _CALLS_PER_TRIAL:
+            self._judge = next(filter(_can_judge, jobs), None)
+
+    def flush(self) -> None:
+        """Outside `submit`, whose time the controller takes for that of drafting."""
+        job, self._judge = self._judge, None
+        scratch = BlockTable(b"")
+        if job and self._blocks.reserve(scratch, BLOCK_SIZE):
+            try:
+                self._try_other_skips(job, scratch)
+            finally:
+                self._blocks.release(scratch)
+
+    def stats(self) -> dict[str, Any]:
+        skipped = {block: sorted(layers) for block, layers in self._skips._asdict().items()}
+        return {"skipped": skipped, "trials": self._num_trials}
+
+    def _update_cache(self, job: DraftJob) -> Cache:
+        assert job.target is not None
+        return Cache(job.target, 0, job.tokens)
+
+    def _commit(self, cache: Cache, num_computed: int) -> None:
+        """Only the target's own pass makes a slot computed."""
+
+    def _try_other_skips(self, job: DraftJob, scratch: BlockTable) -> None:
+        """Both sets predict the reply's last full block, in a scratch block that follows the real ones before it."""
+        assert job.target is not None
+        start = _last_full_block(job) * BLOCK_SIZE
+        tokens = job.tokens[start : start + BLOCK_SIZE + 1]
+        sequence = SequenceInput(
+            tokens[:-1], start, job.target.blocks[: start // BLOCK_SIZE] + scratch.blocks, BLOCK_SIZE
+        )
+
+        def score(runner: LocalModelRunner) -> float:
+            logits = np.asarray(runner.execute([sequence])[0])
+            return float(np.mean([log_softmax(row)[token] for row, token in zip(logits, tokens[1:], strict=True)]))
+
+        skips = self._vary()
+        self._num_trials, self._calls_since_trial, self._trials_left = self._num_trials + 1, 0, self._trials_left - 1
+        if score(self._target.skipping(skips, is_reused=False)) > score(self.runner) + _MIN_GAIN:
+            self._skips, self.runner, self._trials_left = skips, self._target.skipping(skips), _MAX_FRUITLESS_TRIALS
+            self.swap(self.runner)
+
+    def _vary(self) -> Skips:
+        """Exchanges one skipped block for another of its kind, which leaves the cost as it is."""
+        sets, kind = list(self._skips), self._random.randrange(2)
+        if kept := sorted(self._skippable - sets[kind]):
+            sets[kind] ^= {self._random.choice(sorted(sets[kind])), self._random.choice(kept)}
+        return Skips(*sets)
+
+
+def _last_full_block(job: DraftJob) -> int:
+    return (len(job.tokens) - 1) // BLOCK_SIZE - 1
+
+
+def _can_judge(job: DraftJob) -> bool:
+    return job.sampler.params.store and _last_full_block(job) * BLOCK_SIZE >= job.sampler.num_prompt_tokens - 1

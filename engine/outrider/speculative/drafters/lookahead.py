@@ -1,0 +1,116 @@
+"""Lookahead decoding: the target refines guesses about far tokens in spare rows of its pass, which yields n-grams.
+
+A window has columns of three tokens. The first tokens of all columns form a chain from the root, and the other two hang
+from the first. The target's token after a column completes a 4-gram, and the column moves up by one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from outrider.sampling.sampler import Row, SampledRow
+from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput, Pacer
+from outrider.tree import ROOT, TokenTree
+
+_HEIGHT, _MAX_COLUMNS = 3, 5
+_UNPACED_COLUMNS, _MAX_UNPACED_ROWS = 3, 128  # a request that chose its own shape has a window, spare or not
+_GRAMS_PER_TOKEN = 4
+_CONFIDENCES = (0.3, 0.4, 0.5)  # by depth; the controller learns what they mean
+# Spare rows are cheap but not free. They are taken for a trial now and then, and for longer while guesses come true.
+_TRIAL_STEPS, _TRIAL_PERIOD = 32, 512
+_STEPS_PER_HIT, _MAX_CREDIT = 25, 128
+
+
+@dataclass(slots=True)
+class _Window:
+    columns: list[tuple[int, ...]]
+    grams: dict[int, list[tuple[int, ...]]] = field(default_factory=dict)  # what followed each token, latest first
+    tips: list[int] = field(default_factory=list)  # in the present pass, the last node of each column that is in it
+    num_known: int = 0  # the request's tokens, at its last guess
+
+
+class LookaheadDrafter(Drafter):
+    def __init__(self) -> None:
+        self._windows: dict[str, _Window] = {}
+        self._jobs: Sequence[DraftJob] = ()
+        self._guesses = DraftOutput()
+        self._num_steps = self._credit = 0
+
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+        self._update_credit(jobs)
+        self._jobs, self._guesses = jobs, DraftOutput()
+        for job in jobs:
+            if job.request_id not in self._windows:
+                self._windows[job.request_id] = _Window(_start_columns(job.tokens))
+            window = self._windows[job.request_id]
+            window.num_known = len(job.tokens)
+            if grams := window.grams.get(job.tokens[-1]):
+                self._guesses.trees[job.request_id] = _merge(grams, job.shape)
+
+    def collect(self) -> DraftOutput:
+        return self._guesses
+
+    def add_rows(self, trees: dict[str, TokenTree], num_spare: int) -> None:
+        paced = [job for job in self._jobs if job.is_paced]
+        if paced and self._credit:
+            self._hang_columns(paced, trees, num_spare // _HEIGHT, max(1, num_spare // _HEIGHT // len(paced)))
+        unpaced = [job for job in self._jobs if not job.is_paced]
+        self._hang_columns(unpaced, trees, _MAX_UNPACED_ROWS // _HEIGHT, _UNPACED_COLUMNS)
+
+    def read_rows(self, request_id: str, logits: Sequence[Row]) -> None:
+        if window := self._windows.get(request_id):
+            for index, tip in enumerate(tip for tip in window.tips if tip - ROOT < len(logits)):
+                row, (first, *rest) = logits[tip - ROOT], window.columns[index]
+                gram = window.columns[index] = (
+                    *rest,
+                    row.choices[0] if isinstance(row, SampledRow) else int(row.argmax()),
+                )
+                earlier = [other for other in window.grams.get(first, ()) if other != gram]
+                window.grams[first] = [gram, *earlier][:_GRAMS_PER_TOKEN]
+            window.tips = []
+
+    def release(self, request_id: str) -> None:
+        self._windows.pop(request_id, None)
+        self._jobs = [job for job in self._jobs if job.request_id != request_id]
+        self._guesses.trees.pop(request_id, None)
+
+    def _hang_columns(self, jobs: Sequence[DraftJob], trees: dict[str, TokenTree], room: int, share: int) -> None:
+        """At most `room` columns in all, and `share` for each request."""
+        for job in jobs:
+            # No row may lie beyond the positions that the reply can reach.
+            count = max(0, min(share, room, _MAX_COLUMNS, job.num_tokens_left - _HEIGHT))
+            room -= count
+            tree = trees[job.request_id] = trees.get(job.request_id, TokenTree()).copy()
+            window, first = self._windows[job.request_id], ROOT
+            for column in window.columns[:count]:
+                node = first = tree.add(column[0], first, 0.0)
+                for token in column[1:]:
+                    node = tree.add(token, node, 0.0)
+                window.tips.append(node)
+
+    def _update_credit(self, jobs: Sequence[DraftJob]) -> None:
+        hits = sum(
+            len(tree.follow(job.tokens[self._windows[job.request_id].num_known :]))
+            for job in jobs
+            if (tree := self._guesses.trees.get(job.request_id))
+        )
+        least = 0 if self._num_steps % _TRIAL_PERIOD else _TRIAL_STEPS
+        self._credit = min(_MAX_CREDIT, max(least, self._credit - 1 + hits * _STEPS_PER_HIT))
+        self._num_steps += 1
+
+
+def _start_columns(tokens: Sequence[int]) -> list[tuple[int, ...]]:
+    """From the end of the context, whose words are likelier to come again than others."""
+    starts = range(len(tokens) - _HEIGHT, len(tokens) - _HEIGHT * (_MAX_COLUMNS + 1), -_HEIGHT)
+    return [tuple(tokens[(start + level) % len(tokens)] for level in range(_HEIGHT)) for start in starts]
+
+
+def _merge(grams: list[tuple[int, ...]], shape: tuple[int, ...]) -> TokenTree:
+    tree = TokenTree()
+    for age, gram in enumerate(grams):
+        node = ROOT
+        for token, width, confidence in zip(gram, shape, _CONFIDENCES, strict=False):
+            children = {tree.tokens[child]: child for child in tree.children(node)}
+            if token not in children and len(children) == width:
+                break
+            node = children[token] if token in children else tree.add(token, node, confidence / (1 + age))
+    return tree

@@ -1,0 +1,92 @@
+"""Drafts with no weights: what followed the latest tokens in the context, a prediction or earlier replies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from outrider.speculation import MAX_TREE_NODES
+from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput, Pacer
+from outrider.speculative.drafters.ngram_index import LONGEST_MATCH, Match, ReplyMemory, as_text, find_matches
+from outrider.tree import ROOT, TokenTree
+
+_MEMORY_TOKENS = 1 << 19
+_LEAD_IN = 8  # tokens of a prompt's end that are put before a reply, so that its opening can be matched too
+_MAX_REMEMBERED = 4096  # tokens of one reply, which bounds the time that it takes to index
+# By the length of the match so far. Only the order matters much: the controller learns what the values mean.
+_CONFIDENCES = [length / (length + 2) for length in range(LONGEST_MATCH + MAX_TREE_NODES + 1)]
+
+
+@dataclass(slots=True)
+class _Texts:
+    context: str
+    prediction: str
+
+
+class NgramDrafter(Drafter):
+    def __init__(self, memory_tokens: int = _MEMORY_TOKENS) -> None:
+        self._memory_tokens = memory_tokens
+        self._memory = ReplyMemory(memory_tokens)
+        self._texts: dict[str, _Texts] = {}
+        self._guesses = DraftOutput()
+
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+        self._guesses = DraftOutput({job.request_id: tree for job in jobs if (tree := self._guess(job))})
+
+    def collect(self) -> DraftOutput:
+        return self._guesses
+
+    def remember(self, job: DraftJob) -> None:
+        start = job.sampler.num_prompt_tokens
+        lead_in = min(start, _LEAD_IN)
+        self._memory.add(job.scope, as_text(job.tokens[start - lead_in : start + _MAX_REMEMBERED]), lead_in)
+
+    def forget_all(self) -> None:
+        self._memory = ReplyMemory(self._memory_tokens)
+
+    def forget(self, owner: bytes) -> None:
+        self._memory.forget(owner)
+
+    def release(self, request_id: str) -> None:
+        self._texts.pop(request_id, None)
+        self._guesses.trees.pop(request_id, None)
+
+    def stats(self) -> dict[str, int]:
+        return {"remembered_tokens": len(self._memory)}
+
+    def _guess(self, job: DraftJob) -> TokenTree | None:
+        texts = self._texts.get(job.request_id)
+        if texts is None:
+            prompt = as_text(job.tokens[: job.sampler.num_prompt_tokens])
+            prediction = prompt[-LONGEST_MATCH:] + as_text(job.prediction) if job.prediction else ""
+            texts = self._texts[job.request_id] = _Texts(prompt, prediction)
+        texts.context += as_text(job.tokens[len(texts.context) :])
+        latest = texts.context[-LONGEST_MATCH:]
+        matches = find_matches(texts.context, latest) + self._memory.find_matches(job.scope, latest)
+        if texts.prediction:
+            matches = find_matches(texts.prediction, latest) + matches  # first, so that it wins a tie
+        return _grow(job, matches, texts.context) if matches else None
+
+
+def _grow(job: DraftJob, matches: list[Match], context: str) -> TokenTree:
+    """Matches vote on the next token, the longer with more say. Each winner continues as its longest match does."""
+    votes: dict[str, int] = {}
+    longest: dict[str, Match] = {}
+    for match in matches:
+        length, text, end = match
+        token = text[end]
+        votes[token] = votes.get(token, 0) + length * length
+        if token not in longest or length > longest[token][0]:
+            longest[token] = match
+    total = sum(votes.values())
+    tree = TokenTree()
+    for token in sorted(votes, key=votes.__getitem__, reverse=True)[: job.shape[0]]:
+        length, text, end = longest[token]
+        depth = min(len(job.shape), 2 * length) if job.is_paced else len(job.shape)
+        continuation = text[end : end + depth]
+        if len(continuation) < depth and text is context:
+            continuation = (continuation * depth)[:depth]  # it ran into the present, so the text is repeating itself
+        first = len(tree.tokens)
+        tree.tokens += map(ord, continuation)
+        tree.parents += (ROOT, *range(first, first + len(continuation) - 1))
+        tree.confidences += _CONFIDENCES[length : length + len(continuation)]
+        tree.confidences[first] *= votes[token] / total
+    return tree

@@ -1,0 +1,253 @@
+"""The target's end: two drafters that share one call a step to a draft replica, which may be slow, dead or new."""
+
+import logging
+import queue
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from outrider.errors import first_line
+from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput
+from outrider.speculative.drafters.context_window import window_start
+from outrider.speculative.drafters.remote.messages import (
+    Call,
+    Channel,
+    Drafted,
+    Handshake,
+    Message,
+    PreDrafted,
+    Swapped,
+    Update,
+)
+from outrider.speculative.drafters.remote.predraft import Continuations
+from outrider.speculative.goodput.cost_model import CostModel
+from outrider.speculative.goodput.pacing import Pacing
+from outrider.tree import TokenTree
+
+logger = logging.getLogger(__name__)
+
+_MAX_NEW_TOKENS = 1 << 17  # a call, so that rebuilding many contexts is spread over steps
+_CATCH_UP_MARGIN = 3
+
+
+@dataclass(slots=True)
+class _RemoteRequestState:
+    """What the draft holds of a request."""
+
+    start: int = 0  # of its window
+    num_sent: int = 0
+    num_computed: int = 0
+    tree: TokenTree = field(default_factory=TokenTree)  # its last guesses, of which it keeps those that come true
+    continuations: Continuations = field(default_factory=dict)  # of the first `num_sent` tokens
+
+
+class RemoteDrafter(Drafter):
+    """The drafter that a step waits for, up to a deadline. All but `bind` is for the engine's thread.
+
+    After a missed deadline no step waits, until the draft has answered a call in time.
+    """
+
+    def __init__(self, deadline: float, clock: Callable[[], float]) -> None:
+        self.ahead = _AheadDrafter(self)
+        self.version: str | None = None
+        self._base_deadline = deadline
+        self._clock = clock
+        self._offers: queue.SimpleQueue[tuple[Channel, Handshake]] = queue.SimpleQueue()
+        self._bound: tuple[Channel, Handshake] | None = None
+        self._mirrors: dict[str, _RemoteRequestState] = {}
+        self._released: list[str] = []
+        self._ahead: tuple[Sequence[DraftJob], Pacing] | None = None  # waiting for the step's call
+        self._step = 0
+        self._unanswered: Call | None = None
+        self._due = 0.0
+        self._is_trusted = self._was_overdue = False
+        self._guesses = DraftOutput()
+        self._counts = dict.fromkeys(("calls", "missed_deadlines", "lost_connections"), 0)
+
+    def start(self, processors: frozenset[str], on_cost: Callable[[CostModel], None]) -> None:
+        """`processors` are the target's."""
+        self._processors = processors
+        self._on_cost = on_cost
+
+    def bind(self, channel: Channel, greeting: Handshake) -> None:
+        """From any thread. The next step uses this replica, and sends it each context anew."""
+        self._offers.put((channel, greeting))
+
+    def refresh(self) -> None:
+        while not self._offers.empty():
+            self._unbind()
+            self._bound = _, greeting = self._offers.get()
+            self.version, self._is_trusted = greeting.version, True
+            self._on_cost(greeting.cost)
+        while self._receive(0):
+            pass
+        self._was_overdue |= self._unanswered is not None and self._clock() > self._due
+
+    def is_available(self) -> bool:
+        return self._bound is not None and self._unanswered is None
+
+    @property
+    def overlaps(self) -> bool:
+        return self._bound is not None and self._processors.isdisjoint(self._bound[1].processors)
+
+    def backlog(self, job: DraftJob) -> int:
+        mirror = self._mirrors.get(job.request_id) or _RemoteRequestState()
+        if self._bound and (start := window_start(len(job.tokens), self._bound[1].window)) > mirror.start:
+            mirror.start, mirror.num_computed, mirror.tree = start, start, TokenTree()
+        unread = job.tokens[mirror.num_computed :]
+        return len(unread) - len(mirror.tree.follow(unread[:-1]))
+
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
+        self._guesses = DraftOutput()
+        self._call(jobs, pacing)
+
+    def collect(self) -> DraftOutput:
+        while self._is_trusted and self._unanswered and self._bound:
+            if not self._receive(max(0.0, self._due - self._clock())) and self._bound:
+                self._is_trusted, self._was_overdue = False, True
+                self._counts["missed_deadlines"] += 1
+                logger.warning("the draft %s missed its deadline; decoding goes on without it", self._bound[1].replica)
+        return self._guesses
+
+    def take_foreseen(self, jobs: Sequence[DraftJob], pacing: Pacing) -> DraftOutput:
+        """What was drafted during the last pass for the way that it ended. This step's call asks for the same."""
+        jobs = [job for job in jobs if job.is_paced]
+        self._ahead = (jobs, pacing) if jobs else None
+        trees = {}
+        for job in jobs:
+            mirror = self._mirrors.get(job.request_id)
+            if mirror and (tree := mirror.continuations.get(tuple(job.tokens[mirror.num_sent :]))):
+                trees[job.request_id] = tree
+        return DraftOutput(trees)
+
+    def flush(self) -> None:
+        """Makes the step's call, if no request was worth waiting for."""
+        if self._ahead:
+            self._call([], self._ahead[1])
+
+    def forget(self, owner: bytes) -> None:
+        """A draft that this does not reach has lost the connection, and forgets for that reason."""
+        self._send(Call(self._step, self._released, deadline=self._base_deadline, forgotten=owner))
+
+    def release(self, request_id: str) -> None:
+        self._guesses.trees.pop(request_id, None)
+        if self._mirrors.pop(request_id, None):
+            self._released.append(request_id)
+            if not self._mirrors:  # no step may come to carry the news
+                self._send(Call(self._step, self._released, deadline=self._base_deadline))
+
+    def stats(self) -> dict[str, Any]:
+        replica = self._bound[1].replica if self._bound else None
+        available = self._bound is not None and (self._is_trusted or self._unanswered is None)
+        return {"replica": replica, "available": available, "overlaps": self.overlaps, **self._counts}
+
+    def _call(self, now: Sequence[DraftJob], pacing: Pacing) -> None:
+        ahead, self._ahead = self._ahead[0] if self._ahead else [], None
+        if self._bound is None:
+            return
+        self._step += 1
+        cost = self._bound[1].cost
+        catch_up = sum(cost.catch_up(self.backlog(job), len(job.tokens)) for job in now)
+        deadline = self._base_deadline + _CATCH_UP_MARGIN * min(catch_up, cost.catch_up(1024, 8192))
+        call = Call(self._step, self._released, pacing=pacing, deadline=deadline, hop=cost.per_call)
+        sent = self._describe({job.request_id: job for job in (*now, *ahead)}, call)
+        call.now, call.ahead = ([job.request_id for job in jobs if job.request_id in sent] for jobs in (now, ahead))
+        if call.now:
+            self._unanswered, self._due, self._was_overdue = call, self._clock() + deadline, False
+        self._counts["calls"] += 1
+        self._send(call)
+
+    def _describe(self, jobs: dict[str, DraftJob], call: Call) -> set[str]:
+        """Adds what the draft lacks of each request. Returns those that fitted."""
+        sent, room = set(), _MAX_NEW_TOKENS
+        for request_id, job in jobs.items():
+            if mirror := self._mirrors.get(request_id):
+                call.updates.append(Update(request_id, job.tokens[mirror.num_sent :], job.shape))
+            elif room > 0:
+                mirror = self._mirrors[request_id] = _RemoteRequestState()
+                params = replace(job.sampler.params, prediction=None, stop=(), grammar=None, reply_format=None)
+                sampler = replace(job.sampler, params=params, constraint=None)
+                call.new.append(replace(job, tokens=list(job.tokens), prediction=(), sampler=sampler, target=None))
+                room -= len(job.tokens)
+            else:
+                continue
+            mirror.num_sent, mirror.continuations = len(job.tokens), {}
+            sent.add(request_id)
+        return sent
+
+    def _send(self, call: Call) -> None:
+        self._released = []
+        try:
+            if self._bound:
+                self._bound[0].send(call, call.deadline)
+        except Exception as error:  # whatever the cause, the draft no longer holds what the mirrors say
+            self._lose(error)
+
+    def _receive(self, timeout: float) -> bool:
+        try:
+            if (message := self._bound[0].receive(timeout) if self._bound else None) is not None:
+                self._read(message)
+        except Exception as error:  # a draft of another release may send anything
+            self._lose(error)
+            return False
+        return message is not None
+
+    def _read(self, message: Message) -> None:
+        if isinstance(message, Swapped):
+            self.version = message.version
+            for mirror in self._mirrors.values():
+                mirror.continuations = {}
+        elif (message.step, message.version) == (self._step, self.version):  # or it is late
+            self._take(message)
+
+    def _take(self, answer: Drafted | PreDrafted) -> None:
+        for request_id, num_computed in answer.num_computed.items():
+            if mirror := self._mirrors.get(request_id):
+                mirror.num_computed = num_computed
+                if isinstance(answer, PreDrafted):
+                    mirror.continuations = answer.continuations.get(request_id, {})
+                else:
+                    mirror.tree = answer.guesses.trees.get(request_id, TokenTree())
+        if isinstance(answer, Drafted) and (call := self._unanswered) and call.pacing:
+            self._unanswered = None
+            if self._is_trusted:
+                self._guesses = answer.guesses
+                call.pacing.auction.committed_seconds = answer.committed_seconds
+            else:
+                self._is_trusted = not self._was_overdue and answer.seconds < call.deadline
+
+    def _lose(self, error: Exception) -> None:
+        logger.warning("lost the draft replica: %s", first_line(error), exc_info=not isinstance(error, OSError))
+        self._counts["lost_connections"] += 1
+        self._unbind()
+
+    def _unbind(self) -> None:
+        if self._bound:
+            self._bound[0].close()
+        self._bound = self._unanswered = self._ahead = self.version = None
+        self._mirrors, self._released = {}, []
+
+
+class _AheadDrafter(Drafter):
+    """The guesses that cost a step nothing, because they were made during the one before."""
+
+    speaks_for_main = True
+
+    def __init__(self, remote: RemoteDrafter) -> None:
+        self._remote = remote
+        self._guesses = DraftOutput()
+
+    def is_available(self) -> bool:
+        return self._remote.is_available()
+
+    def is_wanted(self) -> bool:
+        return self._remote.overlaps
+
+    def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
+        self._guesses = self._remote.take_foreseen(jobs, pacing)
+
+    def collect(self) -> DraftOutput:
+        return self._guesses
+
+    def release(self, request_id: str) -> None:
+        self._guesses.trees.pop(request_id, None)

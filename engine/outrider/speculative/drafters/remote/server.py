@@ -1,0 +1,141 @@
+"""The draft's end: one draft model that answers the calls of any number of targets. Use it from one thread."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from outrider.core.scope import owner_of
+from outrider.names import MODEL
+from outrider.outputs import BASE_VERSION
+from outrider.speculative.drafters.base import DraftJob, Pacer
+from outrider.speculative.drafters.draft_model import ModelDrafter
+from outrider.speculative.drafters.remote.messages import Call, Drafted, Handshake, PreDrafted
+from outrider.speculative.drafters.remote.predraft import PreDrafter
+from outrider.speculative.goodput.budget import Forecast
+from outrider.speculative.goodput.cost_model import CostModel
+from outrider.speculative.goodput.pacing import Pacing
+from outrider.speculative.versions.weights import DraftWeights, LoadedDraft
+from outrider.tree import TokenTree
+
+_DEADLINE_SHARE = 0.5  # after which trees stop growing
+_PASS_SHARE = 0.9  # of the target's predicted pass that is used to work ahead, since a late answer is worth nothing
+
+
+class DraftServer:
+    def __init__(
+        self,
+        drafter: ModelDrafter,
+        cost: CostModel,
+        slot: DraftWeights | None,
+        processors: frozenset[str],
+        clock: Callable[[], float],
+    ) -> None:
+        self.version = BASE_VERSION
+        self.busy_seconds = 0.0  # leaving out work ahead, which takes whatever time there is
+        self._drafter = drafter
+        self._cost = cost
+        self._slot = slot
+        self._processors = processors
+        self._clock = clock
+        self._jobs: dict[Hashable, dict[str, DraftJob]] = {}  # by target, then request
+        self._owners: dict[Hashable, set[bytes]] = {}  # by target: whose requests it has sent
+        self._num_calls = 0
+
+    def greet(self, replica: str) -> Handshake:
+        return Handshake(replica, self.version, self._drafter.window, self._processors, self._cost)
+
+    def answer(
+        self, target: Hashable, call: Call, arrived: float, others_wait: Callable[[], bool]
+    ) -> Iterator[Drafted | PreDrafted]:
+        """Each answer should be sent as it is yielded. After an error, `forget` the target."""
+        started = self._clock()
+        jobs = self._apply(target, call)
+        if call.pacing is None:
+            return
+        self._num_calls += 1
+        trees: dict[str, TokenTree] = {}
+        if call.now:
+            pacer = _until(call.pacing, self._clock, arrived + call.deadline * _DEADLINE_SHARE)
+            self._drafter.submit([jobs[key] for key in call.now], pacer)
+            guesses, spent = self._drafter.collect(), call.pacing.auction.committed_seconds
+            yield Drafted(call.step, self.version, self._progress(call.now), guesses, self._clock() - arrived, spent)
+            trees = guesses.trees
+        self.busy_seconds += self._clock() - started
+        if call.ahead and not others_wait():
+            forecast = call.pacing.forecast(trees)
+            # A target that waited starts its pass when the first answer arrives, as late as the second will.
+            end = (self._clock() if call.now else arrived - call.hop) + forecast.seconds * _PASS_SHARE
+            yield self._foresee(call, [jobs[key] for key in call.ahead], forecast, end, others_wait)
+
+    def serves(self, target: Hashable) -> bool:
+        return bool(self._jobs.get(target))
+
+    def forget(self, target: Hashable) -> None:
+        """Its tenants' cached prefixes go too, because no news of a purge could come for them."""
+        for request_id in self._jobs.pop(target, ()):
+            self._drafter.release(request_id)
+        for owner in self._owners.pop(target, ()):
+            self._drafter.forget(owner)
+
+    def load_draft(
+        self,
+        folder: str | Path | None,
+        version: str,
+        on_progress: Callable[[float], None],
+        lineage: str = MODEL,
+        tenants: Collection[str] = (),
+    ) -> LoadedDraft:
+        assert self._slot is not None and lineage == MODEL
+        return self._slot.load(folder, version, on_progress)
+
+    def swap_draft(self, draft: LoadedDraft) -> None:
+        assert self._slot is not None
+        self._slot.swap(draft)
+        self.version = draft.version
+
+    def stats(self) -> dict[str, Any]:
+        load = {"requests": sum(map(len, self._jobs.values())), "calls": self._num_calls}
+        versions = {"draft_version": self.version, "draft_versions": {MODEL: self.version}}
+        return versions | {"busy_seconds": self.busy_seconds} | load | self._drafter.stats()
+
+    def _apply(self, target: Hashable, call: Call) -> dict[str, DraftJob]:
+        jobs = self._jobs.setdefault(target, {})
+        self._owners.setdefault(target, set()).update(owner_of(job.scope) for job in call.new)
+        if call.forgotten:
+            self._drafter.forget(call.forgotten)
+            for job in jobs.values():
+                job.is_forgotten |= job.scope.startswith(call.forgotten)
+        for request_id in call.released:
+            del jobs[request_id]
+            self._drafter.release(request_id)
+        jobs |= {job.request_id: job for job in call.new}
+        for update in call.updates:
+            job = jobs[update.request_id]
+            job.tokens, job.shape = [*job.tokens, *update.new_tokens], update.shape
+        return jobs
+
+    def _foresee(
+        self, call: Call, jobs: list[DraftJob], forecast: Forecast, end: float, others_wait: Callable[[], bool]
+    ) -> PreDrafted:
+        last = self._clock()
+
+        def has_time() -> bool:
+            nonlocal last
+            last, latest_pass = self._clock(), self._clock() - last
+            return last + latest_pass < end and not others_wait()
+
+        foresight = PreDrafter(forecast, self._cost.cheap_rows(), has_time)
+        trees = self._drafter.grow_beyond(jobs, forecast.trees, foresight, resume=bool(call.now))
+        return PreDrafted(call.step, self.version, self._progress(call.ahead), foresight.continuations(trees))
+
+    def _progress(self, request_ids: Iterable[str]) -> dict[str, int]:
+        return {request_id: self._drafter.num_computed(request_id) for request_id in request_ids}
+
+
+def _until(pacing: Pacing, clock: Callable[[], float], end: float) -> Pacer:
+    def pace(
+        trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], other_rows: int
+    ) -> Mapping[str, list[int]]:
+        return pacing(trees, leaves, other_rows) if clock() < end else {}
+
+    return pace

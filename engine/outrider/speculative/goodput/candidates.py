@@ -1,0 +1,141 @@
+"""One request's guesses from all drafters, merged into one tree and valued."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from outrider.speculative.goodput.acceptance import Acceptance
+from outrider.tree import ROOT, TokenTree
+
+# A model can only go deeper through a node. So children that no model proposed close it only if they are nearly sure.
+_CLOSING_POWER = 20
+
+
+class _Dispute(NamedTuple):
+    """A drafter that runs no model gave a guess more of a chance than a model then did."""
+
+    drafter: str
+    probability: float  # its own
+    modelled: float
+    excess: float
+
+
+class CandidateTree:
+    """A node's worth is the chance that it is accepted: the product of the probabilities on its path."""
+
+    def __init__(self, context: int, horizon: float, acceptance: dict[str, Acceptance]) -> None:
+        self.context = context
+        self.horizon = horizon  # tokens that the request is still expected to generate
+        self.acceptance = acceptance
+        self.favourite: str | None = None  # of the drafters that cost time, the only one to be asked
+        self.onlookers: set[str] = set()  # probed beside the favourite: their guesses are scored, but take no row
+        self.worths: list[float] = []
+        self._probabilities: list[float] = []
+        self._edges: dict[tuple[int, int], int] = {}  # (parent, token) to node, in the nodes' order
+        self._covered: dict[int, float] = {}  # the probability that a node's children hold between them
+        self._modelled: set[int] = set()  # the nodes to which a model has given children
+        self._unchecked: dict[int, dict[int, str]] = {}  # by parent and token: whose guess no model has judged yet
+        self._disputes: dict[tuple[int, int], _Dispute] = {}  # by parent and node
+        self._merged: dict[str, list[int | None]] = {}  # for each drafter, where each of its nodes went, if anywhere
+
+    def is_open_to(self, drafter: str) -> bool:
+        return self.favourite in (None, drafter)
+
+    def absorb(self, drafter: str, tree: TokenTree, min_worth: float, *, is_modelled: bool = True) -> None:
+        """Merges the nodes that a drafter's tree has gained since the last call."""
+        merged = self._merged.setdefault(drafter, [])
+        start, worths, edges, covered = len(merged), self.worths, self._edges, self._covered
+        if drafter in self.onlookers or start == len(tree.tokens):
+            merged += [None] * (len(tree.tokens) - start)
+            return
+        probabilities = self.acceptance[drafter].probabilities(tree.confidences[start:])
+        verdicts: dict[int, dict[int, float]] = {}  # by a parent with unchecked children, this model's for each token
+        for token, own_parent, probability in zip(
+            tree.tokens[start:], tree.parents[start:], probabilities, strict=True
+        ):
+            parent = ROOT if own_parent == ROOT else merged[own_parent]
+            if parent is None:
+                merged.append(None)
+                continue
+            worth = probability if parent == ROOT else probability * worths[parent]
+            edge = (parent, token)
+            if is_modelled:
+                self._modelled.add(parent)
+                if parent in self._unchecked:
+                    verdicts.setdefault(parent, {})[token] = probability
+            if edge in edges:
+                merged.append(edges[edge])
+                self._second(edge, probability)
+            elif worth < min_worth:
+                merged.append(None)
+            else:
+                if not is_modelled:
+                    self._unchecked.setdefault(parent, {})[token] = drafter
+                edges[edge] = len(worths)
+                merged.append(len(worths))
+                covered[parent] = covered.get(parent, 0) + probability
+                self._probabilities.append(probability)
+                worths.append(worth)
+        for parent, verdict in verdicts.items():
+            for token, guesser in self._unchecked.pop(parent).items():
+                self._judge(parent, token, guesser, verdict)
+
+    def settle_disputes(self, emitted: Sequence[int]) -> None:
+        """Teaches each drafter how far it was right to be surer than a model."""
+        reached: dict[int, int | None] = {}  # by parent, the child that came true
+        node: int | None = ROOT
+        for token in emitted:
+            if node is None:
+                break
+            parent, node = node, self._edges.get((node, token))
+            reached[parent] = node
+        for (parent, disputed), (drafter, probability, modelled, excess) in self._disputes.items():
+            if parent in reached:
+                self.acceptance[drafter].observe_dispute(probability, excess, (reached[parent] == disputed) - modelled)
+
+    @property
+    def open_worth(self) -> float:
+        """What a new first guess can gain, which is little where the guesses so far are sure of the next token."""
+        return self._openness(ROOT)
+
+    def open_worths(self, drafter: str, nodes: Iterable[int]) -> list[tuple[int, float]]:
+        """The same for a child of each of a drafter's nodes, which must be accepted first."""
+        merged, worths = self._merged[drafter], self.worths
+        return [(node, worths[own] * self._openness(own)) for node in nodes if (own := merged[node]) is not None]
+
+    def subtree(self, nodes: list[int]) -> TokenTree:
+        """`nodes` must list a parent before its children, as they do when ranked by worth."""
+        edges, places = list(self._edges), dict(zip((ROOT, *nodes), range(ROOT, len(nodes)), strict=True))
+        return TokenTree(
+            [edges[node][1] for node in nodes],
+            [places[edges[node][0]] for node in nodes],
+            [self._probabilities[node] for node in nodes],
+        )
+
+    def _openness(self, node: int) -> float:
+        covered = self._covered.get(node, 0.0)
+        return 1 - (covered if node in self._modelled else min(covered, 1.0) ** _CLOSING_POWER)
+
+    def _second(self, edge: tuple[int, int], probability: float) -> None:
+        """Where two drafters agree, the surer one counts."""
+        node = self._edges[edge]
+        if probability > self._probabilities[node]:
+            self._revalue(edge[0], node, probability)
+
+    def _judge(self, parent: int, token: int, drafter: str, verdict: dict[int, float]) -> None:
+        """A model reads the same context, so a claim beyond its verdict counts only as far as such claims have held."""
+        node = self._edges[parent, token]
+        own, modelled = self._probabilities[node], verdict.get(token, 0.0)
+        if token in verdict:
+            excess = own - modelled
+        else:  # its chance, given that not both are right
+            rival = min(sum(verdict.values()), 1.0)
+            excess = own * (1 - rival) / (1 - own * rival)
+        if excess > 0 or not modelled:
+            self._disputes[parent, node] = _Dispute(drafter, own, modelled, excess)
+            self._revalue(parent, node, modelled + excess * self.acceptance[drafter].trust(own))
+
+    def _revalue(self, parent: int, first: int, probability: float) -> None:
+        self._covered[parent] += probability - self._probabilities[first]
+        self._probabilities[first] = probability
+        for node, (above, _) in enumerate(list(self._edges)[first:], first):
+            self.worths[node] = self._probabilities[node] * (1.0 if above == ROOT else self.worths[above])

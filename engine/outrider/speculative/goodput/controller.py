@@ -1,0 +1,154 @@
+"""What outlasts a step: the cost curves, the acceptance estimates, and the budget for probing."""
+
+import random
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from outrider.core.batch import BatchShape
+from outrider.core.request import Request
+from outrider.core.scheduler import ScheduledRequest
+from outrider.speculative.goodput.acceptance import Acceptance, Calibration
+from outrider.speculative.goodput.budget import Baseline, Result, StepBudget
+from outrider.speculative.goodput.candidates import CandidateTree
+from outrider.speculative.goodput.cost_model import CostModel
+from outrider.speculative.goodput.stats import ControllerStats
+from outrider.tree import TokenTree
+
+ORDINARY_BACKLOG = 8  # more than this is catching up
+_PROBE_STEPS = 4
+_PROBE_SHARE, _ALL_PROBES_SHARE = 0.005, 0.01  # of the steps that pass a drafter over: spent on it, and on all
+_INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
+_TYPICAL_ACCEPTANCE = 0.7  # only to guess what the fixed shapes beside the bidders yield
+_MAX_SPEED_UP = 2.5  # one step's luck must not price the next step's guesses out
+_LESSONS_PER_STEP = 8  # requests that each drafter learns from; sampling a larger batch bounds the time it takes
+
+
+class Controller:
+    def __init__(self, target: CostModel, drafters: dict[str, CostModel | None]) -> None:
+        """A drafter without a cost is free, and is always asked."""
+        self.target = target
+        self.drafters = drafters
+        self.ledger = ControllerStats()
+        # Confidences mean something else when sampling, so greedy requests are calibrated apart.
+        self._calibrations = {is_greedy: {name: Calibration() for name in drafters} for is_greedy in (False, True)}
+        self._acceptance: dict[str, dict[str, Acceptance]] = {}
+        self._probe_seconds = dict.fromkeys(drafters, 0.0)
+        self._passed_over: set[str] = set()  # in this step
+        self._probes: dict[str, tuple[str, int]] = {}  # by drafter: the request, and the steps that it has left
+        self._reply_length = float(_INITIAL_REPLY_LENGTH)
+        self._speed_up = 1.0
+        self._random = random.Random(0)
+
+    def add(self, request: Request) -> None:
+        calibrations = self._calibrations[request.params.is_greedy]
+        self._acceptance[request.id] = {name: Acceptance(shared) for name, shared in calibrations.items()}
+
+    def remove(self, request: Request) -> None:
+        del self._acceptance[request.id]
+        if request.usage.completion_tokens:
+            self._reply_length += (request.usage.completion_tokens - self._reply_length) / _REPLY_MEMORY
+
+    def reconsider(self, drafter: str) -> None:
+        """After a swap, so that the record of the old weights does not keep better ones idle."""
+        for calibrations in self._calibrations.values():
+            calibrations[drafter].loosen()
+
+    def open_budget(
+        self,
+        work: Sequence[ScheduledRequest],
+        bidders: Sequence[Request],
+        fixed_nodes: Mapping[str, int],
+        max_nodes: int,
+    ) -> StepBudget:
+        """`fixed_nodes` are the sizes of the trees that requests asked for themselves."""
+        sequences = [
+            (item.num_tokens + fixed_nodes.get(item.request.id, 0), item.request.table.num_computed) for item in work
+        ]
+        whole = decoding = BatchShape.of(sequences)
+        if bidders and any(item.num_tokens > 1 for item in work):
+            decoding = BatchShape.of(
+                (1 + fixed_nodes.get(item.request.id, 0), len(item.request.tokens)) for item in work if item.emits
+            )
+        odds = _TYPICAL_ACCEPTANCE / (1 - _TYPICAL_ACCEPTANCE)
+        tokens = sum([item.emits for item in work]) + sum(
+            odds * (1 - _TYPICAL_ACCEPTANCE**nodes) for nodes in fixed_nodes.values()
+        )
+        bids = {}
+        for request in bidders:
+            horizon = min(request.num_tokens_left, max(self._reply_length, request.usage.completion_tokens))
+            bids[request.id] = CandidateTree(len(request.tokens), horizon, self._acceptance[request.id])
+        return StepBudget(bids, Baseline(whole, decoding, tokens), self.target, max_nodes, self._speed_up)
+
+    def engage(self, auction: StepBudget, drafter: str, backlogs: Mapping[str, int], other_rows: int) -> list[str]:
+        """The bidders that a drafter should serve in this step."""
+        cost = self.drafters[drafter]
+        if cost is None or not backlogs:
+            return list(backlogs)
+        offered = {key: backlog for key, backlog in backlogs.items() if auction.bids[key].is_open_to(drafter)}
+        engaged = auction.engage(drafter, cost, offered, other_rows) if offered else []
+        if engaged or other_rows:
+            self._probe_seconds[drafter] = 0.0
+        else:
+            self._passed_over.add(drafter)
+            for calibrations in self._calibrations.values():
+                calibrations[drafter].age()
+            engaged = self._probe(auction, drafter, cost, backlogs)
+        for request_id in backlogs.keys() - engaged:
+            auction.bids[request_id].acceptance[drafter].fade()
+            self.ledger.fallbacks[drafter][auction.explain(drafter, cost, request_id, backlogs[request_id])] += 1
+        return engaged
+
+    def settle(self, auction: StepBudget) -> Result:
+        if not auction.bids:
+            return Result({}, 0.0, 1.0)
+        result = auction.settle()
+        self._speed_up = min(max(1.0, result.speed_up), _MAX_SPEED_UP)
+        return result
+
+    def learn_acceptance(
+        self, auction: StepBudget, guesses: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
+    ) -> None:
+        """`guesses` are each drafter's whole trees, before any pruning."""
+        for drafter, trees in guesses.items():
+            for request_id in self._choose_lessons(trees, emitted):
+                self._acceptance[request_id][drafter].observe(trees[request_id], emitted[request_id])
+        for request_id in self._choose_lessons(auction.bids, emitted):
+            auction.bids[request_id].settle_disputes(emitted[request_id])
+
+    def learn_target_time(self, shape: BatchShape, seconds: float) -> None:
+        self.target.observe([shape], seconds)
+        # Only these steps earn probes, or the few requests that can be probed would pay a share of everyone's time.
+        for drafter in self._passed_over:
+            self._probe_seconds[drafter] += seconds * min(_PROBE_SHARE, _ALL_PROBES_SHARE / len(self._passed_over))
+        self._passed_over.clear()
+
+    def describe(self) -> dict[str, Any]:
+        costs = {"target": self.target} | {name: cost for name, cost in self.drafters.items() if cost}
+        return self.ledger.describe() | {
+            "acceptance": {
+                name: {"greedy": self._calibrations[True][name].mean, "sampled": self._calibrations[False][name].mean}
+                for name in self.drafters
+            },
+            "costs": {name: cost.describe() for name, cost in costs.items()},
+        }
+
+    def _choose_lessons(self, request_ids: Iterable[str], emitted: Container[str]) -> list[str]:
+        tested = [request_id for request_id in request_ids if request_id in emitted]
+        return self._random.sample(tested, _LESSONS_PER_STEP) if len(tested) > _LESSONS_PER_STEP else tested
+
+    def _probe(self, auction: StepBudget, drafter: str, cost: CostModel, backlogs: Mapping[str, int]) -> list[str]:
+        """An unused drafter teaches nothing and so could stay unused for ever. Now and then it gets one request."""
+        request_id, steps_left = self._probes.pop(drafter, ("", 0))
+        if not steps_left or request_id not in backlogs:
+            request_id, steps_left = min(backlogs, key=backlogs.__getitem__), _PROBE_STEPS
+            context = int(min(auction.bids[request_id].context, cost.window))
+            seconds = _PROBE_STEPS * (cost.per_call + cost.predict(BatchShape(1, context, context)))
+            if seconds + cost.catch_up(backlogs[request_id] - 1, context) > self._probe_seconds[drafter]:
+                return []
+            self._probe_seconds[drafter] = 0.0
+            self.ledger.num_probes += 1
+        # Reading a long context takes several steps, which test nothing yet.
+        self._probes[drafter] = (request_id, steps_left - (backlogs[request_id] <= ORDINARY_BACKLOG))
+        if not auction.bids[request_id].is_open_to(drafter):
+            auction.bids[request_id].onlookers.add(drafter)
+        return [request_id]

@@ -1,0 +1,57 @@
+"""The controller's account of itself, for the engine's statistics."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+_RECENT_FADE = 0.98  # a step
+
+
+class Fallback(StrEnum):
+    """Why a decoding request went a step without a drafter that it could have used."""
+
+    LOAD = "load"  # the target's rows are too dear for this drafter's guesses
+    LOW_ACCEPTANCE = "low_acceptance"
+    SLOW_CALL = "slow_call"  # merely reaching the drafter takes much of a step
+    CATCH_UP = "catch_up"  # reading the context would cost more than the rest of the reply saves
+    ALREADY_GUESSED = "already_guessed"  # a free drafter is sure enough
+    OUTBID = "outbid"  # another drafter promises more
+    FIRST_TOKEN_PENDING = "first_token_pending"  # catching up would delay another request's first token
+    NO_GUESS = "no_guess"  # no match, no room in its cache, or still catching up
+    BATCH_FULL = "batch_full"
+    FAILED = "failed"
+    UNAVAILABLE = "unavailable"  # it has no weights yet, or its replica is dead, restarting or past a deadline
+    SWITCHED_OFF = "switched_off"
+
+
+@dataclass
+class ControllerStats:
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase
+    lengths: Counter[int] = field(default_factory=Counter)  # request-steps by the number of nodes verified
+    # Request-steps, by drafter and reason.
+    fallbacks: defaultdict[str, Counter[Fallback]] = field(default_factory=lambda: defaultdict(Counter))
+    plain_seconds: float = 0.0  # predicted for the same tokens without speculation
+    num_steps: int = 0
+    num_probes: int = 0
+    _recent: list[float] = field(default_factory=lambda: [0.0] * 4)
+
+    def compare(self, predicted_tokens: float, predicted_seconds: float, tokens: int, seconds: float) -> None:
+        latest = (predicted_tokens, predicted_seconds, tokens, seconds)
+        self._recent = [total * _RECENT_FADE + value for total, value in zip(self._recent, latest, strict=True)]
+
+    def describe(self) -> dict[str, Any]:
+        predicted_tokens, predicted_seconds, tokens, seconds = self._recent
+        return {
+            "steps": self.num_steps,
+            "predicted_goodput": predicted_tokens / predicted_seconds if predicted_seconds else None,
+            "measured_goodput": tokens / seconds if seconds else None,
+            "seconds": dict(self.seconds),
+            "plain_seconds": self.plain_seconds,
+            "lengths": {str(length): count for length, count in sorted(self.lengths.items())},
+            "fallbacks": {
+                drafter: {reason.value: count for reason, count in reasons.items()}
+                for drafter, reasons in self.fallbacks.items()
+            },
+            "probes": self.num_probes,
+        }

@@ -1,0 +1,176 @@
+"""From messages to a prompt, through the model's chat template. Control tokens in the messages stay text."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any, Literal
+
+import transformers
+from jinja2 import Environment, TemplateSyntaxError
+from transformers.utils import chat_template_utils
+
+from outrider.errors import RequestError, first_line
+from outrider.reply_format import MARKERS
+from outrider.text.long_text import encode_in_pieces
+
+_WRITTEN_BY_THE_MODEL = ("content", "reasoning_content")  # in an assistant's message
+_MAX_CONTROL_TOKENS = 8192  # Each is encoded by itself, in about 70 microseconds, while other prompts wait.
+
+
+@dataclass(frozen=True)
+class TemplateWords:
+    variables: frozenset[str]
+    text: str  # all that it can write or compare by itself, without its comments
+
+
+@cache
+def read_words(template: str) -> TemplateWords:
+    variables, texts, before = set(), [], ""
+    with suppress(TemplateSyntaxError):  # Each chat request reports it, and plain prompts still work.
+        for _, kind, text in Environment().lex(template):
+            if kind == "name" and before != ".":
+                variables.add(text)
+            elif kind in ("data", "string"):
+                texts.append(text)
+            before = text
+    return TemplateWords(frozenset(variables), "\0".join(texts))
+
+
+class ChatTemplate:
+    def __init__(self, hub: Any, source: str) -> None:
+        self._hub = hub
+        self._source = source
+        self._words = read_words(source)
+        listed = getattr(hub, "chat_control_tokens", None) or ()
+        controls = {
+            token.content
+            for token in hub.added_tokens_decoder.values()
+            if token.special or token.content in listed or (token.content.strip() and token.content in self._words.text)
+        }
+        self._controls = match_any(controls)
+        # An earlier reply holds the markers that the model wrote, and templates look for them there.
+        self._controls_in_replies = match_any(controls.difference(MARKERS))
+
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> list[int]:
+        self._check_variables(variables)
+        guard = _Guard(self._controls)
+        text = self.render(
+            [self._mark_message(message, guard) for message in messages],
+            guard.mark(tools, "tools"),
+            guard.mark(variables, "chat_template_kwargs"),
+        )
+        check_unicode(text, "messages")
+        if not _can_mark():
+            return encode_plainly(self._hub, text)
+        try:
+            return chat_template_utils.encode_marked_chat(_InPieces(self._hub), text)
+        except ValueError as error:
+            raise RequestError(f"a control token cannot be kept as text: {first_line(error)}", "messages") from error
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        options = {"chat_template": self._source, "add_generation_prompt": True, "tokenize": False}
+        try:
+            return str(self._hub.apply_chat_template(list(messages), tools=list(tools) or None, **options, **variables))
+        except Exception as error:  # A template is a program, and can raise anything.
+            message = f"the chat template refused the messages: {first_line(error):.300}"
+            raise RequestError(message, "messages") from error
+
+    def _mark_message(self, message: Mapping[str, Any], guard: "_Guard") -> dict[str, Any]:
+        fields = dict(message)
+        own = _WRITTEN_BY_THE_MODEL if fields.get("role") == "assistant" else ()
+        said = {name: fields.pop(name) for name in own if isinstance(fields.get(name), str)}
+        marked = {name: guard.mark_text(text, self._controls_in_replies, "messages") for name, text in said.items()}
+        return {**message, **guard.mark(fields, "messages"), **marked}
+
+    def _check_variables(self, variables: Mapping[str, Any]) -> None:
+        if not variables:
+            return
+        # These would reach transformers as options, one of which is a template to run.
+        reserved = {*inspect.signature(self._hub.apply_chat_template).parameters, "messages", "conversations"}
+        for name, value in variables.items():
+            if name in reserved or (name not in self._words.variables and value is not False):  # False asks for nothing
+                message = f"chat_template_kwargs has {name[:100]!r}, which this chat template does not take"
+                raise RequestError(message, "chat_template_kwargs", "unsupported_parameter")
+
+
+class _InPieces:
+    """transformers' tokenizer, with an `encode` whose memory is bounded."""
+
+    def __init__(self, hub: Any) -> None:
+        self._hub = hub
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hub, name)
+
+    def encode(self, text: str, *, add_special_tokens: Literal[False]) -> list[int]:
+        return encode_plainly(self._hub, text)
+
+
+class _Guard:
+    """Sets the control tokens in one request's strings apart from those that the template will write."""
+
+    def __init__(self, controls: re.Pattern[str]) -> None:
+        self._controls = controls
+        self._room = _MAX_CONTROL_TOKENS
+
+    def mark(self, content: Any, param: str) -> Any:
+        if isinstance(content, str):
+            return self.mark_text(content, self._controls, param)
+        if isinstance(content, Mapping):
+            # Only values can be marked, since a template looks its fields up by name.
+            if found := self._controls.search("\n".join(map(str, content))):
+                raise RequestError(f"{param} has the control token {found[0]} in the name of a field", param)
+            return {name: self.mark(value, param) for name, value in content.items()}
+        if isinstance(content, list | tuple):
+            return [self.mark(item, param) for item in content]
+        if callable(getattr(content, "model_dump", None)):  # transformers opens the openai SDK's objects too.
+            return self.mark(content.model_dump(), param)
+        return content
+
+    def mark_text(self, text: str, controls: re.Pattern[str], param: str) -> str:
+        for found in controls.finditer(text):
+            if not _can_mark():
+                cause = f"transformers {transformers.__version__} has no sanitize_control_tokens to keep it as text"
+                raise RequestError(f"{param} has the control token {found[0]}, and {cause}; install 5.27", param)
+            self._room -= 1
+            if self._room < 0:
+                raise RequestError(
+                    f"{param} spells out more than the limit of {_MAX_CONTROL_TOKENS} control tokens", param
+                )
+        return str(chat_template_utils.mark_control_tokens(text, controls)) if _can_mark() else text
+
+
+def match_any(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the words. Shared prefixes are tried once, since a vocabulary may have a thousand."""
+
+    def spell(endings: list[str]) -> str:
+        shared = commonprefix(endings)  # noqa: RUF071 (they are not paths)
+        rests = [ending[len(shared) :] for ending in endings]
+        branches = [spell(list(group)) for first, group in groupby(rests, lambda rest: rest[:1]) if first]
+        return re.escape(shared) + (f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else "")
+
+    return re.compile(spell(sorted(set(words) - {""})) or "(?!)")
+
+
+def encode_plainly(hub: Any, text: str) -> list[int]:
+    return encode_in_pieces(partial(hub.encode, add_special_tokens=False, verbose=False), text)
+
+
+def check_unicode(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{param} holds half of a surrogate pair, which is not valid Unicode", param) from error
+
+
+def _can_mark() -> bool:
+    return hasattr(chat_template_utils, "encode_marked_chat")

@@ -1,0 +1,115 @@
+"""Turns a reply's tokens into text as they come, and ends it at a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from outrider.params import SamplingParams
+from outrider.reply_format import MARKERS, AllAnswer
+from outrider.text.stops import StopMatcher
+from outrider.text.tokenizer import Tokenizer
+
+_MAX_START_TOKENS = 4
+
+
+class Detokenizer:
+    """It reads each token's bytes once. tokenizers' DecodeStream decodes a run of invalid bytes anew for each one."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        markers = params.reply_format.markers if params.reply_format else ()
+        shown = MARKERS if params.grammar is not None else markers  # A grammar reads every marker as text.
+        self._hidden_markers = {token for text, token in tokenizer.special_markers.items() if text not in shown}
+        is_prompt_empty = len(prompt) <= _MAX_START_TOKENS and all(map(self.hides, prompt))
+        self._is_at_start = params.reply_format is not None or is_prompt_empty
+
+    def hides(self, token: int) -> bool:
+        return token in self._tokenizer.control_tokens or token in self._hidden_markers
+
+    def push(self, token: int) -> str:
+        """The characters that the token completes."""
+        if self.hides(token):
+            return ""
+        piece = self._tokenizer.token_bytes(token)
+        if self._is_at_start and piece:
+            self._is_at_start = False
+            # SentencePiece spells a text's first word with a space, which is no part of the text.
+            if piece.startswith(b" ") and len(self._tokenizer.decode([token]).encode()) < len(piece):
+                piece = piece[1:]
+        return self._utf8.decode(piece)
+
+    def finish(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+class TextStream:
+    """The pieces that it returns join up to the same text wherever the steps fall.
+
+    A stop string applies to the answer alone. One that holds a control token or a marker applies everywhere, and is
+    matched against the text with its control tokens.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+        self.is_stopped = False
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, prompt, params)
+        controls = tokenizer.stops_with_control_tokens(params) if params.stop_strings else []
+        plain = set(params.stop_strings).difference(controls)
+        self._plain_stops = StopMatcher(plain)
+        self._control_stops = StopMatcher(controls)
+        self._finder = params.reply_format.answer_finder() if plain and params.reply_format else AllAnswer()
+        self._unsent: list[str] = []
+        # These are offsets in the reply's text.
+        self._num_sent = 0
+        self._length = 0
+        self._answer_end = 0
+        self._exempt_end = 0  # A stop string that ends by here came before min_tokens.
+
+    def push(self, token: int, *, may_stop: bool, is_end: bool = False) -> str:
+        """The text that is now certain to be in the reply. An end token adds none, but may complete a stop string."""
+        if is_end or self._detokenizer.hides(token):
+            name = self._tokenizer.token_bytes(token).decode(errors="replace")
+            cut = self._control_stops.find(name, [self._length] * len(name), 0 if may_stop else len(name))
+            return self._release("", cut, is_last=False)
+        text = self._detokenizer.push(token)
+        end = self._length + len(text)
+        if not may_stop:
+            self._exempt_end = end
+        cut = self._control_stops.find(text, range(self._length, end), 0 if may_stop else len(text))
+        return self._release(text, cut, is_last=False)
+
+    def finish(self) -> str:
+        """The rest of the reply. A stop string may yet be found in text that could have become a call."""
+        return "" if self.is_stopped else self._release(self._detokenizer.finish(), None, is_last=True)
+
+    def _release(self, text: str, control_cut: int | None, *, is_last: bool) -> str:
+        if text:
+            self._unsent.append(text)
+            self._length += len(text)
+        answer_cut = self._find_in_answer(text, is_last=is_last or control_cut is not None)
+        if cuts := [cut for cut in (control_cut, answer_cut) if cut is not None]:
+            self.is_stopped = True
+            return self._send_until(min(cuts))
+        if is_last:
+            return self._send_until(self._length)
+        holds = (self._finder.num_settled, self._plain_stops.held_from, self._control_stops.held_from)
+        return self._send_until(min(hold for hold in holds if hold is not None))
+
+    def _find_in_answer(self, text: str, *, is_last: bool) -> int | None:
+        for start, piece in self._finder.find_answer(text, is_last=is_last):
+            if start > self._answer_end:
+                self._plain_stops.forget()
+            self._answer_end = start + len(piece)
+            cut = self._plain_stops.find(piece, range(start, self._answer_end), max(0, self._exempt_end - start))
+            if cut is not None:
+                return cut
+        if self._finder.num_settled > self._answer_end:  # A call has begun, and no stop string spans one.
+            self._plain_stops.forget()
+        return None
+
+    def _send_until(self, end: int) -> str:
+        if (count := end - self._num_sent) <= 0:
+            return ""
+        text = "".join(self._unsent)
+        self._unsent, self._num_sent = [text[count:]], end
+        return text[:count]

@@ -1,0 +1,157 @@
+"""Text to token ids and back."""
+
+import copy
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from outrider.errors import RequestError, StartupError, first_line
+from outrider.model_files.layout import check_companions
+from outrider.params import SamplingParams
+from outrider.reply_format import MARKERS
+from outrider.text.chat_prompt import ChatTemplate, check_unicode, encode_plainly, match_any
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model*", "tekken.json", "tiktoken.model")
+_BYTE_OF_CHARACTER = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_NEVER_MERGED = "\x02"
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        if not any(file.is_file() for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
+            raise StartupError(f"{folder} has no tokenizer.json")
+        try:
+            # Where mistral-common is installed, transformers would prefer its class, which has no chat template.
+            self._hub: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+            self._backend = self._hub.backend_tokenizer
+        except Exception as error:  # tokenizers raises bare Exceptions
+            check_companions(folder, thoroughly=True)  # It names the file, if one is damaged.
+            raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
+        _keep_no_words(self._backend)
+        self.eos_token_id: int | None = self._hub.eos_token_id
+        self._added_tokens = self._backend.get_added_tokens_decoder()
+        special = {added.content: token for token, added in self._added_tokens.items() if added.special}
+        self.special_markers = {marker: special[marker] for marker in MARKERS if marker in special}
+        self.control_tokens = frozenset(special.values()).difference(self.special_markers.values())  # never in a reply
+        self._control_pattern = match_any([*filter(str.strip, special), *MARKERS])
+        self._hub.chat_template = chat_template or self._hub.chat_template
+        self._templates: dict[str, ChatTemplate] = {}  # by source
+        self._bytes: dict[int, bytes] = {}
+        self._last_asker: Callable[[], SamplingParams | None] = lambda: None  # weak, so its text ends with it
+        self._last_hash = 0  # a list can change between two requests
+        self._last_found: list[bool] = []
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """`add_special_tokens` gives the prompt the tokenizer's start token, once. It never adds an end token."""
+        tokens = self._encode(text, "prompt")
+        start = self._start_tokens if add_special_tokens else []
+        return tokens if tokens[: len(start)] == start else start + tokens
+
+    def encode_prediction(self, text: str) -> list[int]:
+        return self._encode(text, "prediction")
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt for the assistant's next turn.
+
+        Control tokens in the arguments stay text, except for the markers in what the assistant said.
+        """
+        return self._template(with_tools=bool(tools)).encode(messages, tools, variables or {})
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()) -> str:
+        """The prompt as text, to look at. Encoding it would turn a message's control tokens into real ones."""
+        return self._template(with_tools=bool(tools)).render(messages, tools, {})
+
+    def chat_template(self, *, with_tools: bool = False) -> str:
+        """Its source, or nothing. A model may have a second one for requests with tools."""
+        try:
+            return str(self._hub.get_chat_template(None, [] if with_tools else None))
+        except ValueError:
+            return ""
+
+    def stops_with_control_tokens(self, params: SamplingParams) -> list[str]:
+        """Those that spell out a special token or a marker. A request's choices share one list, which is read once."""
+        last, stops_hash = self._last_asker(), hash(tuple(params.stop_strings))
+        if last is None or last.stop is not params.stop or stops_hash != self._last_hash:
+            self._last_asker, self._last_hash = weakref.ref(params), stops_hash
+            self._last_found = [bool(self._control_pattern.search(stop)) for stop in params.stop_strings]
+        return list(compress(params.stop_strings, self._last_found))
+
+    def continuation_encoder(self) -> Callable[[str], list[int]]:
+        """Encodes text from the middle of a reply: with no leading space or control token. Any thread may call it."""
+        backend = copy.deepcopy(self._backend)
+        _keep_no_words(backend)
+        backend.encode_special_tokens = True
+        backend.no_truncation()
+        backend.no_padding()
+        num_leading = len(backend.encode(_NEVER_MERGED, add_special_tokens=False))
+        markers = {added.content: token for token, added in self._added_tokens.items() if added.content in MARKERS}
+        split = re.compile(f"({match_any(markers).pattern})").split
+
+        def encode_part(part: str) -> list[int]:
+            if part in markers:
+                return [markers[part]]
+            return list(backend.encode(_NEVER_MERGED + part, add_special_tokens=False).ids[num_leading:])
+
+        return lambda text: [token for part in split(text) for token in encode_part(part)]
+
+    def decode(self, tokens: Sequence[int], *, keep_control_tokens: bool = False) -> str:
+        return str(self._backend.decode(list(tokens), skip_special_tokens=not keep_control_tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token's own bytes, which may be part of a character. Empty for a padding row of the embedding."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._find_bytes(token)
+        return known
+
+    def vocabulary(self) -> dict[int, str]:
+        return {token: piece for piece, token in self._backend.get_vocab().items()}
+
+    def _encode(self, text: str, param: str) -> list[int]:
+        check_unicode(text, param)
+        return encode_plainly(self._hub, text)
+
+    def _template(self, *, with_tools: bool) -> ChatTemplate:
+        if not (source := self.chat_template(with_tools=with_tools)):
+            raise RequestError("this model has no chat template; send it a plain prompt", "messages")
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(self._hub, source)
+        return self._templates[source]
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece: str = self._backend.id_to_token(token) or ""
+        if (added := self._added_tokens.get(token)) and (added.special or self._is_byte_level):
+            return str(added.content).encode()
+        if self._is_byte_level:
+            return b"".join(_BYTE_OF_CHARACTER.get(character) or character.encode() for character in piece)
+        if match := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        # A decoder treats a text's first token apart, so the token is read as the second one.
+        return self.decode([token, token])[len(self.decode([token])) :].encode()
+
+    @cached_property
+    def _start_tokens(self) -> list[int]:
+        probe = self._hub("a", return_special_tokens_mask=True)
+        return list(probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)])
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return "ByteLevel" in str(self._backend.decoder)
+
+
+def _keep_no_words(backend: Any) -> None:
+    """BPE and Unigram would cache the words of all tenants together, and beyond any purge."""
+    if resize := getattr(backend.model, "_resize_cache", None):
+        resize(0)

@@ -1,0 +1,204 @@
+"""Keeps a replica on the drafts that the registry names, and off those that a purge concerns."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from outrider.errors import first_line
+from outrider.names import main_drafter, split_lineage
+from outrider.outputs import BASE_VERSION
+from outrider_learning.config import Bases
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.errors import LearningError, Unavailable
+from outrider_learning.last_error import LastError, start_thread
+from outrider_learning.purge.sweeper import Sweeper
+from outrider_learning.registry.drafts import Drafts, Version
+from outrider_learning.registry.registry import Registry
+from outrider_learning.registry.state import State
+
+if TYPE_CHECKING:
+    from outrider.speculative.versions.weights import LoadedDraft
+
+logger = logging.getLogger(__name__)
+
+BetweenSteps = Callable[[Callable[[], None]], None]  # runs a call on the engine's thread, and waits for it
+_POLL_S = 0.5
+_RETRY_LOAD_S = 15
+_NO_ROOM = "needs --placement colocated, and room within --domain-memory-gb"
+
+
+class DraftHolder(Protocol):
+    def load_draft(
+        self,
+        folder: Path | None,
+        version: str,
+        on_progress: Callable[[float], None],
+        lineage: str,
+        tenants: Collection[str],
+    ) -> "LoadedDraft": ...
+
+    def swap_draft(self, draft: "LoadedDraft") -> None: ...
+
+
+class DraftUpdater:
+    """Polls rather than listens, so a replica that is late, restarted or was cut off needs nothing special."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        holder: DraftHolder,
+        bases: Bases,
+        between_steps: BetweenSteps,
+        pause: Callable[[], object],
+        on_state: Callable[[State], None],
+        on_purges: Callable[[Mapping[str, float]], None],
+        max_domains: int,
+    ) -> None:
+        """`pause` is called between the pieces of a load, to let decoding go first."""
+        self._deployment = deployment
+        self._holder = holder
+        self._bases = bases
+        self._between_steps = between_steps
+        self._pause = pause
+        self._on_state = on_state
+        self._on_purges = on_purges
+        self._max_domains = max_domains
+        self._skipped: list[str] = []  # the domains' lineages for which this replica has no room
+        self._serving: dict[str, Version] = {}  # by lineage, unless it is on its base
+        self._refused: dict[tuple[str, str], tuple[float, str]] = {}  # by lineage and version: until when, and why
+        self._namespace, self._epoch = "", math.inf
+        self._num_swaps = 0
+        self._problem = LastError("following the registry")
+        self._sweeper = Sweeper(deployment)
+        self._stopping = threading.Event()
+        self.has_tried = threading.Event()
+        self._thread = start_thread("draft-follower", self._run, self._problem, self._stopping)
+
+    def status(self) -> dict[str, Any]:
+        main = self._serving.get(main_drafter(self._bases) or "")
+        return {
+            "draft_checksum": main.checksum if main else None,
+            "draft_swaps": self._num_swaps,
+            "draft_error": self._problem.message,
+            "skipped_drafts": self._skipped,
+            "error": self._sweeper.error,
+            **self._sweeper.status(),
+        }
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        self._sweeper.stop()
+
+    def _run(self) -> None:
+        while True:
+            with self._problem.catching():
+                self._poll()
+            self.has_tried.set()
+            if self._stopping.wait(_POLL_S):
+                return
+
+    def _poll(self) -> None:
+        registry = self._deployment.registry()
+        purges = self._deployment.record.purges
+        self._on_purges(purges)
+        try:
+            self._follow(registry)
+        finally:  # a purge does not wait for the registry
+            for version in [version for version in self._serving.values() if version.find_purged(purges)]:
+                self._adopt(registry, version.lineage, None)
+            self._sweeper.finish(purges)
+
+    def _follow(self, registry: Registry) -> None:
+        state = registry.read()
+        self._on_state(state)  # first, so that an on-call switch does not depend on the checkpoint store
+        # At first, and if Redis has gone back to an old dump.
+        if state.drafts.epoch < self._epoch or self._deployment.storage.namespace != self._namespace:
+            with suppress(Unavailable):  # the sweeper reports it
+                self._deployment.sync()
+            registry, self._namespace = self._deployment.registry(), self._deployment.storage.namespace
+            self._epoch = math.inf
+            registry.reconcile()
+            state = registry.read()
+        drafts = registry.apply_purges(state, self._deployment.record.purges).drafts
+        self._epoch = drafts.epoch
+        domains = drafts.domain_lineages(main_drafter(self._bases) or "")
+        self._refused = {key: refusal for key, refusal in self._refused.items() if time.monotonic() < refusal[0]}
+        errors, skipped = [], []
+        # Those that serve come first: a domain that leaves makes room for another.
+        for lineage in dict.fromkeys([*self._bases, *self._serving, *domains]):
+            if drafts.active(lineage) != BASE_VERSION and not self._has_room_for(lineage):
+                skipped.append(lineage)
+                continue
+            try:
+                self._follow_lineage(registry, drafts, lineage)
+            except Exception as error:  # one lineage's fault must not hold up the others
+                errors.append(error)
+        for lineage in skipped:
+            if lineage not in self._skipped:
+                logger.warning("the shared draft stands in for %s, which %s", lineage, _NO_ROOM)
+        self._skipped = skipped
+        if errors:
+            raise errors[0]
+
+    def _has_room_for(self, lineage: str) -> bool:
+        """A server may be started with less room than the one that trained the drafts."""
+        num_domains = sum(bool(split_lineage(serving)[1]) for serving in self._serving)
+        return lineage in self._bases or lineage in self._serving or num_domains < self._max_domains
+
+    def _follow_lineage(self, registry: Registry, drafts: Drafts, lineage: str) -> None:
+        wanted, serving = drafts.find(drafts.active(lineage)), self._serving.get(lineage)
+        if _identity(wanted) == _identity(serving):
+            return
+        try:
+            self._adopt(registry, lineage, wanted)
+        except Exception:
+            if serving and not _may_stay(serving, drafts):
+                self._adopt(registry, lineage, None)
+            raise
+
+    def _adopt(self, registry: Registry, lineage: str, version: Version | None) -> None:
+        name = version.version if version else BASE_VERSION
+        if refusal := self._refused.get((lineage, name)):
+            raise LearningError(refusal[1])
+        try:
+            if version:
+                with registry.store.fetch(version, self._deployment.storage.downloads, self._pause) as folder:
+                    self._swap_in(folder, lineage, version)
+            else:
+                self._swap_in(self._bases.get(lineage), lineage, None)
+        except Exception as error:  # whatever the cause, loading over and over would slow decoding down
+            self._refused[lineage, name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
+            raise
+
+    def _pause_in_load(self, fraction: float) -> None:
+        self._pause()
+
+    def _swap_in(self, folder: Path | None, lineage: str, version: Version | None) -> None:
+        name, tenants = (version.version, version.tenants) if version else (BASE_VERSION, [])
+        loaded = self._holder.load_draft(folder, name, self._pause_in_load, lineage, tenants)
+
+        def swap() -> None:
+            self._holder.swap_draft(loaded)
+            self._serving.pop(lineage, None)
+            if version:
+                self._serving[lineage] = version
+            self._num_swaps += 1
+
+        self._between_steps(swap)
+        loaded.replaced = None  # frees the old weights, on this thread
+        logger.info("%s now drafts with %s", lineage, loaded.version)
+
+
+def _identity(version: Version | None) -> tuple[str, str] | None:
+    return (version.version, version.checksum) if version else None
+
+
+def _may_stay(serving: Version, drafts: Drafts) -> bool:
+    listed = drafts.find(serving.version)
+    return listed is not None and listed.state == "promoted"

@@ -1,0 +1,119 @@
+"""A replica's part in learning: it follows the registry and tells trainers when it is busy. A target also logs."""
+
+import random
+import threading
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from outrider.core.tracer import Trace
+from outrider.names import HEADS
+from outrider_learning.busy_signal import BusySignal
+from outrider_learning.config import Bases, Storage
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.log.backends import open_sink
+from outrider_learning.log.record import Record, digest_prompt
+from outrider_learning.log.recorded import RecordedSink
+from outrider_learning.log.writer import LogWriter
+from outrider_learning.registry.state import State
+from outrider_learning.serving.draft_updater import BetweenSteps, DraftHolder, DraftUpdater
+from outrider_learning.storage.hidden_states import FeatureSink
+
+if TYPE_CHECKING:
+    from outrider.engine import Engine
+
+_MAX_PAUSE_S = 0.25  # for each piece of a load, so that a server that is never idle still swaps
+_FIRST_LOAD_TIMEOUT_S = 15
+_QUEUED_FEATURE_BYTES = 256 << 20
+
+
+class DraftLearning:
+    def __init__(self, storage: Storage, bases: Bases) -> None:
+        """`bases` are of the drafters that this replica holds."""
+        self._storage = storage
+        self.deployment = Deployment(storage)
+        self._bases = bases
+        self._busy = BusySignal(storage.busy_file)
+        self._idle = threading.Event()
+        self._idle.set()
+
+    def start(self, holder: DraftHolder, between_steps: BetweenSteps, max_domains: int = 0) -> None:
+        """Waits a moment for the active draft, so that a restart does not begin on the base."""
+        pause = partial(self._idle.wait, _MAX_PAUSE_S)
+        self._follower = DraftUpdater(
+            self.deployment, holder, self._bases, between_steps, pause, self._obey, self._forget, max_domains
+        )
+        self._follower.has_tried.wait(_FIRST_LOAD_TIMEOUT_S)
+
+    def stop(self) -> None:
+        self._follower.stop()
+
+    def set_busy(self, busy: bool) -> None:
+        self._busy.set(busy)
+        (self._idle.clear if busy else self._idle.set)()
+
+    def status(self) -> dict[str, Any]:
+        return self._follower.status()
+
+    def _obey(self, state: State) -> None:
+        """What the registry asks beyond the draft's version."""
+
+    def _forget(self, purges: Mapping[str, float]) -> None:
+        """What the replica holds of these tenants' text, besides its drafts."""
+
+
+class TargetLearning(DraftLearning):
+    def __init__(self, storage: Storage, bases: Bases, *, logs: bool) -> None:
+        super().__init__(storage, bases)
+        self.logs = logs
+        self._sinks = log, features = (
+            RecordedSink(self.deployment, open_sink),
+            RecordedSink(self.deployment, FeatureSink, is_in_store=True),
+        )
+        self._writer = LogWriter(log) if logs else None
+        self._feature_writer = None
+        if logs and bases.keys() & HEADS:
+            self._feature_writer = LogWriter(features, _QUEUED_FEATURE_BYTES, "storing hidden states")
+        self._purges: Mapping[str, float] = {}
+
+    def attach(self, engine: "Engine", between_steps: BetweenSteps) -> None:
+        self._engine = engine
+        self._between_steps = between_steps
+        self.start(engine, between_steps, engine.info.max_domains)
+
+    def stop(self) -> None:
+        super().stop()
+        for writer in filter(None, (self._writer, self._feature_writer)):
+            writer.stop()
+
+    def sample_features(self) -> bool:
+        """Whether the next logged request's hidden states should be stored."""
+        return self._feature_writer is not None and random.random() < self._storage.features_share
+
+    def log(self, trace: Trace, tenant: str, arrived: float) -> None:
+        if self._writer:
+            fingerprint = self._storage.target_fingerprint
+            record = Record(uuid.uuid4().hex, arrived, fingerprint, tenant, digest_prompt(trace), trace)
+            has_features = bool(self._feature_writer and trace.features and self._feature_writer.offer(record))
+            self._writer.offer(replace(record, trace=replace(trace, features=None), has_features=has_features))
+
+    def status(self) -> dict[str, Any]:
+        writers = {"query_log": self._writer, "feature_log": self._feature_writer}
+        return super().status() | {name: writer.status() if writer else None for name, writer in writers.items()}
+
+    def _obey(self, state: State) -> None:
+        self._engine.switch_speculation(state.speculation)
+
+    def _forget(self, purges: Mapping[str, float]) -> None:
+        if tenants := [tenant for tenant, until in purges.items() if until != self._purges.get(tenant)]:
+
+            def forget() -> None:
+                for tenant in tenants:
+                    self._engine.forget(tenant)
+
+            self._between_steps(forget)
+            for sink in self._sinks:
+                sink.wait()
+            self._purges = purges

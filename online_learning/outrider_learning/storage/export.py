@@ -1,0 +1,68 @@
+"""A version as a model folder in the hub's format: its own weights and config, and the base draft's other files."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from outrider.model_files.layout import CONFIG_FILES, companion_files, shard_index, weight_files
+from outrider.names import MODEL, split_lineage
+from outrider.speculative.versions.domains import CONFIG_KEY
+from outrider_learning.config import Bases
+from outrider_learning.errors import NotFound
+from outrider_learning.registry.registry import Registry
+from outrider_learning.storage.checkpoints import CONFIG_FILE, FILES, WEIGHTS_FILE
+
+
+@dataclass(frozen=True)
+class ExportedFile:
+    name: str  # a relative path, with slashes
+    sha256: str | None = None  # of learned weights
+
+
+class Export:
+    def __init__(self, registry: Registry, bases: Bases, name: str, lineage: str) -> None:
+        """`lineage` matters only for the base."""
+        drafts = registry.read().drafts
+        drafts.require_stored(name)
+        self._store = registry.store
+        self._version = version = drafts.resolve(lineage, name)
+        drafter, _ = split_lineage(version.lineage if version else lineage)
+        base = bases.get(drafter)
+        if base is None and (version is None or drafter == MODEL):
+            raise NotFound(f"the {drafter} drafter has no base weights on this server")
+        self._base_files = _list_base_files(base, with_weights=version is None) if base else {}
+
+    def list_files(self) -> list[ExportedFile]:
+        learned = (
+            [ExportedFile(CONFIG_FILE), ExportedFile(WEIGHTS_FILE, self._version.checksum)] if self._version else []
+        )
+        return [*map(ExportedFile, self._base_files), *learned]
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        if self._version and name in FILES:
+            file = self._store.open(self._version.version, name)
+        elif name in self._base_files:
+            file = self._base_files[name].open("rb")
+        else:
+            raise NotFound(f"the draft has no file {name!r:.100}")
+        with file:
+            if any(map(PurePosixPath(name).match, CONFIG_FILES)):
+                return _without_routing(file.read())[offset : offset + size]
+            file.seek(offset)
+            return file.read(size)
+
+
+def _without_routing(config: bytes) -> bytes:
+    """A domain's routing spells out its tenants' prompts. A base may have some too, if it was exported with it."""
+    if CONFIG_KEY.encode() not in config:
+        return config
+    return json.dumps({key: value for key, value in json.loads(config).items() if key != CONFIG_KEY}).encode()
+
+
+def _list_base_files(base: Path, *, with_weights: bool) -> dict[str, Path]:
+    files = companion_files(base)
+    if with_weights:
+        files += filter(None, [shard_index(base), *weight_files(base)])
+    else:
+        files = [file for file in files if not any(map(file.match, CONFIG_FILES))]
+    return {file.relative_to(base).as_posix(): file for file in files}

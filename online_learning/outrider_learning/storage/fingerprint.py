@@ -1,0 +1,65 @@
+"""Names a model by its content, in milliseconds and without torch."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from outrider.errors import StartupError
+from outrider.model_files.json_files import StoredTensor, read_json
+from outrider.model_files.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors
+
+# Stored state is named by fingerprints, so a change to these lists must not change that of a model that is in use.
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    fingerprint: str  # of all its files. State keeps the one that the model had when it was first served.
+    as_target: str  # of its weights and vocabulary, which are what a draft learns
+    as_draft: str  # of its config too, which a learned version must match
+    dtype: str  # that it runs in by default, as safetensors names it
+    num_parameters: int
+
+
+def inspect_model(folder: Path) -> ModelFacts:
+    """Hashes both ends of each tensor: any training changes them, and all of a 70B model would take minutes."""
+    tensors = find_tensors(folder)
+    pieces = [piece for own in tensors.values() for piece in own]
+    has_usual_vocabulary = any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    names = (CONFIG, *_TEMPLATE_FILES, *(_VOCABULARY_FILES if has_usual_vocabulary else RARE_VOCABULARIES))
+    try:
+        samples = {_label(piece): _sample(piece) for piece in pieces}
+        samples |= {name: _digest(folder / name) for name in names if (folder / name).is_file()}
+    except OSError as error:
+        raise StartupError(f"cannot read {error.filename or folder}: {error.strerror}") from error
+
+    def without(*files: str) -> str:
+        kept = {name: sample for name, sample in samples.items() if name not in files}
+        return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
+
+    fingerprints = without(), without(CONFIG, *_TEMPLATE_FILES), without(*_TEMPLATE_FILES)
+    dtype = choose_dtype(read_json(folder / CONFIG), tensors)
+    return ModelFacts(*fingerprints, dtype, sum(prod(piece.shape) for piece in pieces))
+
+
+def _label(piece: StoredTensor) -> str:
+    return f"{piece.name}{piece.corner}" if any(piece.corner or ()) else piece.name
+
+
+def _sample(piece: StoredTensor) -> str:
+    size = min(_SAMPLE_BYTES, piece.end - piece.start)
+    sample = hashlib.sha256(json.dumps([piece.dtype, piece.shape]).encode())
+    with piece.path.open("rb") as file:
+        for offset in (piece.start, piece.end - size):
+            file.seek(offset)
+            sample.update(file.read(size))
+    return sample.hexdigest()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

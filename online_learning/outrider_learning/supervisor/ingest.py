@@ -1,0 +1,94 @@
+"""Moves records from the query log into the replay buffer."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from outrider.core.tracer import Trace
+from outrider_learning.config import Storage
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.errors import BadRecord
+from outrider_learning.last_error import LastError, start_thread
+from outrider_learning.log.backends import open_source
+from outrider_learning.log.base import Source
+from outrider_learning.log.record import decode
+from outrider_learning.storage.replay_buffer import ReplayBuffer
+
+_IDLE_POLL_S = 1.0
+
+
+class LogConsumer:
+    """On a thread of its own, so that a broker that hangs holds up neither the lease nor a job."""
+
+    def __init__(self, deployment: Deployment, on_new: Callable[[Trace], None]) -> None:
+        self._deployment = deployment
+        self._on_new = on_new
+        self._counts = Counter(dict.fromkeys(("added", "bad", "foreign", "unwanted"), 0))
+        self._lag: int | None = None
+        self._source: tuple[str, Source] | None = None
+        self._problem = LastError("reading the query log")
+        self._wake, self._stopping = threading.Event(), threading.Event()
+        self._waiting: list[threading.Event] = []
+        self._thread = start_thread("intake", self._run, self._problem, self._stopping)
+
+    def catch_up(self, timeout: float) -> None:
+        """Waits until what is in the log now has been taken, or cannot be."""
+        self._waiting.append(done := threading.Event())
+        self._wake.set()
+        done.wait(timeout)
+
+    def status(self) -> dict[str, Any]:
+        return {**self._counts, "lag": self._lag, "error": self._problem.message}
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._wake.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            self._wake.clear()
+            num_waiting, found_any = len(self._waiting), False
+            with self._problem.catching():
+                found_any = self._take_batch()
+            if not found_any:
+                for _ in range(num_waiting):
+                    self._waiting.pop(0).set()
+                self._wake.wait(_IDLE_POLL_S)
+        if self._source:
+            self._source[1].close()
+
+    def _take_batch(self) -> bool:
+        """Returns whether there may be more."""
+        storage = self._deployment.storage
+        buffer = ReplayBuffer(storage)
+        source = self._open_source(storage, buffer.name())
+        payloads, entries, counts = source.read(), [], Counter[str]()
+        for payload in payloads:
+            try:
+                record = decode(payload)
+            except BadRecord:
+                counts["bad"] += 1
+                continue
+            if record.fingerprint in storage.same_targets:
+                entries.append((record, payload))
+            else:
+                counts["foreign"] += 1
+        known = self._deployment.record
+        is_refused = known.is_barred if storage.kafka else known.is_purged
+        wanted = [(record, payload) for record, payload in entries if not is_refused(record.tenant, record.created)]
+        added = buffer.add(wanted) if wanted else []
+        self._counts.update(counts, added=len(added), unwanted=len(entries) - len(added))
+        for record in added:
+            self._on_new(record.trace)
+        source.commit()  # only now: a crash before this line repeats the batch, and loses nothing
+        self._lag = source.lag()
+        return bool(payloads or self._lag)
+
+    def _open_source(self, storage: Storage, name: str) -> Source:
+        if self._source and self._source[0] != name:
+            self._source[1].close()
+            self._source = None
+        self._source = self._source or (name, open_source(storage, name))
+        return self._source[1]

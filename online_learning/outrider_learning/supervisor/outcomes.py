@@ -1,0 +1,67 @@
+"""What a worker's progress and result do to the registry's document."""
+
+from contextlib import suppress
+
+from outrider_learning.errors import Conflict
+from outrider_learning.registry.state import Job, State
+from outrider_learning.supervisor.worker_process import WorkerProcess
+from outrider_learning.tasks import Progress, RollbackCheck, TrainingTask
+from outrider_learning.training import gate
+
+
+def note_progress(state: State, worker: WorkerProcess) -> None:
+    if isinstance(worker.task, TrainingTask) and (job := state.job(worker.task.job_id)).state == "running":
+        progress = worker.progress
+        job.phase, job.progress, job.held_out = progress.phase, progress.fraction, progress.comparison
+        job.tokens, job.tokens_per_s, job.final_loss = progress.tokens, worker.tokens_per_s, progress.final_loss
+        job.prompts, job.prompts_left = worker.task.num_new, worker.task.num_left
+
+
+def conclude(state: State, worker: WorkerProcess) -> None:
+    """Changes nothing more when it runs a second time, as it does if the first answer was lost."""
+    note_progress(state, worker)
+    task, result = worker.task, worker.progress
+    if result.damaged:
+        with suppress(Conflict):
+            state.drafts.roll_back(str(result.error), expected=result.damaged)
+    if isinstance(task, RollbackCheck):
+        _conclude_watch(state, task, result)
+    elif (job := state.job(task.job_id)).state == "running":
+        if result.must_wait:
+            state.requeue(job)
+        elif worker.was_killed or result.damaged:
+            state.retry(job, str(result.error))
+        else:
+            _conclude_job(state, job, result)
+            if not result.error and (task.num_left or task.num_deferred):
+                job.reason = f"{job.reason}; {_describe_backlog(job, task)}"
+
+
+def _conclude_job(state: State, job: Job, result: Progress) -> None:
+    if result.error:
+        job.end("failed", result.error)
+    elif result.stored is None:
+        job.end("rejected", f"no clear gain on held-out traffic: {result.comparison}")
+    else:
+        try:
+            state.drafts.promote(result.stored)
+        except Conflict as refusal:
+            job.end("rejected", str(refusal))
+        else:
+            job.version, job.progress = result.stored.version, 1.0
+            job.end("promoted", str(result.comparison))
+
+
+def _describe_backlog(job: Job, task: TrainingTask) -> str:
+    counts = f"took {task.num_new:,} prompts, and left {task.num_left:,} for the next job"
+    num_deferred = task.num_deferred + (task.num_new if job.state == "rejected" else 0)
+    return f"{counts}; {num_deferred:,} from rejected jobs wait to be tried again" if num_deferred else counts
+
+
+def _conclude_watch(state: State, task: RollbackCheck, result: Progress) -> None:
+    if result.error or (version := state.drafts.find(task.version.version)) is None:
+        return
+    version.watched, version.live = task.num_served, result.comparison
+    if result.comparison and gate.clearly_loses(result.comparison):
+        with suppress(Conflict):  # it was pinned or replaced meanwhile
+            state.drafts.roll_back(f"worse live: {result.comparison}", expected=version.version)

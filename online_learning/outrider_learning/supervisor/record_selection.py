@@ -1,0 +1,67 @@
+"""Chooses the records for a task."""
+
+from collections.abc import Sequence
+
+from outrider.names import HEADS, MODEL, split_lineage
+from outrider_learning.errors import LearningError
+from outrider_learning.log.record import decode
+from outrider_learning.registry.drafts import Drafts
+from outrider_learning.registry.state import Job
+from outrider_learning.storage.replay_buffer import ReplayBuffer
+from outrider_learning.tasks import RollbackCheck, TrainingTask
+from outrider_learning.training.gate import MIN_PROMPTS
+
+MIN_NEW_PROMPTS = 3 * MIN_PROMPTS
+_MAX_FRESH, _MAX_FRESH_FOR_HEAD = 1024, 4096
+_MAX_OUTSIDERS = 128
+_MIN_REPLAY = 32
+_MAX_HELD_OUT = 48
+_FIRST_WATCH, _WATCH_GROWTH, _MAX_WATCHED = 16, 4, 32
+
+
+def plan_training(
+    job_id: str,
+    name: str,
+    drafts: Drafts,
+    traffic: ReplayBuffer,
+    now: float,
+    lineage: str = MODEL,
+    jobs: Sequence[Job] = (),
+) -> TrainingTask:
+    """What the active draft has not seen, and as much again of what it has, so that it does not forget."""
+    drafter, domain = split_lineage(lineage)
+    buffer, parent = traffic.of(lineage), drafts.resolve(lineage, drafts.head(lineage))
+    seen_until = parent.data_until if parent else 0.0
+    # A domain's first job has all of its traffic to specialise in, whatever the shared draft has seen.
+    learned_until = seen_until if parent and parent.lineage == lineage else 0.0
+    rejected = [job.started for job in jobs if (job.lineage, job.state) == (lineage, "rejected") and job.started]
+    taken = buffer.take(learned_until, rejected, now, _MAX_FRESH_FOR_HEAD if drafter in HEADS else _MAX_FRESH)
+    fresh, held_out = taken.payloads, buffer.held_out(_MAX_HELD_OUT)
+    # Among few prompts, chance may hold out almost none. Then this job also holds out some that no draft has seen.
+    if (shortfall := min(2 * MIN_PROMPTS, (len(fresh) + len(held_out)) // 3) - len(held_out)) > 0:
+        lent = [payload for payload in fresh if not buffer.had_prompt(decode(payload), seen_until)][:shortfall]
+        fresh, held_out = [payload for payload in fresh if payload not in lent], held_out + lent
+    records = fresh + buffer.replay(learned_until, max(len(fresh), _MIN_REPLAY))
+    if len(held_out) < MIN_PROMPTS or not records:
+        kind = f" in the domain {domain}" if domain else ""
+        kind += " with stored hidden states" if drafter in HEADS else ""
+        needed = f"{MIN_NEW_PROMPTS} different prompts{kind} that are new, from tenants that are opted in"
+        raise LearningError(f"too little traffic: a job needs {needed}")
+    outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
+    counts = len(fresh), taken.num_left, taken.num_deferred
+    return TrainingTask(job_id, name, parent, records, held_out, now, lineage, outsiders, *counts)
+
+
+def plan_watch(
+    drafts: Drafts, traffic: ReplayBuffer, lineage: str = MODEL, *, is_main: bool = True
+) -> RollbackCheck | None:
+    """After a version has served 16 prompts, then 64, 256 and so on. It was trained on none of those requests."""
+    if lineage in drafts.pins or (version := drafts.find(drafts.head(lineage))) is None:
+        return None
+    buffer, name = traffic.of(lineage), version.version if is_main else None
+    wanted = max(_FIRST_WATCH, version.watched * _WATCH_GROWTH)
+    if buffer.count_served_by(name, version.data_until, wanted) < wanted:
+        return None
+    num_served = buffer.count_served_by(name, version.data_until, wanted * _WATCH_GROWTH**4)
+    records = buffer.served_by(name, version.data_until, _MAX_WATCHED)
+    return RollbackCheck(version, drafts.resolve(lineage, drafts.previous(version.version)), records, num_served)

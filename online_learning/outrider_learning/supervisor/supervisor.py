@@ -1,0 +1,309 @@
+"""The trainer's loop: hold the lease, start what is due, and record how it ends."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from outrider.names import MODEL, main_drafter
+from outrider_learning.busy_signal import BusySignal
+from outrider_learning.config import Loss, Storage, Training
+from outrider_learning.deployment.deployment import Deployment
+from outrider_learning.errors import LearningError, Unavailable
+from outrider_learning.last_error import LastError, first_error
+from outrider_learning.purge.sweeper import Sweeper
+from outrider_learning.registry.drafts import Drafts
+from outrider_learning.registry.state import Job, Lease, State
+from outrider_learning.storage.hidden_states import FeatureStore
+from outrider_learning.storage.replay_buffer import ReplayBuffer
+from outrider_learning.supervisor import outcomes
+from outrider_learning.supervisor.ingest import LogConsumer
+from outrider_learning.supervisor.job_planner import JobPlanner
+from outrider_learning.supervisor.pruning import tidy_checkpoints
+from outrider_learning.supervisor.record_selection import plan_training
+from outrider_learning.supervisor.throttle import DutyCycle
+from outrider_learning.supervisor.triggers import Drift
+from outrider_learning.supervisor.worker_process import WorkerProcess
+from outrider_learning.tasks import RollbackCheck, TrainingTask, WorkerConfig, find_tenants
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+_TICK_S = 0.5
+_LEASE_S, _HEARTBEAT_S = 10.0, 2.0
+_TIDY_PERIOD_S = _RETRY_WATCH_S = 60
+_FIRST_ROOM_DELAY_S, _LAST_ROOM_DELAY_S = 5.0, 600.0  # before a job that found a disk full is tried again
+_CATCH_UP_TIMEOUT_S = _EXIT_TIMEOUT_S = 3
+_CONSENT_PERIOD_S = 5
+
+
+class Supervisor:
+    """Any number may run. One holds the lease and trains; the others keep their buffers current, and wait."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        training: Training,
+        identity: Mapping[str, Any],
+        ask_consent: Callable[[], frozenset[str]],
+    ) -> None:
+        """`ask_consent` gives the tenants that are opted in now, or raises Unavailable."""
+        self._deployment = Deployment(storage)
+        self._ask_consent = ask_consent
+        self._consenting: frozenset[str] = frozenset()
+        self._training = training
+        self._identity = identity
+        self._storage, self._buffer = storage, ReplayBuffer(storage)
+        self._sweeper = Sweeper(self._deployment)
+        self._share = DutyCycle(BusySignal(storage.busy_file).others_are_busy, training.min_share)
+        self._drift = Drift()
+        self._main = main_drafter(training.runtime.bases) or MODEL
+        self._busy_domains: list[str] = []
+        self._intake: LogConsumer | None = None
+        self._worker: WorkerProcess | None = None
+        self._token: str | None = None
+        self._purges: Mapping[str, float] = {}
+        self._worker_tenants: frozenset[str] = frozenset()
+        self._erased: tuple[str, Mapping[str, float]] | None = None
+        self._copies: list[str] = []
+        self._next_consent = 0.0
+        self._started = time.time()
+        self._next_heartbeat = self._next_tidy = self._next_watch = self._next_job = self._room_delay_s = 0.0
+        self._room_error: str | None = None
+        self._watch_error: str | None = None
+        self._problem, self._tidy_problem = LastError("training"), LastError("tidying up")
+
+    @property
+    def error(self) -> str | None:
+        problems = self._problem.message, self._tidy_problem.message, self._sweeper.error
+        return first_error(*problems, self._room_error, self._watch_error)
+
+    def run(self, stopping: threading.Event) -> None:
+        while not stopping.is_set():
+            with self._problem.catching():
+                self.tick()
+            stopping.wait(_TICK_S)
+        self.stop()
+
+    def stop(self) -> None:
+        self._drop_worker("the trainer stopped")
+        self._sweeper.stop()
+        if self._intake:
+            self._intake.stop()
+
+    def tick(self) -> None:
+        if not self._token and not self._intake:
+            with suppress(Unavailable):  # before the first use of a default; the sweeper reports it
+                self._deployment.sync()
+        self._read_record()
+        state = self._registry.apply_purges(self._registry.read(), self._purges)
+        self._share.is_paused = state.paused
+        task = self._worker and self._worker.task
+        if isinstance(task, TrainingTask) and task.job_id not in (
+            job.id for job in state.jobs if job.state == "running"
+        ):
+            self._drop_worker("it was cancelled, or the registry has gone back to a dump from before it")
+        if not state.holds_lease(self._token):
+            self._drop_worker("the lease was lost")
+            if not state.live_lease:
+                state = self._take_lease()
+        elif time.monotonic() > self._next_heartbeat:
+            self._update(lambda state: None)
+        self._intake = self._intake or LogConsumer(self._deployment, self._drift.observe)
+        if not state.holds_lease(self._token):
+            return
+        has_ended = self._worker is not None and self._worker.is_over
+        if has_ended or time.monotonic() > self._next_consent:
+            self._check_consent()
+        if self._worker and has_ended:
+            self._conclude(self._worker)
+        elif self._worker is None:
+            self._erase_purged()
+            self._start_what_is_due(state)
+        if time.monotonic() > self._next_tidy:
+            self._next_tidy = time.monotonic() + _TIDY_PERIOD_S
+            with self._tidy_problem.catching():
+                self._tidy()
+
+    def _take_lease(self) -> State:
+        self._registry.reconcile()
+        self._token, self._next_heartbeat, self._next_tidy = uuid.uuid4().hex, 0.0, 0.0
+        new_lease = partial(Lease, token=self._token, expires=time.time() + _LEASE_S)
+        self._registry.update(lambda state: state.take_lease(new_lease(trainer=self._describe(state))))
+        self._update(lambda state: None)
+        return self._registry.read()
+
+    def _update(self, change: Callable[[State], Result]) -> Result:
+        """Every write of a trainer goes through this fence, and renews its lease."""
+        try:
+            contents = asdict(self._buffer.contents())
+            self._busy_domains = list(contents["domains"])
+            self._deployment.add_tenants(contents["tenants"])  # so that a purge on another machine knows them
+        except Unavailable:  # the status must still get out, to say so
+            contents = None
+
+        def fenced(state: State) -> Result:
+            state.require_lease(self._token)
+            result = change(state)
+            if self._worker:
+                outcomes.note_progress(state, self._worker)
+            assert state.lease is not None
+            state.lease.expires = time.time() + _LEASE_S
+            state.lease.trainer = self._describe(state) | {"buffer": contents}
+            return result
+
+        self._next_heartbeat = time.monotonic() + _HEARTBEAT_S
+        return self._registry.update(fenced)
+
+    def _read_record(self) -> None:
+        self._registry = self._deployment.registry()
+        if (storage := self._deployment.storage) != self._storage:
+            self._storage, self._buffer = storage, ReplayBuffer(storage)
+        if (purges := self._deployment.record.purges) != self._purges:
+            self._drop_worker("a tenant was purged")  # its job starts again, without those records and drafts
+            self._purges = purges
+        self._sweeper.finish(purges)
+
+    def _erase_purged(self) -> None:
+        """The sweeper does this too, but a task must not be planned before it is done."""
+        if self._erased != (self._storage.namespace, self._purges):
+            for tenant, until in self._purges.items():
+                self._buffer.erase(tenant, until)
+            self._erased = self._storage.namespace, self._purges
+
+    def _check_consent(self) -> None:
+        self._consenting, self._next_consent = self._ask_consent(), time.monotonic() + _CONSENT_PERIOD_S
+        if not self._worker_tenants <= self._consenting:
+            self._drop_worker("a tenant has opted out")
+
+    def _prepare_task(self) -> bool:
+        """False if what the task would be planned from has changed since this tick began."""
+        self._check_consent()
+        return self._deployment.require_store() == self._storage
+
+    def _make_agenda(self, state: State) -> JobPlanner:
+        return JobPlanner(self._training, state, self._buffer.among(self._consenting), self._busy_domains)
+
+    def _conclude(self, worker: WorkerProcess) -> None:
+        self._update(lambda state: outcomes.conclude(state, worker))
+        logger.info("a task has ended: %s", worker.progress.error or worker.progress.comparison)
+        self._worker, self._next_tidy = None, 0.0
+        if isinstance(worker.task, RollbackCheck):
+            self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
+            self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
+        elif worker.progress.must_wait:
+            awaited = "disk space" if worker.progress.lacked_room else "a store"
+            self._room_error = f"a job waits for {awaited}: {worker.progress.error}"
+            self._room_delay_s = min(max(2 * self._room_delay_s, _FIRST_ROOM_DELAY_S), _LAST_ROOM_DELAY_S)
+            self._next_job = time.monotonic() + self._room_delay_s
+
+    def _start_what_is_due(self, state: State) -> None:
+        # Its worker was dropped, or its claim's answer was lost.
+        if orphan := next((job for job in state.jobs if job.state == "running"), None):
+            self._update(lambda state: state.requeue(state.job(orphan.id)))
+        if not state.queued_job:
+            self._room_error, self._room_delay_s, self._next_job = None, 0.0, 0.0
+        if state.paused:
+            return
+        agenda = self._make_agenda(state)
+        job = state.queued_job
+        if job is None and (due := agenda.find_due(self._drift, self._started)):
+            job = self._update(lambda state: state.request_job(due.trigger, lineage=due.lineage))
+        # First, so that no job builds on a bad version.
+        if time.monotonic() > self._next_watch and (watch := agenda.find_watch()):
+            if self._share.may_start() and self._prepare_task() and find_tenants(watch) <= self._consenting:
+                self._spawn(watch, None)
+        elif (
+            job and time.monotonic() > self._next_job and (agenda.find_obstacle(job.lineage) or self._share.may_start())
+        ):
+            self._room_error = None
+            self._start_job(job.id)
+
+    def _start_job(self, job_id: str) -> None:
+        def claim(state: State) -> tuple[State, Job, str]:
+            job = state.job(job_id)
+            obstacle = self._make_agenda(state).find_obstacle(job.lineage)
+            if job.state == "queued" and obstacle:
+                job.end("rejected", obstacle)
+            elif job.state == "queued":
+                job.state, job.started, job.attempts = "running", time.time(), job.attempts + 1
+                state.drafts.last_number = max(state.drafts.last_number, last_stored)  # a copy is never overwritten
+                return state, job, state.drafts.reserve_name()
+            return state, job, ""
+
+        assert self._intake is not None
+        self._intake.catch_up(_CATCH_UP_TIMEOUT_S)
+        if not self._prepare_task():
+            return
+        last_stored = self._registry.store.last_number()
+        state, job, name = self._update(claim)
+        if not name:
+            return
+        try:
+            now = job.started or time.time()
+            task = plan_training(
+                job_id, name, state.drafts, self._buffer.among(self._consenting), now, job.lineage, state.jobs
+            )
+            self._spawn(task, job.loss)
+        except Unavailable as error:
+            reason = str(error)
+            self._update(lambda state: state.retry(state.job(job_id), reason))
+        except (LearningError, OSError) as error:
+            reason = str(error)
+            self._update(lambda state: state.job(job_id).end("failed", reason))
+        if job.lineage == self._main:
+            self._drift.reset()
+
+    def _spawn(self, task: TrainingTask | RollbackCheck, loss: Loss | None) -> None:
+        training = replace(self._training, loss=loss or self._training.loss)
+        self._worker = WorkerProcess(WorkerConfig(self._storage, training, task), self._share.may_run)
+        self._worker_tenants = find_tenants(task)
+
+    def _drop_worker(self, reason: str) -> None:
+        if self._worker:
+            self._worker.kill(reason)
+            self._worker.wait(_EXIT_TIMEOUT_S)
+            self._worker, self._next_tidy = None, 0.0
+
+    def _tidy(self) -> None:
+        def read_drafts() -> Drafts:
+            (state := self._registry.read()).require_lease(self._token)
+            return state.drafts
+
+        self._buffer.expire()
+        self._buffer.forget_features(FeatureStore(self._storage).first_arrival())
+        self._registry.reconcile()
+        if self._worker is None:
+            known, self._copies = self._copies, tidy_checkpoints(self._storage, read_drafts)
+            for name in sorted(set(self._copies) - set(known)):
+                logger.warning("%s in the store is not this deployment's; `outrider drafts activate` adopts it", name)
+
+    def _describe(self, state: State) -> dict[str, Any]:
+        active, worker = state.drafts.find(state.drafts.active(self._main)), self._worker
+        activity = "idle"
+        if state.paused:
+            activity = "paused"
+        elif (worker or state.queued_job) and self._share.is_starved:
+            activity = "starved"
+        elif worker:
+            activity = "training" if isinstance(worker.task, TrainingTask) else "watching"
+        return {
+            "role": "trainer",
+            **self._identity,
+            "draft_version": state.drafts.active(self._main),
+            "draft_checksum": active.checksum if active else None,
+            "activity": activity,
+            "worker_pid": worker.pid if worker else None,
+            "worker_peak_bytes": worker.peak_memory_bytes if worker else None,
+            "memory_limit_bytes": self._training.memory_bytes,
+            "acceptance": {"recent": self._drift.fast, "usual": self._drift.slow},
+            "intake": self._intake.status() if self._intake else None,
+            "copied_drafts": self._copies,
+            **self._sweeper.status(),
+            "error": self.error,
+        }

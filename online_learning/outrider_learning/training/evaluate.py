@@ -1,0 +1,89 @@
+"""Scores a draft on logged requests, through the kernels and in the precision that would serve it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outrider.core.batch import SequenceInput
+from outrider.core.block_manager import count_blocks
+from outrider.core.tracer import Trace
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.ops import Kernels
+from outrider.runner.model_runner import LocalModelRunner
+from outrider.sampling.sampler import Logits, log_softmax
+from outrider.speculative.heads.checkpoint import HeadCheckpoint, HeadWeights
+from outrider.speculative.heads.eagle import EagleRunner
+from outrider.speculative.heads.loading import runner_type
+from outrider_learning.storage.hidden_states import keep_reply
+from outrider_learning.training.head_batch import read_layer
+
+
+class Guess(NamedTuple):
+    """A draft's logits after each true prefix of a reply, and the trace cut to the tokens that they guess."""
+
+    logits: Logits
+    trace: Trace
+
+
+class Scores(NamedTuple):
+    accepted: NDArray[np.float64]  # for each request, how many tokens its first choice is expected to get right
+    lengths: list[int]
+
+
+def score(guesses: Iterable[Guess], on_progress: Callable[[int], None]) -> Scores:
+    accepted, lengths = [], []
+    for logits, trace in guesses:
+        accepted.append(_count_accepted(logits, trace) if logits.size and np.isfinite(logits).all() else 0.0)
+        lengths.append(len(trace.verdicts))
+        on_progress(len(accepted))
+    return Scores(np.array(accepted), lengths)
+
+
+def guess_with_model(checkpoint: Checkpoint, kernels: Kernels, traces: Sequence[Trace]) -> Iterator[Guess]:
+    longest = max(len(trace.tokens) for trace in traces)
+    blocks = range(count_blocks(longest))
+    runner = LocalModelRunner(checkpoint, kernels, len(blocks), longest)
+    for trace in traces:
+        tokens = np.where(trace.tokens < checkpoint.config.vocab_size, trace.tokens, 0)[:-1].tolist()
+        yield Guess(np.asarray(runner.execute([SequenceInput(tokens, 0, blocks, len(trace.verdicts))])[0]), trace)
+
+
+def guess_with_head(
+    weights: HeadWeights, kernels: Kernels, embedding: Tensor, traces: Sequence[Trace]
+) -> Iterator[Guess]:
+    """The traces must have been cut to their features. A head that has no weights yet gives no logits."""
+    guessed = [keep_reply(trace, slice(1, None)) for trace in traces]  # the first token is the target's alone
+    if not isinstance(weights, HeadCheckpoint):
+        yield from (Guess(np.empty(0, np.float32), trace) for trace in guessed)
+        return
+    head, blocks = weights.head, range(count_blocks(max(len(trace.tokens) for trace in traces)))
+    kernels.allocate_cache(len(blocks))
+    tables = {layer: kernels.create_table(head.target_width) for layer in head.taps}
+    own_kernels, own_embedding = kernels.sharing_cache(), kernels.prepare_embedding(embedding)
+    runner = runner_type(head)(weights, own_kernels, len(blocks), tables, own_embedding)
+    for trace in guessed:
+        for layer, table in tables.items():
+            table[: len(trace.tokens) - 1] = read_layer(trace, layer)
+        slots, num_guesses = range(len(trace.tokens) - 2), len(trace.verdicts)
+        if isinstance(runner, EagleRunner):
+            runner.fuse([SequenceInput(slots, 0, blocks, 0)])
+            logits = runner.execute([SequenceInput(trace.tokens[1:-1].tolist(), 0, blocks, num_guesses)])[0]
+        else:
+            rows = [SequenceInput([slot], 0, [0], 1) for slot in slots[-num_guesses:]]
+            logits = [by_head[0] for by_head in runner.execute(rows)]
+        yield Guess(np.asarray(logits), trace)
+
+
+def _count_accepted(logits: Logits, trace: Trace) -> float:
+    if not trace.temperature:
+        return float((logits.argmax(axis=1) == trace.top_ids[:, 0]).sum())
+    # The overlap of the two distributions at the request's temperature, with the target's cut to its top tokens.
+    overlap = 0.0
+    for row, ids, logprobs in zip(logits, trace.top_ids, trace.top_logprobs, strict=True):
+        known = ids < len(row)
+        target = log_softmax(logprobs.astype(np.float32) / trace.temperature)[known]
+        overlap += float(np.exp(np.minimum(target, log_softmax(row / trace.temperature)[ids[known]])).sum())
+    return overlap

@@ -1,0 +1,54 @@
+"""Divergences between the target and the draft, from the target's top logprobs alone.
+
+Both distributions are reduced to the target's top tokens and one bucket for all the rest.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from outrider.core.tracer import Trace
+from outrider_learning.config import Loss
+
+_MIN_REST = 1e-4  # of the mass; float16 logprobs cannot tell less from none
+_GREEDY_TEMPERATURE = 0.7
+
+
+def teaching_temperature(trace: Trace) -> float:
+    """A greedy request wants the argmax, so its teacher is sharpened."""
+    return 1.0 if trace.temperature else _GREEDY_TEMPERATURE
+
+
+def target_buckets(top_logprobs: Tensor, temperature: Tensor) -> Tensor:
+    """Logprobs at a temperature. The rest is scaled as if it were made of tokens as likely as the last listed."""
+    rest = (1 - top_logprobs.exp().sum(-1, keepdim=True)).clamp(min=_MIN_REST).log()
+    last = top_logprobs[:, -1:].clamp(min=math.log(_MIN_REST / 100))
+    scale = 1 / temperature[:, None]
+    return torch.cat([top_logprobs * scale, rest + last * (scale - 1)], -1).log_softmax(-1)
+
+
+def draft_buckets(logits: Tensor, top_ids: Tensor) -> Tensor:
+    """A token beyond the draft's vocabulary gets almost no probability, and no gradient."""
+    known = top_ids < logits.shape[1]
+    top = logits.log_softmax(-1, dtype=torch.float32).gather(1, top_ids * known).masked_fill(~known, -30)
+    rest = (1 - top.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()
+    return torch.cat([top, rest], -1)
+
+
+def divergence(loss: Loss, target: Tensor, draft: Tensor) -> Tensor:
+    """For each position."""
+    match loss:
+        case "forward-kl":
+            return _kl(target, draft)
+        case "reverse-kl":
+            return _kl(draft, target)
+        case "jsd":
+            mixture = torch.logaddexp(target, draft) - math.log(2)
+            return (_kl(target, mixture) + _kl(draft, mixture)) / 2
+        case "tv":
+            return (target.exp() - draft.exp()).abs().sum(-1) / 2
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first.exp() * (first - second)).sum(-1)

@@ -1,0 +1,122 @@
+"""What differs between training a draft model and training a head. The gate and all the rest are the same."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from outrider.core.tracer import Trace
+from outrider.kernels.select import Backend
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import ModelConfig
+from outrider.models.ops import Kernels
+from outrider.names import MODEL
+from outrider.speculative.heads.checkpoint import HeadWeights
+from outrider.speculative.heads.loading import open_head, open_head_successor
+from outrider.speculative.versions.weights import open_successor
+from outrider_learning.log.record import Record, decode, shorten
+from outrider_learning.storage.hidden_states import FeatureStore
+from outrider_learning.tasks import WorkerConfig
+from outrider_learning.training.distill import MAX_REQUEST_TOKENS, Student
+from outrider_learning.training.evaluate import Guess, guess_with_head, guess_with_model
+from outrider_learning.training.head_student import HeadStudent, plan_passes
+
+
+class TrainingRecipe(Protocol):
+    """Its weights and its students are of types of its own."""
+
+    base: Any
+
+    def open(self, folder: Path) -> Any: ...
+
+    def select(self, payloads: Sequence[bytes]) -> list[Record]: ...
+
+    def read(self, records: Sequence[Record]) -> Iterator[Trace]: ...
+
+    def count_tokens(self, parent: Any, records: Sequence[Record]) -> int: ...
+
+    def create_student(self, parent: Any) -> Any: ...
+
+    def train(self, student: Any, records: Sequence[Record], on_progress: Callable[[float], None]) -> float: ...
+
+    def guess(self, weights: Any, traces: Sequence[Trace]) -> Iterator[Guess]: ...
+
+
+def open_course(drafter: str, backend: Backend, orders: WorkerConfig) -> TrainingRecipe:
+    return _ModelCourse(backend, orders) if drafter == MODEL else _HeadCourse(drafter, backend, orders)
+
+
+class _CourseBase:
+    def __init__(self, config: ModelConfig, backend: Backend, orders: WorkerConfig) -> None:
+        self._config = config
+        self._backend = backend.checked([config])
+        self._training = orders.training
+
+    def _create_kernels(self) -> Kernels:
+        may_approximate = self._training.runtime.draft_precision == "auto"
+        return self._backend.create_kernels(self._config, may_approximate=may_approximate)
+
+
+class _ModelCourse(_CourseBase):
+    def __init__(self, backend: Backend, orders: WorkerConfig) -> None:
+        self.base = Checkpoint(str(orders.training.runtime.bases[MODEL]))
+        super().__init__(self.base.config, backend, orders)
+
+    def open(self, folder: Path) -> Checkpoint:
+        return open_successor(folder, self._config)
+
+    def select(self, payloads: Sequence[bytes]) -> list[Record]:
+        return list(map(decode, payloads))
+
+    def read(self, records: Sequence[Record]) -> Iterator[Trace]:
+        return (shorten(record.trace, min(MAX_REQUEST_TOKENS, self._config.max_positions)) for record in records)
+
+    def count_tokens(self, parent: Checkpoint, records: Sequence[Record]) -> int:
+        return sum(len(trace.tokens) - 1 for trace in self.read(records))
+
+    def create_student(self, parent: Checkpoint) -> Student:
+        return Student(parent, self._backend.device)
+
+    def train(self, student: Student, records: Sequence[Record], on_progress: Callable[[float], None]) -> float:
+        return student.train(list(self.read(records)), self._training.loss, self._training.learning_rate, on_progress)
+
+    def guess(self, weights: Checkpoint, traces: Sequence[Trace]) -> Iterator[Guess]:
+        return guess_with_model(weights, self._create_kernels(), traces)
+
+
+class _HeadCourse(_CourseBase):
+    def __init__(self, drafter: str, backend: Backend, orders: WorkerConfig) -> None:
+        runtime = orders.training.runtime
+        self._target = Checkpoint(runtime.target)
+        self._features = FeatureStore(orders.storage)
+        self.base = open_head(drafter, runtime.bases[drafter], self._target.config)
+        super().__init__(self.base.config, backend, orders)
+
+    def open(self, folder: Path) -> HeadWeights:
+        return open_head_successor(folder, self.base.head, self._target.config)
+
+    def select(self, payloads: Sequence[bytes]) -> list[Record]:
+        return self._features.select(map(decode, payloads))
+
+    def read(self, records: Sequence[Record]) -> Iterator[Trace]:
+        return (trace for record in records if (trace := self._features.read(record)) and self._suits(trace))
+
+    def count_tokens(self, parent: HeadWeights, records: Sequence[Record]) -> int:
+        return plan_passes(parent)[0] * sum(min(MAX_REQUEST_TOKENS, len(record.trace.tokens)) - 1 for record in records)
+
+    def create_student(self, parent: HeadWeights) -> HeadStudent:
+        return HeadStudent(parent, self._target, self._backend.device)
+
+    def train(self, student: HeadStudent, records: Sequence[Record], on_progress: Callable[[float], None]) -> float:
+        return student.train(records, self.read, self._training.loss, self._training.learning_rate, on_progress)
+
+    def guess(self, weights: HeadWeights, traces: Sequence[Trace]) -> Iterator[Guess]:
+        return guess_with_head(weights, self._create_kernels(), self._target.read_embedding(), traces)
+
+    def _suits(self, trace: Trace) -> bool:
+        """A shard holds the layers of the heads that were loaded when it was written."""
+        head, by_layer = self.base.head, trace.features.by_layer if trace.features else {}
+        return (
+            all(tap in by_layer and by_layer[tap].shape[1] == head.target_width for tap in head.taps)
+            and len(trace.tokens) <= head.layer.max_positions
+            and max(trace.tokens.max(), trace.top_ids.max()) < head.layer.vocab_size
+        )

@@ -1,0 +1,162 @@
+"""The process that runs one task. It holds no lock and never touches the registry, so it can be stopped anywhere."""
+
+import json
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from outrider.core.tracer import Trace
+from outrider.errors import StartupError, first_line
+from outrider.kernels.select import choose_backend
+from outrider.model_files.json_files import read_json
+from outrider.models.checkpoint import FLOAT_TYPES
+from outrider.names import split_lineage
+from outrider.resources import available_cores
+from outrider.runner.memory import GIB
+from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing
+from outrider_learning.config import least_training_memory
+from outrider_learning.errors import BadCheckpoint, LearningError, StoreAbsent
+from outrider_learning.log.record import decode
+from outrider_learning.registry.drafts import Comparison, Version
+from outrider_learning.storage.checkpoints import CONFIG_FILE, WEIGHTS_FILE, CheckpointStore
+from outrider_learning.storage.folders import temporary_folder
+from outrider_learning.tasks import Progress, RollbackCheck, TrainingTask, WorkerConfig
+from outrider_learning.training import gate
+from outrider_learning.training.evaluate import score
+from outrider_learning.training.recipes import open_course
+
+
+class Worker:
+    def __init__(self, orders: WorkerConfig, send: Callable[[Progress], None]) -> None:
+        self._orders = orders
+        self._send = send
+        self._progress = Progress()
+        self._store = CheckpointStore(orders.storage)
+        self._runtime = orders.training.runtime
+
+    def run(self) -> None:
+        runtime, task = self._runtime, self._orders.task
+        try:
+            threads = runtime.threads or available_cores()
+            self._backend = choose_backend(runtime.device, runtime.dtype, FLOAT_TYPES[runtime.target_dtype], threads)
+            self._course = open_course(split_lineage(task.lineage)[0], self._backend, self._orders)
+            if self._backend.device.type == "cuda":
+                share = self._orders.training.memory_bytes / torch.cuda.mem_get_info()[1]
+                torch.cuda.set_per_process_memory_fraction(min(1.0, share))
+            if isinstance(task, TrainingTask):
+                self._train(task)
+            else:
+                self._watch(task)
+        except Exception as error:
+            if not isinstance(error, LearningError | StartupError):
+                with suppress(OSError):  # the log may be on the disk that has filled
+                    traceback.print_exc()
+            self._report(error=first_line(error), lacked_store=isinstance(error, StoreAbsent))
+        self._report(is_done=True)
+
+    def _train(self, task: TrainingTask) -> None:
+        course, records = self._course, self._course.select(task.records)
+        held_out = self._read(task.held_out)  # now, because new traffic may evict their shards during the training
+        if not records or not held_out:
+            raise LearningError("the hidden states of these requests are no longer stored; raise --features-gb")
+        with self._opening(task.parent) as parent, temporary_folder(self._orders.storage.scratch) as temporary:
+            folder = Path(temporary)
+            self._check_memory(parent.num_parameters)
+            student = course.create_student(parent)
+            self._report(phase="training", tokens=course.count_tokens(parent, records))
+            loss = course.train(student, records, lambda done: self._report(fraction=done))
+            self._report(phase="scoring", fraction=0.0, final_loss=loss)
+            student.save(folder)
+            del student
+            _write_routing(folder, task)
+            comparison = self._compare(course.open(folder), parent, held_out)
+            if gate.wins(comparison):
+                self._report(phase="storing", fraction=0.0)
+                version = task.describe(folder / WEIGHTS_FILE, comparison, self._orders.storage.deployment_id)
+                self._store.put(version, folder)
+                self._report(stored=version)
+
+    def _check_memory(self, num_parameters: int) -> None:
+        needed, free = least_training_memory(num_parameters), self._backend.free_memory()
+        if needed > free:
+            raise LearningError(
+                f"too little memory: training takes over {needed / GIB:.1f} GiB, and {free / GIB:.1f} is free"
+            )
+
+    def _watch(self, task: RollbackCheck) -> None:
+        with self._opening(task.version) as checkpoint, self._opening(task.parent) as parent:
+            self._report(phase="scoring")
+            if traces := self._read(task.records):
+                self._compare(checkpoint, parent, traces)
+
+    def _read(self, payloads: Sequence[bytes]) -> list[Trace]:
+        return list(self._course.read(self._course.select(payloads)))
+
+    def _compare(self, checkpoint: Any, parent: Any, traces: Sequence[Trace]) -> Comparison:
+        course = self._course
+        ours = score(course.guess(checkpoint, traces), lambda done: self._report(fraction=done / len(traces) / 2))
+        theirs = score(course.guess(parent, traces), lambda done: self._report(fraction=0.5 + done / len(traces) / 2))
+        comparison = gate.compare(ours.accepted, theirs.accepted, ours.lengths)
+        self._report(comparison=comparison)
+        return comparison
+
+    @contextmanager
+    def _opening(self, version: Version | None) -> Iterator[Any]:
+        if version is None:
+            yield self._course.base
+            return
+        try:
+            with self._store.fetch(version, self._orders.storage.scratch) as folder:
+                yield self._course.open(folder)
+        except BadCheckpoint:
+            self._report(damaged=self._progress.damaged or version.version)
+            raise
+
+    def _report(self, **changes: Any) -> None:
+        self._progress = self._progress.model_copy(update=changes)
+        self._send(self._progress)
+
+
+def _write_routing(folder: Path, task: TrainingTask) -> None:
+    """A domain's draft carries the way to know its prompts, so the two are swapped, rolled back and purged as one."""
+
+    def read_prompts(payloads: Sequence[bytes]) -> dict[str, list[list[int]]]:
+        by_tenant: dict[str, list[list[int]]] = {}
+        for record in map(decode, payloads):
+            prompt = record.trace.tokens[: record.trace.num_prompt_tokens]
+            by_tenant.setdefault(record.tenant, []).append(prompt.tolist())
+        return by_tenant
+
+    config = read_json(folder / CONFIG_FILE)
+    config.pop(CONFIG_KEY, None)
+    if split_lineage(task.lineage)[1]:
+        config[CONFIG_KEY] = learn_routing(read_prompts(task.records), read_prompts(task.outsiders))
+    (folder / CONFIG_FILE).write_text(json.dumps(config))
+
+
+def _follow_supervisor() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the supervisor's end closes, however it died
+    os._exit(1)
+
+
+def main() -> None:
+    channel = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # so that no library can print into the channel
+    orders: WorkerConfig = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_follow_supervisor, daemon=True).start()
+    disable_progress_bar()
+    Worker(orders, lambda progress: print(progress.model_dump_json(), file=channel, flush=True)).run()
+    os._exit(0)  # tearing torch down takes a second
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""The gateway's web application."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from types import MappingProxyType
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import Metric
+from starlette.exceptions import HTTPException
+
+from outrider.errors import shorten
+from outrider.text.tokenizer import Tokenizer
+from outrider_learning.last_error import first_error
+from outrider_services.gateway.admin.routes import LearningRoutes
+from outrider_services.gateway.admission import Admission
+from outrider_services.gateway.auth import Access
+from outrider_services.gateway.errors import EXPECTED_ERRORS, ApiError, explain
+from outrider_services.gateway.http.cors import ApiCors
+from outrider_services.gateway.http.route_aliases import RouteSpellings
+from outrider_services.gateway.http.sites import OwnSiteOnly
+from outrider_services.gateway.metrics.requests import RequestMetrics
+from outrider_services.gateway.monitoring import MonitoringRoutes
+from outrider_services.gateway.openai.routes import OpenAIRoutes
+from outrider_services.gateway.openai.spec import openapi_router
+from outrider_services.gateway.status_page import page_router
+from outrider_services.gateway.targets.pool import TargetPool
+from outrider_services.rpc.discovery import Discovery, Role
+
+_FIRST_CONNECTION_S = 10
+
+
+class GatewayApp:
+    def __init__(
+        self,
+        directory: Discovery,
+        tokenizer: Tokenizer,
+        *,
+        model: str,
+        access: Access,
+        learning: LearningRoutes,
+        max_requests: int,
+        failover_seconds: float,
+        timeout_seconds: float,
+        cors_origins: Sequence[str],
+        is_split: bool,
+        identity: Mapping[str, Any],
+        sampling_defaults: Mapping[str, Any] = MappingProxyType({}),
+    ) -> None:
+        """`identity` is this replica's name, pid and node. `sampling_defaults` fill what a request leaves out."""
+        self._identity = identity
+        self._access = access
+        self._targets = targets = TargetPool(directory, failover_seconds)
+        self._capacity = Admission(max_requests)
+        self._metrics = RequestMetrics(identity["replica"])
+        roles: list[Role] = ["gateway", "target", "draft"] if is_split else ["gateway", "target"]
+        openai = OpenAIRoutes(
+            model,
+            tokenizer,
+            targets,
+            access,
+            self._capacity,
+            self._metrics,
+            logs=learning.is_on,
+            timeout_seconds=timeout_seconds,
+            sampling_defaults=sampling_defaults,
+        )
+
+        self.asgi = app = FastAPI(lifespan=self._connected, openapi_url=None, redirect_slashes=False)
+        for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
+            app.add_exception_handler(kind, _answer_error)
+        app.include_router(openai.router)
+        app.include_router(learning.router)
+        app.include_router(MonitoringRoutes(model, directory, roles, learning, access).router)
+        app.include_router(page_router())
+        app.include_router(openapi_router())
+        if cors_origins:
+            app.add_middleware(ApiCors, cors_origins)
+        app.add_middleware(RouteSpellings)
+        if access.is_keyless:
+            app.add_middleware(OwnSiteOnly, access.own_names, cors_origins)
+        app.get("/health")(self._show_health)
+
+    def status(self) -> dict[str, Any]:
+        capacity = self._capacity
+        return {
+            "role": "gateway",
+            **self._identity,
+            "draft_version": None,
+            "requests": capacity.in_use,
+            "max_requests": capacity.limit,
+            "refused_requests": capacity.refused,
+            "resumed_requests": self._targets.num_resumed,
+            "error": first_error(self._access.keys_error, self._targets.error),
+        }
+
+    def metrics(self) -> list[Metric]:
+        return self._metrics.collect()
+
+    @asynccontextmanager
+    async def _connected(self, _: FastAPI) -> AsyncIterator[None]:
+        # Started outside any request: Ray cancels the calls made under a request when its client leaves.
+        connecting = asyncio.create_task(self._targets.stay_connected())
+        await self._targets.wait_until_ready(_FIRST_CONNECTION_S)  # so that a new gateway does not begin with 503s
+        yield
+        connecting.cancel()
+
+    async def _show_health(self) -> dict[str, str]:
+        self._targets.require_ready()
+        return {"status": "ok"}
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return explain(error).response()
+    response = ApiError(
+        error.status_code, f"{error.detail}: {request.method} {shorten(request.scope['path'])}"
+    ).response()
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,117 @@
+"""Who may call which route, and what may be kept of their requests."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from starlette.requests import Request
+
+from outrider_services.gateway.errors import ApiError
+from outrider_services.gateway.http.sites import OwnNames, is_forwarded, is_same_origin
+
+DEFAULT_TENANT = "default"  # of --api-key, and of everyone on a server with no keys
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    """From the keys file."""
+
+    tenant: str
+    secret: str | None = field(repr=False)  # None: the entry only gives the consent for --api-key
+    learn: bool | None = None  # None: not logged, but its replies are remembered for itself
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    is_logged: bool = True  # its requests train the draft that all tenants share
+    may_store: bool = True  # its replies are remembered, as guesses for itself alone
+
+
+class Access:
+    """Holds the keys' digests only, so that no process it is sent to can leak a key."""
+
+    def __init__(
+        self, *, api_keys: Sequence[str] = (), admin_key: str | None = None, own_names: OwnNames | None = None
+    ) -> None:
+        self.default_digests = frozenset(map(_digest, api_keys))
+        self.admin_digest = None if admin_key is None else _digest(admin_key)
+        self.own_names = own_names or OwnNames()
+        self.is_keyless = not api_keys
+        self.keys_error: str | None = None
+        self._grant(dict.fromkeys(self.default_digests, Tenant(DEFAULT_TENANT)))
+
+    def set_keys(self, api_keys: Sequence[ApiKey]) -> None:
+        """Takes what the keys file holds now. Even with none, the server needs a key. Requests under way go on."""
+        # A draft can memorise prompts, and its timing can give them away to whoever shares it, so silence is a no.
+        tenants = {DEFAULT_TENANT: Tenant(DEFAULT_TENANT, is_logged=False)}
+        tenants |= {key.tenant: Tenant(key.tenant, key.learn is True, key.learn is not False) for key in api_keys}
+        grants = {_digest(key.secret): tenants[key.tenant] for key in api_keys if key.secret}
+        self.is_keyless = False
+        self._grant(grants | dict.fromkeys(self.default_digests, tenants[DEFAULT_TENANT]))
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The tenants that are configured now."""
+        return self._names
+
+    @property
+    def consenting(self) -> frozenset[str]:
+        """The tenants that are opted in now."""
+        return self._consenting
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self._names) > 1
+
+    @property
+    def needs_admin_key(self) -> bool:
+        """A proxy on this machine looks like a local caller, so only a server that guards nothing can go without."""
+        return not (self.is_keyless and self.own_names.loopback_only)
+
+    def set_admin_key(self, key: str) -> None:
+        self.admin_digest = _digest(key)
+
+    def is_reserved(self, secret: str) -> bool:
+        return _digest(secret) in (*self.default_digests, self.admin_digest)
+
+    def owner_of(self, secret: str) -> str | None:
+        tenant = self._tenants.get(_digest(secret))
+        return tenant.name if tenant else None
+
+    def identify_tenant(self, request: Request) -> Tenant:
+        if self.is_keyless:
+            return Tenant(DEFAULT_TENANT)
+        return self._tenants[_match_key(request, list(self._tenants), "API key")]
+
+    def require_admin(self, request: Request) -> None:
+        if self.admin_digest is not None:
+            _match_key(request, [self.admin_digest], "admin key")
+        elif self.needs_admin_key:
+            raise ApiError(403, "admin routes are closed, because this server has no admin key; give it --admin-key")
+        elif is_forwarded(request):
+            raise ApiError(403, "without --admin-key, admin routes answer no request that a proxy has forwarded")
+        elif not (OwnNames().admits(request) and is_same_origin(request)):
+            raise ApiError(
+                403, "without --admin-key, admin routes answer only at a loopback name, and to no other site"
+            )
+
+    def _grant(self, tenants: dict[bytes, Tenant]) -> None:
+        self._tenants = tenants
+        everyone = {Tenant(DEFAULT_TENANT)} if self.is_keyless else set(tenants.values())
+        self._names = frozenset(tenant.name for tenant in everyone)
+        self._consenting = frozenset(tenant.name for tenant in everyone if tenant.is_logged)
+
+
+def _match_key(request: Request, digests: Sequence[bytes], name: str) -> bytes:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    given = _digest(key.strip())
+    if scheme.lower() != "bearer" or not sum(hmac.compare_digest(given, digest) for digest in digests):
+        message = f"missing or wrong {name}; send it as 'Authorization: Bearer KEY'"
+        raise ApiError(401, message, code="invalid_api_key")
+    return given
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,171 @@
+"""The objects inside a request body."""
+
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, WithJsonSchema, model_validator
+from pydantic_core import PydanticCustomError, from_json
+
+from outrider_services.gateway.chat.history import OTHER_FIELDS, OTHER_PART, respell_assistant, respell_part
+from outrider_services.gateway.http.strict_body import StrictObject
+
+MAX_PARTS = 16_384  # of content and of calls, in all messages together
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+# Every prefix is cached here anyway, and what one provider attached to its reply means nothing to another's model.
+CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
+_LABELS = (*CACHE_HINTS, "provider_specific_fields", "extra_content")
+_ROLES = {"reasoning_content": "assistant", "reasoning": "assistant", "tool_calls": "assistant", "tool_call_id": "tool"}
+
+
+class TextPart(StrictObject):
+    labels: ClassVar = (*_LABELS, "annotations", "citations", "logprobs", "id", "index", "extras")
+
+    type: Literal["text"]
+    text: str
+
+    @classmethod
+    def _respell(cls, content: Any) -> Any:
+        return respell_part(content)
+
+
+Content = Annotated[
+    list[TextPart],
+    Field(max_length=MAX_PARTS, fail_fast=True),
+    BeforeValidator(
+        lambda content: [content] if isinstance(content, str) else content,
+        json_schema_input_type=str | list[TextPart | str | Annotated[dict[str, Any], WithJsonSchema(OTHER_PART)]],
+    ),
+]
+
+
+class CalledFunction(StrictObject):
+    labels: ClassVar = (*_LABELS, "parsed_arguments")
+
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates expect the arguments as an object. Those of a call that was cut short stay text."""
+        arguments = self.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError):
+                arguments = from_json(arguments or "{}", allow_inf_nan=False, cache_strings=False)
+        return {"name": self.name, "arguments": arguments}
+
+
+class ToolCall(StrictObject):
+    labels: ClassVar = (*_LABELS, "index")
+
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(StrictObject):
+    neutral_values: ClassVar = {
+        "tool_calls": [[]],
+        "images": [[]],
+        "refusal": [""],
+        "is_error": [False],
+        "prefix": [False],
+        "partial": [False],
+    }
+    labels: ClassVar = (*_LABELS, "annotations", "parsed", "id")
+    respelled: ClassVar = OTHER_FIELDS
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # another name for the same
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    tool_call_id: str | None = None
+
+    @classmethod
+    def _respell(cls, content: Any) -> Any:
+        is_assistant = isinstance(content, dict) and content.get("role") == "assistant"
+        return respell_assistant(content) if is_assistant else content
+
+    @model_validator(mode="after")
+    def _fit_the_role(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise PydanticCustomError("invalid_value", "needs content")
+        for name, role in _ROLES.items():
+            if getattr(self, name) and self.role != role:
+                context = {"name": name, "role": role}
+                raise PydanticCustomError("invalid_value", "has {name}, which needs the role {role}", context)
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = "\n".join(part.text for part in self.content or ())
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": call.type, "function": call.function.for_template()} for call in self.tool_calls
+            ]
+        return message
+
+
+class _Verbatim(StrictObject):
+    """Templates print a tool as JSON, so the prompt has the fields that the client sent, in its order."""
+
+    labels: ClassVar = CACHE_HINTS
+    _sent: list[str] = PrivateAttr([])
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_the_order(cls, content: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        model = validate(content)
+        if isinstance(content, dict):
+            model._sent = [name for name in content if name in model.model_fields_set]
+        return model
+
+    def for_template(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self._sent}
+        return {name: value.for_template() if isinstance(value, _Verbatim) else value for name, value in values.items()}
+
+
+class Function(_Verbatim):
+    name: _Name
+    description: str | None = None
+    parameters: dict[str, Any] = Field({"type": "object", "properties": {}, "additionalProperties": False})
+    strict: bool = False
+
+
+class Tool(_Verbatim):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(StrictObject):
+    name: str
+
+
+class NamedTool(StrictObject):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class JsonSchema(StrictObject):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field({}, alias="schema")
+    strict: bool = False  # the schema is enforced either way
+
+
+class ResponseFormat(StrictObject):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _fit_the_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise PydanticCustomError("invalid_value", 'needs json_schema if its type is "json_schema", and only then')
+        return self
+
+    @property
+    def required_schema(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None

@@ -1,0 +1,65 @@
+"""Keeps other sites away from a server with no key.
+
+A web page can make a browser call any address: from its own origin, or by pointing its own name there.
+"""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from outrider_services.gateway.errors import ApiError
+
+_HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
+_PROXY_HEADERS = re.compile(r"forwarded|via|x-forwarded-.*|x-envoy-.*|.*-(real|client|connecting)-ip")
+
+
+@dataclass(frozen=True)
+class OwnNames:
+    """What the Host header may say."""
+
+    loopback_only: bool = True
+    others: frozenset[str] = frozenset()  # in lower case, or '*'
+
+    def admits(self, request: HTTPConnection) -> bool:
+        if not (match := _HOST.fullmatch(request.headers.get("host", "localhost").lower())):
+            return False
+        name = match["address"] or match["name"]
+        if name == "localhost" or not self.others.isdisjoint((name, "*")):
+            return True
+        try:
+            # No page can point an address elsewhere, and behind NAT a server does not know its own.
+            return ipaddress.ip_address(name).is_loopback or not self.loopback_only
+        except ValueError:
+            return False
+
+
+def is_same_origin(request: HTTPConnection) -> bool:
+    host = request.headers.get("host", "").lower()
+    return request.headers.get("origin") in (None, f"http://{host}", f"https://{host}")
+
+
+def is_forwarded(request: HTTPConnection) -> bool:
+    """Where nginx is told to add no header, its HTTP/1.0 may still give it away."""
+    return request.scope.get("http_version") == "1.0" or any(map(_PROXY_HEADERS.fullmatch, request.headers))
+
+
+class OwnSiteOnly:
+    def __init__(self, app: ASGIApp, names: OwnNames, origins: Sequence[str]) -> None:
+        self._app = app
+        self._names = names
+        self._origins = frozenset(origins)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reason = self._find_objection(HTTPConnection(scope)) if scope["type"] == "http" else None
+        await (ApiError(403, reason).response() if reason else self._app)(scope, receive, send)
+
+    def _find_objection(self, request: HTTPConnection) -> str | None:
+        if not self._names.admits(request):
+            return "a server with no API key answers only at its own host names; add this one to --allowed-hosts"
+        if not is_same_origin(request) and self._origins.isdisjoint((request.headers["origin"], "*")):
+            return "a server with no API key answers no page of another origin; add this one to --cors-origins"
+        return None

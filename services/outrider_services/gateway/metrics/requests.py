@@ -1,0 +1,100 @@
+"""What a gateway records of each request: its metrics, and a line in the log. Neither holds users' text."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+
+from outrider_services.gateway.errors import explain
+from outrider_services.gateway.targets.pool import Outputs
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_LEFT = 499
+_USUAL_STATUSES = (200, 400, 401, 429, _CLIENT_LEFT, 500, 503)  # present from the start, or a rate misses the first
+
+
+def _buckets(first_power: int, last_power: int) -> list[float]:
+    return [float(f"{digit}e{power}") for power in range(first_power, last_power + 1) for digit in (1, 1.5, 2, 3, 5, 7)]
+
+
+class RequestMetrics:
+    def __init__(self, replica: str) -> None:
+        self._replica = replica
+        self._registry = CollectorRegistry()
+        self._requests = Counter(
+            "outrider_requests", "Requests for text, by HTTP status", ["replica", "status"], registry=self._registry
+        )
+        for status in _USUAL_STATUSES:
+            self._requests.labels(replica, status)
+        self.first_token = self._histogram("time_to_first_token", "From arrival to the first token", _buckets(-2, 1))
+        self.per_token = self._histogram("time_per_output_token", "A request's mean after its first", _buckets(-3, 0))
+        self.latency = self._histogram("request_latency", "From arrival to the last token", _buckets(-1, 2))
+
+    def count(self, status: int) -> None:
+        self._requests.labels(self._replica, status).inc()
+
+    def collect(self) -> list[Metric]:
+        families = list(self._registry.collect())
+        for family in families:
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+        return families
+
+    def _histogram(self, name: str, text: str, buckets: list[float]) -> Histogram:
+        histogram = Histogram(f"outrider_{name}_seconds", text, ["replica"], buckets=buckets, registry=self._registry)
+        return histogram.labels(self._replica)
+
+
+class RequestRecord:
+    def __init__(self, metrics: RequestMetrics, reply_id: str) -> None:
+        self.reply_id = reply_id
+        self.tenant: str | None = None
+        self.arrived = time.time()
+        self._metrics = metrics
+        self._started = time.perf_counter()
+        self._first: float | None = None
+        self._num_tokens: dict[int, int] = {}  # by choice
+        self._is_closed = False
+
+    async def following(self, outputs: Outputs) -> Outputs:
+        with self.failing():
+            async for index, output in outputs:
+                if self._first is None:
+                    self._first = time.perf_counter() - self._started
+                    self._metrics.first_token.observe(self._first)
+                self._num_tokens[index] = self._num_tokens.get(index, 0) + len(output.token_ids)
+                yield index, output
+        seconds = time.perf_counter() - self._started
+        self._metrics.latency.observe(seconds)
+        if self._first is not None and (longest := max(self._num_tokens.values())) > 1:
+            self._metrics.per_token.observe((seconds - self._first) / (longest - 1))
+        self._close(200)
+
+    @contextmanager
+    def failing(self) -> Iterator[None]:
+        """An error in the block is the request's outcome, even one that a stream sends after its 200."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._close(_CLIENT_LEFT)
+            raise
+        except Exception as error:
+            self._close(explain(error).status)
+            raise
+
+    def _close(self, status: int) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._metrics.count(status)
+            fields = {
+                "reply_id": self.reply_id,
+                "tenant": self.tenant,
+                "status": status,
+                "completion_tokens": sum(self._num_tokens.values()),
+                "first_token_seconds": self._first,
+                "seconds": time.perf_counter() - self._started,
+            }
+            logger.info("request ended", extra=fields)

@@ -1,0 +1,11 @@
+"""How replicas find and ask each other, whatever runs them."""
+
+from typing import Any, Literal, Protocol
+
+Role = Literal["gateway", "target", "draft", "trainer"]
+Question = Literal["address", "consent", "error", "facts", "status", "metrics"]
+
+
+class Discovery(Protocol):
+    async def ask(self, role: Role, question: Question, timeout: float) -> list[Any]:
+        """The answers of the role's running replicas, leaving out any that fail or are late. It never raises."""

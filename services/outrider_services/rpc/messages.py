@@ -1,0 +1,70 @@
+"""What crosses between a gateway and a target.
+
+The target sends its EngineInfo first, then a Pulse each second, and one list of updates a step for all of the
+gateway's requests. The gateway sends commands, and a Heartbeat each second. The end of the connection aborts its
+requests. Each side measures the other's silence in beats of its own, so that it blames nobody for its own pause.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from outrider.outputs import Output, Resumption
+from outrider.params import SamplingParams
+
+BEAT_S = 1.0
+
+
+@dataclass(frozen=True)
+class Prompt:
+    request_id: str
+    token_ids: list[int]
+    params: SamplingParams
+    resume: Resumption | None = None
+
+
+@dataclass(frozen=True)
+class Submit:
+    """The prompts of one HTTP request. The target takes all of them or none."""
+
+    prompts: Sequence[Prompt]
+    tenant: str
+    is_logged: bool  # whether this tenant's requests feed the shared draft
+    grammar_source: str = ""  # the request's fields from which the prompts' one grammar was made
+    arrived: float = field(default_factory=time.time)  # at the gateway; any later purge of the tenant covers it
+
+    def refuse_grammar(self, reason: str) -> "RequestRejected":
+        source = self.grammar_source
+        return RequestRejected(
+            self.prompts[0].request_id, 400, f"{source}: {reason}", source.split()[0], "invalid_value"
+        )
+
+
+@dataclass(frozen=True)
+class Abort:
+    request_ids: Sequence[str]
+
+
+@dataclass(frozen=True)
+class GatewayHeartbeat:
+    """The gateway is still there."""
+
+
+@dataclass(frozen=True)
+class RequestRejected:
+    """Answers a Submit in place of any Output."""
+
+    request_id: str
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+@dataclass(frozen=True)
+class TargetHeartbeat:
+    other_requests: int  # those of other gateways
+    is_draining: bool  # it wants no more, and stops once every gateway has hung up
+
+
+Updates = list[Output | RequestRejected]

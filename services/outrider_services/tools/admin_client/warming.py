@@ -1,0 +1,55 @@
+"""`outrider train --data`: runs a file's prompts through the server, which logs them like any others."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+
+from outrider_services.tools.bench.arms import parse_arms
+from outrider_services.tools.bench.endpoint import connect, open_client
+from outrider_services.tools.bench.runner import Sample, run_closed_loop
+from outrider_services.tools.bench.settings import Settings
+from outrider_services.tools.bench.workload import Row, name_lines
+from outrider_services.tools.errors import CommandError
+from outrider_services.tools.terminal import progress_bar
+
+_CLIENTS = 16
+_ERRORS_SHOWN = 10
+# Data sets carry ids, answers and the like, which the server would refuse.
+_REQUEST_FIELDS = ("messages", "prompt", "max_tokens", "temperature", "top_p", "stop")
+
+
+def run_prompts(path: Path, rows: list[Row], url: str, api_key: str | None, max_tokens: int, domain: str | None) -> int:
+    """Returns how many failed, after naming their lines."""
+    console = Console(stderr=True, markup=False, highlight=False)
+    if several := [row.line for row in rows if row.num_replies != 1]:
+        warning = '"n" is ignored, as a job takes one reply a prompt'
+        console.print(f"warning: {path}, {name_lines(several)}: {warning}", soft_wrap=True)
+    rows = [_as_request(row, domain) for row in rows]
+    samples = asyncio.run(_send(rows, url, api_key, Settings(max_tokens=max_tokens), console))
+    failed = [sample for sample in samples if sample.error]
+    for sample in failed[:_ERRORS_SHOWN]:
+        console.print(f"error: {path}, line {sample.row.line}: {sample.error}", soft_wrap=True)
+    if len(failed) == len(rows):
+        raise CommandError(f"none of the {len(rows)} prompts could be run")
+    console.print(f"Ran {len(rows) - len(failed)} of {len(rows)} prompts")
+    return len(failed)
+
+
+async def _send(rows: list[Row], url: str, api_key: str | None, settings: Settings, console: Console) -> list[Sample]:
+    [arm] = parse_arms(url, None, api_key, None, [])
+    async with open_client(settings.timeout) as client:
+        endpoint = await connect(client, replace(arm, name="server"), settings, rows[0].is_chat)
+        # The draft must learn the replies that ordinary clients get, so the model's own defaults apply.
+        endpoint = replace(endpoint.teaching(), sampling={})
+        with progress_bar(console) as progress:
+            task = progress.add_task(f"Running {len(rows)} prompts", total=len(rows))
+            if not console.is_terminal:
+                console.print(f"Running {len(rows)} prompts")
+            return await run_closed_loop(client, endpoint, rows, _CLIENTS, lambda: progress.advance(task))
+
+
+def _as_request(row: Row, domain: str | None) -> Row:
+    fields = {name: value for name, value in row.fields.items() if name in _REQUEST_FIELDS} | row.template_fields
+    return replace(row, fields=fields | ({"speculation": {"domain": domain}} if domain else {}))

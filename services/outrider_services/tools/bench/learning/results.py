@@ -1,0 +1,71 @@
+"""What a learning run finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from outrider_services.tools.bench.figures import Figures
+from outrider_services.tools.bench.stats import Ratio
+from outrider_services.tools.bench.stream import Reply
+
+CHAIN = 8
+
+
+@dataclass(frozen=True)
+class Point:
+    """One workload's held-out prompts, after so many requests of all workloads."""
+
+    workload: str
+    requests: int
+    draft_version: str
+    agreement: float | None
+    tokens_per_step: float
+    same_text: int  # as before any learning
+    prompts: int
+
+
+@dataclass(frozen=True)
+class WallClock:
+    workload: str
+    with_lookup: bool
+    base: Figures
+    learned: Figures
+    speed_up: Ratio | None
+
+
+@dataclass(frozen=True)
+class Interference:
+    rate: float
+    rounds: int
+    paused: Figures
+    training: Figures
+    decode_ratio: Ratio | None  # over the requests that the old draft served to their end
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Times between the steps of one stream."""
+
+    median_step_s: float
+    longest_step_s: float
+    longest_step_without_swap_s: float
+
+
+@dataclass
+class Results:
+    stages: list[tuple[str, int]] = field(default_factory=list)  # each workload, and the requests sent by its end
+    points: list[Point] = field(default_factory=list)
+    jobs: list[dict[str, Any]] = field(default_factory=list)
+    wall_clock: list[WallClock] = field(default_factory=list)
+    interference: Interference | None = None
+    swap: Swap | None = None
+
+
+def top1_agreement(replies: Sequence[Reply]) -> float | None:
+    """All but the last token of a chain's step were hits, and that one was a miss unless the chain ran out.
+
+    A reply's first token is never drafted, and its last step may be cut short, so neither says anything about a miss.
+    """
+    hits = sum(length - 1 for reply in replies for _, length in reply.timeline)
+    misses = sum(length <= CHAIN for reply in replies for _, length in reply.timeline[1:-1])
+    return hits / (hits + misses) if hits + misses else None

@@ -1,0 +1,86 @@
+"""Puts the arms under load, one at a time."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import httpx
+
+from outrider_services.tools.bench.endpoint import Endpoint, fresh_salt
+from outrider_services.tools.bench.errors import ReplyError
+from outrider_services.tools.bench.plan import Load, Request, Round, turn_order
+from outrider_services.tools.bench.stream import Reply, describe_failure
+from outrider_services.tools.bench.workload import Row
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One request to one arm. It has either a reply or an error; times count from the start of the turn."""
+
+    request: Request
+    row: Row
+    arrival_s: float
+    finish_s: float
+    reply: Reply | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class FinishedRound:
+    plan: Round
+    # By arm, in the order that they ran. Each list is in the order of the plan's requests.
+    turns: dict[str, list[Sample]]
+
+
+@dataclass(frozen=True)
+class Runner:
+    client: httpx.AsyncClient
+    endpoints: Sequence[Endpoint]
+    rows: Sequence[Row]
+    on_sample: Callable[[], None]
+
+    async def run_round(self, index: int, plan: Round) -> FinishedRound:
+        order = turn_order(self.endpoints, index)
+        return FinishedRound(plan, {endpoint.arm.name: await self.run_turn(endpoint, plan) for endpoint in order})
+
+    async def run_turn(self, endpoint: Endpoint, plan: Round) -> list[Sample]:
+        salt, start = fresh_salt(), time.perf_counter()
+        samples: list[Sample] = []
+
+        async def send(request: Request) -> None:
+            # Counting from the scheduled arrival keeps a late sender from hiding a queue.
+            arrival = time.perf_counter() if request.arrival is None else start + request.arrival
+            lap, index = divmod(request.number, len(self.rows))
+            row, reply, error = self.rows[index], None, None
+            try:
+                # A row that comes twice in one turn must not find its own prompt cached.
+                reply = await endpoint.complete(self.client, row, f"{salt}-{lap}", request.number, arrival)
+            except (httpx.HTTPError, ReplyError) as failure:
+                error = describe_failure(failure, endpoint.arm.key)
+            samples.append(Sample(request, row, arrival - start, time.perf_counter() - start, reply, error))
+            self.on_sample()
+
+        async def send_in_sequence(requests: Iterator[Request]) -> None:
+            for request in requests:
+                await send(request)
+
+        async with asyncio.TaskGroup() as tasks:
+            if plan.clients:
+                waiting = iter(plan.requests)
+                for _ in range(plan.clients):
+                    tasks.create_task(send_in_sequence(waiting))
+            else:
+                for request in plan.requests:
+                    await asyncio.sleep(start + (request.arrival or 0.0) - time.perf_counter())
+                    tasks.create_task(send(request))
+        return sorted(samples, key=lambda sample: sample.request.number)
+
+
+async def run_closed_loop(
+    client: httpx.AsyncClient, endpoint: Endpoint, rows: Sequence[Row], clients: int, on_sample: Callable[[], None]
+) -> list[Sample]:
+    """Each row once."""
+    load = Load(clients)
+    plan = Round((load,), tuple(Request(number, load) for number in range(len(rows))))
+    return await Runner(client, [endpoint], rows, on_sample).run_turn(endpoint, plan)

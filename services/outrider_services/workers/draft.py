@@ -1,0 +1,128 @@
+"""A draft replica: the draft model on a thread of its own, answering the targets that are bound to it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from outrider.speculative.drafters.remote.messages import Call, Swapped
+from outrider_learning.serving.hooks import DraftLearning
+from outrider_services.rpc.socket import Address, Listener, Peer, pack
+from outrider_services.workers.model_thread import ModelThread
+
+if TYPE_CHECKING:
+    from outrider.speculative.drafters.remote.server import DraftServer
+
+logger = logging.getLogger(__name__)
+
+EXPIRY_S = 120.0  # of the requests of a target that has fallen silent
+_MAX_FAILURES = 3  # in a row; after a fatal CUDA error every call fails, and only a new process helps
+
+
+class DraftHost:
+    def __init__(
+        self, build_service: Callable[[], "DraftServer"], learning: DraftLearning, identity: Mapping[str, Any]
+    ) -> None:
+        self._build_service = build_service
+        self._learning = learning
+        self._identity = identity
+        self._thread = ModelThread("draft")
+        self._listener = Listener(self._serve)
+        self._num_failures = 0
+        self._targets: set[Peer] = set()  # those that have been greeted; only the draft's thread uses it
+
+    async def start(self, host: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        await self._listener.start(self._identity["replica"], host)
+        await self._thread.start(self._load, self._work, self._listener.close)
+        await asyncio.to_thread(self._learning.start, self._service, self._swap)
+
+    async def stop(self) -> None:
+        await asyncio.to_thread(self._learning.stop)
+        await self._thread.stop()
+
+    def check_health(self) -> None:
+        self._thread.check_health()
+
+    async def address(self) -> Address:
+        """By way of the draft's thread, so that targets move away from one that hangs."""
+        self.check_health()
+        return await asyncio.wrap_future(self._thread.call(lambda: self._listener.address))
+
+    async def status(self) -> dict[str, Any]:
+        self.check_health()
+        return await asyncio.wrap_future(self._thread.call(self._describe))
+
+    async def _serve(self, target: Peer) -> None:
+        self._thread.post(partial(self._greet, target))
+        expiry = None
+        try:
+            while True:
+                call = await target.receive()
+                self._thread.post(partial(self._answer, target, call, time.perf_counter()))
+                if expiry:
+                    expiry.cancel()
+                expiry = self._loop.call_later(EXPIRY_S, self._thread.post, partial(self._expire, target))
+        finally:
+            if expiry:
+                expiry.cancel()
+            self._thread.post(partial(self._forget, target))
+
+    def _swap(self, swap: Callable[[], None]) -> None:
+        def swap_and_announce() -> None:
+            swap()
+            for target in self._targets:
+                self._send(target, Swapped(self._service.version))
+
+        self._thread.call(swap_and_announce).result()
+
+    # Everything below runs on the draft's thread.
+
+    def _load(self) -> None:
+        self._service = self._build_service()
+
+    def _work(self) -> None:
+        while self._thread.run_job():
+            pass
+
+    def _greet(self, target: Peer) -> None:
+        self._targets.add(target)
+        self._send(target, self._service.greet(self._identity["replica"]))
+
+    def _answer(self, target: Peer, call: Call, arrived: float) -> None:
+        if target not in self._targets:
+            return
+        self._learning.set_busy(True)
+        try:
+            for answer in self._service.answer(target, call, arrived, self._thread.has_jobs):
+                self._send(target, answer)
+                self._num_failures = 0
+        except Exception:
+            self._num_failures += 1
+            if self._num_failures == _MAX_FAILURES:
+                raise
+            logger.exception("drafting failed; its target will connect again")
+            self._hang_up(target)
+        finally:
+            self._learning.set_busy(False)
+
+    def _expire(self, target: Peer) -> None:
+        if self._service.serves(target):
+            self._hang_up(target)
+
+    def _hang_up(self, target: Peer) -> None:
+        self._forget(target)
+        self._loop.call_soon_threadsafe(target.close)
+
+    def _forget(self, target: Peer) -> None:
+        self._targets.discard(target)
+        self._service.forget(target)
+
+    def _send(self, target: Peer, message: object) -> None:
+        self._loop.call_soon_threadsafe(target.send_packed, pack(message))  # packed here: its trees may grow on
+
+    def _describe(self) -> dict[str, Any]:
+        own = {"role": "draft", **self._identity, "targets": len(self._targets)}
+        return own | self._service.stats() | self._learning.status()

@@ -1,0 +1,226 @@
+"""The target's end of the link: an engine on a thread of its own, behind an event loop."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from outrider.errors import RequestError
+from outrider_learning.last_error import first_error
+from outrider_learning.serving.hooks import TargetLearning
+from outrider_services.background import is_stopping, until_first_ends
+from outrider_services.rpc.messages import BEAT_S, Abort, RequestRejected, Submit, TargetHeartbeat, Updates
+from outrider_services.rpc.socket import Address, Listener, Peer
+from outrider_services.workers.grammar_threads import GrammarThreads
+from outrider_services.workers.model_thread import ModelThread
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from outrider.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_POLL_S = 0.1
+# A silent gateway is given long, unless it holds up a drain or fills memory. If it wakes, it resumes its requests.
+_SILENCE_S, _COSTLY_SILENCE_S = 60, 10
+_MAX_UNSENT_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class _Origin:
+    gateway: Peer
+    tenant: str
+    arrived: float
+
+
+class EngineHost:
+    """The engine is not thread-safe, so every call to it is a job that runs between two steps."""
+
+    def __init__(
+        self, build_engine: Callable[[], "Engine"], learning: TargetLearning, identity: Mapping[str, Any]
+    ) -> None:
+        self._learning = learning
+        self._build_engine = build_engine
+        self._identity = identity
+        self._thread = ModelThread("engine")
+        self._listener = Listener(self._serve)
+        self._is_draining = False
+        self._origins: dict[str, _Origin] = {}  # by request id; only the engine's thread changes it
+        self._silent_seconds: dict[Peer, float] = {}
+        self._compilers = GrammarThreads()
+
+    async def start(self, host: str) -> None:
+        """Returns once the engine is loaded, or raises what its constructor raised."""
+        self._loop = asyncio.get_running_loop()
+        await self._listener.start(self._identity["replica"], host)
+        await self._thread.start(self._load, self._work, self._listener.close)
+        await asyncio.to_thread(self._learning.attach, self._engine, lambda call: self._thread.call(call).result())
+        self.info = self._engine.info
+
+    async def drain(self) -> None:
+        """Returns once every gateway has had its last reply, or has fallen silent."""
+        self._is_draining = True
+        while self._listener.peers:
+            for gateway in self._listener.peers:
+                self._send_pulse(gateway)
+            await asyncio.sleep(_DRAIN_POLL_S)
+
+    async def stop(self) -> None:
+        await asyncio.to_thread(self._learning.stop)
+        await self._thread.stop()
+
+    def check_health(self) -> None:
+        self._thread.check_health()
+
+    def address(self) -> Address:
+        self.check_health()
+        return self._listener.address
+
+    async def status(self) -> dict[str, Any]:
+        self.check_health()
+        return await asyncio.wrap_future(self._thread.call(self._describe))
+
+    async def _serve(self, gateway: Peer) -> None:
+        gateway.send(self.info)
+        self._silent_seconds[gateway] = 0
+        try:
+            await until_first_ends(self._obey(gateway), self._keep_pulsing(gateway))
+        finally:
+            del self._silent_seconds[gateway]
+
+    async def _obey(self, gateway: Peer) -> None:
+        compiling: dict[str, asyncio.Task[None]] = {}  # by the id of the first prompt
+        try:
+            while True:
+                command = await gateway.receive()
+                self._silent_seconds[gateway] = 0
+                if isinstance(command, Abort):
+                    for request_id in compiling.keys() & command.request_ids:
+                        compiling[request_id].cancel()
+                    self._thread.post(partial(self._abort, command.request_ids))
+                elif isinstance(command, Submit) and command.prompts[0].params.grammar is None:
+                    self._thread.post(partial(self._submit, gateway, command, None))
+                elif isinstance(command, Submit):
+                    first = command.prompts[0].request_id
+                    compiling[first] = asyncio.create_task(self._compile_and_submit(gateway, command))
+                    compiling[first].add_done_callback(partial(compiling.pop, first))
+        finally:
+            for task in compiling.values():
+                task.cancel()
+            self._thread.post(partial(self._abort_all_of, gateway))
+
+    async def _compile_and_submit(self, gateway: Peer, submit: Submit) -> None:
+        first = submit.prompts[0]
+        assert first.params.grammar is not None
+        try:
+            compiled = await self._compilers.run(
+                submit.tenant,
+                partial(self._engine.compile_grammar, first.params.grammar, submit.tenant, submit.arrived),
+            )
+        except RequestError as error:
+            gateway.send([submit.refuse_grammar(str(error))])
+        except BaseException as error:  # a panic in llguidance is not an Exception
+            if is_stopping(error):
+                raise
+            logger.exception("the grammar of request %s could not be compiled", first.request_id)
+            gateway.send([RequestRejected(first.request_id, 500, "the engine could not take this request")])
+        else:
+            self._thread.post(partial(self._submit, gateway, submit, compiled))
+
+    async def _keep_pulsing(self, gateway: Peer) -> None:
+        """Returns once the gateway should be given up."""
+        seconds_behind = 0.0
+        while True:
+            self._send_pulse(gateway)
+            await asyncio.sleep(BEAT_S)
+            self._silent_seconds[gateway] += BEAT_S
+            seconds_behind = seconds_behind + BEAT_S if gateway.unsent_bytes > _MAX_UNSENT_BYTES else 0
+            limit = _COSTLY_SILENCE_S if self._is_draining else _SILENCE_S
+            if self._silent_seconds[gateway] > limit or seconds_behind > _COSTLY_SILENCE_S:
+                logger.warning("hanging up on a gateway that is silent, or does not read its replies")
+                return
+
+    def _send_pulse(self, gateway: Peer) -> None:
+        others = sum(origin.gateway is not gateway for origin in list(self._origins.values()))
+        gateway.send(TargetHeartbeat(others, self._is_draining))
+
+    def _deliver(self, updates: Mapping[Peer, Updates]) -> None:
+        for gateway, message in updates.items():
+            try:
+                gateway.send(message)
+            except Exception:  # its requests would otherwise wait for ever, or go on with a gap
+                logger.exception("hanging up on a gateway, whose replies could not be sent")
+                gateway.abort()
+
+    # Everything below runs on the engine's thread.
+
+    def _load(self) -> None:
+        self._engine = self._build_engine()
+        with suppress(RequestError):
+            self._engine.compile_grammar({})  # the first indexes the vocabulary, which would stall every stream
+
+    def _work(self) -> None:
+        try:
+            while True:
+                self._learning.set_busy(self._engine.has_work)
+                if self._engine.has_work and not self._thread.has_jobs():
+                    self._thread.run_watched(self._step)
+                elif not self._thread.run_job():
+                    return
+        finally:
+            self._learning.set_busy(False)
+
+    def _step(self) -> None:
+        updates: dict[Peer, Updates] = defaultdict(list)
+        for output in self._engine.step():
+            origin = self._origins[output.request_id]
+            updates[origin.gateway].append(output)
+            if output.finish_reason:
+                del self._origins[output.request_id]
+            if output.trace:
+                self._learning.log(output.trace, origin.tenant, origin.arrived)
+                output.trace = None  # the gateway has no use for it
+        if updates:
+            self._loop.call_soon_threadsafe(self._deliver, updates)
+
+    def _submit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> None:
+        if refusal := self._admit(gateway, submit, compiled):
+            self._abort([prompt.request_id for prompt in submit.prompts])
+            self._loop.call_soon_threadsafe(gateway.send, [refusal])
+
+    def _admit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> RequestRejected | None:
+        self._learning.deployment.add_tenants([submit.tenant])  # it can then be purged after its key is gone
+        trace, features = submit.is_logged and self._learning.logs, self._learning.sample_features()
+        add = partial(
+            self._engine.add_request, tenant=submit.tenant, trace=trace, features=features, arrived=submit.arrived
+        )
+        for prompt in submit.prompts:
+            request_id = prompt.request_id
+            try:
+                add(prompt.token_ids, prompt.params, request_id=request_id, resume=prompt.resume, compiled=compiled)
+            except RequestError as error:
+                return RequestRejected(request_id, 400, str(error), error.param, error.code)
+            except Exception:
+                logger.exception("the engine could not take request %s", request_id)
+                return RequestRejected(request_id, 500, "the engine could not take this request")
+            self._origins[request_id] = _Origin(gateway, submit.tenant, submit.arrived)
+        return None
+
+    def _abort(self, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            self._engine.abort(request_id)
+            self._origins.pop(request_id, None)
+
+    def _abort_all_of(self, gateway: Peer) -> None:
+        self._abort([request_id for request_id, origin in self._origins.items() if origin.gateway is gateway])
+
+    def _describe(self) -> dict[str, Any]:
+        stats = self._engine.stats()  # first, because it brings `info` up to date
+        learning = self._learning.status()
+        error = first_error(stats["error"], learning["error"])
+        return {"role": "target", **self._identity, **asdict(self._engine.info), **stats, **learning, "error": error}

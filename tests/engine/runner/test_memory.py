@@ -1,0 +1,69 @@
+import pytest
+
+from outrider import Engine, StartupError
+from outrider.resources import available_cores, available_memory
+from outrider.runner.memory import GIB, size_cache
+
+
+def size(free_gib=22, **options):
+    model = {"weight_bytes": 4 * GIB, "bytes_per_token": 2**18, "max_positions": 8192, "on_gpu": False}
+    return size_cache(free_bytes=free_gib * GIB, **{"kv_cache_gb": None, "max_model_len": None} | model | options)
+
+
+def test_default_is_modest():
+    assert (size(500).num_blocks, size(500).max_model_len) == (1024, 8192)
+
+
+def test_default_shrinks_the_context_to_leave_memory_free():
+    assert size(8.5).max_model_len == 4096
+
+
+def test_default_grows_for_a_context_that_was_asked_for():
+    assert size(8.5, max_model_len=8000).num_blocks == 500
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"free_gib": 4}, "too little memory: 4.0 GiB is free, but the weights take 4.0"),
+        ({"kv_cache_gb": 30}, "too little memory.*KV cache 30.0"),
+        ({"kv_cache_gb": 1, "max_model_len": 8192}, "holds 4096 tokens, too few for one request of 8192"),
+        ({"max_model_len": 9000}, "the model's 8192"),
+        ({"kv_cache_gb": float("nan")}, "positive"),
+    ],
+)
+def test_what_does_not_fit_is_refused(options, message):
+    with pytest.raises(StartupError, match=message):
+        size(**options)
+
+
+@pytest.mark.parametrize("option", ["device", "dtype", "draft_precision"])
+def test_unknown_setting_is_named(target, option):
+    with pytest.raises(StartupError, match=f"{option} must be"):
+        Engine(target, **{option: "best"})
+
+
+CGROUP_V2 = {
+    "proc/self/cgroup": "0::/pod/app",
+    "sys/fs/cgroup/pod/memory.max": str(6 * GIB),
+    "sys/fs/cgroup/pod/memory.stat": f"anon {GIB}\nfile {4 * GIB}",
+    "sys/fs/cgroup/pod/cpu.max": "50000 100000",
+    "sys/fs/cgroup/pod/app/memory.max": "max",
+    "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
+}
+CGROUP_V1 = {
+    "proc/self/cgroup": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": str(6 * GIB),
+    "sys/fs/cgroup/memory/memory.stat": f"total_rss {GIB}",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100000",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+}
+
+
+@pytest.mark.parametrize(("files", "gib", "cores"), [({}, 64, 8), (CGROUP_V2, 5, 1), (CGROUP_V1, 5, 1)])
+def test_container_limits_bind(tmp_path, monkeypatch, files, gib, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    for name, content in (files | {"proc/meminfo": f"MemTotal: 99 kB\nMemAvailable: {64 << 20} kB"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert (available_memory(tmp_path), available_cores(tmp_path)) == (gib * GIB, cores)

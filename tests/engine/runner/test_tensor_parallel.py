@@ -1,0 +1,65 @@
+"""A model across gloo ranks. tests/cluster/deployments/test_ranks.py serves one."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from outrider import Engine, StartupError
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.sharding import Shard
+from outrider.runner.tensor_parallel import Ranks
+from tests import tiny
+from tests.engine.rig import PROMPT, oracle_logits
+
+RANK = """
+import json, sys
+from pathlib import Path
+from outrider.runner.tensor_parallel import Ranks, follow
+meeting, folder, rank, prompt = sys.argv[1:]
+if rank != "0":
+    follow(Ranks(2, Path(meeting)), int(rank))
+from outrider import Engine, SamplingParams
+engine = Engine(folder, folder, device="cpu", dtype="float32", kv_cache_gb=0.01, ranks=Ranks(2, Path(meeting)))
+options = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=0, speculation={"tree": [3, 2, 2]})
+[reply] = engine.generate([json.loads(prompt)], options)
+print(json.dumps([reply.token_ids, [entry.logprob for entry in reply.logprobs], reply.speculation.accepted]))
+"""
+
+
+def test_two_ranks_match_transformers_with_biases_and_widths_that_do_not_divide(tmp_path):
+    sizes = {"intermediate_size": 97, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+    folder = tiny.write_checkpoint(tmp_path / "model", **sizes)
+    assert tiny.VOCAB_SIZE % 2
+    first, second = (
+        subprocess.Popen(
+            [sys.executable, "-c", RANK, tmp_path / "meeting", folder, rank, str(PROMPT)], stdout=subprocess.PIPE
+        )
+        for rank in "01"
+    )
+    try:
+        tokens, logprobs, accepted = json.loads(first.communicate(timeout=180)[0])
+        assert second.wait(60) != 0  # it notices that rank 0 has gone
+    finally:
+        first.kill()
+        second.kill()
+    expected = torch.tensor(oracle_logits(folder, PROMPT + tokens)[len(PROMPT) - 1 : -1]).log_softmax(1)
+    assert (tokens, accepted) == (expected.argmax(1).tolist(), 17)
+    np.testing.assert_allclose(logprobs, expected.amax(1), atol=1e-4)
+
+
+def test_a_rank_reads_only_its_part(target):
+    key, shape = "model.layers.0.mlp.down_proj.weight", (64, 96)
+    whole, part = (Checkpoint(target, shard=shard).read(key, *shape, split=1) for shard in (Shard(), Shard(1, 2)))
+    assert part.equal(whole[:, 48:])
+
+
+@pytest.mark.parametrize(
+    ("size", "named"), [(3, "num_attention_heads, which is 4"), (4, "num_key_value_heads, which is 2")]
+)
+def test_heads_that_do_not_divide_are_refused_by_name(target, tmp_path, size, named):
+    with pytest.raises(StartupError, match=named):
+        Engine(target, ranks=Ranks(size, tmp_path / "meeting"))

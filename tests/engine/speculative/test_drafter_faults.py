@@ -1,0 +1,84 @@
+"""A drafter that fails, in any hook, costs speed and nothing else."""
+
+import logging
+import pickle
+
+import pytest
+
+from outrider import Engine
+from outrider.outputs import join_outputs
+from outrider.speculative.drafters.base import Drafter
+from tests.engine.rig import assert_idle, assert_same_reply, create_engine, reply, run_to_end
+from tests.engine.speculative.simulator import H100_8B, Simulation
+
+HOOKS = [name for name, value in vars(Drafter).items() if callable(value) and not name.startswith("_")]
+
+
+class Panic(BaseException):
+    """As a Rust library raises."""
+
+
+def failing(calls, kind=ValueError):
+    def hook(*_):
+        calls.append(True)
+        raise kind("broken on purpose")
+
+    return hook
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_fault_in_any_hook_changes_no_reply_and_is_logged_once(target, hook, caplog):
+    engine, calls = create_engine(target, target), []
+    expected, drafter = reply(engine, speculation="off"), engine._speculator._drafters["model"]
+    setattr(drafter, hook, failing(calls, Panic if hook == "submit" else ValueError))
+    for speculation in (3, "auto"):
+        assert_same_reply(engine, reply(engine, speculation=speculation), expected)
+    engine.forget_replies()
+    engine.forget("")
+    stats = engine.stats()
+    assert calls
+    assert stats["error"] == "the model drafter failed: broken on purpose"
+    assert stats["controller"]["fallbacks"]["model"]["failed"]
+    assert [record.levelno for record in caplog.records if record.exc_info] == [logging.ERROR]
+    if hook != "release":
+        assert_idle(engine)
+
+
+def test_a_drafter_that_keeps_failing_is_asked_ever_more_rarely_and_comes_back(monkeypatch):
+    simulation, calls = Simulation(H100_8B), []
+    monkeypatch.setattr(simulation.drafters["model"], "submit", failing(calls))
+    simulation.add(0, 3, max_tokens=2000)
+    for _ in range(200):
+        simulation.engine.step()
+    assert len(calls) == 8
+    assert simulation.engine.stats()["controller"]["fallbacks"]["model"]["failed"] == 199
+    monkeypatch.undo()
+    [outputs] = run_to_end(simulation.engine).values()
+    assert join_outputs(outputs).speculation.accepted > 500
+    assert simulation.engine.stats()["error"] is None
+
+
+@pytest.mark.parametrize(
+    ("hook", "forget"), [("forget_all", Engine.forget_replies), ("forget", lambda engine: engine.forget(""))]
+)
+def test_a_drafter_that_cannot_forget_never_guesses_again(target, hook, forget):
+    engine, speculation = create_engine(target), {"drafter": "lookup", "length": 3}
+    reply(engine)
+    assert reply(engine, speculation=speculation).speculation.accepted > 10
+    setattr(engine._speculator._drafters["lookup"], hook, failing([]))
+    forget(engine)
+    assert reply(engine, speculation=speculation, max_tokens=300).speculation.drafted == 0
+    assert "lookup" in engine.stats()["error"]
+
+
+@pytest.mark.parametrize(
+    "receive", [lambda timeout: pickle.loads(b"nonsense"), lambda timeout: "no message"], ids=["bytes", "object"]
+)
+def test_a_draft_replica_that_sends_nonsense_is_dropped_and_another_is_used(receive):
+    simulation = Simulation(H100_8B, split=True)
+    simulation.add(0, 4, max_tokens=1000)
+    simulation.bind(0.003).receive = receive
+    assert [len(simulation.engine.step()[0].token_ids) for _ in range(5)] == [1] * 5
+    assert simulation.engine.stats()["drafters"]["model"]["lost_connections"] == 1
+    simulation.bind(0.003)
+    assert sum(len(simulation.engine.step()[0].token_ids) for _ in range(10)) > 20

@@ -1,0 +1,159 @@
+"""Distillation and the gate, in this process."""
+
+import shutil
+import time
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+
+from outrider.core.tracer import Verdict
+from outrider.models.checkpoint import Checkpoint
+from outrider_learning.config import Loss
+from outrider_learning.storage.checkpoints import CheckpointStore
+from outrider_learning.storage.fingerprint import inspect_model
+from outrider_learning.tasks import TrainingTask, WorkerConfig
+from outrider_learning.training import gate
+from outrider_learning.training.distill import Student
+from outrider_learning.training.losses import divergence, draft_buckets, target_buckets
+from outrider_learning.training.worker import Worker
+from tests import tiny
+from tests.engine.rig import oracle_logits
+from tests.learning.rig import payloads, serve_prompts, training_of
+
+
+def train(storage, draft, records, **options):
+    task = TrainingTask("job", "v1", None, payloads(records[24:]), payloads(records[:24]), time.time())
+    reports = []
+    Worker(WorkerConfig(storage, training_of(draft, **options), task), reports.append).run()
+    return reports[-1]
+
+
+@pytest.mark.parametrize("loss", get_args(Loss))
+def test_each_loss_is_the_textbook_one_over_the_top_tokens_and_the_rest(loss):
+    torch.manual_seed(0)
+    target_logits, draft_logits = torch.randn(2, 5, 40) * 2
+    top = target_logits.log_softmax(-1).topk(16)
+    value = divergence(loss, target_buckets(top.values, torch.ones(5)), draft_buckets(draft_logits, top.indices))
+
+    def buckets(logits):
+        probs = logits.softmax(-1).gather(1, top.indices).double().numpy()
+        return np.hstack([probs, 1 - probs.sum(1, keepdims=True)])
+
+    def kl(first, second):
+        return (first * np.log(first / second)).sum(1)
+
+    target, draft = buckets(target_logits), buckets(draft_logits)
+    expected = {
+        "forward-kl": kl(target, draft),
+        "reverse-kl": kl(draft, target),
+        "jsd": (kl(target, (target + draft) / 2) + kl(draft, (target + draft) / 2)) / 2,
+        "tv": abs(target - draft).sum(1) / 2,
+    }
+    np.testing.assert_allclose(value, expected[loss], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("mistral", {"sliding_window": 8}), ("qwen3", {})])
+def test_the_target_as_its_own_student_has_nothing_to_learn(tmp_path, family, options):
+    """Any shift of a position, or a request that sees its neighbour in the batch, would show as a loss."""
+    model = tiny.write_checkpoint(tmp_path, family, **options)
+    traces = [record.trace for record in serve_prompts(model, model, 6, temperature=1)]
+    assert Student(Checkpoint(model), torch.device("cpu")).train(traces, "forward-kl", 0, lambda done: None) < 0.01
+
+
+def test_rejected_positions_count_double(student, traffic):
+    def loss(trace, verdicts):
+        marked = replace(trace, verdicts=np.array(verdicts, np.uint8))
+        return Student(Checkpoint(student), torch.device("cpu")).train([marked], "tv", 0, lambda done: None)
+
+    whole = traffic[0].trace
+    end = whole.num_prompt_tokens
+    one, two = (
+        replace(
+            whole,
+            tokens=whole.tokens[: end + count],
+            top_ids=whole.top_ids[:count],
+            top_logprobs=whole.top_logprobs[:count],
+        )
+        for count in (1, 2)
+    )
+    first = loss(one, [Verdict.ACCEPTED])
+    second = 2 * loss(two, [Verdict.ACCEPTED, Verdict.UNTESTED]) - first
+    assert abs(first - second) > 0.05
+    assert loss(two, [Verdict.ACCEPTED, Verdict.REJECTED]) == pytest.approx((first + 2 * second) / 3, abs=0.004)
+
+
+@pytest.mark.parametrize("loss", get_args(Loss))
+def test_each_loss_improves_the_draft_and_the_gate_reports_its_true_agreement(storage, student, traffic, loss):
+    result = train(storage, student, traffic, loss=loss)
+    assert result.error is None
+    assert result.comparison.gain > 0.05
+    assert (result.stored.parent, result.stored.tenants) == ("base", ["default"])
+    with CheckpointStore(storage).fetch(result.stored, storage.downloads) as folder:
+        for model, reported in ((folder, result.comparison.acceptance), (student, result.comparison.parent_acceptance)):
+            hits = [
+                oracle_logits(model, trace.tokens[:-1].tolist())[-len(trace.verdicts) :].argmax(1)
+                == trace.top_ids[:, 0]
+                for trace in (record.trace for record in traffic[:24])
+            ]
+            assert reported == pytest.approx(np.mean(hits), abs=0.03)
+    assert list(storage.scratch.iterdir()) == []
+
+
+def test_sampled_traffic_trains_a_tied_sharded_draft_with_a_shorter_vocabulary(storage, tmp_path):
+    target = tiny.write_checkpoint(tmp_path / "target", vocab_size=tiny.VOCAB_SIZE + 40)
+    draft = tiny.save(tiny.build_model(seed=1, tie_word_embeddings=True), tmp_path / "draft", max_shard_size="50KB")
+    result = train(storage, draft, serve_prompts(target, draft, 80, temperature=1), learning_rate=0.01)
+    assert result.comparison.gain > 3 * result.comparison.standard_error > 0
+    with CheckpointStore(storage).fetch(result.stored, storage.downloads) as folder:
+        assert Checkpoint(folder).shares_embedding
+
+
+def test_a_worse_or_diverged_candidate_is_not_stored(storage, target, traffic):
+    worse = train(storage, target, traffic, learning_rate=0.05)
+    assert (worse.stored, worse.error) == (None, None)
+    assert worse.comparison.gain < 0
+    diverged = train(storage, target, traffic, learning_rate=1e30)
+    assert "not finite" in diverged.error
+    assert CheckpointStore(storage).list_versions() == []
+
+
+def test_the_gate_asks_for_more_than_luck_and_a_rollback_for_much_more():
+    rng, lengths = np.random.default_rng(0), [60] * 32
+    difficulty = rng.uniform(0.3, 0.9, 32)  # shared by both drafts, as a shift in traffic is
+
+    def verdicts(gain):
+        comparisons = [
+            gate.compare(rng.binomial(60, difficulty + gain) * 1.0, rng.binomial(60, difficulty) * 1.0, lengths)
+            for _ in range(300)
+        ]
+        return np.mean([gate.wins(each) for each in comparisons]), np.mean(
+            [gate.clearly_loses(each) for each in comparisons]
+        )
+
+    (promoted_equal, dropped_equal), (promoted_better, _), (promoted_worse, dropped_worse) = map(
+        verdicts, (0, 0.06, -0.1)
+    )
+    assert promoted_equal < 0.22 and dropped_equal < 0.02
+    assert promoted_better > 0.97
+    assert promoted_worse == 0 and dropped_worse > 0.97
+    assert not gate.wins(gate.compare(np.full(3, 50.0), np.full(3, 10.0), [60] * 3))
+
+
+def test_a_fingerprint_follows_weights_tokenizer_and_template_but_not_the_folder(target, student, tmp_path):
+    def changed(name, change):
+        folder = shutil.copytree(target, tmp_path / name)
+        change(folder)
+        return inspect_model(folder).fingerprint
+
+    original = inspect_model(target)
+    assert (original.dtype, original.num_parameters) == ("BF16", Checkpoint(target).num_parameters)
+    assert changed("copy", lambda folder: None) == original.fingerprint
+    others = {
+        inspect_model(student).fingerprint,
+        changed("tokenizer", lambda folder: tiny.write_tokenizer(folder, swap=(1, 2))),
+        changed("template", lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}")),
+    }
+    assert len(others - {original.fingerprint}) == 3
