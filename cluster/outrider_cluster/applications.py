@@ -14,10 +14,13 @@ from ray import serve
 from outrider.errors import StartupError
 from outrider_cluster.config.resolved import ResolvedSettings, plan_for_cluster
 from outrider_cluster.config.settings import load_arguments
-from outrider_cluster.deployments.classes import Draft, Gateway, Target, Trainer
 from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
-from outrider_cluster.launch.events import StartupEvents
-from outrider_cluster.launch.process_setup import NORMAL_PRIORITY
+from outrider_cluster.deployments.draft import Draft
+from outrider_cluster.deployments.gateway import Gateway
+from outrider_cluster.deployments.target import Target
+from outrider_cluster.deployments.trainer import Trainer
+from outrider_cluster.process_setup import NORMAL_PRIORITY
+from outrider_cluster.startup_events import StartupEvents
 
 __all__ = ["drafting", "serving", "training"]
 

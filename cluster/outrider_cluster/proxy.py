@@ -3,7 +3,7 @@
 from starlette.middleware import Middleware
 from uvicorn.config import HTTP_PROTOCOLS
 
-from outrider_cluster.launch.process_setup import bypass_proxy_for_grpc
+from outrider_cluster.process_setup import bypass_proxy_for_grpc
 from outrider_services.gateway.http.slow_readers import DropSlowReaders
 
 

@@ -1,1 +1,1 @@
-"""Online learning: the query log, the trainer, and the registry of drafts. Nothing here is public."""
+"""Online learning: the query log, the replay buffer, the trainer and the registry of drafts. All of it is internal."""

@@ -1,9 +1,8 @@
 """A background loop's latest error: logged when it changes, and shown in the status until it passes."""
 
 import logging
-import threading
 from asyncio import CancelledError
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from outrider.errors import first_line
@@ -40,23 +39,6 @@ class LastError:
         previous, self.message = self.message, None
         if previous:
             _warn(f"{self._activity} works again", None)
-
-
-def start_thread(name: str, run: Callable[[], None], problem: LastError, stopping: threading.Event) -> threading.Thread:
-    """Whenever `run` raises, that is reported and it is called again. It should clear the problem once it works."""
-
-    def keep_running() -> None:
-        while True:
-            try:
-                return run()
-            except BaseException as error:
-                problem.report(error)
-            if stopping.wait(RESTART_DELAY_S):
-                return None
-
-    thread = threading.Thread(target=keep_running, name=name, daemon=True)
-    thread.start()
-    return thread
 
 
 def first_error(*errors: str | None) -> str | None:

@@ -7,13 +7,13 @@ import threading
 import pytest
 
 from outrider_learning.busy_signal import BusySignal
+from outrider_learning.database import Database
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import Unavailable
-from outrider_learning.log.recorded import RecordedSink
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.log.writer import LogWriter
 from outrider_learning.registry.registry import Registry
-from outrider_learning.storage.sqlite import Database
+from outrider_learning.serving.purge_aware_sink import RecordedSink
 from outrider_learning.supervisor.worker_process import WorkerProcess
 from outrider_learning.tasks import WorkerConfig
 from tests.learning.rig import fill, random_record, supervising, supervisor_of, training_of
@@ -71,14 +71,14 @@ def test_a_worker_ends_with_either_of_its_threads(storage, student, use_worker, 
 
 def test_a_job_that_a_full_disk_ends_is_tried_again(storage, student, use_worker, tmp_path, monkeypatch):
     monkeypatch.setattr("outrider_learning.supervisor.supervisor._TICK_S", 0.02)
-    monkeypatch.setattr("outrider_learning.supervisor.supervisor._FIRST_ROOM_DELAY_S", 0.05)
+    monkeypatch.setattr("outrider_learning.supervisor.backoff._FIRST_DELAY_S", 0.05)
     use_worker(NO_SPACE)
     (tmp_path / "full").touch()
     fill(storage, [random_record(seed, vocab_size=200) for seed in range(160)])
     registry = Registry(storage)
     job_id = registry.update(lambda state: state.request_job("manual")).id
     with supervising(storage, training_of(student, min_share=1)) as supervisor:
-        wait_until(lambda: supervisor._room_delay_s >= 0.4)  # four times, where other accidents allow three
+        wait_until(lambda: supervisor._backoff.delay_s >= 0.4)  # four times, where other accidents allow three
         wait_until(lambda: "waits for disk space" in (supervisor.error or ""))
         (tmp_path / "full").unlink()
         job = wait_until(lambda: (job := registry.read().job(job_id)).is_over and job)

@@ -18,7 +18,7 @@ from outrider_cluster.cli.fetch import fetch
 from outrider_cluster.cli.purge import forget, purge
 from outrider_cluster.cli.train import train
 from outrider_cluster.config.settings import Settings, check_variables, flag_name, load_settings, variable_name
-from outrider_cluster.launch.process_setup import protect_standard_streams
+from outrider_cluster.process_setup import protect_standard_streams
 
 
 def serve(**flags: str | list[str] | bool | None) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from outrider_cluster.cli.server_options import DEFAULT_URL
+from outrider_cluster.config.addresses import DEFAULT_URL
 from outrider_services.tools.bench.settings import Settings
 from outrider_services.tools.errors import CommandError, exiting_on_error
 

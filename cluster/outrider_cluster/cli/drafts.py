@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from outrider.outputs import BASE_VERSION
-from outrider_cluster.cli.server_options import DEFAULT_URL, AdminKey, AsJson, Domain, Drafter, Url
+from outrider_cluster.cli.server_options import AdminKey, AsJson, Domain, Drafter, Url
+from outrider_cluster.config.addresses import DEFAULT_URL
 from outrider_services.tools.errors import exiting_on_error
 
 drafts = typer.Typer(help="List, pin, roll back and export the versions of a server's draft.", no_args_is_help=True)

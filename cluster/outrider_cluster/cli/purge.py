@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outrider.errors import StartupError
-from outrider_cluster.cli.server_options import DEFAULT_URL, AdminKey, Url
+from outrider_cluster.cli.server_options import AdminKey, Url
+from outrider_cluster.config.addresses import DEFAULT_URL
 from outrider_services.tools.errors import CommandError, exiting_on_error
 
 if TYPE_CHECKING:
@@ -32,13 +33,13 @@ def purge(
     config: _Config = None,
 ) -> None:
     """Erase a tenant's logged requests, and delete the drafts that were trained on them."""
-    from outrider_learning.purge import purge as purging
+    from outrider_learning.purge.purge import purge as purge_tenant
     from outrider_services.tools.admin_client.client import AdminClient
 
     with exiting_on_error():
         if state_dir or config:
             with _opening(state_dir, config) as deployment:
-                result = asdict(purging.purge(deployment, tenant))
+                result = asdict(purge_tenant(deployment, tenant))
         else:
             result = AdminClient(url, admin_key).post("purge", tenant=tenant)
     drafts = ", ".join(result["drafts"]) or "none"

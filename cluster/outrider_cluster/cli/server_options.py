@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-DEFAULT_URL = "http://127.0.0.1:8000"
-
 Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="OUTRIDER_URL", help="The server.")]
 AdminKey = Annotated[
     str | None,

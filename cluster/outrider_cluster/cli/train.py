@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from outrider_cluster.cli.server_options import DEFAULT_URL, AdminKey, AsJson, Url
+from outrider_cluster.cli.server_options import AdminKey, AsJson, Url
+from outrider_cluster.config.addresses import DEFAULT_URL
 from outrider_services.tools.errors import CommandError, exiting_on_error
 
 if TYPE_CHECKING:

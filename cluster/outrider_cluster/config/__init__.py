@@ -1,0 +1,1 @@
+"""The server's settings: how they are read, checked, and resolved into what the deployments need."""

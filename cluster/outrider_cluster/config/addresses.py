@@ -5,6 +5,7 @@ from pathlib import Path
 
 from outrider.errors import first_line
 
+DEFAULT_URL = "http://127.0.0.1:8000"  # of a server that was started without --host and --port
 _BROKER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?")
 
 

@@ -19,6 +19,7 @@ from outrider_cluster.config.addresses import (
     check_redis_url,
     check_store_url,
 )
+from outrider_cluster.config.paths import default_state_dir, expand_home
 from outrider_cluster.config.variables import PREFIX, guess_option, is_service_link, refuse_unknown
 from outrider_cluster.config.yaml_file import Entry, read_entries
 from outrider_learning.config import KafkaConfig, Loss, Training
@@ -30,25 +31,6 @@ _Name = Annotated[str, Field(min_length=1)]
 _Count = Annotated[int, Field(ge=1, le=1000)]
 _GpuShare = Annotated[float, Field(ge=0, le=1)]
 _SPLIT_OPTIONS = ("draft_replicas", "draft_max_replicas", "draft_gpus", "draft_kv_cache_gb", "draft_deadline_ms")
-
-
-def home_folder() -> Path:
-    """A user with neither HOME nor an account gets the root, as in a container."""
-    try:
-        return Path.home().absolute()
-    except RuntimeError:
-        return Path("/")
-
-
-def _default_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or home_folder() / ".local/state") / "outrider"
-
-
-def _expand_home(path: str | Path) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError as error:
-        raise StartupError(f"{path} starts with the home folder of an unknown user") from error
 
 
 class Settings(BaseSettings):
@@ -69,7 +51,7 @@ class Settings(BaseSettings):
     host: _Name = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     state_dir: Path = Field(
-        default_factory=_default_state_dir,
+        default_factory=default_state_dir,
         description="Where logs, logged requests and learned drafts are kept. Default: ~/.local/state/outrider.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field("auto", description="The weights' precision.")
@@ -206,12 +188,12 @@ class Settings(BaseSettings):
     @field_validator("state_dir")
     @classmethod
     def _anchor(cls, path: Path) -> Path:
-        return _expand_home(path).absolute()  # replicas have another HOME
+        return expand_home(path).absolute()  # replicas have another HOME
 
     @field_validator("keys_file", "chat_template", "kafka_ca_file", "kafka_cert_file")
     @classmethod
     def _find_file(cls, path: Path | None) -> Path | None:
-        if path and not os.path.exists(path := _expand_home(path).absolute()):  # noqa: PTH110 (pathlib raises on odd names)
+        if path and not os.path.exists(path := expand_home(path).absolute()):  # noqa: PTH110 (pathlib raises on odd names)
             raise ValueError(f"names {path}, which does not exist")
         return path
 
@@ -240,7 +222,7 @@ class Settings(BaseSettings):
     @field_validator("checkpoint_store")
     @classmethod
     def _check_store_url(cls, url: str | None) -> str | None:
-        return url and check_store_url(url if "://" in url else str(_expand_home(url)))
+        return url and check_store_url(url if "://" in url else str(expand_home(url)))
 
     @field_validator("api_key", mode="before")
     @classmethod
@@ -356,7 +338,7 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     if is_service_link(variable_name("port"), variables.get("port", "")):
         del variables["port"]
     config = flags.get("config") or variables.get("config")
-    from_file = _as_options(read_entries(_expand_home(config))) if config else {}
+    from_file = _as_options(read_entries(expand_home(config))) if config else {}
     if config and not from_file:  # most likely a mount or a template that failed
         raise StartupError(f"{config} holds no options; fill it in, or leave out --config")
     try:

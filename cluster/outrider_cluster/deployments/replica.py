@@ -14,7 +14,8 @@ from ray._common import tls_utils
 from ray.serve._private import replica as serve_replica
 
 from outrider.errors import StartupError
-from outrider_cluster.launch.process_setup import bypass_proxy_for_grpc
+from outrider_cluster.process_setup import bypass_proxy_for_grpc
+from outrider_learning.last_error import first_error
 
 _PACKAGES = ("outrider", "outrider_learning", "outrider_services", "outrider_cluster")
 
@@ -58,6 +59,10 @@ def mark_ready(state_dir: Path, role: str) -> None:
 @cache
 def _open_for_good(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def with_errors(status: dict[str, Any], *errors: str | None) -> dict[str, Any]:
+    return status | {"error": first_error(status.get("error"), *errors)}
 
 
 def node_address() -> str:

@@ -16,7 +16,7 @@ from outrider_cluster.applications import Builder, logging_config, wait_until_se
 from outrider_cluster.config.resolved import plan_for_cluster
 from outrider_cluster.config.settings import Settings
 from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
-from outrider_cluster.launch.process_setup import NORMAL_PRIORITY, on_stop_signals
+from outrider_cluster.process_setup import NORMAL_PRIORITY, on_stop_signals
 
 # Serve's controller and proxies inherit these, if it is this command that starts them.
 _SERVE_VARIABLES = NORMAL_PRIORITY | {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "outrider_cluster.proxy.middlewares"}

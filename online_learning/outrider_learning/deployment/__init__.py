@@ -1,1 +1,1 @@
-"""What stored state knows of itself: whose it is, where it lies, how long it is kept, and what has been purged."""
+"""The deployment's record: who owns the stored state, where it is, how long it is kept, and what was purged."""

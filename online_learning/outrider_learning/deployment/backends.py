@@ -3,8 +3,9 @@
 import hashlib
 
 from outrider_learning.config import DEFAULT_STORE, Storage
-from outrider_learning.deployment.record import DeploymentRecord, redis_homes, store_location
+from outrider_learning.deployment.record import DeploymentRecord, redis_homes
 from outrider_learning.registry.backends import RedisBackend, RegistryBackend, SqliteBackend
+from outrider_learning.storage.locations import store_location
 
 RECORD_FILE = "deployment.sqlite"
 

@@ -22,23 +22,12 @@ from outrider_learning.deployment.backends import (
     open_shared_cells,
 )
 from outrider_learning.deployment.copies import RecordCopies
-from outrider_learning.deployment.record import (
-    UNKNOWN_STORE,
-    DeploymentRecord,
-    Limit,
-    Model,
-    Sought,
-    Store,
-    find_homes,
-    redis_homes,
-    store_location,
-    store_url,
-    topic_location,
-)
+from outrider_learning.deployment.record import DeploymentRecord, Limit, Model, Sought, Store, find_homes, redis_homes
 from outrider_learning.errors import Faults, NotFound, Unavailable
 from outrider_learning.registry.backends import RegistryBackend
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import Registry, read_if_there
+from outrider_learning.storage.locations import UNKNOWN_STORE, store_location, store_url, topic_location
 
 
 class Deployment:

@@ -7,15 +7,16 @@ from contextlib import suppress
 from outrider.names import HEADS
 from outrider_learning.config import DEFAULT_STORE, Storage
 from outrider_learning.deployment.copies import RecordCopies
-from outrider_learning.deployment.record import DeploymentRecord, Model, Sought, topic_location
+from outrider_learning.deployment.record import DeploymentRecord, Model, Sought
 from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.log.record import decode
-from outrider_learning.purge.erasure import local_databases
 from outrider_learning.registry.backends import REGISTRY_FILE
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import read_if_there
 from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.hidden_states import FeatureStore
+from outrider_learning.storage.locations import topic_location
+from outrider_learning.storage.namespaces import local_databases
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 
 

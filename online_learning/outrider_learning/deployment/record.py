@@ -1,19 +1,17 @@
 """The deployment's record. It is kept in several places, and any two copies merge, in any order, to the same result."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel
 
-from outrider_learning.config import DEFAULT_STORE, KafkaConfig, Storage
+from outrider_learning.config import Storage
 from outrider_learning.errors import Unavailable
+from outrider_learning.storage.locations import without_credentials
 
 FORMAT_VERSION = 1
-UNKNOWN_STORE = "unknown"  # where 7a5ff5d kept drafts that its registry lists: it did not record that
 
 Value = TypeVar("Value")
 
@@ -107,10 +105,6 @@ class DeploymentRecord(BaseModel, frozen=True):
         return self.is_purged(tenant, created) or created <= self.bars.get(tenant, -1)
 
 
-def without_credentials(url: str) -> str:
-    return re.sub(r"(?<=://).*@|\?.*", "", url) if "://" in url else url
-
-
 def redis_homes(storage: Storage) -> frozenset[str]:
     return frozenset([without_credentials(storage.redis_url)] if storage.redis_url else [])
 
@@ -120,20 +114,6 @@ def find_homes(storage: Storage) -> frozenset[str]:
     with suppress(OSError):
         return redis_homes(storage) | {f"{storage.state_dir.resolve()}:{storage.state_dir.stat().st_ino}"}
     return redis_homes(storage)
-
-
-def store_location(url: str, state_dir: Path) -> str:
-    """The store in the state folder is recorded by its name alone, so that the folder can be moved."""
-    location = without_credentials(url).removeprefix("file://").rstrip("/")
-    return DEFAULT_STORE if location == str(state_dir / DEFAULT_STORE) else location
-
-
-def store_url(location: str, storage: Storage) -> str:
-    return location if "://" in location else str(storage.state_dir / location)
-
-
-def topic_location(kafka: KafkaConfig) -> str:
-    return f"{kafka.topic} at {kafka.servers}"
 
 
 def _unite(

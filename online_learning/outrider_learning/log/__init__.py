@@ -1,1 +1,1 @@
-"""The query log: from the targets to the trainer."""
+"""The query log, which carries finished requests from the targets to the trainer through SQLite or Kafka."""

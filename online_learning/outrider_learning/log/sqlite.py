@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 
 from outrider_learning.config import Storage
+from outrider_learning.database import Database, used_bytes
 from outrider_learning.log.base import MAX_BATCH, MAX_RECORD_BYTES
 from outrider_learning.log.record import Record, encode
-from outrider_learning.storage.sqlite import Database, used_bytes
 
 LOG_FILE = "log.sqlite"
 _SCHEMA = (

@@ -5,9 +5,10 @@ from collections import deque
 from itertools import islice
 from typing import Any
 
-from outrider_learning.last_error import LastError, start_thread
+from outrider_learning.last_error import LastError
 from outrider_learning.log.base import MAX_BATCH, Sink
 from outrider_learning.log.record import Record
+from outrider_learning.threads import start_thread
 
 _MAX_QUEUED_BYTES = 64 << 20
 _OVERHEAD_BYTES = 1024  # of a record's Python objects

@@ -4,26 +4,21 @@ Each function does what it can before it raises, and may be interrupted anywhere
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 
 from outrider_learning.config import Storage
 from outrider_learning.deployment.copies import RecordCopies
 from outrider_learning.deployment.record import DeploymentRecord
 from outrider_learning.errors import Faults, Unavailable
-from outrider_learning.log.sqlite import LOG_FILE, SqliteLog
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import read_if_there
 from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.folders import remove_abandoned
 from outrider_learning.storage.hidden_states import FeatureStore
-from outrider_learning.storage.replay_buffer import ReplayBuffer
-from outrider_learning.storage.replay_schema import BUFFER_FILE
+from outrider_learning.storage.namespaces import UNLIMITED, local_databases, open_namespace
 
 logger = logging.getLogger(__name__)
-
-_UNLIMITED = 1 << 62
 
 
 def erase(storage: Storage, record: DeploymentRecord) -> None:
@@ -75,15 +70,6 @@ def expire(storage: Storage, record: DeploymentRecord) -> None:
     faults.raise_if_any()
 
 
-def local_databases(storage: Storage, namespaces: Iterable[str] | None = None) -> Iterator[SqliteLog | ReplayBuffer]:
-    for name in storage.local_namespaces() if namespaces is None else namespaces:
-        local = _open_namespace(storage, name)
-        if (local.folder / LOG_FILE).exists():
-            yield SqliteLog(local)
-        if (local.folder / BUFFER_FILE).exists():
-            yield ReplayBuffer(local)
-
-
 def own_stores(storage: Storage, faults: Faults) -> list[Storage]:
     """Those that are in their place, and are this deployment's to delete from."""
     stores = []
@@ -102,7 +88,7 @@ def stored_namespaces(storage: Storage, record: DeploymentRecord, faults: Faults
     for store in own_stores(storage, faults):
         with faults.catching():
             names = sorted(record.models.keys() & CheckpointStore(store).list_namespaces())
-            parts += (_open_namespace(store, name) for name in names)
+            parts += (open_namespace(store, name) for name in names)
     return parts
 
 
@@ -125,11 +111,4 @@ def read_drafts(storage: Storage) -> Drafts:
     with suppress(Unavailable):
         if drafts := read_if_there(storage):
             return drafts
-    return CheckpointStore(storage).read_decisions(of_anyone=True) or Drafts(last_number=_UNLIMITED)
-
-
-def _open_namespace(storage: Storage, name: str) -> Storage:
-    """The limits on size make room for new requests, which only the models being served get."""
-    if name == storage.namespace:
-        return storage
-    return replace(storage.of(name), retention_bytes=_UNLIMITED, features_bytes=_UNLIMITED)
+    return CheckpointStore(storage).read_decisions(of_anyone=True) or Drafts(last_number=UNLIMITED)

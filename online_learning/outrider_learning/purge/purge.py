@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
-from outrider_learning.deployment.record import DeploymentRecord, topic_location
+from outrider_learning.deployment.record import DeploymentRecord
 from outrider_learning.errors import Faults, NotFound, Unavailable
 from outrider_learning.purge import erasure
 from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.hidden_states import FeatureStore
+from outrider_learning.storage.locations import topic_location
+from outrider_learning.storage.namespaces import local_databases
 
 UNFINISHED = "the purge is not finished, and servers of this deployment keep trying: "
 
@@ -66,7 +68,7 @@ def purge(deployment: Deployment, tenant: str, known: Collection[str] = ()) -> P
 def _survey(storage: Storage, record: DeploymentRecord, result: Purged, faults: Faults) -> bool:
     """Counts before the purge is stored, after which every replica starts to erase. Returns whether it found any."""
     has_shards = False
-    for database in erasure.local_databases(storage):
+    for database in local_databases(storage):
         with faults.catching():
             result.records += database.count_of(result.tenant)
     for part in erasure.stored_namespaces(storage, record, faults):

@@ -1,14 +1,14 @@
 """Applies the deployment's purges and its retention to what this process can reach, from its start on."""
 
-import threading
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import Faults
-from outrider_learning.last_error import LastError, start_thread
+from outrider_learning.last_error import LastError
 from outrider_learning.purge import erasure
+from outrider_learning.threads import PollingThread
 
 _PERIOD_S, _RETRY_S = 3600, 15
 _RECENT_S = 3600
@@ -24,8 +24,7 @@ class Sweeper:
         self._finished: Mapping[str, float] = {}
         self._rules = deployment.record.limits, deployment.record.stores
         self._problem = LastError("erasing old and purged text")
-        self._wake, self._stopping = threading.Event(), threading.Event()
-        self._thread = start_thread("sweeper", self._run, self._problem, self._stopping)
+        self._thread = PollingThread("sweeper", self._poll, self._problem)
 
     @property
     def error(self) -> str | None:
@@ -36,7 +35,7 @@ class Sweeper:
         record = self._deployment.record
         if (purges, rules := (record.limits, record.stores)) != (self._asked, self._rules):
             self._asked, self._rules = purges, rules
-            self._wake.set()
+            self._thread.wake()
 
     def status(self) -> dict[str, Any]:
         """A purge through the API waits until each replica shows it here."""
@@ -44,17 +43,12 @@ class Sweeper:
         return {"finished_purges": recent}
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._wake.set()
-        self._thread.join()
+        self._thread.stop()
 
-    def _run(self) -> None:
-        while not self._stopping.is_set():
-            self._wake.clear()
-            with self._problem.catching():
-                self._sweep()
-            if not self._stopping.is_set():
-                self._wake.wait(_RETRY_S if self.error else _PERIOD_S)
+    def _poll(self) -> float:
+        with self._problem.catching():
+            self._sweep()
+        return _RETRY_S if self.error else _PERIOD_S
 
     def _sweep(self) -> None:
         deployment, asked, faults = self._deployment, self._asked, Faults()

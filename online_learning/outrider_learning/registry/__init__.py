@@ -1,1 +1,1 @@
-"""What all replicas must agree on: the drafts, the jobs, and who trains."""
+"""The state that all replicas share: draft versions, training jobs and the trainer's lease."""

@@ -7,8 +7,8 @@ from typing import Protocol, cast
 
 from outrider.errors import first_line
 from outrider_learning.config import Storage
+from outrider_learning.database import Database
 from outrider_learning.errors import Unavailable
-from outrider_learning.storage.sqlite import Database
 
 REGISTRY_FILE = "registry.sqlite"
 _REDIS_TIMEOUT_S = 2

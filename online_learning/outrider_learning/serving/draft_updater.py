@@ -15,11 +15,12 @@ from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Bases
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import LearningError, Unavailable
-from outrider_learning.last_error import LastError, start_thread
+from outrider_learning.last_error import LastError
 from outrider_learning.purge.sweeper import Sweeper
 from outrider_learning.registry.drafts import Drafts, Version
 from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import State
+from outrider_learning.threads import PollingThread
 
 if TYPE_CHECKING:
     from outrider.speculative.versions.weights import LoadedDraft
@@ -75,9 +76,8 @@ class DraftUpdater:
         self._num_swaps = 0
         self._problem = LastError("following the registry")
         self._sweeper = Sweeper(deployment)
-        self._stopping = threading.Event()
         self.has_tried = threading.Event()
-        self._thread = start_thread("draft-follower", self._run, self._problem, self._stopping)
+        self._thread = PollingThread("draft-updater", self._poll, self._problem)
 
     def status(self) -> dict[str, Any]:
         main = self._serving.get(main_drafter(self._bases) or "")
@@ -91,19 +91,16 @@ class DraftUpdater:
         }
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join()
+        self._thread.stop()
         self._sweeper.stop()
 
-    def _run(self) -> None:
-        while True:
-            with self._problem.catching():
-                self._poll()
-            self.has_tried.set()
-            if self._stopping.wait(_POLL_S):
-                return
+    def _poll(self) -> float:
+        with self._problem.catching():
+            self._update()
+        self.has_tried.set()
+        return _POLL_S
 
-    def _poll(self) -> None:
+    def _update(self) -> None:
         registry = self._deployment.registry()
         purges = self._deployment.record.purges
         self._on_purges(purges)

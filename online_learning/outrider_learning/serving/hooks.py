@@ -15,10 +15,10 @@ from outrider_learning.config import Bases, Storage
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.backends import open_sink
 from outrider_learning.log.record import Record, digest_prompt
-from outrider_learning.log.recorded import RecordedSink
 from outrider_learning.log.writer import LogWriter
 from outrider_learning.registry.state import State
 from outrider_learning.serving.draft_updater import BetweenSteps, DraftHolder, DraftUpdater
+from outrider_learning.serving.purge_aware_sink import RecordedSink
 from outrider_learning.storage.hidden_states import FeatureSink
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""What learning stores: checkpoints, hidden states and the replay buffer."""

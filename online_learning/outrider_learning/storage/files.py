@@ -13,9 +13,10 @@ from pydantic import BaseModel, ValidationError
 
 from outrider.errors import first_line
 from outrider_learning.config import Storage
-from outrider_learning.deployment.record import UNKNOWN_STORE, store_location, without_credentials
 from outrider_learning.errors import BadCheckpoint, LearningError, StoreAbsent, Unavailable
-from outrider_learning.storage.folders import hold, make_private_folder, remove_abandoned
+from outrider_learning.private_folder import make_private_folder
+from outrider_learning.storage.folders import hold, remove_abandoned
+from outrider_learning.storage.locations import UNKNOWN_STORE, store_location, without_credentials
 
 MARKERS = "deployments"
 

@@ -9,14 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from outrider_learning.private_folder import make_private_folder
+
 _JUST_MADE_S = 10
-
-
-def make_private_folder(path: Path) -> None:
-    """Unlike `mkdir(parents=True)`, it gives the mode to every folder that it makes."""
-    if not path.is_dir():
-        make_private_folder(path.parent)
-        path.mkdir(0o700, exist_ok=True)
 
 
 def hold(descriptor: int) -> None:

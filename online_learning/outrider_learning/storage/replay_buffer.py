@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from outrider.names import HEADS, MODEL, split_lineage
 from outrider_learning.config import Storage
+from outrider_learning.database import used_bytes
 from outrider_learning.log.record import Record
 from outrider_learning.storage import backlog
 from outrider_learning.storage.replay_schema import buffer_database
-from outrider_learning.storage.sqlite import used_bytes
 
 _HELD_OUT_ONE_IN = 8
 _LISTED_DOMAINS = 64

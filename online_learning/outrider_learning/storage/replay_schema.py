@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from outrider_learning.database import Database
 from outrider_learning.storage import backlog
-from outrider_learning.storage.sqlite import Database
 
 BUFFER_FILE = "buffer.sqlite"
 _FORMAT_1 = (

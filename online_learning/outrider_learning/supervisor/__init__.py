@@ -1,1 +1,1 @@
-"""The trainer: a light supervisor, and a process for each job that alone imports torch."""
+"""The trainer's supervisor, which fills the replay buffer and schedules jobs. It never imports torch."""

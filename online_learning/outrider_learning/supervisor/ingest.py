@@ -9,11 +9,12 @@ from outrider.core.tracer import Trace
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import BadRecord
-from outrider_learning.last_error import LastError, start_thread
+from outrider_learning.last_error import LastError
 from outrider_learning.log.backends import open_source
 from outrider_learning.log.base import Source
 from outrider_learning.log.record import decode
 from outrider_learning.storage.replay_buffer import ReplayBuffer
+from outrider_learning.threads import PollingThread
 
 _IDLE_POLL_S = 1.0
 
@@ -28,36 +29,30 @@ class LogConsumer:
         self._lag: int | None = None
         self._source: tuple[str, Source] | None = None
         self._problem = LastError("reading the query log")
-        self._wake, self._stopping = threading.Event(), threading.Event()
         self._waiting: list[threading.Event] = []
-        self._thread = start_thread("intake", self._run, self._problem, self._stopping)
+        self._thread = PollingThread("log-consumer", self._poll, self._problem, on_stop=self._close_source)
 
     def catch_up(self, timeout: float) -> None:
         """Waits until what is in the log now has been taken, or cannot be."""
         self._waiting.append(done := threading.Event())
-        self._wake.set()
+        self._thread.wake()
         done.wait(timeout)
 
     def status(self) -> dict[str, Any]:
         return {**self._counts, "lag": self._lag, "error": self._problem.message}
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._wake.set()
-        self._thread.join()
+        self._thread.stop()
 
-    def _run(self) -> None:
-        while not self._stopping.is_set():
-            self._wake.clear()
-            num_waiting, found_any = len(self._waiting), False
-            with self._problem.catching():
-                found_any = self._take_batch()
-            if not found_any:
-                for _ in range(num_waiting):
-                    self._waiting.pop(0).set()
-                self._wake.wait(_IDLE_POLL_S)
-        if self._source:
-            self._source[1].close()
+    def _poll(self) -> float:
+        num_waiting, may_have_more = len(self._waiting), False
+        with self._problem.catching():
+            may_have_more = self._take_batch()
+        if may_have_more:
+            return 0
+        for _ in range(num_waiting):  # only callers that were already waiting when this read began
+            self._waiting.pop(0).set()
+        return _IDLE_POLL_S
 
     def _take_batch(self) -> bool:
         """Returns whether there may be more."""
@@ -88,7 +83,11 @@ class LogConsumer:
 
     def _open_source(self, storage: Storage, name: str) -> Source:
         if self._source and self._source[0] != name:
-            self._source[1].close()
-            self._source = None
+            self._close_source()
         self._source = self._source or (name, open_source(storage, name))
         return self._source[1]
+
+    def _close_source(self) -> None:
+        if self._source:
+            self._source[1].close()
+            self._source = None

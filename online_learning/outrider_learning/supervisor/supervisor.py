@@ -3,11 +3,9 @@
 import logging
 import threading
 import time
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any, TypeVar
 
 from outrider.names import MODEL, main_drafter
@@ -17,14 +15,14 @@ from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.last_error import LastError, first_error
 from outrider_learning.purge.sweeper import Sweeper
-from outrider_learning.registry.drafts import Drafts
-from outrider_learning.registry.state import Job, Lease, State
-from outrider_learning.storage.hidden_states import FeatureStore
+from outrider_learning.registry.state import Job, State
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.supervisor import outcomes
+from outrider_learning.supervisor.backoff import StorageBackoff
+from outrider_learning.supervisor.housekeeping import Housekeeping
 from outrider_learning.supervisor.ingest import LogConsumer
 from outrider_learning.supervisor.job_planner import JobPlanner
-from outrider_learning.supervisor.pruning import tidy_checkpoints
+from outrider_learning.supervisor.lease import LeaseHolder
 from outrider_learning.supervisor.record_selection import plan_training
 from outrider_learning.supervisor.throttle import DutyCycle
 from outrider_learning.supervisor.triggers import Drift
@@ -35,9 +33,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _TICK_S = 0.5
-_LEASE_S, _HEARTBEAT_S = 10.0, 2.0
-_TIDY_PERIOD_S = _RETRY_WATCH_S = 60
-_FIRST_ROOM_DELAY_S, _LAST_ROOM_DELAY_S = 5.0, 600.0  # before a job that found a disk full is tried again
+_RETRY_WATCH_S = 60
 _CATCH_UP_TIMEOUT_S = _EXIT_TIMEOUT_S = 3
 _CONSENT_PERIOD_S = 5
 
@@ -66,22 +62,22 @@ class Supervisor:
         self._busy_domains: list[str] = []
         self._intake: LogConsumer | None = None
         self._worker: WorkerProcess | None = None
-        self._token: str | None = None
+        self._lease = LeaseHolder()
+        self._housekeeping = Housekeeping()
+        self._backoff = StorageBackoff()
         self._purges: Mapping[str, float] = {}
         self._worker_tenants: frozenset[str] = frozenset()
         self._erased: tuple[str, Mapping[str, float]] | None = None
-        self._copies: list[str] = []
         self._next_consent = 0.0
         self._started = time.time()
-        self._next_heartbeat = self._next_tidy = self._next_watch = self._next_job = self._room_delay_s = 0.0
-        self._room_error: str | None = None
+        self._next_watch = 0.0
         self._watch_error: str | None = None
-        self._problem, self._tidy_problem = LastError("training"), LastError("tidying up")
+        self._problem = LastError("training")
 
     @property
     def error(self) -> str | None:
-        problems = self._problem.message, self._tidy_problem.message, self._sweeper.error
-        return first_error(*problems, self._room_error, self._watch_error)
+        errors = self._problem.message, self._housekeeping.error, self._sweeper.error
+        return first_error(*errors, self._backoff.error, self._watch_error)
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
@@ -97,7 +93,7 @@ class Supervisor:
             self._intake.stop()
 
     def tick(self) -> None:
-        if not self._token and not self._intake:
+        if not self._lease.token and not self._intake:
             with suppress(Unavailable):  # before the first use of a default; the sweeper reports it
                 self._deployment.sync()
         self._read_record()
@@ -108,14 +104,14 @@ class Supervisor:
             job.id for job in state.jobs if job.state == "running"
         ):
             self._drop_worker("it was cancelled, or the registry has gone back to a dump from before it")
-        if not state.holds_lease(self._token):
+        if not state.holds_lease(self._lease.token):
             self._drop_worker("the lease was lost")
             if not state.live_lease:
                 state = self._take_lease()
-        elif time.monotonic() > self._next_heartbeat:
+        elif self._lease.needs_heartbeat:
             self._update(lambda state: None)
         self._intake = self._intake or LogConsumer(self._deployment, self._drift.observe)
-        if not state.holds_lease(self._token):
+        if not state.holds_lease(self._lease.token):
             return
         has_ended = self._worker is not None and self._worker.is_over
         if has_ended or time.monotonic() > self._next_consent:
@@ -125,16 +121,13 @@ class Supervisor:
         elif self._worker is None:
             self._erase_purged()
             self._start_what_is_due(state)
-        if time.monotonic() > self._next_tidy:
-            self._next_tidy = time.monotonic() + _TIDY_PERIOD_S
-            with self._tidy_problem.catching():
-                self._tidy()
+        has_worker = self._worker is not None
+        self._housekeeping.run_if_due(self._storage, self._registry, self._lease.token, has_worker=has_worker)
 
     def _take_lease(self) -> State:
         self._registry.reconcile()
-        self._token, self._next_heartbeat, self._next_tidy = uuid.uuid4().hex, 0.0, 0.0
-        new_lease = partial(Lease, token=self._token, expires=time.time() + _LEASE_S)
-        self._registry.update(lambda state: state.take_lease(new_lease(trainer=self._describe(state))))
+        self._housekeeping.schedule_now()
+        self._lease.take(self._registry, self._describe)
         self._update(lambda state: None)
         return self._registry.read()
 
@@ -147,18 +140,16 @@ class Supervisor:
         except Unavailable:  # the status must still get out, to say so
             contents = None
 
-        def fenced(state: State) -> Result:
-            state.require_lease(self._token)
+        def change_and_note_progress(state: State) -> Result:
             result = change(state)
             if self._worker:
                 outcomes.note_progress(state, self._worker)
-            assert state.lease is not None
-            state.lease.expires = time.time() + _LEASE_S
-            state.lease.trainer = self._describe(state) | {"buffer": contents}
             return result
 
-        self._next_heartbeat = time.monotonic() + _HEARTBEAT_S
-        return self._registry.update(fenced)
+        def describe(state: State) -> dict[str, Any]:
+            return self._describe(state) | {"buffer": contents}
+
+        return self._lease.update(self._registry, change_and_note_progress, describe)
 
     def _read_record(self) -> None:
         self._registry = self._deployment.registry()
@@ -192,22 +183,20 @@ class Supervisor:
     def _conclude(self, worker: WorkerProcess) -> None:
         self._update(lambda state: outcomes.conclude(state, worker))
         logger.info("a task has ended: %s", worker.progress.error or worker.progress.comparison)
-        self._worker, self._next_tidy = None, 0.0
+        self._worker = None
+        self._housekeeping.schedule_now()
         if isinstance(worker.task, RollbackCheck):
             self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
             self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
         elif worker.progress.must_wait:
-            awaited = "disk space" if worker.progress.lacked_room else "a store"
-            self._room_error = f"a job waits for {awaited}: {worker.progress.error}"
-            self._room_delay_s = min(max(2 * self._room_delay_s, _FIRST_ROOM_DELAY_S), _LAST_ROOM_DELAY_S)
-            self._next_job = time.monotonic() + self._room_delay_s
+            self._backoff.extend(worker.progress)
 
     def _start_what_is_due(self, state: State) -> None:
         # Its worker was dropped, or its claim's answer was lost.
         if orphan := next((job for job in state.jobs if job.state == "running"), None):
             self._update(lambda state: state.requeue(state.job(orphan.id)))
         if not state.queued_job:
-            self._room_error, self._room_delay_s, self._next_job = None, 0.0, 0.0
+            self._backoff.reset()
         if state.paused:
             return
         agenda = self._make_agenda(state)
@@ -218,10 +207,8 @@ class Supervisor:
         if time.monotonic() > self._next_watch and (watch := agenda.find_watch()):
             if self._share.may_start() and self._prepare_task() and find_tenants(watch) <= self._consenting:
                 self._spawn(watch, None)
-        elif (
-            job and time.monotonic() > self._next_job and (agenda.find_obstacle(job.lineage) or self._share.may_start())
-        ):
-            self._room_error = None
+        elif job and self._backoff.is_over and (agenda.find_obstacle(job.lineage) or self._share.may_start()):
+            self._backoff.error = None
             self._start_job(job.id)
 
     def _start_job(self, job_id: str) -> None:
@@ -268,20 +255,8 @@ class Supervisor:
         if self._worker:
             self._worker.kill(reason)
             self._worker.wait(_EXIT_TIMEOUT_S)
-            self._worker, self._next_tidy = None, 0.0
-
-    def _tidy(self) -> None:
-        def read_drafts() -> Drafts:
-            (state := self._registry.read()).require_lease(self._token)
-            return state.drafts
-
-        self._buffer.expire()
-        self._buffer.forget_features(FeatureStore(self._storage).first_arrival())
-        self._registry.reconcile()
-        if self._worker is None:
-            known, self._copies = self._copies, tidy_checkpoints(self._storage, read_drafts)
-            for name in sorted(set(self._copies) - set(known)):
-                logger.warning("%s in the store is not this deployment's; `outrider drafts activate` adopts it", name)
+            self._worker = None
+            self._housekeeping.schedule_now()
 
     def _describe(self, state: State) -> dict[str, Any]:
         active, worker = state.drafts.find(state.drafts.active(self._main)), self._worker
@@ -303,7 +278,7 @@ class Supervisor:
             "memory_limit_bytes": self._training.memory_bytes,
             "acceptance": {"recent": self._drift.fast, "usual": self._drift.slow},
             "intake": self._intake.status() if self._intake else None,
-            "copied_drafts": self._copies,
+            "copied_drafts": self._housekeeping.copied_drafts,
             **self._sweeper.status(),
             "error": self.error,
         }

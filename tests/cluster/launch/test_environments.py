@@ -18,7 +18,7 @@ import pytest
 from outrider_cluster.launch.local.node import LocalNode
 from outrider_cluster.launch.local.processes import kill_session
 from outrider_cluster.launch.local.stall import STALL_SECONDS
-from outrider_cluster.launch.process_setup import NORMAL_PRIORITY
+from outrider_cluster.process_setup import NORMAL_PRIORITY
 from tests.cluster.nodes import cluster
 from tests.ports import reserve_port
 from tests.services.rig import wait_until

@@ -15,12 +15,12 @@ import pytest
 from outrider import StartupError
 from outrider_cluster.config.resolved import plan_for_this_machine
 from outrider_cluster.config.settings import load_settings
-from outrider_cluster.launch.events import StartupEvents
 from outrider_cluster.launch.local import disks, driver, launcher, run_folder, stall
 from outrider_cluster.launch.local.environment import ray_environment
 from outrider_cluster.launch.local.logs import KEPT_RUNS, Logs
 from outrider_cluster.launch.local.port import PortHolder
 from outrider_cluster.launch.local.run_folder import RunFolder
+from outrider_cluster.startup_events import StartupEvents
 
 
 @pytest.fixture
@@ -188,7 +188,7 @@ def test_events_survive_a_full_disk(tmp_path):
 def test_output_that_cannot_be_written_is_dropped(redirection):
     script = """
 import os, sys
-from outrider_cluster.launch.process_setup import protect_standard_streams
+from outrider_cluster.process_setup import protect_standard_streams
 protect_standard_streams()
 assert os.open(os.devnull, os.O_RDONLY) > 2
 for stream in sys.stdout, sys.stderr:

@@ -20,6 +20,7 @@ import numpy as np
 
 from outrider.core.tracer import NUM_TOP, Features, Trace
 from outrider_learning.config import Runtime, Training
+from outrider_learning.database import Database
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import NotFound
 from outrider_learning.log import kafka
@@ -28,14 +29,12 @@ from outrider_learning.purge import sweeper
 from outrider_learning.purge.purge import purge
 from outrider_learning.registry.backends import RedisBackend
 from outrider_learning.registry.drafts import Comparison
-from outrider_learning.serving import draft_updater as follower
+from outrider_learning.serving import draft_updater
 from outrider_learning.serving.hooks import TargetLearning
 from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.files import StoreFiles
 from outrider_learning.storage.folders import temporary_folder
-from outrider_learning.storage.sqlite import Database
-from outrider_learning.supervisor import ingest as intake
-from outrider_learning.supervisor import supervisor
+from outrider_learning.supervisor import ingest, lease, supervisor
 from outrider_learning.tasks import Progress, find_tenants
 
 WINS = Comparison(acceptance=0.9, parent_acceptance=0.5, standard_error=0.01, prompts=10, tokens=100)
@@ -205,8 +204,8 @@ class Server:
 
 
 def _hurry():
-    follower._POLL_S = supervisor._TICK_S = 0.02
-    supervisor._LEASE_S, supervisor._HEARTBEAT_S, intake._IDLE_POLL_S, kafka._POLL_MS = 0.2, 0.1, 0.05, 20
+    draft_updater._POLL_S = supervisor._TICK_S = 0.02
+    lease._LEASE_S, lease._HEARTBEAT_S, ingest._IDLE_POLL_S, kafka._POLL_MS = 0.2, 0.1, 0.05, 20
     kafka._CHECK_PERIOD_S, sweeper._RETRY_S = 0, 0.1
     sweep = sweeper.Sweeper._sweep
     sweeper.Sweeper._sweep = lambda one: sweep(one) or _SWEPT.add(one)

@@ -18,15 +18,15 @@ from outrider_learning.deployment.record import DeploymentRecord, Limit, Model, 
 from outrider_learning.errors import BadCheckpoint, Conflict, NotFound, StoreAbsent, Unavailable
 from outrider_learning.log.backends import open_sink
 from outrider_learning.log.kafka import read_topic_retention
-from outrider_learning.log.recorded import RecordedSink
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.purge.purge import purge
 from outrider_learning.purge.sweeper import Sweeper
 from outrider_learning.registry.registry import Registry
+from outrider_learning.serving.purge_aware_sink import RecordedSink
 from outrider_learning.storage.folders import temporary_folder
 from outrider_learning.storage.hidden_states import FeatureSink, FeatureStore
 from outrider_learning.storage.replay_buffer import ReplayBuffer
-from outrider_learning.supervisor.pruning import tidy_checkpoints
+from outrider_learning.supervisor.housekeeping import tidy_checkpoints
 from tests.learning.rig import files_holding, fill, publish, random_record, start, version_of, with_features
 from tests.s3_rig import BUCKET, PREFIX
 from tests.services.rig import outrider, wait_until

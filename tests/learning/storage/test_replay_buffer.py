@@ -10,13 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from outrider_learning.database import used_bytes
 from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Drafts
-from outrider_learning.storage import replay_buffer as buffer_module
+from outrider_learning.storage import replay_buffer
 from outrider_learning.storage.replay_buffer import ReplayBuffer, is_held_out
 from outrider_learning.storage.replay_schema import buffer_database
-from outrider_learning.storage.sqlite import used_bytes
 from outrider_learning.supervisor.record_selection import plan_training
 from tests.learning.rig import files_holding, fill, random_record, version_of
 
@@ -168,7 +168,7 @@ def test_a_limit_that_is_lowered_is_reached_in_turns_between_which_others_can_wr
         assert add_sized(storage, [400], ["other"])
         counts.append(count(storage))
 
-    monkeypatch.setattr(buffer_module, "time", SimpleNamespace(time=time.time, sleep=write_meanwhile))
+    monkeypatch.setattr(replay_buffer, "time", SimpleNamespace(time=time.time, sleep=write_meanwhile))
     ReplayBuffer(storage).expire()
     counts.append(count(storage))
     assert max(before - after for before, after in pairwise(counts)) < 100

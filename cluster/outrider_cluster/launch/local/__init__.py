@@ -1,5 +1,1 @@
-"""Runs the server on one machine.
-
-The launcher is the process that the user starts; it never imports Ray. Its child, the driver, leads a new
-session that holds every Ray process. Whichever of the two outlives the other kills that session.
-"""
+"""Runs the server on one machine, on a private Ray that starts and stops with the command."""

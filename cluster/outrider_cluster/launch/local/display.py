@@ -12,13 +12,13 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from outrider.names import HEADS
 from outrider.outputs import BASE_VERSION
 from outrider.runner.memory import GIB
-from outrider_cluster.cli.server_options import DEFAULT_URL
+from outrider_cluster.config.addresses import DEFAULT_URL
 from outrider_cluster.config.resolved import Learning, ResolvedSettings
 from outrider_cluster.config.settings import variable_name
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
-from outrider_learning.deployment.record import without_credentials
 from outrider_learning.errors import Unavailable
+from outrider_learning.storage.locations import without_credentials
 
 
 class StartupProgress:

@@ -13,7 +13,7 @@ from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.launch.local.processes import kill_session
 from outrider_cluster.launch.local.run_folder import RunFolder
 from outrider_cluster.launch.local.stall import STALL_SECONDS
-from outrider_cluster.launch.process_setup import protect_standard_streams
+from outrider_cluster.process_setup import protect_standard_streams
 
 logger = logging.getLogger(__name__)
 

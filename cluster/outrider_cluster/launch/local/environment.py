@@ -4,10 +4,11 @@ import os
 import site
 from pathlib import Path
 
-from outrider_cluster.config.settings import Settings, home_folder, variable_name
+from outrider_cluster.config.paths import home_folder
+from outrider_cluster.config.settings import Settings, variable_name
 from outrider_cluster.launch.local.disks import find_obstacle
 from outrider_cluster.launch.local.run_folder import RunFolder
-from outrider_cluster.launch.process_setup import NORMAL_PRIORITY
+from outrider_cluster.process_setup import NORMAL_PRIORITY
 
 _LOG_FILE_BYTES = 32 << 20
 

@@ -1,4 +1,8 @@
-"""`outrider serve`: fetch the models, start the driver, show its progress, and clean up after it."""
+"""`outrider serve`: fetches the models, starts the driver, shows its progress, and cleans up after it.
+
+The launcher is the process that the user starts, and it never imports Ray. Its child, the driver, leads a new session
+that holds every Ray process. Whichever of the two outlives the other kills that session.
+"""
 
 import http.client
 import os
@@ -28,7 +32,7 @@ from outrider_cluster.launch.local.processes import kill_session
 from outrider_cluster.launch.local.readahead import start_readahead
 from outrider_cluster.launch.local.run_folder import RunFolder
 from outrider_cluster.launch.local.stall import STALL_SECONDS, StallWatch
-from outrider_cluster.launch.process_setup import on_stop_signals
+from outrider_cluster.process_setup import on_stop_signals
 from outrider_learning.storage.fingerprint import inspect_model
 
 _STARTING_POLL_S = 0.1

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outrider.errors import StartupError
-from outrider_cluster.config.settings import home_folder
-from outrider_cluster.launch.events import StartupEvents
+from outrider_cluster.config.paths import home_folder
 from outrider_cluster.launch.local.disks import find_obstacle
 from outrider_cluster.launch.local.locks import hold, is_abandoned
+from outrider_cluster.startup_events import StartupEvents
 from outrider_services.tools.admin_client.local_key import KEY_LINK
 
 # Ray puts Unix sockets about 75 characters deep in here, and their paths may have 103. It also quotes paths poorly.

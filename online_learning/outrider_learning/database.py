@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outrider.errors import first_line
 from outrider_learning.errors import Unavailable
-from outrider_learning.storage.folders import make_private_folder
+from outrider_learning.private_folder import make_private_folder
 
 _BUSY_TIMEOUT_S = 10
 _FILLED_PAGES = 4096

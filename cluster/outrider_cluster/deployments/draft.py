@@ -1,0 +1,55 @@
+"""The Draft deployment: runs the draft model for the targets under `--placement split`."""
+
+import asyncio
+import importlib
+import time
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from outrider.names import MODEL
+from outrider_cluster.config.resolved import ResolvedSettings
+from outrider_cluster.deployments import replica
+from outrider_cluster.deployments.discovery import DRAFTING
+from outrider_cluster.deployments.target_facts import ask_target
+from outrider_cluster.startup_events import StartupEvents
+from outrider_learning.serving.hooks import DraftLearning
+from outrider_services.rpc.socket import Address
+from outrider_services.workers.draft import DraftHost
+
+if TYPE_CHECKING:
+    from outrider.speculative.drafters.remote.server import DraftServer
+
+
+class Draft:
+    async def __init__(self, plan: ResolvedSettings, events: StartupEvents) -> None:  # type: ignore[misc]
+        def build_service() -> "DraftServer":
+            from outrider.builder import build_draft_server
+
+            options = plan.draft_options | {"on_progress": events.report_progress}
+            return build_draft_server(str(found.bases[MODEL]), target.model.dtype, target.vocab_size, **options)
+
+        with events.reporting_errors("the draft"):
+            identity = replica.enter(DRAFTING, plan.settings.state_dir)
+            await asyncio.to_thread(importlib.import_module, "outrider.builder")  # seconds, while the target loads
+            target, found = await ask_target(plan)
+            self._host = DraftHost(build_service, DraftLearning(found.storage, {MODEL: found.bases[MODEL]}), identity)
+            await self._host.start(replica.node_address())
+        self._last_reading = (time.monotonic(), 0.0)
+        self._mark_ready = partial(replica.mark_ready, plan.settings.state_dir, "draft")
+        self._mark_ready()
+
+    async def check_health(self) -> None:
+        self._host.check_health()
+        self._mark_ready()
+
+    async def address(self) -> Address:
+        return await self._host.address()
+
+    async def status(self) -> dict[str, Any]:
+        return await self._host.status()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        then, busy_then = self._last_reading
+        busy_now = (await self._host.status())["busy_seconds"]
+        self._last_reading = time.monotonic(), busy_now
+        return {"busy": (busy_now - busy_then) / (time.monotonic() - then)}

@@ -1,0 +1,90 @@
+"""The Target deployment: runs the engine on the target model, and logs finished requests."""
+
+import asyncio
+import logging
+import time
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from outrider.hub import fetch_model
+from outrider.names import MODEL
+from outrider.speculative.drafters.remote.client import RemoteDrafter
+from outrider_cluster.config.resolved import ResolvedSettings
+from outrider_cluster.deployments import replica
+from outrider_cluster.deployments.discovery import SERVING, ServeDiscovery
+from outrider_cluster.deployments.ranks import RankTasks
+from outrider_cluster.deployments.target_facts import TargetFacts
+from outrider_cluster.startup_events import StartupEvents
+from outrider_learning.last_error import LastError
+from outrider_learning.serving.hooks import TargetLearning
+from outrider_learning.storage.fingerprint import inspect_model
+from outrider_services.rpc.socket import Address
+from outrider_services.workers.draft_binding import stay_bound
+from outrider_services.workers.target import EngineHost
+
+if TYPE_CHECKING:
+    from outrider.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+
+class Target:
+    async def __init__(self, plan: ResolvedSettings, events: StartupEvents) -> None:  # type: ignore[misc]
+        settings = plan.settings
+        remote = RemoteDrafter(settings.draft_deadline_ms / 1000, time.perf_counter) if plan.is_split else None
+
+        def build_engine() -> "Engine":
+            from outrider.engine import Engine
+
+            options: dict[str, Any] = plan.engine_options | {
+                "remote": remote,
+                "ranks": ranks.describe() if ranks else None,
+            }
+            return Engine(folder, plan.drafts, on_progress=events.report_progress, **options)
+
+        with events.reporting_errors("the target"):
+            identity = replica.enter(SERVING, settings.state_dir)
+            folder = await asyncio.to_thread(fetch_model, plan.target)
+            self._model = await asyncio.to_thread(inspect_model, folder)
+            found = await asyncio.to_thread(plan.find_learning, self._model)
+            held = {drafter: base for drafter, base in found.bases.items() if not (remote and drafter == MODEL)}
+            learning = TargetLearning(found.storage, held, logs=plan.trains)
+            host = EngineHost(build_engine, learning, identity)
+            ranks = RankTasks(settings.tensor_parallel, settings.target_gpus) if settings.tensor_parallel > 1 else None
+            await (ranks.guard if ranks else asyncio.ensure_future)(host.start(replica.node_address()))
+        self._host, self._ranks = host, ranks
+        for line in await asyncio.to_thread(learning.deployment.describe_left_behind):
+            logger.warning("%s", line)
+        self._directory, self._binding_problem = ServeDiscovery(), LastError("binding to a draft")
+        if remote:
+            binding = stay_bound(remote, self._directory, replica.rank, self._binding_problem)
+            self._binding = asyncio.create_task(binding)
+        events.report("loaded", info=asdict(host.info))
+        self._mark_ready = partial(replica.mark_ready, settings.state_dir, "target")
+        self._mark_ready()
+
+    async def check_health(self) -> None:
+        self._host.check_health()
+        self._mark_ready()
+
+    async def address(self) -> Address:
+        return self._host.address()
+
+    async def facts(self) -> TargetFacts:
+        return TargetFacts(self._model, self._host.info.vocab_size, self._host.info.max_domains)
+
+    async def status(self) -> dict[str, Any]:
+        return replica.with_errors(await self._host.status(), self._binding_problem.message, self._directory.error)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        status = await self._host.status()
+        return {
+            "queued_tokens": status["queued_tokens"],
+            "cache_use": 1 - status["free_blocks"] / status["total_blocks"],
+        }
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_host"):
+            await self._host.drain()
+            await self._host.stop()

@@ -1,0 +1,22 @@
+"""What the other replicas need to know about the target model."""
+
+import asyncio
+from dataclasses import dataclass
+
+from outrider_cluster.config.resolved import Learning, ResolvedSettings
+from outrider_cluster.deployments.discovery import ServeDiscovery
+from outrider_learning.storage.fingerprint import ModelFacts
+
+
+@dataclass(frozen=True)
+class TargetFacts:
+    """The other replicas ask a target for these, so that only targets download its weights."""
+
+    model: ModelFacts
+    vocab_size: int
+    max_domains: int
+
+
+async def ask_target(plan: ResolvedSettings) -> tuple[TargetFacts, Learning]:
+    target: TargetFacts = await ServeDiscovery().wait_for("target", "facts")
+    return target, await asyncio.to_thread(plan.find_learning, target.model)

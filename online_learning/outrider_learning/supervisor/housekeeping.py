@@ -1,0 +1,71 @@
+"""Deletes the checkpoints that no version needs, and leaves alone those that were copied in."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from outrider_learning.config import Storage
+from outrider_learning.errors import Faults
+from outrider_learning.last_error import LastError
+from outrider_learning.purge import erasure
+from outrider_learning.registry.drafts import Drafts
+from outrider_learning.registry.registry import Registry
+from outrider_learning.storage.checkpoints import CheckpointStore
+from outrider_learning.storage.folders import remove_abandoned
+from outrider_learning.storage.hidden_states import FeatureStore
+from outrider_learning.storage.replay_buffer import ReplayBuffer
+
+logger = logging.getLogger(__name__)
+
+_PERIOD_S = 60
+
+
+class Housekeeping:
+    def __init__(self) -> None:
+        self.copied_drafts: list[str] = []  # versions in the store that another deployment trained
+        self._next_run = 0.0
+        self._last_error = LastError("tidying up")
+
+    @property
+    def error(self) -> str | None:
+        return self._last_error.message
+
+    def schedule_now(self) -> None:
+        self._next_run = 0.0
+
+    def run_if_due(self, storage: Storage, registry: Registry, lease_token: str | None, *, has_worker: bool) -> None:
+        def read_drafts() -> Drafts:
+            (state := registry.read()).require_lease(lease_token)
+            return state.drafts
+
+        if time.monotonic() <= self._next_run:
+            return
+        self._next_run = time.monotonic() + _PERIOD_S
+        with self._last_error.catching():
+            buffer = ReplayBuffer(storage)
+            buffer.expire()
+            buffer.forget_features(FeatureStore(storage).first_arrival())
+            registry.reconcile()
+            if not has_worker:
+                known, self.copied_drafts = self.copied_drafts, tidy_checkpoints(storage, read_drafts)
+                for name in sorted(set(self.copied_drafts) - set(known)):
+                    logger.warning(
+                        "%s in the store is not this deployment's; `outrider drafts activate` adopts it", name
+                    )
+
+
+def tidy_checkpoints(storage: Storage, read_drafts: Callable[[], Drafts]) -> list[str]:
+    """Only while no job runs. Returns the names of the copies."""
+    remove_abandoned(storage.scratch.glob("*"))
+    copies = []
+    for store in map(CheckpointStore, erasure.own_stores(storage, Faults())):  # the sweeper reports the others
+        names = store.list_versions()  # before the registry is read, so that none is newer than it
+        drafts = read_drafts()
+        for name in names:
+            found, listed = store.describe(name, even_if_pending=True), drafts.find(name)
+            if found and store.is_unadopted(found, drafts):
+                copies.append(name)
+            elif (found or drafts.has_reserved(name)) and not (listed and listed.stored):  # else a copy is arriving
+                store.delete(name)
+                logger.info("deleted the checkpoint %s, which no version needs", name)
+    return copies
