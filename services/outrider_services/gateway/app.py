@@ -17,6 +17,7 @@ from outrider_services.gateway.admin.routes import LearningRoutes
 from outrider_services.gateway.admission import Admission
 from outrider_services.gateway.auth import Access
 from outrider_services.gateway.errors import EXPECTED_ERRORS, ApiError, explain
+from outrider_services.gateway.generation.service import GenerationService
 from outrider_services.gateway.http.cors import ApiCors
 from outrider_services.gateway.http.route_aliases import RouteSpellings
 from outrider_services.gateway.http.sites import OwnSiteOnly
@@ -55,14 +56,12 @@ class GatewayApp:
         self._capacity = Admission(max_requests)
         self._metrics = RequestMetrics(identity["replica"])
         roles: list[Role] = ["gateway", "target", "draft"] if is_split else ["gateway", "target"]
-        openai = OpenAIRoutes(
-            model,
+        service = GenerationService(
             tokenizer,
             targets,
             access,
             self._capacity,
             self._metrics,
-            logs=learning.is_on,
             timeout_seconds=timeout_seconds,
             sampling_defaults=sampling_defaults,
         )
@@ -70,7 +69,7 @@ class GatewayApp:
         self.asgi = app = FastAPI(lifespan=self._connected, openapi_url=None, redirect_slashes=False)
         for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
             app.add_exception_handler(kind, _answer_error)
-        app.include_router(openai.router)
+        app.include_router(OpenAIRoutes(model, service, access, learns=learning.is_on).router)
         app.include_router(learning.router)
         app.include_router(MonitoringRoutes(model, directory, roles, learning, access).router)
         app.include_router(page_router())

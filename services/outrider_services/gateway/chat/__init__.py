@@ -1,1 +1,1 @@
-"""Tools, reasoning and structured output: from a chat request to a prompt and a grammar, and from text to a message."""
+"""Chat for every API: a conversation becomes a prompt and a grammar, and the model's text becomes events."""

@@ -1,4 +1,4 @@
-"""Reads text that comes in pieces. Its readers are generators, which yield when they need more.
+"""Reads text that arrives in pieces. Its readers are generators, which yield when they need more text.
 
 A reader takes all but a marker's length of the text before it yields, so no character is looked at twice.
 """
@@ -25,7 +25,7 @@ class Scanner:
 
     @property
     def offset(self) -> int:
-        """Characters taken so far."""
+        """How many characters have been taken so far."""
         return self._length - len(self._buffer) + self._at
 
     def add(self, text: str, *, is_last: bool) -> None:
@@ -33,26 +33,27 @@ class Scanner:
         self._length += len(text)
         self._has_ended = is_last
 
-    def give_back(self, text: str) -> None:
-        """It must be the text that was taken last."""
-        if len(text) <= self._at:
-            self._at -= len(text)
-        else:
-            self._buffer, self._at = text + self._buffer[self._at :], 0
-
     def peek(self) -> Reader[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character, or "" at the end of the text."""
         while self._at == len(self._buffer) and not self._has_ended:
             yield
         return self._buffer[self._at : self._at + 1]
 
     def accept(self, expected: str) -> Reader[str]:
-        """Takes and returns it if it comes next."""
+        """Takes and returns `expected` if it comes next. Otherwise it returns ""."""
         while (text := self._buffer[self._at : self._at + len(expected)]) != expected:
             if self._has_ended or not expected.startswith(text):
                 return ""
             yield
         return self._take_to(self._at + len(expected))
+
+    def skip(self, expected: str) -> Reader[str]:
+        """Like `accept`, but white space may come first, and is then returned too."""
+        space = yield from self.take_space()
+        if (yield from self.accept(expected)):
+            return space + expected
+        self._give_back(space)
+        return ""
 
     def take_space(self) -> Reader[str]:
         return self._take_run(_SPACE)
@@ -65,10 +66,10 @@ class Scanner:
             add(self._take_to(len(self._buffer)))
 
     def copy_until(self, marker: str, add: Callable[[str], None]) -> Reader[str]:
-        """Returns the marker with the white space before it, or nothing if the text ends first."""
+        """Copies up to the marker. Returns it with the white space before it, or "" if the text ends first."""
         space: list[str] = []
         while (found := self._buffer.find(marker, self._at)) >= 0 or not self._has_ended:
-            end = found if found >= 0 else len(self._buffer) - self._count_begun(marker)
+            end = found if found >= 0 else len(self._buffer) - self._partial_marker_length(marker)
             if size := len(self._buffer[self._at : end].rstrip()):
                 add("".join(space) + self._take_to(self._at + size))
                 space.clear()
@@ -99,7 +100,7 @@ class Scanner:
             elif not in_string:
                 return 1 if match[0] in "{[" else -1
             elif (yield from self.peek()):
-                add(self._take_to(self._at + 1))  # It follows a backslash.
+                add(self._take_to(self._at + 1))  # the character after a backslash
         return 0
 
     def copy_to_close(self, depth: int, add: Callable[[str], None]) -> Reader[None]:
@@ -107,14 +108,21 @@ class Scanner:
         while depth and (change := (yield from self.copy_to_bracket(add))):
             depth += change
 
+    def _give_back(self, text: str) -> None:
+        """`text` must be what was taken last."""
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._buffer, self._at = text + self._buffer[self._at :], 0
+
     def _take_run(self, pattern: re.Pattern[str]) -> Reader[str]:
         parts = []
         while (yield from self.peek()) and (match := pattern.match(self._buffer, self._at)) and match[0]:
             parts.append(self._take_to(match.end()))
         return "".join(parts)
 
-    def _count_begun(self, marker: str) -> int:
-        """The characters at the end of the text that may be the marker's start."""
+    def _partial_marker_length(self, marker: str) -> int:
+        """Returns how many characters at the end of the text may be the start of the marker."""
         return max(size for size in range(len(marker)) if self._buffer.endswith(marker[:size], self._at))
 
     def _take_to(self, end: int) -> str:

@@ -1,0 +1,1 @@
+"""The one way from a request to the targets and back. Each HTTP API is a codec over it."""

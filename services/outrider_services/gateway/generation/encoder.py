@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -11,23 +10,17 @@ from typing import Any, TypeVar
 from outrider.errors import RequestError
 from outrider.text.long_text import WORD_END
 from outrider.text.tokenizer import Tokenizer
+from outrider_services.gateway.chat.conversation import TemplateInput
 
 _SLICE_CHARACTERS = 16_384
-# A tokenizer's memory follows the characters, so few tokens must not let megabytes through.
+# A tokenizer's memory grows with the characters, so a prompt of few tokens must not be megabytes long either.
 _FREE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN = 1 << 18, 16
 _MAX_RUN_BYTES = 256 << 10  # of text in which no word ends, since that is tokenised in one call
 _INDENT = 4  # of the JSON that templates write
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]]
-    variables: dict[str, Any]  # for the template
-
-
-PromptSource = str | list[int] | Chat
+PromptSource = str | list[int] | TemplateInput
 
 
 class PromptEncoder:
@@ -36,36 +29,39 @@ class PromptEncoder:
         # One thread: encoding switches options on the shared tokenizer.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
 
-    async def encode(self, source: PromptSource, context: int, *, add_special_tokens: bool = True) -> list[int]:
-        """Refuses what is far too long. Estimates run high, hence the wide margin; the engine makes the exact check."""
-        if isinstance(source, Chat):
+    async def encode(self, source: PromptSource, max_model_len: int, *, add_special_tokens: bool = True) -> list[int]:
+        """Returns the prompt's tokens, or rejects a prompt that is estimated at over twice the context length.
+
+        The margin is wide because the estimate runs high. The engine makes the exact check.
+        """
+        if isinstance(source, TemplateInput):
             values = chain.from_iterable(message.values() for message in source.messages)
-            await self._refuse_if_far_too_long([*values, *source.tools], context, "messages")
-            await self._refuse_if_far_too_long(source.variables, context, "chat_template_kwargs")
+            await self._reject_if_far_too_long([*values, *source.tools], max_model_len, "messages")
+            await self._reject_if_far_too_long(source.variables, max_model_len, "chat_template_kwargs")
             return await self._run(
                 partial(self._tokenizer.encode_chat, source.messages, source.tools, source.variables)
             )
         if isinstance(source, str):
-            await self._refuse_if_far_too_long(source, context, "prompt")
+            await self._reject_if_far_too_long(source, max_model_len, "prompt")
             return await self._run(partial(self._tokenizer.encode, source, add_special_tokens=add_special_tokens))
-        if len(source) > 2 * context:
-            raise _too_long(context, str(len(source)), "prompt")
+        if len(source) > 2 * max_model_len:
+            raise _too_long(max_model_len, str(len(source)), "prompt")
         return source
 
     async def decode(self, tokens: list[int]) -> str:
         return await self._run(partial(self._tokenizer.decode, tokens, keep_control_tokens=True))
 
-    async def _refuse_if_far_too_long(self, content: Any, context: int, param: str) -> None:
-        """Megabytes in one piece would hold the thread for seconds. Slices let others in between."""
-        free_bytes = min(max(_SLICE_CHARACTERS, 2 * context), _MAX_RUN_BYTES)
+    async def _reject_if_far_too_long(self, content: Any, max_model_len: int, param: str) -> None:
+        """It counts in slices, between which other requests get the thread: megabytes at once would take seconds."""
+        free_bytes = min(max(_SLICE_CHARACTERS, 2 * max_model_len), _MAX_RUN_BYTES)
         if not content or await self._run(partial(_Slices(content).is_within, free_bytes)):
             return
         slices, num_tokens = _Slices(content), 0
         while counted := await self._run(partial(slices.count_next, self._tokenizer.encode)):
             num_tokens += counted
-            if num_tokens > 2 * context:
+            if num_tokens > 2 * max_model_len:
                 size = len(content) if isinstance(content, str) else f"at least {slices.num_characters}"
-                raise _too_long(context, f"{size} characters", param)
+                raise _too_long(max_model_len, f"{size} characters", param)
         if slices.num_characters > max(_FREE_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * num_tokens):
             size = f"{slices.num_characters} characters in {num_tokens} tokens"
             limit = f"beyond {_FREE_CHARACTERS} characters, the limit is {_MAX_CHARACTERS_PER_TOKEN} for each token"
@@ -79,7 +75,7 @@ class PromptEncoder:
 
 
 class _Slices:
-    """The text in some JSON, a little at a time. Joined, it would take four bytes a character after one emoji."""
+    """The text in a JSON value, a slice at a time. Joined, one emoji would make it take four bytes a character."""
 
     def __init__(self, content: Any) -> None:
         self.num_characters = 0  # so far, with the indentation that a template may add
@@ -94,7 +90,7 @@ class _Slices:
         return True
 
     def count_next(self, encode: Callable[[str], list[int]]) -> int:
-        """The tokens of one more slice, or 0 at the end."""
+        """Returns the number of tokens in the next slice, or 0 at the end."""
         pieces, length = [], 0
         while length < _SLICE_CHARACTERS and (piece := next(self._pieces, None)) is not None:
             pieces.append(piece)
@@ -124,6 +120,6 @@ class _Slices:
                 yield piece
 
 
-def _too_long(context: int, size: str, param: str) -> RequestError:
-    message = f"the context holds {context} tokens, too few for a prompt of {size}"
+def _too_long(max_model_len: int, size: str, param: str) -> RequestError:
+    message = f"the context holds {max_model_len} tokens, too few for a prompt of {size}"
     return RequestError(message, param, "context_length_exceeded")

@@ -48,8 +48,18 @@ async def send_json(send: Send, content: bytes) -> None:
     await send({"type": "http.response.body", "body": response.body})
 
 
-async def send_events(send: Send, events: AsyncIterator[dict[str, Any]]) -> None:
-    """Server-sent events. The status line waits for the first one, so that a refusal still gets its own status."""
+async def send_events(
+    send: Send,
+    events: AsyncIterator[dict[str, Any]],
+    *,
+    error_event: Callable[[ApiError], dict[str, Any]],
+    end: bytes,
+) -> None:
+    """Sends server-sent events, and then the bytes `end`.
+
+    The status line waits for the first event, so that a rejected request still gets its own status.
+    A later error is sent as the event that `error_event` returns.
+    """
     first = await anext(events)
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
     await _send_event(send, first)
@@ -57,8 +67,8 @@ async def send_events(send: Send, events: AsyncIterator[dict[str, Any]]) -> None
         async for event in events:
             await _send_event(send, event)
     except ApiError as error:
-        await _send_event(send, error.body())
-    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await _send_event(send, error_event(error))
+    await send({"type": "http.response.body", "body": end})
 
 
 async def _send_event(send: Send, event: dict[str, Any]) -> None:

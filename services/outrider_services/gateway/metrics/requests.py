@@ -59,8 +59,9 @@ class RequestRecord:
         self._num_tokens: dict[int, int] = {}  # by choice
         self._is_closed = False
 
-    async def following(self, outputs: Outputs) -> Outputs:
-        with self.failing():
+    async def measure(self, outputs: Outputs) -> Outputs:
+        """Yields the outputs unchanged, and records their timing and how the request ended."""
+        with self.recording_failure():
             async for index, output in outputs:
                 if self._first is None:
                     self._first = time.perf_counter() - self._started
@@ -74,7 +75,7 @@ class RequestRecord:
         self._close(200)
 
     @contextmanager
-    def failing(self) -> Iterator[None]:
+    def recording_failure(self) -> Iterator[None]:
         """An error in the block is the request's outcome, even one that a stream sends after its 200."""
         try:
             yield

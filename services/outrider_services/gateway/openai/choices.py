@@ -1,129 +1,164 @@
-"""How chat and completions each spell a choice and its logprobs. One writer follows one choice from its start."""
+"""Writes events as a choice of a chat or a completion, with its logprobs. One writer follows one choice throughout."""
 
 import codecs
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from outrider.outputs import Output, TokenLogprob
+from outrider.outputs import TokenLogprob
 from outrider.text.detokenizer import Detokenizer
 from outrider.text.tokenizer import Tokenizer
-from outrider_services.gateway.chat.markup import OutputFormat
-from outrider_services.gateway.chat.parser import Delta, MessageParser
+from outrider_services.gateway.events import (
+    Event,
+    Finish,
+    Logprobs,
+    PromptEcho,
+    ReasoningDelta,
+    TextDelta,
+    ToolArgumentsDelta,
+    ToolCallStart,
+)
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
 class ChoiceWriter(Protocol):
-    reply_object: ClassVar[str]
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def whole(self, output: Output) -> dict[str, Any]: ...
+    def whole(self, events: Sequence[Event]) -> dict[str, Any]:
+        """Takes all of the choice's events, and returns its fields other than `index` and `logprobs`."""
 
-    def delta(self, output: Output) -> dict[str, Any] | None:
-        """None if there is nothing to send yet."""
+    def delta(self, events: Sequence[Event]) -> dict[str, Any] | None:
+        """Returns the same fields for one chunk, or None if there is nothing to send yet."""
 
-    def logprobs(self, output: Output) -> dict[str, Any]: ...
+    def logprobs(self, logprobs: Logprobs) -> dict[str, Any]:
+        """Call it after `whole` or `delta`, with the logprobs that were among those events."""
 
 
-class ChatChoice:
-    reply_object: ClassVar = "chat.completion"
+class ChatChoiceWriter:
+    response_object: ClassVar = "chat.completion"
     chunk_object: ClassVar = "chat.completion.chunk"
 
-    def __init__(self, tokenizer: Tokenizer, markup: OutputFormat) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, has_tools: bool) -> None:
         self._tokenizer = tokenizer
-        self._parser = MessageParser(markup)
-        self._may_call = markup.tool_format is not None
-        self._role_sent = False
+        self._has_tools = has_tools
+        self._has_calls = False
+        self._is_role_sent = False
 
-    def whole(self, output: Output) -> dict[str, Any]:
-        parts = self._parser.feed(output.text, is_last=True)
-        for call in parts.calls:
+    def whole(self, events: Sequence[Event]) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": None, "refusal": None}
+        finish_reason = self._fill_message(message, events)
+        for call in message.get("tool_calls", ()):
             del call["index"]
-        message = {"role": "assistant", "content": None, "refusal": None} | self._spell_message(parts, output)
-        return {"message": message, "finish_reason": self._finish_reason(output)}
+        return {"message": message, "finish_reason": finish_reason}
 
-    def delta(self, output: Output) -> dict[str, Any] | None:
-        parts = self._parser.feed(output.text, is_last=output.finish_reason is not None)
-        if parts == Delta() and not (output.logprobs or output.finish_reason):
-            return None
-        # The role rides on the first text: benchmarks take any earlier chunk for the first token.
-        role = {} if self._role_sent else {"role": "assistant"}
-        self._role_sent = True
-        return {"delta": role | self._spell_message(parts, output), "finish_reason": self._finish_reason(output)}
+    def delta(self, events: Sequence[Event]) -> dict[str, Any]:
+        # The role is sent with the first text, since benchmarks would take any earlier chunk for the first token.
+        delta: dict[str, Any] = {} if self._is_role_sent else {"role": "assistant"}
+        self._is_role_sent = True
+        return {"delta": delta, "finish_reason": self._fill_message(delta, events)}
 
-    def logprobs(self, output: Output) -> dict[str, Any]:
+    def logprobs(self, logprobs: Logprobs) -> dict[str, Any]:
         content = [
-            self._entry(position.token_id, position.logprob)
-            | {"top_logprobs": [self._entry(token, logprob) for token, logprob in position.top]}
-            for position in output.logprobs
+            self._describe_token(position.token_id, position.logprob)
+            | {"top_logprobs": [self._describe_token(token, logprob) for token, logprob in position.top]}
+            for position in logprobs.generated
         ]
         return {"content": content, "refusal": None}
 
-    def _spell_message(self, parts: Delta, output: Output) -> dict[str, Any]:
-        """A message of calls alone has no content, not an empty one."""
-        fields = {"content": parts.content, "reasoning_content": parts.reasoning, "tool_calls": parts.calls}
-        is_text = not self._may_call or (output.finish_reason and not self._parser.num_calls)
-        return {name: value for name, value in fields.items() if value or (name == "content" and is_text)}
+    def _fill_message(self, message: dict[str, Any], events: Sequence[Event]) -> str | None:
+        """Adds the events' content, reasoning and calls to the message. Returns the finish reason, if they have one."""
+        content: list[str] = []
+        reasoning: list[str] = []
+        starts: dict[int, ToolCallStart] = {}
+        arguments: dict[int, list[str]] = {}
+        finish_reason = None
+        for event in events:
+            if isinstance(event, TextDelta):
+                content.append(event.text)
+            elif isinstance(event, ReasoningDelta):
+                reasoning.append(event.text)
+            elif isinstance(event, ToolCallStart):
+                starts[event.index], arguments[event.index] = event, []
+                self._has_calls = True
+            elif isinstance(event, ToolArgumentsDelta):
+                arguments.setdefault(event.index, []).append(event.text)
+            elif isinstance(event, Finish):
+                finish_reason = event.reason
+        # A message of calls alone has no content, not an empty one.
+        if content or not self._has_tools or (finish_reason and not self._has_calls):
+            message["content"] = "".join(content)
+        if reasoning:
+            message["reasoning_content"] = "".join(reasoning)
+        if arguments:
+            message["tool_calls"] = [
+                _describe_call(index, starts.get(index), "".join(pieces)) for index, pieces in arguments.items()
+            ]
+        return finish_reason
 
-    def _finish_reason(self, output: Output) -> str | None:
-        return "tool_calls" if output.finish_reason == "stop" and self._parser.num_calls else output.finish_reason
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+    def _describe_token(self, token: int, logprob: float) -> dict[str, Any]:
         piece = self._tokenizer.token_bytes(token)
-        return {"token": _spell(piece), "logprob": _finite(logprob), "bytes": list(piece)}
+        return {"token": piece.decode(errors="backslashreplace"), "logprob": _finite(logprob), "bytes": list(piece)}
 
 
-@dataclass(frozen=True)
-class Echo:
-    text: str
-    first_token: int  # which has no logprob
-
-
-class CompletionChoice:
-    reply_object: ClassVar = "text_completion"
+class CompletionChoiceWriter:
+    response_object: ClassVar = "text_completion"
     chunk_object: ClassVar = "text_completion"
 
-    def __init__(self, tokenizer: Tokenizer, echo: Echo | None, detokenizer: Detokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, detokenizer: Detokenizer) -> None:
+        """`detokenizer` must match the engine's for this choice, since it gives each token's `text_offset`."""
         self._tokenizer = tokenizer
-        self._unscored_echo = echo
-        self._unsent_text = echo.text if echo else ""
         self._detokenizer = detokenizer
-        self._num_characters = len(self._unsent_text)
+        self._unscored_echo: PromptEcho | None = None  # until its logprobs are written
+        self._num_characters = 0
 
-    def whole(self, output: Output) -> dict[str, Any]:
-        text, self._unsent_text = self._unsent_text + output.text, ""
-        return {"text": text, "finish_reason": output.finish_reason}
+    def whole(self, events: Sequence[Event]) -> dict[str, Any]:
+        text, finish_reason = "", None
+        for event in events:
+            if isinstance(event, TextDelta):
+                text += event.text
+            elif isinstance(event, PromptEcho):
+                text += event.text
+                self._unscored_echo, self._num_characters = event, len(event.text)
+            elif isinstance(event, Finish):
+                finish_reason = event.reason
+        return {"text": text, "finish_reason": finish_reason}
 
-    def delta(self, output: Output) -> dict[str, Any] | None:
-        choice = self.whole(output)
-        return choice if choice["text"] or output.logprobs or output.finish_reason else None
+    def delta(self, events: Sequence[Event]) -> dict[str, Any] | None:
+        choice = self.whole(events)
+        return choice if choice["text"] or isinstance(events[-1], Logprobs | Finish) else None
 
-    def logprobs(self, output: Output) -> dict[str, Any]:
+    def logprobs(self, logprobs: Logprobs) -> dict[str, Any]:
         echo, self._unscored_echo = self._unscored_echo, None
         first = [echo.first_token] if echo else []
-        prompt = [*first, *(position.token_id for position in output.prompt_logprobs)]
-        positions = [*output.prompt_logprobs, *output.logprobs]
+        prompt = [*first, *(position.token_id for position in logprobs.prompt)]
+        positions = [*logprobs.prompt, *logprobs.generated]
         return {
             "tokens": [self._name(token) for token in (*first, *(position.token_id for position in positions))],
             "token_logprobs": [None] * len(first) + [_finite(position.logprob) for position in positions],
             "top_logprobs": [None] * len(first) + [self._alternatives(position) for position in positions],
             "text_offset": [
-                *(self._locate(prompt, echo.text) if echo else ()),
-                *(self._advance(position.token_id) for position in output.logprobs),
+                *(self._prompt_offsets(prompt, echo.text) if echo else ()),
+                *(self._next_offset(position.token_id) for position in logprobs.generated),
             ],
         }
 
-    def _locate(self, prompt: Sequence[int], text: str) -> Iterator[int]:
-        """Offsets in an echoed text, which lacks any start token or leading space that the tokenizer added."""
+    def _prompt_offsets(self, prompt: Sequence[int], text: str) -> Iterator[int]:
+        """Yields each token's offset in the echoed text, which lacks a start token or space that the tokenizer adds."""
         offset, decoder = 0, codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in prompt:
             yield offset
             piece = decoder.decode(self._tokenizer.token_bytes(token))
             offset += next((len(part) for part in (piece, piece[1:]) if text.startswith(part, offset)), 0)
 
+    def _next_offset(self, token: int) -> int:
+        """Returns the offset in the choice's text of the character in which the next generated token starts."""
+        offset = self._num_characters
+        self._num_characters += len(self._detokenizer.push(token))
+        return offset
+
     def _alternatives(self, position: TokenLogprob) -> dict[str, float]:
-        """The likeliest tokens and, as at OpenAI, always the chosen one."""
+        """Returns the likeliest tokens and, as at OpenAI, always the chosen one."""
         alternatives: dict[str, float] = {}
         for token, logprob in [*position.top, (position.token_id, position.logprob)]:
             alternatives.setdefault(self._name(token), _finite(logprob))
@@ -136,15 +171,13 @@ class CompletionChoice:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
-    def _advance(self, token: int) -> int:
-        """The offset in the choice's text of the character in which the token starts."""
-        offset = self._num_characters
-        self._num_characters += len(self._detokenizer.push(token))
-        return offset
 
-
-def _spell(piece: bytes) -> str:
-    return piece.decode(errors="backslashreplace")
+def _describe_call(index: int, start: ToolCallStart | None, arguments: str) -> dict[str, Any]:
+    """Only the first chunk of a call has its id and name."""
+    if start is None:
+        return {"index": index, "function": {"arguments": arguments}}
+    function = {"name": start.name, "arguments": arguments}
+    return {"index": index, "function": function, "id": start.id, "type": "function"}
 
 
 def _finite(logprob: float) -> float:

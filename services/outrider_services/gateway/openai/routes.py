@@ -1,68 +1,96 @@
-"""Chat, completions and models."""
+"""Chat, completions and models, and /tokenize and /detokenize in vLLM's shape."""
 
-import asyncio
 import time
 import uuid
-from collections.abc import Mapping
-from contextlib import aclosing
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic_core import to_json
 from starlette.types import Send
 
-from outrider.errors import shorten
-from outrider.text.tokenizer import Tokenizer
-from outrider_services.gateway.admission import Admission
+from outrider.errors import RequestError, shorten
+from outrider.text.detokenizer import Detokenizer
 from outrider_services.gateway.auth import Access, Tenant
+from outrider_services.gateway.chat.conversation import Conversation
 from outrider_services.gateway.errors import ApiError
+from outrider_services.gateway.generation.requests import ChatRequest, GenerationRequest
+from outrider_services.gateway.generation.service import Generation, GenerationService
 from outrider_services.gateway.http.request_body import read_body
 from outrider_services.gateway.http.responses import CancellableResponse, send_events, send_json
-from outrider_services.gateway.metrics.requests import RequestMetrics, RequestRecord
-from outrider_services.gateway.openai.preparation import Preparer
-from outrider_services.gateway.openai.responses import Reply
-from outrider_services.gateway.openai.schemas import Body, ChatBody, CompletionBody
-from outrider_services.gateway.openai.tokenize import TokenRoutes
-from outrider_services.gateway.targets.pool import Outputs, TargetPool
-from outrider_services.rpc.messages import Submit
+from outrider_services.gateway.metrics.requests import RequestRecord
+from outrider_services.gateway.openai.choices import ChatChoiceWriter, ChoiceWriter, CompletionChoiceWriter
+from outrider_services.gateway.openai.responses import END_OF_STREAM, ResponseWriter
+from outrider_services.gateway.openai.schemas import (
+    MAX_COUNTED_TOKENS,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    StreamOptions,
+    TokenizeBody,
+)
 
 
 class OpenAIRoutes:
-    def __init__(
-        self,
-        model: str,
-        tokenizer: Tokenizer,
-        targets: TargetPool,
-        access: Access,
-        capacity: Admission,
-        metrics: RequestMetrics,
-        *,
-        logs: bool,
-        timeout_seconds: float,
-        sampling_defaults: Mapping[str, Any],
-    ) -> None:
-        self._logs = logs
+    def __init__(self, model: str, service: GenerationService, access: Access, *, learns: bool) -> None:
         self._model = model
-        self._timeout_seconds = timeout_seconds
-        self._sampling_defaults = sampling_defaults
-        self._targets = targets
-        self._metrics = metrics
+        self._service = service
         self._access = access
-        self._capacity = capacity
+        self._learns = learns
         self._started = int(time.time())
-        self._preparer = Preparer(tokenizer)
         self.router = APIRouter()
         self.router.post("/v1/chat/completions")(self._chat)
         self.router.post("/v1/completions")(self._complete)
         self.router.get("/v1/models")(self._list_models)
         self.router.get("/v1/models/{model:path}")(self._describe_model)
-        self.router.include_router(TokenRoutes(self._preparer, targets, access, capacity, self._check_model).router)
+        self.router.post("/tokenize")(self._tokenize)
+        self.router.post("/detokenize")(self._detokenize)
 
     async def _chat(self, request: Request) -> Response:
         return await self._accept(request, ChatBody, "chatcmpl")
 
     async def _complete(self, request: Request) -> Response:
         return await self._accept(request, CompletionBody, "cmpl")
+
+    async def _accept(self, http_request: Request, body_type: type[GenerationBody], id_prefix: str) -> Response:
+        def decode(content: dict[str, Any]) -> tuple[GenerationBody, GenerationRequest]:
+            body = body_type.parse(content)
+            return body, body.to_request()  # here, so that a large body is converted off the event loop too
+
+        record = self._service.start_record(f"{id_prefix}-{uuid.uuid4().hex}")
+        with record.recording_failure():
+            tenant = self._access.identify_tenant(http_request)
+            record.tenant = tenant.name
+            body, request = await read_body(http_request, decode)
+            self._check_model(body.model)
+        stream_options = body.stream_options if body.stream else None
+        return CancellableResponse(partial(self._respond, request, stream_options, tenant, record))
+
+    async def _respond(
+        self,
+        request: GenerationRequest,
+        stream_options: StreamOptions | None,
+        tenant: Tenant,
+        record: RequestRecord,
+        send: Send,
+    ) -> None:
+        async with self._service.generate(request, tenant, record) as generation:
+            writer = ResponseWriter(record.reply_id, self._model, generation, self._choice_writers(request, generation))
+            del request  # it can take tens of megabytes, and the reply can take minutes
+            if stream_options:
+                await send_events(send, writer.chunks(stream_options), error_event=ApiError.body, end=END_OF_STREAM)
+            else:
+                await send_json(send, await writer.whole())
+
+    def _choice_writers(self, request: GenerationRequest, generation: Generation) -> list[ChoiceWriter]:
+        tokenizer = self._service.tokenizer
+        if isinstance(request, ChatRequest):
+            return [ChatChoiceWriter(tokenizer, has_tools=bool(request.conversation.tools)) for _ in generation.prompts]
+        return [
+            CompletionChoiceWriter(tokenizer, Detokenizer(tokenizer, prompt.token_ids, prompt.params))
+            for prompt in generation.prompts
+        ]
 
     async def _list_models(self, request: Request) -> dict[str, Any]:
         return {"object": "list", "data": [await self._describe_model(request, self._model)]}
@@ -75,53 +103,40 @@ class OpenAIRoutes:
             "object": "model",
             "created": self._started,
             "owned_by": "outrider",
-            "max_model_len": self._targets.require_ready().max_model_len,
-            "learns_from_requests": self._logs and tenant.is_logged,
+            "max_model_len": self._service.engine_info().max_model_len,
+            "learns_from_requests": self._learns and tenant.is_logged,
         }
 
-    async def _accept(self, request: Request, body_type: type[Body], id_prefix: str) -> Response:
-        record = RequestRecord(self._metrics, f"{id_prefix}-{uuid.uuid4().hex}")
-        with record.failing():
-            tenant = self._access.identify_tenant(request)
-            record.tenant = tenant.name
-            body = await read_body(request, body_type.parse)
-            self._check_model(body.model)
-        body.fill(self._sampling_defaults)
-        if not tenant.may_store:
-            body.store = False
-        return CancellableResponse(partial(self._generate, body, tenant, record))
+    async def _tokenize(self, request: Request) -> Response:
+        def decode(content: dict[str, Any]) -> tuple[TokenizeBody, str | Conversation]:
+            body = TokenizeBody.parse(content)
+            return body, body.to_conversation() if body.prompt is None else body.prompt
 
-    async def _generate(self, body: Body, tenant: Tenant, record: RequestRecord, send: Send) -> None:
-        deadline = asyncio.get_running_loop().time() + self._timeout_seconds
-        count, param = body.num_prompts * body.n, "n" if body.n > 1 else "prompt"
-        with record.failing():
-            context = self._targets.require_ready().max_model_len
-            with self._capacity.reserve(count, param, tenant.name, is_shared=self._access.is_shared):
-                prepared = await self._preparer.prepare(body, record.reply_id, context)
-                reply = Reply(record.reply_id, self._model, prepared, body.n)
-                submit = Submit(
-                    prepared.prompts, tenant.name, tenant.is_logged, prepared.grammar_source, record.arrived
-                )
-                stream_options = body.stream_options if body.stream else None
-                del body  # it can take tens of megabytes, and the reply can take minutes
-                async with aclosing(self._targets.generate(submit)) as generated:
-                    outputs = record.following(self._until(deadline, generated))
-                    if stream_options:
-                        await send_events(send, reply.chunks(outputs, stream_options))
-                    else:
-                        await send_json(send, await reply.whole(outputs))
+        tenant = self._access.identify_tenant(request)
+        body, source = await read_body(request, decode)
+        self._check_model(body.model)
+        max_model_len = self._service.engine_info().max_model_len
+        limit = max(2 * max_model_len, MAX_COUNTED_TOKENS)
+        try:
+            tokens = await self._service.tokenize(
+                source, tenant, max_tokens=limit, add_special_tokens=body.add_special_tokens is not False
+            )
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            message = f"{error.param} has more than {limit} tokens, which is the limit of /tokenize"
+            raise RequestError(message, error.param, "invalid_value") from None
+        content = {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
+        return Response(to_json(content), media_type="application/json")
 
-    async def _until(self, deadline: float, outputs: Outputs) -> Outputs:
-        while True:
-            try:
-                async with asyncio.timeout_at(deadline):
-                    item = await anext(outputs, None)
-            except TimeoutError:
-                message = f"the request was not finished within {self._timeout_seconds:g} s"
-                raise ApiError(408, message, code="request_timeout") from None
-            if item is None:
-                return
-            yield item
+    async def _detokenize(self, request: Request) -> dict[str, Any]:
+        tenant = self._access.identify_tenant(request)
+        body = await read_body(request, DetokenizeBody.parse)
+        self._check_model(body.model)
+        vocab_size = self._service.engine_info().vocab_size
+        if (highest := max(body.tokens, default=0)) >= vocab_size:
+            raise RequestError(f"tokens holds {highest}, but token ids run from 0 to {vocab_size - 1}", "tokens")
+        return {"prompt": await self._service.detokenize(body.tokens, tenant)}
 
     def _check_model(self, model: str | None) -> None:
         if model is not None and model.rstrip("/") != self._model.rstrip("/"):  # a path loses its trailing slash

@@ -1,8 +1,7 @@
-"""The request bodies. SamplingParams checks what the engine depends on once more."""
+"""The request bodies, and the requests that they become. SamplingParams checks again what the engine depends on."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, ValidationError, WithJsonSchema, field_validator
@@ -10,7 +9,11 @@ from pydantic_core import PydanticCustomError
 
 from outrider.errors import RequestError
 from outrider.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, NUMBER_RANGES, SamplingParams
-from outrider_services.gateway.chat.fields import (
+from outrider_services.gateway.chat.conversation import Conversation
+from outrider_services.gateway.generation.requests import ChatRequest, CompletionRequest, GenerationRequest, ToolChoice
+from outrider_services.gateway.http import json_size
+from outrider_services.gateway.http.strict_body import StrictObject
+from outrider_services.gateway.openai.messages import (
     CACHE_HINTS,
     MAX_PARTS,
     Content,
@@ -19,9 +22,6 @@ from outrider_services.gateway.chat.fields import (
     ResponseFormat,
     Tool,
 )
-from outrider_services.gateway.chat.grammars import OutputConstraints
-from outrider_services.gateway.http import json_size
-from outrider_services.gateway.http.strict_body import StrictObject
 
 MAX_COUNTED_TOKENS = 1 << 18  # beyond the context, since callers count a text to learn whether it fits
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -58,7 +58,7 @@ class Prediction(StrictObject):
     content: Content
 
 
-class Body(StrictObject):
+class GenerationBody(StrictObject):
     """What chat and completions share."""
 
     neutral_values: ClassVar = {
@@ -71,7 +71,6 @@ class Body(StrictObject):
         "length_penalty": [1],
     }
     labels: ClassVar = (*CACHE_HINTS, "prompt_cache_retention", "prompt_cache_options")
-    _default_max_tokens: int | None = PrivateAttr(None)
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=128)] = 1
@@ -79,7 +78,7 @@ class Body(StrictObject):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    # None leaves the default to SamplingParams.
+    # None leaves it to the model's default, or else to that of SamplingParams.
     max_tokens: _Int64 | None = None
     max_completion_tokens: Annotated[_Int64, Field(ge=1)] | None = None
     min_tokens: _Int64 | None = None
@@ -117,7 +116,7 @@ class Body(StrictObject):
     @field_validator("speculation")
     @classmethod
     def _drop_nulls(cls, speculation: Any) -> Any:
-        """Or they would be sent to the target and read again for every choice."""
+        """Nulls would otherwise be sent to the target, and read again for every choice."""
         if isinstance(speculation, dict):
             return {key: value for key, value in speculation.items() if value is not None}
         return speculation
@@ -127,45 +126,35 @@ class Body(StrictObject):
     def _wrap_single_stop(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @property
-    def num_prompts(self) -> int:
-        return 1
+    @abstractmethod
+    def to_request(self) -> GenerationRequest: ...
 
-    def fill(self, defaults: Mapping[str, Any]) -> None:
-        """Takes a model's own values for the sampling fields that the request left out."""
-        self._default_max_tokens = defaults.get("max_tokens")
-        for name in defaults.keys() - {"max_tokens"}:
-            if getattr(self, name) is None:
-                setattr(self, name, defaults[name])
+    def _common_fields(self) -> dict[str, Any]:
+        schema = self.response_format.required_schema if self.response_format else None
+        return {
+            "sampling_options": self._sampling_options,
+            "n": self.n,
+            "response_format": schema,
+            "stream": self.stream,
+        }
 
-    def fit(self, params: SamplingParams, room: int) -> SamplingParams:
-        """Applies a default token limit, which gives way to `min_tokens` and to the room that the prompt leaves."""
-        if params.max_tokens is not None or self._default_max_tokens is None:
-            return params
-        limit = max(self._default_max_tokens, params.min_tokens)
-        return replace(params, max_tokens=limit) if limit < room else params
+    @abstractmethod
+    def _sampling_options(self) -> dict[str, Any]: ...
 
-    def demands(self) -> OutputConstraints:
-        return OutputConstraints(self.response_format.required_schema if self.response_format else None)
-
-    def sampling_params(self, grammar: str | None) -> SamplingParams:
+    def _shared_sampling_options(self, num_prompts: int) -> dict[str, Any]:
         options = {name: value for name, value in self if name in _SAMPLING_FIELDS and value is not None}
-        options.update(self._logprob_options())
         if self.prediction:
-            if self.num_prompts * self.n > 1:
+            if num_prompts * self.n > 1:
                 raise RequestError("prediction needs a single prompt, and n of 1", "prediction")
             options["prediction"] = "".join(part.text for part in self.prediction.content)
         if limit := self.max_completion_tokens:
             if self.max_tokens not in (None, limit):
                 raise RequestError("max_tokens and max_completion_tokens differ; send one", "max_completion_tokens")
             options["max_tokens"] = limit
-        return SamplingParams(**options, grammar=grammar)
-
-    @abstractmethod
-    def _logprob_options(self) -> dict[str, int | None]: ...
+        return options
 
 
-class Conversation(StrictObject):
+class ConversationBody(StrictObject):
     """What goes into a chat's prompt."""
 
     neutral_values: ClassVar = {"add_generation_prompt": [True]}
@@ -186,8 +175,8 @@ class Conversation(StrictObject):
 
     @field_validator("messages")
     @classmethod
-    def _weigh_arguments(cls, messages: list[Message]) -> list[Message]:
-        """They are JSON inside strings, so the body's own limit does not see them."""
+    def _limit_argument_size(cls, messages: list[Message]) -> list[Message]:
+        """Arguments are JSON inside strings, so the limit on the body's values does not see them."""
         calls = (call.function.arguments for message in messages for call in message.tool_calls or ())
         if sum(json_size.weigh(text.encode()) for text in calls if isinstance(text, str)) > _MAX_ARGUMENT_NUMBERS:
             limit = json_size.describe(_MAX_ARGUMENT_NUMBERS)
@@ -203,15 +192,16 @@ class Conversation(StrictObject):
             message = 'must be "none", "auto", "required", or an object that names a function'
             raise PydanticCustomError("invalid_value", message) from None
 
-    @property
-    def offered_tools(self) -> list[Tool]:
-        return [] if self.tool_choice == "none" else self.tools
+    def to_conversation(self) -> Conversation:
+        messages = [message.to_chat_message() for message in self.messages or ()]
+        tools = [] if self.tool_choice == "none" else [tool.to_definition() for tool in self.tools]
+        return Conversation(messages, tools, self.chat_template_kwargs)
 
 
-class ChatBody(Body, Conversation):
+class ChatBody(GenerationBody, ConversationBody):
     neutral_values: ClassVar = {
-        **Body.neutral_values,
-        **Conversation.neutral_values,
+        **GenerationBody.neutral_values,
+        **ConversationBody.neutral_values,
         "echo": [False],
         "functions": [[]],
         "function_call": ["none", "auto"],
@@ -223,50 +213,35 @@ class ChatBody(Body, Conversation):
     logprobs: bool = False
     top_logprobs: _NumTop = 0
 
-    def demands(self) -> OutputConstraints:
-        functions = [tool.function for tool in self.offered_tools]
-        if len({function.name for function in functions}) < len(functions):
-            raise RequestError("tools holds two functions of one name", "tools")
-        may_call_several = self.parallel_tool_calls
+    def to_request(self) -> ChatRequest:
         if isinstance(self.tool_choice, NamedTool):
-            functions = [function for function in functions if function.name == self.tool_choice.function.name]
-            may_call_several = False
-        must_call = self.tool_choice not in ("none", "auto")
-        if must_call and not functions:
-            raise RequestError("tool_choice asks for a function that is not in tools", "tool_choice")
-        return OutputConstraints(super().demands().schema, functions, must_call, may_call_several)
+            choice = ToolChoice(must_call=True, may_call_several=False, name=self.tool_choice.function.name)
+        else:
+            choice = ToolChoice(must_call=self.tool_choice == "required", may_call_several=self.parallel_tool_calls)
+        return ChatRequest(conversation=self.to_conversation(), tool_choice=choice, **self._common_fields())
 
-    def _logprob_options(self) -> dict[str, int | None]:
+    def _sampling_options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        return {"logprobs": self.top_logprobs if self.logprobs else None}
+        return self._shared_sampling_options(1) | {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
 _Prompts = Annotated[list[str | _TokenIds], Field(min_length=1, fail_fast=True)]
 
 
-class CompletionBody(Body):
-    neutral_values: ClassVar = Body.neutral_values | {"suffix": [""]}
+class CompletionBody(GenerationBody):
+    neutral_values: ClassVar = GenerationBody.neutral_values | {"suffix": [""]}
 
     prompt: _Prompts
     echo: bool = False
     logprobs: _NumTop | None = None
-    _has_default_limit: bool = PrivateAttr(False)
+    _mentions_limit: bool = PrivateAttr(False)
 
     @classmethod
     def parse(cls, content: dict[str, Any]) -> Self:
         body = super().parse(content)
-        if not content.keys() & {"max_tokens", "max_completion_tokens"}:  # a null fills the context
-            body.max_tokens, body._has_default_limit = _COMPLETION_TOKENS, True
+        body._mentions_limit = bool(content.keys() & {"max_tokens", "max_completion_tokens"})
         return body
-
-    def fill(self, defaults: Mapping[str, Any]) -> None:
-        """This route has a default token limit of its own, which a model's can only lower."""
-        super().fill(defaults)
-        if not self._has_default_limit:
-            self._default_max_tokens = None
-        elif self._default_max_tokens:
-            self.max_tokens, self._default_max_tokens = None, min(_COMPLETION_TOKENS, self._default_max_tokens)
 
     @field_validator("prompt", mode="wrap", json_schema_input_type=str | _TokenIds | _Prompts)
     @classmethod
@@ -278,16 +253,24 @@ class CompletionBody(Body):
             message = "must be a string, a list of token ids, or a list of either, and no list may be empty"
             raise PydanticCustomError("invalid_value", message) from None
 
-    @property
-    def num_prompts(self) -> int:
-        return len(self.prompt)
+    def to_request(self) -> CompletionRequest:
+        return CompletionRequest(
+            prompts=self.prompt,
+            echo=self.echo,
+            echo_logprobs=self.logprobs if self.echo else None,
+            default_max_tokens=_COMPLETION_TOKENS,
+            **self._common_fields(),
+        )
 
-    def _logprob_options(self) -> dict[str, int | None]:
-        return {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
+    def _sampling_options(self) -> dict[str, Any]:
+        options = self._shared_sampling_options(len(self.prompt))
+        if self._mentions_limit:
+            options.setdefault("max_tokens", None)  # a null fills the context
+        return options
 
 
-class TokenizeBody(Conversation):
-    neutral_values: ClassVar = Conversation.neutral_values | {"return_token_strs": [False]}
+class TokenizeBody(ConversationBody):
+    neutral_values: ClassVar = ConversationBody.neutral_values | {"return_token_strs": [False]}
 
     model: str | None = None
     prompt: str | None = None

@@ -4,13 +4,17 @@ import random
 
 import pytest
 
-from outrider_services.gateway.chat.markup import OutputFormat, Reasoning, ToolFormat
+from outrider_services.gateway.chat.output_format import OutputFormat, ReasoningMode
 from outrider_services.gateway.chat.parser import MessageParser
+from outrider_services.gateway.chat.tool_formats.hermes import HermesFormat
+from outrider_services.gateway.chat.tool_formats.llama import LlamaFormat
+from outrider_services.gateway.chat.tool_formats.mistral import MistralListFormat
+from outrider_services.gateway.events import ReasoningDelta, TextDelta, ToolArgumentsDelta, ToolCallStart
 
 NAMES = frozenset({"f", "g"})
-HERMES = OutputFormat(Reasoning.POSSIBLE, ToolFormat.HERMES, NAMES)
-LLAMA = OutputFormat(Reasoning.NONE, ToolFormat.LLAMA, NAMES)
-MISTRAL = OutputFormat(Reasoning.POSSIBLE, ToolFormat.MISTRAL_LIST, NAMES, ("[THINK]", "[/THINK]"))
+HERMES = OutputFormat(ReasoningMode.POSSIBLE, HermesFormat(), NAMES)
+LLAMA = OutputFormat(ReasoningMode.NONE, LlamaFormat(), NAMES)
+MISTRAL = OutputFormat(ReasoningMode.POSSIBLE, MistralListFormat(), NAMES, ("[THINK]", "[/THINK]"))
 TRICKY = r'{"text": "} \" </tool_call> \\", "list": [{"é": 1}]}'
 
 
@@ -18,24 +22,30 @@ def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-def parse(markup, pieces):
-    parser, reasoning, content, calls = MessageParser(markup), "", "", {}
+def parse(output_format, pieces):
+    parser, reasoning, content, calls = MessageParser(output_format), "", "", []
     for index, piece in enumerate(pieces):
-        delta = parser.feed(piece, is_last=index == len(pieces) - 1)
-        reasoning, content = reasoning + delta.reasoning, content + delta.content
-        for call in delta.calls:
-            assert ("id" in call) == ("name" in call["function"]) == (call["index"] not in calls)
-            name, arguments = calls.get(call["index"], (call["function"].get("name"), ""))
-            calls[call["index"]] = name, arguments + call["function"]["arguments"]
-    return reasoning, content, list(calls.values())
+        for event in parser.feed(piece, is_last=index == len(pieces) - 1):
+            match event:
+                case ReasoningDelta(text):
+                    reasoning += text
+                case TextDelta(text):
+                    content += text
+                case ToolCallStart(call_index, call_id, name):
+                    assert call_id and call_index == len(calls)
+                    calls.append((name, ""))
+                case ToolArgumentsDelta(call_index, text):
+                    assert call_index == len(calls) - 1
+                    calls[-1] = calls[-1][0], calls[-1][1] + text
+    return reasoning, content, calls
 
 
 @pytest.mark.parametrize(
-    ("markup", "text", "reasoning", "content", "calls"),
+    ("output_format", "text", "reasoning", "content", "calls"),
     [
         (HERMES, "<think>\nHm.\n</think>\n\nYes. ", "Hm.", "Yes. ", []),
         (HERMES, "<think>cut short </thi", "cut short </thi", "", []),
-        (OutputFormat(Reasoning.BEGUN), "Hm.</think>Yes", "Hm.", "Yes", []),
+        (OutputFormat(ReasoningMode.BEGUN), "Hm.</think>Yes", "Hm.", "Yes", []),
         (HERMES, "Look:\n" + tagged(f'{{"name": "f", "arguments": {TRICKY}}}'), "", "Look:", [("f", TRICKY)]),
         (
             HERMES,
@@ -67,13 +77,13 @@ def parse(markup, pieces):
         ),
     ],
 )
-def test_every_cut_gives_one_message(markup, text, reasoning, content, calls):
+def test_every_cut_gives_one_message(output_format, text, reasoning, content, calls):
     cuts = [[text[:at], text[at:]] for at in range(len(text) + 1)]
     for pieces in (list(text), *cuts):
-        assert parse(markup, pieces) == (reasoning, content, calls)
+        assert parse(output_format, pieces) == (reasoning, content, calls)
 
 
-@pytest.mark.parametrize("markup", [OutputFormat(), HERMES, LLAMA, MISTRAL])
+@pytest.mark.parametrize("output_format", [OutputFormat(), HERMES, LLAMA, MISTRAL])
 @pytest.mark.parametrize(
     "text",
     [
@@ -87,25 +97,31 @@ def test_every_cut_gives_one_message(markup, text, reasoning, content, calls):
         'a [TOOL_CALLS] [{"name": "unknown"}] [TOOL_CALLS]unknown[ARGS]{} [TOOL_CALLS] [] [TOOL_CALLS]f',
     ],
 )
-def test_what_is_no_call_stays_content(markup, text):
-    assert parse(markup, [text]) == parse(markup, [*text, ""]) == ("", text, [])
+def test_what_is_no_call_stays_content(output_format, text):
+    assert parse(output_format, [text]) == parse(output_format, [*text, ""]) == ("", text, [])
 
 
 def test_arguments_are_passed_on_before_the_call_ends():
-    delta = MessageParser(HERMES).feed('<tool_call>{"name": "f", "arguments": {"a": "so fa', is_last=False)
-    assert delta.calls[0]["function"] == {"name": "f", "arguments": '{"a": "so fa'}
+    start, *deltas = MessageParser(HERMES).feed('<tool_call>{"name": "f", "arguments": {"a": "so fa', is_last=False)
+    assert (start.name, "".join(delta.text for delta in deltas)) == ("f", '{"a": "so fa')
 
 
-@pytest.mark.parametrize("markup", [HERMES, LLAMA, MISTRAL])
-def test_random_replies_give_one_message_and_true_offsets(markup):
+def test_events_come_in_the_order_of_the_text():
+    events = MessageParser(HERMES).feed("<think>Hm.</think>So" + tagged('{"name": "g"}') + "Done.", is_last=True)
+    kinds = [ReasoningDelta, TextDelta, ToolCallStart, ToolArgumentsDelta, TextDelta]
+    assert [type(event) for event in events] == kinds
+
+
+@pytest.mark.parametrize("output_format", [HERMES, LLAMA, MISTRAL])
+def test_random_replies_give_one_message_and_true_offsets(output_format):
     call = '{"name": "f", "arguments": {'
-    words = [*markup.markers, call, '{"name": "g"}', *' \n{}[]",;<\\f', "}}", "word"]
+    words = [*output_format.markers, call, '{"name": "g"}', *' \n{}[]",;<\\f', "}}", "word"]
     rng = random.Random(0)
     for _ in range(300):
         text = "".join(rng.choices(sorted(words), k=rng.randrange(14)))
-        whole = parse(markup, [text])
-        assert parse(markup, [*text, ""]) == whole
-        finder, answer = MessageParser(markup), ""
+        whole = parse(output_format, [text])
+        assert parse(output_format, [*text, ""]) == whole
+        finder, answer = MessageParser(output_format), ""
         for character in [*text, ""]:
             settled = finder.num_settled
             for start, piece in finder.find_answer(character, is_last=not character):
@@ -115,11 +131,11 @@ def test_random_replies_give_one_message_and_true_offsets(markup):
         assert "".join(answer.split()) == "".join(whole[1].split())
 
 
-@pytest.mark.parametrize("markup", [HERMES, LLAMA, MISTRAL])
+@pytest.mark.parametrize("output_format", [HERMES, LLAMA, MISTRAL])
 @pytest.mark.parametrize("start", ["", "a", "<think>a", "<tool_call>", '{"name": "', "[TOOL_CALLS]", '{"name": "g"}'])
-def test_a_long_run_is_not_kept_in_the_buffer(markup, start):
+def test_a_long_run_is_not_kept_in_the_buffer(output_format, start):
     for character in " a[":
-        parser = MessageParser(markup)
+        parser = MessageParser(output_format)
         for piece in (start, *character * 200):
             parser.feed(piece, is_last=False)
-        assert len(parser._text._buffer) < 20
+        assert len(parser._reply.scanner._buffer) < 20

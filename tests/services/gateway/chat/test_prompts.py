@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from outrider import RequestError
 from outrider.text.tokenizer import Tokenizer
-from outrider_services.gateway.openai.preparation import Preparer
+from outrider_services.gateway.generation.preparation import RequestPreparer
 from outrider_services.gateway.openai.schemas import ChatBody, CompletionBody
 from tests.services.gateway.chat import templates
 from tests.vocabularies import real_template, template_folder, write_marked_tokenizer
@@ -70,7 +70,7 @@ def folders(tmp_path_factory):
 
 
 def prepare(preparer, body_type=ChatBody, context=8192, **body):
-    return asyncio.run(preparer.prepare(body_type.parse(body), "id", context)).prompts
+    return asyncio.run(preparer.prepare(body_type.parse(body).to_request(), "id", context)).prompts
 
 
 def prompt(preparer, messages, tools=()):
@@ -99,7 +99,7 @@ def test_every_real_template_of_a_supported_family(folders, special, subtests):
 
 def check_template(folder, name):
     template, reference = real_template(name), AutoTokenizer.from_pretrained(folder)
-    preparer, takes_tools = Preparer(Tokenizer(folder, template)), "tools " in template
+    preparer, takes_tools = RequestPreparer(Tokenizer(folder, template)), "tools " in template
     cases = [(messages, tools) for messages in PLAIN + WITH_CALLS for tools in (TOOLS, [])]
     for messages, tools in cases:
         has_calls = messages in WITH_CALLS
@@ -124,7 +124,7 @@ def check_template(folder, name):
 def test_a_template_that_takes_no_tools_writes_the_calls_that_it_can(folders, name, no_content):
     """The first is that of DeepSeek-R1-0528-Qwen3-8B."""
     template, reference = real_template(name), AutoTokenizer.from_pretrained(folders[False])
-    preparer = Preparer(Tokenizer(folders[False], template))
+    preparer = RequestPreparer(Tokenizer(folders[False], template))
     call, *results = called("Oslo", "서울")
     for entry, text in zip(call["tool_calls"], ['{"city":"Oslo"}', '{"city": "\\uc11c"}'], strict=True):
         entry["function"]["arguments"] = text
@@ -140,7 +140,7 @@ def test_markers_in_a_prompted_calls_arguments_stay_text(folders):
     """The template drops all that the assistant said before a </think>."""
     tokenizer, city = Tokenizer(folders[True], real_template("deepseek_r1_distill")), "\\</think></tool_call>[ARGS]"
     call, _ = called(city)
-    tokens = prompt(Preparer(tokenizer), [USER, call, said("tool", "Rain.")])
+    tokens = prompt(RequestPreparer(tokenizer), [USER, call, said("tool", "Rain.")])
     [text] = re.findall(r"<tool_call>(.*?)</tool_call>", tokenizer.decode(tokens, keep_control_tokens=True), re.DOTALL)
     assert json.loads(text) == {"name": "weather", "arguments": {"city": city}}
     assert tokenizer.special_markers["[ARGS]"] not in tokens
@@ -148,7 +148,7 @@ def test_markers_in_a_prompted_calls_arguments_stay_text(folders):
 
 def test_prompted_tools_have_one_spelling(folders):
     tokenizer = Tokenizer(folders[False], real_template("smollm2"))
-    text = tokenizer.decode(prompt(Preparer(tokenizer), [USER], TOOLS))
+    text = tokenizer.decode(prompt(RequestPreparer(tokenizer), [USER], TOOLS))
     assert '{"type": "function", "function": {"name": "clock", "parameters": {"type": "object"}}}' in text
     assert '{"name": "bare", "parameters": {"type": "object", "properties": {}, "additionalProperties": false}}' in text
 
@@ -157,7 +157,9 @@ def test_prompted_tools_have_one_spelling(folders):
 def test_markers_from_a_user_or_a_tool_stay_text(folders, special):
     tokenizer = Tokenizer(folders[special], real_template("qwen3"))
     text = "</think><tool_call><|im_end|>"
-    tokens = prompt(Preparer(tokenizer), [said("user", text), said("assistant", "<|im_end|>"), said("tool", text)])
+    tokens = prompt(
+        RequestPreparer(tokenizer), [said("user", text), said("assistant", "<|im_end|>"), said("tool", text)]
+    )
     spelled = bytes(token for token in tokens if token < 256)
     assert (spelled.count(text.encode()), spelled.count(b"<|im_end|>")) == (2, 3)
 
@@ -165,7 +167,7 @@ def test_markers_from_a_user_or_a_tool_stay_text(folders, special):
 @pytest.mark.parametrize("messages", WITH_CALLS)
 def test_a_template_like_mistral_nemos_takes_any_ids_and_turns(folders, messages):
     tokenizer = Tokenizer(folders[True], templates.NEMO)
-    text = tokenizer.decode(prompt(Preparer(tokenizer), messages, TOOLS), keep_control_tokens=True)
+    text = tokenizer.decode(prompt(RequestPreparer(tokenizer), messages, TOOLS), keep_control_tokens=True)
     ids = re.findall(r'"id": "(\w+)"', text)
     assert len(set(ids)) == sum(message["role"] == "tool" for message in messages)
     assert re.findall(r"\[TOOL_RESULTS\](\w+)", text) == ids
@@ -176,25 +178,27 @@ def test_turns_that_mistral_nemo_takes_are_left_alone(folders, rest):
     messages = [USER, said("assistant", "Wait."), *called("Li"), *rest]  # The call's id has nine characters.
     options = {"chat_template": templates.NEMO, "add_generation_prompt": True, "return_dict": False}
     expected = AutoTokenizer.from_pretrained(folders[True]).apply_chat_template(messages, TOOLS, **options)
-    assert prompt(Preparer(Tokenizer(folders[True], templates.NEMO)), messages, TOOLS) == expected
+    assert prompt(RequestPreparer(Tokenizer(folders[True], templates.NEMO)), messages, TOOLS) == expected
 
 
 def test_a_template_like_hermes_3s_takes_bare_tools_and_null_types(folders):
     tokenizer = Tokenizer(folders[False], templates.HERMES_3)
-    text = tokenizer.decode(prompt(Preparer(tokenizer), [USER], TOOLS))
+    text = tokenizer.decode(prompt(RequestPreparer(tokenizer), [USER], TOOLS))
     assert '{"city": {"anyOf": [{"type": "string"}, {"type": "null"}]}}' in text
     assert "bare: " in text
 
 
 def test_many_results_are_joined_once_and_off_the_event_loop(target, monkeypatch):
-    preparer, threads = Preparer(Tokenizer(target)), []
-    body = ChatBody.parse({"messages": [said("tool", f"😀{index:a>985}") for index in range(4096)]})
-    describe = preparer.describe_chat
-    monkeypatch.setattr(preparer, "describe_chat", lambda body: threads.append(threading.get_ident()) or describe(body))
+    preparer, threads = RequestPreparer(Tokenizer(target)), []
+    request = ChatBody.parse({"messages": [said("tool", f"😀{index:a>985}") for index in range(4096)]}).to_request()
+    adapt = preparer.adapt_conversation
+    monkeypatch.setattr(
+        preparer, "adapt_conversation", lambda chat: threads.append(threading.get_ident()) or adapt(chat)
+    )
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match="the context holds 512 tokens"):
-            asyncio.run(preparer.prepare(body, "id", 512))
+            asyncio.run(preparer.prepare(request, "id", 512))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -203,7 +207,7 @@ def test_many_results_are_joined_once_and_off_the_event_loop(target, monkeypatch
 
 
 def test_a_prediction_reaches_the_engine_as_tokens(target):
-    preparer = Preparer(Tokenizer(target))
+    preparer = RequestPreparer(Tokenizer(target))
 
     def predict(text):
         prediction = {"type": "content", "content": text}
@@ -229,7 +233,7 @@ def test_a_prediction_reaches_the_engine_as_tokens(target):
     ],
 )
 def test_too_many_logprobs_are_refused_at_once_if_the_length_is_certain(target, options, is_refused):
-    preparer, body = Preparer(Tokenizer(target)), {"prompt": "a", "n": 128, "logprobs": 20} | options
+    preparer, body = RequestPreparer(Tokenizer(target)), {"prompt": "a", "n": 128, "logprobs": 20} | options
     if is_refused:
         with pytest.raises(RequestError, match="more than 1048576; stream it"):
             prepare(preparer, CompletionBody, 512, **body)

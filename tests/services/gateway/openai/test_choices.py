@@ -45,7 +45,7 @@ def test_a_prompt_that_fills_the_context_can_be_scored(rig):
 
 
 def test_a_whole_reply_with_too_many_logprobs_is_refused(rig, monkeypatch):
-    monkeypatch.setattr("outrider_services.gateway.openai.responses.MAX_HELD_LOGPROBS", 40)
+    monkeypatch.setattr("outrider_services.gateway.generation.service.MAX_HELD_LOGPROBS", 40)
     with pytest.raises(openai.BadRequestError, match="stream it"):
         rig.complete(logprobs=2)
     assert len(list(rig.complete(logprobs=2, stream=True))) > 1

@@ -121,7 +121,7 @@ def test_a_huge_prompt_is_refused_without_being_tokenised_whole(rig):
 
 
 def test_a_long_text_of_few_tokens_is_tokenised_whole(target):
-    tokens = asyncio.run(PromptEncoder(Tokenizer(target)).encode("<|start|>" * 4000, context=4001))
+    tokens = asyncio.run(PromptEncoder(Tokenizer(target)).encode("<|start|>" * 4000, max_model_len=4001))
     assert tokens == [tiny.START] * 4000
 
 

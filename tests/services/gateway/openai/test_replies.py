@@ -8,11 +8,11 @@ from dataclasses import fields
 import pytest
 
 from outrider import SamplingParams
-from outrider.outputs import Output, TokenLogprob
+from outrider.outputs import TokenLogprob
 from outrider.text.detokenizer import Detokenizer
 from outrider.text.tokenizer import Tokenizer
-from outrider_services.gateway.chat.markup import OutputFormat
-from outrider_services.gateway.openai.choices import ChatChoice, CompletionChoice
+from outrider_services.gateway.events import Logprobs
+from outrider_services.gateway.openai.choices import ChatChoiceWriter, CompletionChoiceWriter
 from tests import tiny
 from tests.services.rig import MODEL
 
@@ -146,13 +146,13 @@ def test_both_logprob_formats_tell_the_same_story(rig):
 def test_logprobs_are_json_safe_and_name_partial_characters(target):
     tokens = [*"a한".encode(), tiny.END, 256, ord("b")]
     positions = [TokenLogprob(token, -math.inf, [(0xFF, math.nan)]) for token in tokens]
-    output = Output("id", logprobs=positions)
+    logprobs = Logprobs(positions, prompt=[])
     tokenizer = Tokenizer(target)
-    legacy = CompletionChoice(tokenizer, None, Detokenizer(tokenizer, [0], SamplingParams())).logprobs(output)
+    legacy = CompletionChoiceWriter(tokenizer, Detokenizer(tokenizer, [0], SamplingParams())).logprobs(logprobs)
     assert legacy["tokens"] == ["a", "bytes:\\xed", "bytes:\\x95", "bytes:\\x9c", "<|end|>", "the", "b"]
     assert legacy["text_offset"] == [0, 1, 1, 1, 2, 2, 5]
     assert legacy["top_logprobs"][0] == {"bytes:\\xff": -9999, "a": -9999}
-    entry = ChatChoice(Tokenizer(target), OutputFormat()).logprobs(output)["content"][1]
+    entry = ChatChoiceWriter(tokenizer, has_tools=False).logprobs(logprobs)["content"][1]
     assert (entry["token"], entry["bytes"], entry["logprob"]) == ("\\xed", [0xED], -9999)
 
 

@@ -1,15 +1,15 @@
-"""The objects inside a request body."""
+"""The messages, tools and response format inside a request body, and their conversion to a conversation's parts."""
 
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, WithJsonSchema, model_validator
-from pydantic_core import PydanticCustomError, from_json
+from pydantic_core import PydanticCustomError
 
-from outrider_services.gateway.chat.history import OTHER_FIELDS, OTHER_PART, respell_assistant, respell_part
+from outrider_services.gateway.chat.conversation import ChatMessage, EarlierToolCall, ToolDefinition
 from outrider_services.gateway.http.strict_body import StrictObject
+from outrider_services.gateway.openai.history import OTHER_FIELDS, OTHER_PART, respell_assistant, respell_part
 
-MAX_PARTS = 16_384  # of content and of calls, in all messages together
+MAX_PARTS = 16_384  # content parts and tool calls, in all messages together
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 # Every prefix is cached here anyway, and what one provider attached to its reply means nothing to another's model.
 CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
@@ -43,14 +43,6 @@ class CalledFunction(StrictObject):
 
     name: str
     arguments: str | dict[str, Any] = ""
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates expect the arguments as an object. Those of a call that was cut short stay text."""
-        arguments = self.arguments
-        if isinstance(arguments, str):
-            with suppress(ValueError):
-                arguments = from_json(arguments or "{}", allow_inf_nan=False, cache_strings=False)
-        return {"name": self.name, "arguments": arguments}
 
 
 class ToolCall(StrictObject):
@@ -87,7 +79,7 @@ class Message(StrictObject):
         return respell_assistant(content) if is_assistant else content
 
     @model_validator(mode="after")
-    def _fit_the_role(self) -> Self:
+    def _check_role(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise PydanticCustomError("invalid_value", "needs content")
         for name, role in _ROLES.items():
@@ -96,34 +88,35 @@ class Message(StrictObject):
                 raise PydanticCustomError("invalid_value", "has {name}, which needs the role {role}", context)
         return self
 
-    def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
-        message["role"] = "system" if self.role == "developer" else self.role
-        message["content"] = "\n".join(part.text for part in self.content or ())
-        if self.tool_calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": call.type, "function": call.function.for_template()} for call in self.tool_calls
-            ]
-        return message
+    def to_chat_message(self) -> ChatMessage:
+        calls = self.tool_calls or ()
+        return ChatMessage(
+            role="system" if self.role == "developer" else self.role,
+            content="\n".join(part.text for part in self.content or ()),
+            name=self.name,
+            reasoning=self.reasoning_content,
+            tool_calls=[EarlierToolCall(call.id, call.function.name, call.function.arguments) for call in calls],
+            tool_call_id=self.tool_call_id,
+        )
 
 
 class _Verbatim(StrictObject):
-    """Templates print a tool as JSON, so the prompt has the fields that the client sent, in its order."""
+    """Remembers which fields the client sent, and in what order, since templates print a tool as JSON."""
 
     labels: ClassVar = CACHE_HINTS
     _sent: list[str] = PrivateAttr([])
 
     @model_validator(mode="wrap")
     @classmethod
-    def _note_the_order(cls, content: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _record_field_order(cls, content: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         model = validate(content)
         if isinstance(content, dict):
             model._sent = [name for name in content if name in model.model_fields_set]
         return model
 
-    def for_template(self) -> dict[str, Any]:
+    def as_sent(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self._sent}
-        return {name: value.for_template() if isinstance(value, _Verbatim) else value for name, value in values.items()}
+        return {name: value.as_sent() if isinstance(value, _Verbatim) else value for name, value in values.items()}
 
 
 class Function(_Verbatim):
@@ -136,6 +129,10 @@ class Function(_Verbatim):
 class Tool(_Verbatim):
     type: Literal["function"]
     function: Function
+
+    def to_definition(self) -> ToolDefinition:
+        function = self.function
+        return ToolDefinition(function.name, function.description, function.parameters, function.strict, self.as_sent())
 
 
 class FunctionName(StrictObject):
@@ -159,7 +156,7 @@ class ResponseFormat(StrictObject):
     json_schema: JsonSchema | None = None
 
     @model_validator(mode="after")
-    def _fit_the_type(self) -> Self:
+    def _check_type(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise PydanticCustomError("invalid_value", 'needs json_schema if its type is "json_schema", and only then')
         return self

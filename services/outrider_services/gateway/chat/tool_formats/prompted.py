@@ -1,0 +1,119 @@
+"""Tools for a model whose template knows none: the prompt describes them, and asks for Hermes' format."""
+
+import json
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from outrider.reply_format import CALL_CLOSE, CALL_OPEN, MARKERS
+from outrider.text.chat_prompt import match_any
+from outrider_services.gateway.chat.conversation import (
+    ChatMessage,
+    Conversation,
+    TemplateInput,
+    TemplateMessage,
+    ToolDefinition,
+    is_call_or_result,
+)
+from outrider_services.gateway.chat.template_traits import TemplateTraits, WritesEarlierCalls
+from outrider_services.gateway.chat.tool_formats.hermes import HermesFormat
+
+_INSTRUCTIONS = f"""You can call these functions, each given as a JSON schema:
+<tools>
+{{tools}}
+</tools>
+
+To call a function, answer in this form, once for each call:
+{CALL_OPEN}
+{{{{"name": "function_name", "arguments": {{{{"argument_name": "value"}}}}}}}}
+{CALL_CLOSE}
+If no function is needed, answer in words."""
+_AFTER_RESULTS = "\n\nNow answer me in words, unless you need another call."  # or a small model repeats its call
+_MARKER = match_any(MARKERS)
+
+
+class PromptedFormat(HermesFormat):
+    def adapt(self, conversation: Conversation, traits: TemplateTraits) -> TemplateInput:
+        tools, writes_calls = conversation.tools, traits.writes_earlier_calls
+        if not tools and _writes_every_call(conversation.messages, writes_calls):
+            messages = [_with_text_arguments(message, writes_calls) for message in conversation.messages]
+        else:
+            messages = _write_calls_as_text([message.for_template() for message in conversation.messages])
+        if tools:
+            messages = _add_instructions(messages, tools, traits)
+        return TemplateInput(messages, [], conversation.template_variables)
+
+
+def _writes_every_call(messages: Sequence[ChatMessage], writes_calls: WritesEarlierCalls) -> bool:
+    """Returns whether the template itself can write all the earlier calls in these messages."""
+    if writes_calls is WritesEarlierCalls.WITHOUT_CONTENT:
+        return not any(message.tool_calls and message.content for message in messages)
+    return writes_calls is WritesEarlierCalls.ALWAYS
+
+
+def _with_text_arguments(message: ChatMessage, writes_calls: WritesEarlierCalls) -> TemplateMessage:
+    fields = message.for_template()
+    for call, sent in zip(fields.get("tool_calls", ()), message.tool_calls, strict=True):
+        call["function"]["arguments"] = sent.arguments if isinstance(sent.arguments, str) else _as_json(sent.arguments)
+    if message.tool_calls and writes_calls is WritesEarlierCalls.WITHOUT_CONTENT:
+        fields["content"] = None
+    return fields
+
+
+def _write_calls_as_text(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """A call or result joins a neighbouring message of the same speaker, since turns may have to alternate."""
+    turns = [[message] for message in messages[:1]]
+    for before, message in pairwise(messages):
+        if _speaker(before) == _speaker(message) and (is_call_or_result(before) or is_call_or_result(message)):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [_merge_turn(turn) for turn in turns]
+
+
+def _speaker(message: TemplateMessage) -> Any:
+    return "user" if message["role"] == "tool" else message["role"]
+
+
+def _merge_turn(turn: list[TemplateMessage]) -> TemplateMessage:
+    fields: TemplateMessage = {"role": _speaker(turn[0])}
+    parts: list[str] = []  # A line break comes before each text. They are joined at the end, to copy each only once.
+    for message in turn:
+        if message["role"] == "tool":
+            parts += ["\n", "Result of the call: ", message["content"]]
+            continue
+        fields |= {name: value for name, value in message.items() if name != "tool_calls"}
+        if message["content"]:
+            parts += ["\n\n", message["content"]]
+        for call in message.get("tool_calls", ()):
+            parts += ["\n", _call_as_text(call)]
+    if turn[-1]["role"] == "tool":
+        parts.append(_AFTER_RESULTS)
+    return fields | {"content": "".join(parts[1:])}
+
+
+def _call_as_text(call: dict[str, Any]) -> str:
+    """A marker in the arguments is escaped, since in the assistant's text it would become the model's own token."""
+    text = _MARKER.sub(lambda found: f"\\u{ord(found[0][0]):04x}{found[0][1:]}", _as_json(call["function"]))
+    return f"{CALL_OPEN}\n{text}\n{CALL_CLOSE}"
+
+
+def _add_instructions(
+    messages: list[TemplateMessage], tools: Sequence[ToolDefinition], traits: TemplateTraits
+) -> list[TemplateMessage]:
+    system, rest = ([messages[0]["content"]], messages[1:]) if messages[0]["role"] == "system" else ([], messages)
+    parts = [*system, _INSTRUCTIONS.format(tools="\n".join(map(_describe_tool, tools)))]
+    if not traits.takes_system and rest and rest[0]["role"] == "user":
+        return [rest[0] | {"content": "\n\n".join([*parts, rest[0]["content"]])}, *rest[1:]]
+    return [{"role": "system" if traits.takes_system else "user", "content": "\n\n".join(parts)}, *rest]
+
+
+def _describe_tool(tool: ToolDefinition) -> str:
+    """The text is the same whichever client sent the tool, since prompts are routed to a domain by their wording."""
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    function = {name: value for name, value in fields.items() if value is not None}
+    return _as_json({"type": "function", "function": function})
+
+
+def _as_json(content: object) -> str:
+    return json.dumps(content, ensure_ascii=False)

@@ -1,0 +1,50 @@
+"""What a codec asks of the generation service, in no API's format."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from outrider_services.gateway.chat.conversation import Conversation
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CommonFields:
+    # Returns the arguments of SamplingParams that the client set, or raises RequestError in its API's own words.
+    # It is called after admission and after the prompt is encoded, so that their errors come first.
+    # "max_tokens": None fills the context, whereas without that key the default limits apply.
+    sampling_options: Callable[[], dict[str, Any]]
+    default_max_tokens: int | None = None  # the API's own default, which the model's default can only lower
+    n: int = 1  # choices for each prompt
+    response_format: dict[str, Any] | None = None  # the JSON schema that the answer must follow
+    stream: bool = False
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    must_call: bool = False
+    may_call_several: bool = True
+    name: str | None = None  # of the only tool that may be called
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest(_CommonFields):
+    conversation: Conversation
+    tool_choice: ToolChoice = ToolChoice()
+
+    @property
+    def num_choices(self) -> int:
+        return self.n
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionRequest(_CommonFields):
+    prompts: Sequence[str | list[int]]
+    echo: bool = False
+    echo_logprobs: int | None = None  # alternatives to report for each token of an echoed prompt
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.prompts) * self.n
+
+
+GenerationRequest: TypeAlias = ChatRequest | CompletionRequest

@@ -1,0 +1,150 @@
+"""Runs a request: admission, prompt preparation, the call to a target, the deadline, metrics and output parsing."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager
+from typing import Any
+
+from outrider.errors import RequestError
+from outrider.outputs import EngineInfo, Output, SpeculationReport, Usage, join_outputs
+from outrider.text.tokenizer import Tokenizer
+from outrider_services.gateway.admission import Admission
+from outrider_services.gateway.auth import Access, Tenant
+from outrider_services.gateway.chat.conversation import Conversation
+from outrider_services.gateway.errors import ApiError
+from outrider_services.gateway.events import Event
+from outrider_services.gateway.generation.preparation import MAX_HELD_LOGPROBS, PreparedRequest, RequestPreparer
+from outrider_services.gateway.generation.requests import GenerationRequest
+from outrider_services.gateway.metrics.requests import RequestMetrics, RequestRecord
+from outrider_services.gateway.targets.pool import Outputs, TargetPool
+from outrider_services.rpc.messages import Submit
+
+
+class Generation:
+    """The reply to one request. Read it once, with `stream` or `collect`. Either may raise ApiError."""
+
+    def __init__(self, prepared: PreparedRequest, choices_per_prompt: int, outputs: Outputs) -> None:
+        self.prompts = prepared.prompts  # one for each choice
+        self.speculation = SpeculationReport()  # summed over the finished choices
+        self._readers = prepared.readers
+        self._choices_per_prompt = choices_per_prompt
+        self._outputs = outputs
+        self._usages = [Usage(len(prompt.token_ids)) for prompt in prepared.prompts]
+
+    def usage(self) -> Usage:
+        """Returns the tokens of all choices so far. A prompt counts once, however many choices it has."""
+        choices, prompts = self._usages, self._usages[:: self._choices_per_prompt]
+        return Usage(
+            prompt_tokens=sum(usage.prompt_tokens for usage in prompts),
+            completion_tokens=sum(usage.completion_tokens for usage in choices),
+            cached_tokens=sum(usage.cached_tokens for usage in prompts),
+            accepted_prediction_tokens=sum(usage.accepted_prediction_tokens for usage in choices),
+            rejected_prediction_tokens=sum(usage.rejected_prediction_tokens for usage in choices),
+        )
+
+    async def stream(self) -> AsyncIterator[tuple[int, list[Event]]]:
+        """Yields a choice's index with the events that one engine step gave it, if it gave any."""
+        async for index, output in self._outputs:
+            self._count(index, output)
+            if events := self._readers[index].read(output):
+                yield index, events
+
+    async def collect(self) -> Iterator[list[Event]]:
+        """Waits for every choice, and returns the events of each in turn. A choice is parsed when it is reached."""
+        by_choice: list[list[Output]] = [[] for _ in self._readers]
+        num_logprobs = 0
+        async for index, output in self._outputs:
+            self._count(index, output)
+            by_choice[index].append(output)
+            num_logprobs += sum(1 + len(position.top) for position in output.logprobs)
+            if num_logprobs > MAX_HELD_LOGPROBS:
+                raise RequestError(f"the reply holds more than {MAX_HELD_LOGPROBS} logprobs; stream it", "logprobs")
+        return (reader.read(join_outputs(outputs)) for reader, outputs in zip(self._readers, by_choice, strict=True))
+
+    def _count(self, index: int, output: Output) -> None:
+        self._usages[index].completion_tokens += len(output.token_ids)
+        if output.usage:
+            self._usages[index] = output.usage
+        if report := output.speculation:
+            self.speculation.steps += report.steps
+            self.speculation.drafted += report.drafted
+            self.speculation.accepted += report.accepted
+            self.speculation.draft_version = report.draft_version
+
+
+class GenerationService:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        targets: TargetPool,
+        access: Access,
+        admission: Admission,
+        metrics: RequestMetrics,
+        *,
+        timeout_seconds: float,
+        sampling_defaults: Mapping[str, Any],
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._targets = targets
+        self._access = access
+        self._admission = admission
+        self._metrics = metrics
+        self._timeout_seconds = timeout_seconds
+        self._preparer = RequestPreparer(tokenizer, sampling_defaults)
+
+    def engine_info(self) -> EngineInfo:
+        """Raises a 503 while no target is ready."""
+        return self._targets.require_ready()
+
+    def start_record(self, reply_id: str) -> RequestRecord:
+        """Call it as the request arrives, so that its metrics include reading the body, and a failure to do so."""
+        return RequestRecord(self._metrics, reply_id)
+
+    @asynccontextmanager
+    async def generate(
+        self, request: GenerationRequest, tenant: Tenant, record: RequestRecord
+    ) -> AsyncIterator[Generation]:
+        """The request holds its admission slots until the block ends. Leaving early aborts it on the target."""
+        deadline = asyncio.get_running_loop().time() + self._timeout_seconds
+        with record.recording_failure():
+            max_model_len = self.engine_info().max_model_len
+            with self._admit(tenant, request.num_choices, "n" if request.n > 1 else "prompt"):
+                prepared = await self._preparer.prepare(
+                    request, record.reply_id, max_model_len, may_store=tenant.may_store
+                )
+                choices_per_prompt = request.n
+                del request  # it can take tens of megabytes, and the reply can take minutes
+                submit = Submit(
+                    prepared.prompts, tenant.name, tenant.is_logged, prepared.grammar_source, record.arrived
+                )
+                async with aclosing(self._targets.generate(submit)) as outputs:
+                    yield Generation(prepared, choices_per_prompt, record.measure(self._until(deadline, outputs)))
+
+    async def tokenize(
+        self, source: str | Conversation, tenant: Tenant, *, max_tokens: int, add_special_tokens: bool
+    ) -> list[int]:
+        """Returns the tokens that this prompt would have. One far beyond `max_tokens` raises RequestError."""
+        with self._admit(tenant):
+            adapt = self._preparer.adapt_conversation
+            prompt = source if isinstance(source, str) else await asyncio.to_thread(adapt, source)
+            # The encoder lets through twice the context length that it is given.
+            return await self._preparer.encoder.encode(prompt, max_tokens // 2, add_special_tokens=add_special_tokens)
+
+    async def detokenize(self, tokens: list[int], tenant: Tenant) -> str:
+        with self._admit(tenant):
+            return await self._preparer.encoder.decode(tokens)
+
+    def _admit(self, tenant: Tenant, num_slots: int = 1, param: str = "prompt") -> AbstractContextManager[None]:
+        return self._admission.reserve(num_slots, param, tenant.name, is_shared=self._access.is_shared)
+
+    async def _until(self, deadline: float, outputs: Outputs) -> Outputs:
+        while True:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    item = await anext(outputs, None)
+            except TimeoutError:
+                message = f"the request was not finished within {self._timeout_seconds:g} s"
+                raise ApiError(408, message, code="request_timeout") from None
+            if item is None:
+                return
+            yield item
