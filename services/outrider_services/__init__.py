@@ -1,1 +1,1 @@
-"""The HTTP routes and the load generator."""
+"""The HTTP gateway, the workers that run the models, the RPC between them, and the command-line tools."""

@@ -1,0 +1,1 @@
+"""The HTTP server: it checks and admits requests, sends them to target replicas, and streams the replies."""

@@ -18,8 +18,7 @@ from outrider_services.gateway.admission import Admission
 from outrider_services.gateway.auth import Access
 from outrider_services.gateway.errors import EXPECTED_ERRORS, ApiError, explain
 from outrider_services.gateway.generation.service import GenerationService
-from outrider_services.gateway.http.cors import ApiCors
-from outrider_services.gateway.http.route_aliases import RouteSpellings
+from outrider_services.gateway.http.middleware import ApiCors, RouteAliases
 from outrider_services.gateway.http.sites import OwnSiteOnly
 from outrider_services.gateway.metrics.requests import RequestMetrics
 from outrider_services.gateway.monitoring import MonitoringRoutes
@@ -76,7 +75,7 @@ class GatewayApp:
         app.include_router(openapi_router())
         if cors_origins:
             app.add_middleware(ApiCors, cors_origins)
-        app.add_middleware(RouteSpellings)
+        app.add_middleware(RouteAliases)
         if access.is_keyless:
             app.add_middleware(OwnSiteOnly, access.own_names, cors_origins)
         app.get("/health")(self._show_health)

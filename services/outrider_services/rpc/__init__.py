@@ -1,0 +1,1 @@
+"""How replicas find and talk to each other: service discovery, framed TCP connections and their messages."""

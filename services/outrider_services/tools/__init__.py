@@ -1,0 +1,1 @@
+"""What the commands other than `outrider serve` do. The cluster package parses their options."""

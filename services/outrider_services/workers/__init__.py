@@ -1,1 +1,1 @@
-"""The two ends of the link between a target and a draft replica."""
+"""What runs inside a target or draft replica: the model on its own thread, behind an RPC listener."""

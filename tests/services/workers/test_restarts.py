@@ -6,8 +6,7 @@ from outrider_learning.config import Storage
 from outrider_learning.registry.registry import Registry
 from outrider_services.tools.admin_client.client import AdminClient, CommandError
 from tests.learning.rig import publish
-from tests.services import rig as rig_module
-from tests.services.rig import serving, wait_until
+from tests.services.rig import OPTIONS, serving, wait_until
 
 
 @pytest.fixture
@@ -32,9 +31,7 @@ def test_split_placement_skips_a_domains_draft_with_a_notice(storage, target, st
 
 
 def test_domains_beyond_the_memory_wait_for_a_seat(storage, target, student, monkeypatch):
-    monkeypatch.setitem(
-        rig_module.OPTIONS, "domain_memory_gb", 1.5 * (student / "model.safetensors").stat().st_size / 2**30
-    )
+    monkeypatch.setitem(OPTIONS, "domain_memory_gb", 1.5 * (student / "model.safetensors").stat().st_size / 2**30)
     registry = Registry(storage)
     for domain in ("sql", "math"):
         publish(registry, student, f"model/{domain}")

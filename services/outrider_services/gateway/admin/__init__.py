@@ -1,1 +1,1 @@
-"""The admin routes for learning, and the commands that call them."""
+"""The admin routes: drafts, training jobs, purges, and the switches for learning and speculation."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing that every API shares: reading bodies, sending responses, and middleware."""

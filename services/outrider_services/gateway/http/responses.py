@@ -1,7 +1,7 @@
-"""Sends a reply for only as long as the client stays."""
+"""Sends responses: generated ones for only as long as the client stays connected, and static ones."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 from pydantic_core import to_json
@@ -15,6 +15,11 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
+_STATIC_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 class CancellableResponse(Response):
@@ -27,12 +32,12 @@ class CancellableResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responding = asyncio.create_task(self._respond(send))
         del self._respond  # it holds the request's body, which a long reply should not keep alive
-        watching = asyncio.create_task(_wait_for_disconnect(receive))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            finished, _ = await asyncio.wait([responding, watching], return_when=asyncio.FIRST_COMPLETED)
+            finished, _ = await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
             responding.cancel()
-            watching.cancel()
+            disconnect.cancel()
         if responding in finished:
             responding.result()
 
@@ -75,3 +80,12 @@ async def _send_event(send: Send, event: dict[str, Any]) -> None:
     # ASCII only: some clients split lines on U+2028 and U+0085 too.
     data = to_json(event, ensure_ascii=True)
     await send({"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": True})
+
+
+def serve_static(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
+    """Returns a route whose content never changes."""
+
+    async def serve() -> Response:
+        return Response(content, media_type=media_type, headers=_STATIC_HEADERS)
+
+    return serve

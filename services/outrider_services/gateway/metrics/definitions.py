@@ -14,7 +14,7 @@ _LENGTH_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
-class Definition:
+class MetricDefinition:
     name: str
     kind: Literal["counter", "gauge"]
     text: str
@@ -61,7 +61,7 @@ def _gate(learning: Entry) -> dict[str, dict[str, float]]:
     return {_drafter(job): {"candidate": scores["acceptance"], "parent": scores["parent_acceptance"]}}
 
 
-D = Definition
+D = MetricDefinition
 _EVERY_REPLICA = [
     D("replica_up", "gauge", "1 for each replica that answered", lambda entry: {entry["role"]: 1}, ("role",)),
     D("replica_error", "gauge", "1 while its status shows an error, such as a bad keys file", _error, ("role",)),

@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from fastapi import APIRouter
 
-from outrider_services.gateway.http.static import serve_static
+from outrider_services.gateway.http.responses import serve_static
 
 _SCRIPTS = ("status.js", "chart.js", "playground.js", "api.js")
 _FILES = {

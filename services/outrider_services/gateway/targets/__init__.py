@@ -1,1 +1,1 @@
-"""The two ends of the link between a gateway and a target."""
+"""A gateway's side of its connections to target replicas: load balancing and failover."""

@@ -17,16 +17,16 @@ _PAUSE_S = 5  # between two of our own beats; a target waits at least twice as l
 
 
 @dataclass(frozen=True)
-class Loss:
+class ConnectionLost:
     """The connection has ended."""
 
     pause_ended: float  # when this gateway woke from a pause that may have made the target hang up, or -inf
 
 
-Inbox: TypeAlias = asyncio.Queue[Output | RequestRejected | Loss]
+Inbox: TypeAlias = asyncio.Queue[Output | RequestRejected | ConnectionLost]
 
 
-class Connection:
+class TargetConnection:
     def __init__(self, replica: str, peer: Peer, info: EngineInfo) -> None:
         self.replica = replica
         self.info = info
@@ -62,7 +62,7 @@ class Connection:
             self._note_beat()
             is_recent = self._last_beat - self._pause_ended < _SILENCE_S
             for inbox in set(self._inboxes.values()):
-                inbox.put_nowait(Loss(self._pause_ended if is_recent else -math.inf))
+                inbox.put_nowait(ConnectionLost(self._pause_ended if is_recent else -math.inf))
             self._inboxes.clear()
 
     async def _read(self) -> None:

@@ -12,7 +12,7 @@ from outrider.outputs import EngineInfo, Output, Resumption
 from outrider_learning.last_error import LastError
 from outrider_services.background import keep_running
 from outrider_services.gateway.errors import ApiError, not_ready
-from outrider_services.gateway.targets.connection import Connection, Loss
+from outrider_services.gateway.targets.connection import ConnectionLost, TargetConnection
 from outrider_services.gateway.targets.load_balancer import LoadBalancer
 from outrider_services.rpc.discovery import Discovery
 from outrider_services.rpc.messages import RequestRejected, Submit
@@ -34,7 +34,7 @@ class TargetPool:
         self._directory = directory
         self._failover_seconds = failover_seconds
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by replica, from before it is connected
-        self._connections: dict[str, Connection] = {}
+        self._connections: dict[str, TargetConnection] = {}
         self._connected = asyncio.Condition()
         self._router = LoadBalancer()
         self._search_problem, self._link_problem = LastError("looking for targets"), LastError("reading from a target")
@@ -72,7 +72,7 @@ class TargetPool:
             connection = self._choose(submit)
             inbox, submitted = connection.submit(submit), time.monotonic()
             try:
-                while unfinished and not isinstance(update := await inbox.get(), Loss):
+                while unfinished and not isinstance(update := await inbox.get(), ConnectionLost):
                     output, index = _require_output(update, submit), unfinished[update.request_id]
                     delivered[index].token_ids += output.token_ids
                     delivered[index].steps += 1
@@ -81,7 +81,7 @@ class TargetPool:
                     yield index, output
             finally:
                 connection.abort(list(unfinished))
-            if not isinstance(update, Loss):
+            if not isinstance(update, ConnectionLost):
                 return
             if submitted < update.pause_ended:  # the fault is ours, and the target is probably well
                 seconds = max(self._failover_seconds, _RECONNECT_S)
@@ -101,10 +101,10 @@ class TargetPool:
             ]
             submit = replace(submit, prompts=prompts)
 
-    def _open(self) -> dict[str, Connection]:
+    def _open(self) -> dict[str, TargetConnection]:
         return {replica: connection for replica, connection in self._connections.items() if not connection.is_draining}
 
-    def _choose(self, submit: Submit) -> Connection:
+    def _choose(self, submit: Submit) -> TargetConnection:
         loads = {replica: connection.load for replica, connection in self._open().items()}
         first = submit.prompts[0]
         return self._connections[self._router.choose(loads, (submit.tenant, first.params.cache_salt), first.token_ids)]
@@ -125,7 +125,7 @@ class TargetPool:
         try:
             peer = await Peer.connect(address)
             async with PeerTimeout(_SEARCH_PERIOD_S).waiting():
-                connection = Connection(address.replica, peer, await peer.receive())
+                connection = TargetConnection(address.replica, peer, await peer.receive())
             async with self._connected:
                 self._connections[address.replica] = connection
                 self._connected.notify_all()

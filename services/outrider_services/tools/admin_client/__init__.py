@@ -1,0 +1,1 @@
+"""The client side of `outrider drafts`, `outrider train` and `outrider purge`."""

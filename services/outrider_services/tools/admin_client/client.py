@@ -10,9 +10,8 @@ import httpx
 from outrider.names import main_drafter, split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider_services.tools.admin_client.local_key import find_local_key
-from outrider_services.tools.bench.arms import api_root, checked_key
-from outrider_services.tools.bench.stream import describe_failure, error_message
 from outrider_services.tools.errors import CommandError
+from outrider_services.tools.http_helpers import api_root, checked_key, describe_failure, error_message
 
 _TIMEOUT_S = 120
 _POLL_S = 0.5

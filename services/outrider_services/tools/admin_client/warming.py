@@ -8,7 +8,7 @@ from rich.console import Console
 
 from outrider_services.tools.bench.arms import parse_arms
 from outrider_services.tools.bench.endpoint import connect, open_client
-from outrider_services.tools.bench.runner import Sample, run_closed_loop
+from outrider_services.tools.bench.runner import RequestSample, run_closed_loop
 from outrider_services.tools.bench.settings import Settings
 from outrider_services.tools.bench.workload import Row, name_lines
 from outrider_services.tools.errors import CommandError
@@ -37,7 +37,9 @@ def run_prompts(path: Path, rows: list[Row], url: str, api_key: str | None, max_
     return len(failed)
 
 
-async def _send(rows: list[Row], url: str, api_key: str | None, settings: Settings, console: Console) -> list[Sample]:
+async def _send(
+    rows: list[Row], url: str, api_key: str | None, settings: Settings, console: Console
+) -> list[RequestSample]:
     [arm] = parse_arms(url, None, api_key, None, [])
     async with open_client(settings.timeout) as client:
         endpoint = await connect(client, replace(arm, name="server"), settings, rows[0].is_chat)

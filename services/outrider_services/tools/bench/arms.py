@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import httpx
-
 from outrider_services.tools.errors import CommandError
+from outrider_services.tools.http_helpers import api_root, checked_key
 
 _ARM_KEYS = ("url", "model", "key", "body")
 # Arms that differed in these could not be timed, or would not be answering the same request.
@@ -93,23 +92,3 @@ def _json_object(text: str, option: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CommandError(f"{option} must be a JSON object")
     return value
-
-
-def api_root(text: str) -> str:
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL as error:
-        raise CommandError(f"a server's URL is invalid: {error}") from None
-    if url.userinfo or url.query or url.fragment:
-        raise CommandError("a server's URL may not hold a password or a query; give a key with --api-key or key=")
-    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
-        raise CommandError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
-    root = re.sub(r"/v1(/chat/completions|/completions|/models)?$", "", str(url).rstrip("/"))
-    return f"{root}/v1"
-
-
-def checked_key(key: str | None) -> str | None:
-    key = (key or "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise CommandError("an API key may hold only printable ASCII")
-    return key or None

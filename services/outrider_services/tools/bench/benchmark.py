@@ -13,9 +13,9 @@ from outrider_services.tools.bench.arms import Arm
 from outrider_services.tools.bench.endpoint import connect, open_client
 from outrider_services.tools.bench.figures import summarise
 from outrider_services.tools.bench.outputs import check_outputs, write_outputs
-from outrider_services.tools.bench.plan import Round, make_plan
-from outrider_services.tools.bench.report import Report
-from outrider_services.tools.bench.runner import Runner
+from outrider_services.tools.bench.plan import PlannedRound, make_plan
+from outrider_services.tools.bench.report import BenchReport
+from outrider_services.tools.bench.runner import LoadRunner
 from outrider_services.tools.bench.settings import Settings
 from outrider_services.tools.bench.tables import tables
 from outrider_services.tools.bench.workload import MAX_ROWS, Row, read_workload
@@ -29,7 +29,7 @@ _LEAST_ROWS_READ = 1000  # so that a bad line of a small file is found whatever 
 def run_benchmark(arms: Sequence[Arm], settings: Settings, json_file: Path | None, plot_file: Path | None) -> int:
     """Returns the exit status."""
     names = [arm.name for arm in arms]
-    report = Report(settings, settings.baseline or names[0])
+    report = BenchReport(settings, settings.baseline or names[0])
     if report.baseline not in names:
         raise CommandError(f"--baseline {report.baseline} is not one of the arms: {', '.join(names)}")
     if not math.isfinite(settings.temperature + settings.timeout):
@@ -66,7 +66,7 @@ def _count_rows_to_read(settings: Settings) -> int:
 
 
 async def _measure(
-    arms: Sequence[Arm], rows: Sequence[Row], plan: Sequence[Round], report: Report, console: Console
+    arms: Sequence[Arm], rows: Sequence[Row], plan: Sequence[PlannedRound], report: BenchReport, console: Console
 ) -> None:
     num_requests = sum(len(planned.requests) for planned in plan)
     async with open_client(report.settings.timeout) as client:
@@ -81,7 +81,7 @@ async def _measure(
 
         with progress_bar(console) as progress:
             task = progress.add_task("", total=num_requests * len(arms))
-            runner = Runner(client, report.endpoints, rows, on_sample=lambda: progress.advance(task))
+            runner = LoadRunner(client, report.endpoints, rows, on_sample=lambda: progress.advance(task))
             start, cpu_start = time.perf_counter(), time.process_time()
             for index, planned in enumerate(plan):
                 stage = f"Round {index + 1} of {len(plan)}, {planned.loads[0].label if planned.clients else 'Poisson'}"
@@ -92,13 +92,13 @@ async def _measure(
                 report.client_cores_used = (time.process_time() - cpu_start) / (time.perf_counter() - start)
 
 
-def _warn(report: Report, console: Console, warnings: Sequence[str]) -> None:
+def _warn(report: BenchReport, console: Console, warnings: Sequence[str]) -> None:
     report.warnings += warnings
     for warning in warnings:
         console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
 
 
-def _cache_warnings(report: Report) -> Iterator[str]:
+def _cache_warnings(report: BenchReport) -> Iterator[str]:
     for arm in report.arms:
         # Requests of one turn may share a prefix, but one of them must have found the cache cold.
         turns = [finished.turns[arm] for finished in report.rounds]
@@ -106,7 +106,7 @@ def _cache_warnings(report: Report) -> Iterator[str]:
             yield f"arm {arm}: the server reused prompt tokens from outside the round, so caches were not kept apart"
 
 
-def _errors(report: Report) -> list[str]:
+def _errors(report: BenchReport) -> list[str]:
     counts: Counter[tuple[str, str]] = Counter()
     first_lines: dict[tuple[str, str], int] = {}
     for finished in report.rounds:

@@ -10,11 +10,11 @@ from typing import Any
 import httpx
 
 from outrider_services.tools.bench.arms import Arm
-from outrider_services.tools.bench.errors import ReplyError
 from outrider_services.tools.bench.settings import Settings
-from outrider_services.tools.bench.stream import Reply, check_status, describe_failure, read_reply
+from outrider_services.tools.bench.stream import Reply, ReplyError, check_status, read_reply
 from outrider_services.tools.bench.workload import Row
 from outrider_services.tools.errors import CommandError
+from outrider_services.tools.http_helpers import describe_failure
 
 # By `owned_by` in /v1/models. Outrider refuses fields that it does not know, so no one set fits all.
 _ISOLATION = {

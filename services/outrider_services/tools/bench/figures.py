@@ -6,11 +6,11 @@ from itertools import chain
 from statistics import fmean
 
 from outrider_services.tools.bench.plan import Load
-from outrider_services.tools.bench.runner import FinishedRound, Sample
+from outrider_services.tools.bench.runner import FinishedRound, RequestSample
 from outrider_services.tools.bench.stats import Percentiles, Ratio, Work, paired_ratio, percentiles, speed
 from outrider_services.tools.bench.stream import Reply
 
-Turn = Sequence[Sample]
+Turn = Sequence[RequestSample]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class SpeedUp:
 
 
 @dataclass(frozen=True)
-class Result:
+class LoadResult:
     load: Load
     rounds: int
     figures: dict[str, Figures]
@@ -50,7 +50,7 @@ class Result:
     speed_ups: dict[str, dict[str, SpeedUp]]
 
 
-def summarise(rounds: Sequence[FinishedRound], arms: Sequence[str]) -> list[Result]:
+def summarise(rounds: Sequence[FinishedRound], arms: Sequence[str]) -> list[LoadResult]:
     """One result for each load, and for a ramp one more that spans its stages."""
     loads = list(dict.fromkeys(load for finished in rounds for load in finished.plan.loads))
     results = []
@@ -64,14 +64,14 @@ def summarise(rounds: Sequence[FinishedRound], arms: Sequence[str]) -> list[Resu
     return results
 
 
-def _result(load: Load, turns: dict[str, list[list[Sample]]]) -> Result:
+def _result(load: Load, turns: dict[str, list[list[RequestSample]]]) -> LoadResult:
     first = next(iter(turns.values()))
     figures = {arm: _figures(load, turns[arm], first) for arm in turns}
     speed_ups = {
         arm: {baseline: _speed_up(load, turns[arm], turns[baseline]) for baseline in turns if baseline != arm}
         for arm in turns
     }
-    return Result(load, len(first), figures, speed_ups)
+    return LoadResult(load, len(first), figures, speed_ups)
 
 
 def _figures(load: Load, turns: Sequence[Turn], first_arm: Sequence[Turn]) -> Figures:

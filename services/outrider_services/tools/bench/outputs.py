@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from outrider_services.tools.bench.report import Report, to_json
+from outrider_services.tools.bench.report import BenchReport, to_json
 from outrider_services.tools.errors import CommandError
 
 
@@ -25,7 +25,7 @@ def check_outputs(json_file: Path | None, plot_file: Path | None, workload: Path
             raise CommandError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_outputs(report: Report, json_file: Path | None, plot_file: Path | None) -> None:
+def write_outputs(report: BenchReport, json_file: Path | None, plot_file: Path | None) -> None:
     with explaining_write_errors():
         if json_file:
             json_file.write_text(to_json(report), encoding="utf-8")

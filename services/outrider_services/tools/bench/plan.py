@@ -36,7 +36,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Request:
+class PlannedRequest:
     # Counts through the whole plan. Past the workload's last row, the rows start again.
     number: int
     load: Load
@@ -44,16 +44,16 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Round:
+class PlannedRound:
     loads: tuple[Load, ...]
-    requests: tuple[Request, ...]
+    requests: tuple[PlannedRequest, ...]
 
     @property
     def clients(self) -> int | None:
         return self.loads[0].clients
 
 
-def make_plan(settings: Settings, num_rows: int) -> list[Round]:
+def make_plan(settings: Settings, num_rows: int) -> list[PlannedRound]:
     if settings.rate is None:
         if settings.duration is not None:
             raise CommandError("--duration goes with --rate; --rounds sets the length of a closed-loop run")
@@ -68,7 +68,7 @@ def turn_order(arms: Sequence[Item], round_index: int) -> list[Item]:
     return [*arms[first:], *arms[:first]]
 
 
-def _closed_loop(settings: Settings, num_rows: int) -> list[Round]:
+def _closed_loop(settings: Settings, num_rows: int) -> list[PlannedRound]:
     levels = parse_numbers(settings.concurrency or "1", int, "--concurrency")
     if len(set(levels)) < len(levels):
         raise CommandError("--concurrency lists a level twice; --rounds repeats a level")
@@ -83,13 +83,13 @@ def _closed_loop(settings: Settings, num_rows: int) -> list[Round]:
     _check_size(sum(size * repeats for size, repeats in zip(sizes, rounds, strict=True)))
     numbers = count()
     return [
-        Round((load,), tuple(Request(number, load) for number in islice(numbers, size)))
+        PlannedRound((load,), tuple(PlannedRequest(number, load) for number in islice(numbers, size)))
         for load, size, repeats in zip(map(Load, levels), sizes, rounds, strict=True)
         for _ in range(repeats)
     ]
 
 
-def _poisson(settings: Settings, rates: list[float]) -> list[Round]:
+def _poisson(settings: Settings, rates: list[float]) -> list[PlannedRound]:
     durations = _one_for_each(settings.duration or "60", float, "--duration", len(rates))
     (rounds,) = _one_for_each(settings.rounds or str(_MIN_ROUNDS), int, "--rounds", 1)
     _check_size(rounds * sum(rate * seconds for rate, seconds in zip(rates, durations, strict=True)))
@@ -103,9 +103,9 @@ def _poisson(settings: Settings, rates: list[float]) -> list[Round]:
             # Gaps have no memory, so each stage may start its own clock.
             arrival = stage.start
             while (arrival := arrival + generator.expovariate(rate)) < stage.end:
-                requests.append(Request(next(numbers), stage, arrival))
+                requests.append(PlannedRequest(next(numbers), stage, arrival))
         if requests:
-            plan.append(Round(stages, tuple(requests)))
+            plan.append(PlannedRound(stages, tuple(requests)))
     if not plan:
         raise CommandError("no request arrives in so short a time; raise --rate or --duration")
     return plan

@@ -10,8 +10,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from outrider_services.tools.bench.figures import Figures, Result, SpeedUp
-from outrider_services.tools.bench.report import Report
+from outrider_services.tools.bench.figures import Figures, LoadResult, SpeedUp
+from outrider_services.tools.bench.report import BenchReport
 from outrider_services.tools.bench.stats import Ratio
 from outrider_services.tools.bench.tables import short_number
 
@@ -45,7 +45,7 @@ _FIRST_TOKEN = Panel(
 _LATENCY = Panel("Mean latency, s", lambda figures: figures.mean_latency_s, lambda up: up.latency)
 
 
-def draw(report: Report, path: Path) -> None:
+def draw(report: BenchReport, path: Path) -> None:
     results = [result for result in report.results if result.load.clients or result.load.rate]
     with matplotlib.rc_context(STYLE):
         figure = _bars(report, results[0]) if len(results) == 1 else _lines(report, results)
@@ -57,7 +57,7 @@ def line_style(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "markersize": 4}
 
 
-def _title(report: Report, results: Sequence[Result]) -> str:
+def _title(report: BenchReport, results: Sequence[LoadResult]) -> str:
     workload = report.settings.workload
     parts = [workload.name if workload else "Built-in prompts"]
     if len(results) == 1:
@@ -69,7 +69,7 @@ def _title(report: Report, results: Sequence[Result]) -> str:
     return ", ".join(parts)
 
 
-def _bars(report: Report, result: Result) -> Figure:
+def _bars(report: BenchReport, result: LoadResult) -> Figure:
     arms = report.arms
     figure = Figure(figsize=(11, 1.3 + 0.45 * len(arms)), layout="constrained")
     panels = (_DECODE, _TOTAL if result.load.clients else _LATENCY, _FIRST_TOKEN)
@@ -97,7 +97,7 @@ def _bar_label(value: float | None, ratio: Ratio | None) -> str:
     return f"{short_number(value)}\n{short_number(ratio.value)}x{interval}"
 
 
-def _lines(report: Report, results: Sequence[Result]) -> Figure:
+def _lines(report: BenchReport, results: Sequence[LoadResult]) -> Figure:
     is_sweep = results[0].load.clients is not None
     # Under Poisson arrivals the rate sets the throughput, so latency tells the arms apart.
     headline = _TOTAL if is_sweep else _LATENCY
@@ -137,5 +137,5 @@ def _draw_ratios(axes: Axes, ratios: Sequence[Ratio | None], shift: float, style
             axes.vlines(position, ratio.low, ratio.high, color=style["color"], linewidth=1)
 
 
-def _ratio(report: Report, result: Result, arm: str, panel: Panel) -> Ratio | None:
+def _ratio(report: BenchReport, result: LoadResult, arm: str, panel: Panel) -> Ratio | None:
     return None if arm == report.baseline else panel.ratio(result.speed_ups[arm][report.baseline])

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from outrider_services.tools.bench.endpoint import Endpoint
-from outrider_services.tools.bench.figures import Result
+from outrider_services.tools.bench.figures import LoadResult
 from outrider_services.tools.bench.runner import FinishedRound
 from outrider_services.tools.bench.settings import Settings
 
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class Report:
+class BenchReport:
     """Filled in as the run goes, so that an interrupted run keeps its finished rounds."""
 
     settings: Settings
@@ -29,7 +29,7 @@ class Report:
     started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     endpoints: list[Endpoint] = field(default_factory=list)
     rounds: list[FinishedRound] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
+    results: list[LoadResult] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     interrupted: bool = False
     client_cores_used: float = 0.0
@@ -39,7 +39,7 @@ class Report:
         return [endpoint.arm.name for endpoint in self.endpoints]
 
 
-def to_json(report: Report) -> str:
+def to_json(report: BenchReport) -> str:
     document = {
         "format_version": FORMAT_VERSION,
         "started": report.started,

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 import httpx
 
 from outrider_services.tools.bench.endpoint import Endpoint, fresh_salt
-from outrider_services.tools.bench.errors import ReplyError
-from outrider_services.tools.bench.plan import Load, Request, Round, turn_order
-from outrider_services.tools.bench.stream import Reply, describe_failure
+from outrider_services.tools.bench.plan import Load, PlannedRequest, PlannedRound, turn_order
+from outrider_services.tools.bench.stream import Reply, ReplyError
 from outrider_services.tools.bench.workload import Row
+from outrider_services.tools.http_helpers import describe_failure
 
 
 @dataclass(frozen=True)
-class Sample:
+class RequestSample:
     """One request to one arm. It has either a reply or an error; times count from the start of the turn."""
 
-    request: Request
+    request: PlannedRequest
     row: Row
     arrival_s: float
     finish_s: float
@@ -28,27 +28,27 @@ class Sample:
 
 @dataclass(frozen=True)
 class FinishedRound:
-    plan: Round
+    plan: PlannedRound
     # By arm, in the order that they ran. Each list is in the order of the plan's requests.
-    turns: dict[str, list[Sample]]
+    turns: dict[str, list[RequestSample]]
 
 
 @dataclass(frozen=True)
-class Runner:
+class LoadRunner:
     client: httpx.AsyncClient
     endpoints: Sequence[Endpoint]
     rows: Sequence[Row]
     on_sample: Callable[[], None]
 
-    async def run_round(self, index: int, plan: Round) -> FinishedRound:
+    async def run_round(self, index: int, plan: PlannedRound) -> FinishedRound:
         order = turn_order(self.endpoints, index)
         return FinishedRound(plan, {endpoint.arm.name: await self.run_turn(endpoint, plan) for endpoint in order})
 
-    async def run_turn(self, endpoint: Endpoint, plan: Round) -> list[Sample]:
+    async def run_turn(self, endpoint: Endpoint, plan: PlannedRound) -> list[RequestSample]:
         salt, start = fresh_salt(), time.perf_counter()
-        samples: list[Sample] = []
+        samples: list[RequestSample] = []
 
-        async def send(request: Request) -> None:
+        async def send(request: PlannedRequest) -> None:
             # Counting from the scheduled arrival keeps a late sender from hiding a queue.
             arrival = time.perf_counter() if request.arrival is None else start + request.arrival
             lap, index = divmod(request.number, len(self.rows))
@@ -58,10 +58,10 @@ class Runner:
                 reply = await endpoint.complete(self.client, row, f"{salt}-{lap}", request.number, arrival)
             except (httpx.HTTPError, ReplyError) as failure:
                 error = describe_failure(failure, endpoint.arm.key)
-            samples.append(Sample(request, row, arrival - start, time.perf_counter() - start, reply, error))
+            samples.append(RequestSample(request, row, arrival - start, time.perf_counter() - start, reply, error))
             self.on_sample()
 
-        async def send_in_sequence(requests: Iterator[Request]) -> None:
+        async def send_in_sequence(requests: Iterator[PlannedRequest]) -> None:
             for request in requests:
                 await send(request)
 
@@ -79,8 +79,8 @@ class Runner:
 
 async def run_closed_loop(
     client: httpx.AsyncClient, endpoint: Endpoint, rows: Sequence[Row], clients: int, on_sample: Callable[[], None]
-) -> list[Sample]:
+) -> list[RequestSample]:
     """Each row once."""
     load = Load(clients)
-    plan = Round((load,), tuple(Request(number, load) for number in range(len(rows))))
-    return await Runner(client, [endpoint], rows, on_sample).run_turn(endpoint, plan)
+    plan = PlannedRound((load,), tuple(PlannedRequest(number, load) for number in range(len(rows))))
+    return await LoadRunner(client, [endpoint], rows, on_sample).run_turn(endpoint, plan)

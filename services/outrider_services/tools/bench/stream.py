@@ -8,7 +8,15 @@ from typing import Any
 
 import httpx
 
-from outrider_services.tools.bench.errors import ReplyError
+from outrider_services.tools.http_helpers import error_message
+
+
+class ReplyError(Exception):
+    """A server answered with an error, or with something that cannot be measured."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass
@@ -95,13 +103,6 @@ async def check_status(response: httpx.Response) -> None:
     raise ReplyError(f"HTTP {response.status_code}: {message or response.reason_phrase}", response.status_code)
 
 
-def describe_failure(error: Exception, key: str | None) -> str:
-    """One short printable line. Some servers repeat a key that they refuse."""
-    text = "timed out" if isinstance(error, httpx.TimeoutException) else str(error) or type(error).__name__
-    text = text.replace(key, "***") if key else text
-    return "".join(filter(str.isprintable, " ".join(text.split())))[:240]
-
-
 async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
     # httpx's own line reader also splits at U+2028 and U+0085, which a reply's text may hold.
     pending = b""
@@ -110,12 +111,6 @@ async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
         for line in lines:
             if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
                 yield data
-
-
-def error_message(body: object) -> str:
-    while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
-        body = inner
-    return str(body)
 
 
 def _logprobs(entry: dict[str, Any]) -> list[float | None]:

@@ -7,11 +7,11 @@ from rich.table import Table
 from rich.text import Text
 
 from outrider_services.tools.bench.figures import Figures
-from outrider_services.tools.bench.report import Report
+from outrider_services.tools.bench.report import BenchReport
 from outrider_services.tools.bench.stats import Percentiles, Ratio
 
 
-def tables(report: Report) -> Iterator[Table]:
+def tables(report: BenchReport) -> Iterator[Table]:
     yield _speeds(report)
     if len(report.arms) > 1:
         yield _speed_ups(report)
@@ -26,7 +26,7 @@ def short_number(value: float | None) -> str:
     return f"{value:.{decimals}f}"
 
 
-def _speeds(report: Report) -> Table:
+def _speeds(report: BenchReport) -> Table:
     headers = ["Decode\ntok/s", "Total\ntok/s", "First token\np50/p99 ms", "Per token\np50/p99 ms"]
     table = _table("Speed", *headers, "Latency\nmean s", "Tokens\na step")
     for result in report.results:
@@ -44,7 +44,7 @@ def _speeds(report: Report) -> Table:
     return table
 
 
-def _speed_ups(report: Report) -> Table:
+def _speed_ups(report: BenchReport) -> Table:
     title = f"Speed-up over {report.baseline} and its 95% interval; above 1 is faster"
     table = _table(title, "Decode", "Total", "First token", "Latency")
     for result in report.results:
@@ -56,7 +56,7 @@ def _speed_ups(report: Report) -> Table:
     return table
 
 
-def _replies(report: Report) -> Table:
+def _replies(report: BenchReport) -> Table:
     first, *others = report.arms
     compared = ["Same text", "Same logprobs"][: 1 + report.settings.logprobs] if others else []
     title = f"Replies, compared with those of {first}" if others else "Replies"

@@ -11,9 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 import httpx
 
-from outrider_services.tools.bench.arms import checked_key
-from outrider_services.tools.bench.stream import describe_failure, error_message
 from outrider_services.tools.errors import CommandError
+from outrider_services.tools.http_helpers import checked_key, describe_failure, error_message
 
 _NAMES = ("serving", "speculation", "learning")
 _FOLDER_UID, _FOLDER_TITLE = "outrider", "Outrider"

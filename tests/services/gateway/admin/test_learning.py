@@ -157,7 +157,7 @@ def test_a_tenant_that_was_never_logged_can_be_purged_after_its_key_is_gone(targ
 
 
 def test_a_purge_is_not_reported_as_done_before_a_trainer_has_done_its_part(target, storage, monkeypatch):
-    monkeypatch.setattr("outrider_services.gateway.admin.confirmation._TIMEOUT_S", 1)
+    monkeypatch.setattr("outrider_services.gateway.admin.purges._TIMEOUT_S", 1)
     stuck = Lease(token="a", expires=time.time() + 1000, trainer={"role": "trainer", "error": "its disk has failed"})
     Registry(storage).update(lambda state: state.take_lease(stuck))
     with serving(target, target, storage=storage) as rig:

@@ -1,8 +1,8 @@
 import pytest
 
 from outrider_services.tools.bench.figures import summarise
-from outrider_services.tools.bench.plan import Load, Request, Round
-from outrider_services.tools.bench.runner import FinishedRound, Sample
+from outrider_services.tools.bench.plan import Load, PlannedRequest, PlannedRound
+from outrider_services.tools.bench.runner import FinishedRound, RequestSample
 from outrider_services.tools.bench.stream import Reply
 from outrider_services.tools.bench.workload import Row
 from tests.services.tools.bench.mock_server import chunk
@@ -12,11 +12,13 @@ CLOSED = Load(clients=2)
 
 def sample(first=1.0, last=2.0, tokens=11, *, load=CLOSED, arrival=0.0, failed=False, chunks=2, **fields):
     reply = None if failed else Reply(first, last, chunks, tokens, **fields)
-    return Sample(Request(0, load), Row(1, None, {}), arrival, arrival + last, reply, "failed" if failed else None)
+    return RequestSample(
+        PlannedRequest(0, load), Row(1, None, {}), arrival, arrival + last, reply, "failed" if failed else None
+    )
 
 
 def finished(loads=(CLOSED,), **turns):
-    return FinishedRound(Round(loads, ()), turns)
+    return FinishedRound(PlannedRound(loads, ()), turns)
 
 
 def test_a_reply_is_timed_from_its_first_output_to_its_finish():

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from jinja2 import Template
 from pydantic_core import to_json
 
-from outrider_services.gateway.http.static import serve_static
+from outrider_services.gateway.http.responses import serve_static
 from outrider_services.gateway.openai.spec.document import build_document
 
 

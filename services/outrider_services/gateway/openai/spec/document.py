@@ -7,8 +7,17 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from outrider_services.gateway.admin import schemas as admin
-from outrider_services.gateway.openai import schemas as bodies
+from outrider_services.gateway.admin.schemas import (
+    ForgetBody,
+    JobBody,
+    LearningBody,
+    LineageBody,
+    PinBody,
+    PurgeBody,
+    RollbackBody,
+    SpeculationBody,
+)
+from outrider_services.gateway.openai import schemas
 from outrider_services.gateway.openai.spec import replies
 
 _JSON = "application/json"
@@ -28,30 +37,30 @@ _OPEN = [
     _Route("get /metrics", "Prometheus metrics", None, "text/plain"),
 ]
 _API = [
-    _Route("post /v1/chat/completions", "Chat", bodies.ChatBody, replies.ChatCompletion, replies.ChatChunk),
-    _Route("post /v1/completions", "Continue text", bodies.CompletionBody, replies.Completion, replies.Completion),
+    _Route("post /v1/chat/completions", "Chat", schemas.ChatBody, replies.ChatCompletion, replies.ChatChunk),
+    _Route("post /v1/completions", "Continue text", schemas.CompletionBody, replies.Completion, replies.Completion),
     _Route("get /v1/models", "List the served model", None, replies.ModelList),
     _Route("get /v1/models/{model}", "Describe the served model", None, replies.Model),
-    _Route("post /tokenize", "A prompt's or a chat's tokens", bodies.TokenizeBody, replies.Tokens),
-    _Route("post /detokenize", "The text of tokens", bodies.DetokenizeBody, replies.Text),
+    _Route("post /tokenize", "A prompt's or a chat's tokens", schemas.TokenizeBody, replies.Tokens),
+    _Route("post /detokenize", "The text of tokens", schemas.DetokenizeBody, replies.Text),
 ]
 _ADMIN = [
     _Route("get /admin/status", "The replicas and their statistics"),
     _Route("get /admin/drafts", "List the drafts' versions"),
-    _Route("post /admin/drafts/pin", "Serve one version until it is unpinned", admin.PinBody),
-    _Route("post /admin/drafts/activate", "Serve one version, and learn on from it", admin.PinBody),
-    _Route("post /admin/drafts/unpin", "Follow promotions again", admin.LineageBody),
-    _Route("post /admin/drafts/rollback", "Retire the active version", admin.RollbackBody),
+    _Route("post /admin/drafts/pin", "Serve one version until it is unpinned", PinBody),
+    _Route("post /admin/drafts/activate", "Serve one version, and learn on from it", PinBody),
+    _Route("post /admin/drafts/unpin", "Follow promotions again", LineageBody),
+    _Route("post /admin/drafts/rollback", "Retire the active version", RollbackBody),
     _Route("get /admin/drafts/{version}/files", "List a version's files"),
     _Route("get /admin/drafts/{version}/files/{name}", "Up to 2 MiB of a file", None, "application/octet-stream"),
     _Route("get /admin/jobs", "List training jobs"),
-    _Route("post /admin/jobs", "Start a training job", admin.JobBody),
+    _Route("post /admin/jobs", "Start a training job", JobBody),
     _Route("get /admin/jobs/{job_id}", "Describe a job"),
     _Route("post /admin/jobs/{job_id}/cancel", "Cancel a job"),
-    _Route("post /admin/learning", "Pause or resume learning", admin.LearningBody),
-    _Route("post /admin/speculation", "Switch speculation on or off", admin.SpeculationBody),
-    _Route("post /admin/purge", "Erase a tenant's records", admin.PurgeBody),
-    _Route("post /admin/forget", "Give up a checkpoint store that is gone", admin.ForgetBody),
+    _Route("post /admin/learning", "Pause or resume learning", LearningBody),
+    _Route("post /admin/speculation", "Switch speculation on or off", SpeculationBody),
+    _Route("post /admin/purge", "Erase a tenant's records", PurgeBody),
+    _Route("post /admin/forget", "Give up a checkpoint store that is gone", ForgetBody),
 ]
 
 
@@ -64,7 +73,7 @@ def build_document() -> dict[str, Any]:
             paths.setdefault(path, {})[method] = _describe(route, key)
             models.update(model for model in (route.body, route.reply, route.chunk) if isinstance(model, type))
     ordered = sorted(models, key=lambda model: model.__name__)
-    _, schemas = models_json_schema([(model, "validation") for model in ordered], ref_template=_SCHEMAS + "{model}")
+    _, definitions = models_json_schema([(model, "validation") for model in ordered], ref_template=_SCHEMAS + "{model}")
     bearer = {"type": "http", "scheme": "bearer"}
     return {
         "openapi": "3.1.0",
@@ -74,7 +83,7 @@ def build_document() -> dict[str, Any]:
             "description": "A null means the same as a field left out. Keys are needed where the server has them.",
         },
         "paths": paths,
-        "components": {"schemas": schemas["$defs"], "securitySchemes": {"api_key": bearer, "admin_key": bearer}},
+        "components": {"schemas": definitions["$defs"], "securitySchemes": {"api_key": bearer, "admin_key": bearer}},
     }
 
 
@@ -104,7 +113,7 @@ def _describe(route: _Route, key: str | None) -> dict[str, Any]:
         },
     }
     if route.body:
-        is_required = route.body not in (admin.JobBody, admin.LineageBody, admin.RollbackBody)
+        is_required = route.body not in (JobBody, LineageBody, RollbackBody)
         return operation | {"requestBody": {"required": is_required, "content": _as_content(route.body)}}
     return operation
 

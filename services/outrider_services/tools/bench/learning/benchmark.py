@@ -12,9 +12,9 @@ from rich.console import Console
 from outrider_services.tools.admin_client.client import AdminClient
 from outrider_services.tools.bench.arms import Arm
 from outrider_services.tools.bench.endpoint import connect, open_client
-from outrider_services.tools.bench.learning.experiment import Experiment
+from outrider_services.tools.bench.learning.experiment import LearningExperiment
 from outrider_services.tools.bench.learning.presentation import draw, print_tables
-from outrider_services.tools.bench.learning.results import Results
+from outrider_services.tools.bench.learning.results import LearningResults
 from outrider_services.tools.bench.learning.stages import Stage, read_stages
 from outrider_services.tools.bench.outputs import check_outputs, explaining_write_errors
 from outrider_services.tools.bench.plan import make_plan
@@ -46,7 +46,7 @@ def run_learning_benchmark(
     if len(drafts["versions"]) > 1 or drafts["pinned"]:
         raise CommandError("this server has learned already, or is pinned; start it on a new --state-dir")
 
-    console, results, status = Console(stderr=True, markup=False, highlight=False), Results(), 0
+    console, results, status = Console(stderr=True, markup=False, highlight=False), LearningResults(), 0
     try:
         asyncio.run(_measure(arm, admin, settings, stages, console, results))
     except KeyboardInterrupt:
@@ -62,14 +62,19 @@ def run_learning_benchmark(
 
 
 async def _measure(
-    arm: Arm, admin: AdminClient, settings: Settings, stages: Sequence[Stage], console: Console, results: Results
+    arm: Arm,
+    admin: AdminClient,
+    settings: Settings,
+    stages: Sequence[Stage],
+    console: Console,
+    results: LearningResults,
 ) -> None:
     async with open_client(settings.timeout) as client:
         endpoint = await connect(client, arm, settings, stages[0].held_out[0].is_chat)
-        await Experiment(client, endpoint, admin, console, results).run(stages)
+        await LearningExperiment(client, endpoint, admin, console, results).run(stages)
 
 
-def _write(results: Results, settings: Settings, json_file: Path | None, plot_file: Path | None) -> None:
+def _write(results: LearningResults, settings: Settings, json_file: Path | None, plot_file: Path | None) -> None:
     header = {"format_version": FORMAT_VERSION, "settings": asdict(settings), "client": describe_client()}
     with explaining_write_errors():
         if json_file:

@@ -18,16 +18,16 @@ from outrider_services.tools.bench.endpoint import Endpoint, fresh_salt
 from outrider_services.tools.bench.figures import summarise
 from outrider_services.tools.bench.learning.results import (
     CHAIN,
+    CurvePoint,
     Interference,
-    Point,
-    Results,
-    Swap,
-    WallClock,
+    LearningResults,
+    SwapTiming,
+    WallClockTiming,
     top1_agreement,
 )
 from outrider_services.tools.bench.learning.stages import Stage
 from outrider_services.tools.bench.plan import make_plan, turn_order
-from outrider_services.tools.bench.runner import FinishedRound, Runner, Sample, run_closed_loop
+from outrider_services.tools.bench.runner import FinishedRound, LoadRunner, RequestSample, run_closed_loop
 from outrider_services.tools.bench.settings import Settings
 from outrider_services.tools.bench.stream import Reply
 from outrider_services.tools.bench.workload import Row
@@ -41,9 +41,14 @@ _SWITCH_DELAY_S = 1  # for the trainer to see that it was paused or resumed
 _SWAP_STREAM_REPLIES = 6  # the stream is this many replies long, to outlast a load
 
 
-class Experiment:
+class LearningExperiment:
     def __init__(
-        self, client: httpx.AsyncClient, endpoint: Endpoint, admin: AdminClient, console: Console, results: Results
+        self,
+        client: httpx.AsyncClient,
+        endpoint: Endpoint,
+        admin: AdminClient,
+        console: Console,
+        results: LearningResults,
     ) -> None:
         self._client = client
         self._endpoint = endpoint
@@ -95,7 +100,7 @@ class Experiment:
         # One at a time: beside another request's prompt a step may go undrafted, which would count as a miss.
         replies = await self._send(f"Measuring {stage.name}", endpoint, stage.held_out, 1)
         texts = [reply.text for reply in replies]
-        point = Point(
+        point = CurvePoint(
             workload=stage.name,
             requests=self._num_sent,
             draft_version=self._active(),
@@ -116,7 +121,7 @@ class Experiment:
             False: self._endpoint.sending("model", speculation={"drafter": self._admin.main_drafter()}),
             True: self._endpoint.sending("auto", cache_salt=self._salt),
         }
-        runner, learned = Runner(self._client, [], stage.held_out, lambda: None), self._active()
+        runner, learned = LoadRunner(self._client, [], stage.held_out, lambda: None), self._active()
         rounds: dict[bool, list[FinishedRound]] = {with_lookup: [] for with_lookup in endpoints}
         for index, plan in enumerate(make_plan(Settings(per_client=2, rounds=str(_WALL_CLOCK_ROUNDS)), 1)):
             for finished in rounds.values():
@@ -132,13 +137,13 @@ class Experiment:
             [result] = summarise(finished, [BASE_VERSION, learned])
             speed_up = result.speed_ups[learned][BASE_VERSION].decode
             before, after = result.figures.values()
-            self._results.wall_clock.append(WallClock(stage.name, with_lookup, before, after, speed_up))
+            self._results.wall_clock.append(WallClockTiming(stage.name, with_lookup, before, after, speed_up))
 
     async def _train_under_load(self, job: dict[str, Any], rate: float, rows: Sequence[Row]) -> None:
         """The same Poisson arrivals twice a round, with learning paused and running, until the job ends."""
         settings, old = self._endpoint.settings, self._active()
         load = replace(settings, rate=settings.rate or str(rate), duration=settings.duration or "30")
-        runner, rounds = Runner(self._client, [], rows, lambda: None), []
+        runner, rounds = LoadRunner(self._client, [], rows, lambda: None), []
         arms = ["paused", "training"]
         for index, plan in enumerate(make_plan(replace(load, rounds=str(_MAX_LOADED_ROUNDS)), len(rows))):
             self._console.print(f"Training under load: {job['phase'] or job['state']} {job['progress']:.0%}")
@@ -170,7 +175,7 @@ class Experiment:
         self._admin.wait_until_serving()
         if _version(swapped) == BASE_VERSION:  # or the stream ended before the swap
             steps = _step_times(swapped)
-            self._results.swap = Swap(statistics.median(steps), max(steps), max(_step_times(calm)))
+            self._results.swap = SwapTiming(statistics.median(steps), max(steps), max(_step_times(calm)))
 
     async def _send(self, label: str, endpoint: Endpoint, rows: Sequence[Row], clients: int) -> list[Reply]:
         if not self._console.is_terminal:
@@ -190,13 +195,13 @@ class Experiment:
         return str(self._admin.get("drafts")["active"])
 
 
-def _require_success(samples: list[Sample]) -> list[Sample]:
+def _require_success(samples: list[RequestSample]) -> list[RequestSample]:
     if failed := next((sample for sample in samples if sample.error), None):
         raise CommandError(f"the request on line {failed.row.line} failed: {failed.error}")
     return samples
 
 
-def _version(sample: Sample) -> str | None:
+def _version(sample: RequestSample) -> str | None:
     return sample.reply.speculation["draft_version"] if sample.reply and sample.reply.speculation else None
 
 
@@ -208,7 +213,7 @@ def _served_by(version: str, finished: FinishedRound) -> FinishedRound:
     return FinishedRound(finished.plan, turns)
 
 
-def _step_times(sample: Sample) -> list[float]:
+def _step_times(sample: RequestSample) -> list[float]:
     """Without the second step, in which the draft reads the prompt."""
     times = [seconds for seconds, _ in sample.reply.timeline[1:]] if sample.reply else []
     return [later - earlier for earlier, later in pairwise(times)] or [0.0]

@@ -3,12 +3,18 @@
 import math
 from pathlib import Path
 
-from outrider_services.tools.bench.learning.results import CHAIN, Interference, Point, Results, WallClock
+from outrider_services.tools.bench.learning.results import (
+    CHAIN,
+    CurvePoint,
+    Interference,
+    LearningResults,
+    WallClockTiming,
+)
 from outrider_services.tools.bench.tables import format_milliseconds, format_ratio, short_number
 from outrider_services.tools.terminal import print_table
 
 
-def print_tables(results: Results) -> None:
+def print_tables(results: LearningResults) -> None:
     first = {point.workload: point for point in reversed(results.points)}
     print_table(
         ["Workload", "Requests", "Draft", "Top-1", "Change", "Tokens a step", "Ratio", "Same text"],
@@ -39,7 +45,7 @@ def print_tables(results: Results) -> None:
         )
 
 
-def draw(results: Results, path: Path) -> None:
+def draw(results: LearningResults, path: Path) -> None:
     import matplotlib  # slow to import
     from matplotlib.figure import Figure
 
@@ -68,7 +74,7 @@ def draw(results: Results, path: Path) -> None:
         figure.savefig(path, dpi=150)
 
 
-def _point_row(point: Point, first: Point) -> list[object]:
+def _point_row(point: CurvePoint, first: CurvePoint) -> list[object]:
     return [
         point.workload,
         point.requests,
@@ -81,7 +87,7 @@ def _point_row(point: Point, first: Point) -> list[object]:
     ]
 
 
-def _wall_clock_row(timing: WallClock) -> list[object]:
+def _wall_clock_row(timing: WallClockTiming) -> list[object]:
     speeds = (short_number(figures.decode_tokens_per_s) for figures in (timing.base, timing.learned))
     return [timing.workload, "yes" if timing.with_lookup else "no", *speeds, format_ratio(timing.speed_up)]
 

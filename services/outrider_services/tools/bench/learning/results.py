@@ -12,7 +12,7 @@ CHAIN = 8
 
 
 @dataclass(frozen=True)
-class Point:
+class CurvePoint:
     """One workload's held-out prompts, after so many requests of all workloads."""
 
     workload: str
@@ -25,7 +25,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class WallClock:
+class WallClockTiming:
     workload: str
     with_lookup: bool
     base: Figures
@@ -43,7 +43,7 @@ class Interference:
 
 
 @dataclass(frozen=True)
-class Swap:
+class SwapTiming:
     """Times between the steps of one stream."""
 
     median_step_s: float
@@ -52,13 +52,13 @@ class Swap:
 
 
 @dataclass
-class Results:
+class LearningResults:
     stages: list[tuple[str, int]] = field(default_factory=list)  # each workload, and the requests sent by its end
-    points: list[Point] = field(default_factory=list)
+    points: list[CurvePoint] = field(default_factory=list)
     jobs: list[dict[str, Any]] = field(default_factory=list)
-    wall_clock: list[WallClock] = field(default_factory=list)
+    wall_clock: list[WallClockTiming] = field(default_factory=list)
     interference: Interference | None = None
-    swap: Swap | None = None
+    swap: SwapTiming | None = None
 
 
 def top1_agreement(replies: Sequence[Reply]) -> float | None:

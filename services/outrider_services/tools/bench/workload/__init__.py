@@ -11,7 +11,7 @@ import typer
 from outrider_services.tools.bench.workload.json_values import read_json_values
 from outrider_services.tools.bench.workload.rows import Row, parse_row
 from outrider_services.tools.bench.workload.table import read_table, starts_table
-from outrider_services.tools.bench.workload.text import Text, open_text
+from outrider_services.tools.bench.workload.text import WorkloadText, open_text
 from outrider_services.tools.errors import CommandError
 from outrider_services.tools.text_file import PIECE, BadLine
 
@@ -68,7 +68,7 @@ def name_lines(lines: Sequence[int]) -> str:
     return f"line {lines[0]}" + f" and {len(lines) - 1:,} more" * (len(lines) > 1)
 
 
-def _read_rows(text: Text) -> Iterator[Row]:
+def _read_rows(text: WorkloadText) -> Iterator[Row]:
     for line, value in _read_values(text):
         try:
             row = parse_row(line, value)
@@ -80,7 +80,7 @@ def _read_rows(text: Text) -> Iterator[Row]:
             text.warnings["left out, as a conversation in which the user says nothing"].append(line)
 
 
-def _read_values(text: Text) -> Iterator[tuple[int, Any]]:
+def _read_values(text: WorkloadText) -> Iterator[tuple[int, Any]]:
     if text.suffix in _UNREAD_SUFFIXES:
         raise CommandError(f"{text.path}: {text.suffix} files are not read; save it as JSONL, CSV or plain text")
     first_lines = list(islice(filter(None, map(str.strip, text.peek())), 2))

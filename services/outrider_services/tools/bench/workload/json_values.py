@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from outrider_services.tools.bench.workload.text import MAX_ROW, ROW_TOO_LONG, Text
+from outrider_services.tools.bench.workload.text import MAX_ROW, ROW_TOO_LONG, WorkloadText
 from outrider_services.tools.text_file import BadLine
 
 _MAX_DEPTH, _MAX_DIGITS = 100, 100
@@ -14,7 +14,7 @@ _SPACE = re.compile(r"\s*")
 _LONGEST_LITERAL = len("-Infinity")
 
 
-def read_json_values(text: Text) -> Iterator[tuple[int, Any]]:
+def read_json_values(text: WorkloadText) -> Iterator[tuple[int, Any]]:
     """Each with the line on which it starts. A value may span lines, as `jq` writes it."""
     cursor = _Cursor(text)
     is_array = cursor.peek() == "["
@@ -35,7 +35,7 @@ def _read_items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
 
 
 class _Cursor:
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: WorkloadText) -> None:
         self._text = text
         self._window, self._position = "", 0
         self.line = 1

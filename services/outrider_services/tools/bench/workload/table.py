@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from outrider_services.tools.bench.workload.json_values import decode_json
-from outrider_services.tools.bench.workload.text import MAX_ROW, ROW_TOO_LONG, Text
+from outrider_services.tools.bench.workload.text import MAX_ROW, ROW_TOO_LONG, WorkloadText
 from outrider_services.tools.text_file import BadLine
 
 _DELIMITERS = ",\t;|"
@@ -53,7 +53,7 @@ def starts_table(first_lines: list[str]) -> bool:
     return False
 
 
-def read_table(text: Text) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_table(text: WorkloadText) -> Iterator[tuple[int, dict[str, Any]]]:
     csv.field_size_limit(MAX_ROW)
     if (found := _find_header(text)) is None:
         return
@@ -82,7 +82,7 @@ def read_table(text: Text) -> Iterator[tuple[int, dict[str, Any]]]:
             raise BadLine(line, str(error)) from None
 
 
-def _find_header(text: Text) -> tuple[int, str, list[str]] | None:
+def _find_header(text: WorkloadText) -> tuple[int, str, list[str]] | None:
     """Its line (with no header, the one above the rows), delimiter and names. A title above it has fewer cells."""
     filled = ((number, line) for number, line in enumerate(text.peek(), start=1) if line.strip(f"{_DELIMITERS} \n"))
     lines = list(islice(filled, _MAX_TITLE_LINES))
@@ -128,7 +128,7 @@ def _find_prompt_columns(names: list[str]) -> list[str]:
     return next(filter(None, ([name for name in names if name in group] for group in _PROMPT_COLUMNS)), [])
 
 
-def _read_cells(text: Text, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _read_cells(text: WorkloadText, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row with the line on which it starts."""
     start, size = text.line + 1, 0
 

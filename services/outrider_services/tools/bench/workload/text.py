@@ -31,7 +31,7 @@ _OTHER_FILES = {
 }
 
 
-class Text:
+class WorkloadText:
     """A piece is a line with its ending, or a part of a longer line."""
 
     def __init__(self, path: Path, file: io.BufferedIOBase) -> None:
@@ -75,7 +75,7 @@ def _read_pieces(file: io.BufferedIOBase) -> Iterator[tuple[int, str]]:
 
 
 @contextmanager
-def open_text(path: Path, *, is_read_whole: bool) -> Iterator[Text]:
+def open_text(path: Path, *, is_read_whole: bool) -> Iterator[WorkloadText]:
     """Opens it once and never seeks, so it may be a pipe."""
     try:
         with path.open("rb") as file:
@@ -84,7 +84,7 @@ def open_text(path: Path, *, is_read_whole: bool) -> Iterator[Text]:
                 raise CommandError(f"{path} is {kind}")
             if is_read_whole and os.fstat(file.fileno()).st_size > _MAX_READ:
                 raise CommandError(f"{path} is larger than the limit of {_MAX_READ >> 20} MiB; {_ADVICE}")
-            yield Text(path, gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file)
+            yield WorkloadText(path, gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file)
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise CommandError(f"{path} is a gzip file that is damaged or cut short") from None
     except OSError as error:
