@@ -29,68 +29,69 @@ _START_ATTEMPTS = 3
 
 
 def serving(arguments: dict[str, Any]) -> serve.Application:
-    return Builder(plan_for_cluster(load_arguments(arguments))).serving()
+    return ApplicationBuilder(plan_for_cluster(load_arguments(arguments))).serving()
 
 
 def drafting(arguments: dict[str, Any]) -> serve.Application:
-    plan = plan_for_cluster(load_arguments(arguments))
-    if not plan.is_split:
+    resolved = plan_for_cluster(load_arguments(arguments))
+    if not resolved.is_split:
         raise StartupError("draft replicas need placement: split")
-    return Builder(plan).drafting()
+    return ApplicationBuilder(resolved).drafting()
 
 
 def training(arguments: dict[str, Any]) -> serve.Application:
-    plan = plan_for_cluster(load_arguments(arguments))
-    if not plan.trains:
+    resolved = plan_for_cluster(load_arguments(arguments))
+    if not resolved.trains:
         raise StartupError("a trainer needs a draft model or a head, and learn: true")
-    return Builder(plan).training()
+    return ApplicationBuilder(resolved).training()
 
 
 @dataclass(frozen=True)
-class Builder:
-    plan: ResolvedSettings
-    # Only on one machine.
+class ApplicationBuilder:
+    resolved: ResolvedSettings
+    # These two are given only by the local launcher.
     events: StartupEvents = StartupEvents(None)  # noqa: RUF009 (it has no state without a path)
     logs: Path | None = None
 
     def serving(self) -> serve.Application:
-        settings = self.plan.settings
+        settings = self.resolved.settings
         target = self._deployment(Target, "target", settings.target_gpus, settings.drain_seconds)
         if settings.tensor_parallel > 1:
-            bundle = {"GPU": settings.target_gpus} if settings.target_gpus else {"memory": 1}  # none may be empty
+            # Ray refuses an empty bundle.
+            bundle = {"GPU": settings.target_gpus} if settings.target_gpus else {"memory": 1}
             bundles = [bundle | self._resources("target"), *[bundle] * (settings.tensor_parallel - 1)]
             target = target.options(placement_group_bundles=bundles, placement_group_strategy="STRICT_PACK")
         # The gateway bounds the load itself. A bound here would queue health checks and 429s behind streams.
         gateway = self._deployment(serve.ingress()(Gateway), "gateway", 0, settings.drain_seconds)
         application: serve.Application = gateway.options(max_ongoing_requests=1_000_000).bind(
-            self.plan, self.events, target.bind(self.plan, self.events)
+            self.resolved, self.events, target.bind(self.resolved, self.events)
         )
         return application
 
     def drafting(self) -> serve.Application:
-        draft = self._deployment(Draft, "draft", self.plan.settings.draft_gpus, 0)
-        application: serve.Application = draft.bind(self.plan, self.events)
+        draft = self._deployment(Draft, "draft", self.resolved.settings.draft_gpus, 0)
+        application: serve.Application = draft.bind(self.resolved, self.events)
         return application
 
     def training(self) -> serve.Application:
-        trainer = self._deployment(Trainer, "trainer", self.plan.settings.trainer_gpus, 0)
-        application: serve.Application = trainer.bind(self.plan)
+        trainer = self._deployment(Trainer, "trainer", self.resolved.settings.trainer_gpus, 0)
+        application: serve.Application = trainer.bind(self.resolved)
         return application
 
     def deploy(self) -> None:
-        """Returns once requests would be served. Raises RuntimeError if a replica of theirs cannot start."""
-        if self.plan.is_split:
+        """Returns once requests can be served. Raises RuntimeError if a gateway or a target cannot start."""
+        if self.resolved.is_split:
             draft = serve.RunTarget(self.drafting(), DRAFTING, route_prefix=None)
             serve.run_many([draft], wait_for_applications_running=False)
         serve.run(self.serving(), name=SERVING)
-        if self.plan.trains:  # last, because on one machine its start would slow theirs
+        if self.resolved.trains:  # last, because on one machine its start would slow the others down
             trainer = serve.RunTarget(self.training(), TRAINING, route_prefix=None)
             serve.run_many([trainer], wait_for_applications_running=False)
 
     def _deployment(self, replica: type, role: str, gpus: float, drain_seconds: float) -> Any:
-        # A replica that reserves no GPU sees all of its node's, and the engine counts its own threads.
+        # A replica that reserves no GPU sees all GPUs of its node. No CPU is reserved: the engine picks its threads.
         actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "resources": self._resources(role)}
-        if not self.logs:  # the launcher sets it for its whole Ray
+        if not self.logs:  # the local launcher sets the priority for its whole Ray
             actor["runtime_env"] = {"env_vars": NORMAL_PRIORITY}
         return serve.deployment(
             replica,
@@ -104,10 +105,10 @@ class Builder:
         )
 
     def _resources(self, role: str) -> dict[str, float]:
-        return {f"outrider_{role}": 1} if self.plan.settings.node_groups else {}
+        return {f"outrider_{role}": 1} if self.resolved.settings.node_groups else {}
 
     def _scale(self, role: str) -> dict[str, Any]:
-        least, most = self.plan.settings.replica_range(role)
+        least, most = self.resolved.settings.replica_range(role)
         if least == most:
             return {"num_replicas": least}
         signal: dict[str, Any] = {"policy": {"policy_function": "outrider_cluster.scaling:follow_load"}}
@@ -120,10 +121,10 @@ def logging_config(logs: Path | None) -> dict[str, Any]:
     return {"enable_access_log": False, "encoding": "JSON", "logs_dir": logs and str(logs)}
 
 
-def wait_until_settled(plan: ResolvedSettings, seconds: float = math.inf) -> list[str]:
+def wait_until_settled(resolved: ResolvedSettings, seconds: float = math.inf) -> list[str]:
     """Waits for the drafts and the trainer to start or fail. Returns the applications that are not running."""
     deadline = time.monotonic() + seconds
-    wanted = [name for name, is_wanted in ((DRAFTING, plan.is_split), (TRAINING, plan.trains)) if is_wanted]
+    wanted = [name for name, is_wanted in ((DRAFTING, resolved.is_split), (TRAINING, resolved.trains)) if is_wanted]
     while True:
         applications = serve.status().applications
         states = {name: applications[name].status for name in wanted}

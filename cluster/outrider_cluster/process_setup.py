@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}  # at Ray's own 15, any other process starves the model
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}  # at Ray's default of 15, any other process starves the model
 
 
 class _LossyFile(io.FileIO):
@@ -19,8 +19,8 @@ class _LossyFile(io.FileIO):
 
 
 def protect_standard_streams() -> None:
-    """From now on, output that cannot be written is dropped: its pipe may close, its terminal go or its disk fill."""
-    # A closed one's number would otherwise go to the next file or socket, which would then get the output.
+    """Makes stdout and stderr drop what cannot be written, as when a pipe or a terminal closes or a disk fills."""
+    # Fill descriptors 0 to 2. A closed one would be reused by the next file or socket, which would get the output.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
@@ -32,12 +32,15 @@ def protect_standard_streams() -> None:
 
 
 def on_stop_signals(action: Callable[[], object]) -> None:
-    """A script's background job starts with SIGINT ignored, but only nohup's choice for SIGHUP is kept."""
+    """Calls `action` on SIGINT, SIGTERM and SIGHUP.
+
+    An ignored SIGHUP stays ignored, for nohup. An ignored SIGINT does not, since scripts start background jobs so.
+    """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: action())
 
 
 def bypass_proxy_for_grpc() -> None:
-    """Serve's gRPC would reach replicas through any https_proxy or http_proxy. An empty grpc_proxy overrides both."""
+    """Stops Serve's gRPC from reaching replicas through https_proxy or http_proxy. An empty grpc_proxy does that."""
     os.environ["grpc_proxy"] = ""  # noqa: SIM112 (gRPC reads only this spelling)

@@ -12,7 +12,7 @@ from outrider.errors import StartupError, first_line
 
 class StartupEvents:
     def __init__(self, path: Path | None) -> None:
-        """On a cluster there is no shared file, and errors reach the operator through Serve's status."""
+        """`path` is None on a cluster, where there is no shared file and Serve's status shows the errors."""
         self._path = path
         self._bytes_read = 0
 
@@ -43,6 +43,6 @@ class StartupEvents:
         self._bytes_read += len(whole_lines)
         events = []
         for line in whole_lines.splitlines():
-            with suppress(ValueError):  # a full disk cuts a line short, which is why each has a newline before it too
+            with suppress(ValueError):  # a full disk may cut a line short, so each also starts with a newline
                 events.append(json.loads(line))
         return events

@@ -22,7 +22,7 @@ class BusySignal:
             return
         self._is_set = busy
         if (descriptor := self._open()) is not None:
-            with suppress(OSError):  # a process of the same id, in another container, says the same
+            with suppress(OSError):  # a process with the same pid in another container may hold this byte
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if busy else fcntl.LOCK_UN, 1, os.getpid())
 
     def others_are_busy(self) -> bool:
@@ -35,7 +35,7 @@ class BusySignal:
         return False
 
     def _open(self) -> int | None:
-        """Tried at each use, since the state disk may have been full at the start."""
+        """Returns the file's descriptor, or None. It is retried on each use, since the disk may have been full."""
         if self._descriptor is None:
             with suppress(OSError):
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -9,12 +9,11 @@ from typing import Literal, Self, TypeAlias
 from outrider.runner.memory import GIB
 
 DEFAULT_STORE = "checkpoints"  # in the state folder
-NAMESPACE = r"\w+-\w+"
+NAMESPACE = r"\w+-\w+"  # the target's fingerprint, then the base drafts'
 
 Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv"]
-Bases: TypeAlias = Mapping[
-    str, Path | None
-]  # each trained drafter's own folder; a head without one starts from nothing
+# For each trained drafter, the folder of its base weights. None is a head that starts from random weights.
+Bases: TypeAlias = Mapping[str, Path | None]
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,12 @@ class KafkaConfig:
 
 @dataclass(frozen=True)
 class Storage:
-    """One namespace's state. A namespace is a pair of a target and a draft, so state never meets another model.
+    """Where one namespace's state is stored, and its limits.
 
-    The flags give the first of these. Work on the state uses the one that `Deployment` has completed from its record.
+    A namespace is one target with one set of base drafts, so learned state is never used with other models.
+
+    A `Storage` built from the settings alone is called `flags`. `Deployment.storage` completes it from the deployment's
+    record, and code that reads or writes state uses that completed one.
     """
 
     state_dir: Path
@@ -45,22 +47,22 @@ class Storage:
     retention_bytes: int = GIB
     retention_seconds: float = 30 * 86400
     features_bytes: int = 4 * GIB
-    features_share: float = 1.0  # of logged requests, whose hidden states are stored for heads
-    weights: str = ""  # names the models by their weights and vocabulary alone
-    given_limits: frozenset[str] = frozenset()  # the fields that the operator set; the others are only defaults
-    given_at: float = 0.0
-    # From the deployment's record.
+    features_share: float = 1.0  # the fraction of logged requests whose hidden states are stored, to train heads
+    weights: str = ""  # a fingerprint of the models that ignores their chat templates
+    given_limits: frozenset[str] = frozenset()  # the limits that the operator set; the others are only defaults
+    given_at: float = 0.0  # when they were set, so that the latest setting wins
+    # The remaining fields come from the deployment's record.
     deployment_ids: frozenset[str] = frozenset()
     former_ids: frozenset[str] = frozenset()  # of the deployment that this one was cloned, moved or restored from
-    same_targets: frozenset[str] = frozenset()  # fingerprints of the target under other chat templates
-    store_marker: str | None = None
-    other_stores: tuple[tuple[str, str], ...] = ()  # each one's URL and marker
+    target_fingerprints: frozenset[str] = frozenset()  # of the same target weights, under any chat template
+    store_marker: str | None = None  # names the file that shows that the checkpoint store is present
+    other_stores: tuple[tuple[str, str], ...] = ()  # the URL and marker of each store that was used earlier
 
-    def of(self, namespace: str) -> Self:
+    def for_namespace(self, namespace: str) -> Self:
         target, _, draft = namespace.partition("-")
         return replace(self, target_fingerprint=target, draft_fingerprint=draft)
 
-    def in_store(self, url: str, marker: str | None) -> Self:
+    def for_store(self, url: str, marker: str | None) -> Self:
         return replace(self, checkpoint_url=url, store_marker=marker, other_stores=())
 
     def local_namespaces(self) -> list[str]:
@@ -80,12 +82,12 @@ class Storage:
 
     @property
     def scratch(self) -> Path:
-        """A job's own files. It may be killed at any moment, so others clear them away."""
+        """The folder of a job's temporary files. A job may be killed at any time, so other processes clean it up."""
         return self.folder / "scratch"
 
     @property
     def downloads(self) -> Path:
-        """Drafts that a target is loading from a remote store."""
+        """The folder into which a replica downloads drafts from a remote store."""
         return self.folder / "downloads"
 
     @property
@@ -99,7 +101,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Runtime:
-    """How the draft is served, which the gate must reproduce."""
+    """How the draft is served. The trainer must score candidates in the same way."""
 
     bases: Bases
     target_dtype: str  # as safetensors names it; `dtype="auto"` follows it
@@ -116,19 +118,19 @@ class Training:
     memory_bytes: int
     loss: Loss = "forward-kl"
     learning_rate: float = 1e-4
-    min_share: float = 0.0
+    min_share: float = 0.0  # the fraction of time that training gets while the server is busy
     max_domains: int = 0
-    # What starts a job. 0 turns a trigger off.
+    # The triggers that start a job. 0 turns a trigger off.
     after_records: int = 64
     every_seconds: float = 0.0
     on_drift: float = 0.05
 
 
 def least_training_memory(num_parameters: int) -> int:
-    """Weights, gradients and Adam's moments in fp32, a bf16 copy, and a batch's activations."""
+    """Returns the bytes for fp32 weights, gradients and Adam's moments, a bf16 copy, and a batch's activations."""
     return 18 * num_parameters + min(GIB, 8 * num_parameters)
 
 
 def default_training_memory(num_parameters: int) -> int:
-    """With room for torch itself, a deep model's activations and a large vocabulary's logits."""
+    """Returns a limit with room for torch itself, a deep model's activations and a large vocabulary's logits."""
     return 24 * num_parameters + 4 * GIB

@@ -16,12 +16,12 @@ _FILLED_PAGES = 4096
 
 @dataclass(frozen=True)
 class Database:
-    """Each use opens its own connection, so any thread may call, and a file that was removed simply starts anew."""
+    """Opens a connection for each use, so any thread may call, and a file that was removed is created again."""
 
     path: Path
     format_version: int
-    schema: Sequence[str]  # of format 1
-    upgrades: Mapping[int, Sequence[str]] = field(default_factory=dict)  # by the format that each leads to
+    schema: Sequence[str]  # the statements that create format 1
+    upgrades: Mapping[int, Sequence[str]] = field(default_factory=dict)  # keyed by the format that they upgrade to
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
@@ -39,20 +39,23 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """One transaction, on disk when the block ends."""
+        """Yields a connection in one transaction, which is on disk when the block ends."""
         with self.reading() as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield connection
             connection.commit()
 
     def wipe_free_pages(self) -> None:
-        """A rollback does not restore the free pages that its transaction wrote, so a crash leaves text in them."""
+        """Overwrites the free pages with zeros, by filling them with tables that are then dropped.
+
+        A rollback does not restore the free pages that its transaction wrote, so a crash leaves users' text in them.
+        """
         with self.writing() as connection:
             page_size, tables = _pragma(connection, "page_size"), list[str]()
             while _pragma(connection, "freelist_count"):
                 tables.append(table := f"filler_{len(tables)}")
                 connection.execute(f"CREATE TABLE {table} (zeros BLOB)")
-                # The table's own page holds nearly a page of the row, and each further one four bytes less than a page.
+                # A table's root page holds nearly a page of the row. An overflow page holds its size less 4 bytes.
                 num_pages = 1 + min(_pragma(connection, "freelist_count"), _FILLED_PAGES)
                 connection.execute(f"INSERT INTO {table} VALUES (zeroblob(?))", [num_pages * (page_size - 4) - 100])
             for table in tables:

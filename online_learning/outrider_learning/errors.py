@@ -1,4 +1,4 @@
-"""What can go wrong in learning. None of it may stop serving. Each message is one line that names the cause."""
+"""Learning's errors. None of them may stop serving, and each message is one line that names the cause."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ class Unavailable(LearningError):
 
 
 class StoreAbsent(Unavailable):
-    """A store that has been used is not in its place, which is not the same as its being empty."""
+    """A checkpoint store that was used before is missing or not mounted. It must not be treated as empty."""
 
 
 class Conflict(LearningError):
@@ -25,18 +25,18 @@ class NotFound(LearningError):
 
 
 class BadCheckpoint(LearningError):
-    """Its files are missing, damaged, or made for another model."""
+    """A checkpoint's files are missing, damaged, or made for another model."""
 
 
 class BadRecord(LearningError):
     pass
 
 
-class Faults:
-    """Lets work on several places go on when one of them fails."""
+class ErrorCollector:
+    """Collects errors, so that work on several databases or stores goes on when one of them fails."""
 
     def __init__(self) -> None:
-        self.messages: dict[str, None] = {}  # in order, and each once
+        self.messages: dict[str, None] = {}  # used as an ordered set
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -45,9 +45,9 @@ class Faults:
         except (LearningError, OSError) as error:
             self.messages[str(error)] = None
 
-    def extend(self, other: "Faults") -> None:
+    def extend(self, other: "ErrorCollector") -> None:
         self.messages |= other.messages
 
-    def raise_if_any(self, preface: str = "") -> None:
+    def raise_if_any(self, prefix: str = "") -> None:
         if self.messages:
-            raise Unavailable(preface + "; ".join(self.messages))
+            raise Unavailable(prefix + "; ".join(self.messages))

@@ -1,4 +1,4 @@
-"""A background loop's latest error: logged when it changes, and shown in the status until it passes."""
+"""A background loop's latest error: logged when it changes, and shown in the status until the loop works again."""
 
 import logging
 from asyncio import CancelledError

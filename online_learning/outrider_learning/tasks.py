@@ -21,21 +21,25 @@ Phase = Literal["loading", "training", "scoring", "storing"]
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """Distil a candidate from the parent, and store it if it passes the gate. A parent of None is the base draft."""
+    """Distil a candidate from the parent, and store it if it wins on the held-out set.
+
+    A parent of None is the base draft.
+    """
 
     job_id: str
     name: str
     parent: Version | None
     records: list[bytes]
     held_out: list[bytes]
-    data_until: float
+    data_until: float  # the job's start; records that reach the buffer later are left to the next job
     lineage: str = MODEL
-    outsiders: list[bytes] = field(default_factory=list)  # for a domain: requests that are not in it
-    num_new: int = 0  # of the records; the rest are replayed
-    num_left: int = 0  # new prompts that did not fit
+    outsiders: list[bytes] = field(default_factory=list)  # for a domain: other requests, to learn its routing from
+    num_new: int = 0  # how many of the records are new; the rest are replayed
+    num_left: int = 0  # new prompts that did not fit in this job
     num_deferred: int = 0  # prompts of rejected jobs that did not fit either
 
     def describe(self, weights: Path, comparison: Comparison, deployment: str | None) -> Version:
+        """Returns the registry's entry for the trained candidate."""
         with weights.open("rb") as file:
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
         oldest = self._find_oldest_requests()
@@ -53,7 +57,7 @@ class TrainingTask:
         )
 
     def _find_oldest_requests(self) -> dict[str, float]:
-        """When each tenant's first request arrived, of those that the candidate will have learned or be routed by."""
+        """Returns each tenant's earliest arrival among the requests in the candidate's weights and routing."""
         oldest = self.parent.oldest_requests() if self.parent else {}
         learned = list(map(decode, self.records))
         tenants = {record.tenant for record in learned}
@@ -65,7 +69,7 @@ class TrainingTask:
 
 @dataclass(frozen=True)
 class RollbackCheck:
-    """Compare a version with its predecessor on requests that it served."""
+    """Compare a promoted version with its predecessor on requests that it served, to see whether it loses live."""
 
     version: Version
     parent: Version | None
@@ -78,7 +82,7 @@ class RollbackCheck:
 
 
 def find_tenants(task: TrainingTask | RollbackCheck) -> frozenset[str]:
-    """Whose records the task holds."""
+    """Returns the tenants whose records the task holds."""
     others = [*task.held_out, *task.outsiders] if isinstance(task, TrainingTask) else []
     return frozenset(decode(payload).tenant for payload in (*task.records, *others))
 
@@ -91,14 +95,14 @@ class WorkerConfig:
 
 
 class Progress(BaseModel):
-    """The worker sends all of it each time that any of it changes."""
+    """A task's state. The worker sends the whole of it after every change."""
 
     phase: Phase = "loading"
     fraction: float = 0.0
     tokens: int | None = None
     final_loss: float | None = None
     comparison: Comparison | None = None
-    stored: Version | None = None
+    stored: Version | None = None  # the candidate, if it won and is in the checkpoint store
     error: str | None = None
     lacked_store: bool = False
     damaged: str | None = None  # the version whose checkpoint caused the error
@@ -106,10 +110,13 @@ class Progress(BaseModel):
 
     @property
     def must_wait(self) -> bool:
-        """Its error says nothing about the job."""
+        """Whether the task failed because of storage, so that it should run again without using up an attempt."""
         return self.lacked_store or self.lacked_room
 
     @property
     def lacked_room(self) -> bool:
-        """By the error's words, because safetensors and the object stores raise types of their own."""
+        """Whether a disk was full.
+
+        It matches the message, since safetensors and object stores raise their own types.
+        """
         return any(os.strerror(code) in (self.error or "") for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))

@@ -34,7 +34,7 @@ scripts.main()
 class Nodes:
     def __init__(self, run, variables):
         self.run, self.address, self._dashboard_port = run, f"127.0.0.1:{reserve_port()}", reserve_port()
-        # The launcher's, which keeps Ray on loopback and away from cloud metadata, but for what only suits one node.
+        # The launcher's environment keeps Ray on loopback and away from cloud metadata. Drop its single-node settings.
         inherited = {
             name: value
             for name, value in ray_environment(run).items()

@@ -67,7 +67,10 @@ class Server:
         return {entry["role"]: entry for entry in self.http.get("/admin/status", headers=headers).json()["replicas"]}
 
     def processes(self):
-        """Found by an inherited variable, which shares nothing with how the launcher finds them."""
+        """Returns the server's processes.
+
+        They are found by an inherited variable, not by session as the launcher does.
+        """
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):

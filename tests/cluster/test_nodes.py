@@ -20,7 +20,7 @@ from tests.learning.rig import LEARNING_RATE, random_prompts
 from tests.ports import reserve_port
 from tests.services.rig import wait_until
 
-PATIENCE = 240
+TIMEOUT_S = 240
 PROMPTS = ["Once upon", "A long time ago", "In the beginning", "x"]
 BODY = {"max_tokens": 400, "temperature": 0, "ignore_eos": True, "store": False}
 
@@ -66,17 +66,17 @@ class Deployed:
         response = self.http.post("/v1/completions", json=BODY | body, headers={"Authorization": "Bearer api"})
         return response.raise_for_status().json()
 
-    def wait_until_whole(self, count=2, without=None):
-        """Until there are this many targets, each bound to a draft of its own."""
+    def wait_until_bound(self, count=2, without=None):
+        """Waits until there are this many targets, each bound to a draft replica of its own."""
 
-        def is_whole():
+        def is_bound():
             targets, drafts = self.replicas("target"), self.replicas("draft")
             links = [target["drafters"]["model"] for target in targets]
             bound = {link["replica"] for link in links if link["available"]}
             is_gone = all(entry["pid"] != without for entry in targets + drafts)
             return is_gone and len(targets) == count == len(bound & {draft["replica"] for draft in drafts})
 
-        wait_until(is_whole, PATIENCE)
+        wait_until(is_bound, TIMEOUT_S)
 
 
 def fixed(count):
@@ -107,7 +107,7 @@ def deployed(tmp_path_factory, target, student, services):
                 nodes.start_worker(resources_of(role))
             deployed = Deployed(nodes, folder, target, student, services)
             deployed.apply("gpu-cluster", **gpu_layout())
-            deployed.wait_until_whole()
+            deployed.wait_until_bound()
             engine = Engine(target, dtype="float32", kv_cache_gb=0.05, threads=1)
             replies = engine.generate(PROMPTS, SamplingParams(**BODY))
             deployed.expected = {prompt: reply.text for prompt, reply in zip(PROMPTS, replies, strict=True)}
@@ -164,13 +164,13 @@ def test_killing_a_replica_under_load_fails_no_request(deployed, role, whole_nod
             # Frozen, it can finish nothing. Even if it was between requests, it gets one of the next to be sent.
             os.kill(pid, signal.SIGSTOP)
             ended = len(outcomes)
-            wait_until(lambda: len(outcomes) > ended + 1, PATIENCE)
+            wait_until(lambda: len(outcomes) > ended + 1, TIMEOUT_S)
         deployed.nodes.kill_node_of(pid) if whole_node else os.kill(pid, signal.SIGKILL)
         ended = len(outcomes)
-        wait_until(lambda: len(outcomes) > ended + 2 * len(PROMPTS), PATIENCE)  # some began after the kill
+        wait_until(lambda: len(outcomes) > ended + 2 * len(PROMPTS), TIMEOUT_S)  # some began after the kill
     if whole_node:
         deployed.nodes.start_worker(resources_of(role))
-    deployed.wait_until_whole(without=pid)
+    deployed.wait_until_bound(without=pid)
     assert (deployed.replicas("gateway")[0]["resumed_requests"] > resumed) == (role == "target")
 
 
@@ -182,7 +182,7 @@ def test_a_frozen_draft_hides_no_other_and_its_target_moves(deployed):
         wait_until(lambda: [(e["pid"], e["targets"]) for e in deployed.replicas("draft")] == [(healthy["pid"], 2)])
     finally:
         os.kill(frozen["pid"], signal.SIGCONT)
-    deployed.wait_until_whole()
+    deployed.wait_until_bound()
 
 
 def test_a_promotion_and_a_rollback_reach_every_draft_replica(deployed):
@@ -192,11 +192,11 @@ def test_a_promotion_and_a_rollback_reach_every_draft_replica(deployed):
     deployed.complete(prompt=random_prompts(160, 0), max_tokens=64, store=True, speculation=1)
     wait_until(
         lambda: [(entry.get("buffer") or {}).get("records") for entry in deployed.replicas("trainer")] == [160],
-        PATIENCE,
+        TIMEOUT_S,
     )
     before = deployed.complete(prompt=PROMPTS[0], speculation=3)
     job = deployed.admin("jobs", {}).json()["id"]
-    wait_until(lambda: deployed.admin(f"jobs/{job}").json()["finished"], PATIENCE)
+    wait_until(lambda: deployed.admin(f"jobs/{job}").json()["finished"], TIMEOUT_S)
     promoted = deployed.admin("drafts").json()["versions"][-1]
     wait_until(lambda: versions() == {("v1", promoted["checksum"])})
     wait_until(lambda: [entry["draft_version"] for entry in deployed.replicas("target")] == ["v1", "v1"])
@@ -226,7 +226,7 @@ def test_every_query_of_the_dashboards_and_alerts_returns_data(deployed):
 
     # Annotations compare with 30 s earlier, so they need that much history, and each answers only for a while.
     with suppress(AssertionError):  # the next line names what is missing
-        wait_until(all_have_answered, PATIENCE)
+        wait_until(all_have_answered, TIMEOUT_S)
     assert list(empty) == []
     assert not deployed.query("outrider_no_such_metric")
 
@@ -239,22 +239,22 @@ def test_scaling_down_drains_and_a_queue_scales_up(deployed):
     resumed, pids = deployed.replicas("gateway")[0]["resumed_requests"], {e["pid"] for e in deployed.replicas("target")}
     with under_load(deployed):
         deployed.apply("gpu-cluster", autoscale_soon, **gpu_layout() | {"target": fixed(1) | {"maxReplicas": 2}})
-        wait_until(lambda: sum(map(psutil.pid_exists, pids)) == 1, PATIENCE)
+        wait_until(lambda: sum(map(psutil.pid_exists, pids)) == 1, TIMEOUT_S)
     assert deployed.replicas("gateway")[0]["resumed_requests"] == resumed
 
     def queue_until_scaled():
         deployed.complete(prompt=[[index] * 500 for index in range(250)], max_tokens=1, cache_salt=uuid.uuid4().hex)
         return not pids >= {entry["pid"] for entry in deployed.replicas("target")}
 
-    wait_until(queue_until_scaled, PATIENCE)
+    wait_until(queue_until_scaled, TIMEOUT_S)
 
 
 @pytest.mark.full
 def test_the_cpu_examples_config_serves_too(deployed):
     old = deployed.replicas("gateway")[0]["pid"]
     deployed.apply("cpu-trial")
-    wait_until(lambda: not psutil.pid_exists(old), PATIENCE)
-    deployed.wait_until_whole(1)
+    wait_until(lambda: not psutil.pid_exists(old), TIMEOUT_S)
+    deployed.wait_until_bound(1)
     assert deployed.complete(prompt=PROMPTS[0])["choices"][0]["text"] == deployed.expected[PROMPTS[0]]
 
 
@@ -283,5 +283,5 @@ def test_outrider_serve_joins_the_cluster_and_leaves_it_empty(deployed, join, tm
         with join(*flags) as second:
             assert "already runs" in second.error_line()
         server.press_ctrl_c()
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
     assert deployed.nodes.serve("GET") == {}

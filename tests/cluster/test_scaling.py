@@ -14,6 +14,6 @@ from outrider_cluster.scaling import follow_load
         (None, 3),
     ],
 )
-def test_the_signal_that_asks_for_most_wins_and_silence_changes_nothing(readings, expected):
+def test_the_highest_load_signal_wins_and_no_signal_changes_nothing(readings, expected):
     context = SimpleNamespace(aggregated_metrics=readings, target_num_replicas=3)
     assert follow_load(context)[0] == pytest.approx(expected)

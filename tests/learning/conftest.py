@@ -19,7 +19,7 @@ def cluster_storage(storage, services):
 
 @pytest.fixture(params=["storage", "cluster_storage"], ids=["sqlite", "kafka-and-redis"])
 def any_storage(request):
-    """One contract, for both ways to run."""
+    """Runs a test on one machine's backends and on a cluster's, which must behave alike."""
     return request.getfixturevalue(request.param)
 
 

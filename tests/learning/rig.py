@@ -96,7 +96,7 @@ def version_of(name, parent="base", tenants=("default",), checksum="", lineage="
 
 
 def publish(registry, folder, lineage="model", **fields):
-    """Stores and promotes a folder's weights, past the gate."""
+    """Stores and promotes a folder's weights without scoring them, and returns the version."""
     name, parent = registry.update(lambda state: (state.drafts.reserve_name(), state.drafts.head(lineage)))
     checksum = hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
     version = version_of(name, parent, checksum=checksum, lineage=lineage, **fields)
@@ -106,7 +106,7 @@ def publish(registry, folder, lineage="model", **fields):
 
 
 def start(flags):
-    """What each replica does first."""
+    """Syncs, reconciles and sweeps as each replica does at its start, and returns the deployment."""
     deployment = Deployment(flags)
     deployment.sync()
     deployment.registry().reconcile()

@@ -13,7 +13,7 @@ from outrider_learning.errors import Unavailable
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.log.writer import LogWriter
 from outrider_learning.registry.registry import Registry
-from outrider_learning.serving.purge_aware_sink import RecordedSink
+from outrider_learning.serving.purge_aware_sink import PurgeAwareSink
 from outrider_learning.supervisor.worker_process import WorkerProcess
 from outrider_learning.tasks import WorkerConfig
 from tests.learning.rig import fill, random_record, supervising, supervisor_of, training_of
@@ -42,17 +42,17 @@ def use_worker(tmp_path, monkeypatch):
 
 def test_a_writer_whose_log_cannot_be_opened_says_so_and_loses_nothing(storage, monkeypatch):
     monkeypatch.setattr("outrider_learning.log.writer._RETRY_DELAY_S", 0.01)
-    mended = threading.Event()
+    repaired = threading.Event()
 
     def open_sink(storage):
-        if not mended.is_set():
+        if not repaired.is_set():
             raise ImportError("no client library")
         return SqliteLog(storage)
 
-    writer = LogWriter(RecordedSink(Deployment(storage), open_sink))
+    writer = LogWriter(PurgeAwareSink(Deployment(storage), open_sink))
     writer.offer(random_record())
     wait_until(lambda: writer.status()["error"] == "no client library")
-    mended.set()
+    repaired.set()
     wait_until(lambda: writer.status() == {"logged": 1, "queued": 0, "dropped": 0, "error": None})
     writer.stop()
 
@@ -78,7 +78,7 @@ def test_a_job_that_a_full_disk_ends_is_tried_again(storage, student, use_worker
     registry = Registry(storage)
     job_id = registry.update(lambda state: state.request_job("manual")).id
     with supervising(storage, training_of(student, min_share=1)) as supervisor:
-        wait_until(lambda: supervisor._backoff.delay_s >= 0.4)  # four times, where other accidents allow three
+        wait_until(lambda: supervisor._backoff.delay_s >= 0.4)  # four tries, while other failures get three
         wait_until(lambda: "waits for disk space" in (supervisor.error or ""))
         (tmp_path / "full").unlink()
         job = wait_until(lambda: (job := registry.read().job(job_id)).is_over and job)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict
 
-from outrider_cluster.config.resolved import plan_for_this_machine
+from outrider_cluster.config.resolved import resolve_for_this_machine
 from outrider_cluster.config.settings import Settings
 from outrider_learning.log.record import decode
 from outrider_learning.log.sqlite import SqliteLog
@@ -23,10 +23,10 @@ _ALL = 10_000
 
 
 def open_storage(root):
-    """As `outrider serve` finds it, from the models' fingerprints. Retention is a century, so no record ages out."""
+    """Returns the storage that `outrider serve` would use. Retention is a century, so no record expires."""
     drafts = (str(root / "draft"), "eagle")
     settings = Settings(target=str(root / "target"), draft=drafts, state_dir=root / "state", retention_days=36500)
-    return plan_for_this_machine(settings, loopback_only=True).find_learning(inspect_model(root / "target")).storage
+    return resolve_for_this_machine(settings, loopback_only=True).find_learning(inspect_model(root / "target")).storage
 
 
 def take_inventory(storage):

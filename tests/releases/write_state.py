@@ -9,8 +9,9 @@ from pathlib import Path
 from inventory import open_storage, probe, take_inventory
 
 import outrider
+from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.sqlite import SqliteLog
-from outrider_learning.purge.erasure import purge
+from outrider_learning.purge.purge import purge
 from outrider_learning.registry.registry import Registry
 from outrider_services.gateway.auth import ApiKey
 from tests import tiny
@@ -52,7 +53,7 @@ def write_state(root):
         send(rig, "bob", questions, speculation={"domain": "sql"}, temperature=0.5, seed=0)
         send(rig, "leaver", random_prompts(2, seed=2))
         wait_until(lambda: SqliteLog(storage).lag() == 58 == len(list(root.rglob("features/*.safetensors"))))
-        purge(storage, "leaver")
+        purge(Deployment(storage), "leaver")
         with supervising(storage, training):
             for lineage in ("model/sql", "model", "eagle"):
                 train(registry, lineage)

@@ -40,7 +40,7 @@ def serve(**flags: str | list[str] | bool | None) -> None:
 
 
 def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Flags arrive as text, so that Settings checks them just as it checks variables and the file."""
+    """Returns a field's option. It passes text, so that Settings checks flags just like variables and the file."""
     kinds = (field.annotation, *get_args(field.annotation))
     choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
     default = "" if field.default is None or field.default_factory else f" Default: {field.default}."
@@ -56,7 +56,7 @@ def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
 
 
 class _StrictCommand(TyperCommand):
-    """Refuses what would be dropped: a repeat of an option that takes one value, and an unknown variable."""
+    """Refuses input that would be silently ignored: a repeated single-valued option, or an unknown variable."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         *_, given = self.make_parser(ctx).parse_args(list(args))

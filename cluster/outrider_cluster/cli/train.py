@@ -64,7 +64,7 @@ def train(
             admin.post("learning", paused=pause)
             typer.echo(f"Learning is {'paused' if pause else 'running'}")
             return
-        jobs = admin.get("jobs")  # also proves the admin key, before any prompt is run
+        jobs = admin.get("jobs")  # also checks the admin key, before any prompt is run
         if history or status or cancel:
             answer = admin.post("jobs", cancel, "cancel") if cancel else admin.get("jobs", status) if status else jobs
             print_json(answer) if as_json else print_jobs(answer.get("jobs", [answer]))
@@ -81,13 +81,13 @@ def train(
             num_failed = run_prompts(data, rows, url, api_key, max_tokens, domain)
         drafters = [drafter] if drafter or domain or not loaded else loaded
         started = [admin.post("jobs", loss=loss, drafter=name, domain=domain) for name in drafters]
-        seen = [_see_through(admin, job, wait=wait, is_quiet=as_json) for job in started]
+        results = [_report_job(admin, job, wait=wait, is_quiet=as_json) for job in started]
     if as_json:
-        print_json(seen[0] if len(seen) == 1 else {"jobs": seen})
-    raise typer.Exit(int(num_failed > 0 or any(job["state"] in ("failed", "cancelled") for job in seen)))
+        print_json(results[0] if len(results) == 1 else {"jobs": results})
+    raise typer.Exit(int(num_failed > 0 or any(job["state"] in ("failed", "cancelled") for job in results)))
 
 
-def _see_through(admin: "AdminClient", job: dict[str, Any], *, wait: bool, is_quiet: bool) -> dict[str, Any]:
+def _report_job(admin: "AdminClient", job: dict[str, Any], *, wait: bool, is_quiet: bool) -> dict[str, Any]:
     from outrider_services.tools.admin_client.display import follow_job
 
     if wait:

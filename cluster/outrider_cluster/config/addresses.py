@@ -26,7 +26,7 @@ def check_redis_url(url: str) -> None:
 
 
 def check_store_url(url: str) -> str:
-    """A plain path comes back absolute, because replicas have another working directory."""
+    """Returns the URL, with a plain path made absolute, because replicas have another working directory."""
     if "://" not in url:
         return str(Path(url).absolute())
     import fsspec
@@ -39,7 +39,7 @@ def check_store_url(url: str) -> str:
 
 
 def check_hosts(hosts: str) -> str:
-    """Returns them as the Host header is compared: in lower case, with no brackets and no final dot."""
+    """Returns the hosts as the Host header is compared: in lower case, with no brackets and no final dot."""
     cleaned = [host.strip().lower().removesuffix(".") for host in hosts.split(",")]
     for host in cleaned:
         if not re.fullmatch(r"\*|[a-z0-9_-][a-z0-9_.-]*|\[[0-9a-f:.]+\]", host):
@@ -48,7 +48,7 @@ def check_hosts(hosts: str) -> str:
 
 
 def check_origins(origins: str) -> str:
-    """Returns them as browsers send them, or they would never match."""
+    """Returns the origins as browsers send them, or they would never match."""
     cleaned = [origin.strip().removesuffix("/").lower() for origin in origins.split(",")]
     for origin in cleaned:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin):

@@ -11,13 +11,13 @@ from outrider_services.tools.admin_client.local_key import read_key
 
 
 @dataclass(frozen=True)
-class KeptKey:
+class StoredKey:
     path: Path
-    problem: str | None = None  # why the admin routes stay closed
+    error: str | None = None  # why the admin routes stay closed
 
 
-def use_kept_key(state_dir: Path, access: Access) -> KeptKey:
-    """Never raises, because serving does not depend on the state disk."""
+def use_stored_key(state_dir: Path, access: Access) -> StoredKey:
+    """Gives `access` the state folder's key, creating it if needed. Never raises: serving does not need the disk."""
     path = state_dir / "admin-key"
     try:
         if not path.exists():
@@ -26,15 +26,15 @@ def use_kept_key(state_dir: Path, access: Access) -> KeptKey:
         if path.stat().st_mode & 0o077:  # as a copy or a restore may leave it
             path.chmod(0o600)
     except (OSError, ValueError) as error:
-        return KeptKey(path, getattr(error, "strerror", None) or str(error))
+        return StoredKey(path, getattr(error, "strerror", None) or str(error))
     if access.owner_of(key):
-        return KeptKey(path, "it holds one of the API keys; delete it to get a new one")
+        return StoredKey(path, "it holds one of the API keys; delete it to get a new one")
     access.set_admin_key(key)
-    return KeptKey(path)
+    return StoredKey(path)
 
 
 def _make_key(path: Path) -> None:
-    """It appears whole or not at all, and of two servers that share the folder, the first one's stays."""
+    """Writes a new key atomically. If two servers share the folder, the first one's key stays."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}-")
     try:

@@ -1,4 +1,4 @@
-"""`--chat-template`."""
+"""Reads the file of `--chat-template`, and checks at start-up that it compiles."""
 
 from pathlib import Path
 

@@ -23,75 +23,81 @@ _SAVING_S = 0.1  # an editor empties a file before it writes it
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _ParsedKeys:
     keys: list[ApiKey]
     problem: str | None
 
 
 def read_keys(path: Path, access: Access) -> list[ApiKey]:
-    """For a start, where the operator is there to mend any problem."""
-    reading = _read(path, access)
-    if reading.problem:
-        raise StartupError(reading.problem)
-    return reading.keys
+    """Returns the keys at start-up, when any problem is an error because the operator is there to fix it."""
+    parsed = _read(path, access)
+    if parsed.problem:
+        raise StartupError(parsed.problem)
+    return parsed.keys
 
 
-class KeysFollower:
-    """Whatever parses is obeyed. A file that does not parse keeps the keys that it still shows, all opted out."""
+class KeysFileWatcher:
+    """Reloads the file when it changes, and applies every entry that is valid.
+
+    If the file does not parse, the current keys that still appear in its text keep working, all opted out of learning.
+    """
 
     def __init__(self, path: Path, access: Access) -> None:
         self._path = path
         self._access = access
         self._version: tuple[int, ...] | None = None
-        self._keys: list[ApiKey] = []  # a new replica holds those of the server's start, which may be revoked by now
+        self._keys: list[ApiKey] = []  # not the keys from the server's start, which may be revoked by now
 
     async def refresh(self) -> None:
         try:
-            if not (reading := await asyncio.to_thread(self._read_if_changed)):
+            if not (parsed := await asyncio.to_thread(self._read_if_changed)):
                 return
-            self._keys, problem = reading.keys, reading.problem
+            self._keys, problem = parsed.keys, parsed.problem
         except Exception as error:
             self._version = None
             problem = str(error) if isinstance(error, OSError | StartupError) else f"{self._path} cannot be parsed"
-            self._keys = await asyncio.to_thread(self._keep_those_shown)
+            self._keys = await asyncio.to_thread(self._keep_keys_still_in_file)
         self._access.set_keys(self._keys)
         if problem and problem != self._access.keys_error:
             logger.error("the keys file is bad: %s", problem)
         self._access.keys_error = problem
 
-    async def follow(self) -> None:
+    async def watch(self) -> None:
         while True:
             await asyncio.sleep(_PERIOD_S)
             await self.refresh()
 
-    def _keep_those_shown(self) -> list[ApiKey]:
+    def _keep_keys_still_in_file(self) -> list[ApiKey]:
         try:
             with self._path.open("rb") as file:
                 content = file.read(_SEARCHED_BYTES).replace(b"\0", b"")  # keys are ASCII, also in UTF-16
-        except OSError:  # a missing file says nothing
+        except OSError:  # a missing file revokes nothing
             return self._keys
         shown = re.sub(rb"(?m)^[ \t]*#.*", b"", content)
         return [replace(key, learn=False) for key in self._keys if (key.secret or "").encode() in shown]
 
-    def _read_if_changed(self) -> _Reading | None:
+    def _read_if_changed(self) -> _ParsedKeys | None:
         status = self._path.stat()
         if (version := (status.st_ino, status.st_ctime_ns, status.st_size)) == self._version:
             return None
-        if (reading := _read(self._path, self._access)).problem:
+        if (parsed := _read(self._path, self._access)).problem:
             time.sleep(_SAVING_S)
-            reading = _read(self._path, self._access)
+            parsed = _read(self._path, self._access)
         self._version = version
-        return reading
+        return parsed
 
 
-def _read(path: Path, access: Access) -> _Reading:
-    """A bad entry grants nothing new. Its tenant keeps the keys that it still shows, and counts as opted out."""
+def _read(path: Path, access: Access) -> _ParsedKeys:
+    """Returns the valid keys and the first problem.
+
+    A bad entry grants nothing new. Its tenant keeps its current keys that the entry still lists, and is opted out.
+    """
     entries = read_each_entry(path)
     if not entries:
-        return _Reading([], f"{path} holds no keys")
+        return _ParsedKeys([], f"{path} holds no keys")
     keys: list[ApiKey] = []
     problems: list[str] = []
-    names, doubted, shown = set[str](), set[str](), Counter[str]()
+    names, suspect, shown = set[str](), set[str](), Counter[str]()
     for entry in entries:
         texts = set(_find_texts(entry.value))
         try:
@@ -102,19 +108,19 @@ def _read(path: Path, access: Access) -> _Reading:
                 raise ValueError("this key is already another tenant's, or the admin key")
         except ValueError as error:
             problems.append(entry.problem or f"{entry.place}: {error}")
-            doubted.add(entry.name)
+            suspect.add(entry.name)
             own = [ApiKey(entry.name, None), *(ApiKey(entry.name, text) for text in texts)]
         names.add(entry.name)
         shown.update(texts)
         keys += own
 
-    def stands(key: ApiKey) -> bool:
-        if key.secret is None or (key.tenant not in doubted and shown[key.secret] == 1):
+    def is_kept(key: ApiKey) -> bool:
+        if key.secret is None or (key.tenant not in suspect and shown[key.secret] == 1):
             return True
         return access.owner_of(key.secret) == key.tenant
 
-    standing = [replace(key, learn=False) if key.tenant in doubted else key for key in keys if stands(key)]
-    return _Reading(standing, problems[0] if problems else None)
+    kept = [replace(key, learn=False) if key.tenant in suspect else key for key in keys if is_kept(key)]
+    return _ParsedKeys(kept, problems[0] if problems else None)
 
 
 def _parse(entry: Entry, access: Access) -> list[ApiKey]:

@@ -7,7 +7,7 @@ from outrider.errors import StartupError
 
 
 def home_folder() -> Path:
-    """A user with neither HOME nor an account gets the root, as in a container."""
+    """Returns the home folder, or / for a user with neither HOME nor an account, as in a container."""
     try:
         return Path.home().absolute()
     except RuntimeError:

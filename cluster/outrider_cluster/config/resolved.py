@@ -1,4 +1,4 @@
-"""What the deployments need to know: the settings, with keys reduced to digests."""
+"""The settings as the deployments receive them: with files read, models located, and keys reduced to digests."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from outrider.errors import StartupError
 from outrider.hub import fetch_model
 from outrider.names import BUILT_IN, MODEL, TRAINED, find_drafts
 from outrider.runner.memory import GIB
-from outrider_cluster.config.admin_key import KeptKey, use_kept_key
+from outrider_cluster.config.admin_key import StoredKey, use_stored_key
 from outrider_cluster.config.chat_template import read_chat_template
 from outrider_cluster.config.keys_file import read_keys
 from outrider_cluster.config.settings import Settings, flag_name, reveal
@@ -30,12 +30,12 @@ _ENGINE_OPTIONS = _RUNTIME_OPTIONS | {
     "state_dir",
 }
 _LIMITS = {"retention_days": "retention_seconds", "retention_gb": "retention_bytes", "features_gb": "features_bytes"}
-_HEAD_SHARE = 24  # a head that starts from nothing has at most about this part of the target's parameters
+_TARGET_TO_HEAD_RATIO = 24  # a new head has at most about 1/24 of the target's parameters
 
 
 @dataclass(frozen=True)
-class Learning:
-    """As one node sees it."""
+class LearningSetup:
+    """Learning's configuration, with the folders of one node. `training` is None if the server does not train."""
 
     bases: Bases
     storage: Storage
@@ -50,8 +50,8 @@ class ResolvedSettings:
     # Each a folder, or a hub name for every node to fetch.
     target: str
     drafts: tuple[str, ...]  # or a drafter's name
-    kept_key: KeptKey | None = None  # on one machine, if it needs an admin key and was given none
-    made: float = field(default_factory=time.time)  # a replica that restarts from it must not undo a later plan
+    stored_key: StoredKey | None = None  # on one machine, if it needs an admin key and was given none
+    created: float = field(default_factory=time.time)  # so that a replica that restarts cannot undo newer limits
 
     @property
     def trains(self) -> bool:
@@ -77,74 +77,79 @@ class ResolvedSettings:
             "owns_gpu": self._owns_gpu(self.settings.draft_gpus),
         }
 
-    def find_learning(self, target: ModelFacts) -> Learning:
-        """Downloads the drafts that this node lacks."""
+    def find_learning(self, target: ModelFacts) -> LearningSetup:
+        """Returns this node's learning setup, after downloading the drafts that the node lacks."""
         found = find_drafts(self.drafts)
         if self.is_split and MODEL not in found:
             raise StartupError("--placement split needs a draft model; heads stay beside the target")
         bases = {drafter: found[drafter] for drafter in TRAINED if drafter in found}
         facts = {drafter: inspect_model(folder) for drafter, folder in bases.items() if folder}
         storage = replace(
-            make_storage(self.settings, target.fingerprint, _name_bases([base.fingerprint for base in facts.values()])),
-            weights=f"{target.as_target}-{_name_bases([base.as_draft for base in facts.values()])}",
-            given_at=self.made,
+            make_storage(
+                self.settings, target.fingerprint, _combine_fingerprints([base.fingerprint for base in facts.values()])
+            ),
+            weights=f"{target.as_target}-{_combine_fingerprints([base.as_draft for base in facts.values()])}",
+            given_at=self.created,
         )
         if not self.trains:
-            return Learning(bases, storage, None)
+            return LearningSetup(bases, storage, None)
         options = self.settings.model_dump(include=_RUNTIME_OPTIONS)
         options["device"] = self._device(self.settings.trainer_gpus)
         runtime = Runtime(bases, target.dtype, **options, target=self.target)
         sizes = [
-            facts[name].num_parameters if name in facts else target.num_parameters // _HEAD_SHARE for name in bases
+            facts[name].num_parameters if name in facts else target.num_parameters // _TARGET_TO_HEAD_RATIO
+            for name in bases
         ]
-        return Learning(bases, storage, _make_training(self.settings, runtime, max(sizes)))
+        return LearningSetup(bases, storage, _make_training(self.settings, runtime, max(sizes)))
 
     def _device(self, reserved: float) -> str:
-        """A role that reserves a GPU must not fall back to the CPU."""
+        """Returns a role's device. A role that reserves a GPU must not fall back to the CPU."""
         return "cuda" if reserved and self.settings.device == "auto" else self.settings.device
 
     def _owns_gpu(self, reserved: float) -> bool:
-        """A replica that reserves none uses the first GPU of its node, whoever has reserved that."""
+        """Whether no other replica can share this role's GPU. One that reserves none uses its node's first GPU."""
         settings = self.settings
-        shares = [
+        reservations = [
             settings.target_gpus,
             settings.draft_gpus or not self.is_split,
             settings.trainer_gpus or not self.trains,
         ]
-        return reserved >= 1 and (settings.node_groups or all(shares))
+        return reserved >= 1 and (settings.node_groups or all(reservations))
 
 
-def plan_for_this_machine(settings: Settings, *, loopback_only: bool) -> ResolvedSettings:
+def resolve_for_this_machine(settings: Settings, *, loopback_only: bool) -> ResolvedSettings:
     if settings.node_groups:
         raise StartupError("--node-groups needs --ray-address")
     access, template = _make_access(settings, loopback_only=loopback_only), _read_template(settings)
     if settings.device == "auto" and settings.reserved_gpus:
-        # Here the target would take a working GPU anyway, and only its failure stops a start.
+        # On one machine the target would use a working GPU anyway, and only the target's failure stops a start.
         settings = settings.model_copy(update={"device": "cuda"})
     target = str(fetch_model(settings.target).absolute())
     drafts = tuple(str(folder or drafter) for drafter, folder in find_drafts(settings.drafts).items())
-    kept_key = use_kept_key(settings.state_dir, access) if access.needs_admin_key and not settings.admin_key else None
-    return ResolvedSettings(_without_keys(settings), access, template, target, drafts, kept_key)
+    stored_key = (
+        use_stored_key(settings.state_dir, access) if access.needs_admin_key and not settings.admin_key else None
+    )
+    return ResolvedSettings(_without_keys(settings), access, template, target, drafts, stored_key)
 
 
 def plan_for_cluster(settings: Settings) -> ResolvedSettings:
-    """Nodes share no disk, so what one machine keeps in its state folder must be in services."""
+    """Requires Redis, a checkpoint store and, for training, Kafka, because nodes share no state folder."""
     needed = ["redis", "checkpoint_store", *(["kafka"] if settings.trains else [])]
     if missing := [flag_name(name) for name in needed if not getattr(settings, name)]:
         raise StartupError(f"a cluster's replicas share no state folder, so it needs {' and '.join(missing)}")
-    drafts = tuple(name if name in BUILT_IN else _anchor(name) for name in settings.drafts)
+    drafts = tuple(name if name in BUILT_IN else _make_absolute(name) for name in settings.drafts)
     # Serve decides where a cluster listens, and by default that is everywhere.
     access, template = _make_access(settings, loopback_only=False), _read_template(settings)
-    return ResolvedSettings(_without_keys(settings), access, template, _anchor(settings.target), drafts)
+    return ResolvedSettings(_without_keys(settings), access, template, _make_absolute(settings.target), drafts)
 
 
-def _name_bases(fingerprints: list[str]) -> str:
-    """A head that starts from nothing has no part in it, so adding one keeps what the others have learned."""
+def _combine_fingerprints(fingerprints: list[str]) -> str:
+    """Returns the drafts' part of a namespace. A new head has no base, so adding one keeps the learned state."""
     joined = "".join(fingerprints)
     return hashlib.sha256(joined.encode()).hexdigest()[:16] if len(fingerprints) > 1 else joined or "none"
 
 
-def _anchor(model: str) -> str:
+def _make_absolute(model: str) -> str:
     return str(fetch_model(model)) if os.path.isdir(os.path.expanduser(model)) else model  # noqa: PTH111, PTH112
 
 

@@ -20,7 +20,7 @@ from outrider_cluster.config.addresses import (
     check_store_url,
 )
 from outrider_cluster.config.paths import default_state_dir, expand_home
-from outrider_cluster.config.variables import PREFIX, guess_option, is_service_link, refuse_unknown
+from outrider_cluster.config.variables import PREFIX, is_service_link, refuse_unknown, suggest_option
 from outrider_cluster.config.yaml_file import Entry, read_entries
 from outrider_learning.config import KafkaConfig, Loss, Training
 
@@ -187,7 +187,7 @@ class Settings(BaseSettings):
 
     @field_validator("state_dir")
     @classmethod
-    def _anchor(cls, path: Path) -> Path:
+    def _make_absolute(cls, path: Path) -> Path:
         return expand_home(path).absolute()  # replicas have another HOME
 
     @field_validator("keys_file", "chat_template", "kafka_ca_file", "kafka_cert_file")
@@ -299,7 +299,7 @@ class Settings(BaseSettings):
 
     @property
     def reserved_gpus(self) -> float:
-        """By all roles together, at their fewest replicas."""
+        """The GPUs that all roles reserve together, at their minimum numbers of replicas."""
         for_targets = self.target_gpus * self.tensor_parallel * self.target_replicas
         return for_targets + self.draft_gpus * self.draft_replicas + self.trainer_gpus * self.trains
 
@@ -320,7 +320,7 @@ def variable_name(field: str) -> str:
 
 
 def load_arguments(arguments: Mapping[str, Any]) -> Settings:
-    """From a Serve application's `args`, which are spelled as in the file and beat variables as flags do."""
+    """Returns the settings from a Serve application's `args`: keys as in the file, which override variables."""
     options = _as_options(Entry("the application's args", *argument) for argument in arguments.items())
     if dropped := sorted(options.keys() & {"host", "port"}):
         raise StartupError(f"the application's args: {dropped[0]} is Serve's own; give it under http_options")
@@ -332,7 +332,7 @@ def check_variables() -> None:
 
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
-    """A flag beats a variable, which beats the file. An error names the place that the value came from."""
+    """Returns the settings. Flags override variables, which override the file. An error names the value's source."""
     check_variables()
     variables = EnvSettingsSource(Settings)()
     if is_service_link(variable_name("port"), variables.get("port", "")):
@@ -344,11 +344,11 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     try:
         return Settings(**from_file | variables | dict(flags))
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]  # the input may be a key
-        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        if not problem["loc"]:
+        first = error.errors(include_input=False)[0]  # the input may be a key
+        reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if not first["loc"]:
             raise StartupError(reason) from None
-        field = str(problem["loc"][0])
+        field = str(first["loc"][0])
         origin = flag_name(field) if field in flags else variable_name(field)
         if field not in flags and field not in variables:
             origin = f"{config}: {field}"
@@ -361,7 +361,7 @@ def _as_options(entries: Iterable[Entry]) -> dict[str, Any]:
     for entry in entries:
         field = entry.name.replace("-", "_")
         if field not in known:
-            meant, is_negated = guess_option(field, known, _SWITCHES)
+            meant, is_negated = suggest_option(field, known, _SWITCHES)
             hint = f"; did you mean {meant}{': false' * is_negated}?" if meant else ""
             raise StartupError(f"{entry.place}: unknown key {entry.name!r}{hint}")
         if field in options:

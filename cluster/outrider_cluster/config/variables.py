@@ -27,13 +27,16 @@ def refuse_unknown(options: Collection[str], switches: Collection[str]) -> None:
         if not name.startswith(PREFIX) or option in options or given in _READ_ELSEWHERE or is_service_link(name, value):
             continue
         others = (other.removeprefix(PREFIX).lower() for other in _READ_ELSEWHERE)
-        meant, is_negated = guess_option(option, [*options, *others], switches)
+        meant, is_negated = suggest_option(option, [*options, *others], switches)
         hint = f"did you mean {PREFIX}{meant.upper()}{'=false' * is_negated}?" if meant else "unset it"
         raise StartupError(f"unknown variable {shorten(given)}; {hint}")
 
 
-def guess_option(name: str, options: Collection[str], switches: Collection[str]) -> tuple[str | None, bool]:
-    """The option, and whether the name turns it off. Following the guess must not open a server or start logging."""
+def suggest_option(name: str, options: Collection[str], switches: Collection[str]) -> tuple[str | None, bool]:
+    """Returns the option that a wrong name probably means, and whether the name negates it.
+
+    Following the suggestion must never open a server or turn logging on.
+    """
     if (negated := _NEGATED.fullmatch(name)) and (found := [one for one in switches if negated[2].startswith(one)]):
         return found[0], True
     candidates = [option for option in options if option != "keyless" or "less" in name]

@@ -25,7 +25,7 @@ class Entry:
     place: str  # the file and the line
     name: str  # as it was written, even if YAML would read a number
     value: Any
-    problem: str | None = None  # with its place; there is then no value
+    problem: str | None = None  # an error message that starts with the place; `value` is then None
 
 
 class _Refusal(Exception):
@@ -34,7 +34,7 @@ class _Refusal(Exception):
 
 
 def read_entries(path: Path) -> list[Entry]:
-    """The top level's entries, repeated names included, which a loaded mapping would hide."""
+    """Returns the top-level entries, including repeated names, which a loaded mapping would hide."""
     entries = read_each_entry(path)
     if problem := next((entry.problem for entry in entries if entry.problem), None):
         raise StartupError(problem)
@@ -42,7 +42,7 @@ def read_entries(path: Path) -> list[Entry]:
 
 
 def read_each_entry(path: Path) -> list[Entry]:
-    """Raises only if the file cannot be parsed, so that one bad entry does not hide what the others say."""
+    """Like `read_entries`, but a bad entry carries its own error. Raises only if the file cannot be parsed."""
     text = read_text_file(path, _MAX_SIZE)
     try:
         _check_limits(text)
@@ -86,13 +86,13 @@ def _explain(path: Path, error: Exception) -> str:
         return f"{path} holds control characters; save it as UTF-8 text"
     line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
     problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
-    # libyaml looks ahead, so it may reach its own limit before it gives us the events that pass ours.
+    # libyaml reads ahead, so it may hit its own depth limit before it emits the events that exceed ours.
     reason = _TOO_DEEP if "nesting depth" in problem else f"not valid YAML: {problem}"
     return f"{path}{line}: {reason}"
 
 
 def _check_limits(text: str) -> None:
-    """Builds nothing, and counts each alias as all that it stands for."""
+    """Checks depth and size from the parser's events, before anything is built. An alias counts as its expansion."""
     values = characters = 0
     unfinished: list[tuple[str | None, int, int]] = []  # each open collection's anchor, and the counts before it
     sizes: dict[str | None, tuple[int, int]] = {}  # by anchor

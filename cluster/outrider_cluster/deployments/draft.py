@@ -21,21 +21,22 @@ if TYPE_CHECKING:
 
 
 class Draft:
-    async def __init__(self, plan: ResolvedSettings, events: StartupEvents) -> None:  # type: ignore[misc]
+    async def __init__(self, resolved: ResolvedSettings, events: StartupEvents) -> None:  # type: ignore[misc]
         def build_service() -> "DraftServer":
             from outrider.builder import build_draft_server
 
-            options = plan.draft_options | {"on_progress": events.report_progress}
-            return build_draft_server(str(found.bases[MODEL]), target.model.dtype, target.vocab_size, **options)
+            options = resolved.draft_options | {"on_progress": events.report_progress}
+            return build_draft_server(str(setup.bases[MODEL]), target.model.dtype, target.vocab_size, **options)
 
         with events.reporting_errors("the draft"):
-            identity = replica.enter(DRAFTING, plan.settings.state_dir)
-            await asyncio.to_thread(importlib.import_module, "outrider.builder")  # seconds, while the target loads
-            target, found = await ask_target(plan)
-            self._host = DraftHost(build_service, DraftLearning(found.storage, {MODEL: found.bases[MODEL]}), identity)
+            identity = replica.set_up(DRAFTING, resolved.settings.state_dir)
+            # slow, so overlap it with the target's load.
+            await asyncio.to_thread(importlib.import_module, "outrider.builder")
+            target, setup = await ask_target(resolved)
+            self._host = DraftHost(build_service, DraftLearning(setup.storage, {MODEL: setup.bases[MODEL]}), identity)
             await self._host.start(replica.node_address())
         self._last_reading = (time.monotonic(), 0.0)
-        self._mark_ready = partial(replica.mark_ready, plan.settings.state_dir, "draft")
+        self._mark_ready = partial(replica.mark_ready, resolved.settings.state_dir, "draft")
         self._mark_ready()
 
     async def check_health(self) -> None:

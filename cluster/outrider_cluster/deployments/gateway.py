@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from outrider.hub import fetch_tokenizer
 from outrider.model_files.generation_config import read_sampling_defaults
-from outrider_cluster.config.keys_file import KeysFollower
+from outrider_cluster.config.keys_file import KeysFileWatcher
 from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import SERVING, ServeDiscovery
@@ -20,56 +20,58 @@ if TYPE_CHECKING:
 
 
 class Gateway:
-    def __init__(self, plan: ResolvedSettings, events: StartupEvents, target: object) -> None:
-        """`target` only puts that deployment in this application."""
-        self._plan = plan
+    def __init__(self, resolved: ResolvedSettings, events: StartupEvents, target: object) -> None:
+        """`target` is unused. Binding it puts the Target deployment in this Serve application."""
+        self._resolved = resolved
         self._events = events
-        self._directory = ServeDiscovery()
+        self._discovery = ServeDiscovery()
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
-        plan, settings = self._plan, self._plan.settings
+        resolved, settings = self._resolved, self._resolved.settings
         with self._events.reporting_errors("the gateway"):
-            identity = replica.enter(SERVING, settings.state_dir)
+            identity = replica.set_up(SERVING, settings.state_dir)
             tokenizer, sampling_defaults = await asyncio.to_thread(self._read_model)
             from outrider_services.gateway.admin.routes import LearningRoutes
             from outrider_services.gateway.app import GatewayApp
 
-            _, found = await ask_target(plan)
+            _, setup = await ask_target(resolved)
             if settings.keys_file:
-                keys = KeysFollower(settings.keys_file, plan.access)
-                await keys.refresh()  # the plan's may be revoked by now
-                self._following_keys = asyncio.create_task(keys.follow())
+                keys = KeysFileWatcher(settings.keys_file, resolved.access)
+                await keys.refresh()  # the keys from the server's start may be revoked by now
+                self._keys_task = asyncio.create_task(keys.watch())
             self._app = GatewayApp(
-                self._directory,
+                self._discovery,
                 tokenizer,
                 model=settings.model_name,
-                access=plan.access,
-                learning=LearningRoutes(found.storage, found.bases, plan.access, self._directory, learn=settings.learn),
+                access=resolved.access,
+                learning=LearningRoutes(
+                    setup.storage, setup.bases, resolved.access, self._discovery, learn=settings.learn
+                ),
                 max_requests=settings.max_requests,
                 failover_seconds=settings.failover_seconds,
                 timeout_seconds=settings.request_timeout_seconds,
                 cors_origins=settings.cors_origins.split(",") if settings.cors_origins else [],
-                is_split=plan.is_split,
+                is_split=resolved.is_split,
                 identity=identity,
                 sampling_defaults=sampling_defaults,
             )
         return self._app.asgi
 
     async def status(self) -> dict[str, Any]:
-        return replica.with_errors(self._app.status(), self._directory.error)
+        return replica.with_errors(self._app.status(), self._discovery.error)
 
     async def consent(self) -> frozenset[str]:
-        return self._plan.access.consenting
+        return self._resolved.access.consenting
 
     async def metrics(self) -> object:
         return self._app.metrics()
 
     def _read_model(self) -> tuple["Tokenizer", dict[str, Any]]:
-        """Its tokenizer, and its defaults for sampling."""
+        """Returns the target's tokenizer and its sampling defaults."""
         # transformers imports torch wherever it can: 4 s and 500 MB that a tokenizer has no use for.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from outrider.text.tokenizer import Tokenizer
 
-        folder = fetch_tokenizer(self._plan.target)
-        defaults = {} if self._plan.settings.generation_config == "none" else read_sampling_defaults(folder)
-        return Tokenizer(folder, self._plan.chat_template), defaults
+        folder = fetch_tokenizer(self._resolved.target)
+        defaults = {} if self._resolved.settings.generation_config == "none" else read_sampling_defaults(folder)
+        return Tokenizer(folder, self._resolved.chat_template), defaults

@@ -23,26 +23,29 @@ class RankTasks:
     def __init__(self, size: int, gpus: float) -> None:
         self._size = size
         self._folder = tempfile.TemporaryDirectory(prefix="outrider-ranks-", dir=os.environ.get("RAY_TMPDIR"))
-        self._meeting = Path(self._folder.name) / "meeting"
-        task: Any = ray.remote(num_cpus=0, num_gpus=gpus, max_retries=0)(_follow)
+        self._rendezvous = Path(self._folder.name) / "meeting"
+        task: Any = ray.remote(num_cpus=0, num_gpus=gpus, max_retries=0)(_run_rank)
         group: Any = ray.util.get_current_placement_group()
         self._tasks = [
             asyncio.ensure_future(
                 task.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank)).remote(
-                    size, self._meeting, rank
+                    size, self._rendezvous, rank
                 )
             )
             for rank in range(1, size)
         ]
 
     def describe(self) -> "Ranks":
-        """This imports torch."""
+        """Returns what rank 0's engine needs to join the other ranks. It imports torch."""
         from outrider.runner.tensor_parallel import Ranks
 
-        return Ranks(self._size, self._meeting)
+        return Ranks(self._size, self._rendezvous)
 
     async def guard(self, start: Awaitable[None]) -> None:
-        """Rank 0 would wait for minutes for a rank that has failed to start. Later, a rank's end is this process's."""
+        """Awaits `start`, but fails at once if a rank dies, for which rank 0 would otherwise wait for minutes.
+
+        After the start, the death of any rank ends this process.
+        """
         starting = asyncio.ensure_future(start)
         await asyncio.wait([starting, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
@@ -53,7 +56,7 @@ class RankTasks:
             task.add_done_callback(self._exit)
 
     def _exit(self, task: asyncio.Future[None]) -> None:
-        """Rank 0 may be stuck in a collective, where only the end of its process frees its requests."""
+        """Ends the process: rank 0 may be stuck in a collective, and nothing else would release its requests."""
         if not task.cancelled():
             logger.error("%s", self._explain(task))
             os._exit(1)
@@ -63,7 +66,7 @@ class RankTasks:
         return f"tensor-parallel rank {1 + self._tasks.index(task)} has ended: {cause}"
 
 
-def _follow(size: int, meeting: Path, rank: int) -> None:
+def _run_rank(size: int, rendezvous: Path, rank: int) -> None:
     from outrider.runner.tensor_parallel import Ranks, follow
 
-    follow(Ranks(size, meeting), rank)
+    follow(Ranks(size, rendezvous), rank)

@@ -1,4 +1,4 @@
-"""What every replica does first, and how it shows itself to the outside."""
+"""What all deployments share: setting up the replica's process, its readiness and its status."""
 
 import fcntl
 import logging
@@ -24,8 +24,8 @@ _PACKAGES = ("outrider", "outrider_learning", "outrider_services", "outrider_clu
 logging.raiseExceptions = False
 
 
-def enter(application: str, state_dir: Path) -> dict[str, Any]:
-    """Returns the replica's identity."""
+def set_up(application: str, state_dir: Path) -> dict[str, Any]:
+    """Sets up logging, networking and the state folder, and returns the replica's identity for its status."""
     context = serve.get_replica_context()
     if context.app_name != application:
         raise StartupError(f"replicas find each other by name: call this application {application}")
@@ -42,22 +42,22 @@ def enter(application: str, state_dir: Path) -> dict[str, Any]:
 
 
 def _listen_on_node_address(server: Any, _: str) -> Any:
-    """Serve opens a port on every interface once a replica is built, with no option, yet calls only this address."""
+    """Binds a replica's gRPC port to the node's address. Serve would bind every interface, with no option not to."""
     address = f"[{node_address()}]" if ":" in node_address() else node_address()
     return tls_utils.add_port_to_grpc_server(server, f"{address}:0")
 
 
 def mark_ready(state_dir: Path, role: str) -> None:
-    """For a pod's readiness probe: a lock, which unlike a file's presence ends with the process.
+    """Locks ROLE.ready for a pod's readiness probe. A lock, unlike a file, ends with the process.
 
     Health checks call it again, because a full disk may have refused the file.
     """
     with suppress(OSError):
-        fcntl.flock(_open_for_good(state_dir / f"{role}.ready"), fcntl.LOCK_SH)
+        fcntl.flock(_open_once(state_dir / f"{role}.ready"), fcntl.LOCK_SH)
 
 
 @cache
-def _open_for_good(path: Path) -> int:
+def _open_once(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 

@@ -30,35 +30,35 @@ logger = logging.getLogger(__name__)
 
 
 class Target:
-    async def __init__(self, plan: ResolvedSettings, events: StartupEvents) -> None:  # type: ignore[misc]
-        settings = plan.settings
-        remote = RemoteDrafter(settings.draft_deadline_ms / 1000, time.perf_counter) if plan.is_split else None
+    async def __init__(self, resolved: ResolvedSettings, events: StartupEvents) -> None:  # type: ignore[misc]
+        settings = resolved.settings
+        remote = RemoteDrafter(settings.draft_deadline_ms / 1000, time.perf_counter) if resolved.is_split else None
 
         def build_engine() -> "Engine":
             from outrider.engine import Engine
 
-            options: dict[str, Any] = plan.engine_options | {
+            options: dict[str, Any] = resolved.engine_options | {
                 "remote": remote,
                 "ranks": ranks.describe() if ranks else None,
             }
-            return Engine(folder, plan.drafts, on_progress=events.report_progress, **options)
+            return Engine(folder, resolved.drafts, on_progress=events.report_progress, **options)
 
         with events.reporting_errors("the target"):
-            identity = replica.enter(SERVING, settings.state_dir)
-            folder = await asyncio.to_thread(fetch_model, plan.target)
+            identity = replica.set_up(SERVING, settings.state_dir)
+            folder = await asyncio.to_thread(fetch_model, resolved.target)
             self._model = await asyncio.to_thread(inspect_model, folder)
-            found = await asyncio.to_thread(plan.find_learning, self._model)
-            held = {drafter: base for drafter, base in found.bases.items() if not (remote and drafter == MODEL)}
-            learning = TargetLearning(found.storage, held, logs=plan.trains)
+            setup = await asyncio.to_thread(resolved.find_learning, self._model)
+            local_bases = {drafter: base for drafter, base in setup.bases.items() if not (remote and drafter == MODEL)}
+            learning = TargetLearning(setup.storage, local_bases, logs=resolved.trains)
             host = EngineHost(build_engine, learning, identity)
             ranks = RankTasks(settings.tensor_parallel, settings.target_gpus) if settings.tensor_parallel > 1 else None
             await (ranks.guard if ranks else asyncio.ensure_future)(host.start(replica.node_address()))
         self._host, self._ranks = host, ranks
         for line in await asyncio.to_thread(learning.deployment.describe_left_behind):
             logger.warning("%s", line)
-        self._directory, self._binding_problem = ServeDiscovery(), LastError("binding to a draft")
+        self._discovery, self._binding_error = ServeDiscovery(), LastError("binding to a draft")
         if remote:
-            binding = stay_bound(remote, self._directory, replica.rank, self._binding_problem)
+            binding = stay_bound(remote, self._discovery, replica.rank, self._binding_error)
             self._binding = asyncio.create_task(binding)
         events.report("loaded", info=asdict(host.info))
         self._mark_ready = partial(replica.mark_ready, settings.state_dir, "target")
@@ -75,7 +75,7 @@ class Target:
         return TargetFacts(self._model, self._host.info.vocab_size, self._host.info.max_domains)
 
     async def status(self) -> dict[str, Any]:
-        return replica.with_errors(await self._host.status(), self._binding_problem.message, self._directory.error)
+        return replica.with_errors(await self._host.status(), self._binding_error.message, self._discovery.error)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         status = await self._host.status()

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from outrider_cluster.config.resolved import Learning, ResolvedSettings
+from outrider_cluster.config.resolved import LearningSetup, ResolvedSettings
 from outrider_cluster.deployments.discovery import ServeDiscovery
 from outrider_learning.storage.fingerprint import ModelFacts
 
@@ -17,6 +17,7 @@ class TargetFacts:
     max_domains: int
 
 
-async def ask_target(plan: ResolvedSettings) -> tuple[TargetFacts, Learning]:
+async def ask_target(resolved: ResolvedSettings) -> tuple[TargetFacts, LearningSetup]:
+    """Waits for a target replica, and returns its facts and this node's learning setup."""
     target: TargetFacts = await ServeDiscovery().wait_for("target", "facts")
-    return target, await asyncio.to_thread(plan.find_learning, target.model)
+    return target, await asyncio.to_thread(resolved.find_learning, target.model)

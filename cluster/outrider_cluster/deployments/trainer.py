@@ -15,21 +15,21 @@ _CONSENT_TIMEOUT_S = 3
 
 
 class Trainer:
-    async def __init__(self, plan: ResolvedSettings) -> None:  # type: ignore[misc]
+    async def __init__(self, resolved: ResolvedSettings) -> None:  # type: ignore[misc]
         from outrider_learning.supervisor.supervisor import Supervisor
 
         self._stopping = threading.Event()
-        identity = replica.enter(TRAINING, plan.settings.state_dir)
-        target, found = await ask_target(plan)
-        assert found.training is not None
-        training = replace(found.training, max_domains=target.max_domains)
-        self._loop, self._directory = asyncio.get_running_loop(), ServeDiscovery()
-        ask_consent = self._ask_gateways if plan.settings.keys_file else lambda: plan.access.consenting
-        supervisor = Supervisor(found.storage, training, identity, ask_consent)
+        identity = replica.set_up(TRAINING, resolved.settings.state_dir)
+        target, setup = await ask_target(resolved)
+        assert setup.training is not None
+        training = replace(setup.training, max_domains=target.max_domains)
+        self._loop, self._discovery = asyncio.get_running_loop(), ServeDiscovery()
+        ask_consent = self._ask_gateways if resolved.settings.keys_file else lambda: resolved.access.consenting
+        supervisor = Supervisor(setup.storage, training, identity, ask_consent)
         self._supervisor = supervisor
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
-        self._mark_ready = partial(replica.mark_ready, plan.settings.state_dir, "trainer")
+        self._mark_ready = partial(replica.mark_ready, resolved.settings.state_dir, "trainer")
         self._mark_ready()
 
     async def check_health(self) -> None:
@@ -38,15 +38,15 @@ class Trainer:
         self._mark_ready()
 
     async def error(self) -> str | None:
-        """Its status goes through the registry. This is for when it cannot."""
+        """Returns the supervisor's error, for when it cannot publish its status through the registry."""
         return self._supervisor.error
 
     def __del__(self) -> None:
         self._stopping.set()
 
     def _ask_gateways(self) -> frozenset[str]:
-        """Only they have the keys file. While a change spreads among them, one refusal is enough."""
-        asking = self._directory.ask("gateway", "consent", _CONSENT_TIMEOUT_S)
+        """Returns the tenants that every gateway reports as opted in. Only gateways read the keys file."""
+        asking = self._discovery.ask("gateway", "consent", _CONSENT_TIMEOUT_S)
         if not (answers := asyncio.run_coroutine_threadsafe(asking, self._loop).result()):
             raise Unavailable("no gateway says which tenants are opted in")
         return frozenset[str].intersection(*answers)

@@ -12,7 +12,7 @@ from ray import serve
 from ray._private import ray_constants
 
 from outrider.errors import StartupError, first_line
-from outrider_cluster.applications import Builder, logging_config, wait_until_settled
+from outrider_cluster.applications import ApplicationBuilder, logging_config, wait_until_settled
 from outrider_cluster.config.resolved import plan_for_cluster
 from outrider_cluster.config.settings import Settings
 from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
@@ -24,7 +24,7 @@ _REPORT_PERIOD_S = 30
 
 
 def join(settings: Settings) -> None:
-    plan = plan_for_cluster(settings)
+    resolved = plan_for_cluster(settings)
     if not settings.port:
         raise StartupError("--port 0 cannot be used with --ray-address: every node's proxy needs the same port")
     _connect(str(settings.ray_address))
@@ -36,13 +36,13 @@ def join(settings: Settings) -> None:
         serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=logging_config(None))
         print("Starting the replicas. One that has no node yet waits for it: see `ray status`.", flush=True)
         with _reporting_delays():
-            Builder(plan).deploy()
-        if plan.access.is_keyless:
+            ApplicationBuilder(resolved).deploy()
+        if resolved.access.is_keyless:
             print("Warning: anyone who can reach the cluster can use this server (--keyless)")
-        if not plan.access.admin_digest:
+        if not resolved.access.admin_digest:
             print("Warning: the admin routes are closed, since a cluster needs --admin-key for them")
         print(f"Outrider is ready at http://{settings.host}:{settings.port}/v1 on the head node", flush=True)
-        for application in wait_until_settled(plan):
+        for application in wait_until_settled(resolved):
             print(
                 f"Warning: {application} did not start, and serving goes on without it; see `serve status`", flush=True
             )
@@ -70,7 +70,7 @@ def _connect(address: str) -> None:
 
 @contextmanager
 def _reporting_delays() -> Iterator[None]:
-    """A cluster may take any time to find a node, so this start has no limit. It says what it waits for instead."""
+    """Prints what the start is waiting for. It has no timeout, since a cluster may take long to find a node."""
     done, reported = threading.Event(), set()
 
     def report() -> None:
@@ -90,7 +90,7 @@ def _reporting_delays() -> Iterator[None]:
 
 
 def _find_cause() -> str | None:
-    """The last exception in the traceback that Serve kept of a replica."""
+    """Returns the last exception in the traceback that Serve kept of a failed replica, if there is one."""
     application = serve.status().applications.get(SERVING)
     for name, deployment in application.deployments.items() if application else ():
         if causes := re.findall(r"^[\w.]+Error: (.*)", deployment.message, re.MULTILINE):

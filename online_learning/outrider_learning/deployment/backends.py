@@ -1,4 +1,4 @@
-"""The copies of the deployment's record that are quick to read and to change: in the state folder, and in Redis."""
+"""The copies of the deployment's record that support compare-and-set: in the state folder, and in Redis."""
 
 import hashlib
 
@@ -10,36 +10,40 @@ from outrider_learning.storage.locations import store_location
 RECORD_FILE = "deployment.sqlite"
 
 
-class RecordBackend:
-    """One reading of a copy."""
+class LoadedRecord:
+    """The record in one backend, as it was last read from there."""
 
-    def __init__(self, cell: RegistryBackend) -> None:
-        self._cell = cell
+    def __init__(self, backend: RegistryBackend) -> None:
+        self._backend = backend
         self._document, self.record = self._read()
 
-    def include(self, record: DeploymentRecord) -> None:
+    def merge_in(self, record: DeploymentRecord) -> None:
+        """Merges `record` into the stored one, and tries again if another writer came first."""
         while (merged := self.record.merge(record)) != self.record:
-            if self._cell.compare_and_set(self._document, document := merged.model_dump_json().encode()):
+            if self._backend.compare_and_set(self._document, document := merged.model_dump_json().encode()):
                 self._document, self.record = document, merged
             else:
                 self._document, self.record = self._read()
 
     def _read(self) -> tuple[bytes, DeploymentRecord]:
-        document = self._cell.get()
-        return document, DeploymentRecord.parse(document, str(self._cell))
+        document = self._backend.get()
+        return document, DeploymentRecord.parse(document, str(self._backend))
 
 
-def open_local_cell(flags: Storage) -> RegistryBackend:
+def open_local_backend(flags: Storage) -> RegistryBackend:
     return SqliteBackend(flags.state_dir / RECORD_FILE, "deployment")
 
 
 def has_local_record(flags: Storage) -> bool:
-    """A full disk leaves an empty file."""
+    """Whether the state folder holds a record. The empty file that a full disk leaves does not count."""
     return (path := flags.state_dir / RECORD_FILE).exists() and path.stat().st_size > 0
 
 
-def open_shared_cells(flags: Storage, *, by_models: bool) -> list[RegistryBackend]:
-    """A new model finds the record by its store, and a new store by its models."""
+def open_shared_backends(flags: Storage, *, by_models: bool) -> list[RegistryBackend]:
+    """Returns the record's Redis keys: one named after the models, and one after the checkpoint store.
+
+    So the record is still found after either of the two has changed.
+    """
     if not flags.redis_url:
         return []
     names = [flags.weights or flags.namespace] if by_models else []
@@ -48,6 +52,6 @@ def open_shared_cells(flags: Storage, *, by_models: bool) -> list[RegistryBacken
     return [RedisBackend(flags.redis_url, f"outrider:{name}:deployment") for name in names]
 
 
-def are_one(local: DeploymentRecord, shared: list[DeploymentRecord], flags: Storage) -> bool:
+def is_same_deployment(local: DeploymentRecord, shared: list[DeploymentRecord], flags: Storage) -> bool:
     """Whether the state folder is known to belong to the deployment in this Redis."""
     return bool(local.ids_in(redis_homes(flags))) or any(local.ids.keys() & record.ids.keys() for record in shared)

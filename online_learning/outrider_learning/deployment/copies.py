@@ -1,6 +1,6 @@
 """The copies of deployments' records in a checkpoint store: deployments/MARKER.json.
 
-Files are copied from one store to another, so each copy says where it was written, and by whom.
+Operators copy files between stores, so each copy says in which store it was written, and by which deployment.
 """
 
 from typing import Literal
@@ -13,10 +13,10 @@ from outrider_learning.errors import Unavailable
 from outrider_learning.storage.files import MARKERS, StoreFiles
 
 
-class Copy(BaseModel):
+class RecordCopy(BaseModel):
     format_version: Literal[1] = 1
     location: str
-    homes: frozenset[str]
+    homes: frozenset[str]  # of the writer; see `find_homes`
     record: DeploymentRecord
 
 
@@ -25,24 +25,28 @@ class RecordCopies(StoreFiles):
         super().__init__(storage)
         self._homes = find_homes(storage)
 
-    def is_own(self, copy: Copy) -> bool:
+    def is_own(self, copy: RecordCopy) -> bool:
+        """Whether the copy was written to this store, by a process with this state folder or this Redis."""
         return copy.location == self.location and bool(copy.homes & self._homes)
 
-    def read(self) -> Copy:
+    def read(self) -> RecordCopy:
         self.require_present()
-        return self._read_json(f"{self._root}/{MARKERS}/{self._marker}.json", Copy)
+        return self._read_json(f"{self._root}/{MARKERS}/{self._marker}.json", RecordCopy)
 
-    def read_others(self) -> list[Copy]:
+    def read_others(self) -> list[RecordCopy]:
         folder = f"{self._root}/{MARKERS}"
         names = set(self._list(r"\w+\.json", folder)) - {f"{self._marker}.json"}
-        return [self._read_json(f"{folder}/{name}", Copy) for name in sorted(names)]
+        return [self._read_json(f"{folder}/{name}", RecordCopy) for name in sorted(names)]
 
     def write(self, marker: str, record: DeploymentRecord) -> None:
-        copy = Copy(location=self.location, homes=self._homes, record=record)
+        copy = RecordCopy(location=self.location, homes=self._homes, record=record)
         self._write_json(f"{self._root}/{MARKERS}", f"{marker}.json", copy)
 
     def require_own(self) -> None:
-        """A state folder that was cloned lists the stores of its original, and must delete nothing there."""
+        """Raises Unavailable unless this deployment may delete from the store.
+
+        A cloned state folder lists the stores of its original, and must delete nothing there.
+        """
         if self.location == DEFAULT_STORE:
             self.require_present()
         elif not self.is_own(self.read()):

@@ -1,7 +1,7 @@
-"""One process's view of the deployment's record, and the exchange with the places where it is kept.
+"""One process's view of the deployment's record, which it syncs with the state folder, Redis and the checkpoint store.
 
-Those are the state folder, Redis, and the checkpoint store. What shares a state folder, or shares a Redis and either
-its models or its store, is one deployment.
+Servers are one deployment if they share a state folder, or if they share a Redis and either their models or their
+checkpoint store.
 """
 
 import threading
@@ -15,32 +15,40 @@ from functools import cached_property
 from outrider_learning.config import Storage
 from outrider_learning.deployment import inheritance
 from outrider_learning.deployment.backends import (
-    RecordBackend,
-    are_one,
+    LoadedRecord,
     has_local_record,
-    open_local_cell,
-    open_shared_cells,
+    is_same_deployment,
+    open_local_backend,
+    open_shared_backends,
 )
 from outrider_learning.deployment.copies import RecordCopies
-from outrider_learning.deployment.record import DeploymentRecord, Limit, Model, Sought, Store, find_homes, redis_homes
-from outrider_learning.errors import Faults, NotFound, Unavailable
+from outrider_learning.deployment.record import (
+    DeploymentRecord,
+    ExpectedItem,
+    Limit,
+    Model,
+    Store,
+    find_homes,
+    redis_homes,
+)
+from outrider_learning.errors import ErrorCollector, NotFound, Unavailable
 from outrider_learning.registry.backends import RegistryBackend
 from outrider_learning.registry.drafts import Drafts
-from outrider_learning.registry.registry import Registry, read_if_there
+from outrider_learning.registry.registry import Registry, read_drafts_if_present
 from outrider_learning.storage.locations import UNKNOWN_STORE, store_location, store_url, topic_location
 
 
 class Deployment:
-    """Any thread may call."""
+    """Safe to call from any thread."""
 
     def __init__(self, flags: Storage, *, is_serving: bool = True) -> None:
-        """A command that only works on the state records neither models nor limits."""
+        """`is_serving` is False for a command that only administers the state. It records no models or limits."""
         self._flags = flags
         self.is_serving = is_serving
         self._location = store_location(flags.store_url, flags.state_dir)
         self._lock = threading.Lock()
         self._ids: frozenset[str] = frozenset()
-        self.stored = DeploymentRecord()  # as much of the record as has reached the state folder or Redis
+        self.stored = DeploymentRecord()  # the part of the record that has reached the state folder or Redis
         self._registry: tuple[Storage, Registry] | None = None
         self.record = _describe(flags) if is_serving else DeploymentRecord()
 
@@ -51,27 +59,30 @@ class Deployment:
         namespaces = record.namespaces_like(flags.namespace)
         markers = record.markers
         return replace(
-            flags.of(namespaces[0]),
+            flags.for_namespace(namespaces[0]),
             retention_bytes=int(self._limit("retention_bytes")),
             retention_seconds=self._limit("retention_seconds"),
             features_bytes=int(self._limit("features_bytes")),
             deployment_ids=self._ids,
             former_ids=frozenset(record.ids) - self._ids,
-            same_targets=frozenset(name.partition("-")[0] for name in namespaces),
+            target_fingerprints=frozenset(name.partition("-")[0] for name in namespaces),
             store_marker=markers.pop(self._location, None),
             other_stores=tuple((store_url(location, flags), marker) for location, marker in sorted(markers.items())),
         )
 
     @property
     def is_known(self) -> bool:
-        """Until then, the flags' defaults must delete nothing."""
+        """Whether the record has been read or created. Until then, the default limits must not delete anything."""
         return bool(self.record.ids)
 
     def read(self) -> Storage:
-        """Quick enough to poll. Raises Unavailable only while there may be a record that has never been read."""
-        faults = self._exchange()
+        """Syncs with the state folder and Redis, and returns `storage`. It is cheap enough to poll.
+
+        Raises Unavailable only if a record may exist that has never been read.
+        """
+        errors = self._sync_backends()
         if not self.is_known and (self._flags.redis_url or has_local_record(self._flags)):
-            faults.raise_if_any()
+            errors.raise_if_any()
         return self.storage
 
     def registry(self) -> Registry:
@@ -80,49 +91,55 @@ class Deployment:
             opened = self._registry = storage, Registry(storage)
         return opened[1]
 
-    def add(self, facts: DeploymentRecord) -> None:
-        """They are stored at the next `read` or `sync`."""
+    def add(self, changes: DeploymentRecord) -> None:
+        """Merges changes into the record in memory. The next `read` or `sync` stores them."""
         with self._lock:
-            self.record = self.record.merge(facts)
+            self.record = self.record.merge(changes)
 
     def add_tenants(self, names: Iterable[str]) -> None:
         if new := frozenset(names) - self.record.tenants:
             self.add(DeploymentRecord(tenants=new))
 
     def sync(self) -> None:
-        """Updates every copy, and records the current store if it is new. Does what it can before it raises."""
-        faults = self._exchange()
+        """Syncs every copy of the record, and registers the current store if it is new.
+
+        Errors are raised at the end.
+        """
+        errors = self._sync_backends()
         if self.is_known:
-            with faults.catching():
-                self._exchange_with_store()
-            faults.extend(self._exchange())
-        faults.raise_if_any()
+            with errors.catching():
+                self._sync_store()
+            errors.extend(self._sync_backends())
+        errors.raise_if_any()
 
     def require_store(self) -> Storage:
-        """For whoever is about to put users' text into the store: a later purge must know to look there."""
+        """Returns `storage` once its checkpoint store is registered and present.
+
+        Call it before writing users' text to the store, so that a later purge knows to look there.
+        """
         if self.storage.store_marker is None:
             self.sync()
         RecordCopies(storage := self.storage).require_present()
         return storage
 
     def forget(self, url: str) -> None:
-        """Gives up a store that is gone for good. If it is the current one, it starts anew."""
+        """Drops a store that is gone for good from the record. The current store is then registered again, as new."""
         self.read()
         location = store_location(url, self._flags.state_dir)
         if location not in self.record.markers:
             known = ", ".join(sorted(self.record.markers)) or "none"
             raise NotFound(f"this deployment has no checkpoint store {location!r:.200}; it has {known}")
-        self.add(self._marking(location, None))
-        self._exchange().raise_if_any()
-        with suppress(Unavailable):  # the current one may be away too
+        self.add(self._store_change(location, None))
+        self._sync_backends().raise_if_any()
+        with suppress(Unavailable):  # the current store may be unavailable too
             self.sync()
 
     def describe_left_behind(self) -> list[str]:
-        """The learned drafts of models that are not being served. It asks no store, and never raises."""
+        """Returns lines that list the drafts learned for other models. It reads no store, and never raises."""
         storage, lines = self.storage, []
         with suppress(Unavailable):
             for name in sorted(self.record.models.keys() - {storage.namespace}):
-                drafts = read_if_there(storage.of(name)) or Drafts()
+                drafts = read_drafts_if_present(storage.for_namespace(name)) or Drafts()
                 drafts.purge(self.record.purges)
                 if names := [version.version for version in drafts.versions if version.stored]:
                     lines.append(f"{', '.join(names)}: learned for other models ({name}), and served only with those")
@@ -133,47 +150,52 @@ class Deployment:
         return limit.value if limit else float(getattr(self._flags, name))
 
     @cached_property
-    def _shared_cells(self) -> list[RegistryBackend]:
-        return open_shared_cells(self._flags, by_models=self.is_serving)
+    def _shared_backends(self) -> list[RegistryBackend]:
+        return open_shared_backends(self._flags, by_models=self.is_serving)
 
-    def _exchange(self) -> Faults:
-        """All are read before any is written, so that a new id is made only where there is none."""
-        faults, flags, local, shared = Faults(), self._flags, None, None
-        with faults.catching():
-            local = RecordBackend(open_local_cell(flags))
-        with faults.catching():
-            shared = list(map(RecordBackend, self._shared_cells))
-        cells = list(filter(None, [local, *(shared or [])]))
-        with faults.catching():
-            if local and local.record.ids and self._shared_cells:
-                self._refuse_to_mix(local.record, shared)
-            for cell in cells:
-                self.add(cell.record)
-            self._take_id(may_make=bool(shared if self._shared_cells else local))
-            for cell in cells if self.is_known else ():
-                with faults.catching():
-                    cell.include(self.record)
-                    self.stored = self.stored.merge(cell.record)
-        return faults
+    def _sync_backends(self) -> ErrorCollector:
+        """Reads every backend before writing any, so that a new id is created only if none of them has one."""
+        errors, flags, local, shared = ErrorCollector(), self._flags, None, None
+        with errors.catching():
+            local = LoadedRecord(open_local_backend(flags))
+        with errors.catching():
+            shared = list(map(LoadedRecord, self._shared_backends))
+        loaded = list(filter(None, [local, *(shared or [])]))
+        with errors.catching():
+            if local and local.record.ids and self._shared_backends:
+                self._require_same_deployment(local.record, shared)
+            for copy in loaded:
+                self.add(copy.record)
+            self._assign_id(may_create=bool(shared if self._shared_backends else local))
+            for copy in loaded if self.is_known else ():
+                with errors.catching():
+                    copy.merge_in(self.record)
+                    self.stored = self.stored.merge(copy.record)
+        return errors
 
-    def _refuse_to_mix(self, local: DeploymentRecord, shared: list[RecordBackend] | None) -> None:
-        """A deployment may move to an empty Redis. Joining another would bring each the other's purges and limits."""
-        records = [cell.record for cell in shared or ()]
-        if not are_one(local, records, self._flags) and (shared is None or any(record.ids for record in records)):
+    def _require_same_deployment(self, local: DeploymentRecord, shared: list[LoadedRecord] | None) -> None:
+        """Raises Unavailable if the state folder and Redis may belong to different deployments.
+
+        Merging them would give each the other's purges and limits. Moving to an empty Redis is allowed.
+        """
+        records = [copy.record for copy in shared or ()]
+        if not is_same_deployment(local, records, self._flags) and (
+            shared is None or any(record.ids for record in records)
+        ):
             raise Unavailable(
                 f"the state folder {self._flags.state_dir} is not known to belong to the deployment in this Redis; "
                 "if it is another's, give another --state-dir"
             )
 
-    def _take_id(self, *, may_make: bool) -> None:
+    def _assign_id(self, *, may_create: bool) -> None:
         homes = find_homes(self._flags)
         if own := self.record.ids_in(homes):
             self.add(DeploymentRecord(ids=dict.fromkeys(own, redis_homes(self._flags))))
-        elif may_make and homes and (self.is_serving or not self.is_known):
+        elif may_create and homes and (self.is_serving or not self.is_known):
             self.add(DeploymentRecord(ids={uuid.uuid4().hex[:12]: homes}))
         self._ids = self.record.ids_in(homes) or self._ids
 
-    def _exchange_with_store(self) -> None:
+    def _sync_store(self) -> None:
         storage = self.storage
         if storage.store_marker:
             copies = RecordCopies(storage)
@@ -185,40 +207,44 @@ class Deployment:
         elif not self.record.stores:
             if not self.is_serving:
                 inheritance.require_registries(storage)
-            self._enter(inheritance.find_first_stores(storage))
+            self._register_stores(inheritance.find_first_stores(storage))
         elif self.is_serving or self._flags.checkpoint_url:
-            self._enter([storage])
+            self._register_stores([storage])
 
-    def _enter(self, stores: Sequence[Storage]) -> None:
-        """The markers are written first, so that the record never lists a store that lacks its own."""
-        facts, is_first = DeploymentRecord(), not self.record.stores
+    def _register_stores(self, stores: Sequence[Storage]) -> None:
+        """Adds stores to the record. Their markers are written first, so that a listed store always has one."""
+        changes, is_first = DeploymentRecord(), not self.record.stores
         for store in stores:
-            facts = facts.merge(inheritance.inherit(store))
+            changes = changes.merge(inheritance.inherit(store))
         unknown = self.record.stores.get(UNKNOWN_STORE)
-        sought = unknown.sought if unknown else frozenset()
-        if is_first and not facts.stores:
-            sought = inheritance.list_sought(stores[0])
-        missing = frozenset(item for item in sought if not any(inheritance.holds(store, item) for store in stores))
+        expected = unknown.sought if unknown else frozenset()
+        if is_first and not changes.stores:
+            expected = inheritance.list_expected_items(stores[0])
+        missing = frozenset(
+            item for item in expected if not any(inheritance.store_holds(store, item) for store in stores)
+        )
         if missing or unknown:
-            facts = facts.merge(self._marking(UNKNOWN_STORE, UNKNOWN_STORE if missing else None, missing))
+            changes = changes.merge(self._store_change(UNKNOWN_STORE, UNKNOWN_STORE if missing else None, missing))
         for copies in map(RecordCopies, stores):
-            facts = facts.merge(self._marking(copies.location, marker := uuid.uuid4().hex))
-            copies.write(marker, self.record.merge(facts))
-        self.add(facts)
+            changes = changes.merge(self._store_change(copies.location, marker := uuid.uuid4().hex))
+            copies.write(marker, self.record.merge(changes))
+        self.add(changes)
 
-    def _marking(self, location: str, marker: str | None, sought: frozenset[Sought] = frozenset()) -> DeploymentRecord:
-        """Later than the entry that it replaces, whatever the clock of that entry's machine said."""
+    def _store_change(
+        self, location: str, marker: str | None, expected: frozenset[ExpectedItem] = frozenset()
+    ) -> DeploymentRecord:
+        """Returns a change to a store's entry, dated after the old entry even if that machine's clock was ahead."""
         before = self.record.stores.get(location)
         changed = max(time.time(), before.changed + 1e-3 if before else 0)
-        return DeploymentRecord(stores={location: Store(changed=changed, marker=marker, sought=sought)})
+        return DeploymentRecord(stores={location: Store(changed=changed, marker=marker, sought=expected)})
 
 
 def uses_state_folder(flags: Storage) -> bool:
     """Whether the deployment in this Redis has state in this folder. It writes nothing."""
     if not has_local_record(flags):
         return inheritance.lacks_registries(flags)
-    shared = [RecordBackend(cell).record for cell in open_shared_cells(flags, by_models=False)]
-    return are_one(RecordBackend(open_local_cell(flags)).record, shared, flags)
+    shared = [LoadedRecord(backend).record for backend in open_shared_backends(flags, by_models=False)]
+    return is_same_deployment(LoadedRecord(open_local_backend(flags)).record, shared, flags)
 
 
 def _describe(flags: Storage) -> DeploymentRecord:

@@ -1,4 +1,7 @@
-"""What the record takes over from a store that is new to it: 7a5ff5d's state, or the last copy of a record."""
+"""What the deployment's record takes over from a checkpoint store that is new to it.
+
+That is an earlier copy of the record, or the state of release 7a5ff5d, which kept no record.
+"""
 
 import time
 from collections.abc import Sequence
@@ -7,12 +10,12 @@ from contextlib import suppress
 from outrider.names import HEADS
 from outrider_learning.config import DEFAULT_STORE, Storage
 from outrider_learning.deployment.copies import RecordCopies
-from outrider_learning.deployment.record import DeploymentRecord, Model, Sought
+from outrider_learning.deployment.record import DeploymentRecord, ExpectedItem, Model
 from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.log.record import decode
 from outrider_learning.registry.backends import REGISTRY_FILE
 from outrider_learning.registry.drafts import Drafts
-from outrider_learning.registry.registry import read_if_there
+from outrider_learning.registry.registry import read_drafts_if_present
 from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.storage.locations import topic_location
@@ -21,15 +24,15 @@ from outrider_learning.storage.replay_buffer import ReplayBuffer
 
 
 def find_first_stores(storage: Storage) -> list[Storage]:
-    """7a5ff5d may have used the store in the state folder before another was given."""
+    """Returns the stores for a new record: the given one, and the default one if release 7a5ff5d used that before."""
     default = storage.state_dir / DEFAULT_STORE
     is_unlisted = RecordCopies(storage).location != DEFAULT_STORE and default.is_dir()
-    return [storage.in_store(str(default), None), storage] if is_unlisted else [storage]
+    return [storage.for_store(str(default), None), storage] if is_unlisted else [storage]
 
 
 def lacks_registries(storage: Storage) -> bool:
-    """Then 7a5ff5d kept them in Redis."""
-    return not all((storage.of(name).folder / REGISTRY_FILE).exists() for name in storage.local_namespaces())
+    """Whether a local namespace has no registry file, which means that release 7a5ff5d kept its registry in Redis."""
+    return not all((storage.for_namespace(name).folder / REGISTRY_FILE).exists() for name in storage.local_namespaces())
 
 
 def require_registries(storage: Storage) -> None:
@@ -40,40 +43,46 @@ def require_registries(storage: Storage) -> None:
         )
 
 
-def list_sought(storage: Storage) -> frozenset[Sought]:
-    sought = {
-        Sought(namespace=name, version=version.version, checksum=version.checksum)
+def list_expected_items(storage: Storage) -> frozenset[ExpectedItem]:
+    """Returns the versions and hidden states that the existing state refers to, which some store must hold."""
+    expected = {
+        ExpectedItem(namespace=name, version=version.version, checksum=version.checksum)
         for name, drafts in _read_registries(storage).items()
         for version in drafts.versions
         if version.stored
     }
-    names = (name for name in storage.local_namespaces() if _expects_features(storage.of(name)))
-    return frozenset(sought.union(Sought(namespace=name) for name in names))
+    names = (name for name in storage.local_namespaces() if _expects_features(storage.for_namespace(name)))
+    return frozenset(expected.union(ExpectedItem(namespace=name) for name in names))
 
 
-def holds(storage: Storage, sought: Sought) -> bool:
-    storage = storage.of(sought.namespace)
-    if sought.version is None:
+def store_holds(storage: Storage, expected: ExpectedItem) -> bool:
+    storage = storage.for_namespace(expected.namespace)
+    if expected.version is None:
         return bool(FeatureStore(storage).first_arrival())
-    if found := CheckpointStore(storage).describe(sought.version):
-        return found.checksum == sought.checksum
-    return sought.version in CheckpointStore(storage).list_versions()  # with a damaged manifest
+    if found := CheckpointStore(storage).describe(expected.version):
+        return found.checksum == expected.checksum
+    return expected.version in CheckpointStore(storage).list_versions()  # with a damaged manifest
 
 
 def inherit(storage: Storage) -> DeploymentRecord:
+    """Returns the purges, models and earlier records that the store holds for this deployment."""
     copies, registries = RecordCopies(storage), _read_registries(storage)
     record = _from_purge_files(storage, list(registries.values()))
     for copy in copies.read_others():
         if copies.is_own(copy):
-            # Its ids become former ones, because the store may be a copy: what is later copied into it is another's.
+            # Its ids become former ids: the store may be a clone, and files with those ids that are copied in later
+            # belong to another deployment.
             record = record.merge(copy.record.model_copy(update={"ids": dict.fromkeys(copy.record.ids, frozenset())}))
         elif storage.kafka and topic_location(storage.kafka) in copy.record.topics:
             for bars in (copy.record.purges, copy.record.bars):
                 record = record.merge(DeploymentRecord(bars=bars))
-    # In a store that others may share, a namespace is this deployment's only if it has other state of it.
+    # A store outside the state folder may be shared, so a namespace in it counts only if this deployment also has a
+    # registry or local state for it.
     inside = CheckpointStore(storage).list_namespaces() if copies.location == DEFAULT_STORE else []
     names = {*inside, *registries, *storage.local_namespaces(), storage.namespace} - record.models.keys()
-    models = {name: Model(had_drafts=bool(CheckpointStore(storage.of(name)).list_versions())) for name in names}
+    models = {
+        name: Model(had_drafts=bool(CheckpointStore(storage.for_namespace(name)).list_versions())) for name in names
+    }
     return record.merge(DeploymentRecord(models=models))
 
 
@@ -92,13 +101,16 @@ def _read_registries(storage: Storage) -> dict[str, Drafts]:
     found = {}
     for name in {*storage.local_namespaces(), *CheckpointStore(storage).list_namespaces(), storage.namespace}:
         with suppress(Unavailable):  # one model's damaged registry must not stop the others
-            if drafts := read_if_there(storage.of(name)):
+            if drafts := read_drafts_if_present(storage.for_namespace(name)):
                 found[name] = drafts
     return found
 
 
 def _from_purge_files(storage: Storage, registries: Sequence[Drafts]) -> DeploymentRecord:
-    """7a5ff5d's files do not say whose they are. A purge that a registry of this deployment has noted was made here."""
+    """Reads release 7a5ff5d's purge files, which do not say which deployment wrote them.
+
+    A purge counts as this deployment's if one of its registries lists it. The others only keep records out.
+    """
     found = CheckpointStore(storage).read_purges()
     own = {
         tenant: until

@@ -1,4 +1,4 @@
-"""The deployment's record. It is kept in several places, and any two copies merge, in any order, to the same result."""
+"""The deployment's record. It is kept in several places, and its copies merge to the same result in any order."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -17,14 +17,14 @@ Value = TypeVar("Value")
 
 
 class Model(BaseModel):
-    # Both are unknown until it is served.
-    weights: str = ""  # as Storage has it
+    # The first two are unknown until the model is served.
+    weights: str = ""  # see `Storage.weights`
     first_served: float | None = None
-    had_drafts: bool = False  # before it was recorded, so it shares no other's
+    had_drafts: bool = False  # before the record listed it; it then keeps its own namespace
 
 
-class Sought(BaseModel, frozen=True):
-    """What 7a5ff5d's state speaks of: a version, or without one, hidden states."""
+class ExpectedItem(BaseModel, frozen=True):
+    """Something that release 7a5ff5d's state refers to: a version, or hidden states if `version` is None."""
 
     namespace: str
     version: str | None = None
@@ -33,30 +33,31 @@ class Sought(BaseModel, frozen=True):
 
 class Store(BaseModel):
     changed: float
-    marker: str | None  # the name of the record's copy there, which shows that it is in place; None once forgotten
-    sought: frozenset[Sought] = frozenset()  # by which the unknown store is recognised
+    marker: str | None  # names the record's copy in the store, which shows that it is present; None if forgotten
+    sought: frozenset[ExpectedItem] = frozenset()  # for UNKNOWN_STORE: the items by which that store is recognised
 
 
 class Limit(BaseModel):
-    given: float
+    given: float  # when the operator set it
     value: float
 
 
 class Exported(BaseModel):
     time: float
-    oldest: dict[str, float]  # as the version has it
+    oldest: dict[str, float]  # see `Version.oldest`
 
 
 class DeploymentRecord(BaseModel, frozen=True):
     format_version: Literal[1] = 1
-    ids: dict[str, frozenset[str]] = {}  # each with the homes in which it is used, so that a clone takes a new one
+    ids: dict[str, frozenset[str]] = {}  # each id's homes (see `find_homes`), so that a clone takes a new id
     models: dict[str, Model] = {}  # by namespace
     stores: dict[str, Store] = {}  # by location
     topics: frozenset[str] = frozenset()
     limits: dict[str, Limit] = {}  # by field of Storage
     tenants: frozenset[str] = frozenset()  # that have been served or purged
-    purges: dict[str, float] = {}  # each tenant's latest
-    bars: dict[str, float] = {}  # others' purges, which erase nothing here but keep records out of the buffer
+    purges: dict[str, float] = {}  # the time of each tenant's latest purge
+    # Other deployments' purges: they erase nothing here, but keep records out of the buffer.
+    bars: dict[str, float] = {}
     exports: dict[str, Exported] = {}  # by namespace and version
 
     @classmethod
@@ -72,24 +73,24 @@ class DeploymentRecord(BaseModel, frozen=True):
 
     def merge(self, other: "DeploymentRecord") -> "DeploymentRecord":
         return DeploymentRecord(
-            ids=_unite(self.ids, other.ids, frozenset.union),
-            models=_unite(self.models, other.models, _merge_models),
-            stores=_unite(self.stores, other.stores, _last_by(lambda store: (store.changed, store.marker or ""))),
+            ids=_merge_dicts(self.ids, other.ids, frozenset.union),
+            models=_merge_dicts(self.models, other.models, _merge_models),
+            stores=_merge_dicts(self.stores, other.stores, _last_by(lambda store: (store.changed, store.marker or ""))),
             topics=self.topics | other.topics,
-            limits=_unite(self.limits, other.limits, _last_by(lambda limit: (limit.given, limit.value))),
+            limits=_merge_dicts(self.limits, other.limits, _last_by(lambda limit: (limit.given, limit.value))),
             tenants=self.tenants | other.tenants,
-            purges=_unite(self.purges, other.purges, max),
-            bars=_unite(self.bars, other.bars, max),
-            exports=_unite(self.exports, other.exports, _last_by(lambda export: export.time)),
+            purges=_merge_dicts(self.purges, other.purges, max),
+            bars=_merge_dicts(self.bars, other.bars, max),
+            exports=_merge_dicts(self.exports, other.exports, _last_by(lambda export: export.time)),
         )
 
     @property
     def markers(self) -> dict[str, str]:
-        """By location, of the stores that are not forgotten."""
+        """The marker of each store that is not forgotten, by location."""
         return {location: store.marker for location, store in self.stores.items() if store.marker}
 
     def namespaces_like(self, namespace: str) -> list[str]:
-        """Those of the same weights. The first holds the state that this one uses."""
+        """Returns the namespaces with the same weights. The first is the one whose state `namespace` uses."""
         if not (own := self.models.get(namespace)) or not own.weights:
             return [namespace]
         same = sorted((model.first_served, name) for name, model in self.models.items() if model.weights == own.weights)
@@ -102,6 +103,7 @@ class DeploymentRecord(BaseModel, frozen=True):
         return created <= self.purges.get(tenant, -1)
 
     def is_barred(self, tenant: str, created: float) -> bool:
+        """Whether a request from this time was purged by this deployment or by another."""
         return self.is_purged(tenant, created) or created <= self.bars.get(tenant, -1)
 
 
@@ -110,13 +112,16 @@ def redis_homes(storage: Storage) -> frozenset[str]:
 
 
 def find_homes(storage: Storage) -> frozenset[str]:
-    """The Redis, and this very state folder: a copy has another inode, and a new container sees the same."""
+    """Returns the homes, which identify where a deployment runs: its Redis URL, and its state folder.
+
+    The folder is named by path and inode: a copy of it gets another inode, while a new container sees the same one.
+    """
     with suppress(OSError):
         return redis_homes(storage) | {f"{storage.state_dir.resolve()}:{storage.state_dir.stat().st_ino}"}
     return redis_homes(storage)
 
 
-def _unite(
+def _merge_dicts(
     ours: Mapping[str, Value], theirs: Mapping[str, Value], choose: Callable[[Value, Value], Value]
 ) -> dict[str, Value]:
     return {**ours, **{key: choose(ours[key], value) if key in ours else value for key, value in theirs.items()}}

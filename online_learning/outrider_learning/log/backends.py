@@ -14,7 +14,7 @@ def open_sink(storage: Storage) -> Sink:
 
 
 def open_source(storage: Storage, reader: str) -> Source:
-    """Kafka keeps its records, so there a `reader` with a new name starts from the oldest."""
+    """Returns the log's consumer end. Kafka keeps consumed records, so a new `reader` starts from the oldest."""
     if storage.kafka is None:
         return SqliteLog(storage)
     from outrider_learning.log.kafka import KafkaSource

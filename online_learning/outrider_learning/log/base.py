@@ -1,4 +1,4 @@
-"""The two ends of the query log. Both raise Unavailable, after which they may be used again."""
+"""The producer and consumer ends of the query log. Both may raise Unavailable, and can be used again after that."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,19 +11,19 @@ MAX_BATCH = 256
 
 class Sink(Protocol):
     def append(self, records: Sequence[Record]) -> int:
-        """Returns once they are durable, with the number of unread records that had to make room."""
+        """Stores the records durably. Returns the number of unread records that were evicted to make room."""
 
     def close(self) -> None: ...
 
 
 class Source(Protocol):
     def read(self) -> list[bytes]:
-        """The next records, or none after a short wait. Until they are committed, each call returns them again."""
+        """Returns the next records, or none after a short wait. It returns the same ones until they are committed."""
 
     def commit(self) -> None:
         """Marks the last `read` as consumed."""
 
     def lag(self) -> int:
-        """How many records are not consumed yet."""
+        """Returns the number of records that are not consumed yet."""
 
     def close(self) -> None: ...

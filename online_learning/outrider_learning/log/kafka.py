@@ -1,7 +1,7 @@
 """The query log of a cluster: one Kafka topic.
 
-kafka-python's constructors and several of its calls block while a broker is away, so clients are made on first use, by
-the background threads that own them, and made anew after any error.
+kafka-python's constructors and several of its calls block while a broker is down. So each client is created on first
+use, by the background thread that owns it, and is created again after any error.
 """
 
 import logging
@@ -29,20 +29,20 @@ logging.getLogger("kafka").setLevel(logging.CRITICAL)  # it logs every retry; th
 
 
 def set_topic_retention(config: KafkaConfig, seconds: float) -> None:
-    """Does nothing if there is no topic yet: the sink makes it with its limits."""
+    """Does nothing if there is no topic yet: the sink creates it with its limits."""
     with closing(_TopicAdmin(config)) as admin:
         admin.change_settings({name: str(value) for name, value in _age_settings(seconds).items()})
 
 
 def read_topic_retention(config: KafkaConfig) -> float | None:
-    """The most seconds until a record written now is due for deletion, or None if there is no topic."""
+    """Returns the most seconds until a record written now is due for deletion, or None if there is no topic."""
     with closing(_TopicAdmin(config)) as admin:
         settings = admin.read_settings("its retention is unknown; grant DescribeConfigs on it")
     if settings is None:
         return None
     if "delete" not in settings["cleanup.policy"] or int(settings["retention.ms"]) < 0:
         return math.inf
-    # A segment goes when its newest record is too old, and takes records for as long as segment.ms.
+    # A segment takes records for up to segment.ms, and is deleted once its newest record is older than retention.ms.
     return (int(settings["retention.ms"]) + int(settings["segment.ms"])) / 1000
 
 
@@ -80,7 +80,7 @@ class _Client(ABC):
     def _close(self, client: Any) -> None: ...
 
     @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (errors.KafkaError, OSError, ValueError) as error:
@@ -89,12 +89,15 @@ class _Client(ABC):
 
 
 class _TopicAdmin(_Client):
-    """kafka-python raises none of the broker's refusals of these calls, so each answer is checked here."""
+    """Checks each response itself, because kafka-python does not raise when the broker refuses these calls."""
 
     def read_settings(self, advice: str) -> dict[str, str] | None:
-        """None if there is no topic. `advice` ends the error's message if the broker refuses."""
+        """Returns the topic's settings, or None if there is no topic.
+
+        If the broker refuses, `advice` ends the error.
+        """
         topic = self._config.topic
-        with self._explaining_errors():
+        with self._translating_errors():
             self._client = self._client or KafkaAdminClient(**self._options)
             [described] = self._client.describe_topics([topic])
             if described["error_code"] == errors.UnknownTopicOrPartitionError.errno:
@@ -114,8 +117,8 @@ class _TopicAdmin(_Client):
 
         if not differs():
             return
-        with self._explaining_errors():
-            # The other kind of request resets every setting that it does not name.
+        with self._translating_errors():
+            # A request that is not incremental resets every setting that it does not name.
             outcome = self._client.alter_configs([ConfigResource("topic", topic, wanted)], incremental=True)
         if (answer := outcome["topic"][topic]) != "OK":
             raise Unavailable(f"Kafka at {self._config.servers} did not change {topic} ({answer}): {advice}")
@@ -130,7 +133,7 @@ class _TopicAdmin(_Client):
 class KafkaSink(_Client):
     def __init__(self, config: KafkaConfig, retention_bytes: int, retention_seconds: float) -> None:
         super().__init__(config)
-        # Kafka deletes whole segments only, so they must be small beside the limits.
+        # Kafka deletes whole segments only, so a segment must be much smaller than the limits.
         self._topic_settings = {
             "retention.bytes": retention_bytes,
             "segment.bytes": min(max(retention_bytes // 8, 2 << 20), 1 << 30),
@@ -139,13 +142,16 @@ class KafkaSink(_Client):
         self._max_record_bytes = MAX_RECORD_BYTES
 
     def append(self, records: Sequence[Record]) -> int:
-        with self._explaining_errors():
+        with self._translating_errors():
             while not self._send([encode(record, self._max_record_bytes) for record in records]):
                 self.close()
         return 0
 
     def _send(self, payloads: Sequence[bytes]) -> bool:
-        """False if the broker's limit has turned out lower. Asking for it would need a permission that few grant."""
+        """Returns False if the broker refused a record as too large, after lowering the size limit for a retry.
+
+        The limit is found by trial, because reading it needs a permission that is rarely granted.
+        """
         self._client = self._client or self._connect()
         deliveries = [self._client.send(self._config.topic, payload) for payload in payloads]
         for payload, delivery in zip(payloads, deliveries, strict=True):
@@ -168,7 +174,7 @@ class KafkaSink(_Client):
         return KafkaProducer(
             **self._options,
             allow_auto_create_topics=False,  # such a topic would lack the retention limits
-            batch_size=1,  # a record to a batch, so that a refusal for size is about that record
+            batch_size=1,  # one record per batch, so that a refusal for size is about that record
             max_block_ms=_TIMEOUT_MS,
             delivery_timeout_ms=2 * _TIMEOUT_MS,
             metrics_enabled=False,
@@ -179,44 +185,44 @@ class KafkaSink(_Client):
 
 
 class KafkaSource(_Client):
-    """Reads every partition itself, and uses its group only to store offsets: no rebalance is ever waited for."""
+    """Assigns itself every partition and uses its group only to store offsets, so it never waits for a rebalance."""
 
     def __init__(self, config: KafkaConfig, group: str) -> None:
         super().__init__(config)
         self._group = group
-        self._unconfirmed: list[Any] = []
+        self._uncommitted: list[Any] = []
         self._committed: dict[Any, int] = {}
-        self._ends: dict[Any, int] = {}
+        self._end_offsets: dict[Any, int] = {}
         self._next_check = 0.0
 
     def read(self) -> list[bytes]:
-        with self._explaining_errors():
+        with self._translating_errors():
             if self._client is None or time.monotonic() > self._next_check:
-                self._check()
-            if self._ends and not self._unconfirmed:
+                self._refresh_partitions()
+            if self._end_offsets and not self._uncommitted:
                 batches = self._client.poll(_POLL_MS, MAX_BATCH).values()
-                self._unconfirmed = [message for batch in batches for message in batch]
-        return [message.value or b"" for message in self._unconfirmed]
+                self._uncommitted = [message for batch in batches for message in batch]
+        return [message.value or b"" for message in self._uncommitted]
 
     def commit(self) -> None:
         offsets = {
-            TopicPartition(message.topic, message.partition): message.offset + 1 for message in self._unconfirmed
+            TopicPartition(message.topic, message.partition): message.offset + 1 for message in self._uncommitted
         }
         if offsets:
-            with self._explaining_errors():
+            with self._translating_errors():
                 self._client.commit({key: OffsetAndMetadata(end) for key, end in offsets.items()}, _TIMEOUT_MS)
             self._committed |= offsets
-            self._unconfirmed = []
+            self._uncommitted = []
 
     def lag(self) -> int:
-        return sum(max(0, end - self._committed[partition]) for partition, end in self._ends.items())
+        return sum(max(0, end - self._committed[partition]) for partition, end in self._end_offsets.items())
 
     def close(self) -> None:
         super().close()
-        self._unconfirmed, self._ends = [], {}
+        self._uncommitted, self._end_offsets = [], {}
 
-    def _check(self) -> None:
-        """Connects, finds new partitions, and sees how far they reach."""
+    def _refresh_partitions(self) -> None:
+        """Connects if needed, assigns any new partitions, and reads their end offsets."""
         topic = self._config.topic
         if self._client is None:
             # The consumer's own lookup of an unknown topic has no timeout.
@@ -229,7 +235,7 @@ class KafkaSource(_Client):
         if partitions != consumer.assignment():
             consumer.assign(list(partitions))
             self._committed = {partition: consumer.position(partition, _TIMEOUT_MS) or 0 for partition in partitions}
-        self._ends = consumer.end_offsets(list(partitions), _TIMEOUT_MS)
+        self._end_offsets = consumer.end_offsets(list(partitions), _TIMEOUT_MS)
         self._next_check = time.monotonic() + _CHECK_PERIOD_S
 
     def _connect(self) -> Any:

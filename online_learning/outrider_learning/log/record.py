@@ -19,7 +19,7 @@ from outrider_learning.errors import BadRecord
 FORMAT_VERSION = 1
 _MAGIC = b"OQL"
 _HEADER_BYTES = 8
-_PROMPT_HEAD = 32  # tokens that a cut prompt keeps from its start, because attention leans on the first ones
+_PROMPT_HEAD = 32  # a shortened prompt keeps its first tokens, since they act as attention sinks
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Record:
     created: float  # when the request arrived, in Unix time
     fingerprint: str  # of the target
     tenant: str
-    prompt_digest: bytes  # of the whole prompt, even if the trace is cut
+    prompt_digest: bytes  # of the whole prompt, even if the trace was shortened
     trace: Trace
-    has_features: bool = False  # whether its hidden states were offered to the store
+    has_features: bool = False  # whether its hidden states were queued for the checkpoint store
 
 
 def digest_prompt(trace: Trace) -> bytes:
@@ -38,7 +38,10 @@ def digest_prompt(trace: Trace) -> bytes:
 
 
 def shorten(trace: Trace, max_tokens: int) -> Trace:
-    """Cuts the end of the reply and the middle of the prompt. Each keeps half of the room, if it needs it."""
+    """Returns the trace cut to `max_tokens`, without the end of the reply and the middle of the prompt.
+
+    The prompt and the reply each get half of the tokens, and more if the other needs less.
+    """
     if len(trace.tokens) <= max_tokens:
         return trace
     prompt_end = trace.num_prompt_tokens
@@ -57,7 +60,7 @@ def shorten(trace: Trace, max_tokens: int) -> Trace:
 
 
 def encode(record: Record, max_bytes: int) -> bytes:
-    """A record that would be larger than `max_bytes` is shortened, down to two tokens."""
+    """Returns the record's payload. A record over `max_bytes` is shortened, down to two tokens if need be."""
     trace = record.trace
     while len(payload := _pack(record, trace)) > max_bytes and len(trace.tokens) > 2:
         trace = shorten(

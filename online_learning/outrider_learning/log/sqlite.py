@@ -19,7 +19,7 @@ class SqliteLog:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._database = Database(storage.folder / LOG_FILE, 1, _SCHEMA)
-        self._unconfirmed: list[tuple[int, bytes]] = []
+        self._uncommitted: list[tuple[int, bytes]] = []
 
     def append(self, records: Sequence[Record]) -> int:
         rows = [(record.created, record.tenant, encode(record, MAX_RECORD_BYTES)) for record in records]
@@ -35,21 +35,21 @@ class SqliteLog:
     def read(self) -> list[bytes]:
         with self._database.reading() as connection:
             query = "SELECT position, CAST(payload AS BLOB) FROM log ORDER BY position LIMIT ?"
-            self._unconfirmed = connection.execute(query, [MAX_BATCH]).fetchall()
-        return [payload for _, payload in self._unconfirmed]
+            self._uncommitted = connection.execute(query, [MAX_BATCH]).fetchall()
+        return [payload for _, payload in self._uncommitted]
 
     def commit(self) -> None:
-        if self._unconfirmed:
+        if self._uncommitted:
             with self._database.writing() as connection:
-                connection.execute("DELETE FROM log WHERE position <= ?", [self._unconfirmed[-1][0]])
-            self._unconfirmed = []
+                connection.execute("DELETE FROM log WHERE position <= ?", [self._uncommitted[-1][0]])
+            self._uncommitted = []
 
     def lag(self) -> int:
         with self._database.reading() as connection:
             return int(connection.execute("SELECT count(*) FROM log").fetchone()[0])
 
     def close(self) -> None:
-        self._unconfirmed = []
+        self._uncommitted = []
 
     def expire(self) -> None:
         with self._database.writing() as connection:
@@ -58,10 +58,11 @@ class SqliteLog:
     def wipe_free_pages(self) -> None:
         self._database.wipe_free_pages()
 
-    def count_of(self, tenant: str) -> int:
+    def count_for_tenant(self, tenant: str) -> int:
         with self._database.reading() as connection:
             return int(connection.execute("SELECT count(*) FROM log WHERE tenant = ?", [tenant]).fetchone()[0])
 
     def erase(self, tenant: str, until: float) -> int:
+        """Deletes the tenant's records up to a time, and returns their number."""
         with self._database.writing() as connection:
             return connection.execute("DELETE FROM log WHERE tenant = ? AND created <= ?", [tenant, until]).rowcount

@@ -1,4 +1,4 @@
-"""Takes records from the engine's thread without ever making it wait."""
+"""Queues records from the engine's thread and writes them on another, so that the engine never waits."""
 
 import threading
 from collections import deque
@@ -16,24 +16,24 @@ _RETRY_DELAY_S = 1
 
 
 class LogWriter:
-    """A record leaves the queue only once the log has it. A retry may write it twice, which its id makes harmless."""
+    """A record leaves the queue only once it is written. A retry may write it twice; the buffer drops repeated ids."""
 
     def __init__(self, sink: Sink, max_queued_bytes: int = _MAX_QUEUED_BYTES, name: str = "the query log") -> None:
         self._queue: deque[Record] = deque()
-        self._room = max_queued_bytes
+        self._free_bytes = max_queued_bytes
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         self._num_logged = self._num_dropped = 0
-        self._problem = LastError(name)
-        self._thread = start_thread("query-log", lambda: self._run(sink), self._problem, self._stopping)
+        self._last_error = LastError(name)
+        self._thread = start_thread("query-log", lambda: self._run(sink), self._last_error, self._stopping)
 
     def offer(self, record: Record) -> bool:
-        """Returns whether there was room for it."""
+        """Queues the record, or drops it if the queue is full. Returns whether it was queued."""
         with self._changed:
-            if _size(record) > self._room:
+            if _size(record) > self._free_bytes:
                 self._num_dropped += 1
                 return False
-            self._room -= _size(record)
+            self._free_bytes -= _size(record)
             self._queue.append(record)
             self._changed.notify()
         return True
@@ -41,7 +41,7 @@ class LogWriter:
     def status(self) -> dict[str, Any]:
         with self._changed:
             counts = {"logged": self._num_logged, "queued": len(self._queue), "dropped": self._num_dropped}
-        return counts | {"error": self._problem.message}
+        return counts | {"error": self._last_error.message}
 
     def stop(self) -> None:
         self._stopping.set()
@@ -51,13 +51,13 @@ class LogWriter:
 
     def _run(self, sink: Sink) -> None:
         while batch := self._wait_for_batch():
-            with self._problem.catching():
+            with self._last_error.catching():
                 num_evicted = sink.append(batch)
                 with self._changed:
-                    self._room += sum(_size(self._queue.popleft()) for _ in batch)
+                    self._free_bytes += sum(_size(self._queue.popleft()) for _ in batch)
                     self._num_logged += len(batch)
                     self._num_dropped += num_evicted
-            if self._problem.message and self._stopping.wait(_RETRY_DELAY_S):
+            if self._last_error.message and self._stopping.wait(_RETRY_DELAY_S):
                 break
         sink.close()
 

@@ -1,4 +1,4 @@
-"""A purge, as an operator asks for it: what it concerns, its erasure, and what is beyond its reach."""
+"""An operator's purge of one tenant: records it, erases the tenant's text, and reports what could not be erased."""
 
 import math
 import time
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.deployment.record import DeploymentRecord
-from outrider_learning.errors import Faults, NotFound, Unavailable
+from outrider_learning.errors import ErrorCollector, NotFound, Unavailable
 from outrider_learning.purge import erasure
 from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.hidden_states import FeatureStore
@@ -22,63 +22,69 @@ UNFINISHED = "the purge is not finished, and servers of this deployment keep try
 @dataclass
 class Purged:
     tenant: str
-    until: float
-    records: int = 0  # on this machine
+    until: float  # requests that arrived up to this time are purged
+    records: int = 0  # erased on this machine
     drafts: list[str] = field(default_factory=list)
-    remains: list[str] = field(default_factory=list)  # what it cannot erase, each with its end
+    remains: list[str] = field(default_factory=list)  # what could not be erased, and until when each item remains
 
 
 def purge(deployment: Deployment, tenant: str, known: Collection[str] = ()) -> Purged:
-    """Returns only if all stored state is rid of the tenant's text. `known` are tenants that may have none."""
-    result, faults = Purged(tenant, time.time()), Faults()
-    with faults.catching():
+    """Erases the tenant's text from all stored state, or raises Unavailable if any of that fails.
+
+    Raises NotFound for a tenant that has nothing stored and is neither in the record nor in `known`.
+    """
+    result, errors = Purged(tenant, time.time()), ErrorCollector()
+    with errors.catching():
         deployment.sync()
     record = deployment.record
-    if _survey(deployment.storage, record, result, faults) or tenant in (*known, *record.tenants):
+    if _count_affected(deployment.storage, record, result, errors) or tenant in (*known, *record.tenants):
         deployment.add_tenants([tenant])
-    elif not faults.messages:
+    elif not errors.messages:
         raise NotFound(f"this deployment knows no tenant {tenant!r}; nothing was erased")
 
     deployment.add(DeploymentRecord(purges={tenant: result.until}))
-    faults = Faults()
-    with faults.catching():
+    errors = ErrorCollector()
+    with errors.catching():
         deployment.sync()
     storage, record = deployment.storage, deployment.record
-    with faults.catching():
+    with errors.catching():
         if deployment.is_serving and deployment.is_known:  # first, so that no replica looks for weights that are gone
             registry = deployment.registry()
             registry.apply_purges(registry.read(), record.purges)
-    with faults.catching():
+    with errors.catching():
         erasure.erase(storage, record)
-    with faults.catching():
+    with errors.catching():
         erasure.wipe_free_pages(storage)
-    with faults.catching():
+    with errors.catching():
         result.remains = [
             *_left_in_kafka(storage, record, result.until),
             *_left_in_exports(record, result),
             *_left_in_stores(storage, record, result),
         ]
     is_stored = deployment.stored.is_purged(tenant, result.until)
-    faults.raise_if_any(UNFINISHED if is_stored else "the purge could not be stored, so run it again: ")
+    errors.raise_if_any(UNFINISHED if is_stored else "the purge could not be stored, so run it again: ")
     if storage.redis_url and not deployment.is_serving:
         result.remains.append("whatever this deployment's replicas hold on other machines, until each next runs")
     return result
 
 
-def _survey(storage: Storage, record: DeploymentRecord, result: Purged, faults: Faults) -> bool:
-    """Counts before the purge is stored, after which every replica starts to erase. Returns whether it found any."""
+def _count_affected(storage: Storage, record: DeploymentRecord, result: Purged, errors: ErrorCollector) -> bool:
+    """Fills in the records and drafts of `result`, and returns whether the tenant has anything stored.
+
+    It must run before the purge is recorded, because every replica then starts to erase.
+    """
     has_shards = False
     for database in local_databases(storage):
-        with faults.catching():
-            result.records += database.count_of(result.tenant)
-    for part in erasure.stored_namespaces(storage, record, faults):
-        with faults.catching():
-            store, purges = CheckpointStore(part), {result.tenant: result.until}
-            for name in erasure.find_purged_drafts(part, purges):
-                version = store.describe(name) or erasure.read_drafts(part).find(name)
+        with errors.catching():
+            result.records += database.count_for_tenant(result.tenant)
+    for stored in erasure.stored_namespaces(storage, record, errors):
+        with errors.catching():
+            store, purges = CheckpointStore(stored), {result.tenant: result.until}
+            for name in erasure.find_purged_drafts(stored, purges):
+                version = store.describe(name) or erasure.read_drafts(stored).find(name)
                 if version and version.find_purged(purges):
                     result.drafts.append(name)
-            has_shards = has_shards or FeatureStore(part).holds(result.tenant, result.until)
+            has_shards = has_shards or FeatureStore(stored).holds(result.tenant, result.until)
     return bool(result.records or result.drafts or has_shards)
 
 
@@ -92,7 +98,7 @@ def _left_in_kafka(storage: Storage, record: DeploymentRecord, until: float) -> 
             if (seconds := read_topic_retention(storage.kafka)) is None:
                 del ends[topic]
             else:
-                ends[topic] = "you delete the topic" if seconds == math.inf else _show_time(until + seconds)
+                ends[topic] = "you delete the topic" if seconds == math.inf else _format_time(until + seconds)
     return [
         f"records in the Kafka topic {topic}, which no trainer will use, until {end}" for topic, end in ends.items()
     ]
@@ -100,27 +106,27 @@ def _left_in_kafka(storage: Storage, record: DeploymentRecord, until: float) -> 
 
 def _left_in_exports(record: DeploymentRecord, result: Purged) -> list[str]:
     return [
-        f"the export of {name.partition('/')[2]} made at {_show_time(export.time)}, until you delete it"
+        f"the export of {name.partition('/')[2]} made at {_format_time(export.time)}, until you delete it"
         for name, export in sorted(record.exports.items())
         if export.oldest.get(result.tenant, math.inf) <= result.until
     ]
 
 
 def _left_in_stores(storage: Storage, record: DeploymentRecord, result: Purged) -> list[str]:
-    """Another deployment's tenant of the same name may be the same people."""
+    """Lists other deployments' data of a tenant with this name, since that may be the same users."""
     found = []
-    for place in erasure.own_stores(storage, Faults()):
-        for part in map(place.of, CheckpointStore(place).list_namespaces()):
-            store, is_ours = CheckpointStore(part), part.namespace in record.models
+    for place in erasure.own_stores(storage, ErrorCollector()):
+        for stored in map(place.for_namespace, CheckpointStore(place).list_namespaces()):
+            store, is_ours = CheckpointStore(stored), stored.namespace in record.models
             versions = [version for version in store.read_manifests() if store.is_foreign(version) or not is_ours]
             names = [version.version for version in versions if version.find_purged({result.tenant: result.until})]
-            if FeatureStore(part).holds(result.tenant, result.until, whose="theirs" if is_ours else "anyone's"):
+            if FeatureStore(stored).holds(result.tenant, result.until, owner="theirs" if is_ours else "anyone's"):
                 names.append("features")
             if names:
-                folder = f"{store.location}/{part.namespace}"
+                folder = f"{store.location}/{stored.namespace}"
                 found.append(f"another deployment's {', '.join(names)} in {folder}, until that one purges them")
     return found
 
 
-def _show_time(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds + 59))  # rounded up, since it may be a deadline

@@ -1,11 +1,11 @@
-"""Applies the deployment's purges and its retention to what this process can reach, from its start on."""
+"""Applies the deployment's purges and retention to all state that this process can reach, in the background."""
 
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from outrider_learning.deployment.deployment import Deployment
-from outrider_learning.errors import Faults
+from outrider_learning.errors import ErrorCollector
 from outrider_learning.last_error import LastError
 from outrider_learning.purge import erasure
 from outrider_learning.threads import PollingThread
@@ -15,30 +15,33 @@ _RECENT_S = 3600
 
 
 class Sweeper:
-    """On a thread of its own, so that a slow store holds up neither a swap nor a lease."""
+    """Runs on its own thread, so that a slow store delays neither a draft swap nor the renewal of a lease."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._asked: Mapping[str, float] = {}
+        self._requested: Mapping[str, float] = {}
         self._wiped: Mapping[str, float] | None = None
         self._finished: Mapping[str, float] = {}
         self._rules = deployment.record.limits, deployment.record.stores
-        self._problem = LastError("erasing old and purged text")
-        self._thread = PollingThread("sweeper", self._poll, self._problem)
+        self._last_error = LastError("erasing old and purged text")
+        self._thread = PollingThread("sweeper", self._poll, self._last_error)
 
     @property
     def error(self) -> str | None:
-        return self._problem.message
+        return self._last_error.message
 
-    def finish(self, purges: Mapping[str, float]) -> None:
-        """The caller holds nothing more that these purges concern, and will write none of it."""
+    def request_sweep(self, purges: Mapping[str, float]) -> None:
+        """Starts a sweep if the purges, limits or stores have changed.
+
+        The caller must already have dropped what it held of the purged text, and must write no more of it.
+        """
         record = self._deployment.record
-        if (purges, rules := (record.limits, record.stores)) != (self._asked, self._rules):
-            self._asked, self._rules = purges, rules
+        if (purges, rules := (record.limits, record.stores)) != (self._requested, self._rules):
+            self._requested, self._rules = purges, rules
             self._thread.wake()
 
     def status(self) -> dict[str, Any]:
-        """A purge through the API waits until each replica shows it here."""
+        """Returns the recently finished purges. A purge through the API waits until every replica lists it here."""
         recent = {tenant: until for tenant, until in self._finished.items() if until > time.time() - _RECENT_S}
         return {"finished_purges": recent}
 
@@ -46,22 +49,22 @@ class Sweeper:
         self._thread.stop()
 
     def _poll(self) -> float:
-        with self._problem.catching():
+        with self._last_error.catching():
             self._sweep()
         return _RETRY_S if self.error else _PERIOD_S
 
     def _sweep(self) -> None:
-        deployment, asked, faults = self._deployment, self._asked, Faults()
-        with faults.catching():
+        deployment, requested, errors = self._deployment, self._requested, ErrorCollector()
+        with errors.catching():
             deployment.sync()
         if deployment.is_known:
-            with faults.catching():
-                if self._wiped != asked:
+            with errors.catching():
+                if self._wiped != requested:
                     erasure.wipe_free_pages(deployment.storage)
-                    self._wiped = asked
-            with faults.catching():
+                    self._wiped = requested
+            with errors.catching():
                 erasure.erase(deployment.storage, deployment.record)
                 self._finished = self._wiped or {}
-            with faults.catching():
+            with errors.catching():
                 erasure.expire(deployment.storage, deployment.record)
-        faults.raise_if_any()
+        errors.raise_if_any()

@@ -1,4 +1,4 @@
-"""Where a shared document lives: one value with compare-and-set, in SQLite or in Redis."""
+"""Stores one shared document with compare-and-set, in SQLite or in Redis."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,13 +20,12 @@ return 1"""
 
 class RegistryBackend(Protocol):
     def get(self) -> bytes:
-        """Empty if nothing was ever set."""
+        """Returns the document, or empty bytes if it was never set."""
 
     def compare_and_set(self, expected: bytes, value: bytes) -> bool: ...
 
 
-def open_cell(storage: Storage) -> RegistryBackend:
-    """The registry's."""
+def open_registry_backend(storage: Storage) -> RegistryBackend:
     if storage.redis_url:
         return RedisBackend(storage.redis_url, f"outrider:{storage.namespace}:registry")
     return SqliteBackend(storage.folder / REGISTRY_FILE, "registry")
@@ -67,15 +66,15 @@ class RedisBackend:
         return f"the Redis key {self._key}"
 
     def get(self) -> bytes:
-        with self._explaining_errors():
+        with self._translating_errors():
             return cast(bytes | None, self._client.get(self._key)) or b""
 
     def compare_and_set(self, expected: bytes, value: bytes) -> bool:
-        with self._explaining_errors():
+        with self._translating_errors():
             return bool(self._client.eval(_COMPARE_AND_SET, 1, self._key, expected, value))
 
     @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except self._errors as error:

@@ -1,4 +1,7 @@
-"""The versions of the drafts, and the rules for which of them serves."""
+"""The versions of the drafts, and the rules for promoting, pinning and rolling them back.
+
+A lineage is the chain of versions of one drafter, such as `model` or `eagle`, or of one domain, such as `model/sql`.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Literal
@@ -14,7 +17,7 @@ _KEPT_HISTORY = 50
 
 
 class Comparison(BaseModel):
-    """A draft against its parent on the same requests. Acceptance is top-1 agreement where a request was greedy."""
+    """A draft's acceptance rate against its parent's on the same requests. A greedy request counts top-1 agreement."""
 
     acceptance: float
     parent_acceptance: float
@@ -33,38 +36,41 @@ class Comparison(BaseModel):
 class Version(BaseModel):
     version: str
     lineage: str = MODEL
-    parent: str  # for a domain's first version, the shared draft's
+    parent: str  # a domain's first version has a version of the shared draft as its parent
     created: float
     checksum: str  # SHA-256 of the weights
     tenants: list[str]  # whose requests it, or any ancestor, was trained on
-    oldest: dict[str, float] = {}  # when the oldest of each one's requests arrived
-    deployment: str | None = None  # that trained it; 7a5ff5d did not say
-    data_until: float  # records that reached the buffer later are new to it
+    oldest: dict[str, float] = {}  # for each of those tenants, the arrival of its oldest such request
+    deployment: str | None = None  # the one that trained it; None for release 7a5ff5d
+    data_until: float  # it was not trained on records that reached the buffer later
     held_out: Comparison
     live: Comparison | None = None  # on requests that it served
-    watched: int = 0  # how many of those there were, at the last such comparison
+    watched: int = 0  # how many prompts it had served at the last rollback check
     state: Literal["promoted", "rolled_back", "purged"] = "promoted"
     reason: str | None = None
-    stored: bool = True
+    stored: bool = True  # whether its weights are still in the checkpoint store
 
     def oldest_requests(self) -> dict[str, float]:
-        """7a5ff5d did not note them. Every purge that concerns one of its versions is later than that one's data."""
+        """Returns `oldest` for every tenant.
+
+        Release 7a5ff5d did not store it. `data_until` stands in, since any purge that affects its versions is later.
+        """
         return {tenant: self.oldest.get(tenant, self.data_until) for tenant in self.tenants}
 
     def find_purged(self, purges: Mapping[str, float]) -> str | None:
-        """A tenant whose purged requests it has learned."""
+        """Returns a tenant whose purged requests this version was trained on, if there is one."""
         return next((name for name, oldest in self.oldest_requests().items() if oldest <= purges.get(name, -1)), None)
 
 
 class Drafts(BaseModel):
-    """Versions are numbered across all lineages. In a domain's lineage, the base stands for the shared draft."""
+    """Versions are numbered across all lineages. In a domain's lineage, `base` means the shared draft."""
 
-    epoch: int = 0  # counts changes, so that the newer of two copies is known
-    heads: dict[str, str] = {}  # by lineage; it serves unless another is pinned
+    epoch: int = 0  # counts changes, to tell which of two copies is newer
+    heads: dict[str, str] = {}  # each lineage's current version, which serves unless another is pinned
     pins: dict[str, str] = {}
     versions: list[Version] = []  # oldest first, without the base
     last_number: int = 0
-    purges: dict[str, float] = {}  # those that 7a5ff5d made, from which the deployment's first record takes them
+    purges: dict[str, float] = {}  # release 7a5ff5d's purges, which the deployment's first record takes over
 
     def head(self, lineage: str = MODEL) -> str:
         return self.heads.get(lineage, BASE_VERSION)
@@ -73,12 +79,12 @@ class Drafts(BaseModel):
         return self.pins.get(lineage) or self.head(lineage)
 
     def resolve(self, lineage: str, name: str) -> Version | None:
-        """The weights that a name stands for. None is the drafter's own base."""
+        """Returns the version that a name stands for in this lineage, or None for the drafter's base weights."""
         drafter, domain = split_lineage(lineage)
         return self.find(self.active(drafter) if domain and name == BASE_VERSION else name)
 
     def domain_lineages(self, drafter: str) -> list[str]:
-        """Those that have a draft of their own, or are pinned."""
+        """Returns the drafter's domain lineages that have a draft of their own or are pinned."""
         taken = [*(lineage for lineage, name in self.heads.items() if name != BASE_VERSION), *self.pins]
         return [lineage for lineage in dict.fromkeys(taken) if lineage.startswith(f"{drafter}/")]
 
@@ -86,7 +92,7 @@ class Drafts(BaseModel):
         return next((version for version in self.versions if version.version == name), None)
 
     def lists(self, version: Version) -> bool:
-        """These very weights, and not another deployment's of the same name."""
+        """Whether these exact weights are listed, rather than another deployment's version of the same name."""
         return (own := self.find(version.version)) is not None and own.checksum == version.checksum
 
     def require_stored(self, name: str) -> None:
@@ -97,7 +103,7 @@ class Drafts(BaseModel):
             raise Conflict(f"{name} was {'purged' if version.state == 'purged' else 'pruned'}; its weights are gone")
 
     def previous(self, name: str) -> str:
-        """The nearest ancestor in its lineage that may serve."""
+        """Returns the nearest ancestor in the same lineage that is still promoted and stored, or else the base."""
         first = version = self.find(name)
         while first and (version := version and self.find(version.parent)) and version.lineage == first.lineage:
             if version.state == "promoted" and version.stored:
@@ -112,6 +118,7 @@ class Drafts(BaseModel):
         return int(name[1:]) <= self.last_number
 
     def promote(self, version: Version) -> None:
+        """Makes the version its lineage's head. Raises Conflict if the lineage is pinned or has another parent now."""
         lineage, parent = version.lineage, self.find(version.parent)
         if lineage in self.pins:
             raise Conflict(f"{self.pins[lineage]} is pinned")
@@ -124,7 +131,7 @@ class Drafts(BaseModel):
         self._prune(lineage)
 
     def roll_back(self, reason: str, expected: str | None = None, lineage: str = MODEL) -> None:
-        """An `expected` version settles the lineage."""
+        """Returns a lineage to its previous version. If `expected` is given, it must be the head of its lineage."""
         lineage = self._lineage_of(expected, lineage)
         head = self.head(lineage)
         if lineage in self.pins:
@@ -137,12 +144,12 @@ class Drafts(BaseModel):
         self.heads[lineage] = self.previous(head)
 
     def pin(self, name: str, lineage: str = MODEL) -> None:
-        """`lineage` matters only for the base."""
+        """Serves this version until it is unpinned. `lineage` is used only if `name` is the base."""
         self.require_stored(name)
         self.pins[self._lineage_of(name, lineage)] = name
 
     def activate(self, name: str, lineage: str = MODEL) -> None:
-        """Unlike a pin, it lets learning go on from there."""
+        """Makes a version its lineage's head. Unlike a pin, this lets training go on from it."""
         self.require_stored(name)
         lineage = self._lineage_of(name, lineage)
         if version := self.find(name):
@@ -151,7 +158,7 @@ class Drafts(BaseModel):
         self.unpin(lineage)
 
     def adopt(self, version: Version) -> None:
-        """Another deployment's version, as a child of the base. It replaces one of ours whose files it has replaced."""
+        """Lists another deployment's version as a child of the base, in place of any of ours with the same name."""
         self.abandon([version.version])
         others = [own for own in self.versions if own.version != version.version]
         self.versions = [*others, version.model_copy(update={"parent": BASE_VERSION})]
@@ -161,7 +168,7 @@ class Drafts(BaseModel):
         self.pins.pop(lineage, None)
 
     def purge(self, purges: Mapping[str, float]) -> list[str]:
-        """Returns the versions that this retires. Erasure beats even a pin."""
+        """Retires the versions that were trained on purged requests, even pinned ones, and returns their names."""
         names = []
         for version in self.versions:
             if version.state != "purged" and (tenant := version.find_purged(purges)):

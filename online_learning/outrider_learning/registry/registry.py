@@ -1,4 +1,8 @@
-"""Reads and changes the registry's document, and keeps a copy of its decisions beside the checkpoints."""
+"""Reads and changes the registry's document.
+
+Every change to the drafts (a decision) is also copied to the checkpoint store, from which a lost or outdated registry
+is rebuilt.
+"""
 
 import json
 import logging
@@ -9,7 +13,7 @@ from typing import TypeVar
 from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Storage
 from outrider_learning.errors import Unavailable
-from outrider_learning.registry.backends import REGISTRY_FILE, open_cell
+from outrider_learning.registry.backends import REGISTRY_FILE, open_registry_backend
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.state import FORMAT_VERSION, State
 from outrider_learning.storage.checkpoints import CheckpointStore
@@ -20,10 +24,10 @@ Result = TypeVar("Result")
 _COPIED = "taken over from another deployment, whose drafts were in the store at the first start"
 
 
-def read_if_there(storage: Storage) -> Drafts | None:
-    """Makes no registry for a namespace that has none."""
-    is_there = storage.redis_url or (storage.folder / REGISTRY_FILE).exists()
-    document = open_cell(storage).get() if is_there else b""
+def read_drafts_if_present(storage: Storage) -> Drafts | None:
+    """Returns the namespace's drafts, or None if it has no registry. It never creates one."""
+    exists = storage.redis_url or (storage.folder / REGISTRY_FILE).exists()
+    document = open_registry_backend(storage).get() if exists else b""
     return _parse(document).drafts if document else None
 
 
@@ -31,44 +35,47 @@ class Registry:
     """Every method may raise Unavailable."""
 
     def __init__(self, storage: Storage) -> None:
-        self._cell = open_cell(storage)
+        self._backend = open_registry_backend(storage)
         self.store = CheckpointStore(storage)
 
     def read(self) -> State:
-        document = self._cell.get()
+        document = self._backend.get()
         return self._parse(document) if document else self.update(lambda state: state)
 
     def update(self, change: Callable[[State], Result]) -> Result:
-        """Applies `change` atomically. It runs again if another writer came first, and may raise to refuse."""
+        """Applies `change` with compare-and-set, and returns its result.
+
+        `change` runs again if another writer came first. It may raise to refuse the update.
+        """
         while True:
-            document = self._cell.get()
+            document = self._backend.get()
             state = self._parse(document)
             before = state.drafts.model_copy(deep=True)
             result = change(state)
             is_decision = state.drafts != before
-            with suppress(Unavailable):  # a rollback must work while the store is away
+            with suppress(Unavailable):  # a rollback must work while the store is unavailable
                 if is_decision and self._restore(document, self.store.read_decisions()):
                     continue
             state.drafts.epoch += is_decision
-            if self._cell.compare_and_set(document, state.model_dump_json().encode()):
+            if self._backend.compare_and_set(document, state.model_dump_json().encode()):
                 break
         if is_decision:
             try:
                 self.store.write_decisions(state.drafts)
-            except Unavailable as error:  # the change stands, and `reconcile` makes up for this
+            except Unavailable as error:  # the change stands, and `reconcile` writes the copy later
                 logger.warning("%s", error)
         return result
 
     def apply_purges(self, state: State, purges: Mapping[str, float]) -> State:
-        """To a state that was just read, and to the stored one if that changes anything."""
+        """Retires purged versions in `state`, which is returned, and in the stored document if there were any."""
         if state.drafts.purge(purges):
             self.update(lambda stored: stored.drafts.purge(purges))
         return state
 
     def reconcile(self) -> None:
-        """Brings the older of the registry and the store's copy up to date: a Redis may restart from an old dump."""
+        """Updates the older of the registry and its copy in the store, since Redis may restart from an old dump."""
         copy = self.store.read_decisions()
-        while self._restore(self._cell.get(), copy):
+        while self._restore(self._backend.get(), copy):
             copy = self.store.read_decisions()
         drafts = self.read().drafts
         if drafts.epoch > (copy.epoch if copy else 0):
@@ -78,20 +85,23 @@ class Registry:
                 self.store.write_decisions(drafts)
 
     def _restore(self, document: bytes, copy: Drafts | None) -> bool:
-        """Returns whether the document was older than the copy, and must be read again."""
+        """Restores the drafts if the document is older than the copy. Returns whether it must be read again."""
         state = self._parse(document)
         if copy is None or copy.epoch <= state.drafts.epoch:
             return False
         logger.warning("the registry was older than its copy in the checkpoint store, and is restored from that")
         state.drafts = self._rebuild()
-        self._cell.compare_and_set(document, state.model_dump_json().encode())
+        self._backend.compare_and_set(document, state.model_dump_json().encode())
         return True
 
     def _parse(self, document: bytes) -> State:
         return _parse(document) if document else State(drafts=self._rebuild())
 
     def _rebuild(self) -> Drafts:
-        """Manifests say which versions exist. Only the copy knows which were pinned, rolled back or purged."""
+        """Rebuilds the drafts from the stores.
+
+        The manifests say which versions exist, and the copy of the decisions which were pinned, rolled back or purged.
+        """
         manifests, copies, is_complete = self.store.read_manifests(), [self.store.read_decisions()], True
         for store in self.store.others:
             try:
@@ -99,7 +109,7 @@ class Registry:
                 copies.append(store.read_decisions())
             except Unavailable:
                 is_complete = False
-        drafts = max(filter(None, copies), key=lambda copy: copy.epoch, default=None) or self._take_over()
+        drafts = max(filter(None, copies), key=lambda copy: copy.epoch, default=None) or self._adopt_stored_drafts()
         complete = {BASE_VERSION, *(version.version for version in manifests)}
         if is_complete:
             for version in drafts.versions:
@@ -108,8 +118,8 @@ class Registry:
         drafts.last_number = max(drafts.last_number, self.store.last_number())
         return drafts
 
-    def _take_over(self) -> Drafts:
-        """With no history of its own, a deployment starts from the drafts that it was given."""
+    def _adopt_stored_drafts(self) -> Drafts:
+        """Returns the drafts that are already in the store, for a deployment that has no decisions of its own."""
         manifests = self.store.read_manifests()
         drafts = self.store.read_decisions(of_anyone=True) or Drafts(
             versions=manifests, heads={version.lineage: version.version for version in manifests}

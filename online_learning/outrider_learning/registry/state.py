@@ -1,4 +1,4 @@
-"""The registry's one document: the drafts, the jobs and the trainer's lease, which change together or not at all."""
+"""The registry's one document: the drafts, the jobs and the trainer's lease, which are updated atomically."""
 
 import time
 import uuid
@@ -24,7 +24,7 @@ class Job(BaseModel):
     state: Literal["queued", "running"] | Outcome = "queued"
     lineage: str = MODEL
     trigger: Trigger
-    loss: Loss | None = None  # None is the server's
+    loss: Loss | None = None  # None means the server's --train-loss
     created: float = Field(default_factory=time.time)
     started: float | None = None
     finished: float | None = None
@@ -32,7 +32,7 @@ class Job(BaseModel):
     phase: str | None = None
     progress: float = 0.0  # of the phase
     version: str | None = None
-    prompts: int | None = None  # that it took from the lineage's backlog
+    prompts: int | None = None  # how many it took from the lineage's backlog
     prompts_left: int | None = None  # in the backlog, for the next job
     tokens: int | None = None
     tokens_per_s: float | None = None  # over the time that it was allowed to run
@@ -49,7 +49,7 @@ class Job(BaseModel):
 
 
 class Lease(BaseModel):
-    """The time only says when another trainer may take over. What fences the old one out is the token."""
+    """The right to train. After `expires` another trainer may take over, and the new token then fences the old out."""
 
     token: str
     expires: float
@@ -63,7 +63,7 @@ class State(BaseModel):
     lease: Lease | None = None
     paused: bool = False
     speculation: bool = True
-    forgotten_outcomes: dict[str, int] = {}  # of the jobs that are no longer listed
+    forgotten_outcomes: dict[str, int] = {}  # counts of the old jobs that are no longer listed
 
     @property
     def live_lease(self) -> Lease | None:
@@ -80,7 +80,7 @@ class State(BaseModel):
         raise NotFound(f"there is no job {job_id!r:.100}")
 
     def request_job(self, trigger: Trigger, loss: Loss | None = None, lineage: str = MODEL) -> Job:
-        """A job takes whatever data there is when it starts, so one that is still queued serves this request too."""
+        """Queues a job, or returns the lineage's queued one, since a job takes whatever data there is at its start."""
         if job := next((job for job in self.jobs if (job.state, job.lineage) == ("queued", lineage)), None):
             if trigger == "manual":
                 job.trigger, job.loss = trigger, loss or job.loss
@@ -124,13 +124,13 @@ class State(BaseModel):
             job.state, job.phase, job.progress = "queued", None, 0.0
 
     def requeue(self, job: Job) -> None:
-        """For a cause that is not the job's, so the attempt does not count."""
+        """Queues a running job again without counting the attempt, for a failure that the job did not cause."""
         if job.state == "running":
             job.attempts -= 1
             self.retry(job, "")
 
     def _forget_old_jobs(self) -> None:
-        """A lineage's last job stays, because its next one is timed from that."""
+        """Keeps each lineage's last job, because the triggers for its next job count from that one."""
         last_ids = {job.lineage: job.id for job in self.jobs[-_KEPT_JOBS - _KEPT_LINEAGES :]}.values()
         old = [job for job in self.jobs[:-_KEPT_JOBS] if job.is_over and job.id not in last_ids]
         self.forgotten_outcomes = self._count_with_forgotten(old)

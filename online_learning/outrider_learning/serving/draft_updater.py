@@ -1,4 +1,4 @@
-"""Keeps a replica on the drafts that the registry names, and off those that a purge concerns."""
+"""Swaps in the drafts that the registry makes active, and unloads those that were trained on purged requests."""
 
 import logging
 import math
@@ -34,6 +34,8 @@ _NO_ROOM = "needs --placement colocated, and room within --domain-memory-gb"
 
 
 class DraftHolder(Protocol):
+    """What runs the drafts in a replica: the engine, or a draft server."""
+
     def load_draft(
         self,
         folder: Path | None,
@@ -47,7 +49,7 @@ class DraftHolder(Protocol):
 
 
 class DraftUpdater:
-    """Polls rather than listens, so a replica that is late, restarted or was cut off needs nothing special."""
+    """Polls the registry, so a replica that starts late, restarts or loses its connection catches up by itself."""
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class DraftUpdater:
         on_purges: Callable[[Mapping[str, float]], None],
         max_domains: int,
     ) -> None:
-        """`pause` is called between the pieces of a load, to let decoding go first."""
+        """`pause` is called between the chunks of a load, to give decoding priority."""
         self._deployment = deployment
         self._holder = holder
         self._bases = bases
@@ -70,21 +72,21 @@ class DraftUpdater:
         self._on_purges = on_purges
         self._max_domains = max_domains
         self._skipped: list[str] = []  # the domains' lineages for which this replica has no room
-        self._serving: dict[str, Version] = {}  # by lineage, unless it is on its base
-        self._refused: dict[tuple[str, str], tuple[float, str]] = {}  # by lineage and version: until when, and why
+        self._serving: dict[str, Version] = {}  # by lineage; one that serves its base is absent
+        self._refused: dict[tuple[str, str], tuple[float, str]] = {}  # failed loads: the retry time and the error
         self._namespace, self._epoch = "", math.inf
         self._num_swaps = 0
-        self._problem = LastError("following the registry")
+        self._last_error = LastError("following the registry")
         self._sweeper = Sweeper(deployment)
-        self.has_tried = threading.Event()
-        self._thread = PollingThread("draft-updater", self._poll, self._problem)
+        self.has_polled = threading.Event()
+        self._thread = PollingThread("draft-updater", self._poll, self._last_error)
 
     def status(self) -> dict[str, Any]:
         main = self._serving.get(main_drafter(self._bases) or "")
         return {
             "draft_checksum": main.checksum if main else None,
             "draft_swaps": self._num_swaps,
-            "draft_error": self._problem.message,
+            "draft_error": self._last_error.message,
             "skipped_drafts": self._skipped,
             "error": self._sweeper.error,
             **self._sweeper.status(),
@@ -95,9 +97,9 @@ class DraftUpdater:
         self._sweeper.stop()
 
     def _poll(self) -> float:
-        with self._problem.catching():
+        with self._last_error.catching():
             self._update()
-        self.has_tried.set()
+        self.has_polled.set()
         return _POLL_S
 
     def _update(self) -> None:
@@ -105,16 +107,16 @@ class DraftUpdater:
         purges = self._deployment.record.purges
         self._on_purges(purges)
         try:
-            self._follow(registry)
+            self._update_drafts(registry)
         finally:  # a purge does not wait for the registry
             for version in [version for version in self._serving.values() if version.find_purged(purges)]:
-                self._adopt(registry, version.lineage, None)
-            self._sweeper.finish(purges)
+                self._switch_to(registry, version.lineage, None)
+            self._sweeper.request_sweep(purges)
 
-    def _follow(self, registry: Registry) -> None:
+    def _update_drafts(self, registry: Registry) -> None:
         state = registry.read()
-        self._on_state(state)  # first, so that an on-call switch does not depend on the checkpoint store
-        # At first, and if Redis has gone back to an old dump.
+        self._on_state(state)  # first, so that an operator's switches do not depend on the checkpoint store
+        # This holds on the first poll, after a change of namespace, and if Redis has gone back to an old dump.
         if state.drafts.epoch < self._epoch or self._deployment.storage.namespace != self._namespace:
             with suppress(Unavailable):  # the sweeper reports it
                 self._deployment.sync()
@@ -125,16 +127,16 @@ class DraftUpdater:
         drafts = registry.apply_purges(state, self._deployment.record.purges).drafts
         self._epoch = drafts.epoch
         domains = drafts.domain_lineages(main_drafter(self._bases) or "")
-        self._refused = {key: refusal for key, refusal in self._refused.items() if time.monotonic() < refusal[0]}
+        self._refused = {key: failure for key, failure in self._refused.items() if time.monotonic() < failure[0]}
         errors, skipped = [], []
-        # Those that serve come first: a domain that leaves makes room for another.
+        # Loaded lineages come first, because a domain that is unloaded makes room for another.
         for lineage in dict.fromkeys([*self._bases, *self._serving, *domains]):
             if drafts.active(lineage) != BASE_VERSION and not self._has_room_for(lineage):
                 skipped.append(lineage)
                 continue
             try:
-                self._follow_lineage(registry, drafts, lineage)
-            except Exception as error:  # one lineage's fault must not hold up the others
+                self._update_lineage(registry, drafts, lineage)
+            except Exception as error:  # one lineage's error must not hold up the others
                 errors.append(error)
         for lineage in skipped:
             if lineage not in self._skipped:
@@ -144,32 +146,32 @@ class DraftUpdater:
             raise errors[0]
 
     def _has_room_for(self, lineage: str) -> bool:
-        """A server may be started with less room than the one that trained the drafts."""
+        """Whether the lineage fits: a server may have less memory for domains than the one that trained them."""
         num_domains = sum(bool(split_lineage(serving)[1]) for serving in self._serving)
         return lineage in self._bases or lineage in self._serving or num_domains < self._max_domains
 
-    def _follow_lineage(self, registry: Registry, drafts: Drafts, lineage: str) -> None:
+    def _update_lineage(self, registry: Registry, drafts: Drafts, lineage: str) -> None:
         wanted, serving = drafts.find(drafts.active(lineage)), self._serving.get(lineage)
         if _identity(wanted) == _identity(serving):
             return
         try:
-            self._adopt(registry, lineage, wanted)
+            self._switch_to(registry, lineage, wanted)
         except Exception:
-            if serving and not _may_stay(serving, drafts):
-                self._adopt(registry, lineage, None)
+            if serving and not _may_keep_serving(serving, drafts):
+                self._switch_to(registry, lineage, None)
             raise
 
-    def _adopt(self, registry: Registry, lineage: str, version: Version | None) -> None:
+    def _switch_to(self, registry: Registry, lineage: str, version: Version | None) -> None:
         name = version.version if version else BASE_VERSION
-        if refusal := self._refused.get((lineage, name)):
-            raise LearningError(refusal[1])
+        if failure := self._refused.get((lineage, name)):
+            raise LearningError(failure[1])
         try:
             if version:
                 with registry.store.fetch(version, self._deployment.storage.downloads, self._pause) as folder:
                     self._swap_in(folder, lineage, version)
             else:
                 self._swap_in(self._bases.get(lineage), lineage, None)
-        except Exception as error:  # whatever the cause, loading over and over would slow decoding down
+        except Exception as error:  # whatever the cause, retrying on every poll would slow decoding down
             self._refused[lineage, name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
             raise
 
@@ -188,7 +190,7 @@ class DraftUpdater:
             self._num_swaps += 1
 
         self._between_steps(swap)
-        loaded.replaced = None  # frees the old weights, on this thread
+        loaded.replaced = None  # frees the old weights here, rather than on the engine's thread
         logger.info("%s now drafts with %s", lineage, loaded.version)
 
 
@@ -196,6 +198,6 @@ def _identity(version: Version | None) -> tuple[str, str] | None:
     return (version.version, version.checksum) if version else None
 
 
-def _may_stay(serving: Version, drafts: Drafts) -> bool:
+def _may_keep_serving(serving: Version, drafts: Drafts) -> bool:
     listed = drafts.find(serving.version)
     return listed is not None and listed.state == "promoted"

@@ -1,4 +1,7 @@
-"""A replica's part in learning: it follows the registry and tells trainers when it is busy. A target also logs."""
+"""A replica's part in learning: it swaps in promoted drafts and signals when it is busy.
+
+A target also logs requests.
+"""
 
 import random
 import threading
@@ -18,20 +21,20 @@ from outrider_learning.log.record import Record, digest_prompt
 from outrider_learning.log.writer import LogWriter
 from outrider_learning.registry.state import State
 from outrider_learning.serving.draft_updater import BetweenSteps, DraftHolder, DraftUpdater
-from outrider_learning.serving.purge_aware_sink import RecordedSink
+from outrider_learning.serving.purge_aware_sink import PurgeAwareSink
 from outrider_learning.storage.hidden_states import FeatureSink
 
 if TYPE_CHECKING:
     from outrider.engine import Engine
 
-_MAX_PAUSE_S = 0.25  # for each piece of a load, so that a server that is never idle still swaps
+_MAX_PAUSE_S = 0.25  # for each chunk of a load, so that a server that is never idle still swaps
 _FIRST_LOAD_TIMEOUT_S = 15
 _QUEUED_FEATURE_BYTES = 256 << 20
 
 
 class DraftLearning:
     def __init__(self, storage: Storage, bases: Bases) -> None:
-        """`bases` are of the drafters that this replica holds."""
+        """`bases` lists only the drafters that run in this replica."""
         self._storage = storage
         self.deployment = Deployment(storage)
         self._bases = bases
@@ -40,12 +43,19 @@ class DraftLearning:
         self._idle.set()
 
     def start(self, holder: DraftHolder, between_steps: BetweenSteps, max_domains: int = 0) -> None:
-        """Waits a moment for the active draft, so that a restart does not begin on the base."""
+        """Starts polling, and waits briefly for the active drafts, so that a restart does not begin on the base."""
         pause = partial(self._idle.wait, _MAX_PAUSE_S)
         self._follower = DraftUpdater(
-            self.deployment, holder, self._bases, between_steps, pause, self._obey, self._forget, max_domains
+            self.deployment,
+            holder,
+            self._bases,
+            between_steps,
+            pause,
+            self._apply_switches,
+            self._forget_tenants,
+            max_domains,
         )
-        self._follower.has_tried.wait(_FIRST_LOAD_TIMEOUT_S)
+        self._follower.has_polled.wait(_FIRST_LOAD_TIMEOUT_S)
 
     def stop(self) -> None:
         self._follower.stop()
@@ -57,11 +67,11 @@ class DraftLearning:
     def status(self) -> dict[str, Any]:
         return self._follower.status()
 
-    def _obey(self, state: State) -> None:
-        """What the registry asks beyond the draft's version."""
+    def _apply_switches(self, state: State) -> None:
+        """Applies the registry's switches, such as speculation on or off. A draft replica has none."""
 
-    def _forget(self, purges: Mapping[str, float]) -> None:
-        """What the replica holds of these tenants' text, besides its drafts."""
+    def _forget_tenants(self, purges: Mapping[str, float]) -> None:
+        """Drops purged tenants' text from memory. A draft replica has only its drafts to unload."""
 
 
 class TargetLearning(DraftLearning):
@@ -69,8 +79,8 @@ class TargetLearning(DraftLearning):
         super().__init__(storage, bases)
         self.logs = logs
         self._sinks = log, features = (
-            RecordedSink(self.deployment, open_sink),
-            RecordedSink(self.deployment, FeatureSink, is_in_store=True),
+            PurgeAwareSink(self.deployment, open_sink),
+            PurgeAwareSink(self.deployment, FeatureSink, is_in_store=True),
         )
         self._writer = LogWriter(log) if logs else None
         self._feature_writer = None
@@ -103,10 +113,10 @@ class TargetLearning(DraftLearning):
         writers = {"query_log": self._writer, "feature_log": self._feature_writer}
         return super().status() | {name: writer.status() if writer else None for name, writer in writers.items()}
 
-    def _obey(self, state: State) -> None:
+    def _apply_switches(self, state: State) -> None:
         self._engine.switch_speculation(state.speculation)
 
-    def _forget(self, purges: Mapping[str, float]) -> None:
+    def _forget_tenants(self, purges: Mapping[str, float]) -> None:
         if tenants := [tenant for tenant, until in purges.items() if until != self._purges.get(tenant)]:
 
             def forget() -> None:

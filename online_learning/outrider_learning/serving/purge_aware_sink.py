@@ -1,4 +1,4 @@
-"""Writes records where the deployment's record says, and none that is purged or has expired while it waited."""
+"""Writes records where the deployment's record says, and skips those that were purged or expired while queued."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ from outrider_learning.log.base import Sink
 from outrider_learning.log.record import Record
 
 
-class RecordedSink:
+class PurgeAwareSink:
     def __init__(
         self, deployment: Deployment, open_sink: Callable[[Storage], Sink], *, is_in_store: bool = False
     ) -> None:
@@ -32,7 +32,7 @@ class RecordedSink:
             return self._opened[1].append(kept)
 
     def wait(self) -> None:
-        """Once it returns, nothing more is written that the purges known before the call concern."""
+        """Waits for any write in progress. After that, nothing is written that an already known purge covers."""
         with self._writing:
             pass
 

@@ -1,19 +1,20 @@
-"""The records that a lineage has yet to learn. A job takes only so many, and the rest wait here for the next."""
+"""The records that a lineage has yet to be trained on. A job takes a limited number, and the rest wait for the next."""
 
 import sqlite3
 from collections.abc import Collection
 from dataclasses import dataclass
 
 SCHEMA = (
-    # `taken` is the start of the job that holds the record or has learned it, which is the `data_until` of its version.
-    # `tried` is the start of the last rejected job that took it. A learned record keeps its row, for a rollback.
+    # `taken` is the start time of the job that is training or has trained on the record, which is also the `data_until`
+    # of that job's version. `tried` is the start time of the last rejected job that took it. A record keeps its row
+    # after training, so that a rollback can release it.
     """CREATE TABLE backlog (
         row INTEGER, lineage TEXT, taken REAL, tried REAL, PRIMARY KEY (row, lineage)) WITHOUT ROWID""",
     "CREATE TRIGGER leave_backlog AFTER DELETE ON records BEGIN DELETE FROM backlog WHERE row = old.rowid; END",
 )
 IS_WAITING = "EXISTS (SELECT 1 FROM backlog WHERE row = records.rowid AND lineage = ? AND (taken IS NULL OR taken > ?))"
-# One record for each prompt, and the tenants in turn. Each offers first what no job has tried, newest first, and then
-# what was tried longest ago. The index holds every column that this reads, so no payload's page is touched.
+# One record for each prompt, round-robin over tenants. Within a tenant, untried records come first, newest first, and
+# then those tried longest ago. The index covers this query, so no payload is read.
 _RANK = """
     WITH waiting AS (
         SELECT row, tenant, prompt, arrived, max(tried) OVER (PARTITION BY prompt) AS tried
@@ -26,21 +27,21 @@ _RANK = """
 
 
 @dataclass(frozen=True)
-class Taken:
+class BacklogBatch:
     payloads: list[bytes]
-    num_left: int  # prompts that no job has tried yet
-    num_deferred: int  # prompts of rejected jobs, which wait behind those
+    num_left: int  # remaining prompts that no job has tried yet
+    num_deferred: int  # remaining prompts of rejected jobs, which come after the untried ones
 
 
 @dataclass(frozen=True)
 class Backlog:
-    """One lineage's, within a transaction. A `scope` holds SQL conditions on records, and their values."""
+    """One lineage's backlog, within a transaction. A `scope` holds SQL conditions on records, and their values."""
 
     connection: sqlite3.Connection
     lineage: str
 
-    def settle(self, learned_until: float, rejected: Collection[float]) -> None:
-        """Returns what jobs after the head's took, however they ended. Each job does this before it takes its own."""
+    def release_unlearned(self, learned_until: float, rejected: Collection[float]) -> None:
+        """Puts back the records of all jobs after the head's, however they ended. It runs before each `take`."""
         execute = self.connection.execute
         unlearned = "lineage = ? AND taken > ?"
         values = [self.lineage, learned_until]
@@ -56,7 +57,7 @@ class Backlog:
             [self.lineage, since, until, *values],
         )
 
-    def take(self, scope: tuple[str, list[str]], limit: int, now: float) -> Taken:
+    def take(self, scope: tuple[str, list[str]], limit: int, now: float) -> BacklogBatch:
         execute, (conditions, values) = self.connection.execute, scope
         ranked = execute(_RANK.format(scope=conditions), [self.lineage, *values]).fetchall()
         marks = [(now, int(row), self.lineage) for _, repeats, _ in ranked[:limit] for row in repeats.split(",")]
@@ -64,4 +65,4 @@ class Backlog:
         read = "SELECT payload FROM records WHERE rowid = ?"
         payloads = [execute(read, [row]).fetchone()[0] for row, _, _ in ranked[:limit]]
         are_untried = [is_untried for _, _, is_untried in ranked[limit:]]
-        return Taken(payloads, are_untried.count(True), are_untried.count(False))
+        return BacklogBatch(payloads, are_untried.count(True), are_untried.count(False))

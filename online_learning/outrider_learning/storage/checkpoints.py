@@ -1,10 +1,10 @@
 """Checkpoints at any fsspec URL. A checkpoint is complete once its manifest is written, and never changes after.
 
 NAMESPACE/v3/{config.json, model.safetensors, manifest.json}
-NAMESPACE/decisions/EPOCH.DEPLOYMENT.json
-NAMESPACE/features/ (see features.py)
+NAMESPACE/decisions/EPOCH.DEPLOYMENT.json (a copy of the registry's drafts)
+NAMESPACE/features/ (see hidden_states.py)
 deployments/ (see deployment/copies.py)
-purges/ID.json (written by 7a5ff5d alone)
+purges/ID.json (written only by release 7a5ff5d)
 """
 
 import hashlib
@@ -24,7 +24,7 @@ from outrider_learning.storage.folders import temporary_folder
 
 FILES = CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 _MANIFEST = "manifest.json"
-_PENDING = "pending.json"  # a manifest without checksums: whose requests are in a checkpoint that is being written
+_PENDING = "pending.json"  # written first, to name the tenants of a checkpoint that is still incomplete
 _CHUNK_BYTES = 32 << 20
 
 
@@ -49,44 +49,44 @@ class _Purge(BaseModel):
 class CheckpointStore(StoreFiles):
     @cached_property
     def others(self) -> list["CheckpointStore"]:
-        """The deployment's earlier stores. A version is read from whichever holds it."""
-        return [CheckpointStore(self._storage.in_store(*store)) for store in self._storage.other_stores]
+        """The stores that the deployment used earlier. A version is read from whichever store holds it."""
+        return [CheckpointStore(self._storage.for_store(*store)) for store in self._storage.other_stores]
 
     def put(self, version: Version, folder: Path) -> None:
         place, manifest = self._path(version.version), _Manifest(namespace=self._namespace, checksums={}, draft=version)
         if self._entries(place):
             raise Conflict(f"a copy of another deployment's {version.version} has appeared in the checkpoint store")
         self._write_json(place, _PENDING, manifest)
-        with self._explaining_errors():
+        with self._translating_errors():
             for name in FILES:
                 with (folder / name).open("rb") as source, self._creating(place, name) as target:
                     manifest.checksums[name] = _copy(source, target)
         self._write_json(place, _MANIFEST, manifest)
-        with suppress(Unavailable):  # it is complete all the same
+        with suppress(Unavailable):  # the checkpoint is complete even if this fails
             self._remove(f"{place}/{_PENDING}")
 
     @contextmanager
     def fetch(self, version: Version, downloads: Path, pause: Callable[[], object] = lambda: None) -> Iterator[Path]:
-        """A local folder with the version's files, checked. `pause` is called between pieces of the work."""
-        name, store = version.version, self._find_holder(version.version, version.checksum)
+        """Yields a local folder with the version's verified files. `pause` is called after each chunk is read."""
+        name, store = version.version, self._find_store_with(version.version, version.checksum)
         with nullcontext(store._path(name)) if store._is_local else temporary_folder(downloads) as folder:
             store._check(version, None if store._is_local else Path(folder), pause)
             yield Path(folder)
 
     def open(self, name: str, file: str) -> IO[bytes]:
-        return self._find_holder(name, None)._open(name, file)
+        return self._find_store_with(name, None)._open(name, file)
 
     def delete(self, name: str) -> None:
-        """The manifest goes first, so that half of it never looks complete."""
+        """Removes the manifest first, so that a partly deleted checkpoint never looks complete."""
         place = self._path(name)
-        with self._explaining_errors(), suppress(FileNotFoundError):  # another replica has deleted it meanwhile
+        with self._translating_errors(), suppress(FileNotFoundError):  # another replica has deleted it meanwhile
             for path in (f"{place}/{_MANIFEST}", *self._files.find(place)):
                 self._remove(path)
             if not self._files.async_impl:  # an object store has no folders
                 self._files.rm(place, recursive=True)
 
     def list_versions(self) -> list[str]:
-        """Oldest first, complete or not."""
+        """Returns the versions' names, oldest first, including incomplete ones."""
         return sorted(self._list(r"v\d+", self._path()), key=lambda name: int(name[1:]))
 
     def last_number(self) -> int:
@@ -99,7 +99,9 @@ class CheckpointStore(StoreFiles):
         return list(filter(None, map(self.describe, self.list_versions())))
 
     def describe(self, name: str, *, even_if_pending: bool = False) -> Version | None:
-        for file in (_PENDING, _MANIFEST) if even_if_pending else (_MANIFEST,):  # in the order of their writing
+        """Returns the version from its manifest, or None if that is missing or damaged."""
+        # In the order in which they are written.
+        for file in (_PENDING, _MANIFEST) if even_if_pending else (_MANIFEST,):
             with suppress(BadCheckpoint):
                 return self._read_manifest(name, file).draft
         return None
@@ -108,11 +110,11 @@ class CheckpointStore(StoreFiles):
         return version.deployment not in (None, *self._storage.deployment_ids, *self._storage.former_ids)
 
     def is_unadopted(self, version: Version, drafts: Drafts) -> bool:
-        """Neither trained by this deployment nor listed in its registry, so somebody copied it in."""
+        """Whether the version was copied in: this deployment neither trained it nor lists it in its registry."""
         return version.deployment not in self._storage.deployment_ids and not drafts.lists(version)
 
     def write_decisions(self, drafts: Drafts) -> None:
-        """A file for each epoch, because two writers of one file could finish in the wrong order."""
+        """Writes a new file for each epoch, because two writers of one file could finish in the wrong order."""
         name = ".".join(filter(None, [f"{drafts.epoch:010}", self._storage.deployment_id, "json"]))
         self._write_json(self._path("decisions"), name, _Decisions(drafts=drafts))
         own, unsigned, _ = self._list_decisions()
@@ -123,7 +125,10 @@ class CheckpointStore(StoreFiles):
         return not self._storage.deployment_ids or bool(self._list_decisions()[0])
 
     def read_decisions(self, *, of_anyone: bool = False) -> Drafts | None:
-        """7a5ff5d's say nothing of a deployment. They count as this one's until it has written its own."""
+        """Returns the newest copy of the registry's drafts, or None.
+
+        Release 7a5ff5d's copies name no deployment. They count as this deployment's until it has written its own.
+        """
 
         def find() -> str | None:
             own, unsigned, foreign = self._list_decisions()
@@ -133,34 +138,34 @@ class CheckpointStore(StoreFiles):
             try:
                 return self._read_json(self._path("decisions", name), _Decisions).drafts
             except Unavailable:
-                if find() == name:  # or a newer one has just replaced it
+                if find() == name:  # otherwise a newer copy has just replaced it
                     raise
         return None
 
     def read_purges(self) -> dict[str, float]:
-        """Each tenant's latest under 7a5ff5d."""
+        """Returns the time of each tenant's latest purge, from the files that release 7a5ff5d wrote."""
         paths = [f"{self._root}/purges/{name}" for name in self._list(r"\w+\.json", f"{self._root}/purges")]
         purges = sorted((self._read_json(path, _Purge) for path in paths), key=lambda purge: purge.until)
         return {purge.tenant: purge.until for purge in purges}
 
     def _list_decisions(self) -> tuple[list[str], list[str], list[str]]:
-        """This deployment's, 7a5ff5d's and other deployments', each newest first."""
+        """Returns the file names of this deployment, of release 7a5ff5d and of others, each list newest first."""
         names = sorted(self._list(r"\d+(\.\w+)?\.json", self._path("decisions")), reverse=True)
         own = [name for name in names if name.split(".")[1] in self._storage.deployment_ids]
         unsigned = [name for name in names if name.count(".") == 1]
         return own, unsigned, [name for name in names if name not in (*own, *unsigned)]
 
-    def _find_holder(self, name: str, checksum: str | None) -> "CheckpointStore":
-        """A version counts as missing only if every store has answered."""
-        fault = None
+    def _find_store_with(self, name: str, checksum: str | None) -> "CheckpointStore":
+        """Returns the store that holds the version. It counts as missing only if every store has answered."""
+        first_failure = None
         for store in (self, *self.others) if self.others else ():
             try:
                 if (found := store.describe(name)) and checksum in (None, found.checksum):
                     return store
             except Unavailable as error:
-                fault = fault or error
-        if fault:
-            raise fault
+                first_failure = first_failure or error
+        if first_failure:
+            raise first_failure
         return self
 
     def _check(self, version: Version, copy_to: Path | None, pause: Callable[[], object]) -> None:
@@ -169,7 +174,7 @@ class CheckpointStore(StoreFiles):
             raise BadCheckpoint(f"{name} has been overwritten by a copy of another deployment's {name}")
         for file in FILES:
             with (
-                self._explaining_errors(),
+                self._translating_errors(),
                 self._open(name, file) as source,
                 (copy_to / file).open("wb") if copy_to else nullcontext() as target,
             ):
@@ -178,14 +183,14 @@ class CheckpointStore(StoreFiles):
                     raise BadCheckpoint(f"{name} is damaged: the checksum of its {file} is wrong")
 
     def _open(self, name: str, file: str) -> IO[bytes]:
-        with self._explaining_errors():
+        with self._translating_errors():
             try:
                 return cast(IO[bytes], self._files.open(self._path(name, file), "rb"))
             except FileNotFoundError as error:
                 raise BadCheckpoint(f"{name} is damaged: its {file} is missing") from error
 
     def _read_manifest(self, name: str, file: str = _MANIFEST) -> _Manifest:
-        with self._explaining_errors():
+        with self._translating_errors():
             try:
                 manifest = _Manifest.model_validate_json(self._files.cat_file(self._path(name, file)))
             except (FileNotFoundError, ValidationError) as error:

@@ -21,7 +21,7 @@ class ExportedFile:
 
 class Export:
     def __init__(self, registry: Registry, bases: Bases, name: str, lineage: str) -> None:
-        """`lineage` matters only for the base."""
+        """`lineage` is used only if `name` is the base."""
         drafts = registry.read().drafts
         drafts.require_stored(name)
         self._store = registry.store
@@ -53,7 +53,7 @@ class Export:
 
 
 def _without_routing(config: bytes) -> bytes:
-    """A domain's routing spells out its tenants' prompts. A base may have some too, if it was exported with it."""
+    """Returns the config without a domain's routing, which reveals tenants' prompts. An exported base may have one."""
     if CONFIG_KEY.encode() not in config:
         return config
     return json.dumps({key: value for key, value in json.loads(config).items() if key != CONFIG_KEY}).encode()

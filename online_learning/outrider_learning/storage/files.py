@@ -1,4 +1,4 @@
-"""One namespace's files at any fsspec URL."""
+"""Reads and writes one namespace's files in a checkpoint store, at any fsspec URL."""
 
 import os
 import re
@@ -15,10 +15,10 @@ from outrider.errors import first_line
 from outrider_learning.config import Storage
 from outrider_learning.errors import BadCheckpoint, LearningError, StoreAbsent, Unavailable
 from outrider_learning.private_folder import make_private_folder
-from outrider_learning.storage.folders import hold, remove_abandoned
+from outrider_learning.storage.folders import mark_in_use, remove_abandoned
 from outrider_learning.storage.locations import UNKNOWN_STORE, store_location, without_credentials
 
-MARKERS = "deployments"
+MARKERS = "deployments"  # the folder whose files show that a store is present; see deployment/copies.py
 
 Document = TypeVar("Document", bound=BaseModel)
 
@@ -45,10 +45,10 @@ class StoreFiles:
                 f"put it back, or if it is gone for good, run `outrider forget {self.location}`"
             )
 
-    def remove_parts(self) -> None:
-        """Those of writers that were killed."""
+    def remove_partial_files(self) -> None:
+        """Deletes the half-written files of processes that were killed."""
         if self._is_local:
-            with self._explaining_errors():
+            with self._translating_errors():
                 remove_abandoned([*Path(self._root, MARKERS).glob("*.part"), *Path(self._path()).glob("*/*.part")])
 
     @cached_property
@@ -64,21 +64,21 @@ class StoreFiles:
 
     @property
     def _root(self) -> str:
-        with self._explaining_errors():
+        with self._translating_errors():
             return self._opened[1]
 
     @property
     def _is_local(self) -> bool:
-        with self._explaining_errors():
+        with self._translating_errors():
             return bool(getattr(self._files, "local_file", False)) and "file" in self._files.protocol
 
     def _path(self, *parts: str) -> str:
         return "/".join([self._root, self._namespace, *parts])
 
     def _entries(self, folder: str, *, may_be_absent: bool = False) -> dict[str, dict[str, Any]]:
-        """By name. A folder is empty only if the store is in its place."""
+        """Returns the folder's entries by name. An empty listing raises StoreAbsent if the whole store is missing."""
         entries = []
-        with self._explaining_errors(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             self._files.invalidate_cache()
             entries = self._files.ls(folder, detail=True)
         if not entries and not may_be_absent:
@@ -90,26 +90,26 @@ class StoreFiles:
 
     def _remove(self, path: str) -> None:
         """One file at a time, because s3fs drops the errors of a bulk delete."""
-        with self._explaining_errors(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             self._files.rm_file(path)
 
     def _read_json(self, path: str, kind: type[Document]) -> Document:
-        with self._explaining_errors():
+        with self._translating_errors():
             try:
                 return kind.model_validate_json(self._files.cat_file(path))
             except ValidationError as error:
                 raise Unavailable(f"{path} is damaged, or from a later release; move it away") from error
 
     def _write_json(self, folder: str, name: str, document: BaseModel) -> None:
-        with self._explaining_errors(), self._creating(folder, name) as file:
+        with self._translating_errors(), self._creating(folder, name) as file:
             file.write(document.model_dump_json().encode())
 
     @contextmanager
     def _creating(self, folder: str, name: str) -> Iterator[IO[bytes]]:
-        """The file appears whole or not at all, as in an object store."""
+        """Yields a file to write, which appears whole or not at all, as in an object store."""
         self.require_present()
         if not self._is_local:
-            if not self._files.async_impl:  # object stores have no folders, and would be asked for a new bucket
+            if not self._files.async_impl:  # on an object store, `makedirs` would try to create the bucket
                 self._files.makedirs(folder, exist_ok=True)
             with self._files.open(f"{folder}/{name}", "wb") as file:
                 yield file
@@ -117,7 +117,7 @@ class StoreFiles:
         make_private_folder(Path(folder))
         with tempfile.NamedTemporaryFile(dir=folder, prefix=f"{name}.", suffix=".part", delete=False) as file:
             try:
-                hold(file.fileno())
+                mark_in_use(file.fileno())
                 yield file.file
                 file.flush()
                 os.fsync(file.fileno())
@@ -126,7 +126,7 @@ class StoreFiles:
                 Path(file.name).unlink(missing_ok=True)
 
     @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except BadCheckpoint:

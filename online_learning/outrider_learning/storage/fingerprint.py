@@ -1,4 +1,4 @@
-"""Names a model by its content, in milliseconds and without torch."""
+"""Fingerprints a model by its content, in milliseconds and without torch."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from outrider.errors import StartupError
 from outrider.model_files.json_files import StoredTensor, read_json
 from outrider.model_files.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors
 
-# Stored state is named by fingerprints, so a change to these lists must not change that of a model that is in use.
+# Stored state is named by fingerprints, so a change to these lists must keep existing models' fingerprints.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _SAMPLE_BYTES = 4096
@@ -18,21 +18,21 @@ _SAMPLE_BYTES = 4096
 
 @dataclass(frozen=True)
 class ModelFacts:
-    fingerprint: str  # of all its files. State keeps the one that the model had when it was first served.
-    as_target: str  # of its weights and vocabulary, which are what a draft learns
-    as_draft: str  # of its config too, which a learned version must match
-    dtype: str  # that it runs in by default, as safetensors names it
+    fingerprint: str  # of all its files; stored state keeps the one from when the model was first served
+    as_target: str  # a fingerprint of its weights and vocabulary alone, which are what a draft learns from
+    as_draft: str  # the same with its config, which a learned version must match
+    dtype: str  # the one that it runs in by default, as safetensors names it
     num_parameters: int
 
 
 def inspect_model(folder: Path) -> ModelFacts:
-    """Hashes both ends of each tensor: any training changes them, and all of a 70B model would take minutes."""
+    """Hashes only the ends of each tensor: any training changes them, and a whole 70B model would take minutes."""
     tensors = find_tensors(folder)
-    pieces = [piece for own in tensors.values() for piece in own]
+    shards = [shard for own in tensors.values() for shard in own]
     has_usual_vocabulary = any((folder / name).is_file() for name in _VOCABULARY_FILES)
     names = (CONFIG, *_TEMPLATE_FILES, *(_VOCABULARY_FILES if has_usual_vocabulary else RARE_VOCABULARIES))
     try:
-        samples = {_label(piece): _sample(piece) for piece in pieces}
+        samples = {_label(shard): _sample(shard) for shard in shards}
         samples |= {name: _digest(folder / name) for name in names if (folder / name).is_file()}
     except OSError as error:
         raise StartupError(f"cannot read {error.filename or folder}: {error.strerror}") from error
@@ -43,18 +43,18 @@ def inspect_model(folder: Path) -> ModelFacts:
 
     fingerprints = without(), without(CONFIG, *_TEMPLATE_FILES), without(*_TEMPLATE_FILES)
     dtype = choose_dtype(read_json(folder / CONFIG), tensors)
-    return ModelFacts(*fingerprints, dtype, sum(prod(piece.shape) for piece in pieces))
+    return ModelFacts(*fingerprints, dtype, sum(prod(shard.shape) for shard in shards))
 
 
-def _label(piece: StoredTensor) -> str:
-    return f"{piece.name}{piece.corner}" if any(piece.corner or ()) else piece.name
+def _label(shard: StoredTensor) -> str:
+    return f"{shard.name}{shard.corner}" if any(shard.corner or ()) else shard.name
 
 
-def _sample(piece: StoredTensor) -> str:
-    size = min(_SAMPLE_BYTES, piece.end - piece.start)
-    sample = hashlib.sha256(json.dumps([piece.dtype, piece.shape]).encode())
-    with piece.path.open("rb") as file:
-        for offset in (piece.start, piece.end - size):
+def _sample(shard: StoredTensor) -> str:
+    size = min(_SAMPLE_BYTES, shard.end - shard.start)
+    sample = hashlib.sha256(json.dumps([shard.dtype, shard.shape]).encode())
+    with shard.path.open("rb") as file:
+        for offset in (shard.start, shard.end - size):
             file.seek(offset)
             sample.update(file.read(size))
     return sample.hexdigest()

@@ -1,4 +1,4 @@
-"""Folders that only their owner can read, and temporary files that outlast no process unnoticed."""
+"""Temporary files that are locked while in use, so that those of a killed process can be found and removed."""
 
 import fcntl
 import os
@@ -14,18 +14,18 @@ from outrider_learning.private_folder import make_private_folder
 _JUST_MADE_S = 10
 
 
-def hold(descriptor: int) -> None:
-    """Marks a file or a folder as in use, until the descriptor closes or the process dies."""
+def mark_in_use(descriptor: int) -> None:
+    """Locks a file or a folder until the descriptor closes or the process dies."""
     with suppress(OSError):  # some network file systems have no locks
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
 @contextmanager
 def temporary_folder(parent: Path) -> Iterator[str]:
-    """Inside the state folder, where `remove_abandoned` finds whatever a killed process has left."""
+    """Yields a locked folder under `parent`, where `remove_abandoned` finds it if this process is killed."""
     make_private_folder(parent)
     with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder, _opening(Path(folder)) as held:
-        hold(held)
+        mark_in_use(held)
         yield folder
 
 
@@ -39,7 +39,7 @@ def remove_abandoned(paths: Iterable[Path]) -> None:
 def _is_abandoned(path: Path) -> bool:
     status = path.stat()
     is_empty = not any(path.iterdir()) if path.is_dir() else not status.st_size
-    if is_empty and status.st_mtime > time.time() - _JUST_MADE_S:  # its maker may be about to hold it
+    if is_empty and status.st_mtime > time.time() - _JUST_MADE_S:  # its creator may be about to lock it
         return False
     with _opening(path) as descriptor, suppress(OSError):
         try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from outrider_learning.config import DEFAULT_STORE, KafkaConfig, Storage
 
-UNKNOWN_STORE = "unknown"  # where 7a5ff5d kept drafts that its registry lists: it did not record that
+UNKNOWN_STORE = "unknown"  # stands for the store that release 7a5ff5d used, which it did not record
 
 
 def without_credentials(url: str) -> str:
@@ -13,7 +13,7 @@ def without_credentials(url: str) -> str:
 
 
 def store_location(url: str, state_dir: Path) -> str:
-    """The store in the state folder is recorded by its name alone, so that the folder can be moved."""
+    """Returns the URL without credentials. The default store is named relatively, so the state folder can move."""
     location = without_credentials(url).removeprefix("file://").rstrip("/")
     return DEFAULT_STORE if location == str(state_dir / DEFAULT_STORE) else location
 

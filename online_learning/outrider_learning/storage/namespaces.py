@@ -21,7 +21,7 @@ def local_databases(storage: Storage, namespaces: Iterable[str] | None = None) -
 
 
 def open_namespace(storage: Storage, name: str) -> Storage:
-    """The limits on size make room for new requests, which only the models being served get."""
+    """Returns a namespace's storage. Size limits make room for new requests, so only the served models have them."""
     if name == storage.namespace:
         return storage
-    return replace(storage.of(name), retention_bytes=UNLIMITED, features_bytes=UNLIMITED)
+    return replace(storage.for_namespace(name), retention_bytes=UNLIMITED, features_bytes=UNLIMITED)

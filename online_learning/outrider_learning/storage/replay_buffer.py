@@ -18,20 +18,20 @@ from outrider_learning.storage.replay_schema import buffer_database
 
 _HELD_OUT_ONE_IN = 8
 _LISTED_DOMAINS = 64
-_REMEMBERED_IDS = 200_000  # of records that were evicted, so that they too count once
+_REMEMBERED_IDS = 200_000  # evicted records' ids are kept, so that a redelivered one is not added again
 _ID_BYTES = 100
-_REMEMBERED_ANSWERS = 4096
-_TURN_BYTES = 8 << 20  # the weight that one transaction of an expiry removes
-_PAUSE_S = 0.12  # SQLite keeps no queue for its lock: whoever waits looks again every 0.1 s
+_MAX_CACHED_QUERIES = 4096
+_EXPIRY_BATCH_BYTES = 8 << 20  # how much one transaction of `expire` removes
+_PAUSE_S = 0.12  # longer than the 0.1 s at which other writers retry SQLite's lock, which has no queue
 _INSERT = """
     INSERT OR IGNORE INTO records
     SELECT :id, :tenant, :created, :arrived, :prompt, :held_out, :draft_version, :domain, :has_features, :payload
     WHERE NOT EXISTS (SELECT 1 FROM evicted WHERE id = :id)
       AND NOT EXISTS (SELECT 1 FROM purges WHERE tenant = :tenant AND until >= :created)"""
 _REMOVE_OLD = "DELETE FROM records WHERE rowid = (SELECT rowid FROM records WHERE created < ? LIMIT 1)"
-_HEAVIEST = "SELECT tenant, slots FROM holders ORDER BY weight DESC LIMIT 1"
+_LARGEST_TENANT = "SELECT tenant, slots FROM holders ORDER BY weight DESC LIMIT 1"
 _EVICT = "DELETE FROM records WHERE rowid = (SELECT row FROM slots WHERE tenant = ? AND slot = ?) RETURNING id"
-# One record for each prompt, and the tenants in turn, so that neither repeats nor a heavy user crowd out the rest.
+# One record for each prompt, round-robin over tenants, so that repeats or a heavy user cannot crowd out the rest.
 _CHOOSE = """
     WITH latest AS (SELECT rowid AS row, tenant, max(arrived) AS arrived FROM records WHERE {where} GROUP BY prompt),
     chosen AS (
@@ -46,34 +46,35 @@ class Contents:
     held_out: int
     size_bytes: int
     tenants: dict[str, int]
-    domains: dict[str, int]  # the busiest, first to last
+    domains: dict[str, int]  # the domains with the most records, largest first
 
 
 def is_held_out(record: Record) -> bool:
-    """By the prompt alone, so that a repeated prompt is never on both sides, even after the buffer is lost."""
+    """Depends only on the prompt, so a repeated prompt is never both trained on and held out, even in a new buffer."""
     return record.prompt_digest[0] % _HELD_OUT_ONE_IN == 0
 
 
 def _served_by(version: str | None, since: float) -> tuple[str, list[Any]]:
-    """Records name only the main drafter's version. None stands for any."""
+    """Returns a SQL condition and its values. Records name only the main drafter's version; None matches any."""
     if version is None:
         return "held_out IN (0, 1) AND arrived > ?", [since]
     return "draft_version = ? AND arrived > ?", [version, since]
 
 
 def _weight(connection: sqlite3.Connection) -> int:
+    """Returns the estimated bytes of all records, to which the size limit applies. See replay_schema.py."""
     return int(connection.execute("SELECT weight FROM load").fetchone()[0])
 
 
-class _Answers:
-    """The results of queries at one revision of one file."""
+class _QueryCache:
+    """Query results, valid for one revision of one buffer file."""
 
     def __init__(self) -> None:
         self._revision: object = None
         self._rows: dict[tuple[Any, ...], list[Any]] = {}
 
     def at(self, revision: object) -> dict[tuple[Any, ...], list[Any]]:
-        if revision != self._revision or len(self._rows) > _REMEMBERED_ANSWERS:
+        if revision != self._revision or len(self._rows) > _MAX_CACHED_QUERIES:
             self._revision, self._rows = revision, {}
         return self._rows
 
@@ -85,11 +86,11 @@ class ReplayBuffer:
         self._lineage = MODEL
         self._scope: tuple[str, list[Any]] = ("", [])
         self._consent: tuple[str, list[Any]] = ("", [])
-        self._answers = _Answers()
+        self._cache = _QueryCache()
         self._counts: dict[tuple[Any, ...], list[Any]] | None = None
 
     def of(self, lineage: str) -> Self:
-        """A view whose choices and counts are of the records that this lineage can learn from."""
+        """Returns a view that samples and counts only the records that this lineage can be trained on."""
         view, (drafter, domain) = copy.copy(self), split_lineage(lineage)
         conditions, values = " AND has_features" if drafter in HEADS else "", []
         if domain:
@@ -97,25 +98,25 @@ class ReplayBuffer:
         view._lineage, view._scope = lineage, (conditions, values)
         return view
 
-    def among(self, tenants: Collection[str]) -> Self:
-        """A view whose choices and counts are of these tenants' records alone."""
+    def for_tenants(self, tenants: Collection[str]) -> Self:
+        """Returns a view that samples and counts only these tenants' records."""
         view = copy.copy(self)
-        # The plus keeps SQLite on the indexes that spare it the payloads.
+        # The unary plus stops SQLite from choosing the tenant index over the covering ones, which avoid the payloads.
         view._consent = " AND +tenant IN (SELECT value FROM json_each(?))", [json.dumps(sorted(tenants))]
         return view
 
-    def remembering(self) -> Self:
-        """A view for use at once, which repeats its earlier counts unless a record has changed since."""
+    def with_cached_counts(self) -> Self:
+        """Returns a view for immediate use, which reuses earlier counts if no record has changed since."""
         view = copy.copy(self)
-        view._counts = self._answers.at(self._query("SELECT name, number FROM identity, revision"))
+        view._counts = self._cache.at(self._query("SELECT name, number FROM identity, revision"))
         return view
 
     def name(self) -> str:
-        """New with each file, so that a lost buffer is refilled from Kafka rather than resumed at its offsets."""
+        """Returns this file's random id. It names the consumer group, so a new buffer reads Kafka from the start."""
         return str(self._query("SELECT name FROM identity")[0][0])
 
     def add(self, entries: Sequence[tuple[Record, bytes]]) -> list[Record]:
-        """Takes records with their payloads. Returns those that were new, and are now on disk."""
+        """Stores records with their payloads. Returns those that were new, which are now on disk."""
         added = []
         with self._database.writing() as connection:
             arrived, weight_before = time.time(), _weight(connection)
@@ -141,10 +142,10 @@ class ReplayBuffer:
         return added
 
     def expire(self) -> None:
-        """Removes what is too old or too much, in short transactions between which others can use the file."""
+        """Applies the limits on age and size, in short transactions so that others can write in between."""
         while True:
             with self._database.writing() as connection:
-                floor = _weight(connection) - _TURN_BYTES
+                floor = _weight(connection) - _EXPIRY_BATCH_BYTES
                 self._remove_old(connection, floor)
                 self._evict(connection, floor)
                 if _weight(connection) > floor:
@@ -152,27 +153,29 @@ class ReplayBuffer:
             time.sleep(_PAUSE_S)
 
     def forget_features(self, before: float) -> None:
-        """Their shards have made room for newer ones, so heads must not draw these records."""
+        """Marks older records as having no hidden states: their shards were evicted, so heads must skip them."""
         with self._database.writing() as connection:
             connection.execute("UPDATE records SET has_features = 0 WHERE created < ? AND has_features", [before])
 
     def erase(self, tenant: str, until: float) -> int:
-        """Also bars the tenant's records up to that time from ever being added."""
+        """Deletes the tenant's records up to a time, and returns their number. Such records cannot be added again."""
         with self._database.writing() as connection:
             bar = "INSERT INTO purges VALUES (?1, ?2) ON CONFLICT DO UPDATE SET until = ?2 WHERE until < ?2"
-            if not connection.execute(bar, [tenant, until]).rowcount:  # the bar has kept such records out
+            # This purge was applied before, and has kept such records out since.
+            if not connection.execute(bar, [tenant, until]).rowcount:
                 return 0
             return connection.execute("DELETE FROM records WHERE tenant = ? AND created <= ?", [tenant, until]).rowcount
 
-    def take(self, learned_until: float, rejected: Collection[float], now: float, limit: int) -> backlog.Taken:
-        """A job's part of what the lineage has yet to learn. `rejected` are the starts of its jobs that ended so."""
+    def take(self, learned_until: float, rejected: Collection[float], now: float, limit: int) -> backlog.BacklogBatch:
+        """Returns a job's batch of the lineage's backlog. `rejected` holds the start times of its rejected jobs."""
         with self._database.writing() as connection:
             waiting = backlog.Backlog(connection, self._lineage)
-            waiting.settle(learned_until, rejected)
+            waiting.release_unlearned(learned_until, rejected)
             waiting.extend(self._scope, learned_until, now)  # a tenant's records wait while it has opted out
-            return waiting.take(self._usable, limit, now)
+            return waiting.take(self._conditions, limit, now)
 
     def replay(self, until: float, limit: int) -> list[bytes]:
+        """Returns a random sample of the records up to `until`, leaving out those that wait in the backlog."""
         where = f"held_out = 0 AND arrived <= ? AND NOT {backlog.IS_WAITING}"
         return self._choose(where, [until, self._lineage, until], "random()", limit)
 
@@ -180,6 +183,7 @@ class ReplayBuffer:
         return self._choose("held_out = 1", [], _NEWEST, limit)
 
     def outside(self, domain: str, limit: int) -> list[bytes]:
+        """Returns a random sample of the training records that are not in the domain."""
         return self._choose("held_out = 0 AND domain != ?", [domain], "random()", limit)
 
     def served_by(self, version: str | None, since: float, limit: int) -> list[bytes]:
@@ -189,7 +193,10 @@ class ReplayBuffer:
         return self._count("held_out IN (0, 1) AND arrived > ?", [since], limit)
 
     def had_prompt(self, record: Record, until: float) -> bool:
-        """Of any tenant, because an earlier job may have learned it from one that has opted out since."""
+        """Whether any tenant had sent this prompt by `until`.
+
+        A job may have trained on it before that one opted out.
+        """
         query = f"SELECT 1 FROM records WHERE held_out = 0 AND arrived <= ? AND prompt = ?{self._scope[0]} LIMIT 1"
         return bool(self._query(query, until, record.prompt_digest, *self._scope[1]))
 
@@ -199,50 +206,50 @@ class ReplayBuffer:
     def wipe_free_pages(self) -> None:
         self._database.wipe_free_pages()
 
-    def count_of(self, tenant: str) -> int:
+    def count_for_tenant(self, tenant: str) -> int:
         return self.contents().tenants.get(tenant, 0)
 
     def contents(self) -> Contents:
-        view = self.remembering()
-        tenants = dict(view._recall("SELECT name, records FROM totals WHERE kind = 'tenant'"))
-        held_out = dict(view._recall("SELECT name, records FROM totals WHERE kind = 'held_out'")).get(1, 0)
+        view = self.with_cached_counts()
+        tenants = dict(view._cached_query("SELECT name, records FROM totals WHERE kind = 'tenant'"))
+        held_out = dict(view._cached_query("SELECT name, records FROM totals WHERE kind = 'held_out'")).get(1, 0)
         busiest = "SELECT name, records FROM totals WHERE kind = 'domain' AND name > '' ORDER BY 2 DESC LIMIT ?"
-        domains = dict(view._recall(busiest, _LISTED_DOMAINS))
+        domains = dict(view._cached_query(busiest, _LISTED_DOMAINS))
         with self._database.reading() as connection:
             return Contents(sum(tenants.values()), held_out, used_bytes(connection), tenants, domains)
 
     def _remove_old(self, connection: sqlite3.Connection, floor: int) -> None:
-        """Stops early once the weight is down to `floor`."""
+        """Deletes expired records, and stops early once the weight is down to `floor`."""
         oldest = time.time() - self._storage.retention_seconds
         while _weight(connection) > floor and connection.execute(_REMOVE_OLD, [oldest]).rowcount:
             pass
 
     def _evict(self, connection: sqlite3.Connection, floor: int) -> None:
-        """From whoever holds the most, and at random, so that old traffic thins out rather than vanishes.
+        """Evicts records down to the size limit, and stops early once the weight is down to `floor`.
 
-        Stops early once the weight is down to `floor`.
+        It picks at random from the tenant with the most bytes, so that old traffic thins out rather than vanishes.
         """
         limit = self._storage.retention_bytes
-        num_ids = min(_REMEMBERED_IDS, limit // (10 * _ID_BYTES))  # at most a tenth of the room
+        num_ids = min(_REMEMBERED_IDS, limit // (10 * _ID_BYTES))  # the ids take at most a tenth of the limit
         while _weight(connection) > max(floor, limit - num_ids * _ID_BYTES):
-            tenant, num_slots = connection.execute(_HEAVIEST).fetchone()
+            tenant, num_slots = connection.execute(_LARGEST_TENANT).fetchone()
             evicted = connection.execute(_EVICT, [tenant, random.randrange(num_slots)]).fetchall()
             connection.executemany("INSERT OR IGNORE INTO evicted VALUES (?)", evicted)
         connection.execute("DELETE FROM evicted WHERE rowid <= (SELECT max(rowid) FROM evicted) - ?", [num_ids])
 
     @property
-    def _usable(self) -> tuple[str, list[Any]]:
+    def _conditions(self) -> tuple[str, list[Any]]:
         return self._scope[0] + self._consent[0], self._scope[1] + self._consent[1]
 
     def _choose(self, where: str, values: list[Any], order: str, limit: int) -> list[bytes]:
-        query = _CHOOSE.format(where=where + self._usable[0], order=order)
-        return [payload for (payload,) in self._query(query, *values, *self._usable[1], limit)]
+        query = _CHOOSE.format(where=where + self._conditions[0], order=order)
+        return [payload for (payload,) in self._query(query, *values, *self._conditions[1], limit)]
 
     def _count(self, where: str, values: list[Any], limit: int) -> int:
-        query = f"SELECT count(*) FROM (SELECT DISTINCT prompt FROM records WHERE {where}{self._usable[0]} LIMIT ?)"
-        return int(self._recall(query, *values, *self._usable[1], limit)[0][0])
+        query = f"SELECT count(*) FROM (SELECT DISTINCT prompt FROM records WHERE {where}{self._conditions[0]} LIMIT ?)"
+        return int(self._cached_query(query, *values, *self._conditions[1], limit)[0][0])
 
-    def _recall(self, query: str, *values: Any) -> list[Any]:
+    def _cached_query(self, query: str, *values: Any) -> list[Any]:
         if self._counts is None:
             return self._query(query, *values)
         if (key := (query, *values)) not in self._counts:

@@ -10,7 +10,7 @@ _FORMAT_1 = (
     """CREATE TABLE records (
         id TEXT UNIQUE, tenant TEXT, created REAL, arrived REAL, prompt BLOB, held_out INTEGER, draft_version TEXT,
         domain TEXT, has_features INTEGER, payload BLOB)""",
-    # Every choice of records is made from an index, without reading a payload.
+    # These indexes cover every query that samples records, so none of them reads a payload.
     "CREATE INDEX records_by_arrival ON records (held_out, arrived, tenant, prompt, domain, has_features)",
     "CREATE INDEX records_by_version ON records (draft_version, arrived, tenant, prompt, domain, has_features)",
     "CREATE INDEX records_by_tenant ON records (tenant, length(payload))",
@@ -26,14 +26,15 @@ _UNCOUNT = """
     UPDATE totals SET records = records - 1 WHERE kind = '{0}' AND name = old.{0};
     DELETE FROM totals WHERE kind = '{0}' AND name = old.{0} AND records = 0;"""
 _REVISE = "UPDATE revision SET number = number + 1"
-# The size limit applies to weights and not to pages, since a page is freed only when most of its records are gone.
-# A weight covers the payload, the gap that eviction leaves beside it, and the record's labels in every index.
+# The size limit applies to estimated bytes, called weights, since a page is freed only when most of its records are
+# gone. A weight covers the payload, the gap that eviction leaves beside it, and the record's index entries.
 _WEIGHT = """(
     length({0}.payload) + min(3 * length({0}.payload) / 2, 2048) + 700 + 12 * length({0}.tenant || {0}.domain))"""
-# What eviction needs to know without a scan: the whole weight, the heaviest tenant, and that tenant's nth record.
+# What eviction needs without a scan: the total weight (`load`), each tenant's weight (`holders`), and a tenant's nth
+# record (`slots`).
 _WEIGHTS = (
-    # Format 1 was limited by its pages. Its records weigh no more than those did, so that what fitted still fits.
-    # A tenth of the limit may go to the ids of evicted records.
+    # Format 1 was limited by its pages. Its records' weights are scaled to at most their pages' size, so that the
+    # upgrade evicts nothing. A tenth of the limit may go to the ids of evicted records.
     """CREATE TABLE load AS SELECT (page_count - freelist_count - 1) * page_size * 9 / 10 AS weight
         FROM pragma_page_count, pragma_freelist_count, pragma_page_size""",
     "CREATE TABLE slots (row INTEGER PRIMARY KEY, tenant TEXT, slot INTEGER, weight INTEGER)",
@@ -60,7 +61,7 @@ _WEIGHTS = (
         DELETE FROM holders WHERE tenant = old.tenant AND slots = 0;
         UPDATE load SET weight = weight - old.weight; END""",
 )
-# Weights, totals, a revision that counts changes, and the backlog. Triggers keep them true, whichever process writes.
+# Weights, totals, a revision that counts changes, and the backlog. Triggers maintain them for every writer.
 _TO_FORMAT_2 = (
     *_WEIGHTS,  # first, while the pages are still those of format 1
     "DROP INDEX records_by_domain",

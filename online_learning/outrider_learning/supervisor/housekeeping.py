@@ -1,11 +1,11 @@
-"""Deletes the checkpoints that no version needs, and leaves alone those that were copied in."""
+"""The trainer's periodic clean-up: trims the replay buffer, and deletes the checkpoints that no version needs."""
 
 import logging
 import time
 from collections.abc import Callable
 
 from outrider_learning.config import Storage
-from outrider_learning.errors import Faults
+from outrider_learning.errors import ErrorCollector
 from outrider_learning.last_error import LastError
 from outrider_learning.purge import erasure
 from outrider_learning.registry.drafts import Drafts
@@ -47,25 +47,29 @@ class Housekeeping:
             buffer.forget_features(FeatureStore(storage).first_arrival())
             registry.reconcile()
             if not has_worker:
-                known, self.copied_drafts = self.copied_drafts, tidy_checkpoints(storage, read_drafts)
+                known, self.copied_drafts = self.copied_drafts, prune_checkpoints(storage, read_drafts)
                 for name in sorted(set(self.copied_drafts) - set(known)):
                     logger.warning(
                         "%s in the store is not this deployment's; `outrider drafts activate` adopts it", name
                     )
 
 
-def tidy_checkpoints(storage: Storage, read_drafts: Callable[[], Drafts]) -> list[str]:
-    """Only while no job runs. Returns the names of the copies."""
+def prune_checkpoints(storage: Storage, read_drafts: Callable[[], Drafts]) -> list[str]:
+    """Deletes unneeded checkpoints, and returns the names of those that were copied in, which it keeps.
+
+    Call it only while no job runs, since a running job's checkpoint is not in the registry yet.
+    """
     remove_abandoned(storage.scratch.glob("*"))
     copies = []
-    for store in map(CheckpointStore, erasure.own_stores(storage, Faults())):  # the sweeper reports the others
-        names = store.list_versions()  # before the registry is read, so that none is newer than it
+    for store in map(CheckpointStore, erasure.own_stores(storage, ErrorCollector())):  # the sweeper reports errors
+        names = store.list_versions()  # listed first, so that the registry read below knows every one of them
         drafts = read_drafts()
         for name in names:
             found, listed = store.describe(name, even_if_pending=True), drafts.find(name)
             if found and store.is_unadopted(found, drafts):
                 copies.append(name)
-            elif (found or drafts.has_reserved(name)) and not (listed and listed.stored):  # else a copy is arriving
+            # An unreserved name may be a copy in progress.
+            elif (found or drafts.has_reserved(name)) and not (listed and listed.stored):
                 store.delete(name)
                 logger.info("deleted the checkpoint %s, which no version needs", name)
     return copies

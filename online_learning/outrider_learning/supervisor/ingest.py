@@ -20,7 +20,7 @@ _IDLE_POLL_S = 1.0
 
 
 class LogConsumer:
-    """On a thread of its own, so that a broker that hangs holds up neither the lease nor a job."""
+    """Runs on its own thread, so that a broker that hangs delays neither the lease nor a job."""
 
     def __init__(self, deployment: Deployment, on_new: Callable[[Trace], None]) -> None:
         self._deployment = deployment
@@ -28,34 +28,34 @@ class LogConsumer:
         self._counts = Counter(dict.fromkeys(("added", "bad", "foreign", "unwanted"), 0))
         self._lag: int | None = None
         self._source: tuple[str, Source] | None = None
-        self._problem = LastError("reading the query log")
+        self._last_error = LastError("reading the query log")
         self._waiting: list[threading.Event] = []
-        self._thread = PollingThread("log-consumer", self._poll, self._problem, on_stop=self._close_source)
+        self._thread = PollingThread("log-consumer", self._poll, self._last_error, on_stop=self._close_source)
 
     def catch_up(self, timeout: float) -> None:
-        """Waits until what is in the log now has been taken, or cannot be."""
+        """Waits until the records that are in the log now have been consumed, or until that fails or times out."""
         self._waiting.append(done := threading.Event())
         self._thread.wake()
         done.wait(timeout)
 
     def status(self) -> dict[str, Any]:
-        return {**self._counts, "lag": self._lag, "error": self._problem.message}
+        return {**self._counts, "lag": self._lag, "error": self._last_error.message}
 
     def stop(self) -> None:
         self._thread.stop()
 
     def _poll(self) -> float:
         num_waiting, may_have_more = len(self._waiting), False
-        with self._problem.catching():
-            may_have_more = self._take_batch()
+        with self._last_error.catching():
+            may_have_more = self._consume_batch()
         if may_have_more:
             return 0
         for _ in range(num_waiting):  # only callers that were already waiting when this read began
             self._waiting.pop(0).set()
         return _IDLE_POLL_S
 
-    def _take_batch(self) -> bool:
-        """Returns whether there may be more."""
+    def _consume_batch(self) -> bool:
+        """Moves one batch into the buffer, and returns whether there may be more."""
         storage = self._deployment.storage
         buffer = ReplayBuffer(storage)
         source = self._open_source(storage, buffer.name())
@@ -66,7 +66,7 @@ class LogConsumer:
             except BadRecord:
                 counts["bad"] += 1
                 continue
-            if record.fingerprint in storage.same_targets:
+            if record.fingerprint in storage.target_fingerprints:
                 entries.append((record, payload))
             else:
                 counts["foreign"] += 1
@@ -77,7 +77,7 @@ class LogConsumer:
         self._counts.update(counts, added=len(added), unwanted=len(entries) - len(added))
         for record in added:
             self._on_new(record.trace)
-        source.commit()  # only now: a crash before this line repeats the batch, and loses nothing
+        source.commit()  # last, so that a crash before this line repeats the batch and loses nothing
         self._lag = source.lag()
         return bool(payloads or self._lag)
 

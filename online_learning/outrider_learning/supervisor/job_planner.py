@@ -1,4 +1,4 @@
-"""Which of the lineages needs the trainer next."""
+"""Decides which lineage needs a training job or a rollback check next."""
 
 import random
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Training
 from outrider_learning.registry.state import State, Trigger
 from outrider_learning.storage.replay_buffer import ReplayBuffer
-from outrider_learning.supervisor.record_selection import plan_watch
-from outrider_learning.supervisor.triggers import Drift, due_trigger
+from outrider_learning.supervisor.record_selection import plan_rollback_check
+from outrider_learning.supervisor.triggers import AcceptanceDrift, due_trigger
 from outrider_learning.tasks import RollbackCheck
 
 
-class Due(NamedTuple):
+class DueJob(NamedTuple):
     lineage: str
     trigger: Trigger
 
@@ -27,46 +27,48 @@ class JobPlanner:
         self._drafters = training.runtime.bases
         self._main = main_drafter(self._drafters) or MODEL
         drafts = state.drafts
-        self._seated = [
+        self._trained_domains = [
             lineage
             for lineage in drafts.domain_lineages(self._main)
             if {drafts.head(lineage), drafts.active(lineage)} != {BASE_VERSION}
         ]
-        self._hopeful = [join_lineage(self._main, domain) for domain in busy_domains]
+        self._busy_domains = [join_lineage(self._main, domain) for domain in busy_domains]
 
-    def find_obstacle(self, lineage: str) -> str | None:
-        """Why it cannot be trained now."""
-        (drafter, domain), seats = split_lineage(lineage), self._training.max_domains
+    def why_not_trainable(self, lineage: str) -> str | None:
+        """Returns the reason why the lineage cannot be trained now, or None if it can."""
+        (drafter, domain), max_domains = split_lineage(lineage), self._training.max_domains
         if pinned := self._state.drafts.pins.get(lineage):
             return f"{pinned} is pinned; unpin it first"
         if drafter not in self._drafters:
             return f"this server does not train the drafter {drafter}"
         if domain and drafter != self._main:
             return f"only the main drafter, {self._main}, has a draft for each domain"
-        if domain and not seats:
+        if domain and not max_domains:
             return "no room for domains: they need --placement colocated, and --domain-memory-gb for a draft or more"
-        if domain and lineage not in self._seated and len(self._seated) >= seats:
-            return f"no room for the domain {domain}: --domain-memory-gb holds {seats} drafts in a target's replica"
+        if domain and lineage not in self._trained_domains and len(self._trained_domains) >= max_domains:
+            return (
+                f"no room for the domain {domain}: --domain-memory-gb holds {max_domains} drafts in a target's replica"
+            )
         return None
 
-    def find_due(self, drift: Drift, started: float) -> Due | None:
-        """The lineage whose turn is longest past goes first."""
-        last_turns = {job.lineage: job.created for job in self._state.jobs}
-        buffer = self._buffer.remembering()
-        lineages = dict.fromkeys([*self._drafters, *self._seated, *self._hopeful])
-        for lineage in sorted(lineages, key=lambda lineage: last_turns.get(lineage, 0)):
-            own_drift = drift if lineage == self._main else Drift()
-            if not self.find_obstacle(lineage) and (
+    def find_due(self, drift: AcceptanceDrift, started: float) -> DueJob | None:
+        """Returns a lineage whose trigger has fired, preferring the one whose last job is the oldest."""
+        last_job_times = {job.lineage: job.created for job in self._state.jobs}
+        buffer = self._buffer.with_cached_counts()
+        lineages = dict.fromkeys([*self._drafters, *self._trained_domains, *self._busy_domains])
+        for lineage in sorted(lineages, key=lambda lineage: last_job_times.get(lineage, 0)):
+            own_drift = drift if lineage == self._main else AcceptanceDrift()
+            if not self.why_not_trainable(lineage) and (
                 trigger := due_trigger(self._training, self._state, buffer, own_drift, started, lineage)
             ):
-                return Due(lineage, trigger)
+                return DueJob(lineage, trigger)
         return None
 
-    def find_watch(self) -> RollbackCheck | None:
-        """In random order, so that one that keeps failing does not hold up the others."""
-        buffer, lineages = self._buffer.remembering(), [*self._drafters, *self._seated]
+    def find_rollback_check(self) -> RollbackCheck | None:
+        """Returns a due rollback check. The order is random, so that one that keeps failing cannot block the others."""
+        buffer, lineages = self._buffer.with_cached_counts(), [*self._drafters, *self._trained_domains]
         for lineage in random.sample(lineages, len(lineages)):
             is_main = split_lineage(lineage)[0] == self._main
-            if watch := plan_watch(self._state.drafts, buffer, lineage, is_main=is_main):
-                return watch
+            if check := plan_rollback_check(self._state.drafts, buffer, lineage, is_main=is_main):
+                return check
         return None

@@ -1,4 +1,4 @@
-"""What a worker's progress and result do to the registry's document."""
+"""Writes a worker's progress and result into the registry's document. Promotions and rollbacks are made here."""
 
 from contextlib import suppress
 
@@ -18,14 +18,14 @@ def note_progress(state: State, worker: WorkerProcess) -> None:
 
 
 def conclude(state: State, worker: WorkerProcess) -> None:
-    """Changes nothing more when it runs a second time, as it does if the first answer was lost."""
+    """Applies a finished task's result. It is idempotent, since it runs again if the registry's reply was lost."""
     note_progress(state, worker)
     task, result = worker.task, worker.progress
     if result.damaged:
         with suppress(Conflict):
             state.drafts.roll_back(str(result.error), expected=result.damaged)
     if isinstance(task, RollbackCheck):
-        _conclude_watch(state, task, result)
+        _conclude_rollback_check(state, task, result)
     elif (job := state.job(task.job_id)).state == "running":
         if result.must_wait:
             state.requeue(job)
@@ -38,6 +38,7 @@ def conclude(state: State, worker: WorkerProcess) -> None:
 
 
 def _conclude_job(state: State, job: Job, result: Progress) -> None:
+    """Promotes the candidate if the worker stored one, which it does only after a win on the held-out set."""
     if result.error:
         job.end("failed", result.error)
     elif result.stored is None:
@@ -58,7 +59,7 @@ def _describe_backlog(job: Job, task: TrainingTask) -> str:
     return f"{counts}; {num_deferred:,} from rejected jobs wait to be tried again" if num_deferred else counts
 
 
-def _conclude_watch(state: State, task: RollbackCheck, result: Progress) -> None:
+def _conclude_rollback_check(state: State, task: RollbackCheck, result: Progress) -> None:
     if result.error or (version := state.drafts.find(task.version.version)) is None:
         return
     version.watched, version.live = task.num_served, result.comparison

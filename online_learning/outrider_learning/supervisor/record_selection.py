@@ -1,4 +1,4 @@
-"""Chooses the records for a task."""
+"""Chooses the records for a training job or a rollback check."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,11 @@ from outrider_learning.tasks import RollbackCheck, TrainingTask
 from outrider_learning.training.gate import MIN_PROMPTS
 
 MIN_NEW_PROMPTS = 3 * MIN_PROMPTS
-_MAX_FRESH, _MAX_FRESH_FOR_HEAD = 1024, 4096
+_MAX_NEW_PROMPTS, _MAX_NEW_PROMPTS_FOR_HEAD = 1024, 4096
 _MAX_OUTSIDERS = 128
 _MIN_REPLAY = 32
 _MAX_HELD_OUT = 48
-_FIRST_WATCH, _WATCH_GROWTH, _MAX_WATCHED = 16, 4, 32
+_FIRST_CHECK_PROMPTS, _CHECK_GROWTH, _MAX_CHECK_PROMPTS = 16, 4, 32
 
 
 def plan_training(
@@ -28,40 +28,46 @@ def plan_training(
     lineage: str = MODEL,
     jobs: Sequence[Job] = (),
 ) -> TrainingTask:
-    """What the active draft has not seen, and as much again of what it has, so that it does not forget."""
+    """Returns a task with the records that the head has not seen, and as many old ones against forgetting."""
     drafter, domain = split_lineage(lineage)
     buffer, parent = traffic.of(lineage), drafts.resolve(lineage, drafts.head(lineage))
     seen_until = parent.data_until if parent else 0.0
-    # A domain's first job has all of its traffic to specialise in, whatever the shared draft has seen.
+    # A domain's first job trains on all of the domain's traffic, even what the shared draft has seen.
     learned_until = seen_until if parent and parent.lineage == lineage else 0.0
     rejected = [job.started for job in jobs if (job.lineage, job.state) == (lineage, "rejected") and job.started]
-    taken = buffer.take(learned_until, rejected, now, _MAX_FRESH_FOR_HEAD if drafter in HEADS else _MAX_FRESH)
-    fresh, held_out = taken.payloads, buffer.held_out(_MAX_HELD_OUT)
-    # Among few prompts, chance may hold out almost none. Then this job also holds out some that no draft has seen.
-    if (shortfall := min(2 * MIN_PROMPTS, (len(fresh) + len(held_out)) // 3) - len(held_out)) > 0:
-        lent = [payload for payload in fresh if not buffer.had_prompt(decode(payload), seen_until)][:shortfall]
-        fresh, held_out = [payload for payload in fresh if payload not in lent], held_out + lent
-    records = fresh + buffer.replay(learned_until, max(len(fresh), _MIN_REPLAY))
+    taken = buffer.take(
+        learned_until, rejected, now, _MAX_NEW_PROMPTS_FOR_HEAD if drafter in HEADS else _MAX_NEW_PROMPTS
+    )
+    new, held_out = taken.payloads, buffer.held_out(_MAX_HELD_OUT)
+    # With few prompts, the held-out set may be almost empty by chance. This job then also holds out some new prompts
+    # that no draft was trained on.
+    if (shortfall := min(2 * MIN_PROMPTS, (len(new) + len(held_out)) // 3) - len(held_out)) > 0:
+        extra_held_out = [payload for payload in new if not buffer.had_prompt(decode(payload), seen_until)][:shortfall]
+        new, held_out = [payload for payload in new if payload not in extra_held_out], held_out + extra_held_out
+    records = new + buffer.replay(learned_until, max(len(new), _MIN_REPLAY))
     if len(held_out) < MIN_PROMPTS or not records:
         kind = f" in the domain {domain}" if domain else ""
         kind += " with stored hidden states" if drafter in HEADS else ""
         needed = f"{MIN_NEW_PROMPTS} different prompts{kind} that are new, from tenants that are opted in"
         raise LearningError(f"too little traffic: a job needs {needed}")
     outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
-    counts = len(fresh), taken.num_left, taken.num_deferred
+    counts = len(new), taken.num_left, taken.num_deferred
     return TrainingTask(job_id, name, parent, records, held_out, now, lineage, outsiders, *counts)
 
 
-def plan_watch(
+def plan_rollback_check(
     drafts: Drafts, traffic: ReplayBuffer, lineage: str = MODEL, *, is_main: bool = True
 ) -> RollbackCheck | None:
-    """After a version has served 16 prompts, then 64, 256 and so on. It was trained on none of those requests."""
+    """Returns a check once the head has served 16 prompts, then 64, 256 and so on, or else None.
+
+    The check uses requests that arrived after the version's training data, so it was trained on none of them.
+    """
     if lineage in drafts.pins or (version := drafts.find(drafts.head(lineage))) is None:
         return None
     buffer, name = traffic.of(lineage), version.version if is_main else None
-    wanted = max(_FIRST_WATCH, version.watched * _WATCH_GROWTH)
+    wanted = max(_FIRST_CHECK_PROMPTS, version.watched * _CHECK_GROWTH)
     if buffer.count_served_by(name, version.data_until, wanted) < wanted:
         return None
-    num_served = buffer.count_served_by(name, version.data_until, wanted * _WATCH_GROWTH**4)
-    records = buffer.served_by(name, version.data_until, _MAX_WATCHED)
+    num_served = buffer.count_served_by(name, version.data_until, wanted * _CHECK_GROWTH**4)
+    records = buffer.served_by(name, version.data_until, _MAX_CHECK_PROMPTS)
     return RollbackCheck(version, drafts.resolve(lineage, drafts.previous(version.version)), records, num_served)

@@ -1,4 +1,4 @@
-"""The trainer's loop: hold the lease, start what is due, and record how it ends."""
+"""The trainer's loop: holds the lease, starts the job or rollback check that is due, and records its result."""
 
 import logging
 import threading
@@ -25,7 +25,7 @@ from outrider_learning.supervisor.job_planner import JobPlanner
 from outrider_learning.supervisor.lease import LeaseHolder
 from outrider_learning.supervisor.record_selection import plan_training
 from outrider_learning.supervisor.throttle import DutyCycle
-from outrider_learning.supervisor.triggers import Drift
+from outrider_learning.supervisor.triggers import AcceptanceDrift
 from outrider_learning.supervisor.worker_process import WorkerProcess
 from outrider_learning.tasks import RollbackCheck, TrainingTask, WorkerConfig, find_tenants
 
@@ -33,13 +33,13 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _TICK_S = 0.5
-_RETRY_WATCH_S = 60
+_RETRY_ROLLBACK_CHECK_S = 60
 _CATCH_UP_TIMEOUT_S = _EXIT_TIMEOUT_S = 3
 _CONSENT_PERIOD_S = 5
 
 
 class Supervisor:
-    """Any number may run. One holds the lease and trains; the others keep their buffers current, and wait."""
+    """Any number may run. One holds the lease and trains; the others keep their replay buffers up to date, and wait."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Supervisor:
         identity: Mapping[str, Any],
         ask_consent: Callable[[], frozenset[str]],
     ) -> None:
-        """`ask_consent` gives the tenants that are opted in now, or raises Unavailable."""
+        """`ask_consent` returns the tenants that are opted in now, or raises Unavailable."""
         self._deployment = Deployment(storage)
         self._ask_consent = ask_consent
         self._consenting: frozenset[str] = frozenset()
@@ -56,11 +56,11 @@ class Supervisor:
         self._identity = identity
         self._storage, self._buffer = storage, ReplayBuffer(storage)
         self._sweeper = Sweeper(self._deployment)
-        self._share = DutyCycle(BusySignal(storage.busy_file).others_are_busy, training.min_share)
-        self._drift = Drift()
+        self._duty_cycle = DutyCycle(BusySignal(storage.busy_file).others_are_busy, training.min_share)
+        self._drift = AcceptanceDrift()
         self._main = main_drafter(training.runtime.bases) or MODEL
         self._busy_domains: list[str] = []
-        self._intake: LogConsumer | None = None
+        self._consumer: LogConsumer | None = None
         self._worker: WorkerProcess | None = None
         self._lease = LeaseHolder()
         self._housekeeping = Housekeeping()
@@ -70,18 +70,18 @@ class Supervisor:
         self._erased: tuple[str, Mapping[str, float]] | None = None
         self._next_consent = 0.0
         self._started = time.time()
-        self._next_watch = 0.0
-        self._watch_error: str | None = None
-        self._problem = LastError("training")
+        self._next_rollback_check = 0.0
+        self._rollback_check_error: str | None = None
+        self._last_error = LastError("training")
 
     @property
     def error(self) -> str | None:
-        errors = self._problem.message, self._housekeeping.error, self._sweeper.error
-        return first_error(*errors, self._backoff.error, self._watch_error)
+        errors = self._last_error.message, self._housekeeping.error, self._sweeper.error
+        return first_error(*errors, self._backoff.error, self._rollback_check_error)
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
-            with self._problem.catching():
+            with self._last_error.catching():
                 self.tick()
             stopping.wait(_TICK_S)
         self.stop()
@@ -89,16 +89,16 @@ class Supervisor:
     def stop(self) -> None:
         self._drop_worker("the trainer stopped")
         self._sweeper.stop()
-        if self._intake:
-            self._intake.stop()
+        if self._consumer:
+            self._consumer.stop()
 
     def tick(self) -> None:
-        if not self._lease.token and not self._intake:
-            with suppress(Unavailable):  # before the first use of a default; the sweeper reports it
+        if not self._lease.token and not self._consumer:
+            with suppress(Unavailable):  # so that stored limits replace the defaults; the sweeper reports errors
                 self._deployment.sync()
         self._read_record()
         state = self._registry.apply_purges(self._registry.read(), self._purges)
-        self._share.is_paused = state.paused
+        self._duty_cycle.is_paused = state.paused
         task = self._worker and self._worker.task
         if isinstance(task, TrainingTask) and task.job_id not in (
             job.id for job in state.jobs if job.state == "running"
@@ -110,7 +110,7 @@ class Supervisor:
                 state = self._take_lease()
         elif self._lease.needs_heartbeat:
             self._update(lambda state: None)
-        self._intake = self._intake or LogConsumer(self._deployment, self._drift.observe)
+        self._consumer = self._consumer or LogConsumer(self._deployment, self._drift.observe)
         if not state.holds_lease(self._lease.token):
             return
         has_ended = self._worker is not None and self._worker.is_over
@@ -132,12 +132,12 @@ class Supervisor:
         return self._registry.read()
 
     def _update(self, change: Callable[[State], Result]) -> Result:
-        """Every write of a trainer goes through this fence, and renews its lease."""
+        """Changes the registry and renews the lease. Every write goes through here, so that the lease fences it."""
         try:
             contents = asdict(self._buffer.contents())
             self._busy_domains = list(contents["domains"])
             self._deployment.add_tenants(contents["tenants"])  # so that a purge on another machine knows them
-        except Unavailable:  # the status must still get out, to say so
+        except Unavailable:  # the status must still be published, to show the error
             contents = None
 
         def change_and_note_progress(state: State) -> Result:
@@ -158,10 +158,10 @@ class Supervisor:
         if (purges := self._deployment.record.purges) != self._purges:
             self._drop_worker("a tenant was purged")  # its job starts again, without those records and drafts
             self._purges = purges
-        self._sweeper.finish(purges)
+        self._sweeper.request_sweep(purges)
 
     def _erase_purged(self) -> None:
-        """The sweeper does this too, but a task must not be planned before it is done."""
+        """Erases purged records from the buffer. The sweeper does too, but a task must not be planned before that."""
         if self._erased != (self._storage.namespace, self._purges):
             for tenant, until in self._purges.items():
                 self._buffer.erase(tenant, until)
@@ -173,12 +173,12 @@ class Supervisor:
             self._drop_worker("a tenant has opted out")
 
     def _prepare_task(self) -> bool:
-        """False if what the task would be planned from has changed since this tick began."""
+        """Refreshes consent, and returns False if the storage has changed since this tick began."""
         self._check_consent()
         return self._deployment.require_store() == self._storage
 
-    def _make_agenda(self, state: State) -> JobPlanner:
-        return JobPlanner(self._training, state, self._buffer.among(self._consenting), self._busy_domains)
+    def _make_planner(self, state: State) -> JobPlanner:
+        return JobPlanner(self._training, state, self._buffer.for_tenants(self._consenting), self._busy_domains)
 
     def _conclude(self, worker: WorkerProcess) -> None:
         self._update(lambda state: outcomes.conclude(state, worker))
@@ -186,45 +186,46 @@ class Supervisor:
         self._worker = None
         self._housekeeping.schedule_now()
         if isinstance(worker.task, RollbackCheck):
-            self._watch_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
-            self._next_watch = time.monotonic() + (_RETRY_WATCH_S if self._watch_error else 0)
+            self._rollback_check_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
+            delay_s = _RETRY_ROLLBACK_CHECK_S if self._rollback_check_error else 0
+            self._next_rollback_check = time.monotonic() + delay_s
         elif worker.progress.must_wait:
             self._backoff.extend(worker.progress)
 
     def _start_what_is_due(self, state: State) -> None:
-        # Its worker was dropped, or its claim's answer was lost.
+        # A job is running with no worker if the worker was killed, or if the registry's reply to the claim was lost.
         if orphan := next((job for job in state.jobs if job.state == "running"), None):
             self._update(lambda state: state.requeue(state.job(orphan.id)))
         if not state.queued_job:
             self._backoff.reset()
         if state.paused:
             return
-        agenda = self._make_agenda(state)
+        planner = self._make_planner(state)
         job = state.queued_job
-        if job is None and (due := agenda.find_due(self._drift, self._started)):
+        if job is None and (due := planner.find_due(self._drift, self._started)):
             job = self._update(lambda state: state.request_job(due.trigger, lineage=due.lineage))
-        # First, so that no job builds on a bad version.
-        if time.monotonic() > self._next_watch and (watch := agenda.find_watch()):
-            if self._share.may_start() and self._prepare_task() and find_tenants(watch) <= self._consenting:
-                self._spawn(watch, None)
-        elif job and self._backoff.is_over and (agenda.find_obstacle(job.lineage) or self._share.may_start()):
+        # A rollback check goes first, so that no job starts from a bad version.
+        if time.monotonic() > self._next_rollback_check and (check := planner.find_rollback_check()):
+            if self._duty_cycle.may_start() and self._prepare_task() and find_tenants(check) <= self._consenting:
+                self._spawn(check, None)
+        elif job and self._backoff.is_over and (planner.why_not_trainable(job.lineage) or self._duty_cycle.may_start()):
             self._backoff.error = None
             self._start_job(job.id)
 
     def _start_job(self, job_id: str) -> None:
         def claim(state: State) -> tuple[State, Job, str]:
             job = state.job(job_id)
-            obstacle = self._make_agenda(state).find_obstacle(job.lineage)
-            if job.state == "queued" and obstacle:
-                job.end("rejected", obstacle)
+            reason = self._make_planner(state).why_not_trainable(job.lineage)
+            if job.state == "queued" and reason:
+                job.end("rejected", reason)
             elif job.state == "queued":
                 job.state, job.started, job.attempts = "running", time.time(), job.attempts + 1
-                state.drafts.last_number = max(state.drafts.last_number, last_stored)  # a copy is never overwritten
+                state.drafts.last_number = max(state.drafts.last_number, last_stored)  # skip copied versions' names
                 return state, job, state.drafts.reserve_name()
             return state, job, ""
 
-        assert self._intake is not None
-        self._intake.catch_up(_CATCH_UP_TIMEOUT_S)
+        assert self._consumer is not None
+        self._consumer.catch_up(_CATCH_UP_TIMEOUT_S)
         if not self._prepare_task():
             return
         last_stored = self._registry.store.last_number()
@@ -234,7 +235,7 @@ class Supervisor:
         try:
             now = job.started or time.time()
             task = plan_training(
-                job_id, name, state.drafts, self._buffer.among(self._consenting), now, job.lineage, state.jobs
+                job_id, name, state.drafts, self._buffer.for_tenants(self._consenting), now, job.lineage, state.jobs
             )
             self._spawn(task, job.loss)
         except Unavailable as error:
@@ -248,7 +249,7 @@ class Supervisor:
 
     def _spawn(self, task: TrainingTask | RollbackCheck, loss: Loss | None) -> None:
         training = replace(self._training, loss=loss or self._training.loss)
-        self._worker = WorkerProcess(WorkerConfig(self._storage, training, task), self._share.may_run)
+        self._worker = WorkerProcess(WorkerConfig(self._storage, training, task), self._duty_cycle.may_run)
         self._worker_tenants = find_tenants(task)
 
     def _drop_worker(self, reason: str) -> None:
@@ -259,11 +260,12 @@ class Supervisor:
             self._housekeeping.schedule_now()
 
     def _describe(self, state: State) -> dict[str, Any]:
+        """Returns the trainer's entry for /admin/status."""
         active, worker = state.drafts.find(state.drafts.active(self._main)), self._worker
         activity = "idle"
         if state.paused:
             activity = "paused"
-        elif (worker or state.queued_job) and self._share.is_starved:
+        elif (worker or state.queued_job) and self._duty_cycle.is_starved:
             activity = "starved"
         elif worker:
             activity = "training" if isinstance(worker.task, TrainingTask) else "watching"
@@ -277,7 +279,7 @@ class Supervisor:
             "worker_peak_bytes": worker.peak_memory_bytes if worker else None,
             "memory_limit_bytes": self._training.memory_bytes,
             "acceptance": {"recent": self._drift.fast, "usual": self._drift.slow},
-            "intake": self._intake.status() if self._intake else None,
+            "intake": self._consumer.status() if self._consumer else None,
             "copied_drafts": self._housekeeping.copied_drafts,
             **self._sweeper.status(),
             "error": self.error,

@@ -1,4 +1,4 @@
-"""When the trainer may run on a machine that also serves."""
+"""Decides when the trainer may run on a machine that also serves."""
 
 import math
 import time
@@ -11,9 +11,10 @@ _STARVED_BELOW = 0.02
 
 
 class DutyCycle:
-    """Idle time is the trainer's. Busy time earns it credit, which it spends a slice at a time.
+    """Lets the trainer run whenever the server is idle, and for `min_share` of the time that it is busy.
 
-    Each answer is taken to hold until the next question, so the share comes out right however often it is asked.
+    Busy time earns credit, which is spent in short slices. Each result of `may_run` is assumed to hold until the next
+    call, so the duty cycle does not depend on how often it is called.
     """
 
     def __init__(
@@ -22,14 +23,14 @@ class DutyCycle:
         self._is_busy = is_busy
         self._min_share = min_share
         self._clock = clock
-        self._asked = clock()
+        self._last_call = clock()
         self._credit = 0.0
         self._is_spending = self._was_busy = False
         self._recently_idle = 1.0
         self.is_paused = False
 
     def may_start(self) -> bool:
-        """A job that waits takes no memory, and will train on fresher data."""
+        """Whether a new task could run now. A job that stays queued takes no memory, and will train on fresher data."""
         self.may_run()
         return not self.is_paused and (self._min_share > 0 or not self._was_busy)
 
@@ -37,14 +38,14 @@ class DutyCycle:
         if self.is_paused:
             return False
         now, is_busy = self._clock(), self._is_busy()
-        elapsed = min(now - self._asked, _LONGEST_GAP_S)
+        elapsed = min(now - self._last_call, _LONGEST_GAP_S)
         if self._was_busy:
             self._credit += elapsed * (self._min_share - self._is_spending)
         self._is_spending = self._min_share >= 1 or self._credit > (0 if self._is_spending else _SLICE_S)
         self._recently_idle += ((not is_busy) - self._recently_idle) * -math.expm1(-elapsed / _MEMORY_S)
-        # Idle at two questions in a row, so that it stays out of the gap between a client's requests.
+        # Idle means idle on two calls in a row, so that training stays out of the gaps between a client's requests.
         is_idle = not (is_busy or self._was_busy)
-        self._asked, self._was_busy = now, is_busy
+        self._last_call, self._was_busy = now, is_busy
         return is_idle or self._is_spending
 
     @property

@@ -1,4 +1,4 @@
-"""When a job starts by itself."""
+"""The triggers that start a job without an operator: new traffic, a drop in acceptance, and a schedule."""
 
 import time
 from itertools import takewhile
@@ -16,51 +16,51 @@ _FAST_TOKENS, _SLOW_TOKENS = 1000, 10_000
 _MAX_DOUBLINGS = 4
 
 
-class Drift:
-    """A fast and a slow average of how often the draft's first choice is right, live."""
+class AcceptanceDrift:
+    """A fast and a slow moving average of the live acceptance rate of the draft's first choice."""
 
     def __init__(self) -> None:
         self.fast: float | None = None
         self.slow: float | None = None
-        self._tested = 0
+        self._num_verified = 0
 
     def observe(self, trace: Trace) -> None:
-        if tested := int(np.count_nonzero(trace.verdicts)):
-            acceptance = np.count_nonzero(trace.verdicts == Verdict.ACCEPTED) / tested
-            self._tested += tested
+        if num_verified := int(np.count_nonzero(trace.verdicts)):
+            acceptance = np.count_nonzero(trace.verdicts == Verdict.ACCEPTED) / num_verified
+            self._num_verified += num_verified
             self.fast, self.slow = (
-                (average or 0) + (acceptance - (average or 0)) * min(1, tested / min(self._tested, memory))
+                (average or 0) + (acceptance - (average or 0)) * min(1, num_verified / min(self._num_verified, memory))
                 for average, memory in ((self.fast, _FAST_TOKENS), (self.slow, _SLOW_TOKENS))
             )
 
     @property
-    def fall(self) -> float:
+    def drop(self) -> float:
         return (self.slow or 0) - (self.fast or 0)
 
     def reset(self) -> None:
-        """The present becomes the norm, so that one fall starts one job."""
+        """Makes the recent rate the baseline, so that one drop starts only one job."""
         self.slow = self.fast
 
 
 def due_trigger(
-    training: Training, state: State, buffer: ReplayBuffer, drift: Drift, started: float, lineage: str = MODEL
+    training: Training, state: State, buffer: ReplayBuffer, drift: AcceptanceDrift, started: float, lineage: str = MODEL
 ) -> Trigger | None:
-    """`started` is when this trainer did, which the schedule counts from until there has been a job."""
+    """Returns the trigger that has fired, if any. Before the first job, the schedule counts from `started`."""
     head = state.drafts.find(state.drafts.head(lineage))
     jobs = [job for job in state.jobs if job.lineage == lineage]
     last_job = max([head.data_until if head else 0, *(job.started or job.created for job in jobs)])
-    # Once the draft has learned what there is, each fruitless job doubles the traffic that the next one waits for.
-    fruitless = sum(1 for _ in takewhile(lambda job: job.state in ("rejected", "failed"), reversed(jobs)))
-    enough = training.after_records << min(fruitless, _MAX_DOUBLINGS)
+    # Each rejected or failed job in a row doubles the traffic that the next needs, since the draft may have converged.
+    num_unpromoted = sum(1 for _ in takewhile(lambda job: job.state in ("rejected", "failed"), reversed(jobs)))
+    enough = training.after_records << min(num_unpromoted, _MAX_DOUBLINGS)
     num_new = buffer.of(lineage).count_since(last_job, max(enough, MIN_NEW_PROMPTS))
-    # A backlog is worked through for as long as that gains something.
+    # Prompts left in the backlog count as new for as long as jobs are promoted.
     if jobs and jobs[-1].state == "promoted":
         num_new += jobs[-1].prompts_left or 0
     if num_new < MIN_NEW_PROMPTS:
         return None
     if 0 < enough <= num_new:
         return "traffic"
-    if 0 < training.on_drift < drift.fall:
+    if 0 < training.on_drift < drift.drop:
         return "drift"
     if 0 < training.every_seconds < time.time() - (last_job or started):
         return "schedule"

@@ -1,6 +1,6 @@
 """Runs a task in a worker process that gives way to serving.
 
-A process can be stopped within milliseconds wherever it is, even inside a library, and frees all memory at its end.
+Unlike a thread, a process can be paused within milliseconds, even inside a library, and frees all memory on exit.
 """
 
 import logging
@@ -31,16 +31,16 @@ _KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_THRES
 
 
 class WorkerProcess:
-    def __init__(self, orders: WorkerConfig, may_run: Callable[[], bool]) -> None:
-        self.task = orders.task
+    def __init__(self, config: WorkerConfig, may_run: Callable[[], bool]) -> None:
+        self.task = config.task
         self.progress = Progress()
-        self.was_killed = False  # by accident
+        self.was_killed = False  # by a signal that the supervisor did not send
         self.peak_memory_bytes = 0
-        self._memory_limit = orders.training.memory_bytes
+        self._memory_limit = config.training.memory_bytes
         self._may_run = may_run
         self._running_seconds = self._training_started = self._training_seconds = 0.0
-        self._verdict: str | None = None
-        # In a process group of its own, the system ends it if it is orphaned while stopped.
+        self._kill_reason: str | None = None
+        # In its own process group, the system ends the worker if it is orphaned while paused.
         self._process = subprocess.Popen(
             [sys.executable, "-m", _WORKER],
             stdin=subprocess.PIPE,
@@ -49,9 +49,11 @@ class WorkerProcess:
             process_group=0,
             umask=0o077,
         )
-        _demote(self._process.pid, idle_only=not orders.training.min_share)
-        self._talker = threading.Thread(target=self._talk, args=[orders], name="worker-channel", daemon=True)
-        self._talker.start()
+        _lower_priority(self._process.pid, idle_only=not config.training.min_share)
+        self._channel_thread = threading.Thread(
+            target=self._communicate, args=[config], name="worker-channel", daemon=True
+        )
+        self._channel_thread.start()
         threading.Thread(target=self._throttle, name="worker-throttle", daemon=True).start()
 
     @property
@@ -60,7 +62,7 @@ class WorkerProcess:
 
     @property
     def is_over(self) -> bool:
-        return not self._talker.is_alive()
+        return not self._channel_thread.is_alive()
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -70,38 +72,38 @@ class WorkerProcess:
         return self.progress.tokens * done / self._training_seconds
 
     def kill(self, reason: str) -> None:
-        self._verdict = reason
+        self._kill_reason = reason
         self._process.kill()
 
     def wait(self, timeout: float) -> None:
-        self._talker.join(timeout)
+        self._channel_thread.join(timeout)
 
     @contextmanager
     def _ending_on_error(self) -> Iterator[None]:
-        """Without either of its threads, a worker could stay stopped for ever, or take the time of serving."""
+        """Kills the worker if a thread here fails, since it could otherwise stay paused for ever or slow serving."""
         try:
             yield
-        except BrokenPipeError:  # it has ended, and its status says why
+        except BrokenPipeError:  # the worker has exited, and its exit status says why
             pass
         except Exception as error:
             self.kill(f"the trainer lost control of its worker: {first_line(error)}")
             logger.exception("the trainer lost control of its worker")
 
-    def _talk(self, orders: WorkerConfig) -> None:
+    def _communicate(self, config: WorkerConfig) -> None:
         with suppress(BrokenPipeError), self._process as process, self._ending_on_error():
             assert process.stdin and process.stdout
-            pickle.dump(orders, process.stdin)
+            pickle.dump(config, process.stdin)
             process.stdin.flush()
             for line in process.stdout:
                 if line.endswith(b"\n"):
-                    self._take(Progress.model_validate_json(line))
+                    self._note_progress(Progress.model_validate_json(line))
         status = self._process.wait()
         if not self.progress.is_done:
-            self.was_killed = self._verdict is None and status < 0
+            self.was_killed = self._kill_reason is None and status < 0
             cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            self.progress = self.progress.model_copy(update={"error": self._verdict or f"the worker {cause}"})
+            self.progress = self.progress.model_copy(update={"error": self._kill_reason or f"the worker {cause}"})
 
-    def _take(self, progress: Progress) -> None:
+    def _note_progress(self, progress: Progress) -> None:
         if progress.phase == "training":
             if self.progress.phase != "training":
                 self._training_started = self._running_seconds
@@ -129,10 +131,10 @@ class WorkerProcess:
             self.kill(f"training needs more than its {self._memory_limit / GIB:.3g} GiB; raise --train-memory-gb")
 
 
-def _demote(pid: int, *, idle_only: bool) -> None:
-    with suppress(OSError):  # if memory runs out, the system should take this process and not the target
+def _lower_priority(pid: int, *, idle_only: bool) -> None:
+    with suppress(OSError):  # if memory runs out, the system should kill the worker and not the target
         Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
     if idle_only:
-        with suppress(OSError, AttributeError):  # only Linux has the second
+        with suppress(OSError, AttributeError):  # only Linux has SCHED_IDLE
             os.setpriority(os.PRIO_PROCESS, pid, 19)
             os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))

@@ -1,4 +1,4 @@
-"""The key that a server makes for itself, and where commands send it. test_lifecycle.py has a real server's."""
+"""The admin key that a server makes for itself, and where commands send it. test_lifecycle.py uses a real server."""
 
 import os
 import subprocess
@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from outrider_cluster.config.admin_key import use_kept_key
-from outrider_cluster.config.resolved import plan_for_this_machine
+from outrider_cluster.config.admin_key import use_stored_key
+from outrider_cluster.config.resolved import resolve_for_this_machine
 from outrider_cluster.config.settings import load_settings
 from outrider_cluster.launch.local.display import _describe_admin_key
 from outrider_cluster.launch.local.run_folder import RunFolder
@@ -35,17 +35,17 @@ server.serve_forever()
 
 
 @pytest.fixture
-def plan(target, tmp_path):
+def resolve(target, tmp_path):
     def make(**options):
         settings = load_settings({"target": str(target), "state_dir": tmp_path / "state"} | options)
-        return plan_for_this_machine(settings, loopback_only=True)
+        return resolve_for_this_machine(settings, loopback_only=True)
 
     return make
 
 
 @contextmanager
 def listening(folder, address, port, key=None):
-    """With a `key`, its working directory is as the launcher leaves it."""
+    """Runs an echo server. With a `key`, its working directory is set up like the launcher's run folder."""
     folder.mkdir()
     if key:
         (folder / "key").write_text(key)
@@ -58,11 +58,11 @@ def listening(folder, address, port, key=None):
             echo.kill()
 
 
-def test_a_key_is_made_only_where_one_is_needed_and_then_kept(plan, tmp_path):
-    assert plan().kept_key is plan(api_key="api", admin_key="admin").kept_key is None
+def test_a_key_is_made_only_where_one_is_needed_and_then_kept(resolve, tmp_path):
+    assert resolve().stored_key is resolve(api_key="api", admin_key="admin").stored_key is None
     assert not (tmp_path / "state").exists()
-    first = plan(api_key="api")
-    path, key = first.kept_key.path, first.kept_key.path.read_text().strip()
+    first = resolve(api_key="api")
+    path, key = first.stored_key.path, first.stored_key.path.read_text().strip()
     assert first.access.is_reserved(key) and len(key) >= 32
     assert (path.stat().st_mode & 0o777, list(path.parent.iterdir())) == (0o600, [path])
     lines = "\n".join(_describe_admin_key(first, "http://127.0.0.1:81"))
@@ -70,15 +70,15 @@ def test_a_key_is_made_only_where_one_is_needed_and_then_kept(plan, tmp_path):
 
     path.chmod(0o644)
     (keys := tmp_path / "keys.yaml").write_text("team: key")
-    assert plan(keys_file=keys).access.admin_digest == first.access.admin_digest
+    assert resolve(keys_file=keys).access.admin_digest == first.access.admin_digest
     assert path.stat().st_mode & 0o777 == 0o600
-    assert not plan(api_key="api", admin_key="admin").access.is_reserved(key)
+    assert not resolve(api_key="api", admin_key="admin").access.is_reserved(key)
 
 
 def test_servers_that_start_together_get_one_key(tmp_path):
     servers = [Access(api_keys=["api"]) for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda access: use_kept_key(tmp_path, access), servers))
+        list(pool.map(lambda access: use_stored_key(tmp_path, access), servers))
     assert all(access.is_reserved((tmp_path / "admin-key").read_text().strip()) for access in servers)
 
 
@@ -86,10 +86,10 @@ def test_servers_that_start_together_get_one_key(tmp_path):
     ("file", "content", "reason"),
     [("state", "", "File exists"), ("state/admin-key", "\n", "holds no key"), ("state/admin-key", "api", "API keys")],
 )
-def test_without_a_usable_key_the_server_starts_with_its_admin_routes_closed(plan, tmp_path, file, content, reason):
+def test_without_a_usable_key_the_server_starts_with_its_admin_routes_closed(resolve, tmp_path, file, content, reason):
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text(content)
-    closed = plan(api_key="api")
+    closed = resolve(api_key="api")
     assert closed.access.admin_digest is None and closed.access.needs_admin_key
     warning = _describe_admin_key(closed, "")[0]
     assert "admin routes are closed" in warning and reason in warning

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from outrider import StartupError
-from outrider_cluster.config.keys_file import KeysFollower, read_keys
+from outrider_cluster.config.keys_file import KeysFileWatcher, read_keys
 from outrider_services.gateway.auth import Access, ApiKey
 from tests.services.rig import serving
 
@@ -14,9 +14,9 @@ def config(tmp_path):
     return tmp_path / "keys.yaml"
 
 
-def follow(path, access):
+def watch(path, access):
     """Returns a function that replaces the file, or removes it, and lets a gateway see that."""
-    follower = KeysFollower(path, access)
+    watcher = KeysFileWatcher(path, access)
 
     def change(content):
         if content is None:
@@ -24,7 +24,7 @@ def follow(path, access):
         else:
             (new := path.with_suffix(".new")).write_text(content)
             new.replace(path)
-        asyncio.run(follower.refresh())
+        asyncio.run(watcher.refresh())
 
     return change
 
@@ -97,7 +97,7 @@ def test_a_bad_keys_file_is_explained_without_its_keys(config, content, message)
 )
 def test_a_key_that_is_gone_from_a_file_that_parses_stops_whatever_else_is_wrong(config, content, working):
     access = Access()
-    change = follow(config, access)
+    change = watch(config, access)
     change("a: ka\nb: kb")
     change(content)
     assert {key: owner for key in ("ka", "kb", "kc") if (owner := access.owner_of(key))} == {
@@ -110,7 +110,7 @@ def test_a_key_that_is_gone_from_a_file_that_parses_stops_whatever_else_is_wrong
 @pytest.mark.parametrize("typo", ["c:kc", "c: *gone", "c: @key", "# a: key-of-a\nc: 'kc"])
 def test_a_file_that_does_not_parse_still_revokes_and_opts_out(config, typo):
     access = Access()
-    change = follow(config, access)
+    change = watch(config, access)
     change("a: key-of-a\nb: {key: key-of-b, learn: true}")
     change(f"b: {{key: key-of-b, learn: false}}\n{typo}\n")
     assert (access.names, access.consenting, bool(access.keys_error)) == ({"b"}, set(), True)
@@ -118,7 +118,7 @@ def test_a_file_that_does_not_parse_still_revokes_and_opts_out(config, typo):
 
 def test_keys_stay_while_their_file_is_missing_or_is_not_yaml_and_shows_them(config, caplog):
     access = Access(api_keys=["d4"])
-    change = follow(config, access)
+    change = watch(config, access)
     change("a: [k987654, new987654]")
     for bad in ("a: ['k987654, new987654", None):
         change(bad)
@@ -133,7 +133,7 @@ def test_keys_stay_while_their_file_is_missing_or_is_not_yaml_and_shows_them(con
 def test_a_gateway_that_restarts_on_a_bad_file_revives_no_key(config, content):
     access = Access(api_keys=["d4"])
     access.set_keys([ApiKey("a", "ka")])
-    follow(config, access)(content)
+    watch(config, access)(content)
     assert access.names == {"default"} and access.keys_error
 
 
@@ -156,7 +156,7 @@ def test_a_gateway_that_restarts_on_a_bad_file_revives_no_key(config, content):
 def test_consent_is_stated_however_many_tenants_are_left(config, api_keys, content, names, consenting):
     access = Access(api_keys=api_keys)
     if content is not None:
-        change = follow(config, access)
+        change = watch(config, access)
         change("a: ka\nb: kb")
         change(content)
     assert (access.names, access.consenting) == (set(names.split()), set(consenting.split()))
@@ -164,7 +164,7 @@ def test_consent_is_stated_however_many_tenants_are_left(config, api_keys, conte
 
 def test_an_emptied_file_closes_the_server_and_shows_in_the_status_and_a_metric(config, target):
     access = Access(admin_key="admin")
-    change = follow(config, access)
+    change = watch(config, access)
     change("a: ka")
     with serving(target, access=access) as rig:
 

@@ -9,7 +9,7 @@ import pytest
 from outrider import StartupError
 from outrider_cluster.config.chat_template import read_chat_template
 from outrider_cluster.config.keys_file import read_keys
-from outrider_cluster.config.resolved import plan_for_cluster, plan_for_this_machine
+from outrider_cluster.config.resolved import plan_for_cluster, resolve_for_this_machine
 from outrider_cluster.config.settings import (
     DEFAULT_DRAFT,
     Settings,
@@ -184,24 +184,24 @@ def test_api_keys_may_be_several_and_a_comma_splits_none(target, tmp_path, monke
     monkeypatch.setenv("OUTRIDER_API_KEY", "a,b")
     assert [key.get_secret_value() for key in load_settings({}).api_key] == ["a,b"]
     settings = load_settings({"target": str(target), "state_dir": tmp_path, "api_key": ["a", " b "]})
-    access = plan_for_this_machine(settings, loopback_only=True).access
+    access = resolve_for_this_machine(settings, loopback_only=True).access
     assert [access.owner_of(key) for key in ("a", "b", "a,b")] == ["default", "default", None]
 
 
 @pytest.mark.parametrize("where", ["machine", "cluster"])
 def test_listening_beyond_loopback_needs_an_api_key_or_the_flag(where, target, tmp_path, config):
-    def plan(**options):
+    def resolve(**options):
         options |= {"target": str(target), "state_dir": tmp_path, "redis": "redis://host", "checkpoint_store": "/store"}
         if where == "cluster":
             return plan_for_cluster(load_arguments(options))
-        return plan_for_this_machine(load_settings(options), loopback_only=False)
+        return resolve_for_this_machine(load_settings(options), loopback_only=False)
 
     for options in ({}, {"admin_key": "admin"}, {"allowed_hosts": "*"}):
         with pytest.raises(StartupError, match=r"needs --api-key .* --keyless"):
-            plan(**options)
+            resolve(**options)
     config.write_text("team: key")
     for options in ({"api_key": "key"}, {"keys_file": config}, {"keyless": True}):
-        access = plan(**options).access
+        access = resolve(**options).access
         assert access.needs_admin_key and access.is_keyless == ("keyless" in options)
         assert (access.admin_digest is None) == (where == "cluster")
 
@@ -308,9 +308,9 @@ def test_a_target_fills_its_gpu_only_if_no_other_replica_can_land_there(argument
 def test_a_role_that_reserves_a_gpu_never_falls_back_to_the_cpu(target, arguments, devices):
     layout = {"redis": "redis://host", "kafka": "host", "checkpoint_store": "/store", "placement": "split"}
     layout["keyless"] = True
-    plan = plan_for_cluster(load_arguments(layout | {"target": str(target), "draft": str(target)} | arguments))
-    trainer = plan.find_learning(inspect_model(target)).training.runtime
-    assert [plan.engine_options["device"], plan.draft_options["device"], trainer.device] == devices.split()
+    resolved = plan_for_cluster(load_arguments(layout | {"target": str(target), "draft": str(target)} | arguments))
+    trainer = resolved.find_learning(inspect_model(target)).training.runtime
+    assert [resolved.engine_options["device"], resolved.draft_options["device"], trainer.device] == devices.split()
 
 
 def test_the_models_name_leaves_out_its_revision():

@@ -40,8 +40,8 @@ def test_a_start_waits_for_a_role_that_is_not_deployed_yet(monkeypatch, caplog):
 
 
 def test_a_replicas_error_is_shown_until_it_passes_and_a_dead_one_is_only_left_out():
-    directory, cause = ServeDiscovery(), RuntimeError("the engine's thread has stopped: out of memory")
+    discovery, cause = ServeDiscovery(), RuntimeError("the engine's thread has stopped: out of memory")
     cases = [(RayTaskError("address", "", cause).as_instanceof_cause(), str(cause)), (ActorDiedError(), None)]
     for error, shown in cases:
-        directory._handles["target"] = handle_giving(error, "here")
-        assert (asyncio.run(directory.ask("target", "address", 60)), directory.error) == (["here"], shown)
+        discovery._handles["target"] = handle_giving(error, "here")
+        assert (asyncio.run(discovery.ask("target", "address", 60)), discovery.error) == (["here"], shown)

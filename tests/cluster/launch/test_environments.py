@@ -33,7 +33,7 @@ SHELL = 'ulimit -n 256; umask 0; trap "" HUP INT; exec "$@" <&- 2>&-'
 
 @contextmanager
 def started(folder, variables, *flags):
-    """With no standard input or error, and with its output in a pipe."""
+    """Starts `outrider serve` with no standard input or error, and with its output in a pipe."""
     inherited = {name: os.environ[name] for name in ("PATH", "OMP_NUM_THREADS") if name in os.environ}
     command = ["/bin/sh", "-c", SHELL, "sh", COMMAND, "serve", "--threads", 1, "--kv-cache-gb", 0.05, *flags]
     environment = inherited | {"SPT_NOENV": "1"} | variables

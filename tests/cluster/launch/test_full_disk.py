@@ -20,7 +20,7 @@ NUM_STREAMS, NUM_PROMPTS = 8, 160
 
 
 def wait_until(condition, timeout=120):
-    """Asks less often than usual, since every replica works for each status."""
+    """Polls less often than usual, since each status request makes every replica work."""
     return rig.wait_until(lambda: condition() or time.sleep(0.25), timeout)
 
 
@@ -48,7 +48,7 @@ def errors(server):
 
 
 def has_trained_since(server, moment, seeds):
-    """Brings new traffic whenever the trainer has read all that there was, and has nothing to do."""
+    """Whether a job has finished since `moment`. Sends new traffic if the trainer is idle and has read the log."""
     jobs = server.http.get("/admin/jobs").json()["jobs"]
     if any(job["state"] in ("promoted", "rejected") and job["finished"] > moment for job in jobs):
         return True

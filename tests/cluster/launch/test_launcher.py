@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from outrider import StartupError
-from outrider_cluster.config.resolved import plan_for_this_machine
+from outrider_cluster.config.resolved import resolve_for_this_machine
 from outrider_cluster.config.settings import load_settings
 from outrider_cluster.launch.local import disks, driver, launcher, run_folder, stall
 from outrider_cluster.launch.local.environment import ray_environment
@@ -118,17 +118,17 @@ def test_new_logs_leave_the_state_disk_only_while_it_takes_no_files(create_run, 
     run, state = create_run(), tmp_path / "state"
     disk.full.append(state)
     logs, usual = Logs(load_settings({"state_dir": state}), "address"), state / "logs" / "address"
-    assert "its disk is full" in logs.direct(run)
-    assert (logs.direct(run), run.logs.readlink()) == (None, usual)
+    assert "its disk is full" in logs.update_link(run)
+    assert (logs.update_link(run), run.logs.readlink()) == (None, usual)
 
     disk.closed.append(state)
-    assert "Read-only" in logs.direct(run)
+    assert "Read-only" in logs.update_link(run)
     (run.logs / "replica.log").write_text("kept")
     assert list(usual.iterdir()) == []
     assert "no logs were kept" in logs.keep_after_crash(run)
 
     disk.full, disk.closed = [], []
-    assert (logs.direct(run), run.logs.readlink()) == (None, usual)
+    assert (logs.update_link(run), run.logs.readlink()) == (None, usual)
     assert logs.keep_after_crash(run) == f"logs: {usual}"
     assert (usual / "replica.log").read_text() == "kept"
 
@@ -144,7 +144,7 @@ def test_a_start_keeps_the_last_runs_logs_up_to_a_bound(tmp_path):
     assert kept == {"other": "other"} | {f"address.{age}": str(KEPT_RUNS + 3 - age) for age in range(1, KEPT_RUNS + 1)}
 
 
-def test_logs_of_picked_ports_share_a_bound_that_spares_running_servers(tmp_path):
+def test_logs_of_auto_picked_ports_share_a_limit_that_spares_running_servers(tmp_path):
     settings = load_settings({"state_dir": tmp_path, "port": 0})
     running = Logs(settings, "running").folder
     for age, folder in enumerate([running, *(running.with_name(f"picked-{run}") for run in range(KEPT_RUNS + 2))]):
@@ -172,7 +172,7 @@ def test_the_next_run_clears_a_killed_runs_folder_and_no_other(home, create_run)
 
 def test_a_file_is_refused_as_the_state_folder_only_if_it_was_asked_for(home, create_run):
     (home / ".local").touch()
-    assert "Not a directory" in Logs(load_settings({}), "address").direct(create_run())
+    assert "Not a directory" in Logs(load_settings({}), "address").update_link(create_run())
     with pytest.raises(StartupError, match="as the state folder"):
         Logs(load_settings({"state_dir": home / ".local"}), "address")
 
@@ -200,15 +200,15 @@ for stream in sys.stdout, sys.stderr:
 def test_a_start_has_stalled_only_without_events_and_without_work(monkeypatch):
     work, clock = {1: 0.0, 2: 0.0}, iter(range(10**6))
     monkeypatch.setattr(stall, "_count_work", work.get)
-    watch = stall.StallWatch(next(clock))
+    detector = stall.StallDetector(next(clock))
 
     def stalls_in(seconds):
-        return any(watch.has_stalled(next(clock)) for _ in range(seconds))
+        return any(detector.has_stalled(next(clock)) for _ in range(seconds))
 
     for pid in work:
         assert not stalls_in(stall.STALL_SECONDS - 1)
-        watch.note({"kind": "progress", "pid": pid})
-    watch.note({"kind": "loaded", "pid": 1})
+        detector.note({"kind": "progress", "pid": pid})
+    detector.note({"kind": "loaded", "pid": 1})
     for _ in range(3):
         work[2] += 1
         assert not stalls_in(stall.STALL_SECONDS)
@@ -217,7 +217,7 @@ def test_a_start_has_stalled_only_without_events_and_without_work(monkeypatch):
 
 
 def test_time_in_which_the_launcher_was_stopped_is_no_stall():
-    assert not stall.StallWatch(0).has_stalled(10 * stall.STALL_SECONDS)
+    assert not stall.StallDetector(0).has_stalled(10 * stall.STALL_SECONDS)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_a_stalled_start_says_what_it_waited_for(create_run, monkeypatch, kinds,
     run = create_run()
     for kind in kinds:
         run.open_events().report(kind, label="target", fraction=0.5)
-    monkeypatch.setattr(stall.StallWatch, "has_stalled", lambda *_: True)
+    monkeypatch.setattr(stall.StallDetector, "has_stalled", lambda *_: True)
     holder = PortHolder("127.0.0.1", 0)
     with pytest.raises(Exception, match=f"made no progress .* while waiting for .*{awaited}"):
         launcher._await_ready(run, holder, lambda: True)
@@ -238,7 +238,9 @@ def test_a_stalled_start_says_what_it_waited_for(create_run, monkeypatch, kinds,
 @pytest.mark.parametrize("flag", ["target_gpus", "trainer_gpus"])
 def test_a_reserved_gpu_that_is_missing_names_the_driver(target, monkeypatch, flag):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    plan = plan_for_this_machine(load_settings({"target": str(target), "draft": "eagle", flag: 1}), loopback_only=True)
-    assert plan.engine_options["device"] == "cuda"  # so the target refuses if Ray finds a GPU that torch cannot use
+    resolved = resolve_for_this_machine(
+        load_settings({"target": str(target), "draft": "eagle", flag: 1}), loopback_only=True
+    )
+    assert resolved.engine_options["device"] == "cuda"  # so the target refuses if Ray finds a GPU that torch cannot use
     with pytest.raises(StartupError, match="driver"):
-        driver._check_gpus(plan, found=0)
+        driver._check_gpus(resolved, found=0)

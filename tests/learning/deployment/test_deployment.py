@@ -1,4 +1,4 @@
-"""What stored state knows of itself, and what a purge and the retention then reach."""
+"""The deployment's record, and the places that a purge and the retention reach through it."""
 
 import json
 import shutil
@@ -22,11 +22,11 @@ from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.purge.purge import purge
 from outrider_learning.purge.sweeper import Sweeper
 from outrider_learning.registry.registry import Registry
-from outrider_learning.serving.purge_aware_sink import RecordedSink
+from outrider_learning.serving.purge_aware_sink import PurgeAwareSink
 from outrider_learning.storage.folders import temporary_folder
 from outrider_learning.storage.hidden_states import FeatureSink, FeatureStore
 from outrider_learning.storage.replay_buffer import ReplayBuffer
-from outrider_learning.supervisor.housekeeping import tidy_checkpoints
+from outrider_learning.supervisor.housekeeping import prune_checkpoints
 from tests.learning.rig import files_holding, fill, publish, random_record, start, version_of, with_features
 from tests.s3_rig import BUCKET, PREFIX
 from tests.services.rig import outrider, wait_until
@@ -55,7 +55,7 @@ def keeping(storage, days):
 
 
 def store_text(storage, tenant, days_old=0, seed=0):
-    """In the log, the buffer and the store. Returns its bytes as records have them, and as shards do."""
+    """Stores a request in the log, the buffer and the store. Returns its tokens as record bytes and as shard bytes."""
     record = random_record(seed, tenant=tenant, created=time.time() - days_old * DAY)
     SqliteLog(storage).append([record])
     fill(storage, [record])
@@ -185,13 +185,13 @@ def test_a_purge_erases_what_it_can_and_names_the_rest(storage, damaged):
     assert places_of(text, storage.state_dir) == [name for name in EVERYWHERE if name == damaged]
 
 
-def test_what_a_purge_concerns_is_not_written_afterwards(storage):
+def test_records_queued_before_a_purge_are_not_written_after_it(storage):
     deployment = start(storage)
     queued, other = (with_features(random_record(seed, tenant=name)) for seed, name in enumerate(["bob", "ann"]))
     purge(deployment, "bob", known={"bob"})
     later = with_features(random_record(2, tenant="bob"))
-    RecordedSink(deployment, open_sink).append([queued, other, later])
-    RecordedSink(deployment, FeatureSink, is_in_store=True).append([queued, other, later])
+    PurgeAwareSink(deployment, open_sink).append([queued, other, later])
+    PurgeAwareSink(deployment, FeatureSink, is_in_store=True).append([queued, other, later])
     assert SqliteLog(storage).lag() == 2
     assert FeatureStore(storage).select([queued, other, later]) == [other, later]
 
@@ -200,12 +200,12 @@ def test_a_start_clears_what_killed_processes_left_and_not_what_is_in_use(storag
     deployment = start(storage)
     purge(deployment, "bob", known={"bob"})
     deployment.registry().update(lambda state: setattr(state.drafts, "last_number", 8))
-    in_store = storage.state_dir / "checkpoints" / storage.namespace
-    left = [in_store / "decisions" / "1.json.a.part", storage.scratch / "a" / "b", storage.downloads / "a" / "b"]
-    for file in (*left, in_store / "v7" / "model.safetensors"):
+    for_store = storage.state_dir / "checkpoints" / storage.namespace
+    left = [for_store / "decisions" / "1.json.a.part", storage.scratch / "a" / "b", storage.downloads / "a" / "b"]
+    for file in (*left, for_store / "v7" / "model.safetensors"):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("left")
-    shutil.copytree(weights("arriving"), in_store / "v9")
+    shutil.copytree(weights("arriving"), for_store / "v9")
     with monkeypatch.context() as patch:  # a job that has yet to write its manifest
         store = deployment.registry().store
         write = store._write_json
@@ -216,7 +216,7 @@ def test_a_start_clears_what_killed_processes_left_and_not_what_is_in_use(storag
         shutil.copy(weights("in use") / "model.safetensors", folder)
         start(storage)
         assert (len(places_of([b"in use"], storage.state_dir)), places_of([b"left"], storage.state_dir)) == (2, [])
-    tidy_checkpoints(deployment.storage, lambda: deployment.registry().read().drafts)
+    prune_checkpoints(deployment.storage, lambda: deployment.registry().read().drafts)
     assert places_of([b"arriving"], storage.state_dir) == ["v9"]
 
 
@@ -282,7 +282,7 @@ def test_a_purge_on_staging_does_not_travel_with_its_checkpoints(storage, tmp_pa
     restarted = start(production)
     drafts = restarted.registry().read().drafts
     assert (restarted.record.purges, drafts.versions) == ({}, [ours])
-    assert "v2" in tidy_checkpoints(restarted.storage, lambda: drafts)
+    assert "v2" in prune_checkpoints(restarted.storage, lambda: drafts)
     assert places_of([*text, b"ours"], production.state_dir / "checkpoints") == ["features", "v1"]
     assert places_of(text, production.state_dir) == EVERYWHERE
 
@@ -317,7 +317,7 @@ def test_copied_drafts_are_neither_adopted_nor_deleted_nor_overwritten_in_silenc
     registry = start(storage).registry()
     registry.update(lambda state: state.drafts.pin("v1"))
     assert registry.read().drafts.versions == [ours]
-    assert tidy_checkpoints(production.storage, lambda: registry.read().drafts) == ["v1", "v2", "v3"]
+    assert prune_checkpoints(production.storage, lambda: registry.read().drafts) == ["v1", "v2", "v3"]
     assert registry.store.list_versions() == ["v1", "v2", "v3"]
     with pytest.raises(BadCheckpoint, match="overwritten by a copy"), registry.store.fetch(ours, storage.downloads):
         pass
@@ -386,9 +386,9 @@ def test_a_purge_that_could_not_be_stored_says_to_run_it_again(storage):
         purge(offline(storage), "bob")
 
 
-def test_a_topic_follows_a_retention_that_is_given_and_a_purge_says_when_it_lets_go(storage, services):
+def test_a_topic_takes_the_given_retention_and_a_purge_says_when_its_records_expire(storage, services):
     flags = replace(storage, kafka=KafkaConfig(services.kafka, storage.namespace))
-    sink = RecordedSink(start(keeping(flags, 365)), open_sink)
+    sink = PurgeAwareSink(start(keeping(flags, 365)), open_sink)
     sink.append([random_record(tenant="bob")])
     sink.close()
     assert read_topic_retention(flags.kafka) > 365 * DAY
@@ -428,7 +428,7 @@ def test_a_delete_that_s3_denies_fails_the_purge(storage, s3, weights, kind):
 
 
 class TestStateWithoutARecord:
-    """As 7a5ff5d left it."""
+    """State as release 7a5ff5d left it."""
 
     def write_purge(self, storage, tenant):
         (folder := storage.state_dir / "checkpoints" / "purges").mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Random histories of a deployment. After each server's life, its text is looked for in every stored byte."""
+"""Random histories of a deployment. After each run of a server, every stored byte is searched for users' text."""
 
 import json
 import multiprocessing
@@ -16,7 +16,7 @@ import redis
 
 from outrider_learning.config import KafkaConfig, Storage
 from outrider_learning.deployment.deployment import Deployment
-from tests.learning.deployment import lives
+from tests.learning.deployment import server_process
 from tests.s3_rig import BUCKET
 
 TENANTS = ("ann", "bob", "cat")
@@ -26,7 +26,7 @@ MODELS = (("first", "old"), ("retemplated", "old"), ("second", "new"))  # a fing
 
 
 class History:
-    """Knows what was asked and what was acknowledged, and from that alone what must be gone and what must be there."""
+    """Tracks what was requested and acknowledged, and from that alone which text must be gone and which must remain."""
 
     def __init__(self, folder, seed, cluster=None):
         self.random, self.folder, self.cluster = random.Random(seed), folder, cluster
@@ -39,9 +39,9 @@ class History:
         self.drafts = {"old": [], "new": []}
         self.serving, self.seen = b"", Counter()
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload([lives.__name__])
+        self.context.set_forkserver_preload([server_process.__name__])
 
-    def go_on(self):
+    def run_next_server(self):
         chance, retention = self.random.random, None
         if (change := chance()) < 0.25:
             self.model = self.random.choice(MODELS)
@@ -54,9 +54,9 @@ class History:
         steps = [self._choose_step() for _ in range(self.random.randint(2, 4))]
         crash = (self.random.randrange(-1, len(steps)), self.random.randrange(14)) if chance() < 0.6 else None
         has_trainer = True
-        if self._live(retention, steps, crash, trains=True):
+        if self._run_server(retention, steps, crash, trains=True):
             has_trainer = chance() < 0.5
-            self._live(None, [], None, trains=has_trainer)
+            self._run_server(None, [], None, trains=has_trainer)
         self._check(has_trainer)
 
     def _choose_step(self):
@@ -92,14 +92,14 @@ class History:
             storage = replace(storage, kafka=KafkaConfig(services.kafka, self.name), redis_url=services.redis)
         return storage
 
-    def _live(self, retention, steps, crash, *, trains):
-        """Returns whether it was killed."""
+    def _run_server(self, retention, steps, crash, *, trains):
+        """Runs a server in a child process, and returns whether it was killed."""
         journal, began = self.folder / "journal", time.time()
         journal.unlink(missing_ok=True)
         environment = self.cluster.s3.environment("full") if self.cluster else {}
         arguments = self._flags(retention), environment, self.consenting, trains, steps, crash, journal
         print(self.model, self.store, retention, [step[0] for step in steps], crash, flush=True)
-        (process := self.context.Process(target=lives.live, args=arguments)).start()
+        (process := self.context.Process(target=server_process.run_server, args=arguments)).start()
         process.join()
         assert process.exitcode in ((0, -signal.SIGKILL) if crash else (0,))
         self.serving, unfinished = b"", None
@@ -108,7 +108,7 @@ class History:
             self._note(kind, *details)
         if process.exitcode:
             self.seen[f"killed in {unfinished[0] if unfinished else 'start'}"] += 1
-            self._learn_what_was_stored(retention, unfinished, began)
+            self._read_back_after_kill(retention, unfinished, began)
         else:
             self.retention = retention or self.retention
         self.kept = {number for number in self.kept if not self._is_expired(number)}
@@ -133,8 +133,8 @@ class History:
             tenant, self.purges[tenant], remains = details
             assert all("Kafka" in item for item in remains) and bool(remains) == bool(self.cluster)
 
-    def _learn_what_was_stored(self, retention, unfinished, began):
-        """What a kill interrupts may count or not, but never in part."""
+    def _read_back_after_kill(self, retention, unfinished, began):
+        """Updates the model from the record: an interrupted change may be stored or not, but never in part."""
         deployment = Deployment(self._flags(), is_serving=False)
         stored = deployment.read().retention_seconds / DAY
         assert stored in (self.retention, retention)
@@ -149,7 +149,9 @@ class History:
 
         def holders(number):
             return [
-                name for name, content in files.items() if any(text in content for text in lives.spellings_of(number))
+                name
+                for name, content in files.items()
+                if any(text in content for text in server_process.encodings_of(number))
             ]
 
         for number, (_, _, weights) in self.requests.items():
@@ -165,7 +167,7 @@ class History:
                 if not self.cluster or (has_trainer and weights == self.model[1]):
                     assert any(name.endswith(".sqlite") for name in texts)
         assert not self._purged_in(self.serving)
-        # The store keeps five versions, of which a killed trainer may have added some that nobody heard of.
+        # The store keeps five versions, and a killed trainer may have added some that the journal does not list.
         clean = [draft for draft in self.drafts[self.model[1]][-3:] if not self._purged_in(draft)]
         assert self.serving.startswith(clean[-1] if clean else b"")
         self.seen["kept a draft"] += bool(clean)
@@ -189,7 +191,9 @@ class History:
 
     def _purged_in(self, draft):
         return [
-            number for number in self.requests if self._is_purged(number) and lives.spellings_of(number)[0] in draft
+            number
+            for number in self.requests
+            if self._is_purged(number) and server_process.encodings_of(number)[0] in draft
         ]
 
 
@@ -197,9 +201,9 @@ def seeds(num_quick, num_full):
     return [*range(num_quick), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(num_quick, num_full))]
 
 
-def play(history, num_lives):
-    for _ in range(num_lives):
-        history.go_on()
+def play(history, num_runs):
+    for _ in range(num_runs):
+        history.run_next_server()
     print(dict(history.seen))
 
 

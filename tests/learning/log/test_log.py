@@ -201,7 +201,7 @@ def test_tls_and_sasl(cluster_storage, secure):
         assert "secret" not in str(refusal.value)
 
 
-def test_the_intake_counts_a_replayed_record_once_and_skips_bad_and_foreign_ones(cluster_storage, services):
+def test_the_consumer_counts_a_replayed_record_once_and_skips_bad_and_foreign_ones(cluster_storage, services):
     record, last = random_record(), random_record(1)
     append(cluster_storage, [record, random_record(2, fingerprint="another"), record])
     with closing(KafkaProducer(bootstrap_servers=services.kafka)) as producer:
@@ -209,10 +209,10 @@ def test_the_intake_counts_a_replayed_record_once_and_skips_bad_and_foreign_ones
         producer.send(cluster_storage.kafka.topic, None, key=b"no value").get()
     append(cluster_storage, [last])
     seen = []
-    intake = LogConsumer(Deployment(cluster_storage), seen.append)
-    wait_until(lambda: len(seen) == 2 and intake.status()["lag"] == 0)
-    intake.stop()
-    assert intake.status() == {"added": 2, "unwanted": 1, "foreign": 1, "bad": 2, "lag": 0, "error": None}
+    consumer = LogConsumer(Deployment(cluster_storage), seen.append)
+    wait_until(lambda: len(seen) == 2 and consumer.status()["lag"] == 0)
+    consumer.stop()
+    assert consumer.status() == {"added": 2, "unwanted": 1, "foreign": 1, "bad": 2, "lag": 0, "error": None}
 
 
 def test_nothing_is_committed_while_the_buffer_cannot_take_it(any_storage, monkeypatch):
@@ -221,13 +221,13 @@ def test_nothing_is_committed_while_the_buffer_cannot_take_it(any_storage, monke
 
     monkeypatch.setattr(ReplayBuffer, "add", add_on_a_full_disk)
     append(any_storage, [random_record()])
-    intake = LogConsumer(Deployment(any_storage), lambda trace: None)
-    wait_until(lambda: intake.status()["error"] == "the disk is full")
-    intake.stop()
+    consumer = LogConsumer(Deployment(any_storage), lambda trace: None)
+    wait_until(lambda: consumer.status()["error"] == "the disk is full")
+    consumer.stop()
     monkeypatch.undo()
-    intake = LogConsumer(Deployment(any_storage), lambda trace: None)
-    wait_until(lambda: intake.status()["added"] == 1)
-    intake.stop()
+    consumer = LogConsumer(Deployment(any_storage), lambda trace: None)
+    wait_until(lambda: consumer.status()["added"] == 1)
+    consumer.stop()
 
 
 def test_a_log_that_nobody_reads_stays_within_its_size_and_age(storage):

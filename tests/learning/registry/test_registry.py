@@ -9,7 +9,7 @@ import pytest
 import redis
 
 from outrider_learning.errors import BadCheckpoint, Conflict, NotFound, Unavailable
-from outrider_learning.registry.backends import open_cell
+from outrider_learning.registry.backends import open_registry_backend
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import Lease, State
@@ -70,24 +70,24 @@ def test_a_lost_registry_is_rebuilt_with_its_decisions(any_storage, target, serv
 
 
 def test_a_registry_that_restarts_from_an_old_dump_gets_its_rollback_back(any_storage, target):
-    registry, cell = Registry(any_storage), open_cell(any_storage)
+    registry, backend = Registry(any_storage), open_registry_backend(any_storage)
     publish(registry, target)
-    dump = cell.get()
+    dump = backend.get()
     registry.update(lambda state: state.drafts.roll_back("worse"))
-    assert cell.compare_and_set(cell.get(), dump)
-    assert not cell.compare_and_set(b"stale", b"")
+    assert backend.compare_and_set(backend.get(), dump)
+    assert not backend.compare_and_set(b"stale", b"")
     registry.reconcile()
     assert registry.read().drafts.active() == "base"
 
 
 @pytest.mark.parametrize("num_lost", [1, 3])
-def test_a_decision_made_on_an_old_dump_keeps_the_ones_that_it_lacks(any_storage, num_lost):
-    registry, cell = Registry(any_storage), open_cell(any_storage)
+def test_a_change_on_top_of_an_old_dump_keeps_the_changes_that_the_dump_lacks(any_storage, num_lost):
+    registry, backend = Registry(any_storage), open_registry_backend(any_storage)
     registry.update(lambda state: state.drafts.reserve_name())
-    dump = cell.get()
+    dump = backend.get()
     for lineage in "abc"[:num_lost]:
         registry.update(lambda state, lineage=lineage: state.drafts.pin("base", lineage))
-    cell.compare_and_set(cell.get(), dump)
+    backend.compare_and_set(backend.get(), dump)
     registry.update(lambda state: state.drafts.pin("base", "z"))
     assert registry.read().drafts == registry.store.read_decisions()
     assert "".join(registry.read().drafts.pins) == "abc"[:num_lost] + "z"
@@ -95,10 +95,10 @@ def test_a_decision_made_on_an_old_dump_keeps_the_ones_that_it_lacks(any_storage
 
 @pytest.mark.parametrize(("document", "message"), [(b"{", "damaged"), (b'{"format_version": 2}', "format 2")])
 def test_an_unreadable_document_is_never_overwritten(any_storage, document, message):
-    open_cell(any_storage).compare_and_set(b"", document)
+    open_registry_backend(any_storage).compare_and_set(b"", document)
     with pytest.raises(Unavailable, match=message):
         Registry(any_storage).update(lambda state: state.drafts.unpin())
-    assert open_cell(any_storage).get() == document
+    assert open_registry_backend(any_storage).get() == document
 
 
 def test_a_lease_changes_hands_only_once_it_has_expired_and_then_fences_the_old_holder():

@@ -21,37 +21,37 @@ from outrider_learning.supervisor.record_selection import plan_training
 from tests.learning.rig import files_holding, fill, random_record, version_of
 
 
-def plan(storage, drafts=None):
+def plan_job(storage, drafts=None):
     task = plan_training("job", "v9", drafts or Drafts(), ReplayBuffer(storage), time.time())
     return [decode(payload) for payload in task.records], [decode(payload) for payload in task.held_out]
 
 
 def test_a_repeated_prompt_counts_once_and_is_never_on_both_sides(storage):
     fill(storage, [random_record(seed) for seed in range(120) for _ in range(3)])
-    training, held_out = ([record.prompt_digest for record in side] for side in plan(storage))
+    training, held_out = ([record.prompt_digest for record in side] for side in plan_job(storage))
     assert len(training) + len(held_out) == len({*training, *held_out}) == 120
     assert 8 < len(held_out) < 24
 
 
-def test_a_few_prompts_are_enough_even_if_chance_holds_none_out_and_trained_ones_never_judge(storage):
+def test_a_few_prompts_are_enough_even_if_chance_holds_none_out_and_trained_ones_are_never_held_out(storage):
     seeds = [seed for seed in range(60) if not is_held_out(random_record(seed))]
     fill(storage, [random_record(seed) for seed in seeds[:11]])
     with pytest.raises(LearningError, match="needs 12 different prompts"):
-        plan(storage)
+        plan_job(storage)
     fill(storage, [random_record(seeds[11])])
-    assert [len({record.id for record in side}) for side in plan(storage)] == [8, 4]
+    assert [len({record.id for record in side}) for side in plan_job(storage)] == [8, 4]
     drafts = Drafts(heads={"model": "v1"}, versions=[version_of("v1")])
     fill(storage, [random_record(seed) for seed in (*seeds[12:17], *seeds[:12])])
-    training, held_out = ({record.prompt_digest for record in side} for side in plan(storage, drafts))
+    training, held_out = ({record.prompt_digest for record in side} for side in plan_job(storage, drafts))
     assert held_out == {random_record(seed).prompt_digest for seed in seeds[12:17]}
     assert not training & held_out
 
 
-def test_a_job_takes_what_is_new_and_as_much_again_of_the_old(storage):
+def test_a_job_takes_what_is_new_and_replays_as_many_old_records(storage):
     old = fill(storage, [random_record(seed) for seed in range(300)])
     drafts = Drafts(heads={"model": "v1"}, versions=[version_of("v1")])
     new = fill(storage, [random_record(seed) for seed in range(300, 400)])
-    training, held_out = ({record.id for record in side} for side in plan(storage, drafts))
+    training, held_out = ({record.id for record in side} for side in plan_job(storage, drafts))
     assert {record.id for record in new} <= training | held_out
     assert len(training & {record.id for record in old}) == len(training) / 2
 
@@ -123,7 +123,7 @@ def test_adding_to_a_full_buffer_costs_the_same_whatever_its_size_and_its_tenant
     assert max(costs) < 1.2 * min(costs)
 
 
-def test_whoever_holds_the_most_bytes_loses_records_of_every_age_alike(storage):
+def test_the_tenant_with_the_most_bytes_loses_records_of_every_age_alike(storage):
     random.seed(0)
     add_sized(storage, [400] * 1200, ["many"])
     large = add_sized(storage, [5000] * 1200, ["large"])
@@ -158,7 +158,7 @@ def assert_weights_agree(storage):
 
 
 @pytest.mark.parametrize("lowered", [{"retention_bytes": 1 << 20}, {"retention_seconds": 10}], ids=["size", "age"])
-def test_a_limit_that_is_lowered_is_reached_in_turns_between_which_others_can_write(storage, monkeypatch, lowered):
+def test_a_limit_that_is_lowered_is_reached_in_batches_between_which_others_can_write(storage, monkeypatch, lowered):
     add_sized(storage, [100_000] * 400, created=time.time() - 100)
     storage, counts = replace(storage, **lowered), [400]
     add_sized(storage, [100_000] * 3)

@@ -19,7 +19,7 @@ from outrider_learning.storage.replay_buffer import ReplayBuffer, is_held_out
 from outrider_learning.supervisor import outcomes
 from outrider_learning.supervisor.job_planner import JobPlanner
 from outrider_learning.supervisor.record_selection import plan_training
-from outrider_learning.supervisor.triggers import Drift, due_trigger
+from outrider_learning.supervisor.triggers import AcceptanceDrift, due_trigger
 from outrider_learning.tasks import Progress
 from tests.learning.rig import files_holding, fill, random_record, training_of, version_of
 
@@ -28,18 +28,18 @@ CAP = 40
 
 @pytest.fixture(autouse=True)
 def small_jobs(monkeypatch):
-    monkeypatch.setattr("outrider_learning.supervisor.record_selection._MAX_FRESH", CAP)
+    monkeypatch.setattr("outrider_learning.supervisor.record_selection._MAX_NEW_PROMPTS", CAP)
 
 
 def add_prompts(storage, seeds, domain="", **fields):
-    """Returns those that may be trained on."""
+    """Returns the digests of the added prompts that are not held out."""
     records = [random_record(seed, **fields) for seed in seeds]
     records = [replace(record, trace=replace(record.trace, domain=domain)) for record in records]
     return {record.prompt_digest for record in fill(storage, records) if not is_held_out(record)}
 
 
 def run_job(storage, state, outcome, lineage="model"):
-    """As the supervisor does, with a worker that only reports. Returns the job and its new prompts."""
+    """Runs a job as the supervisor does, with a worker that only reports. Returns the job and its new prompts."""
     job = state.request_job("manual", lineage=lineage)
     job.state, job.started, name = "running", time.time(), state.drafts.reserve_name()
     task = plan_training(job.id, name, state.drafts, ReplayBuffer(storage), job.started, lineage, state.jobs)
@@ -111,7 +111,9 @@ def test_a_domain_has_a_backlog_of_its_own_whatever_the_shared_draft_took(storag
 def test_a_backlog_starts_the_next_job_while_jobs_gain(storage, outcome, trigger):
     add_prompts(storage, range(170))
     run_job(storage, state := State(), outcome)
-    assert due_trigger(training_of(None, after_records=16), state, ReplayBuffer(storage), Drift(), 0) == trigger
+    assert (
+        due_trigger(training_of(None, after_records=16), state, ReplayBuffer(storage), AcceptanceDrift(), 0) == trigger
+    )
 
 
 def test_totals_follow_every_change(storage):
@@ -129,7 +131,7 @@ def test_totals_follow_every_change(storage):
 
 @pytest.fixture
 def released(storage):
-    """The buffer that the first release wrote, in this storage's place. Returns its path."""
+    """Unpacks the buffer that release 7a5ff5d wrote into this storage, and returns its path."""
     (path := storage.folder / "buffer.sqlite").parent.mkdir(parents=True)
     with tarfile.open(Path(__file__).parents[2] / "releases" / "7a5ff5d.tar.xz") as archive:
         [name] = [name for name in archive.getnames() if name.endswith("/buffer.sqlite")]
@@ -190,11 +192,11 @@ def test_an_idle_tick_costs_the_same_however_much_is_stored(storage, monkeypatch
         work.clear()
         with monkeypatch.context() as patch:
             patch.setattr(sqlite3, "connect", counting)
-            agenda = JobPlanner(training, State(), buffer, list(buffer.contents().domains))
-            agenda.find_watch()
+            planner = JobPlanner(training, State(), buffer, list(buffer.contents().domains))
+            planner.find_rollback_check()
             buffer.forget_features(time.time())
             buffer.erase("default", 1)
-            return agenda.find_due(Drift(), 0)
+            return planner.find_due(AcceptanceDrift(), 0)
 
     costs = []
     for domains in (range(1), range(1, 20)):

@@ -16,10 +16,10 @@ from outrider_learning.errors import Conflict
 from outrider_learning.log.backends import open_sink
 from outrider_learning.log.record import decode
 from outrider_learning.purge.purge import purge
-from outrider_learning.registry.backends import open_cell
+from outrider_learning.registry.backends import open_registry_backend
 from outrider_learning.registry.registry import Registry
 from outrider_learning.storage.replay_buffer import ReplayBuffer
-from outrider_learning.supervisor.record_selection import plan_training, plan_watch
+from outrider_learning.supervisor.record_selection import plan_rollback_check, plan_training
 from outrider_learning.tasks import find_tenants
 from tests.learning.rig import files_holding, fill, publish, supervising, supervisor_of, training_of
 from tests.services.rig import wait_until
@@ -44,7 +44,7 @@ def worker_of(registry):
 
 @contextmanager
 def busy_target(storage):
-    """Another process, as a target is. It dies without unlocking."""
+    """Signals busy from another process, as a target does. The process is killed without unlocking."""
     code = (
         "import sys; from outrider_learning.busy_signal import BusySignal;"
         "BusySignal(sys.argv[1]).set(True); print(); input()"
@@ -109,21 +109,21 @@ def test_a_trainer_that_was_paused_past_its_lease_cannot_promote(any_storage, st
     registry = Registry(any_storage)
     fill(any_storage, traffic)
     job_id = start_job(registry)
-    sleeper, successor = (supervisor_of(any_storage, training_of(student), pid) for pid in (1, 2))
-    sleeper.tick()
-    # The worst moment: it has just seen its own lease, and has a winner in hand.
-    worker = sleeper._worker
+    stale, successor = (supervisor_of(any_storage, training_of(student), pid) for pid in (1, 2))
+    stale.tick()
+    # The worst moment to lose the lease: the trainer has just seen its own, and its candidate has won.
+    worker = stale._worker
     wait_until(lambda: worker.is_over, timeout=120)
     assert worker.progress.stored
     registry.update(lambda state: (setattr(state.lease, "expires", 0), setattr(state, "paused", True)))
     successor.tick()
     with pytest.raises(Conflict, match="taken over"):
-        sleeper._conclude(worker)
-    sleeper.tick()
+        stale._conclude(worker)
+    stale.tick()
     state = registry.read()
     assert (state.drafts.active(), state.job(job_id).state, state.lease.trainer["pid"]) == ("base", "queued", 2)
     assert registry.store.list_versions() == []
-    for supervisor in (sleeper, successor):
+    for supervisor in (stale, successor):
         supervisor.stop()
 
 
@@ -144,24 +144,24 @@ def test_a_rollback_check_that_fails_is_reported_and_still_due(storage, student,
     fill(storage, served_by("v1", traffic[:20]))
     with supervising(storage, training_of(student, memory_bytes=100 << 20)):
         assert "the rollback check failed" in wait_until(lambda: trainer(registry).get("error"))
-    assert plan_watch(registry.read().drafts, ReplayBuffer(storage))
+    assert plan_rollback_check(registry.read().drafts, ReplayBuffer(storage))
 
 
 def test_a_registry_that_goes_back_to_before_the_running_job_does_not_wedge_the_trainer(storage, student, traffic):
-    registry, cell = Registry(storage), open_cell(storage)
+    registry, backend = Registry(storage), open_registry_backend(storage)
     fill(storage, traffic)
     with supervising(storage, training_of(student)):
         wait_until(lambda: trainer(registry))
-        dump = cell.get()
+        dump = backend.get()
         start_job(registry)
         worker = worker_of(registry)
-        wait_until(lambda: cell.compare_and_set(cell.get(), dump))
+        wait_until(lambda: backend.compare_and_set(backend.get(), dump))
         wait_until(lambda: not worker.is_running())
         assert ended(registry, start_job(registry)).version == "v2"
 
 
 def test_a_shift_in_traffic_is_not_a_regression(storage, student, traffic):
-    """Its acceptance falls far below what the gate saw, but its predecessor's falls with it."""
+    """The version's acceptance falls far below its held-out score, but its predecessor's falls with it."""
     registry = Registry(storage)
     publish(registry, student)
     harder = [
@@ -200,7 +200,7 @@ def test_jobs_use_only_tenants_that_are_opted_in_now(storage, student, traffic, 
     assert (job.state, job.attempts, version.tenants) == ("promoted", 1, ["alice"])
 
     # What was left out is still new to the draft, if its tenant opts in again.
-    buffer = ReplayBuffer(storage).among({"alice", "bob"})
+    buffer = ReplayBuffer(storage).for_tenants({"alice", "bob"})
     task = plan_training("job", "v9", registry.read().drafts, buffer, time.time())
     assert {decode(payload).tenant for payload in task.records[: task.num_new]} == {"bob"}
 
@@ -214,7 +214,7 @@ def test_a_job_waits_while_the_store_is_away_and_nothing_is_rolled_back(storage,
         wait_until(lambda: trainer(registry))
         folder.rename(aside := folder.with_name("aside"))
         job_id = start_job(registry)
-        wait_until(lambda: "not in its place" in (supervisor._problem.message or ""))
+        wait_until(lambda: "not in its place" in (supervisor._last_error.message or ""))
         assert (registry.read().job(job_id).state, folder.exists()) == ("queued", False)
         aside.rename(folder)
         assert wait_until(lambda: supervisor._worker).task.parent.version == "v2"
@@ -240,7 +240,7 @@ def test_a_purge_outlasts_a_replay_of_kafka_a_lost_buffer_and_an_emptied_redis(c
     assert (result.records, result.drafts, registry.store.list_versions()) == (20, ["v2"], ["v1"])
 
     (storage.folder / "buffer.sqlite").unlink()
-    registry._cell._client.flushall()
+    registry._backend._client.flushall()
     with closing(open_sink(storage)) as sink:
         sink.append([replace(traffic[21], tenant="bob", created=time.time())])
     with supervising(storage, training_of(student)):

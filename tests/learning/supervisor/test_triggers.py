@@ -7,24 +7,28 @@ import pytest
 from outrider_learning.registry.state import State
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.supervisor.throttle import DutyCycle
-from outrider_learning.supervisor.triggers import Drift, due_trigger
+from outrider_learning.supervisor.triggers import AcceptanceDrift, due_trigger
 from tests.learning.rig import fill, random_record, training_of
 
 
 def due(storage, state=None, drift=None, started=None, **options):
     return due_trigger(
-        training_of(None, **options), state or State(), ReplayBuffer(storage), drift or Drift(), started or time.time()
+        training_of(None, **options),
+        state or State(),
+        ReplayBuffer(storage),
+        drift or AcceptanceDrift(),
+        started or time.time(),
     )
 
 
 def drift_through(*acceptances):
-    drift, rng, trace = Drift(), np.random.default_rng(0), random_record(reply=60).trace
+    drift, rng, trace = AcceptanceDrift(), np.random.default_rng(0), random_record(reply=60).trace
     for acceptance in acceptances:
         drift.observe(replace(trace, verdicts=np.where(rng.random(60) < acceptance, 1, 2).astype(np.uint8)))
     return drift
 
 
-def test_traffic_starts_a_job_and_fruitless_jobs_make_it_wait_longer(storage):
+def test_traffic_starts_a_job_and_rejected_jobs_make_it_wait_longer(storage):
     fill(storage, [random_record(seed % 63) for seed in range(200)])
     assert due(storage, after_records=64) is None
     assert due(storage, after_records=63) == "traffic"
@@ -35,14 +39,14 @@ def test_traffic_starts_a_job_and_fruitless_jobs_make_it_wait_longer(storage):
     assert due(storage, state, after_records=50) == "traffic"
 
 
-def test_the_schedule_needs_news(storage):
+def test_the_schedule_needs_new_traffic(storage):
     assert due(storage, every_seconds=60, started=time.time() - 61) is None
     fill(storage, [random_record(seed) for seed in range(60)])
     assert due(storage, every_seconds=60, started=time.time() - 30) is None
     assert due(storage, every_seconds=60, started=time.time() - 61) == "schedule"
 
 
-def test_a_fall_in_acceptance_starts_one_job_and_noise_none(storage):
+def test_a_drop_in_acceptance_starts_one_job_and_noise_none(storage):
     fill(storage, [random_record(seed) for seed in range(60)])
     assert not any(due(storage, drift=drift_through(*[0.8] * count), on_drift=0.05) for count in range(1, 300, 7))
     drift = drift_through(*[0.85] * 200, *[0.7] * 25)
@@ -55,15 +59,15 @@ def test_a_fall_in_acceptance_starts_one_job_and_noise_none(storage):
 @pytest.mark.parametrize(("busy", "min_share"), [(False, 0), (True, 0), (True, 0.02), (True, 0.25), (True, 1)])
 def test_a_busy_server_leaves_the_trainer_its_minimum_share_or_starves_it(busy, min_share):
     now, running, expected = 0.0, 0.0, min_share if busy else 1
-    share = DutyCycle(lambda: busy, min_share, lambda: now)
+    duty_cycle = DutyCycle(lambda: busy, min_share, lambda: now)
     while now < 200:
-        seconds = 0.005 if share.may_run() else 0.025  # as the worker's throttle polls
+        seconds = 0.005 if duty_cycle.may_run() else 0.025  # as the worker's throttle polls
         now, running = now + seconds, running + seconds * (seconds == 0.005)
     assert running / now == pytest.approx(expected, rel=0.05)
-    assert share.is_starved == (expected == 0)
-    assert share.may_start() == (expected > 0)
-    share.is_paused = True
-    assert not share.may_run() and not share.may_start()
+    assert duty_cycle.is_starved == (expected == 0)
+    assert duty_cycle.may_start() == (expected > 0)
+    duty_cycle.is_paused = True
+    assert not duty_cycle.may_run() and not duty_cycle.may_start()
 
 
 def test_other_lineages_jobs_do_not_make_old_traffic_new(storage):

@@ -6,8 +6,11 @@ import tempfile
 from pathlib import Path
 
 
-def find_obstacle(folder: Path, wanted_bytes: int) -> OSError | None:
-    """Makes the folder if it is missing, and tries a file in it, since quotas and access lists show in no other way."""
+def find_write_error(folder: Path, wanted_bytes: int) -> OSError | None:
+    """Returns why the folder cannot take `wanted_bytes`, or None. It creates the folder if it is missing.
+
+    It also creates a test file, since quotas and access lists show in no other way.
+    """
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder):
@@ -18,7 +21,7 @@ def find_obstacle(folder: Path, wanted_bytes: int) -> OSError | None:
 
 
 def has_room(folder: Path, wanted_bytes: int = 1) -> bool:
-    """It writes nothing, so it may be called often. A disk that reports a total of 0 has no such limit."""
+    """Checks without writing, so it may be called often. A total of 0 blocks or inodes means no such limit."""
     try:
         disk = os.statvfs(folder)
     except OSError:

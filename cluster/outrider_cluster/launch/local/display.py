@@ -13,7 +13,7 @@ from outrider.names import HEADS
 from outrider.outputs import BASE_VERSION
 from outrider.runner.memory import GIB
 from outrider_cluster.config.addresses import DEFAULT_URL
-from outrider_cluster.config.resolved import Learning, ResolvedSettings
+from outrider_cluster.config.resolved import LearningSetup, ResolvedSettings
 from outrider_cluster.config.settings import variable_name
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
@@ -51,14 +51,16 @@ class StartupProgress:
             self._bars.update(self._stages[label], total=1, completed=fraction)
 
 
-def describe_server(plan: ResolvedSettings, learning: Learning, info: dict[str, Any], url: str, logs: str) -> str:
-    settings, deployment = plan.settings, Deployment(learning.storage)
+def describe_server(
+    resolved: ResolvedSettings, learning: LearningSetup, info: dict[str, Any], url: str, logs: str
+) -> str:
+    settings, deployment = resolved.settings, Deployment(learning.storage)
     with suppress(Unavailable):
         deployment.read()
     body = {"model": settings.model_name, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
-    key = "" if plan.access.is_keyless else f' -H "Authorization: Bearer ${variable_name("api_key")}"'
+    key = "" if resolved.access.is_keyless else f' -H "Authorization: Bearer ${variable_name("api_key")}"'
     learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
-    place = ", in replicas of its own" if plan.is_split else ""
+    place = ", in replicas of its own" if resolved.is_split else ""
     precision = info["dtype"] if info["quantize"] == "none" else info["quantize"]
     lines = [
         f"  Target   {settings.target}",
@@ -68,13 +70,13 @@ def describe_server(plan: ResolvedSettings, learning: Learning, info: dict[str, 
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
         f"  Logs     {logs}",
         f"  Status   {url}/ in a browser, and {url}/metrics for Prometheus",
-        *_describe_admin_key(plan, url),
-        *_describe_learning(plan, learning, deployment.storage),
+        *_describe_admin_key(resolved, url),
+        *_describe_learning(resolved, learning, deployment.storage),
         *(f"  Left     {line}" for line in deployment.describe_left_behind()),
     ]
     if info["fallback_reason"]:
         lines.append(f"  Note     the fast kernels are off: {info['fallback_reason']}")
-    if plan.access.is_keyless and not plan.access.own_names.loopback_only:
+    if resolved.access.is_keyless and not resolved.access.own_names.loopback_only:
         lines.append(f"  Warning  anyone who can reach {settings.host} can use this server (--keyless)")
     return "\n".join(
         [
@@ -90,36 +92,36 @@ def describe_server(plan: ResolvedSettings, learning: Learning, info: dict[str, 
     )
 
 
-def _describe_admin_key(plan: ResolvedSettings, url: str) -> list[str]:
-    if not (kept := plan.kept_key):
+def _describe_admin_key(resolved: ResolvedSettings, url: str) -> list[str]:
+    if not (key := resolved.stored_key):
         return []
-    if kept.problem:
+    if key.error:
         return [
-            f"  Warning  the admin routes are closed: no key can be kept in {kept.path} ({kept.problem});",
+            f"  Warning  the admin routes are closed: no key can be kept in {key.path} ({key.error});",
             "           mend that and restart, or give --admin-key",
         ]
     command = "outrider train" if url == DEFAULT_URL else f"outrider train --url {shlex.quote(url)}"
     return [
-        f"  Admin    the page asks for the key that this prints: cat {shlex.quote(str(kept.path))}",
+        f"  Admin    the page asks for the key that this prints: cat {shlex.quote(str(key.path))}",
         f"           {command} and the other commands on this machine find it themselves",
     ]
 
 
-def _describe_learning(plan: ResolvedSettings, learning: Learning, storage: Storage) -> list[str]:
-    settings = plan.settings
+def _describe_learning(resolved: ResolvedSettings, learning: LearningSetup, storage: Storage) -> list[str]:
+    settings = resolved.settings
     if not settings.learn:
         return ["  Keeps    nothing of requests (--no-learn)"]
     if learning.training is None:
         return ["  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out"]
-    access = plan.access
+    access = resolved.access
     places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
     store = without_credentials(storage.store_url)
-    share = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
+    when = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
     lines = [
         f"  Keeps    prompts and replies, to train the draft, {places}in {storage.folder.parent},",
         f"           for {storage.retention_seconds / 86400:g} days and up to {storage.retention_bytes / GIB:.4g} GiB; "
         "store: false or --no-learn opts out, outrider purge erases",
-        f"  Trains   {share}, within {learning.training.memory_bytes / GIB:.1f} GiB; drafts go to {store}",
+        f"  Trains   {when}, within {learning.training.memory_bytes / GIB:.1f} GiB; drafts go to {store}",
     ]
     if learning.bases.keys() & HEADS:
         lines.append(

@@ -18,57 +18,57 @@ from outrider_cluster.process_setup import protect_standard_streams
 logger = logging.getLogger(__name__)
 
 _SETTLE_SECONDS = STALL_SECONDS / 2  # a draft or a trainer that hangs must not stop the start
-_WATCH_PERIOD_S = 2
+_POLL_PERIOD_S = 2
 
 
 @dataclass(frozen=True)
 class DriverConfig:
-    plan: ResolvedSettings
+    resolved: ResolvedSettings
     host: str
     port: int
     run: RunFolder
 
 
 def main() -> None:
-    protect_standard_streams()  # they are a file on the state disk
-    orders: DriverConfig = pickle.load(sys.stdin.buffer)
+    protect_standard_streams()  # the streams go to a file on the state disk, which may fill
+    config: DriverConfig = pickle.load(sys.stdin.buffer)
     drain = threading.Event()
-    threading.Thread(target=_follow_launcher, args=[orders.run, drain], daemon=True).start()
-    events = orders.run.open_events()
+    threading.Thread(target=_listen_to_launcher, args=[config.run, drain], daemon=True).start()
+    events = config.run.open_events()
     with events.reporting_errors("Ray"):
         import ray
         from ray import serve
 
-        from outrider_cluster.applications import Builder, logging_config, wait_until_settled
+        from outrider_cluster.applications import ApplicationBuilder, logging_config, wait_until_settled
         from outrider_cluster.deployments.discovery import SERVING
         from outrider_cluster.launch.local.node import start_ray
 
-        node = start_ray(orders.run.ray_files)
+        node = start_ray(config.run.ray_files)
         events.report("started")
-        _check_gpus(orders.plan, ray.cluster_resources().get("GPU", 0))
+        _check_gpus(config.resolved, ray.cluster_resources().get("GPU", 0))
         serve.start(
-            http_options={"host": orders.host, "port": orders.port},
-            logging_config=logging_config(orders.run.logs),
+            http_options={"host": config.host, "port": config.port},
+            logging_config=logging_config(config.run.logs),
         )
     events.report("deploying")
     try:
-        Builder(orders.plan, events, orders.run.logs).deploy()
+        ApplicationBuilder(config.resolved, events, config.run.logs).deploy()
     except RuntimeError:
         # A replica that raises has already reported why, so this one was killed.
         events.report("crash", message="a replica died while starting, most likely for lack of memory")
         raise
     events.report("serving")
-    for application in wait_until_settled(orders.plan, _SETTLE_SECONDS):
+    for application in wait_until_settled(config.resolved, _SETTLE_SECONDS):
         logger.warning("%s has not started; serving goes on without it", application)
     events.report("deployed")
     while node.is_running:
-        if drain.wait(_WATCH_PERIOD_S):
+        if drain.wait(_POLL_PERIOD_S):
             serve.delete(SERVING)
             return
 
 
-def _check_gpus(plan: ResolvedSettings, found: float) -> None:
-    settings = plan.settings
+def _check_gpus(resolved: ResolvedSettings, found: float) -> None:
+    settings = resolved.settings
     if found and settings.device != "cpu" and settings.tensor_parallel > 1 and settings.target_gpus < 1:
         raise StartupError("--tensor-parallel needs --target-gpus 1, so that each rank has a GPU of its own")
     if (wanted := settings.reserved_gpus) > found + 1e-6:
@@ -77,17 +77,17 @@ def _check_gpus(plan: ResolvedSettings, found: float) -> None:
 
             from outrider.kernels.select import choose_backend
 
-            choose_backend("cuda", "auto", torch.float32, 1)  # its refusal names the driver that torch needs
+            choose_backend("cuda", "auto", torch.float32, 1)  # its error names the GPU driver needed
         raise StartupError(f"the replicas reserve {wanted:g} GPUs, but this machine has {found:g}")
 
 
-def _follow_launcher(run: RunFolder, drain: threading.Event) -> None:
+def _listen_to_launcher(run: RunFolder, drain: threading.Event) -> None:
     try:
         # A byte asks for a drain. The launcher's end of the pipe closes when it ends, however it died.
         while os.read(sys.stdin.fileno(), 1):
             drain.set()
     finally:
-        # Before the kill too: this process may end by itself as soon as it finds its raylet gone.
+        # Remove it before the kill too: this process may exit by itself as soon as it finds its raylet gone.
         shutil.rmtree(run.path, ignore_errors=True)
         kill_session(os.getsid(0))
         shutil.rmtree(run.path, ignore_errors=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from outrider_cluster.config.paths import home_folder
 from outrider_cluster.config.settings import Settings, variable_name
-from outrider_cluster.launch.local.disks import find_obstacle
+from outrider_cluster.launch.local.disks import find_write_error
 from outrider_cluster.launch.local.run_folder import RunFolder
 from outrider_cluster.process_setup import NORMAL_PRIORITY
 
 _LOG_FILE_BYTES = 32 << 20
 
-_PRIVATE = {
+_ISOLATION = {
     "RAY_AUTH_MODE": "token",  # a new one for each run, in the run's HOME
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -20,8 +20,8 @@ _PRIVATE = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would start every replica through uv
 }
 
-# Ray's limits suit a cluster, where a slow process is replaced. On one busy machine its successor would be as slow.
-_PATIENT = {
+# Ray's timeouts suit a cluster, where a slow process is replaced. On one busy machine a replacement is as slow.
+_LONG_TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "3600",
     "RAY_gcs_rpc_server_connect_timeout_s": "120",
     "RAY_py_gcs_connect_timeout_s": "600",
@@ -36,7 +36,7 @@ _PYTHON_MODES = {"PYTHONWARNINGS", "PYTHONOPTIMIZE", "PYTHONINSPECT"}
 _KERNEL_CACHE_BYTES = 64 << 20
 
 # The kernels use every core, so all CPU time that Ray spends comes out of decoding.
-_FRUGAL = {
+_LOW_OVERHEAD = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # it would open a port for each replica
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
@@ -65,7 +65,7 @@ _IDLE_TIMERS = (
     "RAY_raylet_report_resources_period_milliseconds",
     "RAY_report_worker_backlog_interval_ms",
 )
-_FRUGAL |= dict.fromkeys(_IDLE_TIMERS, "5000") | {"REPORTER_UPDATE_INTERVAL_MS": "600000"}
+_LOW_OVERHEAD |= dict.fromkeys(_IDLE_TIMERS, "5000") | {"REPORTER_UPDATE_INTERVAL_MS": "600000"}
 
 
 def ray_environment(run: RunFolder, state_dir: Path | None = None) -> dict[str, str]:
@@ -84,18 +84,18 @@ def ray_environment(run: RunFolder, state_dir: Path | None = None) -> dict[str, 
         "HOME": str(run.path),
         "RAY_TMPDIR": str(run.path),  # so that what a killed replica leaves goes with the run
         "TRITON_CACHE_DIR": str(_find_kernel_cache(run, state_dir)),
-        "RAY_worker_oom_score_adjustment": "0",  # at Ray's own 1000, the target goes first when memory runs out
+        "RAY_worker_oom_score_adjustment": "0",  # at Ray's default of 1000, the OOM killer takes the target first
         "RAY_ROTATION_MAX_BYTES": str(_LOG_FILE_BYTES),
         "RAY_ROTATION_BACKUP_COUNT": "1",
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "outrider_cluster.launch.local.proxy_gate.middlewares",
         "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),  # a reply with logprobs can pass the usual 4 MiB
         "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",  # the launcher already holds the port
     }
-    return real_home | inherited | _PRIVATE | _FRUGAL | _PATIENT | NORMAL_PRIORITY | ours
+    return real_home | inherited | _ISOLATION | _LOW_OVERHEAD | _LONG_TIMEOUTS | NORMAL_PRIORITY | ours
 
 
 def _find_kernel_cache(run: RunFolder, state_dir: Path | None) -> Path:
-    """Triton's usual folder, so that a restart compiles nothing. It fails if it cannot write, so there are spares."""
+    """Returns a writable folder for Triton's cache, preferably its usual one, so that a restart compiles nothing."""
     usual = Path(os.environ.get("TRITON_HOME") or home_folder()) / ".triton" / "cache"
     places = [
         Path(os.environ.get("TRITON_CACHE_DIR") or usual).absolute(),
@@ -107,4 +107,4 @@ def _find_kernel_cache(run: RunFolder, state_dir: Path | None) -> Path:
 def _could_hold_kernels(folder: Path) -> bool:
     # Triton makes the folder when it needs one, so a server on a CPU leaves none behind.
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
-    return not find_obstacle(nearest, _KERNEL_CACHE_BYTES)
+    return not find_write_error(nearest, _KERNEL_CACHE_BYTES)

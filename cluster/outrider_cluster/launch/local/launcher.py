@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 
 from outrider.errors import StartupError
 from outrider.names import BUILT_IN
-from outrider_cluster.config.resolved import plan_for_this_machine
+from outrider_cluster.config.resolved import resolve_for_this_machine
 from outrider_cluster.config.settings import Settings
 from outrider_cluster.launch.local import driver
 from outrider_cluster.launch.local.display import StartupProgress, describe_server
@@ -31,7 +31,7 @@ from outrider_cluster.launch.local.port import PortHolder
 from outrider_cluster.launch.local.processes import kill_session
 from outrider_cluster.launch.local.readahead import start_readahead
 from outrider_cluster.launch.local.run_folder import RunFolder
-from outrider_cluster.launch.local.stall import STALL_SECONDS, StallWatch
+from outrider_cluster.launch.local.stall import STALL_SECONDS, StallDetector
 from outrider_cluster.process_setup import on_stop_signals
 from outrider_learning.storage.fingerprint import inspect_model
 
@@ -41,7 +41,7 @@ _ENOUGH_OPEN_FILES = 65_536
 
 
 class _Crash(Exception):
-    """A failure that the logs say more about."""
+    """A failure whose details are in the logs."""
 
 
 def launch(settings: Settings) -> None:
@@ -52,62 +52,62 @@ def launch(settings: Settings) -> None:
     _raise_open_files_limit()
     holder = PortHolder(settings.host, settings.port)
     logs = Logs(settings, f"{holder.address}-{holder.port}")
-    plan = plan_for_this_machine(settings, loopback_only=holder.address.is_loopback)
-    learning = plan.find_learning(inspect_model(Path(plan.target)))
-    start_readahead([Path(model) for model in (plan.target, *plan.drafts) if model not in BUILT_IN])
+    resolved = resolve_for_this_machine(settings, loopback_only=holder.address.is_loopback)
+    learning = resolved.find_learning(inspect_model(Path(resolved.target)))
+    start_readahead([Path(model) for model in (resolved.target, *resolved.drafts) if model not in BUILT_IN])
 
     # From here a signal only sets a flag, so that none can interrupt the clean-up.
     stop_signals: list[bool] = []
     on_stop_signals(lambda: stop_signals.append(True))
-    orders = driver.DriverConfig(plan, str(holder.address), holder.port, RunFolder.create())
-    if plan.kept_key and not plan.kept_key.problem:
-        orders.run.key_link.symlink_to(plan.kept_key.path)
+    config = driver.DriverConfig(resolved, str(holder.address), holder.port, RunFolder.create())
+    if resolved.stored_key and not resolved.stored_key.error:
+        config.run.key_link.symlink_to(resolved.stored_key.path)
 
-    def direct_logs() -> None:
-        if warning := logs.direct(orders.run):
+    def update_log_link() -> None:
+        if warning := logs.update_link(config.run):
             print(f"Warning: {warning}", flush=True)
 
-    direct_logs()
-    with _running_driver(orders, logs) as process:
+    update_log_link()
+    with _running_driver(config, logs) as process:
 
         def keep_going(pause_s: float = _STARTING_POLL_S) -> bool:
             time.sleep(pause_s)
             if process.poll() is not None and not stop_signals:
-                _raise_reported_failure(orders.run.open_events().read_new())
+                _raise_reported_failure(config.run.open_events().read_new())
                 raise _Crash("Ray stopped unexpectedly")
-            direct_logs()
+            update_log_link()
             return not stop_signals
 
-        info = _await_ready(orders.run, holder, keep_going)
+        info = _await_ready(config.run, holder, keep_going)
         if info is None:
             return
-        print(describe_server(plan, learning, info, holder.url, str(logs.folder)), flush=True)
+        print(describe_server(resolved, learning, info, holder.url, str(logs.folder)), flush=True)
         while keep_going(_SERVING_POLL_S):
             pass
-        _drain(process, orders.run, settings.drain_seconds, lambda: len(stop_signals) > 1)
+        _drain(process, config.run, settings.drain_seconds, lambda: len(stop_signals) > 1)
 
 
-def _drain(driver: subprocess.Popen[bytes], run: RunFolder, seconds: float, is_impatient: Callable[[], bool]) -> None:
-    """New requests get a 503. The driver exits once the others have ended."""
+def _drain(driver: subprocess.Popen[bytes], run: RunFolder, seconds: float, is_cut_short: Callable[[], bool]) -> None:
+    """Answers new requests with a 503, and waits for the driver to exit once those in progress have ended."""
     assert driver.stdin is not None
     with suppress(OSError):  # the driver may be gone
         run.ready_marker.unlink()
         driver.stdin.write(b"d")
         print(f"Stopping. Requests in progress have {seconds:g} s; Ctrl-C again cuts them off.", flush=True)
     deadline = time.monotonic() + seconds
-    while driver.poll() is None and time.monotonic() < deadline and not is_impatient():
+    while driver.poll() is None and time.monotonic() < deadline and not is_cut_short():
         time.sleep(_STARTING_POLL_S)
 
 
 def _raise_open_files_limit() -> None:
-    """Each connection takes a file. Ray's processes inherit the limit."""
+    """Raises the limit, which Ray's processes inherit, because each connection takes a file descriptor."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_OPEN_FILES)), hard))
 
 
 @contextmanager
-def _running_driver(orders: driver.DriverConfig, logs: Logs) -> Iterator[subprocess.Popen[bytes]]:
+def _running_driver(config: driver.DriverConfig, logs: Logs) -> Iterator[subprocess.Popen[bytes]]:
     (log_file := logs.folder / "driver.log").touch(0o600)
     with log_file.open("ab") as log:
         process = subprocess.Popen(
@@ -116,34 +116,34 @@ def _running_driver(orders: driver.DriverConfig, logs: Logs) -> Iterator[subproc
             stdout=log,
             stderr=log,
             bufsize=0,
-            cwd=orders.run.path,
-            env=ray_environment(orders.run, orders.plan.settings.state_dir),
+            cwd=config.run.path,
+            env=ray_environment(config.run, config.resolved.settings.state_dir),
             umask=0o077,
             start_new_session=True,
         )
     try:
         assert process.stdin is not None
-        pickle.dump(orders, process.stdin)
+        pickle.dump(config, process.stdin)
         yield process
     except _Crash as crash:
-        raise StartupError(f"{crash} ({logs.keep_after_crash(orders.run)})") from crash
+        raise StartupError(f"{crash} ({logs.keep_after_crash(config.run)})") from crash
     finally:
         kill_session(process.pid)
         process.wait()
-        shutil.rmtree(orders.run.path, ignore_errors=True)
+        shutil.rmtree(config.run.path, ignore_errors=True)
 
 
 def _await_ready(run: RunFolder, holder: PortHolder, keep_going: Callable[[], bool]) -> dict[str, Any] | None:
-    """The engine's facts once a request would be served, or None if told to stop first."""
+    """Returns the engine's info once requests can be served, or None if a stop signal comes first."""
     events, info = run.open_events(), None
-    watch, awaited = StallWatch(time.monotonic()), "Ray to start"
+    detector, awaited = StallDetector(time.monotonic()), "Ray to start"
     with StartupProgress() as progress:
         progress.show("Starting Ray")
         while keep_going():
             new_events = events.read_new()
             _raise_reported_failure(new_events)
             for event in new_events:
-                watch.note(event)
+                detector.note(event)
                 match event["kind"]:
                     case "started":
                         awaited = "Ray Serve's controller and proxy to start"
@@ -163,7 +163,7 @@ def _await_ready(run: RunFolder, holder: PortHolder, keep_going: Callable[[], bo
                         run.ready_marker.touch()
             if run.ready_marker.exists() and _is_healthy(holder.url):
                 return info
-            if watch.has_stalled(time.monotonic()):
+            if detector.has_stalled(time.monotonic()):
                 raise _Crash(f"the start made no progress for {STALL_SECONDS} s while waiting for {awaited}")
     return None
 

@@ -1,4 +1,4 @@
-"""Tells what a running server uses from what a dead one left: a lock ends with its process, however that ends."""
+"""File locks that tell a running server's files from a dead one's: a lock ends with its process, however that ends."""
 
 import fcntl
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def hold(path: Path) -> bool:
-    """Locks a file or a folder for the life of this process, if its file system can."""
+    """Locks a file or a folder for the life of this process. Returns False if that fails."""
     try:
         fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
     except OSError:
@@ -15,7 +15,7 @@ def hold(path: Path) -> bool:
 
 
 def is_abandoned(path: Path) -> bool:
-    """False wherever that is not certain."""
+    """Whether it is certain that no process holds a lock on the path."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     except OSError:

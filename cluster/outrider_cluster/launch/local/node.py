@@ -30,7 +30,7 @@ _A_DAY_S = 86_400  # the launcher decides when a start has stalled
 
 
 class LocalNode(node.Node):
-    """Without the dashboard, its agent and the two monitors, which on one machine only cost time and memory."""
+    """A Ray node without the dashboard, its agent and the two monitors, which one machine has no use for."""
 
     def __init__(self, ray_params: Any, **options: Any) -> None:
         # The raylet gives an agent 15 s to report a port of its own choice, and then aborts. So we choose, and hold
@@ -57,12 +57,12 @@ class LocalNode(node.Node):
         super().start_raylet(*arguments, **options)
 
     def _start_without_agent(self, command: list[str], *arguments: Any, **options: Any) -> Any:
-        """The raylet insists on a living process in the agent's place."""
+        """Replaces the dashboard agent with an idle process, because the raylet requires one to be alive."""
         command = [_AGENT_FLAG + _IDLE_AGENT if word.startswith(_AGENT_FLAG) else word for word in command]
         return self._start_process(command, *arguments, **options)
 
     def _wait_for_raylet(self, *arguments: Any) -> Any:
-        """Ray by itself gives up after 30 s."""
+        """Waits for as long as the raylet is alive. Ray by itself gives up after 30 s."""
         while self.is_running:
             try:
                 return self._get_node(*arguments)  # type: ignore[no-untyped-call]
@@ -81,7 +81,7 @@ def start_ray(folder: Path) -> LocalNode:
             log_to_driver=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             _temp_dir=str(folder),
-            # A starved raylet would be taken for a dead one, which the driver sees for itself.
+            # Otherwise a raylet that gets no CPU time would be declared dead. The driver notices a real death itself.
             _system_config={"health_check_failure_threshold": _A_DAY_S},
         )
     started: Any = ray._private.worker._global_node

@@ -10,7 +10,10 @@ _GIVE_UP_AFTER_S = 30  # a process stuck in the kernel cannot be killed
 
 
 def kill_session(session_id: int) -> None:
-    """Spares only the caller. Orphans keep their session, so this finds what a walk of the process tree would miss."""
+    """Kills all but the caller.
+
+    Orphans keep their session, so this finds what a walk of the process tree would miss.
+    """
     deadline = time.monotonic() + _GIVE_UP_AFTER_S
     while (members := _living_members(session_id)) and time.monotonic() < deadline:
         for process in members:

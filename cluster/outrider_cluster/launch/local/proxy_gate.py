@@ -1,4 +1,4 @@
-"""Runs inside Serve's proxy, which by itself answers 404, or not at all, before the gateway is up and after."""
+"""Makes Serve's proxy answer 503 before the gateway is up and while it drains, rather than 404 or nothing."""
 
 from pathlib import Path
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from outrider.errors import StartupError
 from outrider_cluster.config.paths import home_folder
-from outrider_cluster.launch.local.disks import find_obstacle
+from outrider_cluster.launch.local.disks import find_write_error
 from outrider_cluster.launch.local.locks import hold, is_abandoned
 from outrider_cluster.startup_events import StartupEvents
 from outrider_services.tools.admin_client.local_key import KEY_LINK
@@ -30,11 +30,11 @@ class RunFolder:
 
     @classmethod
     def create(cls) -> "RunFolder":
-        """It stays this process's for as long as that lives. The folders of runs that were killed go first."""
+        """Creates a folder that is locked for as long as this process lives, after removing those of killed runs."""
         _clear_abandoned()
         run = cls(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_choose_parent())))
         (lock := run.path / "new.lock").touch(0o600)
-        if hold(lock):  # before it has its name, or another start could take this folder for abandoned
+        if hold(lock):  # locked before the rename, or another start could take this folder for abandoned
             lock.rename(run.path / _LOCK)
         # Without this file, Ray's dashboard asks cloud metadata addresses what it runs on, even with statistics off.
         (run.path / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -89,7 +89,7 @@ def _clear_abandoned() -> None:
 
 def _choose_parent() -> str:
     for parent in _list_parents():
-        if not find_obstacle(Path(parent), _ROOM_BYTES):
+        if not find_write_error(Path(parent), _ROOM_BYTES):
             return parent
     raise StartupError(
         f"none of {', '.join(_USUAL_PARENTS)} can take {_ROOM_BYTES >> 20} MiB of temporary files; "

@@ -12,7 +12,7 @@ _WORK_CPU_SECONDS = 15
 _WORK_BYTES = 16 << 20
 
 
-class StallWatch:
+class StallDetector:
     """A start makes progress while it reports events, or a replica that is loading computes or reads."""
 
     def __init__(self, now: float) -> None:
@@ -43,7 +43,10 @@ class StallWatch:
 
 
 def _count_work(pid: int) -> float:
-    """In units that count as progress. Children that have ended count too, since a compiler runs as one."""
+    """Returns a process's CPU time and disk reads, scaled so that 1 counts as progress.
+
+    The CPU time of finished children is included, since a compiler runs as one.
+    """
     work = 0.0
     with suppress(psutil.Error, AttributeError, ValueError):  # not every system counts reads
         process = psutil.Process(pid)

@@ -1,7 +1,8 @@
-"""One life of a server, in a process that may be killed at any write.
+"""One run of a server, in a process that may be killed at any write.
 
-The log, the buffer, the registry, the stores, the follower, the sweeper and the supervisor are the product's. The
-engine and the training are stand-ins, so that this imports no torch: a draft is the bytes of all that it has learned.
+The log, the buffer, the registry, the stores, the draft updater, the sweeper and the supervisor are the real ones. The
+engine and the worker are fakes, so that this imports no torch: a draft's weights are all the tokens that it was trained
+on.
 """
 
 import hashlib
@@ -38,7 +39,7 @@ from outrider_learning.supervisor import ingest, lease, supervisor
 from outrider_learning.tasks import Progress, find_tenants
 
 WINS = Comparison(acceptance=0.9, parent_acceptance=0.5, standard_error=0.01, prompts=10, tokens=100)
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _SWEPT = set()
 
 
@@ -46,8 +47,8 @@ def tokens_of(number):
     return np.random.default_rng(number).integers(1000, 60_000, size=16).astype(np.int32)
 
 
-def spellings_of(number):
-    """As a record has it, and as a shard has."""
+def encodings_of(number):
+    """Returns a request's tokens as bytes: as a log record stores them, and as a shard of hidden states does."""
     return [tokens_of(number).astype(kind).tobytes() for kind in ("<u2", "<i4")]
 
 
@@ -58,7 +59,7 @@ def trace_of(number):
 
 
 def wait_for(condition, describe):
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while not (result := condition()):
         assert time.monotonic() < deadline, describe()
         time.sleep(0.005)
@@ -99,18 +100,18 @@ class Crasher:
         return lambda *arguments, **options: self.count() or call(*arguments, **options)
 
 
-class Engine:
+class FakeEngine:
     info = SimpleNamespace(max_domains=0)
 
-    def __init__(self, tell):
-        self.tell, self.version, self.weights = tell, "base", b""
+    def __init__(self, report):
+        self.report, self.version, self.weights = report, "base", b""
 
     def load_draft(self, folder, version, *_):
         return SimpleNamespace(version=version, weights=(folder / "model.safetensors").read_bytes() if folder else b"")
 
     def swap_draft(self, draft):
         self.version, self.weights = draft.version, draft.weights
-        self.tell("serves", draft.weights.hex())
+        self.report("serves", draft.weights.hex())
 
     def forget(self, tenant):
         pass
@@ -119,16 +120,16 @@ class Engine:
         pass
 
 
-class Memoriser:
-    """In the place of the worker's process."""
+class FakeWorker:
+    """Stands in for `WorkerProcess`. It appends the records' tokens to the parent's weights, and always wins."""
 
     is_over, was_killed, pid, peak_memory_bytes, tokens_per_s = True, False, 0, 0, None
-    tell = None
+    report = None
 
-    def __init__(self, orders, may_run):
-        storage, task, store = orders.storage, orders.task, CheckpointStore(orders.storage)
+    def __init__(self, config, may_run):
+        storage, task, store = config.storage, config.task, CheckpointStore(config.storage)
         self.task, weights = task, task.name.encode()
-        self.tell("used", sorted(find_tenants(task)))
+        self.report("used", sorted(find_tenants(task)))
         if task.parent:
             with store.fetch(task.parent, storage.scratch) as parent:
                 weights = (parent / "model.safetensors").read_bytes() + weights
@@ -148,8 +149,8 @@ class Memoriser:
 
 
 class Server:
-    def __init__(self, storage, consenting, trains, tell):
-        self.tell, self.consenting, self.engine = tell, frozenset(consenting), Engine(tell)
+    def __init__(self, storage, consenting, trains, report):
+        self.report, self.consenting, self.engine = report, frozenset(consenting), FakeEngine(report)
         self.gateway = Deployment(storage)
         self.target = TargetLearning(storage, {"model": None, "eagle": None}, logs=True)
         self.target.attach(self.engine, lambda call: call())
@@ -164,11 +165,11 @@ class Server:
             self.target.deployment.add_tenants([tenant])
             self.target.log(trace_of(number), tenant, arrived)
         self._wait(lambda: not any(self.target.status()[name]["queued"] for name in ("query_log", "feature_log")))
-        self.tell("logged", [number for number, _, _ in requests])
+        self.report("logged", [number for number, _, _ in requests])
 
     def consent(self, tenants):
         self.consenting = frozenset(tenants)
-        self.tell("consent", tenants)
+        self.report("consent", tenants)
 
     def train(self):
         self.settle()
@@ -179,21 +180,21 @@ class Server:
         if job.version:
             checksum = registry.read().drafts.find(job.version).checksum
             self._wait(lambda: hashlib.sha256(self.engine.weights).hexdigest() == checksum)
-            self.tell("promoted", self.engine.weights.hex())
+            self.report("promoted", self.engine.weights.hex())
 
     def purge(self, tenant):
         try:
             result = purge(self.gateway, tenant)
         except NotFound:
-            return self.tell("unknown", tenant)
+            return self.report("unknown", tenant)
         self._wait(lambda: all(one.status()["finished_purges"].get(tenant) == result.until for one in self._sweepers()))
-        return self.tell("purged", tenant, result.until, result.remains)
+        return self.report("purged", tenant, result.until, result.remains)
 
     def settle(self):
-        """Until the start's own work is done."""
+        """Waits until the first sweep is done, the log is consumed and the active draft is loaded."""
         self._wait(lambda: all(one in _SWEPT and not one.error for one in self._sweepers()))
         if self.trainer:
-            self._wait(lambda: self.trainer._intake).catch_up(_PATIENCE_S)
+            self._wait(lambda: self.trainer._consumer).catch_up(_TIMEOUT_S)
         self._wait(lambda: self.engine.version == self.gateway.registry().read().drafts.active())
 
     def _sweepers(self):
@@ -203,7 +204,7 @@ class Server:
         return wait_for(condition, lambda: (self.target.status(), self.trainer and self.trainer.error))
 
 
-def _hurry():
+def _shorten_timers():
     draft_updater._POLL_S = supervisor._TICK_S = 0.02
     lease._LEASE_S, lease._HEARTBEAT_S, ingest._IDLE_POLL_S, kafka._POLL_MS = 0.2, 0.1, 0.05, 20
     kafka._CHECK_PERIOD_S, sweeper._RETRY_S = 0, 0.1
@@ -211,24 +212,27 @@ def _hurry():
     sweeper.Sweeper._sweep = lambda one: sweep(one) or _SWEPT.add(one)
 
 
-def live(storage, environment, consenting, trains, steps, crash, journal):
-    """`crash` is the index of a step, or -1 for the start, and the number of writes from there that still succeed."""
+def run_server(storage, environment, consenting, trains, steps, crash, journal):
+    """Runs the steps, and writes each event to the journal.
+
+    `crash` is the index of a step, or -1 for the start, and the number of writes from there that still succeed.
+    """
     descriptor = os.open(journal, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
-    def tell(*event):
+    def report(*event):
         os.write(descriptor, json.dumps(event).encode() + b"\n")
 
     os.environ.update(environment)
     logging.basicConfig(level=logging.INFO)
-    _hurry()
-    supervisor.WorkerProcess, Memoriser.tell = Memoriser, staticmethod(tell)
+    _shorten_timers()
+    supervisor.WorkerProcess, FakeWorker.report = FakeWorker, staticmethod(report)
     crasher = Crasher(has_s3=bool(environment))
     for index, (name, *arguments) in enumerate([("start",), *steps, ("settle",)], -1):
         if crash and crash[0] == index:
             crasher.writes_left = crash[1]
         if name == "start":
-            server = Server(storage, consenting, trains, tell)
+            server = Server(storage, consenting, trains, report)
         else:
-            tell("begins", name, arguments)
+            report("begins", name, arguments)
             getattr(server, name)(*arguments)
     os._exit(0)
