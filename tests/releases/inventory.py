@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from outrider_cluster.config.resolved import resolve_for_this_machine
 from outrider_cluster.config.settings import Settings
+from outrider_learning.deployment.backends import LoadedRecord, open_local_backend
 from outrider_learning.log.record import decode
 from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.registry.registry import Registry
@@ -46,8 +47,9 @@ def take_inventory(storage):
         "drafts": state.drafts.model_dump(),
         "jobs": [job.model_dump() for job in state.jobs],
         "manifests": [version.model_dump() for version in registry.store.read_manifests()],
-        "decisions": registry.store.read_decisions().model_dump(),
-        "purges": registry.store.read_purges(),
+        "decisions": registry.store.read_decisions(of_anyone=True).model_dump(),
+        # Release 7a5ff5d listed purges in the registry and in files. Later ones keep them in the deployment's record.
+        "purges": registry.store.read_purges() if state.drafts.purges else _read_record(storage).purges,
     }
     return json.loads(json.dumps(inventory))
 
@@ -59,6 +61,10 @@ def probe(rig):
         report = {name: reply.speculation[name] for name in ("draft_version", "drafted", "accepted")}
         answers[lineage] = {"text": reply.choices[0].text, **report}
     return answers
+
+
+def _read_record(storage):
+    return LoadedRecord(open_local_backend(storage)).record
 
 
 def _describe(record):
