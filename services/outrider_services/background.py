@@ -9,10 +9,10 @@ from outrider_learning.last_error import RESTART_DELAY_S, LastError
 _RECOVERED_AFTER_S = 10.0
 
 
-async def keep_running(run: Callable[[], Awaitable[None]], problem: LastError) -> None:
-    """Whenever `run` raises, that is reported and it is called again. The report goes once it has lasted a while."""
+async def keep_running(run: Callable[[], Awaitable[None]], last_error: LastError) -> None:
+    """Calls `run` again whenever it raises. The error stays reported until a new call has run for a while."""
     while True:
-        recovery = asyncio.get_running_loop().call_later(_RECOVERED_AFTER_S, problem.clear)
+        recovery = asyncio.get_running_loop().call_later(_RECOVERED_AFTER_S, last_error.clear)
         try:
             return await run()
         except BaseException as error:
@@ -20,14 +20,14 @@ async def keep_running(run: Callable[[], Awaitable[None]], problem: LastError) -
                 raise
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
-            problem.report(error)
+            last_error.report(error)
         finally:
             recovery.cancel()
         await asyncio.sleep(RESTART_DELAY_S)
 
 
 async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Cancels the others, and raises what that one raised."""
+    """Runs them until the first one ends. Then it cancels the others, and raises whatever the first one raised."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -38,7 +38,7 @@ async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 
 def is_stopping(error: BaseException) -> bool:
-    """Whether this task or process was told to end. Awaiting something that is cancelled raises as well."""
+    """Returns whether this task or process was told to end. A CancelledError may also come from what it awaited."""
     if isinstance(error, asyncio.CancelledError):
         task = asyncio.current_task()
         return task is None or task.cancelling() > 0

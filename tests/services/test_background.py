@@ -74,18 +74,18 @@ def test_a_panic_while_loading_reaches_the_starter():
 def test_a_task_is_started_again_and_shows_its_error_until_it_has_lasted(error, monkeypatch):
     monkeypatch.setattr("outrider_services.background.RESTART_DELAY_S", 0)
     monkeypatch.setattr("outrider_services.background._RECOVERED_AFTER_S", 0.01)
-    problem, seen = LastError("searching"), []
+    last_error, seen = LastError("searching"), []
 
     async def search():
-        seen.append(problem.message)
+        seen.append(last_error.message)
         if len(seen) == 1:
             raise error
         await asyncio.Event().wait()
 
     async def run():
-        task = asyncio.create_task(keep_running(search, problem))
+        task = asyncio.create_task(keep_running(search, last_error))
         async with asyncio.timeout(60):
-            while len(seen) < 2 or problem.message:
+            while len(seen) < 2 or last_error.message:
                 await asyncio.sleep(0.005)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -95,27 +95,27 @@ def test_a_task_is_started_again_and_shows_its_error_until_it_has_lasted(error, 
     assert seen == [None, "why"]
 
 
-def test_a_problem_is_shown_even_if_it_cannot_be_logged(monkeypatch):
+def test_an_error_is_shown_even_if_it_cannot_be_logged(monkeypatch):
     monkeypatch.setattr(logging.Logger, "handle", lambda *_: fail(RecursionError()))
-    problem = LastError("the query log")
-    with problem.catching():
+    last_error = LastError("the query log")
+    with last_error.catching():
         raise OSError("disk full")
-    assert problem.message == "disk full"
-    with problem.catching():
+    assert last_error.message == "disk full"
+    with last_error.catching():
         pass
-    assert problem.message is None
+    assert last_error.message is None
 
 
-def test_patience_is_not_used_up_by_our_own_pause_but_does_end(monkeypatch):
+def test_a_peer_timeout_is_not_used_up_by_our_own_pause_but_does_end(monkeypatch):
     monkeypatch.setattr("outrider_services.rpc.timeout._TICK_S", 0.01)
 
     async def run():
-        patience = PeerTimeout(0.2)
-        async with patience.waiting():
+        peer_timeout = PeerTimeout(0.2)
+        async with peer_timeout.waiting():
             time.sleep(0.25)
             await asyncio.sleep(0.001)
         with pytest.raises(TimeoutError):
-            async with patience.waiting():
+            async with peer_timeout.waiting():
                 await asyncio.sleep(60)
 
     asyncio.run(run())

@@ -16,7 +16,7 @@ from outrider_learning.last_error import first_error
 from outrider_services.gateway.admin.routes import LearningRoutes
 from outrider_services.gateway.admission import Admission
 from outrider_services.gateway.auth import Access
-from outrider_services.gateway.errors import EXPECTED_ERRORS, ApiError, explain
+from outrider_services.gateway.errors import EXPECTED_ERRORS, ApiError, to_api_error
 from outrider_services.gateway.generation.service import GenerationService
 from outrider_services.gateway.http.middleware import ApiCors, RouteAliases
 from outrider_services.gateway.http.sites import OwnSiteOnly
@@ -34,7 +34,7 @@ _FIRST_CONNECTION_S = 10
 class GatewayApp:
     def __init__(
         self,
-        directory: Discovery,
+        discovery: Discovery,
         tokenizer: Tokenizer,
         *,
         model: str,
@@ -48,18 +48,18 @@ class GatewayApp:
         identity: Mapping[str, Any],
         sampling_defaults: Mapping[str, Any] = MappingProxyType({}),
     ) -> None:
-        """`identity` is this replica's name, pid and node. `sampling_defaults` fill what a request leaves out."""
+        """`identity` is this replica's name, pid and node. `sampling_defaults` apply where a request sets no value."""
         self._identity = identity
         self._access = access
-        self._targets = targets = TargetPool(directory, failover_seconds)
-        self._capacity = Admission(max_requests)
+        self._targets = targets = TargetPool(discovery, failover_seconds)
+        self._admission = Admission(max_requests)
         self._metrics = RequestMetrics(identity["replica"])
         roles: list[Role] = ["gateway", "target", "draft"] if is_split else ["gateway", "target"]
         service = GenerationService(
             tokenizer,
             targets,
             access,
-            self._capacity,
+            self._admission,
             self._metrics,
             timeout_seconds=timeout_seconds,
             sampling_defaults=sampling_defaults,
@@ -67,10 +67,10 @@ class GatewayApp:
 
         self.asgi = app = FastAPI(lifespan=self._connected, openapi_url=None, redirect_slashes=False)
         for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
-            app.add_exception_handler(kind, _answer_error)
+            app.add_exception_handler(kind, _error_response)
         app.include_router(OpenAIRoutes(model, service, access, learns=learning.is_on).router)
         app.include_router(learning.router)
-        app.include_router(MonitoringRoutes(model, directory, roles, learning, access).router)
+        app.include_router(MonitoringRoutes(model, discovery, roles, learning, access).router)
         app.include_router(page_router())
         app.include_router(openapi_router())
         if cors_origins:
@@ -81,14 +81,14 @@ class GatewayApp:
         app.get("/health")(self._show_health)
 
     def status(self) -> dict[str, Any]:
-        capacity = self._capacity
+        admission = self._admission
         return {
             "role": "gateway",
             **self._identity,
             "draft_version": None,
-            "requests": capacity.in_use,
-            "max_requests": capacity.limit,
-            "refused_requests": capacity.refused,
+            "requests": admission.in_use,
+            "max_requests": admission.limit,
+            "refused_requests": admission.num_rejected,
             "resumed_requests": self._targets.num_resumed,
             "error": first_error(self._access.keys_error, self._targets.error),
         }
@@ -109,9 +109,9 @@ class GatewayApp:
         return {"status": "ok"}
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return explain(error).response()
+        return to_api_error(error).response()
     response = ApiError(
         error.status_code, f"{error.detail}: {request.method} {shorten(request.scope['path'])}"
     ).response()

@@ -15,18 +15,18 @@ DEFAULT_TENANT = "default"  # of --api-key, and of everyone on a server with no 
 
 @dataclass(frozen=True)
 class ApiKey:
-    """From the keys file."""
+    """An entry of the keys file."""
 
     tenant: str
-    secret: str | None = field(repr=False)  # None: the entry only gives the consent for --api-key
-    learn: bool | None = None  # None: not logged, but its replies are remembered for itself
+    secret: str | None = field(repr=False)  # None: the entry only says whether --api-key's requests are learned from
+    learn: bool | None = None  # None: it is not logged, but its replies are remembered for its own requests
 
 
 @dataclass(frozen=True)
 class Tenant:
     name: str
     is_logged: bool = True  # its requests train the draft that all tenants share
-    may_store: bool = True  # its replies are remembered, as guesses for itself alone
+    may_store: bool = True  # its replies are remembered, as draft tokens for its own later requests only
 
 
 class Access:
@@ -43,8 +43,8 @@ class Access:
         self._grant(dict.fromkeys(self.default_digests, Tenant(DEFAULT_TENANT)))
 
     def set_keys(self, api_keys: Sequence[ApiKey]) -> None:
-        """Takes what the keys file holds now. Even with none, the server needs a key. Requests under way go on."""
-        # A draft can memorise prompts, and its timing can give them away to whoever shares it, so silence is a no.
+        """Applies the keys file's current entries. Even with none, callers need a key. Running requests go on."""
+        # A draft can memorise prompts, and its timing can reveal them to whoever shares it, so learning is opt-in.
         tenants = {DEFAULT_TENANT: Tenant(DEFAULT_TENANT, is_logged=False)}
         tenants |= {key.tenant: Tenant(key.tenant, key.learn is True, key.learn is not False) for key in api_keys}
         grants = {_digest(key.secret): tenants[key.tenant] for key in api_keys if key.secret}
@@ -58,7 +58,7 @@ class Access:
 
     @property
     def consenting(self) -> frozenset[str]:
-        """The tenants that are opted in now."""
+        """The tenants that have opted in to learning now."""
         return self._consenting
 
     @property
@@ -67,7 +67,7 @@ class Access:
 
     @property
     def needs_admin_key(self) -> bool:
-        """A proxy on this machine looks like a local caller, so only a server that guards nothing can go without."""
+        """A proxy on this machine looks like a local caller, so only a keyless loopback server can do without."""
         return not (self.is_keyless and self.own_names.loopback_only)
 
     def set_admin_key(self, key: str) -> None:

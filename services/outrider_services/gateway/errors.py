@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""An error with its HTTP status, and its body in OpenAI's shape."""
 
 from http import HTTPStatus
 from typing import Any
@@ -38,7 +38,7 @@ class ApiError(Exception):
 EXPECTED_ERRORS = (ApiError, RequestError, LearningError, ClientDisconnect)
 
 
-def explain(error: Exception) -> ApiError:
+def to_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error

@@ -1,4 +1,4 @@
-"""The routes that say how the whole cluster is: /admin/status and /metrics."""
+"""The routes that report on the whole cluster: /admin/status and /metrics."""
 
 import asyncio
 import time
@@ -23,10 +23,10 @@ _METRICS_LIFETIME_S = 1  # the route needs no key, so it must not be a way to ke
 
 class MonitoringRoutes:
     def __init__(
-        self, model: str, directory: Discovery, roles: list[Role], learning: LearningRoutes, access: Access
+        self, model: str, discovery: Discovery, roles: list[Role], learning: LearningRoutes, access: Access
     ) -> None:
         self._model = model
-        self._directory = directory
+        self._discovery = discovery
         self._roles = roles
         self._learning = learning
         self._access = access
@@ -44,17 +44,17 @@ class MonitoringRoutes:
         async with self._scraping:
             if time.monotonic() > self._scrape[0] + _METRICS_LIFETIME_S:
                 status, requests = await asyncio.gather(
-                    self._gather_status(), self._directory.ask("gateway", "metrics", _TIMEOUT_S)
+                    self._gather_status(), self._discovery.ask("gateway", "metrics", _TIMEOUT_S)
                 )
                 self._scrape = time.monotonic(), _render(chain(read_metrics(status), *requests))
         return Response(self._scrape[1], media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _gather_status(self) -> dict[str, Any]:
-        asking = asyncio.gather(*(self._directory.ask(role, "status", _TIMEOUT_S) for role in self._roles))
+        asking = asyncio.gather(*(self._discovery.ask(role, "status", _TIMEOUT_S) for role in self._roles))
         by_role, (summary, trainers) = await asyncio.gather(asking, self._learning.status())
         replicas = [entry for entries in by_role for entry in sorted(entries, key=lambda entry: entry["replica"])]
         if self._learning.is_on and not trainers:  # it reports through the registry, which it may be unable to write
-            errors = await self._directory.ask("trainer", "error", _TRAINER_TIMEOUT_S)
+            errors = await self._discovery.ask("trainer", "error", _TRAINER_TIMEOUT_S)
             summary["trainer_error"] = next(filter(None, errors), None)
         return {"model": self._model, "replicas": replicas + trainers, "learning": summary}
 

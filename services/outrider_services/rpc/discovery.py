@@ -1,4 +1,4 @@
-"""How replicas find and ask each other, whatever runs them."""
+"""Service discovery: how replicas find and query each other, whatever runs them."""
 
 from typing import Any, Literal, Protocol
 
@@ -8,4 +8,4 @@ Question = Literal["address", "consent", "error", "facts", "status", "metrics"]
 
 class Discovery(Protocol):
     async def ask(self, role: Role, question: Question, timeout: float) -> list[Any]:
-        """The answers of the role's running replicas, leaving out any that fail or are late. It never raises."""
+        """Returns the answers of the role's running replicas, without any that fail or are late. It never raises."""

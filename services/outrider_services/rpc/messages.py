@@ -1,8 +1,9 @@
-"""What crosses between a gateway and a target.
+"""The messages between a gateway and a target.
 
-The target sends its EngineInfo first, then a Pulse each second, and one list of updates a step for all of the
-gateway's requests. The gateway sends commands, and a Heartbeat each second. The end of the connection aborts its
-requests. Each side measures the other's silence in beats of its own, so that it blames nobody for its own pause.
+The target sends its EngineInfo first. Then it sends a heartbeat each second, and one list of updates each step for all
+of the gateway's requests. The gateway sends Submit and Abort, and a heartbeat each second. When the connection ends,
+its requests are aborted. Each side measures the other's silence by counting its own heartbeats, so that a pause of its
+own process never looks like the other's failure.
 """
 
 import time
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from outrider.outputs import Output, Resumption
 from outrider.params import SamplingParams
 
-BEAT_S = 1.0
+HEARTBEAT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Submit:
     tenant: str
     is_logged: bool  # whether this tenant's requests feed the shared draft
     grammar_source: str = ""  # the request's fields from which the prompts' one grammar was made
-    arrived: float = field(default_factory=time.time)  # at the gateway; any later purge of the tenant covers it
+    arrived: float = field(default_factory=time.time)  # at the gateway; a later purge of the tenant covers the request
 
-    def refuse_grammar(self, reason: str) -> "RequestRejected":
+    def reject_grammar(self, reason: str) -> "RequestRejected":
         source = self.grammar_source
         return RequestRejected(
             self.prompts[0].request_id, 400, f"{source}: {reason}", source.split()[0], "invalid_value"
@@ -64,7 +65,7 @@ class RequestRejected:
 @dataclass(frozen=True)
 class TargetHeartbeat:
     other_requests: int  # those of other gateways
-    is_draining: bool  # it wants no more, and stops once every gateway has hung up
+    is_draining: bool  # it takes no new requests, and stops once every gateway has disconnected
 
 
 Updates = list[Output | RequestRejected]

@@ -27,7 +27,7 @@ _HANDSHAKE_S = 5
 
 
 class BadMessage(ConnectionError):
-    """One that does not unpickle, as from a replica of another release. The connection is of no more use."""
+    """A message does not unpickle, as may happen between two releases. The connection is then of no more use."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Address:
 
 
 class Peer:
-    """For an event loop. `receive` raises OSError once the connection has ended.
+    """A connection for use on an event loop. `receive` raises OSError once the connection has ended.
 
     `send` never waits, since one slow peer must not hold up the others. Its owner watches `unsent_bytes`.
     """
@@ -51,7 +51,7 @@ class Peer:
 
     @classmethod
     async def connect(cls, address: Address) -> "Peer":
-        return cls(*await asyncio.open_connection(sock=await asyncio.to_thread(_dial, address)))
+        return cls(*await asyncio.open_connection(sock=await asyncio.to_thread(_connect, address)))
 
     @property
     def unsent_bytes(self) -> int:
@@ -72,19 +72,19 @@ class Peer:
             raise ConnectionError("the other side closed the connection") from None
 
     def close(self) -> None:
-        """What is unsent goes out first."""
+        """Closes the connection once the buffered data has been sent."""
         self._writer.close()
 
     def abort(self) -> None:
-        """For a peer that does not read, where `close` would keep what is unsent for ever."""
+        """Closes it at once. With a peer that does not read, `close` would keep the buffered data for ever."""
         self._writer.transport.abort()
 
 
 class BlockingPeer:
-    """For the engine's thread, which so needs no other thread's turn at the interpreter lock."""
+    """A connection for the engine's thread, which then need not wait for another thread to get the GIL."""
 
     def __init__(self, address: Address) -> None:
-        self._socket = _dial(address)
+        self._socket = _connect(address)
         self._buffer = bytearray()
 
     @property
@@ -96,7 +96,7 @@ class BlockingPeer:
         self._socket.sendall(pack(message))
 
     def receive(self, timeout: float) -> Any:
-        """None if no whole message came in time."""
+        """Returns the next message, or None if no whole one came in time."""
         end = time.monotonic() + timeout
         while (message := self._take()) is None:
             self._socket.settimeout(max(0.0, end - time.monotonic()))
@@ -130,7 +130,7 @@ class Listener:
         self.peers: set[Peer] = set()
 
     async def start(self, replica: str, host: str) -> None:
-        self._server = await asyncio.start_server(self._greet, host, 0)
+        self._server = await asyncio.start_server(self._accept, host, 0)
         port = self._server.sockets[0].getsockname()[1]
         self.address = Address(replica, host, port, *(secrets.token_bytes(_PROOF_BYTES) for _ in range(2)))
 
@@ -139,7 +139,7 @@ class Listener:
         for peer in self.peers:
             peer.close()
 
-    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = Peer(reader, writer)
         try:
             async with PeerTimeout(_HANDSHAKE_S).waiting():
@@ -168,7 +168,7 @@ def _unpack(payload: bytes | bytearray) -> Any:
         raise BadMessage(f"it sent a message that cannot be read: {first_line(error)}") from error
 
 
-def _dial(address: Address) -> socket.socket:
+def _connect(address: Address) -> socket.socket:
     connection = socket.create_connection((address.host, address.port), _HANDSHAKE_S)
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

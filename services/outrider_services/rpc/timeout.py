@@ -1,10 +1,10 @@
-"""A timeout for waiting on another process, which leaves out the time that this one was stopped or starved."""
+"""A timeout for waiting on another process, which does not count the time that this one was stopped or starved."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-_TICK_S = 1.0  # the most that one pause can cost
+_TICK_S = 1.0  # the most that one pause of this process is counted as
 
 
 class PeerTimeout:

@@ -19,7 +19,7 @@ class BadLine(Exception):
 
 
 def read_text_file(path: Path, max_bytes: int) -> str:
-    """The whole of a file that the server needs in order to start."""
+    """Returns the text of a file that the server needs in order to start, or raises StartupError."""
     try:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
@@ -35,7 +35,7 @@ def read_text_file(path: Path, max_bytes: int) -> str:
 
 
 def decode_lines(file: io.BufferedIOBase) -> Iterator[tuple[int, str]]:
-    """Each line with its number, ended by LF whatever the file has. One longer than `PIECE` may come in pieces."""
+    """Yields each line's number and text, with LF as its ending. A line longer than `PIECE` may come in pieces."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     number, rest = 1, ""
     try:

@@ -17,27 +17,27 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-EXPIRY_S = 120.0  # of the requests of a target that has fallen silent
+EXPIRY_S = 120.0  # a silent target's requests are dropped after this long
 _MAX_FAILURES = 3  # in a row; after a fatal CUDA error every call fails, and only a new process helps
 
 
 class DraftHost:
     def __init__(
-        self, build_service: Callable[[], "DraftServer"], learning: DraftLearning, identity: Mapping[str, Any]
+        self, build_server: Callable[[], "DraftServer"], learning: DraftLearning, identity: Mapping[str, Any]
     ) -> None:
-        self._build_service = build_service
+        self._build_server = build_server
         self._learning = learning
         self._identity = identity
         self._thread = ModelThread("draft")
         self._listener = Listener(self._serve)
         self._num_failures = 0
-        self._targets: set[Peer] = set()  # those that have been greeted; only the draft's thread uses it
+        self._targets: set[Peer] = set()  # those that got the handshake; only the draft's thread uses it
 
     async def start(self, host: str) -> None:
         self._loop = asyncio.get_running_loop()
         await self._listener.start(self._identity["replica"], host)
         await self._thread.start(self._load, self._work, self._listener.close)
-        await asyncio.to_thread(self._learning.start, self._service, self._swap)
+        await asyncio.to_thread(self._learning.start, self._server, self._swap)
 
     async def stop(self) -> None:
         await asyncio.to_thread(self._learning.stop)
@@ -47,7 +47,7 @@ class DraftHost:
         self._thread.check_health()
 
     async def address(self) -> Address:
-        """By way of the draft's thread, so that targets move away from one that hangs."""
+        """It answers from the draft's thread, so that targets move away from a replica whose thread hangs."""
         self.check_health()
         return await asyncio.wrap_future(self._thread.call(lambda: self._listener.address))
 
@@ -56,7 +56,7 @@ class DraftHost:
         return await asyncio.wrap_future(self._thread.call(self._describe))
 
     async def _serve(self, target: Peer) -> None:
-        self._thread.post(partial(self._greet, target))
+        self._thread.post(partial(self._send_handshake, target))
         expiry = None
         try:
             while True:
@@ -74,29 +74,29 @@ class DraftHost:
         def swap_and_announce() -> None:
             swap()
             for target in self._targets:
-                self._send(target, Swapped(self._service.version))
+                self._send(target, Swapped(self._server.version))
 
         self._thread.call(swap_and_announce).result()
 
     # Everything below runs on the draft's thread.
 
     def _load(self) -> None:
-        self._service = self._build_service()
+        self._server = self._build_server()
 
     def _work(self) -> None:
         while self._thread.run_job():
             pass
 
-    def _greet(self, target: Peer) -> None:
+    def _send_handshake(self, target: Peer) -> None:
         self._targets.add(target)
-        self._send(target, self._service.greet(self._identity["replica"]))
+        self._send(target, self._server.greet(self._identity["replica"]))
 
     def _answer(self, target: Peer, call: Call, arrived: float) -> None:
         if target not in self._targets:
             return
         self._learning.set_busy(True)
         try:
-            for answer in self._service.answer(target, call, arrived, self._thread.has_jobs):
+            for answer in self._server.answer(target, call, arrived, self._thread.has_jobs):
                 self._send(target, answer)
                 self._num_failures = 0
         except Exception:
@@ -104,25 +104,25 @@ class DraftHost:
             if self._num_failures == _MAX_FAILURES:
                 raise
             logger.exception("drafting failed; its target will connect again")
-            self._hang_up(target)
+            self._disconnect(target)
         finally:
             self._learning.set_busy(False)
 
     def _expire(self, target: Peer) -> None:
-        if self._service.serves(target):
-            self._hang_up(target)
+        if self._server.serves(target):
+            self._disconnect(target)
 
-    def _hang_up(self, target: Peer) -> None:
+    def _disconnect(self, target: Peer) -> None:
         self._forget(target)
         self._loop.call_soon_threadsafe(target.close)
 
     def _forget(self, target: Peer) -> None:
         self._targets.discard(target)
-        self._service.forget(target)
+        self._server.forget(target)
 
     def _send(self, target: Peer, message: object) -> None:
-        self._loop.call_soon_threadsafe(target.send_packed, pack(message))  # packed here: its trees may grow on
+        self._loop.call_soon_threadsafe(target.send_packed, pack(message))  # pickled now: its trees may grow later
 
     def _describe(self) -> dict[str, Any]:
         own = {"role": "draft", **self._identity, "targets": len(self._targets)}
-        return own | self._service.stats() | self._learning.status()
+        return own | self._server.stats() | self._learning.status()

@@ -14,42 +14,42 @@ from outrider_services.rpc.socket import Address, BadMessage, BlockingPeer
 
 logger = logging.getLogger(__name__)
 
-_SEARCH_PERIOD_S, _EAGER_SEARCH_PERIOD_S = 2.0, 0.25
-_GREETING_S = 5
+_DISCOVERY_PERIOD_S, _EAGER_DISCOVERY_PERIOD_S = 2.0, 0.25
+_HANDSHAKE_S = 5
 
 
 async def stay_bound(
-    remote: RemoteDrafter, directory: Discovery, rank: Callable[[], int], problem: LastError | None = None
+    remote: RemoteDrafter, discovery: Discovery, rank: Callable[[], int], last_error: LastError | None = None
 ) -> None:
     """Targets are numbered from 0, so they spread evenly over the drafts without agreeing on anything."""
-    await keep_running(lambda: _follow_drafts(remote, directory, rank), problem or LastError("binding to a draft"))
+    await keep_running(lambda: _follow_drafts(remote, discovery, rank), last_error or LastError("binding to a draft"))
 
 
-async def _follow_drafts(remote: RemoteDrafter, directory: Discovery, rank: Callable[[], int]) -> None:
+async def _follow_drafts(remote: RemoteDrafter, discovery: Discovery, rank: Callable[[], int]) -> None:
     replica, peer = None, None
     while True:
-        if addresses := await directory.ask("draft", "address", _SEARCH_PERIOD_S):
+        if addresses := await discovery.ask("draft", "address", _DISCOVERY_PERIOD_S):
             wanted = sorted(addresses, key=lambda address: address.replica)[rank() % len(addresses)]
             if wanted.replica != replica or peer is None or peer.is_closed:
                 try:
                     replica, peer = wanted.replica, await asyncio.to_thread(_bind, remote, wanted)
-                except BadMessage:  # unlike a draft that is down, this shows nowhere else
+                except BadMessage:  # unlike a draft replica that is down, this would show nowhere else
                     raise
                 except OSError as error:
                     logger.warning("cannot reach the draft %s: %s", wanted.replica, first_line(error))
-        await asyncio.sleep(_SEARCH_PERIOD_S if peer and not peer.is_closed else _EAGER_SEARCH_PERIOD_S)
+        await asyncio.sleep(_DISCOVERY_PERIOD_S if peer and not peer.is_closed else _EAGER_DISCOVERY_PERIOD_S)
 
 
 def _bind(remote: RemoteDrafter, address: Address) -> BlockingPeer:
     peer = BlockingPeer(address)
     try:
-        if (greeting := peer.receive(_GREETING_S)) is None:
+        if (handshake := peer.receive(_HANDSHAKE_S)) is None:
             raise TimeoutError("it sent no greeting")
-        if not isinstance(greeting, Handshake):
-            raise BadMessage(f"it sent a {type(greeting).__name__} in place of a greeting")
+        if not isinstance(handshake, Handshake):
+            raise BadMessage(f"it sent a {type(handshake).__name__} in place of a greeting")
     except OSError:
         peer.close()
         raise
-    remote.bind(peer, greeting)
+    remote.bind(peer, handshake)
     logger.info("bound to the draft %s", address.replica)
     return peer

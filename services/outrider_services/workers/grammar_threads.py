@@ -1,4 +1,4 @@
-"""The threads that compile grammars beside the engine's, shared so that no tenant can hold them all."""
+"""The threads that compile grammars off the engine's thread. No tenant can hold them all."""
 
 import asyncio
 from collections import defaultdict

@@ -23,7 +23,7 @@ class ModelThread:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # so that no call is accepted after the last ones were failed
         self._pending: set[Future[Any]] = set()
-        self._end: str | None = None  # why it has stopped
+        self._stop_reason: str | None = None
         self._busy_since: float | None = None
 
     async def start(self, load: Callable[[], None], work: Callable[[], None], on_end: Callable[[], None]) -> None:
@@ -32,7 +32,7 @@ class ModelThread:
         loaded: Future[None] = Future()
 
         def run() -> None:
-            _settle(loaded, load)
+            _resolve(loaded, load)
             try:
                 loaded.result()
                 work()
@@ -54,26 +54,26 @@ class ModelThread:
         await asyncio.to_thread(self._thread.join)
 
     def check_health(self) -> None:
-        if self._end:
-            raise RuntimeError(self._end)
+        if self._stop_reason:
+            raise RuntimeError(self._stop_reason)
         if (since := self._busy_since) and time.monotonic() - since > _HUNG_AFTER_S:
             raise RuntimeError(f"the {self._name}'s thread has hung")
 
     def post(self, job: Callable[[], object]) -> None:
-        """Nobody waits for it, so an error in it ends the thread, and fails the health check."""
+        """Queues a job that nobody waits for. An error in it ends the thread, and so fails the health check."""
         self._jobs.put(job)
 
     def call(self, call: Callable[[], Result]) -> Future[Result]:
-        """An error in it goes to the caller alone. It fails with RuntimeError if the thread ends first."""
+        """Queues a call, whose error goes to the caller alone. It fails with RuntimeError if the thread ends first."""
         result: Future[Result] = Future()
 
         def job() -> None:
             self._pending.discard(result)
-            _settle(result, call)
+            _resolve(result, call)
 
         with self._lock:
-            if self._end:
-                result.set_exception(RuntimeError(self._end))
+            if self._stop_reason:
+                result.set_exception(RuntimeError(self._stop_reason))
             else:
                 self._pending.add(result)
                 self.post(job)
@@ -83,24 +83,25 @@ class ModelThread:
         return not self._jobs.empty()
 
     def run_job(self) -> bool:
-        """Sleeps until there is one. False means stop."""
+        """Waits for a job and runs it. Returns False if the thread has been told to stop."""
         if job := self._jobs.get():
             self.run_watched(job)
         return job is not None
 
     def run_watched(self, job: Callable[[], object]) -> None:
+        """Runs the job now, and lets `check_health` see how long it is taking."""
         self._busy_since = time.monotonic()
         job()
         self._busy_since = None
 
     def _finish(self, cause: str) -> None:
         with self._lock:
-            self._end = f"the {self._name}'s thread has stopped{cause}"
+            self._stop_reason = f"the {self._name}'s thread has stopped{cause}"
         while self._pending:
-            _settle(self._pending.pop(), self.check_health)
+            _resolve(self._pending.pop(), self.check_health)
 
 
-def _settle(future: Future[Result], call: Callable[[], Result]) -> None:
+def _resolve(future: Future[Result], call: Callable[[], Result]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())

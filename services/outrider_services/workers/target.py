@@ -1,4 +1,4 @@
-"""The target's end of the link: an engine on a thread of its own, behind an event loop."""
+"""A target replica: the engine on a thread of its own, behind an event loop that talks to the gateways."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from outrider.errors import RequestError
 from outrider_learning.last_error import first_error
 from outrider_learning.serving.hooks import TargetLearning
 from outrider_services.background import is_stopping, until_first_ends
-from outrider_services.rpc.messages import BEAT_S, Abort, RequestRejected, Submit, TargetHeartbeat, Updates
+from outrider_services.rpc.messages import HEARTBEAT_S, Abort, RequestRejected, Submit, TargetHeartbeat, Updates
 from outrider_services.rpc.socket import Address, Listener, Peer
 from outrider_services.workers.grammar_threads import GrammarThreads
 from outrider_services.workers.model_thread import ModelThread
@@ -26,13 +26,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _DRAIN_POLL_S = 0.1
-# A silent gateway is given long, unless it holds up a drain or fills memory. If it wakes, it resumes its requests.
-_SILENCE_S, _COSTLY_SILENCE_S = 60, 10
+# A silent gateway is disconnected after the long time, or after the short one if it holds up a drain or fills memory.
+# If it wakes later, it resumes its requests.
+_SILENCE_S, _SHORT_SILENCE_S = 60, 10
 _MAX_UNSENT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class _Origin:
+class _RequestOrigin:
     gateway: Peer
     tenant: str
     arrived: float
@@ -50,9 +51,9 @@ class EngineHost:
         self._thread = ModelThread("engine")
         self._listener = Listener(self._serve)
         self._is_draining = False
-        self._origins: dict[str, _Origin] = {}  # by request id; only the engine's thread changes it
+        self._origins: dict[str, _RequestOrigin] = {}  # by request id; only the engine's thread changes it
         self._silent_seconds: dict[Peer, float] = {}
-        self._compilers = GrammarThreads()
+        self._grammar_threads = GrammarThreads()
 
     async def start(self, host: str) -> None:
         """Returns once the engine is loaded, or raises what its constructor raised."""
@@ -67,7 +68,7 @@ class EngineHost:
         self._is_draining = True
         while self._listener.peers:
             for gateway in self._listener.peers:
-                self._send_pulse(gateway)
+                self._send_heartbeat(gateway)
             await asyncio.sleep(_DRAIN_POLL_S)
 
     async def stop(self) -> None:
@@ -89,11 +90,11 @@ class EngineHost:
         gateway.send(self.info)
         self._silent_seconds[gateway] = 0
         try:
-            await until_first_ends(self._obey(gateway), self._keep_pulsing(gateway))
+            await until_first_ends(self._receive_commands(gateway), self._send_heartbeats(gateway))
         finally:
             del self._silent_seconds[gateway]
 
-    async def _obey(self, gateway: Peer) -> None:
+    async def _receive_commands(self, gateway: Peer) -> None:
         compiling: dict[str, asyncio.Task[None]] = {}  # by the id of the first prompt
         try:
             while True:
@@ -118,12 +119,12 @@ class EngineHost:
         first = submit.prompts[0]
         assert first.params.grammar is not None
         try:
-            compiled = await self._compilers.run(
+            compiled = await self._grammar_threads.run(
                 submit.tenant,
                 partial(self._engine.compile_grammar, first.params.grammar, submit.tenant, submit.arrived),
             )
         except RequestError as error:
-            gateway.send([submit.refuse_grammar(str(error))])
+            gateway.send([submit.reject_grammar(str(error))])
         except BaseException as error:  # a panic in llguidance is not an Exception
             if is_stopping(error):
                 raise
@@ -132,20 +133,20 @@ class EngineHost:
         else:
             self._thread.post(partial(self._submit, gateway, submit, compiled))
 
-    async def _keep_pulsing(self, gateway: Peer) -> None:
-        """Returns once the gateway should be given up."""
+    async def _send_heartbeats(self, gateway: Peer) -> None:
+        """Returns once the gateway has been silent, or has not read its replies, for too long."""
         seconds_behind = 0.0
         while True:
-            self._send_pulse(gateway)
-            await asyncio.sleep(BEAT_S)
-            self._silent_seconds[gateway] += BEAT_S
-            seconds_behind = seconds_behind + BEAT_S if gateway.unsent_bytes > _MAX_UNSENT_BYTES else 0
-            limit = _COSTLY_SILENCE_S if self._is_draining else _SILENCE_S
-            if self._silent_seconds[gateway] > limit or seconds_behind > _COSTLY_SILENCE_S:
+            self._send_heartbeat(gateway)
+            await asyncio.sleep(HEARTBEAT_S)
+            self._silent_seconds[gateway] += HEARTBEAT_S
+            seconds_behind = seconds_behind + HEARTBEAT_S if gateway.unsent_bytes > _MAX_UNSENT_BYTES else 0
+            limit = _SHORT_SILENCE_S if self._is_draining else _SILENCE_S
+            if self._silent_seconds[gateway] > limit or seconds_behind > _SHORT_SILENCE_S:
                 logger.warning("hanging up on a gateway that is silent, or does not read its replies")
                 return
 
-    def _send_pulse(self, gateway: Peer) -> None:
+    def _send_heartbeat(self, gateway: Peer) -> None:
         others = sum(origin.gateway is not gateway for origin in list(self._origins.values()))
         gateway.send(TargetHeartbeat(others, self._is_draining))
 
@@ -162,7 +163,7 @@ class EngineHost:
     def _load(self) -> None:
         self._engine = self._build_engine()
         with suppress(RequestError):
-            self._engine.compile_grammar({})  # the first indexes the vocabulary, which would stall every stream
+            self._engine.compile_grammar({})  # the first grammar indexes the vocabulary, which would stall the streams
 
     def _work(self) -> None:
         try:
@@ -189,11 +190,11 @@ class EngineHost:
             self._loop.call_soon_threadsafe(self._deliver, updates)
 
     def _submit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> None:
-        if refusal := self._admit(gateway, submit, compiled):
+        if rejection := self._add_requests(gateway, submit, compiled):
             self._abort([prompt.request_id for prompt in submit.prompts])
-            self._loop.call_soon_threadsafe(gateway.send, [refusal])
+            self._loop.call_soon_threadsafe(gateway.send, [rejection])
 
-    def _admit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> RequestRejected | None:
+    def _add_requests(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> RequestRejected | None:
         self._learning.deployment.add_tenants([submit.tenant])  # it can then be purged after its key is gone
         trace, features = submit.is_logged and self._learning.logs, self._learning.sample_features()
         add = partial(
@@ -208,7 +209,7 @@ class EngineHost:
             except Exception:
                 logger.exception("the engine could not take request %s", request_id)
                 return RequestRejected(request_id, 500, "the engine could not take this request")
-            self._origins[request_id] = _Origin(gateway, submit.tenant, submit.arrived)
+            self._origins[request_id] = _RequestOrigin(gateway, submit.tenant, submit.arrived)
         return None
 
     def _abort(self, request_ids: Sequence[str]) -> None:

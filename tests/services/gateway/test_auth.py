@@ -57,15 +57,15 @@ def behind_nginx(rig, folder, more=""):
         yield http
 
 
-@pytest.mark.parametrize(("admin_key", "refusal"), [(None, 403), ("admin", 401)])
+@pytest.mark.parametrize(("admin_key", "status"), [(None, 403), ("admin", 401)])
 def test_behind_nginx_no_admin_route_of_a_server_with_an_api_key_answers_without_a_key(
-    target, tmp_path, admin_key, refusal
+    target, tmp_path, admin_key, status
 ):
     access = Access(api_keys=["one", "two"], admin_key=admin_key)
     with serving(target, access=access) as rig, behind_nginx(rig, tmp_path) as proxied:
         routes = routes_of(rig, "/admin")
         for http in (proxied, rig.http):
-            assert statuses(http, routes) == statuses(http, routes, Authorization="Bearer one") == {refusal}
+            assert statuses(http, routes) == statuses(http, routes, Authorization="Bearer one") == {status}
         for key in ("one", "two"):
             assert statuses(proxied, [("get", "/v1/models")], Authorization=f"Bearer {key}") == {200}
         assert statuses(rig.http, [("get", "/v1/models")], Authorization="Bearer one", Host="any.example") == {200}

@@ -109,7 +109,7 @@ def test_an_error_quotes_only_a_short_piece_of_a_path(rig, path):
     assert len(error_of(rig.http.get(path + LONG[:30_000]), 404)["message"]) <= 600
 
 
-def test_marks_inside_strings_weigh_nothing():
+def test_punctuation_inside_strings_weighs_nothing():
     value = {"a": ['{[,:"\\', "\\", 1, None]}
     assert json_size.weigh(encode(value)) == 4 * 5 + 2
 

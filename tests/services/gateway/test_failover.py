@@ -18,7 +18,7 @@ from tests.services.sockets import read_status, start_request
 def add_target(rig):
     rig.run(rig.replicas.add_target()).result()
     wait_until(lambda: rig.replicas.running["target"][-1]._listener.peers)
-    wait_until(lambda: len(rig.replicas.running["gateway"][0]._targets._open()) == len(rig.statuses("target")))
+    wait_until(lambda: len(rig.replicas.running["gateway"][0]._targets._available()) == len(rig.statuses("target")))
 
 
 def die_after(engine, num_steps):
@@ -95,7 +95,7 @@ def test_requests_spread_and_a_draining_target_finishes_its_own(target):
         connections = [start_request(rig.url, {"prompt": "a"}) for _ in range(6)]
         wait_until(lambda: [len(engine.requests) for engine in rig.replicas.engines] == [3, 3])
         drained = rig.run(rig.host.drain())
-        wait_until(lambda: len(rig.replicas.running["gateway"][0]._targets._open()) == 1)
+        wait_until(lambda: len(rig.replicas.running["gateway"][0]._targets._available()) == 1)
         connections += [start_request(rig.url, {"prompt": "a"}) for _ in range(2)]
         wait_until(lambda: [len(engine.requests) for engine in rig.replicas.engines] == [3, 5])
         assert not drained.done()
@@ -106,10 +106,10 @@ def test_requests_spread_and_a_draining_target_finishes_its_own(target):
         assert rig.replica("gateway")["resumed_requests"] == 0
 
 
-def test_a_target_that_falls_silent_is_given_up(target, monkeypatch):
+def test_a_target_that_falls_silent_is_disconnected(target, monkeypatch):
     monkeypatch.setattr("outrider_services.gateway.targets.connection._SILENCE_S", 2)
     with serving(target) as rig, rig.holding():
-        monkeypatch.setattr(rig.host, "_send_pulse", lambda gateway: None)
+        monkeypatch.setattr(rig.host, "_send_heartbeat", lambda gateway: None)
         monkeypatch.setitem(rig.replicas.running, "target", [])
         with pytest.raises(openai.InternalServerError, match="no other replica came"):
             rig.complete()
@@ -131,7 +131,7 @@ def test_a_hung_step_fails_the_health_check(target, monkeypatch):
             released.set()
 
 
-def test_a_long_prefix_outweighs_some_load_but_not_much_and_only_in_its_scope():
+def test_a_long_prefix_outweighs_some_load_but_not_much_and_only_in_its_cache_namespace():
     router, document = LoadBalancer(), list(range(1024))
     assert router.choose({"a": 1, "b": 0}, "tenant", document) == "b"
     assert router.choose({"a": 0, "b": 3}, "tenant", [*document, 1, 2]) == "b"
@@ -140,7 +140,7 @@ def test_a_long_prefix_outweighs_some_load_but_not_much_and_only_in_its_scope():
     assert router.choose({"a": 0, "b": 5}, "tenant", document) == "a"
 
 
-def test_neither_end_of_a_link_reads_from_a_stranger(rig):
+def test_neither_end_of_a_connection_reads_from_a_peer_without_the_secret(rig):
     address = rig.host.address()
     with socket.create_connection((address.host, address.port)) as stranger:
         stranger.sendall(bytes(32))

@@ -79,7 +79,7 @@ def test_one_key_cannot_fill_the_queue(target):
         assert first.result().status_code == second.result().status_code == 200
 
 
-def test_a_request_past_its_deadline_ends_and_frees_its_place(target):
+def test_a_request_past_its_deadline_ends_and_frees_its_admission_slot(target):
     with serving(target, timeout=1) as rig:
         with rig.holding():
             late = rig.http.post("/v1/completions", json=LONG)

@@ -81,7 +81,9 @@ def visiting(browser, rig):
         browser.get("about:blank")
 
 
-def test_the_playground_colours_the_accepted_guesses_and_the_charts_mark_a_swap(browser, target, noisy_draft, tmp_path):
+def test_the_playground_colours_the_accepted_draft_tokens_and_the_charts_mark_a_swap(
+    browser, target, noisy_draft, tmp_path
+):
     storage = Storage(tmp_path, "target", "draft")
     with serving(target, noisy_draft, storage=storage) as rig, visiting(browser, rig) as page:
         page.wait_for("#active", lambda text: text == "base")
@@ -120,9 +122,9 @@ def test_it_asks_for_keys_and_text_stays_text(browser, target, tmp_path):
         page.wait_for("#summary", lambda text: text == "Enter the API key.")
         page.fill("#api-key", "user-key")
 
-        def draw(self, logits, tokens, guessed):
+        def draw(self, logits, tokens, drafted):
             """The model is made to say the markup, one token a byte."""
-            return MARKUP.encode()[len(tokens) + len(guessed) - self.num_prompt_tokens]
+            return MARKUP.encode()[len(tokens) + len(drafted) - self.num_prompt_tokens]
 
         page.fill("#max-tokens", str(len(MARKUP)))
         with mock.patch("outrider.sampling.sampler.Sampler.draw", draw):

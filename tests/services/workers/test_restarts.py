@@ -30,7 +30,7 @@ def test_split_placement_skips_a_domains_draft_with_a_notice(storage, target, st
     assert caplog.text.count("the shared draft stands in for model/sql") == 1
 
 
-def test_domains_beyond_the_memory_wait_for_a_seat(storage, target, student, monkeypatch):
+def test_domains_beyond_the_memory_wait_for_room(storage, target, student, monkeypatch):
     monkeypatch.setitem(OPTIONS, "domain_memory_gb", 1.5 * (student / "model.safetensors").stat().st_size / 2**30)
     registry = Registry(storage)
     for domain in ("sql", "math"):

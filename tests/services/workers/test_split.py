@@ -1,4 +1,4 @@
-"""Real models on both ends of the link between a target and a draft."""
+"""Real models on both ends of the connection between a target and a draft."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from tests import tiny
 from tests.services.rig import serving, wait_until
 from tests.services.sockets import start_request
 
-PATIENT = 30  # seconds of deadline
+LONG_DEADLINE_S = 30
 ELSEWHERE = frozenset({"another device"})
 
 
@@ -26,7 +26,7 @@ def wait_until_bound(rig, num_drafts=1):
 
 @pytest.mark.parametrize("processors", [None, ELSEWHERE], ids=["in turn", "overlapped"])
 def test_the_text_is_that_of_plain_decoding(target, noisy_draft, processors):
-    with serving(target, noisy_draft, deadline=PATIENT) as rig:
+    with serving(target, noisy_draft, deadline=LONG_DEADLINE_S) as rig:
         cold = rig.complete(speculation=3)
         assert (cold.speculation["accepted"], cold.speculation["draft_version"]) == (0, None)
         add_draft(rig, processors)
@@ -44,7 +44,7 @@ def test_the_text_is_that_of_plain_decoding(target, noisy_draft, processors):
 
 @pytest.mark.parametrize("processors", [None, ELSEWHERE], ids=["in turn", "overlapped"])
 def test_a_window_and_a_grammar_change_no_text(target, tmp_path, processors):
-    with serving(target, tiny.write_checkpoint(tmp_path, max_position_embeddings=48), deadline=PATIENT) as rig:
+    with serving(target, tiny.write_checkpoint(tmp_path, max_position_embeddings=48), deadline=LONG_DEADLINE_S) as rig:
         add_draft(rig, processors)
         wait_until_bound(rig)
         schema = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 150}}}
@@ -58,11 +58,11 @@ def test_a_window_and_a_grammar_change_no_text(target, tmp_path, processors):
 
 
 def test_two_targets_share_a_draft_without_crossing_state_and_spread_over_two(target):
-    with serving(target, target, deadline=PATIENT) as rig:
+    with serving(target, target, deadline=LONG_DEADLINE_S) as rig:
         rig.run(rig.replicas.add_target()).result()
         add_draft(rig)
         wait_until_bound(rig)
-        wait_until(lambda: len(rig.replicas.running["gateway"][0]._targets._open()) == 2)
+        wait_until(lambda: len(rig.replicas.running["gateway"][0]._targets._available()) == 2)
         with ThreadPoolExecutor(16) as pool:
             replies = list(pool.map(lambda index: rig.complete(f"{index}", speculation=4, max_tokens=81), range(16)))
         assert all(engine.requests for engine in rig.replicas.engines)
@@ -87,10 +87,10 @@ def test_a_hung_draft_costs_one_deadline_and_its_late_answer_is_dropped(target):
 
 
 def test_a_draft_that_keeps_failing_fails_its_health_check_and_no_request(target):
-    with serving(target, target, deadline=PATIENT) as rig:
+    with serving(target, target, deadline=LONG_DEADLINE_S) as rig:
         add_draft(rig)
         expected = rig.complete(speculation="off").choices
-        rig.replicas.services[0]._drafter._executors[""] = None
+        rig.replicas.services[0]._drafter._runners[""] = None
 
         def has_stopped():
             assert rig.complete(speculation=2).choices == expected
@@ -103,7 +103,7 @@ def test_a_draft_that_keeps_failing_fails_its_health_check_and_no_request(target
 
 def test_the_state_of_a_silent_target_expires_and_is_rebuilt(target, monkeypatch):
     monkeypatch.setattr("outrider_services.workers.draft.EXPIRY_S", 0.5)
-    with serving(target, target, deadline=PATIENT) as rig:
+    with serving(target, target, deadline=LONG_DEADLINE_S) as rig:
         add_draft(rig)
         wait_until_bound(rig)
         step = rig.engine.step

@@ -11,7 +11,7 @@ from outrider_services.gateway.chat.template_traits import probe_template
 from outrider_services.gateway.chat.tool_formats.detection import detect_tool_format
 
 
-class ChatTemplate:
+class TemplateAdapter:
     def __init__(self, tokenizer: Tokenizer, *, with_tools: bool) -> None:
         """A model may have one template for requests with tools, and another for the rest."""
         source = tokenizer.chat_template(with_tools=with_tools)

@@ -14,7 +14,7 @@ from outrider_services.gateway.chat.conversation import Conversation, TemplateIn
 from outrider_services.gateway.chat.grammars import OutputConstraints, build_grammar
 from outrider_services.gateway.chat.output_format import OutputFormat
 from outrider_services.gateway.chat.parser import ChatReplyFormat
-from outrider_services.gateway.chat.template import ChatTemplate
+from outrider_services.gateway.chat.template import TemplateAdapter
 from outrider_services.gateway.events import PromptEcho
 from outrider_services.gateway.generation.choices import ChatChoiceReader, ChoiceReader, CompletionChoiceReader
 from outrider_services.gateway.generation.encoder import PromptEncoder
@@ -55,7 +55,9 @@ class RequestPreparer:
         """`sampling_defaults` are the model's own values for the sampling options that a request leaves out."""
         self.encoder = PromptEncoder(tokenizer)
         self._tokenizer = tokenizer
-        self._templates = {with_tools: ChatTemplate(tokenizer, with_tools=with_tools) for with_tools in (False, True)}
+        self._templates = {
+            with_tools: TemplateAdapter(tokenizer, with_tools=with_tools) for with_tools in (False, True)
+        }
         self._defaults = dict(sampling_defaults)
         self._model_max_tokens: int | None = self._defaults.pop("max_tokens", None)
 
@@ -64,22 +66,19 @@ class RequestPreparer:
     ) -> PreparedRequest:
         """Without `may_store`, the engine keeps nothing of the request, whatever the request itself says."""
         readers: list[ChoiceReader]
+        output_format = None
         if isinstance(request, ChatRequest):
             constraints = _chat_constraints(request)
             tokens, output_format = await self._encode_chat(request.conversation, constraints, max_model_len)
-            encoded = [tokens]
+            encoded, readers = [tokens], [ChatChoiceReader(output_format) for _ in range(request.n)]
         else:
-            constraints, output_format = OutputConstraints(request.response_format), None
+            constraints = OutputConstraints(request.response_format)
             encoded = await self._encode_completion(request, max_model_len)
+            echoes = await self._list_echoes(request, encoded)
+            readers = [CompletionChoiceReader(echo) for echo in echoes for _ in range(request.n)]
         sampling = await asyncio.to_thread(self._build_sampling, request, constraints, output_format, may_store)
         sampling = replace(sampling, params=await self._encode_prediction(sampling.params, max_model_len))
         prompts = await asyncio.to_thread(_list_prompts, request, reply_id, encoded, sampling, max_model_len)
-        if isinstance(request, CompletionRequest):
-            echoes = await self._list_echoes(request, encoded)
-            readers = [CompletionChoiceReader(echo) for echo in echoes for _ in range(request.n)]
-        else:
-            assert output_format is not None
-            readers = [ChatChoiceReader(output_format) for _ in range(request.n)]
         return PreparedRequest(prompts, readers, _grammar_source(constraints))
 
     def adapt_conversation(self, conversation: Conversation) -> TemplateInput:

@@ -40,17 +40,17 @@ def _load_object(body: bytearray) -> dict[str, Any]:
     if len(body) > _SMALL_BODY_BYTES and json_size.weigh(body) > json_size.MAX_NUMBERS:
         raise ApiError(400, f"the body holds more than {json_size.describe(json_size.MAX_NUMBERS)}")
     try:
-        # Unlike the standard parser, this one refuses NaN, lone surrogates and deep nesting.
-        # Its cache of strings would be shared by all tenants.
+        # Unlike the standard parser, this one rejects NaN, lone surrogates and deep nesting.
+        # Its cache of strings is off, since all tenants would share it.
         content = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise ApiError(400, _explain(body, error)) from None
+        raise ApiError(400, _describe_json_error(body, error)) from None
     if not isinstance(content, dict):
         raise ApiError(400, "the body must be a JSON object")
     return content
 
 
-def _explain(body: bytearray, error: ValueError) -> str:
+def _describe_json_error(body: bytearray, error: ValueError) -> str:
     try:
         body.decode()
     except UnicodeDecodeError as bad:

@@ -1,6 +1,6 @@
-"""Keeps other sites away from a server with no key.
+"""Protects a server with no key from web pages of other sites.
 
-A web page can make a browser call any address: from its own origin, or by pointing its own name there.
+A web page can make a browser call any address: as a cross-origin request, or by DNS rebinding.
 """
 
 import ipaddress
@@ -31,7 +31,7 @@ class OwnNames:
         if name == "localhost" or not self.others.isdisjoint((name, "*")):
             return True
         try:
-            # No page can point an address elsewhere, and behind NAT a server does not know its own.
+            # An IP address cannot be rebound, and behind NAT a server does not know its own.
             return ipaddress.ip_address(name).is_loopback or not self.loopback_only
         except ValueError:
             return False
@@ -43,7 +43,7 @@ def is_same_origin(request: HTTPConnection) -> bool:
 
 
 def is_forwarded(request: HTTPConnection) -> bool:
-    """Where nginx is told to add no header, its HTTP/1.0 may still give it away."""
+    """Returns whether a proxy seems to have sent it. nginx may add no header, but it uses HTTP/1.0 by default."""
     return request.scope.get("http_version") == "1.0" or any(map(_PROXY_HEADERS.fullmatch, request.headers))
 
 
@@ -54,10 +54,10 @@ class OwnSiteOnly:
         self._origins = frozenset(origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reason = self._find_objection(HTTPConnection(scope)) if scope["type"] == "http" else None
+        reason = self._reason_to_reject(HTTPConnection(scope)) if scope["type"] == "http" else None
         await (ApiError(403, reason).response() if reason else self._app)(scope, receive, send)
 
-    def _find_objection(self, request: HTTPConnection) -> str | None:
+    def _reason_to_reject(self, request: HTTPConnection) -> str | None:
         if not self._names.admits(request):
             return "a server with no API key answers only at its own host names; add this one to --allowed-hosts"
         if not is_same_origin(request) and self._origins.isdisjoint((request.headers["origin"], "*")):

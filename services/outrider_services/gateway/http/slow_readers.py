@@ -1,4 +1,4 @@
-"""Hangs up on a client that does not take its reply. It must run where the socket is: in Serve's proxy.
+"""Disconnects a client that does not read its reply. It must run where the socket is: in Serve's proxy.
 
 Serve has no back-pressure, so a reply is generated whole whatever the client reads. This bounds how long it is kept.
 """
@@ -14,25 +14,25 @@ _PIECE_BYTES = 64 << 10  # the server buffers a piece whole, and waits only befo
 
 
 class DropSlowReaders:
-    def __init__(self, app: ASGIApp, patience_seconds: float = 60) -> None:
-        """`patience_seconds` is how long one reply may spend waiting for its client, in all."""
+    def __init__(self, app: ASGIApp, timeout_seconds: float = 60) -> None:
+        """`timeout_seconds` is how long one reply may spend waiting for its client, in all."""
         self._app = app
-        self._patience_seconds = patience_seconds
+        self._timeout_seconds = timeout_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        client = _Client(receive, send, self._patience_seconds)
+        client = _TimedClient(receive, send, self._timeout_seconds)
         return await self._app(scope, client.receive, client.send)
 
 
-class _Client:
-    """Once it is dropped, the application sees a client that has left."""
+class _TimedClient:
+    """Wraps one request's `receive` and `send`. After a timeout, the application sees a disconnect."""
 
-    def __init__(self, receive: Receive, send: Send, patience_seconds: float) -> None:
+    def __init__(self, receive: Receive, send: Send, timeout_seconds: float) -> None:
         self._receive = receive
         self._send = send
-        self._patience = PeerTimeout(patience_seconds)
+        self._timeout = PeerTimeout(timeout_seconds)
         self._dropped: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
 
     async def receive(self) -> Message:
@@ -47,7 +47,7 @@ class _Client:
         if self._dropped.done():
             return
         try:
-            async with self._patience.waiting():
+            async with self._timeout.waiting():
                 for piece in _split(message):
                     await self._send(piece)
         except TimeoutError:

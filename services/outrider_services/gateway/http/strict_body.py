@@ -10,26 +10,26 @@ from outrider.errors import RequestError, shorten
 
 
 class StrictObject(BaseModel):
-    """A null counts as a field left out. A field that is not implemented is refused, unless it asks for nothing."""
+    """A null counts as a field left out. A field that is not implemented is rejected, unless it is neutral."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
-    neutral_values: ClassVar[dict[str, list[Any]]] = {}
-    labels: ClassVar[tuple[str, ...]] = ()  # fields that have no bearing on the reply at any value, and are not kept
-    respelled: ClassVar[dict[str, Any]] = {}  # the JSON schemas of the other fields that `_respell` reads
+    neutral_values: ClassVar[dict[str, list[Any]]] = {}  # by field, the values that mean the same as leaving it out
+    ignored_fields: ClassVar[tuple[str, ...]] = ()  # they have no bearing on the reply at any value, and are not kept
+    alias_schemas: ClassVar[dict[str, Any]] = {}  # the JSON schemas of the further fields that `_normalise` reads
 
     @classmethod
-    def _respell(cls, content: Any) -> Any:
-        """Turns other spellings of this object into its own."""
+    def _normalise(cls, content: Any) -> Any:
+        """Returns the content with the other forms in which clients send this object converted to this one."""
         return content
 
     @model_validator(mode="before")
     @classmethod
     def _drop_neutral_fields(cls, content: Any) -> Any:
-        if not isinstance(content := cls._respell(content), dict):
+        if not isinstance(content := cls._normalise(content), dict):
             return content
         kept, known = {}, _field_names(cls)
         for name, value in content.items():
-            if value is None or name in cls.labels or value in cls.neutral_values.get(name, ()):
+            if value is None or name in cls.ignored_fields or value in cls.neutral_values.get(name, ()):
                 continue
             if name not in known:
                 allowed = " or ".join(to_json(neutral).decode() for neutral in cls.neutral_values.get(name, ()))
@@ -49,7 +49,7 @@ class StrictObject(BaseModel):
             default = {"default": own.pop("default")} if "default" in own else {}
             kinds = [kind for kind in own.get("anyOf", [own]) if kind != {"type": "null"}]
             fields[name] = {"anyOf": [*kinds, {"enum": [*cls.neutral_values.get(name, ()), None]}], **default}
-        fields |= {name: {} for name in cls.labels} | cls.respelled
+        fields |= {name: {} for name in cls.ignored_fields} | cls.alias_schemas
         schema["additionalProperties"] = {"type": "null"}
         schema.pop("description", None)  # a docstring, written for those who read the code
         return reference
@@ -59,7 +59,7 @@ class StrictObject(BaseModel):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            raise _explain(error) from None
+            raise _to_request_error(error) from None
 
 
 @cache
@@ -67,15 +67,15 @@ def _field_names(model: type[BaseModel]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
-def _explain(error: ValidationError) -> RequestError:
-    problem = error.errors(include_input=False)[0]
-    path = [step for step in problem["loc"] if step != "[key]"]
-    if problem["type"] == "unsupported_parameter":
-        path.append(problem["ctx"]["field"])
+def _to_request_error(error: ValidationError) -> RequestError:
+    first = error.errors(include_input=False)[0]
+    path = [step for step in first["loc"] if step != "[key]"]
+    if first["type"] == "unsupported_parameter":
+        path.append(first["ctx"]["field"])
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{shorten(step)}" for step in path).removeprefix(".")
-    if problem["type"] == "missing":
+    if first["type"] == "missing":
         return RequestError(f"{param} is required", param, "missing_required_parameter")
-    if problem["type"] in ("unsupported_parameter", "unsupported_value", "invalid_value"):
-        return RequestError(f"{param} {problem['msg']}", param, problem["type"])
-    reason = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+    if first["type"] in ("unsupported_parameter", "unsupported_value", "invalid_value"):
+        return RequestError(f"{param} {first['msg']}", param, first["type"])
+    reason = "Input should be an object" if first["type"] == "model_type" else first["msg"]
     return RequestError(f"{param}: {reason}", param, "invalid_value")

@@ -1,4 +1,4 @@
-"""The metrics that are read off /admin/status, so that the two can never disagree."""
+"""The metrics that are derived from /admin/status, so that the two can never disagree."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class MetricDefinition:
     name: str
     kind: Literal["counter", "gauge"]
     text: str
-    # A path of keys, or a function. Under `labels`, it leads to one level of keys or indices for each.
+    # A dotted path into a status entry, or a function of it. The value has a level of keys or indices for each label.
     source: str | Callable[[Entry], Any]
     labels: tuple[str, ...] = ()
 
@@ -28,7 +28,7 @@ def _fallbacks(target: Entry) -> dict[str, dict[str, int]]:
     return {name: dict.fromkeys(Fallback, 0) | counted.get(name, {}) for name in target["drafters"]}
 
 
-def _draft(replica: Entry) -> dict[str, dict[str, int]]:
+def _draft_version(replica: Entry) -> dict[str, dict[str, int]]:
     return {replica["role"]: {replica["draft_version"]: 1}} if replica["draft_version"] else {}
 
 
@@ -46,7 +46,7 @@ def _cache_use(replica: Entry) -> float:
 
 
 def _drafter(job: Mapping[str, Any]) -> str:
-    """Without the domain: a tenant chose that name, and this route needs no key."""
+    """Returns the job's drafter without its domain: a tenant chose that name, and /metrics needs no key."""
     return split_lineage(job["lineage"])[0]
 
 
@@ -54,7 +54,7 @@ def _loss(learning: Entry) -> dict[str, float]:
     return {_drafter(job): job["final_loss"]} if (job := learning.get("last_job")) else {}
 
 
-def _gate(learning: Entry) -> dict[str, dict[str, float]]:
+def _gate_acceptance(learning: Entry) -> dict[str, dict[str, float]]:
     if not (job := learning.get("last_job")):
         return {}
     scores = job["held_out"]
@@ -67,7 +67,7 @@ _EVERY_REPLICA = [
     D("replica_error", "gauge", "1 while its status shows an error, such as a bad keys file", _error, ("role",)),
 ]
 _HOLDS_DRAFT = [
-    D("draft_info", "gauge", "The draft version that a replica uses", _draft, ("role", "version")),
+    D("draft_info", "gauge", "The draft version that a replica uses", _draft_version, ("role", "version")),
     D("draft_swaps", "counter", "Draft versions swapped in", "draft_swaps"),
     D("draft_error", "gauge", "1 while it cannot follow the registry", _has_error("draft_error")),
 ]
@@ -130,7 +130,13 @@ DEFINITIONS = {
         D("learning_enabled", "gauge", "1 if this server trains", "enabled"),
         D("learning_paused", "gauge", "1 while training is paused", "paused"),
         D("registry_error", "gauge", "1 while the registry cannot be read", _has_error("error")),
-        D("active_draft", "gauge", "The version that should serve", lambda entry: _one(entry, "active"), ("version",)),
+        D(
+            "active_draft",
+            "gauge",
+            "The version that should serve",
+            lambda entry: _as_label(entry, "active"),
+            ("version",),
+        ),
         D(
             "rolled_back_draft",
             "gauge",
@@ -140,25 +146,25 @@ DEFINITIONS = {
         ),
         D("jobs", "counter", "Training jobs that have ended", "job_outcomes", ("outcome",)),
         D("training_loss", "gauge", "At the end of the last job", _loss, ("lineage",)),
-        D("gate_acceptance", "gauge", "On held-out prompts, in the last job", _gate, ("lineage", "draft")),
+        D("gate_acceptance", "gauge", "On held-out prompts, in the last job", _gate_acceptance, ("lineage", "draft")),
     ],
 }
 
 
 def read_metrics(status: Entry) -> Iterator[Metric]:
-    """A family for each replica and definition. Those of one name are still to be merged."""
+    """Yields a metric family for each replica and definition. The caller merges those of one name."""
     for entry in (*status["replicas"], status["learning"] | {"role": "learning"}):
-        own = {"replica": entry["replica"]} if "replica" in entry else {}
+        replica_label = {"replica": entry["replica"]} if "replica" in entry else {}
         for definition in DEFINITIONS[entry["role"]]:
             source = definition.source
             family = Metric(f"outrider_{definition.name}", definition.text, definition.kind)
             name = family.name + ("_total" if definition.kind == "counter" else "")
             values = source(entry) if callable(source) else _look_up(entry, source)
             for labels, value in _flatten(values, definition.labels):
-                family.add_sample(name, own | labels, value)
+                family.add_sample(name, replica_label | labels, value)
             yield family
         if entry["role"] == "target":
-            yield _chosen_lengths(entry["controller"]["lengths"], own)
+            yield _chosen_lengths(entry["controller"]["lengths"], replica_label)
 
 
 def _chosen_lengths(lengths: Mapping[str, int], labels: dict[str, str]) -> Metric:
@@ -171,7 +177,7 @@ def _chosen_lengths(lengths: Mapping[str, int], labels: dict[str, str]) -> Metri
     return family
 
 
-def _one(entry: Entry, key: str) -> dict[str, int]:
+def _as_label(entry: Entry, key: str) -> dict[str, int]:
     return {entry[key]: 1} if entry.get(key) else {}
 
 

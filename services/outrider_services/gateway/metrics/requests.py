@@ -8,13 +8,13 @@ from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
-from outrider_services.gateway.errors import explain
+from outrider_services.gateway.errors import to_api_error
 from outrider_services.gateway.targets.pool import Outputs
 
 logger = logging.getLogger(__name__)
 
 _CLIENT_LEFT = 499
-_USUAL_STATUSES = (200, 400, 401, 429, _CLIENT_LEFT, 500, 503)  # present from the start, or a rate misses the first
+_USUAL_STATUSES = (200, 400, 401, 429, _CLIENT_LEFT, 500, 503)  # exported from the start, or rate() misses one
 
 
 def _buckets(first_power: int, last_power: int) -> list[float]:
@@ -55,7 +55,7 @@ class RequestRecord:
         self.arrived = time.time()
         self._metrics = metrics
         self._started = time.perf_counter()
-        self._first: float | None = None
+        self._first_token_seconds: float | None = None
         self._num_tokens: dict[int, int] = {}  # by choice
         self._is_closed = False
 
@@ -63,15 +63,15 @@ class RequestRecord:
         """Yields the outputs unchanged, and records their timing and how the request ended."""
         with self.recording_failure():
             async for index, output in outputs:
-                if self._first is None:
-                    self._first = time.perf_counter() - self._started
-                    self._metrics.first_token.observe(self._first)
+                if self._first_token_seconds is None:
+                    self._first_token_seconds = time.perf_counter() - self._started
+                    self._metrics.first_token.observe(self._first_token_seconds)
                 self._num_tokens[index] = self._num_tokens.get(index, 0) + len(output.token_ids)
                 yield index, output
         seconds = time.perf_counter() - self._started
         self._metrics.latency.observe(seconds)
-        if self._first is not None and (longest := max(self._num_tokens.values())) > 1:
-            self._metrics.per_token.observe((seconds - self._first) / (longest - 1))
+        if self._first_token_seconds is not None and (longest := max(self._num_tokens.values())) > 1:
+            self._metrics.per_token.observe((seconds - self._first_token_seconds) / (longest - 1))
         self._close(200)
 
     @contextmanager
@@ -83,7 +83,7 @@ class RequestRecord:
             self._close(_CLIENT_LEFT)
             raise
         except Exception as error:
-            self._close(explain(error).status)
+            self._close(to_api_error(error).status)
             raise
 
     def _close(self, status: int) -> None:
@@ -95,7 +95,7 @@ class RequestRecord:
                 "tenant": self.tenant,
                 "status": status,
                 "completion_tokens": sum(self._num_tokens.values()),
-                "first_token_seconds": self._first,
+                "first_token_seconds": self._first_token_seconds,
                 "seconds": time.perf_counter() - self._started,
             }
             logger.info("request ended", extra=fields)

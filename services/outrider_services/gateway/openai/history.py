@@ -1,4 +1,4 @@
-"""Gives one spelling to the earlier turns that SDKs and agent frameworks send back, each in its own way."""
+"""Normalises the earlier turns that SDKs and agent frameworks send back, each in its own form."""
 
 from typing import Any
 
@@ -10,19 +10,19 @@ _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _BLOCK_TEXTS = ("thinking", "reasoning", "text", "summary")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # For the OpenAPI document.
-OTHER_FIELDS = {
+ALIAS_FIELD_SCHEMAS = {
     **{name: {"anyOf": [{"type": "string"}, {"type": "null"}]} for name in ("reasoning_text", "refusal")},
     **{name: {"anyOf": [{"type": "array", "items": {}}, {"type": "null"}]} for name in _REASONING_LISTS},
 }
-OTHER_PART = {
+ALIAS_PART_SCHEMA = {
     "type": "object",
     "properties": {"type": {"enum": [*_TEXT_PARTS[1:], "refusal", *_REASONING_PARTS]}},
     "required": ["type"],
 }
 
 
-def respell_assistant(message: dict[str, Any]) -> dict[str, Any]:
-    """Reasoning moves to `reasoning_content`, and a refusal to `content`. What is malformed stays, to be refused."""
+def normalise_assistant(message: dict[str, Any]) -> dict[str, Any]:
+    """Reasoning moves to `reasoning_content`, and a refusal to `content`. What is malformed stays, and fails later."""
     message = dict(message)
     texts = [message.pop(name) for name in _REASONING_TEXTS if isinstance(message.get(name), str)]
     if len(set(texts) - {""}) > 1:
@@ -40,7 +40,7 @@ def respell_assistant(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def respell_part(part: Any) -> Any:
+def normalise_part(part: Any) -> Any:
     match part:
         case str():
             return {"type": "text", "text": part}
@@ -56,6 +56,6 @@ def _is_reasoning(part: Any) -> bool:
 
 
 def _read_blocks(blocks: list[Any]) -> str:
-    """An encrypted block has no text that this model could read."""
+    """Returns the blocks' text. An encrypted block has none that this model could read."""
     texts = (block.get(name) for block in blocks if isinstance(block, dict) for name in _BLOCK_TEXTS)
     return "\n".join(text for text in texts if text and isinstance(text, str))

@@ -7,25 +7,30 @@ from pydantic_core import PydanticCustomError
 
 from outrider_services.gateway.chat.conversation import ChatMessage, EarlierToolCall, ToolDefinition
 from outrider_services.gateway.http.strict_body import StrictObject
-from outrider_services.gateway.openai.history import OTHER_FIELDS, OTHER_PART, respell_assistant, respell_part
+from outrider_services.gateway.openai.history import (
+    ALIAS_FIELD_SCHEMAS,
+    ALIAS_PART_SCHEMA,
+    normalise_assistant,
+    normalise_part,
+)
 
 MAX_PARTS = 16_384  # content parts and tool calls, in all messages together
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 # Every prefix is cached here anyway, and what one provider attached to its reply means nothing to another's model.
 CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
-_LABELS = (*CACHE_HINTS, "provider_specific_fields", "extra_content")
+_IGNORED_FIELDS = (*CACHE_HINTS, "provider_specific_fields", "extra_content")
 _ROLES = {"reasoning_content": "assistant", "reasoning": "assistant", "tool_calls": "assistant", "tool_call_id": "tool"}
 
 
 class TextPart(StrictObject):
-    labels: ClassVar = (*_LABELS, "annotations", "citations", "logprobs", "id", "index", "extras")
+    ignored_fields: ClassVar = (*_IGNORED_FIELDS, "annotations", "citations", "logprobs", "id", "index", "extras")
 
     type: Literal["text"]
     text: str
 
     @classmethod
-    def _respell(cls, content: Any) -> Any:
-        return respell_part(content)
+    def _normalise(cls, content: Any) -> Any:
+        return normalise_part(content)
 
 
 Content = Annotated[
@@ -33,20 +38,21 @@ Content = Annotated[
     Field(max_length=MAX_PARTS, fail_fast=True),
     BeforeValidator(
         lambda content: [content] if isinstance(content, str) else content,
-        json_schema_input_type=str | list[TextPart | str | Annotated[dict[str, Any], WithJsonSchema(OTHER_PART)]],
+        json_schema_input_type=str
+        | list[TextPart | str | Annotated[dict[str, Any], WithJsonSchema(ALIAS_PART_SCHEMA)]],
     ),
 ]
 
 
 class CalledFunction(StrictObject):
-    labels: ClassVar = (*_LABELS, "parsed_arguments")
+    ignored_fields: ClassVar = (*_IGNORED_FIELDS, "parsed_arguments")
 
     name: str
     arguments: str | dict[str, Any] = ""
 
 
 class ToolCall(StrictObject):
-    labels: ClassVar = (*_LABELS, "index")
+    ignored_fields: ClassVar = (*_IGNORED_FIELDS, "index")
 
     id: str
     type: Literal["function"] = "function"
@@ -62,8 +68,8 @@ class Message(StrictObject):
         "prefix": [False],
         "partial": [False],
     }
-    labels: ClassVar = (*_LABELS, "annotations", "parsed", "id")
-    respelled: ClassVar = OTHER_FIELDS
+    ignored_fields: ClassVar = (*_IGNORED_FIELDS, "annotations", "parsed", "id")
+    alias_schemas: ClassVar = ALIAS_FIELD_SCHEMAS
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
@@ -74,9 +80,9 @@ class Message(StrictObject):
     tool_call_id: str | None = None
 
     @classmethod
-    def _respell(cls, content: Any) -> Any:
+    def _normalise(cls, content: Any) -> Any:
         is_assistant = isinstance(content, dict) and content.get("role") == "assistant"
-        return respell_assistant(content) if is_assistant else content
+        return normalise_assistant(content) if is_assistant else content
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
@@ -103,7 +109,7 @@ class Message(StrictObject):
 class _Verbatim(StrictObject):
     """Remembers which fields the client sent, and in what order, since templates print a tool as JSON."""
 
-    labels: ClassVar = CACHE_HINTS
+    ignored_fields: ClassVar = CACHE_HINTS
     _sent: list[str] = PrivateAttr([])
 
     @model_validator(mode="wrap")

@@ -70,7 +70,7 @@ class GenerationBody(StrictObject):
         "use_beam_search": [False],
         "length_penalty": [1],
     }
-    labels: ClassVar = (*CACHE_HINTS, "prompt_cache_retention", "prompt_cache_options")
+    ignored_fields: ClassVar = (*CACHE_HINTS, "prompt_cache_retention", "prompt_cache_options")
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=128)] = 1

@@ -16,7 +16,7 @@ async function* readEvents(response) {
   }
 }
 
-// A chunk is one step: guesses that were accepted, then one token of the target's own.
+// A chunk is one step: the accepted draft tokens, then one token of the target's own.
 function showStep(choice, decoder) {
   const tokens = choice.logprobs.content;
   const pieces = tokens.map((token) => decoder.decode(new Uint8Array(token.bytes), { stream: true }));

@@ -1,4 +1,4 @@
-"""A gateway's connection to one target: many requests over it."""
+"""A gateway's connection to one target replica, which carries all of its requests to that target."""
 
 import asyncio
 import math
@@ -9,18 +9,25 @@ from typing import TypeAlias
 
 from outrider.outputs import EngineInfo, Output
 from outrider_services.background import until_first_ends
-from outrider_services.rpc.messages import BEAT_S, Abort, GatewayHeartbeat, RequestRejected, Submit, TargetHeartbeat
+from outrider_services.rpc.messages import (
+    HEARTBEAT_S,
+    Abort,
+    GatewayHeartbeat,
+    RequestRejected,
+    Submit,
+    TargetHeartbeat,
+)
 from outrider_services.rpc.socket import Peer
 
 _SILENCE_S = 15  # a node that vanishes closes no socket
-_PAUSE_S = 5  # between two of our own beats; a target waits at least twice as long before it hangs up
+_PAUSE_S = 5  # a longer gap in our own heartbeats is a pause; a target waits at least twice as long to disconnect
 
 
 @dataclass(frozen=True)
 class ConnectionLost:
-    """The connection has ended."""
+    """Put in the inbox of each unfinished request when the connection ends."""
 
-    pause_ended: float  # when this gateway woke from a pause that may have made the target hang up, or -inf
+    pause_ended: float  # when this gateway woke from a pause that may have made the target disconnect, or -inf
 
 
 Inbox: TypeAlias = asyncio.Queue[Output | RequestRejected | ConnectionLost]
@@ -32,17 +39,17 @@ class TargetConnection:
         self.info = info
         self._peer = peer
         self._inboxes: dict[str, Inbox] = {}  # of unfinished requests, by id
-        self._pulse = TargetHeartbeat(0, is_draining=False)
+        self._target_heartbeat = TargetHeartbeat(0, is_draining=False)
         self._silent_seconds = 0.0
-        self._last_beat, self._pause_ended = time.monotonic(), -math.inf
+        self._last_heartbeat, self._pause_ended = time.monotonic(), -math.inf
 
     @property
     def load(self) -> int:
-        return len(self._inboxes) + self._pulse.other_requests
+        return len(self._inboxes) + self._target_heartbeat.other_requests
 
     @property
     def is_draining(self) -> bool:
-        return self._pulse.is_draining
+        return self._target_heartbeat.is_draining
 
     def submit(self, submit: Submit) -> Inbox:
         self._peer.send(submit)
@@ -57,10 +64,10 @@ class TargetConnection:
     async def run(self) -> None:
         """Returns once the target has drained. Raises OSError if it is lost."""
         try:
-            await until_first_ends(self._read(), self._keep_beating())
+            await until_first_ends(self._read(), self._send_heartbeats())
         finally:
-            self._note_beat()
-            is_recent = self._last_beat - self._pause_ended < _SILENCE_S
+            self._detect_own_pause()
+            is_recent = self._last_heartbeat - self._pause_ended < _SILENCE_S
             for inbox in set(self._inboxes.values()):
                 inbox.put_nowait(ConnectionLost(self._pause_ended if is_recent else -math.inf))
             self._inboxes.clear()
@@ -70,25 +77,25 @@ class TargetConnection:
             message = await self._peer.receive()
             self._silent_seconds = 0
             if isinstance(message, TargetHeartbeat):
-                self._pulse = message
+                self._target_heartbeat = message
             else:
                 for update in message:
-                    self._route(update)
+                    self._dispatch(update)
 
-    async def _keep_beating(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while self._silent_seconds <= _SILENCE_S:
             self._peer.send(GatewayHeartbeat())
-            await asyncio.sleep(BEAT_S)
-            self._silent_seconds += BEAT_S
-            self._note_beat()
+            await asyncio.sleep(HEARTBEAT_S)
+            self._silent_seconds += HEARTBEAT_S
+            self._detect_own_pause()
         raise TimeoutError(f"it was silent for {_SILENCE_S} s")
 
-    def _note_beat(self) -> None:
-        previous, self._last_beat = self._last_beat, time.monotonic()
-        if self._last_beat - previous > _PAUSE_S:
-            self._pause_ended = self._last_beat
+    def _detect_own_pause(self) -> None:
+        previous, self._last_heartbeat = self._last_heartbeat, time.monotonic()
+        if self._last_heartbeat - previous > _PAUSE_S:
+            self._pause_ended = self._last_heartbeat
 
-    def _route(self, update: Output | RequestRejected) -> None:
+    def _dispatch(self, update: Output | RequestRejected) -> None:
         if (inbox := self._inboxes.get(update.request_id)) is None:
             return  # its client has left
         inbox.put_nowait(update)

@@ -1,10 +1,10 @@
-"""Picks a request's target, by load and by where its prompt's beginning is probably cached."""
+"""Picks a request's target, by load and by which prefix cache probably holds the start of its prompt."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 
 _CHUNK_TOKENS = 128  # longer than a chat template's opening, which every target soon has
-_TOKENS_PER_REQUEST = 256  # a target with one more request is worth it for this many cached tokens
+_TOKENS_PER_REQUEST = 256  # this many cached tokens outweigh one more request on a target
 _REMEMBERED_CHUNKS = 1 << 16
 
 
@@ -12,9 +12,9 @@ class LoadBalancer:
     def __init__(self) -> None:
         self._sent: OrderedDict[tuple[str, int], None] = OrderedDict()  # (replica, a prefix's hash), oldest first
 
-    def choose(self, loads: Mapping[str, int], scope: Hashable, tokens: Sequence[int]) -> str:
-        """`loads` are each replica's requests. Prefixes are cached only within a scope."""
-        prefixes = [hash(scope)]
+    def choose(self, loads: Mapping[str, int], cache_namespace: Hashable, tokens: Sequence[int]) -> str:
+        """Returns a key of `loads`, which counts each replica's requests. Namespaces share no cached prefix."""
+        prefixes = [hash(cache_namespace)]
         for end in range(_CHUNK_TOKENS, len(tokens) + 1, _CHUNK_TOKENS):
             prefixes.append(hash((prefixes[-1], *tokens[end - _CHUNK_TOKENS : end])))
         del prefixes[0]

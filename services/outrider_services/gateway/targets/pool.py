@@ -21,53 +21,57 @@ from outrider_services.rpc.timeout import PeerTimeout
 
 logger = logging.getLogger(__name__)
 
-_SEARCH_PERIOD_S, _EAGER_SEARCH_PERIOD_S = 2.0, 0.25
-_RECONNECT_S = 15  # to a target that has hung up on us, whatever the time for failover is
+_DISCOVERY_PERIOD_S, _EAGER_DISCOVERY_PERIOD_S = 2.0, 0.25
+_RECONNECT_S = 15  # the least wait for a target that disconnected during our own pause, whatever the failover time
 
 # Outputs as they arrive, each with the index of its prompt. Raises ApiError.
 Outputs = AsyncIterator[tuple[int, Output]]
 
 
 class TargetPool:
-    def __init__(self, directory: Discovery, failover_seconds: float) -> None:
+    def __init__(self, discovery: Discovery, failover_seconds: float) -> None:
         self.num_resumed = 0
-        self._directory = directory
+        self._discovery = discovery
         self._failover_seconds = failover_seconds
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by replica, from before it is connected
         self._connections: dict[str, TargetConnection] = {}
         self._connected = asyncio.Condition()
-        self._router = LoadBalancer()
-        self._search_problem, self._link_problem = LastError("looking for targets"), LastError("reading from a target")
+        self._load_balancer = LoadBalancer()
+        self._discovery_error, self._connection_error = (
+            LastError("looking for targets"),
+            LastError("reading from a target"),
+        )
 
     @property
     def error(self) -> str | None:
-        return self._search_problem.message or self._link_problem.message
+        return self._discovery_error.message or self._connection_error.message
 
     async def stay_connected(self) -> None:
-        """The connections outlast a fault in the search, since they carry the streams."""
+        """The connections outlast an error in service discovery, since they carry the streams."""
         try:
-            await keep_running(self._search, self._search_problem)
+            await keep_running(self._discover, self._discovery_error)
         finally:
             for task in self._tasks.values():
                 task.cancel()
 
     def require_ready(self) -> EngineInfo:
-        for connection in self._open().values():
+        """Returns a connected target's info, or raises a 503."""
+        for connection in self._available().values():
             return connection.info
         raise not_ready()
 
     async def wait_until_ready(self, timeout: float) -> bool:
         with suppress(TimeoutError):
             async with PeerTimeout(timeout).waiting(), self._connected:
-                await self._connected.wait_for(self._open)
-        return bool(self._open())
+                await self._connected.wait_for(self._available)
+        return bool(self._available())
 
     async def generate(self, submit: Submit) -> AsyncGenerator[tuple[int, Output], None]:
-        """Closing it aborts whatever has not finished."""
+        """Yields each output with its prompt's index. Closing the generator aborts whatever has not finished."""
         self.require_ready()
         unfinished = {prompt.request_id: index for index, prompt in enumerate(submit.prompts)}
         delivered = [Resumption() for _ in submit.prompts]
-        has_lost_one = False
+        has_lost_target = False
         while True:
             connection = self._choose(submit)
             inbox, submitted = connection.submit(submit), time.monotonic()
@@ -85,10 +89,10 @@ class TargetPool:
                 return
             if submitted < update.pause_ended:  # the fault is ours, and the target is probably well
                 seconds = max(self._failover_seconds, _RECONNECT_S)
-            elif has_lost_one:  # so that a request which kills its target cannot kill them all
+            elif has_lost_target:  # so that a request which kills its target cannot kill them all
                 raise _lost("on a second replica too")
             else:
-                seconds, has_lost_one = self._failover_seconds, True
+                seconds, has_lost_target = self._failover_seconds, True
             if not await self.wait_until_ready(seconds):
                 raise _lost(f"and no other replica came within {seconds:g} s")
             self.num_resumed += 1
@@ -101,40 +105,42 @@ class TargetPool:
             ]
             submit = replace(submit, prompts=prompts)
 
-    def _open(self) -> dict[str, TargetConnection]:
+    def _available(self) -> dict[str, TargetConnection]:
         return {replica: connection for replica, connection in self._connections.items() if not connection.is_draining}
 
     def _choose(self, submit: Submit) -> TargetConnection:
-        loads = {replica: connection.load for replica, connection in self._open().items()}
+        loads = {replica: connection.load for replica, connection in self._available().items()}
         first = submit.prompts[0]
-        return self._connections[self._router.choose(loads, (submit.tenant, first.params.cache_salt), first.token_ids)]
+        return self._connections[
+            self._load_balancer.choose(loads, (submit.tenant, first.params.cache_salt), first.token_ids)
+        ]
 
-    async def _search(self) -> None:
+    async def _discover(self) -> None:
         while True:
-            for address in await self._directory.ask("target", "address", _SEARCH_PERIOD_S):
+            for address in await self._discovery.ask("target", "address", _DISCOVERY_PERIOD_S):
                 if address.replica not in self._tasks:
-                    self._tasks[address.replica] = asyncio.create_task(self._follow(address))
-            for _ in range(round(_SEARCH_PERIOD_S / _EAGER_SEARCH_PERIOD_S)):
-                await asyncio.sleep(_EAGER_SEARCH_PERIOD_S)
-                if not self._open():
+                    self._tasks[address.replica] = asyncio.create_task(self._run_connection(address))
+            for _ in range(round(_DISCOVERY_PERIOD_S / _EAGER_DISCOVERY_PERIOD_S)):
+                await asyncio.sleep(_EAGER_DISCOVERY_PERIOD_S)
+                if not self._available():
                     break
 
-    async def _follow(self, address: Address) -> None:
-        """The next search starts it again."""
+    async def _run_connection(self, address: Address) -> None:
+        """Connects to a target, and runs until it is lost. The next round of discovery connects again."""
         peer = None
         try:
             peer = await Peer.connect(address)
-            async with PeerTimeout(_SEARCH_PERIOD_S).waiting():
+            async with PeerTimeout(_DISCOVERY_PERIOD_S).waiting():
                 connection = TargetConnection(address.replica, peer, await peer.receive())
             async with self._connected:
                 self._connections[address.replica] = connection
                 self._connected.notify_all()
-            self._link_problem.clear()
+            self._connection_error.clear()
             await connection.run()
         except Exception as error:
             logger.warning("lost the target %s: %s", address.replica, first_line(error))
-            if isinstance(error, BadMessage) or not isinstance(error, OSError):  # the rest is a target's ordinary end
-                self._link_problem.report(error)
+            if isinstance(error, BadMessage) or not isinstance(error, OSError):  # any other is a target's normal end
+                self._connection_error.report(error)
         finally:
             self._connections.pop(address.replica, None)
             del self._tasks[address.replica]
@@ -146,8 +152,8 @@ def _require_output(update: Output | RequestRejected, submit: Submit) -> Output:
     if isinstance(update, RequestRejected):
         raise ApiError(update.status, update.message, update.param, update.code)
     if update.error_param:
-        refusal = submit.refuse_grammar(str(update.error))
-        raise ApiError(refusal.status, refusal.message, refusal.param, refusal.code)
+        rejection = submit.reject_grammar(str(update.error))
+        raise ApiError(rejection.status, rejection.message, rejection.param, rejection.code)
     if update.finish_reason == "error":
         raise ApiError(500, f"generation failed: {update.error}")
     return update

@@ -18,25 +18,25 @@ _POLL_S = 0.5
 
 
 class Unreachable(CommandError):
-    """The server, or its registry, may be back soon."""
+    """The server or its registry is down, and may be back soon."""
 
 
 class _LocalKeyAuth(httpx.Auth):
-    """Looks the key up for each request, since the port may change hands while a command runs."""
+    """Looks the key up for each request, since the port may pass to another process while a command runs."""
 
     def __init__(self) -> None:
-        self._is_wanted = False
+        self._needs_key = False
 
     def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
-        if self._is_wanted:
-            self._sign(request)
+        if self._needs_key:
+            self._add_key(request)
             yield request
-        elif (yield request).status_code == 401 and self._sign(request):
-            self._is_wanted = True
+        elif (yield request).status_code == 401 and self._add_key(request):
+            self._needs_key = True
             yield request
 
     @staticmethod
-    def _sign(request: httpx.Request) -> bool:
+    def _add_key(request: httpx.Request) -> bool:
         url = request.url
         if url.scheme != "http" or not (key := find_local_key(url.host, url.port or 80)):
             return False
@@ -81,14 +81,14 @@ class AdminClient:
         return main_drafter(self.get("drafts")["lineages"])
 
     def wait_until_serving(self, timeout_s: float = 60, lineage: str | None = None) -> None:
-        """Until every replica has the active version of a lineage, by default the main drafter's."""
+        """Waits until every replica has the active version of a lineage, by default the main drafter's."""
         deadline = time.monotonic() + timeout_s
-        while lag := self._find_lag(lineage):
+        while lag := self._describe_lag(lineage):
             if time.monotonic() > deadline:
                 raise CommandError(lag)
             time.sleep(_POLL_S)
 
-    def _find_lag(self, lineage: str | None) -> str | None:
+    def _describe_lag(self, lineage: str | None) -> str | None:
         lineages = self.get("drafts")["lineages"]
         main = main_drafter(lineages)
         lineage = lineage or main or ""
@@ -98,7 +98,7 @@ class AdminClient:
             found = None
             if split_lineage(lineage)[0] in entry["draft_versions"]:
                 found = entry["draft_versions"].get(lineage, BASE_VERSION)
-            elif lineage == main:  # a target learns of its draft replica's version later, and not while that is away
+            elif lineage == main:  # a target learns of its draft replica's version later, and not while that is down
                 found = entry["draft_version"]
             if found not in (None, wanted):
                 if any(lineage in one["skipped_drafts"] for one in replicas):

@@ -25,7 +25,7 @@ def download_draft(admin: AdminClient, version: str, folder: Path, *, as_specula
 
 
 def _find_target(admin: AdminClient) -> str:
-    """The name that loads the target, which the one that it is served under need not be."""
+    """Returns the name by which the target is loaded. It may be served under another."""
     for replica in admin.replicas("target"):
         return str(replica["source"])
     raise CommandError("the speculators layout names the target, and no target is up")

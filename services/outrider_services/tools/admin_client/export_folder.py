@@ -11,12 +11,12 @@ from pathlib import Path
 from outrider_services.tools.errors import CommandError
 
 _PARTIAL = ".partial-"
-_FILES, _MOVING = "files", "moving"  # inside it: what is written, and the names of what has begun to move out
+_FILES, _MOVING = "files", "moving"  # in the temporary folder: the files, and the list of those being moved out
 
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """Gives a place to write to. Its files move into the folder if the block ends well."""
+    """Yields a temporary folder to write to. Its files move into `folder` unless the block raises."""
     if folder.exists() and not folder.is_dir():
         raise _occupied(folder)
     for missing in [path for path in (*reversed(folder.parents), folder) if not path.exists()]:
@@ -65,7 +65,7 @@ def _move_out(partial: Path) -> None:
 
 
 def _clear(partial: Path) -> None:
-    """With whatever an unfinished move has already put beside it."""
+    """Deletes a temporary folder, and whatever an unfinished move has already taken out of it."""
     moved = (partial / _MOVING).read_text().split("/") if (partial / _MOVING).is_file() else []
     for path in list(partial.parent.iterdir()):
         if path.name in moved and not (partial / _FILES / path.name).exists():

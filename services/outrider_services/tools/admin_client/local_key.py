@@ -20,17 +20,17 @@ _MAX_KEY_BYTES = 1024
 
 @dataclass(frozen=True)
 class LocalKey:
-    address: str  # the only one that it may be sent to, since a name can stand for several
+    address: str  # the key may be sent only here, since a host name can resolve to several addresses
     secret: str = field(repr=False)
 
 
 def find_local_key(host: str, port: int) -> LocalKey | None:
-    wanted = _resolve_here(host)
+    wanted = _local_addresses(host)
     for process in psutil.process_iter() if wanted else ():
         with suppress(psutil.Error, OSError, ValueError):
-            # On Linux, this way in also works for a service with a /tmp of its own.
+            # On Linux, this path also works for a service with a /tmp of its own.
             link = Path(f"/proc/{process.pid}/cwd" if psutil.LINUX else process.cwd(), KEY_LINK)
-            if link.is_symlink() and (address := next(_find_ways_in(process, wanted, port), None)):
+            if link.is_symlink() and (address := next(_listening_addresses(process, wanted, port), None)):
                 return LocalKey(address, read_key(link, process.uids().effective))
     return None
 
@@ -46,8 +46,8 @@ def read_key(path: Path, owner: int) -> str:
     return key
 
 
-def _resolve_here(host: str) -> set[str]:
-    """The addresses of this name that are this machine's."""
+def _local_addresses(host: str) -> set[str]:
+    """Returns those of the host's addresses that belong to this machine."""
     try:
         found = {str(address[0]) for *_, address in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
         own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries} | {"0.0.0.0", "::"}
@@ -56,7 +56,7 @@ def _resolve_here(host: str) -> set[str]:
     return {address for address in found if address in own or ipaddress.ip_address(address).is_loopback}
 
 
-def _find_ways_in(process: psutil.Process, wanted: set[str], port: int) -> Iterator[str]:
+def _listening_addresses(process: psutil.Process, wanted: set[str], port: int) -> Iterator[str]:
     for connection in process.net_connections("tcp"):
         if connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr.port == port:
             if (bound := connection.laddr.ip) == "::":

@@ -21,7 +21,7 @@ _REQUEST_FIELDS = ("messages", "prompt", "max_tokens", "temperature", "top_p", "
 
 
 def run_prompts(path: Path, rows: list[Row], url: str, api_key: str | None, max_tokens: int, domain: str | None) -> int:
-    """Returns how many failed, after naming their lines."""
+    """Returns how many prompts failed, after printing their line numbers."""
     console = Console(stderr=True, markup=False, highlight=False)
     if several := [row.line for row in rows if row.num_replies != 1]:
         warning = '"n" is ignored, as a job takes one reply a prompt'
@@ -44,7 +44,7 @@ async def _send(
     async with open_client(settings.timeout) as client:
         endpoint = await connect(client, replace(arm, name="server"), settings, rows[0].is_chat)
         # The draft must learn the replies that ordinary clients get, so the model's own defaults apply.
-        endpoint = replace(endpoint.teaching(), sampling={})
+        endpoint = replace(endpoint.for_training(), sampling={})
         with progress_bar(console) as progress:
             task = progress.add_task(f"Running {len(rows)} prompts", total=len(rows))
             if not console.is_terminal:

@@ -41,7 +41,7 @@ def parse_arms(
 
 
 def split_list(text: str) -> list[str]:
-    """Split at the commas that are outside JSON strings, objects and arrays."""
+    """Splits at the commas that are outside JSON strings, objects and arrays."""
     items, depth = [""], 0
     for piece in re.findall(r'"(?:\\.|[^"\\])*"|.', text, re.DOTALL):
         depth += (piece in ("{", "[")) - (piece in ("}", "]"))

@@ -60,7 +60,7 @@ def run_benchmark(arms: Sequence[Arm], settings: Settings, json_file: Path | Non
 
 
 def _count_rows_to_read(settings: Settings) -> int:
-    """Without a limit, the plan does not depend on the number of rows."""
+    """Without --limit the plan does not depend on the number of rows, so it can be made before they are read."""
     num_requests = sum(len(planned.requests) for planned in make_plan(settings, 1))
     return min(max(num_requests, _LEAST_ROWS_READ), MAX_ROWS)
 

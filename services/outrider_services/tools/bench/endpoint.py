@@ -1,4 +1,4 @@
-"""An arm joined to its server: what to send there, and how its caches are kept apart."""
+"""An arm connected to its server: what to send there, and how to keep the arms from sharing its caches."""
 
 import json
 import time
@@ -16,7 +16,7 @@ from outrider_services.tools.bench.workload import Row
 from outrider_services.tools.errors import CommandError
 from outrider_services.tools.http_helpers import describe_failure
 
-# By `owned_by` in /v1/models. Outrider refuses fields that it does not know, so no one set fits all.
+# The fields that keep caches apart, by `owned_by` in /v1/models. Outrider rejects unknown fields, so no set fits all.
 _ISOLATION = {
     "outrider": ("cache_salt", "store"),
     "vllm": ("cache_salt", "store"),
@@ -45,11 +45,11 @@ class Endpoint:
     learns: bool = False  # whether the server trains on this key's requests
     sampling: dict[str, float] = field(default_factory=dict)  # sent unless a row or the arm sets its own
 
-    def sending(self, name: str, **body: Any) -> "Endpoint":
+    def with_body(self, name: str, **body: Any) -> "Endpoint":
         return replace(self, arm=replace(self.arm, name=name, body=body))
 
-    def teaching(self) -> "Endpoint":
-        """The same server, as an ordinary client uses it: requests are logged and replies remembered."""
+    def for_training(self) -> "Endpoint":
+        """Returns the endpoint as an ordinary client uses it: requests are logged and replies remembered."""
         if not self.learns:
             raise CommandError(
                 f"{self.arm.url} would not learn from these requests: it needs a draft model and --learn, "
@@ -102,7 +102,7 @@ def fresh_salt() -> str:
 
 
 async def connect(client: httpx.AsyncClient, arm: Arm, settings: Settings, chat: bool) -> Endpoint:
-    """Find out what the server is, and warm it up with a request that also proves the arm's fields."""
+    """Identifies the server, and warms it up with a request that also checks that it accepts the arm's fields."""
     try:
         model, owned_by, learns = await _discover(client, arm)
         isolation, sampling = _ISOLATION.get(owned_by or "", _ALL_ISOLATION), _SAMPLING.get(owned_by or "", {})

@@ -10,7 +10,7 @@ from outrider_services.tools.bench.runner import FinishedRound, RequestSample
 from outrider_services.tools.bench.stats import Percentiles, Ratio, Work, paired_ratio, percentiles, speed
 from outrider_services.tools.bench.stream import Reply
 
-Turn = Sequence[RequestSample]
+Turn = Sequence[RequestSample]  # one arm's requests in one round
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class LoadResult:
 
 
 def summarise(rounds: Sequence[FinishedRound], arms: Sequence[str]) -> list[LoadResult]:
-    """One result for each load, and for a ramp one more that spans its stages."""
+    """Returns one result for each load, and for a ramp one more that spans its stages."""
     loads = list(dict.fromkeys(load for finished in rounds for load in finished.plan.loads))
     results = []
     for load in loads:

@@ -10,7 +10,7 @@ from outrider_services.tools.errors import CommandError
 
 
 def check_outputs(json_file: Path | None, plot_file: Path | None, workload: Path | None) -> None:
-    """Refuse now what would fail after the run, and touch nothing."""
+    """Raises before the run for a path that could not be written after it. It touches no file."""
     if plot_file and plot_file.suffix.lower() not in (".png", ".svg"):
         raise CommandError(f"--plot {plot_file}: the name must end in .png or .svg")
     taken = {workload.resolve()} if workload else set()

@@ -100,7 +100,7 @@ def _poisson(settings: Settings, rates: list[float]) -> list[PlannedRound]:
     for _ in range(rounds):
         requests = []
         for stage, rate in zip(stages, rates, strict=True):
-            # Gaps have no memory, so each stage may start its own clock.
+            # Exponential gaps are memoryless, so each stage may start its own clock.
             arrival = stage.start
             while (arrival := arrival + generator.expovariate(rate)) < stage.end:
                 requests.append(PlannedRequest(next(numbers), stage, arrival))

@@ -80,7 +80,7 @@ class LoadRunner:
 async def run_closed_loop(
     client: httpx.AsyncClient, endpoint: Endpoint, rows: Sequence[Row], clients: int, on_sample: Callable[[], None]
 ) -> list[RequestSample]:
-    """Each row once."""
+    """Sends each row once, from this many concurrent clients."""
     load = Load(clients)
     plan = PlannedRound((load,), tuple(PlannedRequest(number, load) for number in range(len(rows))))
     return await LoadRunner(client, [endpoint], rows, on_sample).run_turn(endpoint, plan)

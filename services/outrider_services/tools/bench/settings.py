@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Settings:
-    """Goes into the JSON whole, so it never holds a key."""
+    """It is written whole to the JSON report, so it must never hold an API key."""
 
     workload: Path | None = None
     skip: int = 0

@@ -41,7 +41,7 @@ def speed(rounds: Sequence[Work]) -> float | None:
 
 
 def paired_ratio(pairs: Sequence[tuple[Work, Work]]) -> Ratio | None:
-    """The first arm's pooled speed over the second's, from one pair a round.
+    """Returns the first arm's pooled speed over the second's, from one pair a round.
 
     The interval is a jackknife of the log ratio. It leaves out both halves of a round at once,
     so whatever slowed both arms in that round cancels.
@@ -62,7 +62,7 @@ def paired_ratio(pairs: Sequence[tuple[Work, Work]]) -> Ratio | None:
 
 @cache
 def student_t95(degrees: int) -> float:
-    """The t that Student's distribution exceeds, on either side, 5% of the time."""
+    """Returns the t that Student's distribution exceeds, on either side, 5% of the time."""
     # With t = sqrt(degrees) * tan(angle), the density is proportional to cos(angle) ** (degrees - 1).
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))

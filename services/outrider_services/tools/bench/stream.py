@@ -50,7 +50,7 @@ class Reply:
         if speculation := chunk.get("speculation"):
             self.speculation, self.steps = speculation, int(speculation["steps"])
         elif "predicted_n" in (timings := chunk.get("timings") or {}):
-            # llama.cpp: each step emits one token of the target's own, after the drafted ones that it accepts.
+            # llama.cpp: each step emits one token of the target's own, after the draft tokens that it accepts.
             self.steps = int(timings["predicted_n"]) - int(timings.get("draft_n_accepted", 0))
 
     def _add_choice(self, choice: dict[str, Any], elapsed: float) -> None:

@@ -19,7 +19,7 @@ def tables(report: BenchReport) -> Iterator[Table]:
 
 
 def short_number(value: float | None) -> str:
-    """Two or three significant digits, without an exponent."""
+    """Returns two or three significant digits, without an exponent."""
     if value is None:
         return "-"
     decimals = sum(value < bound for bound in (99.95, 9.995, 0.0995, 0.00995))

@@ -20,7 +20,7 @@ _TIMEOUT_S = 30
 
 
 def push_dashboards(url: str, token: str | None) -> Iterator[str]:
-    """Yields each one's link as it is installed."""
+    """Yields each dashboard's URL as it is installed."""
     root, login = _split_login(url)
     try:
         with _open_client(root, checked_key(token), login) as grafana:

@@ -215,9 +215,9 @@ def test_a_prediction_reaches_the_engine_as_tokens(target):
 
     assert predict("a" * 512) == [ord("a")] * 512
     for size in (513, 1 << 20):
-        with pytest.raises(RequestError, match="longer than the context of 512") as refusal:
+        with pytest.raises(RequestError, match="longer than the context of 512") as raised:
             predict("a" * size)
-        assert refusal.value.param == "prediction"
+        assert raised.value.param == "prediction"
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def prompt_of(rig):
     return rig.engine.tokenizer.decode(rig.engine.requests[-1][0], keep_control_tokens=True)
 
 
-def dictate(rig, monkeypatch, text):
+def force_reply(rig, monkeypatch, text):
     """Makes the model write this text, whatever it is asked."""
     add = rig.engine.add_request
 
@@ -119,7 +119,7 @@ def test_required_and_named_calls_are_enforced_and_can_be_answered(rig_for, name
 def test_markers_inside_one_run(rig_for, monkeypatch, length):
     rig = rig_for(templates.HERMES)
     calls = [f'<tool_call>\n{{"name": "{name}", "arguments": {{"a": true}}}}\n</tool_call>' for name in "fg"]
-    dictate(rig, monkeypatch, "<think>\n흠\n</think>\n\nWait.\n" + "\n".join(calls))
+    force_reply(rig, monkeypatch, "<think>\n흠\n</think>\n\nWait.\n" + "\n".join(calls))
     expected = ("흠", "Wait.", [("f", '{"a": true}'), ("g", '{"a": true}')], "tool_calls")
     for stream in (False, True):
         choice = ask(rig, stream=stream, tools=[tool("f"), tool("g")], extra={"speculation": length})
@@ -128,14 +128,14 @@ def test_markers_inside_one_run(rig_for, monkeypatch, length):
 
 def test_markers_are_text_without_tools_or_a_template_that_reasons(rig_for, monkeypatch):
     rig, text = rig_for(None), '<think>a</think><tool_call>{"name": "stay"}</tool_call>'
-    dictate(rig, monkeypatch, text)
+    force_reply(rig, monkeypatch, text)
     assert summary(ask(rig)) == summary(ask(rig, tools=[STAY], tool_choice="none")) == ("", text, [], "stop")
     assert "stay" not in prompt_of(rig)
 
 
 def test_a_prompt_that_begins_the_reasoning(rig_for, monkeypatch):
     rig = rig_for(templates.HERMES)
-    dictate(rig, monkeypatch, "Hm.</think>Yes")
+    force_reply(rig, monkeypatch, "Hm.</think>Yes")
     assert summary(ask(rig, extra={"chat_template_kwargs": {"begin_thinking": True}})) == ("Hm.", "Yes", [], "stop")
 
 

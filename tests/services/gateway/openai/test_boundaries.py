@@ -94,6 +94,6 @@ def test_a_reply_fills_the_context(agreed, room):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_that_leaves_no_room_is_refused(rig, stream):
-    with pytest.raises(openai.BadRequestError) as refusal:
+    with pytest.raises(openai.BadRequestError) as raised:
         rig.complete("x" * 512, max_tokens=None, stream=stream)
-    assert refusal.value.code == "context_length_exceeded"
+    assert raised.value.code == "context_length_exceeded"

@@ -163,7 +163,7 @@ def test_models(rig):
 
 
 @pytest.mark.parametrize("as_parts", [False, True])
-def test_prediction_is_used_for_guesses_and_counted(wrong_rig, as_parts):
+def test_prediction_is_used_for_draft_tokens_and_counted(wrong_rig, as_parts):
     options = {"logit_bias": LETTERS, "temperature": 2, "seed": 1, "max_tokens": 19, "store": False}
     text = wrong_rig.chat(speculation="off", **options).choices[0].message.content
     content = [{"type": "text", "text": part} for part in (text[:5], text[5:], "12")] if as_parts else text + "12"

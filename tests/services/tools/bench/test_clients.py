@@ -53,11 +53,11 @@ def test_a_proxy_in_the_environment_is_not_used(bench, serve, monkeypatch, schem
 
 
 @pytest.mark.parametrize(
-    ("module", "command", "options"),
-    [("admin.train_command", "train", ["--history", "--json"]), ("bench.command", "bench", ["--limit", "1"])],
+    ("command", "options"),
+    [("train", ["--history", "--json"]), ("bench", ["--limit", "1"])],
 )
-def test_a_closed_pipe_ends_a_command_quietly(serve, module, command, options):
-    program = f"import typer; from outrider_services.{module} import {command}; typer.run({command})"
+def test_a_closed_pipe_ends_a_command_quietly(serve, command, options):
+    program = f"import typer; from outrider_cluster.cli.{command} import {command}; typer.run({command})"
     reading, writing = os.pipe()
     os.close(reading)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}

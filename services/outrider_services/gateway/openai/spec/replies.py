@@ -7,31 +7,31 @@ from pydantic import BaseModel, ConfigDict
 from outrider.outputs import SpeculationReport
 
 
-class _Reply(BaseModel):
+class _ResponseShape(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class ErrorDetail(_Reply):
+class ErrorDetail(_ResponseShape):
     message: str
     type: str
     param: str | None
     code: str | None
 
 
-class Error(_Reply):
+class Error(_ResponseShape):
     error: ErrorDetail
 
 
-class PromptDetails(_Reply):
+class PromptDetails(_ResponseShape):
     cached_tokens: int
 
 
-class CompletionDetails(_Reply):
+class CompletionDetails(_ResponseShape):
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
 
 
-class Usage(_Reply):
+class Usage(_ResponseShape):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -39,7 +39,7 @@ class Usage(_Reply):
     completion_tokens_details: CompletionDetails
 
 
-class _Generation(_Reply):
+class _Generation(_ResponseShape):
     id: str
     created: int
     model: str
@@ -47,19 +47,19 @@ class _Generation(_Reply):
     speculation: SpeculationReport | None = None
 
 
-class FunctionPiece(_Reply):
+class FunctionPiece(_ResponseShape):
     name: str = ""
     arguments: str
 
 
-class ToolCallPiece(_Reply):
+class ToolCallPiece(_ResponseShape):
     index: int = 0
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionPiece
 
 
-class AssistantMessage(_Reply):
+class AssistantMessage(_ResponseShape):
     role: Literal["assistant"] = "assistant"
     content: str | None = None
     reasoning_content: str = ""
@@ -67,7 +67,7 @@ class AssistantMessage(_Reply):
     refusal: None = None
 
 
-class Alternative(_Reply):
+class Alternative(_ResponseShape):
     token: str
     logprob: float
     bytes: list[int]
@@ -77,12 +77,12 @@ class ChosenToken(Alternative):
     top_logprobs: list[Alternative]
 
 
-class ChatLogprobs(_Reply):
+class ChatLogprobs(_ResponseShape):
     content: list[ChosenToken]
     refusal: None
 
 
-class _ChatChoice(_Reply):
+class _ChatChoice(_ResponseShape):
     index: int
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls"] | None
@@ -106,14 +106,14 @@ class ChatChunk(_Generation):
     choices: list[ChunkChoice]
 
 
-class TextLogprobs(_Reply):
+class TextLogprobs(_ResponseShape):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
-class TextChoice(_Reply):
+class TextChoice(_ResponseShape):
     index: int
     text: str
     logprobs: TextLogprobs | None
@@ -125,7 +125,7 @@ class Completion(_Generation):
     choices: list[TextChoice]
 
 
-class Model(_Reply):
+class Model(_ResponseShape):
     id: str
     object: Literal["model"]
     created: int
@@ -134,20 +134,20 @@ class Model(_Reply):
     learns_from_requests: bool
 
 
-class ModelList(_Reply):
+class ModelList(_ResponseShape):
     object: Literal["list"]
     data: list[Model]
 
 
-class Tokens(_Reply):
+class Tokens(_ResponseShape):
     count: int
     max_model_len: int
     tokens: list[int]
 
 
-class Text(_Reply):
+class Text(_ResponseShape):
     prompt: str
 
 
-class Health(_Reply):
+class Health(_ResponseShape):
     status: Literal["ok"]

@@ -55,8 +55,8 @@ class LearningExperiment:
         self._admin = admin
         self._console = console
         self._results = results
-        self._salt = fresh_salt()  # of the training requests, whose replies lookup remembers
-        self._teacher = endpoint.teaching().sending("training", cache_salt=self._salt)
+        self._salt = fresh_salt()  # of the training requests, whose replies the lookup drafter remembers
+        self._training_endpoint = endpoint.for_training().with_body("training", cache_salt=self._salt)
         self._num_sent = 0
         self._first_texts: dict[str, list[str]] = {}
 
@@ -67,14 +67,14 @@ class LearningExperiment:
             for rows in stage.steps:
                 # Jobs wait for the end of each step, so that the curve's points are where they are said to be.
                 self._pause(True)
-                seconds = await self._teach(stage, rows)
+                seconds = await self._send_training_requests(stage, rows)
                 job = self._admin.post("jobs")
                 if rows is stages[0].steps[0]:
                     await self._train_under_load(job, len(rows) / seconds / 2, stage.spare or stage.held_out)
-                self._finish(job)
+                self._finish_job(job)
                 await self._measure_acceptance(stage)
             self._results.stages.append((stage.name, self._num_sent))
-            # The next workload, for where it starts; the first, for what is forgotten.
+            # The next workload is measured for its starting point, and the first for what the draft has forgotten.
             for other in [*stages[index + 1 : index + 2], *stages[: bool(index)]]:
                 await self._measure_acceptance(other)
             if self._active() != BASE_VERSION:
@@ -82,13 +82,13 @@ class LearningExperiment:
         if self._active() != BASE_VERSION:
             await self._measure_swap(stages[0].held_out[0])
 
-    async def _teach(self, stage: Stage, rows: Sequence[Row]) -> float:
+    async def _send_training_requests(self, stage: Stage, rows: Sequence[Row]) -> float:
         started = time.perf_counter()
-        await self._send(f"Sending {len(rows)} requests of {stage.name}", self._teacher, rows, _CLIENTS)
+        await self._send(f"Sending {len(rows)} requests of {stage.name}", self._training_endpoint, rows, _CLIENTS)
         self._num_sent += len(rows)
         return time.perf_counter() - started
 
-    def _finish(self, job: dict[str, Any]) -> None:
+    def _finish_job(self, job: dict[str, Any]) -> None:
         self._pause(False)
         job = follow_job(self._admin, job)
         self._results.jobs.append(job | {"requests": self._num_sent})
@@ -96,8 +96,8 @@ class LearningExperiment:
         self._admin.wait_until_serving()
 
     async def _measure_acceptance(self, stage: Stage) -> None:
-        endpoint = self._with_steps(self._endpoint.sending("chain", speculation=CHAIN))
-        # One at a time: beside another request's prompt a step may go undrafted, which would count as a miss.
+        endpoint = self._with_step_times(self._endpoint.with_body("chain", speculation=CHAIN))
+        # One at a time: beside another request's prefill a step may get no draft, which would count as a miss.
         replies = await self._send(f"Measuring {stage.name}", endpoint, stage.held_out, 1)
         texts = [reply.text for reply in replies]
         point = CurvePoint(
@@ -115,11 +115,11 @@ class LearningExperiment:
         )
 
     async def _measure_wall_clock(self, stage: Stage) -> None:
-        """One client, with the base and the learned draft in turn. Lookup has the training replies under both."""
+        """Times one client on the base and the learned draft in turn. In both, lookup knows the training replies."""
         self._console.print(f"Timing {stage.name}")
         endpoints = {
-            False: self._endpoint.sending("model", speculation={"drafter": self._admin.main_drafter()}),
-            True: self._endpoint.sending("auto", cache_salt=self._salt),
+            False: self._endpoint.with_body("model", speculation={"drafter": self._admin.main_drafter()}),
+            True: self._endpoint.with_body("auto", cache_salt=self._salt),
         }
         runner, learned = LoadRunner(self._client, [], stage.held_out, lambda: None), self._active()
         rounds: dict[bool, list[FinishedRound]] = {with_lookup: [] for with_lookup in endpoints}
@@ -140,7 +140,7 @@ class LearningExperiment:
             self._results.wall_clock.append(WallClockTiming(stage.name, with_lookup, before, after, speed_up))
 
     async def _train_under_load(self, job: dict[str, Any], rate: float, rows: Sequence[Row]) -> None:
-        """The same Poisson arrivals twice a round, with learning paused and running, until the job ends."""
+        """Sends the same Poisson arrivals twice a round, with learning paused and running, until the job ends."""
         settings, old = self._endpoint.settings, self._active()
         load = replace(settings, rate=settings.rate or str(rate), duration=settings.duration or "30")
         runner, rounds = LoadRunner(self._client, [], rows, lambda: None), []
@@ -165,17 +165,19 @@ class LearningExperiment:
     async def _measure_swap(self, row: Row) -> None:
         self._console.print("Timing a swap")
         length = _SWAP_STREAM_REPLIES * self._endpoint.settings.max_tokens
-        endpoint = self._with_steps(self._endpoint.sending("swap", speculation=4, max_tokens=length, ignore_eos=True))
-        [calm] = _require_success(await run_closed_loop(self._client, endpoint, [row], 1, lambda: None))
+        endpoint = self._with_step_times(
+            self._endpoint.with_body("swap", speculation=4, max_tokens=length, ignore_eos=True)
+        )
+        [without_swap] = _require_success(await run_closed_loop(self._client, endpoint, [row], 1, lambda: None))
         streaming = asyncio.create_task(run_closed_loop(self._client, endpoint, [row], 1, lambda: None))
-        await asyncio.sleep(calm.finish_s / 8)
+        await asyncio.sleep(without_swap.finish_s / 8)
         await asyncio.to_thread(self._admin.post, "drafts", "pin", version=BASE_VERSION)
         [swapped] = _require_success(await streaming)
         self._admin.post("drafts", "unpin")
         self._admin.wait_until_serving()
         if _version(swapped) == BASE_VERSION:  # or the stream ended before the swap
             steps = _step_times(swapped)
-            self._results.swap = SwapTiming(statistics.median(steps), max(steps), max(_step_times(calm)))
+            self._results.swap = SwapTiming(statistics.median(steps), max(steps), max(_step_times(without_swap)))
 
     async def _send(self, label: str, endpoint: Endpoint, rows: Sequence[Row], clients: int) -> list[Reply]:
         if not self._console.is_terminal:
@@ -185,7 +187,7 @@ class LearningExperiment:
             samples = await run_closed_loop(self._client, endpoint, rows, clients, lambda: progress.advance(task))
         return [sample.reply for sample in _require_success(samples) if sample.reply]
 
-    def _with_steps(self, endpoint: Endpoint) -> Endpoint:
+    def _with_step_times(self, endpoint: Endpoint) -> Endpoint:
         return replace(endpoint, settings=replace(endpoint.settings, logprobs=True))
 
     def _pause(self, paused: bool) -> None:
@@ -214,6 +216,6 @@ def _served_by(version: str, finished: FinishedRound) -> FinishedRound:
 
 
 def _step_times(sample: RequestSample) -> list[float]:
-    """Without the second step, in which the draft reads the prompt."""
+    """Returns the times between steps, without the second step, in which the draft prefills the prompt."""
     times = [seconds for seconds, _ in sample.reply.timeline[1:]] if sample.reply else []
     return [later - earlier for earlier, later in pairwise(times)] or [0.0]

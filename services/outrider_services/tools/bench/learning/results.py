@@ -8,19 +8,19 @@ from outrider_services.tools.bench.figures import Figures
 from outrider_services.tools.bench.stats import Ratio
 from outrider_services.tools.bench.stream import Reply
 
-CHAIN = 8
+CHAIN = 8  # draft tokens a step, while acceptance is measured
 
 
 @dataclass(frozen=True)
 class CurvePoint:
-    """One workload's held-out prompts, after so many requests of all workloads."""
+    """The measurement on one workload's held-out prompts, after `requests` training requests of all workloads."""
 
     workload: str
     requests: int
     draft_version: str
     agreement: float | None
     tokens_per_step: float
-    same_text: int  # as before any learning
+    same_text: int  # replies that are the same as before any learning
     prompts: int
 
 
@@ -62,8 +62,9 @@ class LearningResults:
 
 
 def top1_agreement(replies: Sequence[Reply]) -> float | None:
-    """All but the last token of a chain's step were hits, and that one was a miss unless the chain ran out.
+    """Returns the share of draft tokens that were the target's own next token, worked out from the steps' lengths.
 
+    All but the last token of a step were hits, and the last was a miss unless the whole chain was accepted.
     A reply's first token is never drafted, and its last step may be cut short, so neither says anything about a miss.
     """
     hits = sum(length - 1 for reply in replies for _, length in reply.timeline)

@@ -19,7 +19,7 @@ _SPARE_ROWS = 4000  # for the load under which the first job runs
 class Stage:
     name: str
     held_out: list[Row]
-    steps: list[list[Row]]  # a job follows each
+    steps: list[list[Row]]  # the training requests, with a job after each list
     spare: list[Row]
 
 

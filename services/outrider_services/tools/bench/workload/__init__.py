@@ -33,7 +33,7 @@ def read_workload(
     is_timed: bool = True,
     is_wanted: Callable[[Row], bool] | None = None,
 ) -> list[Row]:
-    """Reads no further than the last row that is wanted. A row that `is_timed` is sent with all its fields."""
+    """Reads no further than the last row that is wanted. With `is_timed`, a row is sent with all its fields."""
     name, num_seen = path or "the built-in workload", 0
     rows: list[Row] = []
     try:

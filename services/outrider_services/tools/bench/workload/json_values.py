@@ -15,7 +15,7 @@ _LONGEST_LITERAL = len("-Infinity")
 
 
 def read_json_values(text: WorkloadText) -> Iterator[tuple[int, Any]]:
-    """Each with the line on which it starts. A value may span lines, as `jq` writes it."""
+    """Yields each value after the number of the line on which it starts. It may span lines, as `jq` writes it."""
     cursor = _Cursor(text)
     is_array = cursor.peek() == "["
     while cursor.peek():
@@ -68,7 +68,7 @@ class _Cursor:
                 return value
 
     def _widen(self) -> bool:
-        """Doubles the window past the cursor, so that a value is decoded in linear time. False at the end."""
+        """Doubles the window past the cursor, so that a value is decoded in linear time. False at the file's end."""
         pieces = [self._window[self._position :]]
         if (size := len(pieces[0])) > MAX_ROW:
             raise BadLine(self.line, ROW_TOO_LONG)
@@ -103,7 +103,7 @@ _DECODER = json.JSONDecoder(
 
 
 def decode_json(source: str, start: int = 0) -> tuple[Any, int]:
-    """A value, and where it ends. Raises ValueError for bad JSON, and for JSON past a limit."""
+    """Returns a value and where it ends. Raises ValueError for bad JSON, and for JSON past a limit."""
     try:
         value, end = _DECODER.raw_decode(source, start)
     except RecursionError:

@@ -31,7 +31,7 @@ class Row:
 
     @property
     def template_fields(self) -> dict[str, Any]:
-        """What goes into a chat's prompt beside its messages. Data sets also keep tools in forms that are no API's."""
+        """What goes into a chat's prompt beside its messages. Data sets also keep tools in forms that no API takes."""
         if not self.is_chat:
             return {}
         listed = tools if isinstance(tools := self.fields.get("tools"), list) else []
@@ -47,7 +47,7 @@ class Row:
 
 
 def parse_row(line: int, value: Any) -> Row | None:
-    """None for a ShareGPT conversation that holds no prompt, as published sets do. Raises ValueError."""
+    """Returns None for a ShareGPT conversation with no prompt, as published sets have. Raises ValueError."""
     if isinstance(value, str) and value:
         value = {"messages": [{"role": "user", "content": value}]}
     if not isinstance(value, dict):
@@ -87,7 +87,7 @@ def _find_sharegpt_turns(fields: dict[str, Any]) -> Any:
 
 
 def _convert_sharegpt(turns: Any, system: Any) -> list[dict[str, str]]:
-    """From the user's first turn to the last. Each set spells tool calls in its own way, so one ends the chat."""
+    """Keeps the user's first turn to the last. A tool call ends the chat, since each set has its own form."""
     if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         raise ValueError('a conversation must be a list of objects with "from" and "value"')
     messages = []

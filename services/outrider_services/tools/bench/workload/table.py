@@ -14,7 +14,7 @@ from outrider_services.tools.text_file import BadLine
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"  # which no text holds, so that a lone column keeps its commas
-# The first group that a header has a name of decides. Two of one group are ambiguous.
+# The first group with a name that is in the header decides. Two names of one group are ambiguous.
 _PROMPT_COLUMNS = (
     ("messages", "prompt"),
     ("prompts", "question", "instruction", "input", "query", "message", "text", "content", "user", "user_prompt"),
@@ -83,7 +83,10 @@ def read_table(text: WorkloadText) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _find_header(text: WorkloadText) -> tuple[int, str, list[str]] | None:
-    """Its line (with no header, the one above the rows), delimiter and names. A title above it has fewer cells."""
+    """Returns the header's line number, the delimiter and the column names, or None for an empty file.
+
+    With no header, the line is the one above the rows. A title above the header is told by having fewer cells.
+    """
     filled = ((number, line) for number, line in enumerate(text.peek(), start=1) if line.strip(f"{_DELIMITERS} \n"))
     lines = list(islice(filled, _MAX_TITLE_LINES))
     lines = [(number, line) for number, line in lines if not _EXCEL_HINT.match(line)]
@@ -129,7 +132,7 @@ def _find_prompt_columns(names: list[str]) -> list[str]:
 
 
 def _read_cells(text: WorkloadText, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line on which it starts."""
+    """Yields each row's cells after the number of the line on which it starts."""
     start, size = text.line + 1, 0
 
     def read_lines() -> Iterator[str]:

@@ -43,14 +43,14 @@ class WorkloadText:
         self._peeked: deque[tuple[int, str]] = deque()
 
     def peek(self) -> Iterator[str]:
-        """The first pieces, which stay to be taken."""
+        """Yields the first pieces without consuming them."""
         yield from (piece for _, piece in self._peeked)
         while len(self._peeked) < _PEEKED_LINES and (entry := next(self._unread, None)):
             self._peeked.append(entry)
             yield entry[1]
 
     def take(self) -> str:
-        """The next piece, which is empty at the end."""
+        """Returns the next piece, or an empty string at the end."""
         self.line, piece = self._peeked.popleft() if self._peeked else next(self._unread, (self.line, ""))
         return piece
 
@@ -76,7 +76,7 @@ def _read_pieces(file: io.BufferedIOBase) -> Iterator[tuple[int, str]]:
 
 @contextmanager
 def open_text(path: Path, *, is_read_whole: bool) -> Iterator[WorkloadText]:
-    """Opens it once and never seeks, so it may be a pipe."""
+    """Opens the file once and never seeks, so it may be a pipe."""
     try:
         with path.open("rb") as file:
             start = file.peek()

@@ -1,4 +1,4 @@
-"""The links between replicas, when one end pauses, stops reading or sends nonsense."""
+"""The connections between replicas, when one end pauses, stops reading or sends nonsense."""
 
 import asyncio
 import struct
@@ -16,12 +16,12 @@ from outrider_services.rpc.socket import BlockingPeer, Listener
 from outrider_services.workers.draft_binding import stay_bound
 from tests.services.rig import serving, wait_until
 
-HOST, CONNECTION = "outrider_services.workers.target", "outrider_services.gateway.targets.connection"
+TARGET, CONNECTION = "outrider_services.workers.target", "outrider_services.gateway.targets.connection"
 NONSENSE = struct.pack("!I", 8) + b"nonsense"
 SUBMIT = Submit([Prompt("a", [1, 2], SamplingParams(temperature=0, max_tokens=30, ignore_eos=True))], "default", False)
 
 
-class Addresses:
+class FixedDiscovery:
     def __init__(self, address):
         self.address = address
         self.faults = []
@@ -33,10 +33,10 @@ class Addresses:
 
 
 @pytest.fixture(autouse=True)
-def quick_beats(monkeypatch):
-    for module in (HOST, CONNECTION):
-        monkeypatch.setattr(f"{module}.BEAT_S", 0.01)
-    monkeypatch.setattr("outrider_services.gateway.targets.pool._SEARCH_PERIOD_S", 0.5)
+def quick_heartbeats(monkeypatch):
+    for module in (TARGET, CONNECTION):
+        monkeypatch.setattr(f"{module}.HEARTBEAT_S", 0.01)
+    monkeypatch.setattr("outrider_services.gateway.targets.pool._DISCOVERY_PERIOD_S", 0.5)
     monkeypatch.setattr("outrider_services.background.RESTART_DELAY_S", 0.01)
 
 
@@ -47,9 +47,9 @@ def own_rig(target):
 
 
 @asynccontextmanager
-async def connected(directory):
+async def connected(discovery):
     """A gateway's pool on the test's own event loop, which the test can pause while the target runs on."""
-    pool = TargetPool(directory, failover_seconds=0)
+    pool = TargetPool(discovery, failover_seconds=0)
     task = asyncio.create_task(pool.stay_connected())
     assert await pool.wait_until_ready(60)
     yield pool
@@ -68,7 +68,7 @@ def generate_with_pauses(rig, pause):
     async def run():
         tokens, allowed[0] = [], 1
         prompt = replace(SUBMIT.prompts[0], params=replace(SUBMIT.prompts[0].params, speculation="off"))
-        async with connected(Addresses(rig.host.address())) as pool:
+        async with connected(FixedDiscovery(rig.host.address())) as pool:
             async with aclosing(pool.generate(replace(SUBMIT, prompts=[prompt]))) as outputs:
                 async for _, output in outputs:
                     tokens += output.token_ids
@@ -90,21 +90,21 @@ def test_a_gateway_does_not_blame_the_target_for_its_own_pauses(own_rig, monkeyp
     assert generate_with_pauses(own_rig, lambda: time.sleep(1.1)) == expected == (expected[0], 0)
 
 
-def test_a_target_gives_up_a_silent_gateway_which_resumes_its_stream_each_time_that_it_wakes(own_rig, monkeypatch):
+def test_a_target_disconnects_a_silent_gateway_which_resumes_its_stream_each_time_that_it_wakes(own_rig, monkeypatch):
     expected, _ = generate_with_pauses(own_rig, lambda: None)
 
-    def pause_until_given_up():
+    def pause_until_disconnected():
         with monkeypatch.context() as patch:
-            patch.setattr(f"{HOST}._SILENCE_S", 0.3)
+            patch.setattr(f"{TARGET}._SILENCE_S", 0.3)
             paused = time.monotonic()
             wait_until(lambda: not own_rig.engine.has_work and time.monotonic() > paused + 0.3)
 
     monkeypatch.setattr(f"{CONNECTION}._PAUSE_S", 0.25)
-    assert generate_with_pauses(own_rig, pause_until_given_up) == (expected, 2)
+    assert generate_with_pauses(own_rig, pause_until_disconnected) == (expected, 2)
 
 
-def test_a_gateway_that_talks_but_does_not_read_is_given_up(own_rig, monkeypatch):
-    monkeypatch.setattr(f"{HOST}._COSTLY_SILENCE_S", 0.1)
+def test_a_gateway_that_talks_but_does_not_read_is_disconnected(own_rig, monkeypatch):
+    monkeypatch.setattr(f"{TARGET}._SHORT_SILENCE_S", 0.1)
     before = wait_until(lambda: set(own_rig.host._listener.peers))
     with own_rig.holding(), closing(BlockingPeer(own_rig.host.address())) as gateway:
         gateway.send(SUBMIT, 60)
@@ -118,8 +118,8 @@ def test_a_gateway_that_talks_but_does_not_read_is_given_up(own_rig, monkeypatch
 
 
 def test_a_drain_does_not_wait_for_a_frozen_gateway(target, monkeypatch):
-    monkeypatch.setattr(f"{HOST}._SILENCE_S", 3600)
-    monkeypatch.setattr(f"{HOST}._COSTLY_SILENCE_S", 0.1)
+    monkeypatch.setattr(f"{TARGET}._SILENCE_S", 3600)
+    monkeypatch.setattr(f"{TARGET}._SHORT_SILENCE_S", 0.1)
     with serving(target) as rig, rig.holding(), closing(BlockingPeer(rig.host.address())) as gateway:
         gateway.send(SUBMIT, 60)
         wait_until(lambda: rig.engine.has_work)
@@ -136,26 +136,26 @@ def test_nonsense_from_one_gateway_ends_only_its_connection(own_rig, caplog):
     assert own_rig.complete(max_tokens=3).usage.completion_tokens == 3
 
 
-def test_a_fault_in_the_search_for_targets_is_shown_and_cuts_no_connection(own_rig):
+def test_an_error_in_service_discovery_is_shown_and_cuts_no_connection(own_rig):
     async def run():
-        directory = Addresses(own_rig.host.address())
-        async with connected(directory) as pool, asyncio.timeout(60):
-            connections = pool._open()
-            directory.faults.append(AttributeError("renamed"))
+        discovery = FixedDiscovery(own_rig.host.address())
+        async with connected(discovery) as pool, asyncio.timeout(60):
+            connections = pool._available()
+            discovery.faults.append(AttributeError("renamed"))
             while not pool.error:
                 await asyncio.sleep(0.01)
-            assert (pool.error, pool._open()) == ("renamed", connections)
+            assert (pool.error, pool._available()) == ("renamed", connections)
 
     asyncio.run(run())
 
 
-def test_binding_outlives_a_greeting_that_does_not_unpickle():
+def test_binding_outlives_a_handshake_that_does_not_unpickle():
     class Remote:
-        def bind(self, peer, greeting):
-            raise AssertionError("nonsense was taken for a greeting")
+        def bind(self, peer, handshake):
+            raise AssertionError("nonsense was taken for a handshake")
 
     async def run():
-        callers, problem = [], LastError("binding")
+        callers, last_error = [], LastError("binding")
 
         async def greet(peer):
             callers.append(peer)
@@ -164,11 +164,11 @@ def test_binding_outlives_a_greeting_that_does_not_unpickle():
 
         listener = Listener(greet)
         await listener.start("draft", "127.0.0.1")
-        binding = asyncio.create_task(stay_bound(Remote(), Addresses(listener.address), lambda: 0, problem))
+        binding = asyncio.create_task(stay_bound(Remote(), FixedDiscovery(listener.address), lambda: 0, last_error))
         async with asyncio.timeout(60):
             while len(callers) < 3:
                 await asyncio.sleep(0.01)
-        assert "a message that cannot be read" in problem.message
+        assert "a message that cannot be read" in last_error.message
         binding.cancel()
         listener.close()
 
