@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from outrider.core.tracer import NUM_TOP, Trace
+from outrider.trace import NUM_TOP, Trace
 from outrider_learning.config import Storage
 from outrider_learning.log.base import MAX_BATCH, MAX_RECORD_BYTES
 from outrider_learning.log.record import Record, encode

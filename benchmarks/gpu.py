@@ -19,10 +19,13 @@ if not ON_GPU:
 from dummy_models import LLAMA_8B, llama_config  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
+from outrider.config import EngineConfig  # noqa: E402
 from outrider.core.batch import SequenceInput  # noqa: E402
 from outrider.core.block_manager import count_blocks  # noqa: E402
-from outrider.kernels.select import Backend, choose_backend  # noqa: E402
-from outrider.models.config import ModelConfig, read_config  # noqa: E402
+from outrider.kernels.backend import Backend  # noqa: E402
+from outrider.kernels.select import choose_backend  # noqa: E402
+from outrider.models.config import ModelConfig  # noqa: E402
+from outrider.models.config_reader import read_config  # noqa: E402
 from outrider.models.dummy_weights import RandomWeights  # noqa: E402
 from outrider.params import SamplingParams  # noqa: E402
 from outrider.runner.model_runner import LocalModelRunner  # noqa: E402
@@ -52,9 +55,7 @@ def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int]
     """Seconds by context and rows, for a pass with its greedy sampling."""
     length = CONTEXTS[-1] + 16
     blocks, sampler = range(count_blocks(length)), Sampler(SamplingParams(temperature=0), 0, 0, frozenset())
-    runner = LocalModelRunner(
-        RandomWeights(config, backend.device), backend.create_kernels(config), len(blocks), length
-    )
+    runner = LocalModelRunner(RandomWeights(config, backend.device), backend, len(blocks), length)
     for start in range(0, CONTEXTS[-1], 512):
         runner.execute([SequenceInput([1] * min(512, CONTEXTS[-1]), start, blocks, 0)])
     reading, seconds = SamplingMetadata(sampler, [], TokenTree(), []), {}
@@ -82,7 +83,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         MODEL.save_pretrained(folder)
         config = read_config(Path(folder))
-    backend = choose_backend("auto", "auto", torch.bfloat16, 1).checked([config])
+    backend = choose_backend(EngineConfig(threads=1), torch.bfloat16)
+    backend.check([config])
     device = torch.cuda.get_device_name() if ON_GPU else "No GPU: a toy model, whose times mean nothing"
     print(f"{device}; {backend.name} kernels, {backend.dtype}")
     bandwidth = measure_bandwidth(backend.device)
@@ -92,7 +94,7 @@ def main() -> None:
     print(f"transformers at {CONTEXTS[0]} tokens: {1000 * their_seconds:.2f} ms a token")
     for context in CONTEXTS:
         one, eight = seconds[context, 1], seconds[context, 8]
-        share = (weight_bytes + context * backend.cache_bytes_per_token(config)) / one / bandwidth
+        share = (weight_bytes + context * backend.cache_bytes_per_token(config.kv_cache)) / one / bandwidth
         print(
             f"Outrider at {context} tokens: {1000 * one:.2f} ms a token, {share:.0%} of that read (aim: 75%)", end="; "
         )

@@ -3,11 +3,12 @@
 import statistics
 import time
 
+from outrider.config import EngineConfig
 from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import count_blocks
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.resources import available_cores
+from outrider.models.linear_weight import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.tree import ROOT
 from outrider_cluster.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET
@@ -20,9 +21,9 @@ BLOCKS = range(count_blocks(CONTEXT + PROMPT_ROWS))
 
 def load(name: str, as_int8: bool) -> LocalModelRunner:
     checkpoint = Checkpoint(name)
-    backend = choose_backend("cpu", "auto", checkpoint.dtype, available_cores())
-    kernels = backend.create_kernels(checkpoint.config, may_approximate=as_int8)
-    return LocalModelRunner(checkpoint, kernels, len(BLOCKS), CONTEXT + PROMPT_ROWS)
+    backend = choose_backend(EngineConfig(device="cpu"), checkpoint.dtype)
+    quantization = WeightFormat.INT8 if as_int8 else None
+    return LocalModelRunner(checkpoint, backend, len(BLOCKS), CONTEXT + PROMPT_ROWS, quantization=quantization)
 
 
 def main() -> None:

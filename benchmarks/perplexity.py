@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from outrider.config import EngineConfig
 from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import count_blocks
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.resources import available_cores
+from outrider.models.linear_weight import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.sampling.sampler import log_softmax
 from outrider.text.tokenizer import Tokenizer
@@ -25,12 +26,10 @@ WINDOW, SCORED = 512, 255
 
 def main(path: str) -> None:
     checkpoint, blocks = Checkpoint(DEFAULT_TARGET), range(count_blocks(WINDOW))
-    backend = choose_backend("cpu", "auto", checkpoint.dtype, available_cores())
+    backend = choose_backend(EngineConfig(device="cpu"), checkpoint.dtype)
     runners = [
-        LocalModelRunner(
-            checkpoint, backend.create_kernels(checkpoint.config, may_approximate=as_int8), len(blocks), WINDOW
-        )
-        for as_int8 in (False, True)
+        LocalModelRunner(checkpoint, backend, len(blocks), WINDOW, quantization=quantization)
+        for quantization in (None, WeightFormat.INT8)
     ]
     tokens, scores = Tokenizer(checkpoint.folder).encode(Path(path).read_text()), []
     for start in range(0, len(tokens) - WINDOW + 1, WINDOW):

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import rms_norm, silu
 
-from outrider.models.config import read_config
-from outrider.speculative.heads.config import design_head
+from outrider.models.config_reader import read_config
+from outrider.speculative.registry import DRAFTERS
 from tests import tiny
 from tests.engine.rig import oracle
 
@@ -70,7 +70,7 @@ def write_eagle(folder, layout="original", seed=0, tensors=(), **fields):
 
 
 def write_own_head(folder, drafter, target, seed=0):
-    head = design_head(drafter, read_config(target))
+    head = DRAFTERS[drafter].design_head(read_config(target))
     return write_head(folder, head.content, random_tensors(head.shapes(), seed))
 
 
@@ -80,7 +80,7 @@ def hidden_states(target, tokens):
         return [rows[0] for rows in oracle(target)(torch.tensor([tokens]), output_hidden_states=True).hidden_states]
 
 
-def eagle_logits(folder, target, tokens, guessed, taps, norm_before_residual=False):
+def eagle_logits(folder, target, tokens, guessed, aux_layers, norm_before_residual=False):
     """By target id, after `tokens` and then the guesses. The whole sequence is computed again for every guess."""
     stored = load_file(folder / "model.safetensors")
     weights = {key.replace("layers.0", "midlayer").removesuffix(".weight"): value for key, value in stored.items()}
@@ -110,7 +110,7 @@ def eagle_logits(folder, target, tokens, guessed, taps, norm_before_residual=Fal
         return hidden + linear(inner, "midlayer.mlp.down_proj")
 
     features, ids = hidden_states(target, tokens[:-1]), tokens[1:]
-    states = linear(torch.cat([features[tap] for tap in taps], 1), "fc")
+    states = linear(torch.cat([features[tap] for tap in aux_layers], 1), "fc")
     for token in guessed:
         ids, states = [*ids, token], torch.cat([states, layer(ids, states)[-1:]])
     logits = torch.full((tiny.VOCAB_SIZE,), -torch.inf)

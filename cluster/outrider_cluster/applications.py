@@ -12,8 +12,8 @@ from typing import Any
 from ray import serve
 
 from outrider.errors import StartupError
-from outrider_cluster.config.resolved import ResolvedSettings, plan_for_cluster
-from outrider_cluster.config.settings import load_arguments
+from outrider_cluster.config.loading import load_arguments
+from outrider_cluster.config.resolved import ResolvedSettings, resolve_for_cluster
 from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
 from outrider_cluster.deployments.draft import Draft
 from outrider_cluster.deployments.gateway import Gateway
@@ -29,18 +29,18 @@ _START_ATTEMPTS = 3
 
 
 def serving(arguments: dict[str, Any]) -> serve.Application:
-    return ApplicationBuilder(plan_for_cluster(load_arguments(arguments))).serving()
+    return ApplicationBuilder(resolve_for_cluster(load_arguments(arguments))).serving()
 
 
 def drafting(arguments: dict[str, Any]) -> serve.Application:
-    resolved = plan_for_cluster(load_arguments(arguments))
+    resolved = resolve_for_cluster(load_arguments(arguments))
     if not resolved.is_split:
         raise StartupError("draft replicas need placement: split")
     return ApplicationBuilder(resolved).drafting()
 
 
 def training(arguments: dict[str, Any]) -> serve.Application:
-    resolved = plan_for_cluster(load_arguments(arguments))
+    resolved = resolve_for_cluster(load_arguments(arguments))
     if not resolved.trains:
         raise StartupError("a trainer needs a draft model or a head, and learn: true")
     return ApplicationBuilder(resolved).training()

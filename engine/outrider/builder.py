@@ -1,136 +1,157 @@
-"""Start-up: checks the models, and puts an engine's parts together."""
+"""Start-up: checks the models, loads them, and puts an engine's parts together."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
+from outrider.config import EngineConfig
 from outrider.core.block_manager import BLOCK_SIZE, BlockManager
-from outrider.errors import StartupError
-from outrider.hub import name_source
+from outrider.kernels.backend import Backend
+from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import FLOAT_TYPES, Checkpoint
+from outrider.models.hub import name_source
 from outrider.models.sharding import Shard
-from outrider.names import HEADS, LOOKAHEAD, MODEL, SELF, count_domains, main_drafter
+from outrider.models.weights import Packed
+from outrider.names import MODEL
 from outrider.outputs import BASE_VERSION, EngineInfo
-from outrider.runner.loader import Loader
-from outrider.runner.model_runner import ModelRunner
+from outrider.runner.base import ModelRunner
+from outrider.runner.loader import TARGET, Reservation, choose_quantization, load_models
+from outrider.runner.memory import GIB
+from outrider.runner.model_runner import LocalModelRunner
 from outrider.runner.tensor_parallel import Ranks
 from outrider.speculative.drafters.base import Drafter
-from outrider.speculative.drafters.grammar import GrammarDrafter
-from outrider.speculative.drafters.lookahead import LookaheadDrafter
-from outrider.speculative.drafters.ngram import NgramDrafter
-from outrider.speculative.drafters.remote.client import RemoteDrafter
-from outrider.speculative.drafters.remote.server import DraftServer
+from outrider.speculative.drafters.draft_model import DRAFT, build_model_drafter
+from outrider.speculative.drafters.spec import BuildContext, DrafterPlan, PlanContext
 from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.cost_model import CostModel
-from outrider.speculative.heads.loading import open_head
+from outrider.speculative.profiler import Profiler
+from outrider.speculative.registry import DRAFTERS, find_drafts, main_drafter
+from outrider.speculative.remote.client import RemoteDrafter
+from outrider.speculative.remote.server import DraftServer
 from outrider.speculative.versions.store import DraftStore
 from outrider.speculative.versions.weights import DraftWeights
 from outrider.text.tokenizer import Tokenizer
 
+Progress = Callable[[str, float], None]  # a model's role, and how much of it is loaded
+_STORED_BYTES_PER_PARAMETER = 2
+
 
 @dataclass(frozen=True)
 class EngineParts:
+    config: EngineConfig
     info: EngineInfo
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
     runner: ModelRunner
-    drafters: dict[str, Drafter]
-    controller: Controller
     blocks: BlockManager
+    drafters: dict[str, Drafter]  # in the order that they are asked
+    controller: Controller
     drafts: DraftStore
+    remote: RemoteDrafter | None = None
     clock: Callable[[], float] = time.perf_counter
 
 
 def build_engine_parts(
     target_name: str | Path,
-    wanted: Mapping[str, Path | None],
-    *,
-    learn: bool,
-    domain_memory_gb: float,
-    remote: RemoteDrafter | None,
-    ranks: Ranks | None,
-    **options: Any,
+    draft_names: Sequence[str | Path],
+    config: EngineConfig,
+    on_progress: Progress | None = None,
+    remote: RemoteDrafter | None = None,
+    ranks: Ranks | None = None,
 ) -> EngineParts:
-    """`wanted` are the drafters with their folders. With `remote`, the draft model is checked but not loaded."""
+    """With `remote`, the draft model is checked but not loaded: a draft replica runs it."""
+    folders = find_drafts(draft_names)
     target = Checkpoint(target_name, shard=Shard(0, ranks.size if ranks else 1))
-    tokenizer, main = Tokenizer(target.folder), main_drafter(wanted)
-    if SELF in wanted and (ranks or target.config.num_layers < 2):
-        raise StartupError("the self drafter needs a target of two layers or more, without tensor parallelism")
-    draft = Checkpoint(folder) if (folder := wanted.get(MODEL)) else None
-    if draft:
-        check_same_vocabulary(tokenizer, draft)
-    models = {"target": target} | ({"draft": draft} if draft and not remote else {})
-    heads = {name: open_head(name, wanted[name], target.config) for name in HEADS[::-1] if name in wanted}
-    main_weights = models.get("draft") if main == MODEL else heads.get(main or "")
-    max_domains = count_domains(domain_memory_gb, main_weights.num_parameters) if main_weights else 0
-    domain_bytes = 2 * max_domains * main_weights.num_parameters if main_weights else 0
-    loader = Loader(models, target.dtype, ranks=ranks, heads=heads.values(), domain_bytes=domain_bytes, **options)
-    backend, size = loader.backend, loader.size
-
-    runner, target_cost, blocks = loader.runners["target"], loader.profile("target"), BlockManager(size.num_blocks)
-    drafters: dict[str, Drafter] = {"grammar": GrammarDrafter(), "lookup": NgramDrafter()}
-    if LOOKAHEAD in wanted:
-        drafters[LOOKAHEAD] = LookaheadDrafter()
-    costs: dict[str, CostModel | None] = dict.fromkeys(drafters)
-    slots: dict[str, DraftWeights] = {}
-    for name, weights in heads.items():
-        drafters[name], costs[name], slots[name] = loader.create_head_drafter(name, weights)
+    tokenizer, main = Tokenizer(target.folder), main_drafter(folders)
+    plans = {
+        name: spec.plan(PlanContext(spec, folders.get(name), target, tokenizer, config))
+        for name, spec in DRAFTERS.items()
+        if spec.is_always_on or name in folders
+    }
     if remote:
-        add_remote(remote, backend.processors(), drafters, costs)
-    elif draft:
-        drafters[MODEL], costs[MODEL], slots[MODEL] = loader.create_model_drafter(target.config.vocab_size)
-    if SELF in wanted:
-        drafters[SELF], costs[SELF] = loader.create_self_drafter(blocks, learns=learn)
-    if main in slots:
-        slots[main].max_domains = max_domains
+        plans.pop(MODEL, None)
+
+    domain_bytes = _STORED_BYTES_PER_PARAMETER * _count_parameters(plans[main]) if main in plans else 0  # for each
+    max_domains = int(config.domain_memory_gb * GIB // domain_bytes) if domain_bytes else 0
+    backend = choose_backend(config, target.dtype, target.shard.size)
+    checkpoints = {TARGET: target} | {role: model for plan in plans.values() for role, model in plan.models.items()}
+    reserved = _reserve(plans.values(), backend, max_domains * domain_bytes)
+    models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
+
+    runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
+    profiler = Profiler(backend.describe(), size.max_model_len, config.state_dir)
+    identity = f"{target.shard} {config.quantize}"
+    target_cost = profiler.profile(runner, target.config, target.num_parameters, identity, is_drafter=False)
+    embedding = cache(partial(_whole_embedding, target, runner, backend))
+    context = BuildContext(backend, models, choose_quantization(config, is_draft=True), profiler, blocks, embedding)
+
+    drafters: dict[str, Drafter] = {}
+    costs: dict[str, CostModel | None] = {}
+    weights: dict[str, DraftWeights] = {}
+    for name in DRAFTERS:
+        if name in plans:
+            built = plans[name].build(context)
+            drafters[name], costs[name] = built.drafter, built.cost
+            if built.swappable:
+                weights[name] = DraftWeights(name, built.swappable, max_domains if name == main else 0)
+        elif remote and name == MODEL:
+            remote.attach(backend.processors(), drafters, costs)
+
     info = EngineInfo(
         backend=backend.name,
         fallback_reason=backend.fallback_reason,
         device=backend.device.type,
         dtype=str(backend.dtype).removeprefix("torch."),
-        quantize=options["quantize"],
+        quantize=config.quantize,
         tensor_parallel=target.shard.size,
         max_model_len=size.max_model_len,
         vocab_size=target.config.vocab_size,
         kv_cache_tokens=size.num_blocks * BLOCK_SIZE,
-        kv_cache_bytes=size.num_blocks * BLOCK_SIZE * loader.bytes_per_token,
+        kv_cache_bytes=size.num_blocks * BLOCK_SIZE * models.bytes_per_token,
         drafters=tuple(drafters),
-        draft_version=BASE_VERSION if main in slots else None,
+        draft_version=BASE_VERSION if main in weights else None,
         max_domains=max_domains,
         source=name_source(target.folder),
     )
-    tokenizer_end = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
-    end_tokens = target.config.end_tokens | tokenizer_end
-    controller, drafts = Controller(target_cost, costs), DraftStore(slots, main, runner)
-    return EngineParts(info, tokenizer, end_tokens, runner, drafters, controller, blocks, drafts)
+    end_tokens = target.config.end_tokens | (set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id})
+    controller, drafts = Controller(target_cost, costs), DraftStore(weights, main, runner)
+    return EngineParts(config, info, tokenizer, end_tokens, runner, blocks, drafters, controller, drafts, remote)
 
 
-def add_remote(
-    remote: RemoteDrafter, processors: frozenset[str], drafters: dict[str, Drafter], costs: dict[str, CostModel | None]
-) -> None:
-    """Its cost is not known until it is bound to a replica, and until then it is never asked."""
-    drafters |= {"ahead": remote.ahead, "model": remote}
-    costs |= {"ahead": None, "model": None}
-    remote.start(processors, partial(costs.__setitem__, "model"))
+def build_draft_server(
+    name: str | Path,
+    target_dtype: str,
+    target_vocab_size: int,
+    config: EngineConfig,
+    on_progress: Progress | None = None,
+) -> DraftServer:
+    """For a replica that runs only the draft model. `target_dtype` is as safetensors names it."""
+    draft, backend = Checkpoint(name), choose_backend(config, FLOAT_TYPES[target_dtype])
+    models = load_models({DRAFT: draft}, backend, config, Reservation(), on_progress)
+    profiler = Profiler(backend.describe(), models.size.max_model_len, config.state_dir)
+    quantization = choose_quantization(config, is_draft=True)
+    drafter, cost, swappable = build_model_drafter(draft, models, quantization, profiler, target_vocab_size)
+    return DraftServer(drafter, cost, DraftWeights(MODEL, swappable), backend.processors(), time.perf_counter)
 
 
-def build_draft_server(name: str | Path, target_dtype: str, target_vocab_size: int, **options: Any) -> DraftServer:
-    """`target_dtype` is as safetensors names it. The options are the engine's."""
-    loader = Loader({"draft": Checkpoint(name)}, FLOAT_TYPES[target_dtype], **options)
-    drafter, cost, slot = loader.create_model_drafter(target_vocab_size)
-    return DraftServer(drafter, cost, slot, loader.backend.processors(), time.perf_counter)
+def _count_parameters(plan: DrafterPlan) -> int:
+    return plan.num_parameters + sum(model.num_parameters for model in plan.models.values())
 
 
-def check_same_vocabulary(tokenizer: Tokenizer, draft: Checkpoint) -> None:
-    """Compares tokens, not embedding sizes: models of one family often pad theirs differently."""
-    ours, theirs = tokenizer.vocabulary(), Tokenizer(draft.folder).vocabulary()
-    if ours != theirs:
-        token = min(token for token in ours.keys() | theirs.keys() if ours.get(token) != theirs.get(token))
-        in_target, in_draft = (repr(pieces[token]) if token in pieces else "missing" for pieces in (ours, theirs))
-        raise StartupError(
-            f"the draft {draft.name} has a different tokenizer: "
-            f"id {token} is {in_target} in the target's and {in_draft} in the draft's"
-        )
+def _reserve(plans: Collection[DrafterPlan], backend: Backend, domain_bytes: int) -> Reservation:
+    return Reservation(
+        aux_layers=sorted({layer for plan in plans for layer in plan.aux_layers}),
+        bytes_per_token=sum(
+            backend.cache_bytes_per_token(plan.kv_cache) + 2 * plan.hidden_state_width for plan in plans
+        ),
+        weight_bytes=backend.dtype.itemsize * sum(plan.num_parameters for plan in plans),
+        domain_bytes=domain_bytes,
+    )
+
+
+def _whole_embedding(target: Checkpoint, runner: LocalModelRunner, backend: Backend) -> Packed:
+    if target.shard.size == 1:
+        return runner.embedding
+    return backend.create_packer().pack_embedding(target.read_embedding())

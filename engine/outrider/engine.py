@@ -1,6 +1,5 @@
-"""The decoding loop."""
+"""The engine's facade, and its step: schedule, draft, budget, verify, commit."""
 
-import logging
 import math
 import time
 import uuid
@@ -8,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from outrider.builder import build_engine_parts
-from outrider.core.batch import SequenceInput
+from outrider.builder import EngineParts, Progress, build_engine_parts
+from outrider.config import EngineConfig
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest, Scheduler
@@ -19,27 +18,24 @@ from outrider.core.scope import name_owner
 from outrider.core.stats import EngineStats
 from outrider.core.tracer import Tracer
 from outrider.core.validation import check_request, read_prediction
-from outrider.errors import RequestError, first_line
-from outrider.names import DEFAULT_DOMAIN_MEMORY_GB, find_drafts
+from outrider.errors import RequestError
 from outrider.outputs import Output, Resumption, join_outputs
 from outrider.params import SamplingParams
 from outrider.runner.tensor_parallel import Ranks
 from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.grammar.trial_cache import TrialCache
-from outrider.sampling.sampler import Row
-from outrider.sampling.verify import verify
 from outrider.speculation import parse_speculation
-from outrider.speculative.drafters.remote.client import RemoteDrafter
+from outrider.speculative.commit import Committer
+from outrider.speculative.remote.client import RemoteDrafter
 from outrider.speculative.speculator import SpeculationStep, Speculator
+from outrider.speculative.verification import Verified, verify_batch
 from outrider.speculative.versions.weights import LoadedDraft
-from outrider.tree import ROOT, TokenTree
+from outrider.tree import TokenTree
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from outrider.sampling.grammar.compiler import GrammarCompiler
-
-logger = logging.getLogger(__name__)
 
 # Known tokens in one pass, and requests running at once. A larger pass is no more efficient, and stalls streams.
 _BATCH_LIMITS = {"cpu": (288, 128), "cuda": (2048, 256)}
@@ -68,42 +64,49 @@ class Engine:
         threads: int | None = None,
         state_dir: str | Path | None = None,
         learn: bool = True,
-        domain_memory_gb: float = DEFAULT_DOMAIN_MEMORY_GB,
-        on_progress: Callable[[str, float], None] | None = None,
+        domain_memory_gb: float = EngineConfig.domain_memory_gb,
+        on_progress: Progress | None = None,
         remote: RemoteDrafter | None = None,
         ranks: Ranks | None = None,
         owns_gpu: bool = False,
     ) -> None:
-        parts = build_engine_parts(
-            target,
-            find_drafts([draft] if isinstance(draft, str | Path) else draft or []),
-            learn=learn,
-            domain_memory_gb=domain_memory_gb,
+        config = EngineConfig(
             device=device,
             dtype=dtype,
+            quantize=quantize,
+            draft_precision=draft_precision,
+            threads=threads,
             kv_cache_gb=kv_cache_gb,
             max_model_len=max_model_len,
-            draft_precision=draft_precision,
-            quantize=quantize,
-            threads=threads,
+            domain_memory_gb=domain_memory_gb,
             state_dir=None if state_dir is None else Path(state_dir).expanduser(),
-            on_progress=on_progress or (lambda label, fraction: None),
-            remote=remote,
-            ranks=ranks,
+            learn=learn,
             owns_gpu=owns_gpu,
         )
+        drafts = [draft] if isinstance(draft, str | Path) else draft or []
+        self._assemble(build_engine_parts(target, drafts, config, on_progress, remote, ranks))
+
+    @classmethod
+    def from_parts(cls, parts: EngineParts) -> Self:
+        """For a caller that has an EngineConfig and calls the builder itself, or has parts of its own."""
+        engine = cls.__new__(cls)
+        engine._assemble(parts)
+        return engine
+
+    def _assemble(self, parts: EngineParts) -> None:
         self.info = parts.info
         self.tokenizer = parts.tokenizer
+        self._config = parts.config
         self._end_tokens = parts.end_tokens
         self._runner = parts.runner
         self._drafts = parts.drafts
-        self._remote = remote
-        self._learn = learn
-        self._speculator = Speculator(parts.drafters, parts.controller, parts.clock)
+        self._remote = parts.remote
         self._blocks = parts.blocks
+        self._stats = EngineStats()
+        self._speculator = Speculator(parts.drafters, parts.controller, parts.clock)
         self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._speculator.suspend)
+        self._committer = Committer(self._runner, self._blocks, self._speculator, self._drafts, self._stats)
         self._requests: dict[str, Request] = {}
-        self._tally = EngineStats()
         self._trials = TrialCache()
         self._forgotten_at: dict[str, float] = {}  # by tenant
 
@@ -184,8 +187,8 @@ class Engine:
         if resume and resume.token_ids:
             request.resume(resume)
         else:
-            self._tally.add_prompt(len(tokens))
-            if trace and self._learn and params.store and max_tokens:
+            self._stats.add_prompt(len(tokens))
+            if trace and self._config.learn and params.store and max_tokens:
                 request.tracer = Tracer(with_features=features)
         self._requests[request_id] = request
         self._scheduler.add(request, tenant)
@@ -210,23 +213,14 @@ class Engine:
         return bool(self._requests)
 
     def step(self) -> list[Output]:
-        """Runs the target once. Returns what that added to each request."""
-        work = self._scheduler.schedule()
-        if not work:
+        """Runs one forward pass of the target. Returns what that added to each request."""
+        scheduled = self._schedule()
+        if not scheduled:
             return []
-        self._copy_shared_prompts(work)
-        self._refresh()
-        guesses = self._speculator.draft(work)
-        trees = self._fit(work, self._speculator.budget(guesses))
-        sequences = [_describe(item, tree) for item, tree in zip(work, trees, strict=True)]
-        logits = self._runner.execute(sequences)
-        outputs = self._commit(guesses, work, trees, logits)
-        self._speculator.learn(guesses, sequences, outputs)
-        for output in outputs:
-            self._trace(guesses, output)
-            if output.finish_reason:
-                self._remove(self._requests[output.request_id], is_complete=output.finish_reason != "error")
-        return outputs
+        drafts = self._speculator.draft(scheduled)
+        trees = self._budget(scheduled, drafts)
+        verified = verify_batch(self._runner, scheduled, trees)
+        return self._commit(verified, drafts)
 
     def load_draft(
         self,
@@ -277,7 +271,7 @@ class Engine:
             "total_blocks": self._blocks.num_blocks,
             "preemptions": self._scheduler.num_preemptions,
             "draft_versions": self._drafts.versions(),
-            **self._tally.describe(),
+            **self._stats.describe(),
             **self._speculator.stats(),
         }
 
@@ -295,85 +289,39 @@ class Engine:
         if self._remote and self._remote.version != self.info.draft_version:
             self.info = replace(self.info, draft_version=self._remote.version)
 
-    def _copy_shared_prompts(self, work: list[ScheduledRequest]) -> None:
-        """Full blocks of a shared prompt are shared. The unfinished one is copied, since each reply goes on in it."""
-        for item in work:
+    def _schedule(self) -> list[ScheduledRequest]:
+        scheduled = self._scheduler.schedule()
+        # Copies of one prompt share its full blocks. The last, partial block is copied, since each reply goes on in it.
+        for item in scheduled:
             if item.copied_block is not None:
                 table = item.request.table
                 index, num_slots = divmod(table.num_computed, BLOCK_SIZE)
                 # Seen as one sequence of two blocks, the copy moves the second's slots to the start of the first.
                 slots = range(BLOCK_SIZE, BLOCK_SIZE + num_slots)
                 self._runner.compact_kv([table.blocks[index], item.copied_block], 0, slots)
+        if scheduled:
+            self._refresh()
+        return scheduled
 
-    def _fit(self, work: list[ScheduledRequest], guesses: dict[str, TokenTree]) -> list[TokenTree]:
-        """Guesses take only free blocks: nobody is preempted for them."""
-        trees = []
-        for item in work:
+    def _budget(self, scheduled: list[ScheduledRequest], drafts: SpeculationStep) -> list[TokenTree]:
+        """Returns each request's tree, cut to the KV cache's free blocks: nobody is preempted for draft tokens."""
+        chosen, trees = self._speculator.budget(drafts), []
+        for item in scheduled:
             request = item.request
             room = self._blocks.reachable_slots(request.table) - len(request.tokens)
-            trees.append(guesses.get(request.id, TokenTree()).prefix(room))
+            trees.append(chosen.get(request.id, TokenTree()).prefix(room))
             self._blocks.reserve(request.table, len(request.tokens) + len(trees[-1]))
         return trees
 
-    def _commit(
-        self,
-        guesses: SpeculationStep,
-        work: list[ScheduledRequest],
-        trees: list[TokenTree],
-        logits: list[Sequence[Row]],
-    ) -> list[Output]:
-        outputs = []
-        for item, tree, rows in zip(work, trees, logits, strict=True):
-            request = item.request
-            if item.num_scored:
-                request.score_prompt(rows[: item.num_scored])
-                rows = rows[item.num_scored :]
-            if not item.emits:
-                self._blocks.commit(request.table, request.tokens, request.table.num_computed + item.num_tokens)
-                continue
-            request.report.draft_version = self._drafts.domain_version(request.domain) or self.info.draft_version
-            try:
-                self._speculator.show_rows(guesses, request.id, rows)
-                outputs.append(self._accept(request, tree, rows))
-            except RequestError as error:
-                outputs.append(request.finish(Output(request.id, error=str(error), error_param=error.param), "error"))
-            except Exception as error:
-                logger.exception("request %s failed", request.id)
-                outputs.append(request.finish(Output(request.id, error=first_line(error)), "error"))
-        return outputs
-
-    def _accept(self, request: Request, tree: TokenTree, logits: Sequence[Row]) -> Output:
-        path, last_token = verify(tree, logits, request.tokens, request.sampler, request.speculation.verifier)
-        self._runner.compact_kv(request.table.blocks, len(request.tokens), path)
-        request.report.drafted += len(tree)
-        tokens = [*(tree.tokens[node] for node in path), last_token]
-        output = request.emit(tokens, [logits[node - ROOT] for node in (ROOT, *path)])
-        self._blocks.commit(request.table, request.tokens, len(request.tokens) - 1)
-        if output.token_ids:
-            self._tally.add_step(tree, len(output.token_ids))
-        return output
-
-    def _trace(self, guesses: SpeculationStep, output: Output) -> None:
-        request = self._requests[output.request_id]
-        if (tracer := request.tracer) and output.finish_reason != "error":
-            tracer.end_step(self._speculator.main_hits(guesses, output))
+    def _commit(self, verified: list[Verified], drafts: SpeculationStep) -> list[Output]:
+        outputs = self._committer.commit(verified, drafts, self.info.draft_version)
+        for output in outputs:
             if output.finish_reason:
-                temperature = 0.0 if request.params.is_greedy else float(request.params.temperature)
-                features = self._drafts.read_features(request) if tracer.with_features else None
-                version = request.report.draft_version or ""
-                output.trace = tracer.finish(request.tokens, temperature, version, request.domain, features)
+                self._remove(self._requests[output.request_id], is_complete=output.finish_reason != "error")
+        return outputs
 
     def _remove(self, request: Request, *, is_complete: bool) -> None:
         del self._requests[request.id]
         self._scheduler.remove(request)
-        may_keep = self._learn and request.params.store and not request.table.is_forgotten
+        may_keep = self._config.learn and request.params.store and not request.table.is_forgotten
         self._speculator.remove(request, remember=is_complete and may_keep)
-
-
-def _describe(item: ScheduledRequest, tree: TokenTree) -> SequenceInput:
-    table = item.request.table
-    tokens = item.request.tokens[table.num_computed : table.num_computed + item.num_tokens] + tree.tokens
-    num_logits = item.num_scored + item.emits + len(tree)
-    return SequenceInput(
-        tokens, table.num_computed, table.blocks, num_logits, tree.parents, item.request.sampling(tree)
-    )

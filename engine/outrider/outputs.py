@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from outrider.core.tracer import Trace
+    from outrider.trace import Trace
 
 BASE_VERSION = "base"  # the draft as it was given
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from outrider.sampling.sampler import Probs
+import numpy as np
+from numpy.typing import NDArray
 
+Probs: TypeAlias = NDArray[np.float64]  # [vocab_size]
 ROOT = -1  # the request's last committed token, as a parent index
 
 

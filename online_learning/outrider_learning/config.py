@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
+from outrider.config import EngineConfig
 from outrider.runner.memory import GIB
 
 DEFAULT_STORE = "checkpoints"  # in the state folder
@@ -110,6 +111,12 @@ class Runtime:
     draft_precision: str = "auto"
     threads: int | None = None
     target: str = ""  # a folder or a hub name; a head is trained on its embedding and its output layer
+
+    @property
+    def engine_config(self) -> EngineConfig:
+        return EngineConfig(
+            device=self.device, dtype=self.dtype, draft_precision=self.draft_precision, threads=self.threads
+        )
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider import Engine, SamplingParams
-from outrider.kernels.cpu.kernels import NativeKernels
+from outrider.kernels.cpu.backend import NativeBackend
 from outrider.kernels.cpu.library import INSTRUCTION_SETS, load_library
-from outrider.kernels.reference import TorchKernels
+from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.linear_weight import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
 
@@ -21,14 +22,22 @@ native_backends = pytest.mark.parametrize("backend", NATIVE)
 PROMPT = list(b"Once upon a time, in a land far away")
 
 
-def create_executor(folder, backend, dtype=torch.float32, num_blocks=80):
+def create_backend(name, dtype=torch.float32):
+    if name == "torch":
+        return TorchBackend(torch.device("cpu"), dtype, 1)
+    return NativeBackend(torch.device("cpu"), torch.bfloat16, 2, load_library(name))
+
+
+def create_runner(folder, backend, dtype=torch.float32, num_blocks=80):
     """A native back end's name may end in " int8"."""
-    checkpoint = Checkpoint(folder)
-    if backend == "torch":
-        kernels = TorchKernels(checkpoint.config, torch.device("cpu"), dtype)
-    else:
-        kernels = NativeKernels(checkpoint.config, load_library(backend.split()[0]), 2, backend.endswith("int8"))
-    return LocalModelRunner(checkpoint, kernels, num_blocks, checkpoint.config.max_positions)
+    checkpoint, (name, *quantization) = Checkpoint(folder), backend.split()
+    return LocalModelRunner(
+        checkpoint,
+        create_backend(name, dtype),
+        num_blocks,
+        checkpoint.config.max_positions,
+        quantization=WeightFormat(*quantization) if quantization else None,
+    )
 
 
 class SteadyCost(CostModel):
@@ -44,7 +53,7 @@ class SteadyCost(CostModel):
 def create_engine(target, draft=None, **options):
     """On torch, only fp32 is precise enough for replies to be equal; the native kernels are exact in bf16."""
     threads = 1 if "dtype" in options else None  # at this size, torch's threads only wait for each other
-    with mock.patch("outrider.runner.loader.initial_cost", SteadyCost):
+    with mock.patch("outrider.speculative.profiler.initial_cost", SteadyCost):
         engine = Engine(target, draft, **{"device": "cpu", "draft_precision": "exact", "threads": threads} | options)
     if engine.info.backend == "torch" and "dtype" not in options:
         return create_engine(target, draft, dtype="float32", **options)
@@ -72,7 +81,7 @@ def reply(engine, prompt=PROMPT, **options):
     return engine.generate([prompt], params(**options))[0]
 
 
-def record_guesses(engine, name):
+def record_drafts(engine, name):
     """A list that gains a request's tokens and a drafter's tree for them, each time that it makes one."""
     drafter, seen = engine._speculator._drafters[name], []
     submit = drafter.submit

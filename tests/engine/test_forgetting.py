@@ -32,9 +32,10 @@ def send(engine, tenant, prompt=SECRET, **options):
 def cached_by_draft(drafter, tenant):
     """How much of SECRET a new request would not have to read."""
     job = DraftJob("probe", SECRET, (), name_scope(tenant, None), None, None, (1,))
-    backlog = drafter.backlog(job)
+    drafter.prepare(job)
+    num_uncomputed = drafter.num_uncomputed(job)
     drafter.release("probe")
-    return (len(SECRET) - backlog) // 16 * 16
+    return (len(SECRET) - num_uncomputed) // 16 * 16
 
 
 def holds(root, tokens):

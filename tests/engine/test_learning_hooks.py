@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from outrider import StartupError
-from outrider.core.tracer import NUM_TOP, Verdict
 from outrider.outputs import join_outputs
+from outrider.trace import NUM_TOP, Verdict
 from tests import tiny
 from tests.engine.rig import (
     PROMPT,

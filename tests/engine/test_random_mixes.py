@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from outrider.names import HEADS
 from outrider.outputs import join_outputs
+from outrider.speculative.registry import HEADS
 from tests.engine.rig import assert_idle, assert_same_reply, create_engine, params, shared_engine
 from tests.heads import write_own_head
 

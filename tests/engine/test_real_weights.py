@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from outrider import Engine
-from outrider.hub import fetch_model
+from outrider.models.hub import fetch_model
 from tests.engine.rig import assert_same_reply, create_engine, oracle_logits, params, reply
 
 pytestmark = pytest.mark.real_weights

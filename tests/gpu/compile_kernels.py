@@ -9,8 +9,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from outrider.core.batch import SequenceInput
-from outrider.kernels.cuda.kernels import TritonKernels
-from outrider.models.config import ModelConfig
+from outrider.kernels.cuda.backend import TritonBackend
+from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
 from outrider.models.dummy_weights import RandomWeights
 from outrider.params import SamplingParams
 from outrider.runner.model_runner import LocalModelRunner
@@ -34,10 +34,10 @@ def compile_launch(kernel, *values, grid, warmup, **named):
 
 
 def main():
-    sizes = 128, 64, 64, 32, 8, 128, 16, 1e-5, (None,), (0.5,) * 64, 1.0
-    config = ModelConfig(*sizes, False, False, False, True, False, frozenset())
-    kernels = TritonKernels(config, torch.device("cpu"), torch.bfloat16)
-    runner = LocalModelRunner(RandomWeights(config), kernels, 1, 16)
+    sizes = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "intermediate_size": 64, "attention_scale": 0.1}
+    layers = LayerSpec(**sizes, rope=RopeSpec((0.5,) * 64), qk_norm=True), LayerSpec(**sizes, rope=None)
+    config = ModelConfig(vocab_size=128, hidden_size=64, max_positions=16, norm_epsilon=1e-5, layers=layers)
+    runner = LocalModelRunner(RandomWeights(config), TritonBackend(torch.device("cpu"), torch.bfloat16, 1), 1, 16)
     sampling = SamplingMetadata(Sampler(SamplingParams(), 0, 1, frozenset()), [1], TokenTree(), [ROOT])
     with mock.patch.object(JITFunction, "run", compile_launch):
         for rows in (1, 16):  # with its context split, and not

@@ -2,19 +2,15 @@
 
 import torch
 
-from outrider.kernels.cuda.kernels import TritonKernels
-from outrider.kernels.reference import TorchKernels
+from outrider.kernels.cuda.backend import TritonBackend
+from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.checkpoint import Checkpoint
 from outrider.runner.model_runner import LocalModelRunner
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def both_executors(folder, dtype=torch.float32):
+def both_runners(folder, dtype=torch.float32):
     """Triton's, and the reference in fp32 on the CPU."""
-    checkpoint = Checkpoint(folder)
-    kinds = (
-        TritonKernels(checkpoint.config, DEVICE, dtype),
-        TorchKernels(checkpoint.config, torch.device("cpu"), torch.float32),
-    )
-    return [LocalModelRunner(checkpoint, kernels, 40, 512) for kernels in kinds]
+    backends = TritonBackend(DEVICE, dtype, 1), TorchBackend(torch.device("cpu"), torch.float32, 1)
+    return [LocalModelRunner(Checkpoint(folder), backend, 40, 512) for backend in backends]

@@ -8,14 +8,16 @@ import pytest
 import torch
 
 from outrider import StartupError
+from outrider.config import EngineConfig
 from outrider.kernels.cuda import self_check
 from outrider.kernels.cuda.kernels import TritonKernels
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.outputs import join_outputs
 from outrider.runner import loader
+from outrider.speculative import profiler
 from outrider.speculative.goodput.cost_model import KNOTS
-from tests.engine.rig import assert_idle, create_engine, params, record_guesses, reply, run_to_end
+from tests.engine.rig import assert_idle, create_engine, params, record_drafts, reply, run_to_end
 from tests.gpu.rig import DEVICE
 from tests.heads import write_own_head
 
@@ -26,7 +28,7 @@ def create_engines(target, draft):
     """Triton's, and torch's on the CPU."""
     options = {"dtype": "float32", "kv_cache_gb": 0.01}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loader, "measure_curve", lambda *_: [1.0] * len(KNOTS))  # the interpreter's speed says nothing
+        patch.setattr(profiler, "measure_curve", lambda *_: [1.0] * len(KNOTS))  # the interpreter's speed says nothing
         patch.setenv("OUTRIDER_KERNELS", "triton")
         ours = create_engine(target, draft, device=DEVICE.type, **options)
         patch.setenv("OUTRIDER_KERNELS", "torch")
@@ -64,7 +66,7 @@ def test_heads_and_skipped_layers_guess_as_they_do_on_torch(tmp_path, target):
     heads = [write_own_head(tmp_path / name, name, target) for name in ("eagle", "medusa")]
     engines = create_engines(target, [*heads, "self"])
     for name in ("eagle", "medusa", "self"):
-        seen = [record_guesses(engine, name) for engine in engines]
+        seen = [record_drafts(engine, name) for engine in engines]
         for engine in engines:
             reply(engine, PROMPT, max_tokens=4, speculation={"drafter": name, "tree": [2, 1]})
         ours, theirs = ([(tokens, tree.tokens) for tokens, tree in guesses] for guesses in seen)
@@ -73,14 +75,14 @@ def test_heads_and_skipped_layers_guess_as_they_do_on_torch(tmp_path, target):
 
 def test_a_swap_keeps_the_graphs_and_changes_the_weights(engines, wrong_draft, target):
     engine = engines[0]
-    runners = engine._speculator._drafters["model"]._runners
-    kernels = runners[""]._kernels
+    runners = engine._speculator._drafters["model"].runners
+    forward = runners[""]._forward
     for folder, accepted in ((wrong_draft, 0), (target, 2)):
-        graphs = kernels._graphs
+        graphs = forward.graphs
         engine.swap_draft(engine.load_draft(folder, folder.name))
         assert reply(engine, PROMPT, max_tokens=4, speculation=2).speculation.accepted == accepted
-        assert runners[""]._kernels is kernels
-        assert graphs in (None, kernels._graphs)
+        assert runners[""]._forward is forward
+        assert graphs in (None, forward.graphs)
 
 
 def test_a_pass_waits_for_the_device_once(engines, monkeypatch):
@@ -107,19 +109,21 @@ def test_a_pass_waits_for_the_device_once(engines, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["differ from torch", "cannot run"])
 def test_kernels_that_fail_the_check_are_refused_unless_torch_is_asked_for(target, fault, monkeypatch):
-    def broken(self, gate_and_value):
+    def broken(self, gate_and_up):
         if fault == "cannot run":
             raise RuntimeError("no kernel image")
-        return gate_and_value.chunk(2, 1)[1]
+        return gate_and_up.chunk(2, 1)[1]
 
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
     monkeypatch.setattr(TritonKernels, "gated_silu", broken)
     monkeypatch.setattr(self_check, "_CONTEXT", 4)
-    configs = [Checkpoint(target).config]
+    configs, options = [Checkpoint(target).config], EngineConfig(device=DEVICE.type, dtype="float32", threads=1)
     with pytest.raises(StartupError, match=f"{fault}.*OUTRIDER_KERNELS=torch"):
-        choose_backend(DEVICE.type, "float32", torch.float32, 1).checked(configs)
+        choose_backend(options, torch.float32).check(configs)
     monkeypatch.setenv("OUTRIDER_KERNELS", "torch")
-    assert choose_backend(DEVICE.type, "float32", torch.float32, 1).checked(configs).name == "torch"
+    backend = choose_backend(options, torch.float32)
+    backend.check(configs)
+    assert backend.name == "torch"
 
 
 @pytest.mark.parametrize(("cuda", "advice"), [("13.0", "driver 580"), ("12.8", "driver 525"), (None, "without CUDA")])
@@ -127,10 +131,10 @@ def test_a_missing_gpu_is_refused_with_the_driver_that_it_needs(cuda, advice, mo
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     with pytest.raises(StartupError, match=advice):
-        choose_backend("cuda", "auto", torch.bfloat16, 1)
+        choose_backend(EngineConfig(device="cuda"), torch.bfloat16)
 
 
 def test_the_pass_that_sizes_the_cache_runs(engines, monkeypatch):
-    monkeypatch.setattr(loader, "_MOST_ROWS", 8)
+    monkeypatch.setattr(loader, "_MOST_TOKENS", 8)
     monkeypatch.setattr(loader, "_MOST_LOGITS", 4)
     assert [len(rows) for rows in engines[0]._runner.execute(loader.largest_pass(4))] == [4, 0]

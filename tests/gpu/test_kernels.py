@@ -14,7 +14,7 @@ from outrider.params import SamplingParams
 from outrider.sampling.sampler import Sampler, SamplingMetadata, read_logprob
 from outrider.tree import ROOT, TokenTree
 from tests import tiny
-from tests.gpu.rig import DEVICE, both_executors
+from tests.gpu.rig import DEVICE, both_runners
 
 MODELS = {
     "a window, and groups of 5": ("mistral", {"sliding_window": 21, "num_attention_heads": 10, "head_dim": 24}),
@@ -36,12 +36,13 @@ def compare(runners, sequences, tolerance=2e-4):
 @pytest.mark.parametrize("name", MODELS)
 def test_ragged_batches_of_prompts_and_trees_match_the_reference(name, tmp_path):
     family, sizes = MODELS[name]
-    runners, rng = both_executors(tiny.write_checkpoint(tmp_path, family, **sizes)), np.random.default_rng(0)
+    runners, rng = both_runners(tiny.write_checkpoint(tmp_path, family, **sizes)), np.random.default_rng(0)
     blocks = rng.permutation(40).tolist()
     long, short, tree = blocks[:12], blocks[12:14], random_tree(rng, 13)
     # 140 tokens span three tiles of keys. Only the reference reads them, for the interpreter's sake.
     runners[1].execute([SequenceInput(rng.integers(256, size=140).tolist(), 0, long, 0)])
-    runners[0]._kernels._cache[:, :640] = runners[1]._kernels._cache.nan_to_num()
+    for ours, theirs in zip(*(runner.cache.layers for runner in runners), strict=True):
+        ours[:640] = theirs.nan_to_num()
 
     compare(
         runners,
@@ -59,19 +60,19 @@ def test_ragged_batches_of_prompts_and_trees_match_the_reference(name, tmp_path)
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_half_precision_stays_close(target, dtype):
     compare(
-        both_executors(target, dtype), [SequenceInput([1, 2, 3, 4], 0, [3], 4)], 0.02 if dtype == torch.float16 else 0.2
+        both_runners(target, dtype), [SequenceInput([1, 2, 3, 4], 0, [3], 4)], 0.02 if dtype == torch.float16 else 0.2
     )
 
 
 def test_padding_and_stale_plans_leave_no_trace_and_large_passes_need_no_graph(target, monkeypatch):
     monkeypatch.setattr(graphs, "BUCKETS", (2, 8))
-    runners = both_executors(target)
+    runners = both_runners(target)
     compare(runners, [SequenceInput(range(10), 0, [0], 1), SequenceInput([4], 0, [39], 1)])
-    assert runners[0]._kernels._graphs is None
+    assert runners[0]._forward.graphs is None
     compare(runners, [SequenceInput([1, 2, 3], 10, [0], 3), SequenceInput([5, 6, 7, 8], 1, [39], 0)])
     compare(runners, [SequenceInput([9, 9, 9], 5, [39], 3, [ROOT, ROOT])])
     compare(runners, [SequenceInput([2], 13, [0], 1)])
-    assert runners[0]._kernels._graphs is not None
+    assert runners[0]._forward.graphs is not None
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import subprocess
 import pytest
 from ray.serve.schema import ServeDeploySchema
 
-from outrider_cluster.config.resolved import plan_for_cluster
-from outrider_cluster.config.settings import Settings, load_arguments, variable_name
+from outrider_cluster.config.loading import load_arguments
+from outrider_cluster.config.resolved import resolve_for_cluster
+from outrider_cluster.config.settings import Settings, variable_name
 from outrider_cluster.deployments import replica
 from tests.helm.chart import CHART, container, groups, ray_service, render, serve_config
 from tests.tools import ROOT, output_of, run, shell_environment
@@ -35,7 +36,7 @@ def test_the_pods_variables_and_the_arguments_make_valid_settings(example, value
     config = ServeDeploySchema.model_validate(serve_config(objects))
     assert len(config.applications) == len(roles.split()) - 1
     for application in config.applications:
-        plan = plan_for_cluster(load_arguments(application.args))
+        plan = resolve_for_cluster(load_arguments(application.args))
         assert (plan.is_split, plan.trains) == ("draft" in roles, "trainer" in roles)
         assert not plan.access.is_keyless and plan.access.admin_digest
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from outrider.core.tracer import NUM_TOP, Features, Trace, feature_positions
-from outrider.names import TRAINED, find_drafts
 from outrider.outputs import join_outputs
+from outrider.speculative.registry import TRAINED, find_drafts
+from outrider.trace import NUM_TOP, Features, Trace, feature_positions
 from outrider_learning.config import Runtime, Training
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.record import Record, digest_prompt, encode

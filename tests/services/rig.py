@@ -18,17 +18,18 @@ import uvicorn
 
 from outrider import Engine
 from outrider.builder import build_draft_server
-from outrider.speculative.drafters.remote.client import RemoteDrafter
+from outrider.config import EngineConfig
+from outrider.speculative.remote.client import RemoteDrafter
 from outrider.text.tokenizer import Tokenizer
 from outrider_learning.config import Storage
 from outrider_learning.serving.hooks import DraftLearning, TargetLearning
-from outrider_services.gateway.admin.routes import LearningRoutes
+from outrider_services.gateway.admin.routes import AdminRoutes
 from outrider_services.gateway.app import GatewayApp
 from outrider_services.gateway.auth import Access
 from outrider_services.gateway.http.slow_readers import DropSlowReaders
-from outrider_services.workers.draft import DraftHost
-from outrider_services.workers.draft_binding import stay_bound
-from outrider_services.workers.target import EngineHost
+from outrider_services.workers.draft import DraftWorker
+from outrider_services.workers.draft_binding import keep_draft_connected
+from outrider_services.workers.target import TargetWorker
 from tests import tiny
 from tests.learning.rig import bases_of
 
@@ -120,18 +121,17 @@ class Replicas:
         learning = TargetLearning(
             self._storage, {} if remote else bases_of(draft), logs=self._learn and draft is not None
         )
-        await self._add("target", EngineHost(lambda: engine, learning, self.identity()))
+        await self._add("target", TargetWorker(lambda: engine, learning, self.identity()))
         self.engines.append(engine)
         if remote:
-            self._tasks.append(asyncio.create_task(stay_bound(remote, self, lambda: rank)))
+            self._tasks.append(asyncio.create_task(keep_draft_connected(remote, self, lambda: rank)))
 
     async def add_draft(self, processors=None):
         draft = self._models[1]
-        options = OPTIONS | {"state_dir": None, "on_progress": lambda label, fraction: None}
-        service = await asyncio.to_thread(build_draft_server, draft, "BF16", tiny.VOCAB_SIZE, **options)
+        service = await asyncio.to_thread(build_draft_server, draft, "BF16", tiny.VOCAB_SIZE, EngineConfig(**OPTIONS))
         service._processors = processors or service._processors
         await self._add(
-            "draft", DraftHost(lambda: service, DraftLearning(self._storage, bases_of(draft)), self.identity())
+            "draft", DraftWorker(lambda: service, DraftLearning(self._storage, bases_of(draft)), self.identity())
         )
         self.services.append(service)
 
@@ -229,7 +229,7 @@ def serving(
         Tokenizer(target, template),
         model=MODEL,
         access=access,
-        learning=LearningRoutes(storage, bases_of(draft), access, replicas, learn=learn),
+        learning=AdminRoutes(storage, bases_of(draft), access, replicas, learn=learn),
         max_requests=max_requests,
         failover_seconds=failover,
         timeout_seconds=timeout,

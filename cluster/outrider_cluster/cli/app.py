@@ -17,7 +17,8 @@ from outrider_cluster.cli.drafts import drafts
 from outrider_cluster.cli.fetch import fetch
 from outrider_cluster.cli.purge import forget, purge
 from outrider_cluster.cli.train import train
-from outrider_cluster.config.settings import Settings, check_variables, flag_name, load_settings, variable_name
+from outrider_cluster.config.loading import check_variables, load_settings
+from outrider_cluster.config.settings import Settings, flag_name, variable_name
 from outrider_cluster.process_setup import protect_standard_streams
 
 

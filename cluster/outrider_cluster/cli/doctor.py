@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
+from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider_cluster.cli.server_options import AsJson
-from outrider_cluster.config.settings import load_settings
+from outrider_cluster.config.loading import load_settings
 from outrider_services.tools.errors import CommandError, exiting_on_error
 
 _ENGINE_OPTIONS = {"device", "dtype", "threads", "max_model_len", "kv_cache_gb"}
@@ -53,8 +54,8 @@ def doctor(
             from outrider_services.tools.doctor import report
             from outrider_services.tools.doctor.examination import Examiner
 
-            options = settings.model_dump(include=_ENGINE_OPTIONS)
-            examiner = Examiner(settings.target, rows, max_tokens, temperature, **options)
+            config = EngineConfig(**settings.model_dump(include=_ENGINE_OPTIONS))
+            examiner = Examiner(settings.target, rows, max_tokens, temperature, config)
         except StartupError as error:
             raise CommandError(str(error)) from None
         findings, task = [], progress.add_task("")

@@ -10,8 +10,8 @@ from outrider_services.tools.errors import CommandError, exiting_on_error
 
 def fetch(models: Annotated[list[str], typer.Argument(help="Hub names, as --target and --draft take them.")]) -> None:
     """Download models into the cache (HF_HOME), for a server that cannot reach the hub. Prints their folders."""
-    from outrider.hub import fetch_model
-    from outrider.names import BUILT_IN
+    from outrider.models.hub import fetch_model
+    from outrider.speculative.registry import BUILT_IN
 
     with exiting_on_error():
         try:

@@ -69,8 +69,8 @@ def forget(
 
 @contextmanager
 def _opening(state_dir: Path | None, config: Path | None) -> Iterator["Deployment"]:
+    from outrider_cluster.config.loading import load_settings
     from outrider_cluster.config.resolved import make_storage
-    from outrider_cluster.config.settings import load_settings
     from outrider_learning.deployment.deployment import Deployment, uses_state_folder
     from outrider_learning.errors import LearningError
 

@@ -76,7 +76,7 @@ def train(
             raise CommandError(f"only the main drafter, {main}, has a draft for each domain")
         num_failed = 0
         if data:
-            from outrider_services.tools.admin_client.warming import run_prompts
+            from outrider_services.tools.warming import run_prompts
 
             num_failed = run_prompts(data, rows, url, api_key, max_tokens, domain)
         drafters = [drafter] if drafter or domain or not loaded else loaded

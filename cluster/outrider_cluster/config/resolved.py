@@ -5,12 +5,13 @@ import os
 import socket
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+from outrider.config import EngineConfig
 from outrider.errors import StartupError
-from outrider.hub import fetch_model
-from outrider.names import BUILT_IN, MODEL, TRAINED, find_drafts
+from outrider.models.hub import fetch_model
+from outrider.names import MODEL
 from outrider.runner.memory import GIB
+from outrider.speculative.registry import BUILT_IN, TRAINED, find_drafts
 from outrider_cluster.config.admin_key import StoredKey, use_stored_key
 from outrider_cluster.config.chat_template import read_chat_template
 from outrider_cluster.config.keys_file import read_keys
@@ -18,7 +19,7 @@ from outrider_cluster.config.settings import Settings, flag_name, reveal
 from outrider_learning.config import Bases, KafkaConfig, Runtime, Storage, Training, default_training_memory
 from outrider_learning.storage.fingerprint import ModelFacts, inspect_model
 from outrider_services.gateway.auth import Access
-from outrider_services.gateway.http.sites import OwnNames
+from outrider_services.gateway.http.sites import AllowedHosts
 
 _RUNTIME_OPTIONS = {"device", "dtype", "draft_precision", "threads"}
 _ENGINE_OPTIONS = _RUNTIME_OPTIONS | {
@@ -62,20 +63,18 @@ class ResolvedSettings:
         return self.settings.placement == "split"
 
     @property
-    def engine_options(self) -> dict[str, Any]:
-        return self.settings.model_dump(include=_ENGINE_OPTIONS) | {
-            "device": self._device(self.settings.target_gpus),
-            "owns_gpu": self._owns_gpu(self.settings.target_gpus),
-        }
+    def target_config(self) -> EngineConfig:
+        gpus, options = self.settings.target_gpus, self.settings.model_dump(include=_ENGINE_OPTIONS - {"device"})
+        return EngineConfig(**options, device=self._device(gpus), owns_gpu=self._owns_gpu(gpus))
 
     @property
-    def draft_options(self) -> dict[str, Any]:
-        options = self.settings.model_dump(include=_RUNTIME_OPTIONS | {"state_dir"})
-        return options | {
-            "kv_cache_gb": self.settings.draft_kv_cache_gb,
-            "device": self._device(self.settings.draft_gpus),
-            "owns_gpu": self._owns_gpu(self.settings.draft_gpus),
-        }
+    def draft_config(self) -> EngineConfig:
+        """For a draft replica, which serves targets of any context length."""
+        gpus, kv_cache_gb = self.settings.draft_gpus, self.settings.draft_kv_cache_gb
+        device, owns_gpu = self._device(gpus), self._owns_gpu(gpus)
+        return replace(
+            self.target_config, kv_cache_gb=kv_cache_gb, max_model_len=None, device=device, owns_gpu=owns_gpu
+        )
 
     def find_learning(self, target: ModelFacts) -> LearningSetup:
         """Returns this node's learning setup, after downloading the drafts that the node lacks."""
@@ -132,7 +131,7 @@ def resolve_for_this_machine(settings: Settings, *, loopback_only: bool) -> Reso
     return ResolvedSettings(_without_keys(settings), access, template, target, drafts, stored_key)
 
 
-def plan_for_cluster(settings: Settings) -> ResolvedSettings:
+def resolve_for_cluster(settings: Settings) -> ResolvedSettings:
     """Requires Redis, a checkpoint store and, for training, Kafka, because nodes share no state folder."""
     needed = ["redis", "checkpoint_store", *(["kafka"] if settings.trains else [])]
     if missing := [flag_name(name) for name in needed if not getattr(settings, name)]:
@@ -164,7 +163,7 @@ def _make_access(settings: Settings, *, loopback_only: bool) -> Access:
     access = Access(
         api_keys=[key.get_secret_value() for key in settings.api_key or ()],
         admin_key=reveal(settings.admin_key),
-        own_names=OwnNames(loopback_only, frozenset(names)),
+        own_names=AllowedHosts(loopback_only, frozenset(names)),
     )
     if settings.keys_file:
         access.set_keys(read_keys(settings.keys_file, access))

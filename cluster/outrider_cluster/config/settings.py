@@ -1,17 +1,15 @@
 """Every option of `outrider serve`. Each field is a flag, an OUTRIDER_* variable and a key of the YAML file."""
 
 import os
-from collections.abc import Iterable, Mapping
 from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from outrider.errors import StartupError
-from outrider.hub import split_revision
-from outrider.names import BUILT_IN, DEFAULT_DOMAIN_MEMORY_GB, LOOKAHEAD, SELF
+from outrider.config import EngineConfig
+from outrider.models.hub import split_revision
 from outrider_cluster.config.addresses import (
     check_brokers,
     check_hosts,
@@ -20,8 +18,7 @@ from outrider_cluster.config.addresses import (
     check_store_url,
 )
 from outrider_cluster.config.paths import default_state_dir, expand_home
-from outrider_cluster.config.variables import PREFIX, is_service_link, refuse_unknown, suggest_option
-from outrider_cluster.config.yaml_file import Entry, read_entries
+from outrider_cluster.config.variables import PREFIX
 from outrider_learning.config import KafkaConfig, Loss, Training
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -40,8 +37,8 @@ class Settings(BaseSettings):
     draft: Annotated[tuple[_Name, ...] | None, NoDecode] = Field(
         None,
         min_length=1,
-        description=f"A draft model, a head's folder, {', '.join(BUILT_IN)} or 'none'. Repeat it, or use commas, for "
-        f"several. The default target comes with {DEFAULT_DRAFT}.",
+        description="A draft model, a head's folder, a drafter's name (such as eagle, mtp, medusa, self or lookahead) "
+        f"or 'none'. Repeat it, or use commas, for several. The default target comes with {DEFAULT_DRAFT}.",
     )
     served_model_name: _Name | None = Field(None, description="The model's name in the API. Default: the target's.")
     chat_template: Path | None = Field(None, description="A Jinja file to use in place of the model's chat template.")
@@ -74,9 +71,7 @@ class Settings(BaseSettings):
     cors_origins: _Name | None = Field(None, description="Web origins that may call the API (URL,...), or '*'.")
     max_model_len: int | None = Field(None, ge=2, description="The most tokens in a prompt and its reply together.")
     kv_cache_gb: float | None = Field(None, gt=0, description="Memory for the KV cache.")
-    draft_precision: Literal["auto", "exact"] = Field(
-        "auto", description="'exact' runs the draft unquantised and whole."
-    )
+    draft_precision: Literal["auto", "exact"] = Field("auto", description="'exact' runs the draft unquantised.")
     threads: int | None = Field(
         None, ge=1, le=4096, description="CPU threads for the models. Default: every usable core."
     )
@@ -117,7 +112,7 @@ class Settings(BaseSettings):
     features_gb: float = Field(4, ge=0.001, le=1e6, description="The size of the hidden states stored for heads.")
     features_share: float = Field(1, ge=0, le=1, description="The share of logged requests that store theirs.")
     domain_memory_gb: float = Field(
-        DEFAULT_DOMAIN_MEMORY_GB, ge=0, le=1e6, description="Memory in each target for the domains' own drafts."
+        EngineConfig.domain_memory_gb, ge=0, le=1e6, description="Memory in each target for the domains' own drafts."
     )
     train_after: int = Field(
         Training.after_records, ge=0, le=10**9, description="New prompts that start a job; 0 is never."
@@ -264,9 +259,11 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
+        from outrider.speculative.registry import BUILT_IN  # it imports NumPy, which most commands never need
+
         if self.placement == "split" and not set(self.drafts) - set(BUILT_IN):
             raise ValueError("--placement split needs a draft model")
-        if SELF in self.drafts and self.tensor_parallel > 1:
+        if "self" in self.drafts and self.tensor_parallel > 1:
             raise ValueError("--draft self cannot be used with --tensor-parallel")
         if self.placement != "split" and (given := [name for name in self._given() if name in _SPLIT_OPTIONS]):
             raise ValueError(f"{flag_name(given[0])} needs --placement split")
@@ -295,16 +292,15 @@ class Settings(BaseSettings):
 
     @property
     def trains(self) -> bool:
-        return self.learn and bool(set(self.drafts) - {SELF, LOOKAHEAD})
+        from outrider.speculative.registry import BUILT_IN, HEADS
+
+        return self.learn and any(name in HEADS or name not in BUILT_IN for name in self.drafts)
 
     @property
     def reserved_gpus(self) -> float:
         """The GPUs that all roles reserve together, at their minimum numbers of replicas."""
         for_targets = self.target_gpus * self.tensor_parallel * self.target_replicas
         return for_targets + self.draft_gpus * self.draft_replicas + self.trainer_gpus * self.trains
-
-
-_SWITCHES = [name for name, field in Settings.model_fields.items() if field.annotation is bool]
 
 
 def reveal(secret: SecretStr | None) -> str | None:
@@ -317,55 +313,3 @@ def flag_name(field: str) -> str:
 
 def variable_name(field: str) -> str:
     return PREFIX + field.upper()
-
-
-def load_arguments(arguments: Mapping[str, Any]) -> Settings:
-    """Returns the settings from a Serve application's `args`: keys as in the file, which override variables."""
-    options = _as_options(Entry("the application's args", *argument) for argument in arguments.items())
-    if dropped := sorted(options.keys() & {"host", "port"}):
-        raise StartupError(f"the application's args: {dropped[0]} is Serve's own; give it under http_options")
-    return load_settings(options)
-
-
-def check_variables() -> None:
-    refuse_unknown(Settings.model_fields, _SWITCHES)
-
-
-def load_settings(flags: Mapping[str, Any]) -> Settings:
-    """Returns the settings. Flags override variables, which override the file. An error names the value's source."""
-    check_variables()
-    variables = EnvSettingsSource(Settings)()
-    if is_service_link(variable_name("port"), variables.get("port", "")):
-        del variables["port"]
-    config = flags.get("config") or variables.get("config")
-    from_file = _as_options(read_entries(expand_home(config))) if config else {}
-    if config and not from_file:  # most likely a mount or a template that failed
-        raise StartupError(f"{config} holds no options; fill it in, or leave out --config")
-    try:
-        return Settings(**from_file | variables | dict(flags))
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]  # the input may be a key
-        reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        if not first["loc"]:
-            raise StartupError(reason) from None
-        field = str(first["loc"][0])
-        origin = flag_name(field) if field in flags else variable_name(field)
-        if field not in flags and field not in variables:
-            origin = f"{config}: {field}"
-        raise StartupError(f"{origin} {reason}") from None
-
-
-def _as_options(entries: Iterable[Entry]) -> dict[str, Any]:
-    known = [field for field in Settings.model_fields if field != "config"]
-    options = {}
-    for entry in entries:
-        field = entry.name.replace("-", "_")
-        if field not in known:
-            meant, is_negated = suggest_option(field, known, _SWITCHES)
-            hint = f"; did you mean {meant}{': false' * is_negated}?" if meant else ""
-            raise StartupError(f"{entry.place}: unknown key {entry.name!r}{hint}")
-        if field in options:
-            raise StartupError(f"{entry.place}: {field} is given twice")
-        # A key with nothing after it is refused as empty, rather than taken for the default.
-        options[field] = "" if entry.value is None else entry.value
-    return options

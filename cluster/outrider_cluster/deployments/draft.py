@@ -14,26 +14,26 @@ from outrider_cluster.deployments.target_facts import ask_target
 from outrider_cluster.startup_events import StartupEvents
 from outrider_learning.serving.hooks import DraftLearning
 from outrider_services.rpc.socket import Address
-from outrider_services.workers.draft import DraftHost
+from outrider_services.workers.draft import DraftWorker
 
 if TYPE_CHECKING:
-    from outrider.speculative.drafters.remote.server import DraftServer
+    from outrider.speculative.remote.server import DraftServer
 
 
 class Draft:
     async def __init__(self, resolved: ResolvedSettings, events: StartupEvents) -> None:  # type: ignore[misc]
-        def build_service() -> "DraftServer":
+        def build_server() -> "DraftServer":
             from outrider.builder import build_draft_server
 
-            options = resolved.draft_options | {"on_progress": events.report_progress}
-            return build_draft_server(str(setup.bases[MODEL]), target.model.dtype, target.vocab_size, **options)
+            folder, config = str(setup.bases[MODEL]), resolved.draft_config
+            return build_draft_server(folder, target.model.dtype, target.vocab_size, config, events.report_progress)
 
         with events.reporting_errors("the draft"):
             identity = replica.set_up(DRAFTING, resolved.settings.state_dir)
             # slow, so overlap it with the target's load.
             await asyncio.to_thread(importlib.import_module, "outrider.builder")
             target, setup = await ask_target(resolved)
-            self._host = DraftHost(build_service, DraftLearning(setup.storage, {MODEL: setup.bases[MODEL]}), identity)
+            self._host = DraftWorker(build_server, DraftLearning(setup.storage, {MODEL: setup.bases[MODEL]}), identity)
             await self._host.start(replica.node_address())
         self._last_reading = (time.monotonic(), 0.0)
         self._mark_ready = partial(replica.mark_ready, resolved.settings.state_dir, "draft")

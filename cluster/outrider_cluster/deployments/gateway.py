@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp
 
-from outrider.hub import fetch_tokenizer
 from outrider.model_files.generation_config import read_sampling_defaults
+from outrider.models.hub import fetch_tokenizer
 from outrider_cluster.config.keys_file import KeysFileWatcher
 from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
@@ -31,7 +31,7 @@ class Gateway:
         with self._events.reporting_errors("the gateway"):
             identity = replica.set_up(SERVING, settings.state_dir)
             tokenizer, sampling_defaults = await asyncio.to_thread(self._read_model)
-            from outrider_services.gateway.admin.routes import LearningRoutes
+            from outrider_services.gateway.admin.routes import AdminRoutes
             from outrider_services.gateway.app import GatewayApp
 
             _, setup = await ask_target(resolved)
@@ -44,7 +44,7 @@ class Gateway:
                 tokenizer,
                 model=settings.model_name,
                 access=resolved.access,
-                learning=LearningRoutes(
+                learning=AdminRoutes(
                     setup.storage, setup.bases, resolved.access, self._discovery, learn=settings.learn
                 ),
                 max_requests=settings.max_requests,

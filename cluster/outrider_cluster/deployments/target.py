@@ -7,9 +7,9 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from outrider.hub import fetch_model
+from outrider.models.hub import fetch_model
 from outrider.names import MODEL
-from outrider.speculative.drafters.remote.client import RemoteDrafter
+from outrider.speculative.remote.client import RemoteDrafter
 from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import SERVING, ServeDiscovery
@@ -20,8 +20,8 @@ from outrider_learning.last_error import LastError
 from outrider_learning.serving.hooks import TargetLearning
 from outrider_learning.storage.fingerprint import inspect_model
 from outrider_services.rpc.socket import Address
-from outrider_services.workers.draft_binding import stay_bound
-from outrider_services.workers.target import EngineHost
+from outrider_services.workers.draft_binding import keep_draft_connected
+from outrider_services.workers.target import TargetWorker
 
 if TYPE_CHECKING:
     from outrider.engine import Engine
@@ -35,13 +35,13 @@ class Target:
         remote = RemoteDrafter(settings.draft_deadline_ms / 1000, time.perf_counter) if resolved.is_split else None
 
         def build_engine() -> "Engine":
+            from outrider.builder import build_engine_parts
             from outrider.engine import Engine
 
-            options: dict[str, Any] = resolved.engine_options | {
-                "remote": remote,
-                "ranks": ranks.describe() if ranks else None,
-            }
-            return Engine(folder, resolved.drafts, on_progress=events.report_progress, **options)
+            config, group = resolved.target_config, ranks.describe() if ranks else None
+            return Engine.from_parts(
+                build_engine_parts(folder, resolved.drafts, config, events.report_progress, remote, group)
+            )
 
         with events.reporting_errors("the target"):
             identity = replica.set_up(SERVING, settings.state_dir)
@@ -50,7 +50,7 @@ class Target:
             setup = await asyncio.to_thread(resolved.find_learning, self._model)
             local_bases = {drafter: base for drafter, base in setup.bases.items() if not (remote and drafter == MODEL)}
             learning = TargetLearning(setup.storage, local_bases, logs=resolved.trains)
-            host = EngineHost(build_engine, learning, identity)
+            host = TargetWorker(build_engine, learning, identity)
             ranks = RankTasks(settings.tensor_parallel, settings.target_gpus) if settings.tensor_parallel > 1 else None
             await (ranks.guard if ranks else asyncio.ensure_future)(host.start(replica.node_address()))
         self._host, self._ranks = host, ranks
@@ -58,7 +58,7 @@ class Target:
             logger.warning("%s", line)
         self._discovery, self._binding_error = ServeDiscovery(), LastError("binding to a draft")
         if remote:
-            binding = stay_bound(remote, self._discovery, replica.rank, self._binding_error)
+            binding = keep_draft_connected(remote, self._discovery, replica.rank, self._binding_error)
             self._binding = asyncio.create_task(binding)
         events.report("loaded", info=asdict(host.info))
         self._mark_ready = partial(replica.mark_ready, settings.state_dir, "target")

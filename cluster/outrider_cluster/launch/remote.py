@@ -13,7 +13,7 @@ from ray._private import ray_constants
 
 from outrider.errors import StartupError, first_line
 from outrider_cluster.applications import ApplicationBuilder, logging_config, wait_until_settled
-from outrider_cluster.config.resolved import plan_for_cluster
+from outrider_cluster.config.resolved import resolve_for_cluster
 from outrider_cluster.config.settings import Settings
 from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
 from outrider_cluster.process_setup import NORMAL_PRIORITY, on_stop_signals
@@ -24,7 +24,7 @@ _REPORT_PERIOD_S = 30
 
 
 def join(settings: Settings) -> None:
-    resolved = plan_for_cluster(settings)
+    resolved = resolve_for_cluster(settings)
     if not settings.port:
         raise StartupError("--port 0 cannot be used with --ray-address: every node's proxy needs the same port")
     _connect(str(settings.ray_address))

@@ -40,7 +40,7 @@ class SequenceInput:
             in_tree.append(tree_start if parent == ROOT else in_tree[parent] + 1)
         return [*range(self.first_slot, tree_start), *in_tree[max(0, self.first_slot - tree_start) :]]
 
-    def visibility(self, window: int | None) -> NDArray[np.bool_]:
+    def attention_mask(self, window: int | None) -> NDArray[np.bool_]:
         """The mask spelled out, as [row, slot]."""
         row_slots = np.arange(self.first_slot, self.end_slot)
         visible = np.arange(self.end_slot) <= row_slots[:, None]

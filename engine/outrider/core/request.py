@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from outrider.core.block_manager import BlockTable
 from outrider.core.scope import name_scope
-from outrider.core.tracer import NUM_TOP, Tracer
+from outrider.core.tracer import Tracer
 from outrider.names import SHARED
 from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, TokenLogprob, Usage
 from outrider.params import SamplingParams
@@ -16,6 +16,7 @@ from outrider.sampling.sampler import Row, Sampler, SamplingMetadata, read_logpr
 from outrider.speculation import Speculation, Verifier
 from outrider.text.detokenizer import TextStream
 from outrider.text.tokenizer import Tokenizer
+from outrider.trace import NUM_TOP
 from outrider.tree import ROOT, TokenTree
 
 
@@ -74,7 +75,7 @@ class Request:
             token = self.tokens[len(self._prompt_logprobs) + 1]
             self._prompt_logprobs.append(read_logprob(row, token, self.params.prompt_logprobs or 0))
 
-    def sampling(self, tree: TokenTree) -> SamplingMetadata | None:
+    def sampling_metadata(self, tree: TokenTree) -> SamplingMetadata | None:
         """None where whole distributions are needed."""
         if (
             self.speculation.verifier is not Verifier.COUPLED

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields, is_dataclass
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -11,20 +12,25 @@ from safetensors import SafetensorError, safe_open
 from torch.nn.functional import pad
 
 from outrider.errors import StartupError, first_line
-from outrider.hub import fetch_model
 from outrider.model_files.json_files import StoredTensor, read_json
 from outrider.model_files.layout import CONFIG, choose_dtype, find_tensors
-from outrider.models.config import read_config
+from outrider.models.config import ModelConfig
+from outrider.models.config_reader import read_config
+from outrider.models.decoder import EMBEDDING, OUTPUT_LAYER, Decoder
+from outrider.models.family import registered_families
+from outrider.models.hub import fetch_model
 from outrider.models.sharding import WHOLE, Shard
+from outrider.models.weights import TensorNames, WeightSource
 
 logger = logging.getLogger(__name__)
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-EMBEDDING, OUTPUT_LAYER = "model.embed_tokens.weight", "lm_head.weight"
 _READABLE_TYPES = (*FLOAT_TYPES, "F64")
 
 
 class TensorFiles:
+    """The tensors in a folder's safetensors files. Opening it reads only their headers."""
+
     def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
         self.shard = shard
         self.name = str(name)
@@ -34,7 +40,7 @@ class TensorFiles:
         self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
-        """Of a tensor that ranks share along the axis `split`, only this rank's part is read."""
+        """The tensor, which must have this shape. With `split`, only this rank's part of that axis is read."""
         self._check(key, shape)
         tensor = self._take_share(self._map([key])[key], split)
         if tensor.dtype == torch.float64:
@@ -49,7 +55,7 @@ class TensorFiles:
         return self._map([key])[key].long()
 
     def read_all(self) -> dict[str, torch.Tensor]:
-        """As they are stored."""
+        """Every tensor, in the type that it is stored in."""
         return self._map(self._pieces)
 
     def __iter__(self) -> Iterator[str]:
@@ -101,16 +107,17 @@ class TensorFiles:
         self._find(key, shape)
 
 
-class Checkpoint(TensorFiles):
+class Checkpoint(TensorFiles, WeightSource):
     """A whole model. Its tensors go by the names of transformers' causal model, whichever class saved them."""
 
     def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
         self.config = read_config(fetch_model(name))
+        family = registered_families()[self.config.model_type]
         super().__init__(name, require_finite=require_finite, shard=shard)
         self.dtype = FLOAT_TYPES[choose_dtype(read_json(self.folder / CONFIG), self._pieces)]
-        # A tensor that already has its full name comes last, and so wins.
-        stored = sorted(self._pieces.items(), key=lambda item: item[0] == _full_name(item[0]))
-        self._pieces = {_full_name(key): pieces for key, pieces in stored}
+        # A tensor that is stored under the name that it is read by comes last, and so wins.
+        stored = sorted(self._pieces.items(), key=lambda item: item[0] == family.rename_tensor(item[0]))
+        self._pieces = {used: pieces for key, pieces in stored if (used := family.rename_tensor(key))}
         if self.config.ties_embeddings and EMBEDDING not in self and OUTPUT_LAYER in self:
             self._pieces[EMBEDDING] = self._pieces.pop(OUTPUT_LAYER)
         # As in transformers, an output layer that is stored wins over a config that ties it.
@@ -119,6 +126,7 @@ class Checkpoint(TensorFiles):
         self._check(EMBEDDING, (self.config.vocab_size, self.config.hidden_size))
         if not self.shares_embedding and OUTPUT_LAYER not in self:
             raise StartupError(f"{self.name} has no tensor {OUTPUT_LAYER}, and its tie_word_embeddings is false")
+        self._refuse_unread_tensors()
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         """transformers starts a missing bias at 0 and a missing norm at 1. A missing matrix would be random."""
@@ -133,16 +141,44 @@ class Checkpoint(TensorFiles):
         return self.read(EMBEDDING, self.config.vocab_size, self.config.hidden_size)
 
     def read_output_layer(self) -> torch.Tensor:
-        if self.shares_embedding:
-            return self.read_embedding()
-        return self.read(OUTPUT_LAYER, self.config.vocab_size, self.config.hidden_size)
+        """The [vocab_size, hidden_size] matrix that turns the last hidden state into logits, multiplier included."""
+        name = EMBEDDING if self.shares_embedding else OUTPUT_LAYER
+        weight, multiplier = (
+            self.read(name, self.config.vocab_size, self.config.hidden_size),
+            self.config.logits_multiplier,
+        )
+        return weight if multiplier == 1 else weight * multiplier
+
+    def _refuse_unread_tensors(self) -> None:
+        """Such a tensor is part of a computation that the decoder would leave out, and the logits would be wrong."""
+        names = TensorNames()
+        Decoder(self.config, names, shares_embedding=self.shares_embedding)
+        if unread := self._pieces.keys() - names.seen:
+            first = self._pieces[min(unread)][0].name
+            others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+            raise StartupError(f"{self.name} has the tensor {first:.200}{others}, which its {CONFIG} has no use for")
 
 
-def _full_name(key: str) -> str:
-    """A bare decoder is saved without the `model.` prefix, and a wrapped model with one more."""
-    if key.startswith(("model.model.", "model.lm_head.")):
-        return key.removeprefix("model.")
-    return f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+def open_replacement(folder: str | Path, config: ModelConfig) -> Checkpoint:
+    """A checkpoint that can replace a draft of this architecture. Reading a tensor of it refuses NaN."""
+    checkpoint = Checkpoint(folder, require_finite=True)
+    require_same_architecture(folder, checkpoint.config, config)
+    return checkpoint
+
+
+def require_same_architecture(folder: str | Path, found: object, expected: object, name: str = "config") -> None:
+    """Compares two configs, and names the innermost field that differs."""
+    if found == expected:
+        return
+    if is_dataclass(found) and is_dataclass(expected):
+        for field in (field.name for field in fields(expected) if field.compare):
+            require_same_architecture(folder, getattr(found, field), getattr(expected, field), field)
+    if isinstance(found, tuple) and isinstance(expected, tuple):
+        if len(found) != len(expected):
+            name = f"number of {name}"
+        for pair in zip(found, expected, strict=False):
+            require_same_architecture(folder, *pair, name)
+    raise StartupError(f"{folder} does not fit the draft model: its {name} differs")
 
 
 def _spans(piece: StoredTensor) -> Iterator[tuple[int, int]]:

@@ -1,122 +1,126 @@
-"""The decoder of the Llama, Mistral, Qwen2 and Qwen3 families, written once for every back end."""
+"""The one decoder of every family and back end. A ModelConfig says what each layer does."""
 
-import copy
-from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
-import torch
+from outrider.models.config import LayerSpec, ModelConfig, SkippedLayers
+from outrider.models.kv_cache import HiddenStateCache, KVCache, LayerCache
+from outrider.models.ops import Activations, AttentionLayer, BatchMetadata, Kernels
+from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL, WHOLE, Shard
+from outrider.models.weights import Loader, Packed
 
-from outrider.models.config import ModelConfig
-from outrider.models.ops import Kernels, Rows, Weights
-
-_COLUMNS, _DEPTH = 0, 1  # the axis of a matrix that tensor-parallel ranks share
-
-
-class WeightSource(Protocol):
-    config: ModelConfig
-    shares_embedding: bool
-
-    def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor: ...
+_EMBEDDING_MODULE, _OUTPUT_MODULE = "model.embed_tokens", "lm_head"
+EMBEDDING, OUTPUT_LAYER = f"{_EMBEDDING_MODULE}.weight", f"{_OUTPUT_MODULE}.weight"
+NO_SKIPS = SkippedLayers()
 
 
-class Layer:
-    def __init__(self, checkpoint: WeightSource, kernels: Kernels, prefix: str, attention_input: int) -> None:
-        config = checkpoint.config
-        hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-
-        def norm(name: str, width: int) -> torch.Tensor:
-            return checkpoint.read(f"{prefix}.{name}.weight", width)
-
-        def matrix(block: str, widths: dict[str, int], depth: int, has_bias: bool, split: int = _COLUMNS) -> Weights:
-            parts = [(f"{prefix}.{block}.{name}_proj", width) for name, width in widths.items()]
-            weights = [checkpoint.read(f"{key}.weight", width, depth, split=split) for key, width in parts]
-            if not has_bias:
-                return kernels.prepare_matrix(weights, None)
-            if split == _COLUMNS:
-                biases = [checkpoint.read(f"{key}.bias", width, split=split) for key, width in parts]
-            else:  # every rank adds it to its term of the sum
-                num_ranks = config.num_heads // kernels.config.num_heads
-                biases = [checkpoint.read(f"{key}.bias", width).float() / num_ranks for key, width in parts]
-            return kernels.prepare_matrix(weights, torch.cat(biases))
-
-        self.attention_norm = kernels.prepare_floats(norm("input_layernorm", hidden))
-        self.qkv = matrix("self_attn", {"q": queries, "k": keys, "v": keys}, attention_input, config.has_qkv_bias)
-        self.head_norm = None
-        if config.has_head_norm:
-            query_norms = norm("self_attn.q_norm", config.head_dim).repeat(kernels.config.num_heads)
-            key_norms = norm("self_attn.k_norm", config.head_dim).repeat(kernels.config.num_kv_heads)
-            self.head_norm = kernels.prepare_floats(torch.cat([query_norms, key_norms]))
-        self.output = matrix("self_attn", {"o": hidden}, queries, config.has_output_bias, _DEPTH)
-        self.mlp_norm = kernels.prepare_floats(norm("post_attention_layernorm", hidden))
-        self.gate_up = matrix("mlp", {"gate": inner, "up": inner}, hidden, config.has_mlp_bias)
-        self.down = matrix("mlp", {"down": hidden}, inner, config.has_mlp_bias, _DEPTH)
-
-    def attend(self, kernels: Kernels, normed: Rows, rotary_table: Weights, index: int) -> Rows:
-        qkv = kernels.linear(normed, self.qkv)
-        if self.head_norm is not None:
-            kernels.head_norm(qkv, self.head_norm)
-        kernels.rotate(qkv, rotary_table)
-        return kernels.attention(qkv, index)
-
-    def add_attended(self, kernels: Kernels, hidden: Rows, attended: Rows) -> Rows:
-        return kernels.add(hidden, kernels.sum_over_ranks(kernels.linear(attended, self.output)))
-
-    def add_mlp(self, kernels: Kernels, hidden: Rows) -> Rows:
-        inner = kernels.gated_silu(kernels.linear(kernels.rms_norm(hidden, self.mlp_norm), self.gate_up))
-        return kernels.add(hidden, kernels.sum_over_ranks(kernels.linear(inner, self.down)))
+def project(ops: Kernels, x: Activations, matrices: Sequence[Packed]) -> Activations:
+    """Applies what `Loader.linear` returned: one matrix, or several if its parts differ in format."""
+    return reduce(ops.concat, [ops.linear(x, matrix) for matrix in matrices])
 
 
-class Skips(NamedTuple):
-    """The layers that go without each of their two blocks. The last layer always runs whole."""
+def _scale(ops: Kernels, x: Activations, factor: float) -> Activations:
+    return x if factor == 1 else ops.scale(x, factor)
 
-    attention: frozenset[int] = frozenset()
-    mlp: frozenset[int] = frozenset()
+
+class DecoderLayer:
+    def __init__(
+        self, config: ModelConfig, spec: LayerSpec, load: Loader, prefix: str, input_size: int, shard: Shard = WHOLE
+    ) -> None:
+        """`input_size` is the width of attention's input: the hidden size, or twice that in an EAGLE head."""
+        hidden_size, inner_size = config.hidden_size, spec.intermediate_size
+        query_size, key_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        qkv = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": key_size, f"{attention}.v_proj": key_size}
+        gate_up = {f"{mlp}.gate_proj": inner_size, f"{mlp}.up_proj": inner_size}
+
+        self._epsilon = config.norm_epsilon
+        self._residual_multiplier = spec.residual_multiplier
+        self._input_norm = load.norm(f"{prefix}.input_layernorm", hidden_size)
+        self._qkv = load.linear(qkv, input_size, bias=spec.qkv_bias, split=COLUMN_PARALLEL)
+        self._attention = AttentionLayer(
+            shard.narrow_layer(spec),
+            load.rope(spec.rope) if spec.rope else None,
+            load.qk_norm(f"{attention}.q_norm", f"{attention}.k_norm", spec) if spec.qk_norm else None,
+            config.norm_epsilon,
+        )
+        self._output = load.linear(
+            {f"{attention}.o_proj": hidden_size}, query_size, bias=spec.output_bias, split=ROW_PARALLEL
+        )
+        self._mlp_norm = load.norm(f"{prefix}.post_attention_layernorm", hidden_size)
+        self._gate_up = load.linear(gate_up, hidden_size, bias=spec.mlp_bias, split=COLUMN_PARALLEL)
+        self._down = load.linear({f"{mlp}.down_proj": hidden_size}, inner_size, bias=spec.mlp_bias, split=ROW_PARALLEL)
+
+    def norm_input(self, ops: Kernels, hidden: Activations) -> Activations:
+        return ops.rms_norm(hidden, self._input_norm, self._epsilon)
+
+    def attend(self, ops: Kernels, batch: BatchMetadata, normed: Activations, cache: LayerCache) -> Activations:
+        """[tokens, input_size] -> [tokens, num_heads * head_dim], before the output projection."""
+        return ops.attention(batch, project(ops, normed, self._qkv), self._attention, cache)
+
+    def add_attended(self, ops: Kernels, hidden: Activations, attended: Activations) -> Activations:
+        return self._add_residual(ops, hidden, project(ops, attended, self._output))
+
+    def add_mlp(self, ops: Kernels, hidden: Activations) -> Activations:
+        inner = ops.gated_silu(project(ops, ops.rms_norm(hidden, self._mlp_norm, self._epsilon), self._gate_up))
+        return self._add_residual(ops, hidden, project(ops, inner, self._down))
+
+    def _add_residual(self, ops: Kernels, hidden: Activations, partial_sum: Activations) -> Activations:
+        return ops.add(hidden, _scale(ops, ops.all_reduce(partial_sum), self._residual_multiplier))
 
 
 class Decoder:
+    """Holds weights and nothing else, so any number of forward passes and caches can share one."""
+
     def __init__(
-        self, checkpoint: WeightSource, kernels: Kernels, num_positions: int, on_progress: Callable[[float], None]
+        self,
+        config: ModelConfig,
+        load: Loader,
+        *,
+        shares_embedding: bool,
+        shard: Shard = WHOLE,
+        on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
-        config = checkpoint.config
-        # Tables that keep the residual stream as it enters these layers. After the last, it is kept normed.
-        self.taps: dict[int, torch.Tensor] = {}
-        self._skips = Skips()
-        self._kernels = kernels
+        self._config = config
         self._layers = []
-        for index in range(config.num_layers):
+        for index, spec in enumerate(config.layers):
             on_progress(index / config.num_layers)
-            self._layers.append(Layer(checkpoint, kernels, f"model.layers.{index}", config.hidden_size))
-        shape = (config.vocab_size, config.hidden_size)
-        self.embedding = kernels.prepare_embedding(checkpoint.read("model.embed_tokens.weight", *shape, split=_DEPTH))
-        head = "model.embed_tokens.weight" if checkpoint.shares_embedding else "lm_head.weight"
-        self._head = kernels.prepare_matrix([checkpoint.read(head, *shape, split=_COLUMNS)], None)
-        self._final_norm = kernels.prepare_floats(checkpoint.read("model.norm.weight", config.hidden_size))
-        self._rotary_table = kernels.prepare_floats(config.rotary_table(num_positions))
+            self._layers.append(DecoderLayer(config, spec, load, f"model.layers.{index}", config.hidden_size, shard))
+        self.embedding = load.embedding(_EMBEDDING_MODULE, config.vocab_size, config.hidden_size)
+        output_module = _EMBEDDING_MODULE if shares_embedding else _OUTPUT_MODULE
+        self._lm_head = load.linear({output_module: config.vocab_size}, config.hidden_size, split=COLUMN_PARALLEL)
+        self._final_norm = load.norm("model.norm", config.hidden_size)
         on_progress(1.0)
 
-    def skipping(self, kernels: Kernels, skips: Skips) -> Self:
-        """On the same weights."""
-        twin = copy.copy(self)
-        twin._kernels, twin._skips, twin.taps = kernels, skips, {}
-        return twin
+    def forward(
+        self,
+        ops: Kernels,
+        cache: KVCache,
+        aux_states: Mapping[int, HiddenStateCache],
+        skips: SkippedLayers,
+        batch: BatchMetadata,
+    ) -> Activations:
+        """Returns logits, as [tokens that need logits, vocab_size].
 
-    def forward(self) -> Rows:
-        kernels, last_tap = self._kernels, self.taps.get(len(self._layers))
-        hidden = kernels.join_over_ranks(kernels.embed(self.embedding), kernels.config.hidden_size)
+        `aux_states[i]` receives the input of layer i, for draft heads. At i = num_layers, that is the normed output.
+        """
+        config, final_states = self._config, aux_states.get(len(self._layers))
+        hidden = ops.all_gather(ops.embed(batch, self.embedding), config.hidden_size)
+        hidden = _scale(ops, hidden, config.embedding_multiplier)
         for index, layer in enumerate(self._layers):
-            if index in self.taps:
-                kernels.keep(hidden, self.taps[index])
-            if index not in self._skips.attention:
-                normed = kernels.rms_norm(hidden, layer.attention_norm)
-                attended = layer.attend(kernels, normed, self._rotary_table, index)
-                if layer is self._layers[-1] and last_tap is None:  # the other rows have left all they need to
-                    hidden, attended = kernels.keep_logit_rows(hidden), kernels.keep_logit_rows(attended)
-                hidden = layer.add_attended(kernels, hidden, attended)
-            if index not in self._skips.mlp:
-                hidden = layer.add_mlp(kernels, hidden)
-        normed = kernels.rms_norm(hidden, self._final_norm)
-        if last_tap is not None:
-            kernels.keep(normed, last_tap)
-            normed = kernels.keep_logit_rows(normed)
-        return kernels.join_over_ranks(kernels.linear(normed, self._head), kernels.config.vocab_size)
+            if index in aux_states:
+                ops.store_hidden(batch, hidden, aux_states[index])
+            if index not in skips.attention:
+                attended = layer.attend(ops, batch, layer.norm_input(ops, hidden), cache.layers[index])
+                if layer is self._layers[-1] and final_states is None:
+                    # Every token's keys and values are now stored, so only the tokens that need logits go on.
+                    hidden, attended = ops.select_logit_rows(batch, hidden), ops.select_logit_rows(batch, attended)
+                hidden = layer.add_attended(ops, hidden, attended)
+            if index not in skips.mlp:
+                hidden = layer.add_mlp(ops, hidden)
+        normed = ops.rms_norm(hidden, self._final_norm, config.norm_epsilon)
+        if final_states is not None:
+            ops.store_hidden(batch, normed, final_states)
+            normed = ops.select_logit_rows(batch, normed)
+        logits = ops.all_gather(project(ops, normed, self._lm_head), config.vocab_size)
+        return _scale(ops, logits, config.logits_multiplier)

@@ -5,11 +5,10 @@ import zlib
 import torch
 
 from outrider.models.config import ModelConfig
+from outrider.models.weights import WeightSource
 
 
-class RandomWeights:
-    shares_embedding = False
-
+class RandomWeights(WeightSource):
     def __init__(self, config: ModelConfig, device: str | torch.device = "cpu") -> None:
         self.config = config
         self._device = device

@@ -1,119 +1,85 @@
-"""The interface that a model is written against."""
+"""The operations that a model is written against. Each back end implements them.
 
-import copy
+In the shapes, `tokens` counts the tokens of all sequences in the batch, laid end to end.
+"""
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
-
-from outrider.core.batch import ForwardBatch
-from outrider.models.config import ModelConfig
-from outrider.sampling.sampler import Row
+from outrider.models.config import LayerSpec
+from outrider.models.kv_cache import HiddenStateCache, LayerCache
+from outrider.models.weights import Packed
 
 # Each back end has its own forms of these, which a model only passes along.
-Rows: TypeAlias = Any
-Weights: TypeAlias = Any
+Activations: TypeAlias = Any  # [tokens, width]
+BatchMetadata: TypeAlias = Any  # a ForwardBatch's token ids, positions, slot mapping, block tables and tree masks
+
+
+class AttentionLayer(NamedTuple):
+    """All that attention needs of a layer, apart from its cache."""
+
+    spec: LayerSpec  # with this rank's share of the heads
+    rope_table: Packed | None  # [positions, head_dim]; None for a layer without RoPE
+    qk_norm: Packed | None  # [(num_heads + num_kv_heads) * head_dim]
+    norm_epsilon: float
 
 
 class Kernels(ABC):
-    """The operations of one model, and its KV cache. The batch is an argument of `run`, never of a kernel.
-
-    Weights are copied as they are prepared, so that none depends on its mapped file staying as it is.
-    """
-
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
-        self.pause: Callable[[], None] = lambda: None  # called between the pieces of a large matrix, as it is prepared
-        self.is_reused = True  # whether its forward pass will run often enough to be worth compiling
-
-    def sharing_cache(self) -> Self:
-        """Kernels for other weights of the same shapes, on this KV cache."""
-        return copy.copy(self)
-
-    def adopt_weights(self, twin: Self) -> bool:
-        """Copies the weights of a `sharing_cache` twin over its own, if that is cheaper than to go on with the twin."""
-        return False
-
-    def sum_over_ranks(self, rows: Rows) -> Rows:
-        """Under tensor parallelism, each rank has a term."""
-        return rows
-
-    def join_over_ranks(self, rows: Rows, width: int) -> Rows:
-        """Under tensor parallelism, each rank has some columns."""
-        return rows
+    """Stateless: the batch, the weights and the cache are arguments. No token's result depends on other sequences."""
 
     @abstractmethod
-    def prepare_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None) -> Weights:
-        """Projections of one input, stacked so that they take one product."""
+    def embed(self, batch: BatchMetadata, table: Packed) -> Activations:
+        """Returns [tokens, width]: each token id's entry of the [vocab_size, width] table."""
 
     @abstractmethod
-    def prepare_embedding(self, table: torch.Tensor) -> Weights: ...
+    def linear(self, x: Activations, weight: Packed) -> Activations:
+        """[tokens, in_features] -> [tokens, out_features], by the matrix product for the weight's format."""
 
     @abstractmethod
-    def prepare_floats(self, values: torch.Tensor) -> Weights:
-        """Norm weights and rotary tables, which stay in fp32."""
+    def add(self, residual: Activations, update: Activations) -> Activations:
+        """Adds a block's output to the residual stream. Both are [tokens, width]."""
 
     @abstractmethod
-    def allocate_cache(self, num_blocks: int) -> None: ...
+    def scale(self, x: Activations, factor: float) -> Activations:
+        """Multiplies the output of `embed` or `linear` by a constant."""
 
     @abstractmethod
-    def copy_cache_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        """Reads every source before it writes any destination."""
+    def rms_norm(self, x: Activations, weight: Packed, epsilon: float) -> Activations:
+        """[tokens, width] -> [tokens, width]. The weight is [width]."""
 
     @abstractmethod
-    def create_table(self, width: int) -> torch.Tensor:
-        """A row in bfloat16 for each slot of the cache. `embed` can read it too, with slots for tokens."""
+    def gated_silu(self, gate_and_up: Activations) -> Activations:
+        """[tokens, 2 * width] -> [tokens, width]: silu(first half) * second half."""
 
     @abstractmethod
-    def copy_table_rows(self, table: torch.Tensor, sources: Sequence[int], destinations: Sequence[int]) -> None: ...
+    def concat(self, left: Activations, right: Activations) -> Activations:
+        """[tokens, a] and [tokens, b] -> [tokens, a + b]."""
 
     @abstractmethod
-    def read_table(self, table: torch.Tensor, slots: Sequence[int]) -> torch.Tensor:
-        """A copy, on the CPU."""
+    def attention(
+        self, batch: BatchMetadata, qkv: Activations, layer: AttentionLayer, cache: LayerCache
+    ) -> Activations:
+        """Applies any QK-norm and RoPE, stores the keys and values, and attends under the batch's causal or tree mask.
+
+        [tokens, (num_heads + 2 * num_kv_heads) * head_dim] -> [tokens, num_heads * head_dim]. It overwrites `qkv`.
+        """
 
     @abstractmethod
-    def run(self, forward: Callable[[], Rows], batch: ForwardBatch) -> Sequence[Row]:
-        """Runs `forward`, which must make the same calls each time. The result is valid until the next run."""
+    def select_logit_rows(self, batch: BatchMetadata, x: Activations) -> Activations:
+        """[tokens, width] -> [tokens that need logits, width]."""
 
     @abstractmethod
-    def embed(self, table: Weights) -> Rows: ...
+    def store_hidden(self, batch: BatchMetadata, x: Activations, cache: HiddenStateCache) -> None:
+        """Writes each token's hidden state to its slot."""
 
     @abstractmethod
-    def keep(self, rows: Rows, table: torch.Tensor) -> None:
-        """Stores the rows at their cache slots."""
+    def load_hidden(self, batch: BatchMetadata, cache: HiddenStateCache) -> Activations:
+        """Returns [tokens, width]: what the cache holds in each token's slot."""
 
-    @abstractmethod
-    def recall(self, table: torch.Tensor) -> Rows:
-        """What the table holds at the rows' cache slots."""
+    def all_reduce(self, x: Activations) -> Activations:
+        """Sums over the tensor-parallel ranks."""
+        return x
 
-    @abstractmethod
-    def join(self, rows: Rows, other: Rows) -> Rows:
-        """Side by side."""
-
-    @abstractmethod
-    def linear(self, rows: Rows, matrix: Weights) -> Rows: ...
-
-    @abstractmethod
-    def add(self, rows: Rows, other: Rows) -> Rows: ...
-
-    @abstractmethod
-    def rms_norm(self, rows: Rows, weight: Weights) -> Rows: ...
-
-    @abstractmethod
-    def gated_silu(self, gate_and_value: Rows) -> Rows: ...
-
-    @abstractmethod
-    def head_norm(self, qkv: Rows, weight: Weights) -> None:
-        """Normalises each query and key head, in place."""
-
-    @abstractmethod
-    def rotate(self, qkv: Rows, table: Weights) -> None:
-        """Applies RoPE to the query and key heads, in place."""
-
-    @abstractmethod
-    def attention(self, qkv: Rows, layer: int) -> Rows:
-        """Stores the rows' keys and values in the cache, then attends under the batch's mask."""
-
-    @abstractmethod
-    def keep_logit_rows(self, rows: Rows) -> Rows: ...
+    def all_gather(self, x: Activations, width: int) -> Activations:
+        """Concatenates the tensor-parallel ranks' [tokens, part] into [tokens, width], which drops their padding."""
+        return x

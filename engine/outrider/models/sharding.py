@@ -3,7 +3,10 @@
 from dataclasses import dataclass, replace
 
 from outrider.errors import StartupError
-from outrider.models.config import ModelConfig
+from outrider.models.config import LayerSpec, ModelConfig
+
+# The axis of a [out_features, in_features] matrix that the ranks share, by Megatron's names.
+COLUMN_PARALLEL, ROW_PARALLEL = 0, 1
 
 
 @dataclass(frozen=True)
@@ -12,16 +15,19 @@ class Shard:
     size: int = 1
 
     def narrow(self, config: ModelConfig) -> ModelConfig:
-        """What its kernels see. Heads must divide; any other width is padded with zeros."""
-        for name, count in (("num_attention_heads", config.num_heads), ("num_key_value_heads", config.num_kv_heads)):
+        """The config with this rank's share of the heads. Heads must divide; any other width is padded with zeros."""
+        return replace(config, layers=tuple(map(self.narrow_layer, config.layers)))
+
+    def narrow_layer(self, layer: LayerSpec) -> LayerSpec:
+        for name, count in (("num_attention_heads", layer.num_heads), ("num_key_value_heads", layer.num_kv_heads)):
             if count % self.size:
                 raise StartupError(
                     f"{self.size} tensor-parallel ranks cannot share the model's {name}, which is {count}"
                 )
-        return replace(config, num_heads=config.num_heads // self.size, num_kv_heads=config.num_kv_heads // self.size)
+        return replace(layer, num_heads=layer.num_heads // self.size, num_kv_heads=layer.num_kv_heads // self.size)
 
     def piece(self, width: int) -> tuple[slice, int]:
-        """Its part of an axis, and the padding that makes that as wide as every other rank's."""
+        """This rank's part of an axis, and the padding that makes it as wide as every other rank's."""
         length = -(-width // self.size)
         start, end = min(width, self.rank * length), min(width, (self.rank + 1) * length)
         return slice(start, end), length - (end - start)

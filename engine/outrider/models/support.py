@@ -1,4 +1,7 @@
-"""What a config may ask for. It imports neither torch nor transformers, so it can be checked before a download."""
+"""Refuses a config.json that asks for something that the decoder does not do.
+
+It imports neither torch nor transformers, so a model can be refused before its weights are downloaded.
+"""
 
 import re
 from collections.abc import Mapping
@@ -6,10 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
+from outrider.models.family import find_family
 
-# "ministral" is what transformers saves a Mistral as whose layers differ in their windows.
-SUPPORTED_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+# Fields that change the maths in some family, each with the value at which it changes nothing. null and false always
+# change nothing. A config may carry any other field: published ones have many that no forward pass reads.
+_NEUTRAL_VALUES: dict[str, Any] = {
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), 1),
+    **dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping", "llama_4_scaling_beta"), 0),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "num_kv_shared_layers"), 0),
+    **dict.fromkeys(("attention_multiplier", "query_pre_attn_scalar", "attention_chunk_size", "clip_qkv"), None),
+    **dict.fromkeys(("no_rope_layers", "no_rope_layer_interval", "rope_interleaved", "rope_interleave", "alibi"), None),
+    **dict.fromkeys(("use_qk_norm", "kv_lora_rank", "use_parallel_residual", "use_bidirectional_attention"), None),
+}
 
 
 def check_support(folder: Path, config: Mapping[str, Any]) -> None:
@@ -44,6 +56,18 @@ def _find_unsupported(config: Mapping[str, Any]) -> str | None:
             return "a RoPE variant for each layer"
         if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
             return f"the RoPE variant {rope_type}"
+        config = {**rope, **config}
+    family = find_family(config.get("model_type"))
+    for name, neutral in _NEUTRAL_VALUES.items():
+        value = config.get(name)
+        if (
+            value is not None
+            and value is not False
+            and value != neutral
+            and family
+            and name not in family.config_fields
+        ):
+            return f"{name} in a {config['model_type']} model"
     return None
 
 

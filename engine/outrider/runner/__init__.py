@@ -1,0 +1,1 @@
+"""Runs forward passes: one model on one back end, across ranks if need be, with a KV cache sized to fit."""

@@ -1,103 +1,122 @@
-"""Runs forward passes. The rest of the engine knows a model only through this interface."""
+"""Runs a whole model in this process: it owns the weights, the KV cache and the compiled forward pass."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Protocol, Self
+from typing import Self
 
 from torch import Tensor
 
 from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.core.block_manager import cache_slot
-from outrider.models.decoder import Decoder, Skips, WeightSource
-from outrider.models.ops import Kernels, Weights
+from outrider.kernels.backend import Backend
+from outrider.models.config import SkippedLayers
+from outrider.models.decoder import NO_SKIPS, Decoder
+from outrider.models.kv_cache import HiddenStateCache, KVCache
+from outrider.models.linear_weight import WeightFormat
+from outrider.models.weights import Packed, WeightLoader, WeightSource
 from outrider.sampling.sampler import Row
 
 
-class ModelRunner(Protocol):
-    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        """Each segment's rows of logits, or their digests. They are valid until the next pass."""
-
-    def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
-        """Moves the keys and values of a path's nodes to the slots that they would have had in a chain."""
-
-
 class LocalModelRunner:
-    """A whole model in this process."""
-
     def __init__(
         self,
-        checkpoint: WeightSource,
-        kernels: Kernels,
+        weights: WeightSource,
+        backend: Backend,
         num_blocks: int,
         num_positions: int,
+        *,
+        quantization: WeightFormat | None = None,
+        aux_layers: Collection[int] = (),
         on_progress: Callable[[float], None] = lambda fraction: None,
-        taps: Collection[int] = (),
     ) -> None:
-        """The hidden states of the layers in `taps` are kept beside the KV cache, slot for slot."""
-        self._kernels = kernels
-        self._tapped_layers = taps
-        self._decoder = Decoder(checkpoint, kernels, num_positions, on_progress)
+        """The inputs of the layers in `aux_layers` are kept beside the KV cache, for draft heads to read."""
+        self._backend = backend
+        self._shard = weights.shard
+        self._config = weights.shard.narrow(weights.config)
         self._num_positions = num_positions
+        self._quantization = quantization
+        self._aux_layers = aux_layers
+        self._load(weights, on_progress, pauses=False)
         self._allocate(num_blocks)
 
     @property
-    def features(self) -> Mapping[int, Tensor]:
-        return self._decoder.taps
-
-    @property
-    def embedding(self) -> Weights:
+    def embedding(self) -> Packed:
         return self._decoder.embedding
 
-    def skipping(self, skips: Skips, *, is_reused: bool = True) -> Self:
-        """On the same weights and the same KV cache."""
-        twin = copy.copy(self)
-        twin._kernels = self._kernels.sharing_cache()
-        twin._kernels.is_reused = is_reused
-        twin._decoder = self._decoder.skipping(twin._kernels, skips)
-        return twin
-
-    def with_weights(self, checkpoint: WeightSource, on_progress: Callable[[float], None]) -> Self:
-        """An executor to take this one's place, on the same KV cache. This one can run meanwhile."""
-        twin = copy.copy(self)
-        twin._kernels = self._kernels.sharing_cache()
-
-        def report(fraction: float) -> None:
-            twin._kernels.pause = partial(on_progress, fraction)
-            on_progress(fraction)
-
-        twin._decoder = Decoder(checkpoint, twin._kernels, self._num_positions, report)
-        return twin
-
-    def swap_weights(self, twin: Self) -> tuple[Self, Self]:
-        """The executor that now has the twin's weights, and the one that is left over."""
-        return (self, twin) if self._kernels.adopt_weights(twin._kernels) else (twin, self)
-
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._allocate(num_blocks)
-
     def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        return split_by_sequence(self._kernels.run(self._decoder.forward, ForwardBatch(sequences)), sequences)
+        counts = [sequence.num_logits for sequence in sequences]
+        return split_rows(self._forward(ForwardBatch(sequences)), counts)
 
     def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
-        if moves := [(node, depth) for depth, node in enumerate(path) if node != depth]:
-            sources = [cache_slot(blocks, tree_start + node) for node, _ in moves]
-            destinations = [cache_slot(blocks, tree_start + depth) for _, depth in moves]
-            self._kernels.copy_cache_slots(sources, destinations)
-            for table in self.features.values():
-                self._kernels.copy_table_rows(table, sources, destinations)
+        compact([self.cache, *self.aux_states.values()], blocks, tree_start, path)
 
-    def read_features(self, blocks: Sequence[int], slots: range) -> dict[int, Tensor]:
-        rows = [cache_slot(blocks, slot) for slot in slots]
-        return {layer: self._kernels.read_table(table, rows) for layer, table in self.features.items()}
+    def read_aux_states(self, blocks: Sequence[int], positions: range) -> dict[int, Tensor]:
+        """Returns one sequence's hidden states by layer, each as [len(positions), hidden_size]."""
+        slots = [cache_slot(blocks, position) for position in positions]
+        return {layer: states.read(slots) for layer, states in self.aux_states.items()}
+
+    def resize_cache(self, num_blocks: int) -> None:
+        """What the old cache held is lost."""
+        self._allocate(num_blocks)
+
+    def with_weights(self, weights: WeightSource, on_progress: Callable[[float], None]) -> Self:
+        replacement = copy.copy(self)
+        replacement._load(weights, on_progress, pauses=True)
+        replacement._compile()
+        return replacement
+
+    def swap_weights(self, replacement: Self) -> tuple[Self, Self]:
+        return (self, replacement) if self._packer.overwrite_with(replacement._packer) else (replacement, self)
+
+    def with_skipped_layers(self, skips: SkippedLayers, *, is_reused: bool = True) -> Self:
+        """A runner on the same weights and the same KV cache, which keeps no hidden states."""
+        clone = copy.copy(self)
+        clone.aux_states = {}
+        clone._compile(skips, is_reused)
+        return clone
+
+    def _load(self, weights: WeightSource, on_progress: Callable[[float], None], *, pauses: bool) -> None:
+        """With `pauses`, progress is also reported within a large matrix, so the caller can give way to serving."""
+        done = 0.0
+
+        def report(fraction: float) -> None:
+            nonlocal done
+            on_progress(done := fraction)
+
+        def pause() -> None:
+            if pauses:
+                on_progress(done)
+
+        self._packer = self._backend.create_packer(pause)
+        loader = WeightLoader(weights, self._packer, self._num_positions, self._quantization, pause)
+        self._decoder = Decoder(
+            weights.config, loader, shares_embedding=weights.shares_embedding, shard=self._shard, on_progress=report
+        )
 
     def _allocate(self, num_blocks: int) -> None:
-        self._kernels.allocate_cache(num_blocks)
-        width = self._kernels.config.hidden_size
-        self._decoder.taps = {layer: self._kernels.create_table(width) for layer in self._tapped_layers}
+        self.cache = self._backend.create_cache(self._config.kv_cache, num_blocks)
+        width = self._config.hidden_size
+        self.aux_states = {layer: self.cache.allocate_hidden_states(width) for layer in self._aux_layers}
+        self._compile()
+
+    def _compile(self, skips: SkippedLayers = NO_SKIPS, is_reused: bool = True) -> None:
+        kernels = self._backend.create_kernels(self._shard)
+        forward = partial(self._decoder.forward, kernels, self.cache, self.aux_states, skips)
+        self._forward = self._backend.compile(forward, self._config.layers, self.cache, self._shard, is_reused)
 
 
-def split_by_sequence(logits: Sequence[Row], sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-    ends = accumulate((sequence.num_logits for sequence in sequences), initial=0)
-    return [logits[start:end] for start, end in pairwise(ends)]
+def split_rows(rows: Sequence[Row], counts: Sequence[int]) -> list[Sequence[Row]]:
+    return [rows[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+
+
+def compact(
+    caches: Sequence[KVCache | HiddenStateCache], blocks: Sequence[int], tree_start: int, path: Sequence[int]
+) -> None:
+    """Does `ModelRunner.compact_kv` in each of the caches."""
+    if moves := [(node, depth) for depth, node in enumerate(path) if node != depth]:
+        sources = [cache_slot(blocks, tree_start + node) for node, _ in moves]
+        destinations = [cache_slot(blocks, tree_start + depth) for _, depth in moves]
+        for cache in caches:
+            cache.copy_slots(sources, destinations)

@@ -1,7 +1,7 @@
 """A target across several processes of one machine. Rank 0 holds the engine; the others `follow` its passes."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from outrider.core.batch import SequenceInput
-from outrider.kernels.select import Backend
+from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import Shard
 from outrider.runner.model_runner import LocalModelRunner
@@ -46,6 +46,8 @@ class _Channel:
 
 
 class TensorParallelRunner(LocalModelRunner):
+    """Rank 0's share of the model. It sends the other ranks each call, so that all of them make the same ones."""
+
     def __init__(
         self,
         ranks: Ranks,
@@ -53,24 +55,18 @@ class TensorParallelRunner(LocalModelRunner):
         backend: Backend,
         num_blocks: int,
         num_positions: int,
-        on_progress: Callable[[float], None],
-        taps: Collection[int],
+        **options: Any,
     ) -> None:
+        """The options are those of LocalModelRunner."""
         self._channel = _Channel(ranks, 0)
-        self._moves: list[tuple[Sequence[int], int, Sequence[int]]] = []  # they travel with the next pass
-        self._channel.share((checkpoint.folder, backend, num_blocks, num_positions, taps))
-        super().__init__(
-            checkpoint,
-            backend.create_kernels(checkpoint.config, shard=checkpoint.shard),
-            num_blocks,
-            num_positions,
-            on_progress,
-            taps,
-        )
+        self._moves: list[tuple[Sequence[int], int, Sequence[int]]] = []  # they travel with the next forward pass
+        shared_options = {name: value for name, value in options.items() if name != "on_progress"}
+        self._channel.share((checkpoint.folder, backend, num_blocks, num_positions, shared_options))
+        super().__init__(checkpoint, backend, num_blocks, num_positions, **options)
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def resize_cache(self, num_blocks: int) -> None:
         self._channel.share(num_blocks)
-        super().allocate_cache(num_blocks)
+        super().resize_cache(num_blocks)
 
     def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
         self._channel.share((self._moves, [replace(sequence, sampling=None) for sequence in sequences]))
@@ -86,15 +82,14 @@ class TensorParallelRunner(LocalModelRunner):
 def follow(ranks: Ranks, rank: int) -> None:
     """Never returns: it raises once any other rank has gone."""
     channel = _Channel(ranks, rank)
-    folder, backend, num_blocks, num_positions, taps = channel.share()
+    folder, backend, num_blocks, num_positions, options = channel.share()
     torch.set_num_threads(backend.threads)
     checkpoint = Checkpoint(folder, shard=Shard(rank, ranks.size))
-    kernels = backend.create_kernels(checkpoint.config, shard=checkpoint.shard)
-    # With the taps too, so that all ranks sum the same rows.
-    runner = LocalModelRunner(checkpoint, kernels, num_blocks, num_positions, taps=taps)
+    # Every rank keeps the same hidden states: that decides how many tokens the last layer's all-reduce covers.
+    runner = LocalModelRunner(checkpoint, backend, num_blocks, num_positions, **options)
     while True:
         if isinstance(order := channel.share(), int):
-            runner.allocate_cache(order)
+            runner.resize_cache(order)
             continue
         moves, sequences = order
         for move in moves:

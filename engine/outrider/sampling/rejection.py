@@ -9,8 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from outrider.sampling.sampler import Probs
-from outrider.tree import ROOT, TokenTree
+from outrider.tree import ROOT, Probs, TokenTree
 
 # Drafting and verifying must not share random numbers.
 DRAFT_PURPOSE, VERIFY_PURPOSE = 0, 1

@@ -5,7 +5,7 @@ Everything here is a pure function of the request's options, its seed and the to
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,9 @@ from numpy.typing import NDArray
 from outrider.outputs import TokenLogprob
 from outrider.params import SamplingParams
 from outrider.sampling.grammar.constraint import Constraint
-
-if TYPE_CHECKING:
-    from outrider.tree import TokenTree
+from outrider.tree import Probs, TokenTree
 
 Logits: TypeAlias = NDArray[np.float32]
-Probs: TypeAlias = NDArray[np.float64]  # over the whole vocabulary
 TokenIds: TypeAlias = NDArray[np.intp]
 
 _GUESS_RANGE = 16.0  # a draft ignores tokens this many nats below its favourite
@@ -29,7 +26,7 @@ class SamplingMetadata(NamedTuple):
 
     sampler: "Sampler"
     tokens: Sequence[int]
-    tree: "TokenTree"
+    tree: TokenTree
     nodes: Sequence[int]  # after which each row comes
     num_choices: int = 1
     num_top: int = 0

@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, the controller that budgets their tokens, and verification."""

@@ -18,7 +18,7 @@ from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.models.config import ModelConfig
 from outrider.params import SamplingParams
-from outrider.runner.model_runner import ModelRunner
+from outrider.runner.base import ModelRunner
 from outrider.sampling.sampler import Sampler, SamplingMetadata
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
 from outrider.tree import TokenTree
@@ -62,6 +62,22 @@ class CoreWait:
         delays = _read_run_delays().items()
         longest = max((delay - self._before.get(thread, 0) for thread, delay in delays), default=0)
         return longest / (time.perf_counter() - self._started) if longest > _NEGLIGIBLE_WAIT else 0.0
+
+
+@dataclass(frozen=True)
+class Profiler:
+    hardware: str  # everything about the machine that the time of a forward pass depends on
+    max_model_len: int
+    state_dir: Path | None
+
+    def profile(
+        self, runner: ModelRunner, config: ModelConfig, num_parameters: int, identity: str, *, is_drafter: bool
+    ) -> CostModel:
+        """`identity` names whatever its speed depends on, beside the hardware and the config."""
+        sizes = runner, min(config.max_positions, self.max_model_len)
+        measure, probe = partial(measure_curve, *sizes), partial(time_pass, *sizes)
+        curve = cached_curve(self.state_dir, f"{self.hardware} {config} {identity}", measure, probe)
+        return initial_cost(curve, config, num_parameters, may_hop=is_drafter)
 
 
 def is_busy(waiting_share: float) -> bool:
@@ -131,12 +147,13 @@ def cached_curve(
 
 def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int, *, may_hop: bool) -> CostModel:
     """Attention is too small a part of a short profile to measure, so it starts from the model's shape."""
-    per_layer = 2 * config.num_layers * config.head_dim / num_parameters
+    cached_values = sum(2 * layer.num_kv_heads * layer.head_dim for layer in config.layers)  # for each token
+    products = sum(2 * layer.num_heads * layer.head_dim for layer in config.layers)  # for each query and key
     slope = (curve[-1] - curve[-2]) / (KNOTS[-1] - KNOTS[-2])
     return CostModel(
         curve,
-        per_slot=curve[0] * per_layer * config.num_kv_heads,  # read as fast as the weights are
-        per_pair=slope * per_layer * config.num_heads * 1.5,  # multiplied a little more slowly
+        per_slot=curve[0] * cached_values / num_parameters,  # read as fast as the weights are
+        per_pair=slope * products / num_parameters * 1.5,  # multiplied a little more slowly
         may_hop=may_hop,
     )
 

@@ -1,60 +1,54 @@
-"""Brings the drafters and the controller together: from a step's scheduled work to the trees to verify."""
+"""Asks the drafters for a step's draft trees, and gathers them. Every decision is the controller's."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from outrider.core.batch import BatchShape, SequenceInput
+from outrider.core.batch import SequenceInput
 from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest
 from outrider.errors import RequestError
-from outrider.names import main_drafter
 from outrider.outputs import Output
 from outrider.sampling.sampler import Row
-from outrider.speculation import Speculation, Verifier, count_nodes
-from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput
+from outrider.speculation import Speculation, Verifier
+from outrider.speculative.drafters.base import Drafter, DraftJob, RemembersReplies, UsesSpareTokens
 from outrider.speculative.drafters.guard import Guard
-from outrider.speculative.goodput.budget import StepBudget
-from outrider.speculative.goodput.controller import ORDINARY_BACKLOG, Controller
+from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.pacing import Pacing
-from outrider.speculative.goodput.selection import select_drafters
+from outrider.speculative.goodput.policy import StepPolicy
 from outrider.speculative.goodput.stats import Fallback
+from outrider.speculative.goodput.timing import StepTimer
+from outrider.speculative.registry import main_drafter
 from outrider.tree import TokenTree
 
-_MAX_STEP_NODES = 1024  # over all requests, so that no set of fixed trees can make one step huge
-_MIN_PACED_NODES = 256  # on top of them if need be, so that fixed trees cannot crowd out `auto`
-_REJECTION_SHAPE = (1,) * 4  # that rule cannot be paced: pruning by worth would look at the tokens drawn
-# While a first token is pending, catching up gets this share of the step. With none, steady arrivals would starve it.
-_CATCH_UP_SHARE = 0.02
+# The rejection rule needs a fixed shape: pruning its tree would depend on the tokens drawn, and so bias them.
+_REJECTION_SHAPE = (1,) * 4
 
 
 @dataclass(slots=True)
 class SpeculationStep:
-    """One step's speculation."""
-
-    auction: StepBudget
-    guesses: dict[str, dict[str, TokenTree]] = field(default_factory=dict)  # by drafter, then request
+    timer: StepTimer
+    policy: StepPolicy
+    drafted: dict[str, dict[str, TokenTree]] = field(default_factory=dict)  # by drafter, then request; before pruning
     fixed: dict[str, TokenTree] = field(default_factory=dict)  # the trees of requests that chose their own shape
-    draft_seconds: float = 0.0
-    predicted_draft_seconds: float = 0.0
     expected_accepted: float = 0.0
-    verify_started: float = 0.0
 
 
 class Speculator:
     def __init__(self, drafters: Mapping[str, Drafter], controller: Controller, clock: Callable[[], float]) -> None:
+        self.is_on = True
         self._drafters = drafters
+        self._with_memory = {name: each for name, each in drafters.items() if isinstance(each, RemembersReplies)}
+        self._with_spare_tokens = {name: each for name, each in drafters.items() if isinstance(each, UsesSpareTokens)}
         self._main = main_drafter(drafters) or list(drafters)[-1]
         self._controller = controller
-        self._ledger = controller.ledger
+        self._fallbacks = controller.stats.fallbacks
         self._clock = clock
         self._guard = Guard(self._count_fault)
-        self.is_on = True
 
     def resolve(self, wanted: Speculation, is_greedy: bool) -> Speculation:
-        """Fills in what a request left open, or refuses what cannot be done."""
+        """Fills in what a request left open, or refuses what these drafters cannot do."""
         if wanted.drafter is not None and wanted.drafter not in self._drafters:
             message = f"speculation needs the drafter {wanted.drafter!r}; loaded are: {', '.join(self._drafters)}"
             raise RequestError(message, "speculation")
@@ -69,6 +63,59 @@ class Speculator:
         verifier = Verifier.COUPLED if is_greedy else wanted.verifier
         return replace(wanted, drafter=name, shape=wanted.shape or _REJECTION_SHAPE, verifier=verifier)
 
+    def draft(self, scheduled: Sequence[ScheduledRequest]) -> SpeculationStep:
+        timer = StepTimer(self._controller, self._clock)
+        self._guard.begin_step()
+        wanted = [name for name, drafter in self._drafters.items() if self._guard.call(name, drafter.is_wanted)]
+        # A request's first token is never drafted, so that it does not wait for a draft's prefill.
+        decoding = [item.request for item in scheduled if item.emits and item.request.usage.completion_tokens]
+        if not self.is_on:
+            for name in wanted:
+                self._fallbacks[name][Fallback.SWITCHED_OFF] += len(decoding)
+            decoding = []
+        step = SpeculationStep(timer, StepPolicy(self._controller, scheduled, decoding))
+        jobs = {request.id: _create_job(request, shape) for request, shape in step.policy.shapes}
+        uncomputed = {name: counts for name in wanted if (counts := self._offer(name, list(jobs.values())))}
+        for name in step.policy.order_drafters(uncomputed):
+            self._guard.call(name, self._ask, step, name, jobs, uncomputed[name])
+            self._recover(name, list(uncomputed[name]))
+            step.policy.record_answers(name, step.drafted.get(name, ()))
+        for name, drafter in self._drafters.items():
+            self._guard.call(name, drafter.flush)
+        return step
+
+    def budget(self, step: SpeculationStep) -> dict[str, TokenTree]:
+        """Returns, by request id, the draft tokens that are worth their place in the target's forward pass."""
+        selection = self._controller.select_nodes(step.policy.budget)
+        step.expected_accepted = selection.expected_accepted
+        trees = selection.trees | step.fixed
+        for name, drafter in self._with_spare_tokens.items():
+            if name in step.drafted:
+                self._guard.call(name, drafter.add_spare_tokens, trees, selection.spare_rows)
+        step.timer.begin_verify()
+        return trees
+
+    def show_logits(self, step: SpeculationStep, request_id: str, logits: Sequence[Row]) -> None:
+        for name, drafter in self._with_spare_tokens.items():
+            if name in step.drafted:
+                self._guard.call(name, drafter.read_logits, request_id, logits)
+
+    def learn(self, step: SpeculationStep, sequences: Sequence[SequenceInput], outputs: Sequence[Output]) -> None:
+        """Tells the controller how long the target's forward pass took, up to this call, and what it emitted."""
+        emitted = {output.request_id: output.token_ids for output in outputs if output.token_ids}
+        is_predicted = step.policy.budget.candidates and not step.fixed
+        expected_tokens = len(emitted) + step.expected_accepted if is_predicted else None
+        step.timer.end_verify(sequences, sum(map(len, emitted.values())), expected_tokens)
+        self._controller.learn_acceptance(step.policy.budget, step.drafted, emitted)
+        step.timer.end_step()
+
+    def main_hits(self, step: SpeculationStep, output: Output) -> list[bool]:
+        """For a step's first tokens, whether each was the main drafter's first choice, even if that was pruned."""
+        for name, trees in step.drafted.items():
+            if (name == self._main or self._drafters[name].uses_main_weights) and output.request_id in trees:
+                return trees[output.request_id].first_choice_hits(output.token_ids)
+        return []
+
     def add(self, request: Request) -> None:
         self._controller.add(request)
 
@@ -79,12 +126,12 @@ class Speculator:
     def remove(self, request: Request, *, remember: bool) -> None:
         self.suspend(request)
         self._controller.remove(request)
-        for name, drafter in self._drafters.items() if remember else ():
+        for name, drafter in self._with_memory.items() if remember else ():
             if not self._guard.is_resting(name):
                 self._guard.call(name, drafter.remember, _create_job(request, ()))
 
     def forget_replies(self) -> None:
-        for name, drafter in self._drafters.items():
+        for name, drafter in self._with_memory.items():
             self._guard.require(name, drafter.forget_all)
 
     def forget(self, owner: bytes) -> None:
@@ -98,197 +145,67 @@ class Speculator:
         for name, drafter in self._drafters.items():
             self._guard.call(name, drafter.refresh)
 
-    def draft(self, work: Sequence[ScheduledRequest]) -> SpeculationStep:
-        started = self._clock()
-        self._guard.begin_step()
-        # A request's first token is never drafted, so that it does not wait for a draft to read the prompt.
-        decoding = [item.request for item in work if item.emits and item.request.usage.completion_tokens]
-        if not self.is_on:
-            for name in self._wanted():
-                self._ledger.fallbacks[name][Fallback.SWITCHED_OFF] += len(decoding)
-            decoding = []
-        first_token_pending = not all(item.request.usage.completion_tokens for item in work)
-        bidders = [request for request in decoding if request.speculation.shape is None and request.num_tokens_left > 1]
-        jobs = self._create_fixed_jobs(decoding)
-        fixed_nodes = {job.request_id: count_nodes(job.shape) for job in jobs}
-        max_nodes = max(_MIN_PACED_NODES, _MAX_STEP_NODES - sum(fixed_nodes.values()))
-        auction = self._controller.open_budget(work, bidders, fixed_nodes, max_nodes)
-        jobs += [_create_job(request, auction.shape) for request in bidders]
-        current = SpeculationStep(auction)
-        offers = {
-            name: own_jobs for name in self._wanted() if (own_jobs := self._guard.call(name, self._offer, name, jobs))
-        }
-        rivals = self._rank_rivals(auction, offers)
-        for name in [name for name in offers if name not in rivals] + rivals:
-            self._consult(current, name, offers[name], first_token_pending)
-            for request_id, bid in auction.bids.items() if name in rivals else ():
-                if bid.is_open_to(name):  # if it had nothing to give, the next may
-                    bid.favourite = name if request_id in current.guesses.get(name, ()) else None
-        for name, drafter in self._drafters.items():
-            self._guard.call(name, drafter.flush)
-        self._ledger.seconds["control"] += self._clock() - started - current.draft_seconds
-        return current
-
-    def budget(self, current: SpeculationStep) -> dict[str, TokenTree]:
-        started = self._clock()
-        result = self._controller.settle(current.auction)
-        current.expected_accepted = result.expected_accepted
-        trees = result.trees | current.fixed
-        for name in current.guesses:
-            self._guard.call(name, self._drafters[name].add_rows, trees, result.spare_rows)
-        current.verify_started = self._clock()
-        self._ledger.seconds["control"] += current.verify_started - started
-        return trees
-
-    def show_rows(self, current: SpeculationStep, request_id: str, logits: Sequence[Row]) -> None:
-        for name in current.guesses:
-            self._guard.call(name, self._drafters[name].read_rows, request_id, logits)
-
-    def learn(self, current: SpeculationStep, sequences: Sequence[SequenceInput], outputs: Sequence[Output]) -> None:
-        """Takes in the target's pass, which is timed up to this call, and what it emitted."""
-        started = self._clock()
-        ledger, target, seconds = self._ledger, self._controller.target, started - current.verify_started
-        shape = BatchShape.of_sequences(sequences)
-        emitted = {output.request_id: output.token_ids for output in outputs if output.token_ids}
-        ledger.num_steps += 1
-        ledger.seconds["verify"] += seconds
-        ledger.lengths.update([len(sequence.tree_parents) for sequence in sequences if sequence.num_logits])
-        ledger.plain_seconds += seconds * self._plain_ratio(sequences, shape, sum(map(len, emitted.values())))
-        if current.auction.bids and not current.fixed:
-            ledger.compare(
-                predicted_tokens=len(emitted) + current.expected_accepted,
-                predicted_seconds=target.predict(shape) + current.predicted_draft_seconds,
-                tokens=sum(map(len, emitted.values())),
-                seconds=seconds + current.draft_seconds,
-            )
-        self._controller.learn_target_time(shape, seconds)
-        self._controller.learn_acceptance(current.auction, current.guesses, emitted)
-        ledger.seconds["control"] += self._clock() - started
-
-    def main_hits(self, current: SpeculationStep, output: Output) -> list[bool]:
-        """How the main drafter's first choices fared against a step's tokens, verified or not."""
-        for name, trees in current.guesses.items():
-            if (name == self._main or self._drafters[name].speaks_for_main) and output.request_id in trees:
-                return trees[output.request_id].first_choice_hits(output.token_ids)
-        return []
-
     def stats(self) -> dict[str, Any]:
         drafters = {name: self._guard.call(name, drafter.stats) or {} for name, drafter in self._drafters.items()}
         own = {"speculation": self.is_on, "drafters": drafters, "error": self._guard.error}
         return own | {"controller": self._controller.describe()}
 
-    def _wanted(self) -> list[str]:
-        return [name for name, drafter in self._drafters.items() if self._guard.call(name, drafter.is_wanted)]
-
-    def _count_fault(self, name: str) -> None:
-        self._ledger.fallbacks[name][Fallback.FAILED] += 1
-
-    def _offer(self, name: str, jobs: Sequence[DraftJob]) -> list[DraftJob]:
-        """The jobs that a drafter may be asked about."""
+    def _offer(self, name: str, jobs: Sequence[DraftJob]) -> dict[str, int]:
+        """Returns the requests that a drafter can serve, each with how many tokens it would have to prefill."""
         jobs = [job for job in jobs if job.speculation.drafter in (None, name)]
-        if jobs and self._guard.is_resting(name):
-            self._ledger.fallbacks[name][Fallback.FAILED] += len(jobs)
-            return []
-        return list(filter(self._drafters[name].serves, jobs))
+        if not jobs:
+            return {}
+        if self._guard.is_resting(name):
+            self._fallbacks[name][Fallback.FAILED] += len(jobs)
+            return {}
+        uncomputed = self._guard.call(name, self._prepare, name, jobs)
+        self._recover(name, [job.request_id for job in jobs])
+        return uncomputed or {}
 
-    def _plain_ratio(self, sequences: Sequence[SequenceInput], shape: BatchShape, num_emitted: int) -> float:
-        """The predicted time of the plain steps that would emit as much, over that of this pass."""
-        if not any(sequence.tree_parents for sequence in sequences):
-            return 1.0
-        target = self._controller.target
-        first = BatchShape.of(
-            (sequence.tree_start - sequence.first_slot, sequence.first_slot) for sequence in sequences
-        )
-        further = BatchShape.of((1, sequence.tree_start) for sequence in sequences if sequence.num_logits)
-        num_further = max(0.0, num_emitted / further.rows - 1)
-        return (target.predict(first) + num_further * target.predict(further)) / target.predict(shape)
-
-    def _create_fixed_jobs(self, decoding: Sequence[Request]) -> list[DraftJob]:
-        jobs, room = [], _MAX_STEP_NODES
-        for request in decoding:
-            if request.speculation.shape and request.num_tokens_left > 1:
-                job = _create_job(request, request.speculation.shape)
-                if count_nodes(job.shape) <= room:
-                    jobs.append(job)
-                    room -= count_nodes(job.shape)
-                else:
-                    self._ledger.fallbacks[str(job.speculation.drafter)][Fallback.BATCH_FULL] += 1
-        return jobs
-
-    def _rank_rivals(self, auction: StepBudget, offers: Mapping[str, list[DraftJob]]) -> list[str]:
-        """The drafters that cost time, if there are several, in the order to ask them."""
-        costs = {name: cost for name in offers if (cost := self._controller.drafters[name])}
-        entrants = {}
-        for name, cost in costs.items() if len(costs) > 1 else ():
-            if backlogs := self._guard.call(name, self._read_backlogs, name, offers[name]):
-                entrants[name] = cost, backlogs
-        return select_drafters(auction, entrants) if len(entrants) > 1 else []
-
-    def _read_backlogs(self, name: str, jobs: Sequence[DraftJob]) -> dict[str, int]:
+    def _prepare(self, name: str, jobs: Sequence[DraftJob]) -> dict[str, int]:
         drafter = self._drafters[name]
-        return {job.request_id: drafter.backlog(job) for job in jobs if job.is_paced} if drafter.is_available() else {}
-
-    def _consult(self, current: SpeculationStep, name: str, jobs: list[DraftJob], first_token_pending: bool) -> None:
-        if not self._guard.is_resting(name):
-            self._guard.call(name, self._take_guesses, current, name, jobs, first_token_pending)
-        if self._guard.is_resting(name):  # it has just failed, and may have left these requests half done
-            self._ledger.fallbacks[name][Fallback.FAILED] += len(jobs) - 1  # the fault itself has counted for one
-            for job in jobs:
-                self._guard.call(name, self._drafters[name].release, job.request_id)
-
-    def _take_guesses(
-        self, current: SpeculationStep, name: str, jobs: list[DraftJob], first_token_pending: bool
-    ) -> None:
-        drafter, fallbacks = self._drafters[name], self._ledger.fallbacks
-        if not drafter.is_available():
-            fallbacks[name][Fallback.UNAVAILABLE] += len(jobs)
-            return
-        chosen = self._choose_jobs(current.auction, name, jobs, first_token_pending)
-        trees = self._run(current, name, chosen).trees if chosen else {}
-        if num_unanswered := len(chosen) - len(trees):
-            fallbacks[name][Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE] += num_unanswered
-        is_modelled = drafter.speaks_for_main or self._controller.drafters[name] is not None
-        current.auction.absorb(name, trees, is_modelled=is_modelled)
-        current.fixed |= {key: tree for key, tree in trees.items() if key not in current.auction.bids}
-        # A token that was drawn at random says nothing about how sure the drafter's best guesses are.
-        current.guesses[name] = {key: tree for key, tree in trees.items() if not tree.draft_probs}
-
-    def _choose_jobs(
-        self, auction: StepBudget, name: str, jobs: list[DraftJob], first_token_pending: bool
-    ) -> list[DraftJob]:
-        fixed, paced, backlogs = [], {}, {}
-        cost = self._controller.drafters[name]
-        allowance = auction.plain_seconds * _CATCH_UP_SHARE if first_token_pending else math.inf
+        jobs = list(filter(drafter.serves, jobs))
+        if jobs and not drafter.is_available():
+            self._fallbacks[name][Fallback.UNAVAILABLE] += len(jobs)
+            return {}
         for job in jobs:
-            backlog = self._drafters[name].backlog(job)
-            if cost and backlog > ORDINARY_BACKLOG:
-                if (seconds := cost.catch_up(backlog, len(job.tokens))) > allowance:
-                    self._ledger.fallbacks[name][Fallback.FIRST_TOKEN_PENDING] += 1
-                    continue
-                allowance -= seconds
-            if job.is_paced:
-                paced[job.request_id], backlogs[job.request_id] = job, backlog
-            else:
-                fixed.append(job)
-        return fixed + [paced[key] for key in self._controller.engage(auction, name, backlogs, len(fixed))]
+            drafter.prepare(job)
+        return {job.request_id: drafter.num_uncomputed(job) for job in jobs}
 
-    def _run(self, current: SpeculationStep, name: str, jobs: list[DraftJob]) -> DraftOutput:
-        drafter, cost = self._drafters[name], self._controller.drafters[name]
-        pacing = Pacing(current.auction, name, cost, self._clock)
+    def _ask(self, step: SpeculationStep, name: str, jobs: Mapping[str, DraftJob], uncomputed: dict[str, int]) -> None:
+        drafter, budget = self._drafters[name], step.policy.budget
+        chosen = [jobs[request_id] for request_id in step.policy.choose_requests(name, uncomputed)]
+        trees = self._run(step, name, chosen) if chosen else {}
+        if num_unanswered := len(chosen) - len(trees):
+            self._fallbacks[name][Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE] += (
+                num_unanswered
+            )
+        budget.merge(name, trees, is_modelled=drafter.uses_main_weights or self._controller.drafters[name] is not None)
+        step.fixed |= {key: tree for key, tree in trees.items() if key not in budget.candidates}
+        # A token that was drawn at random says nothing about how good the drafter's first choices are.
+        step.drafted[name] = {key: tree for key, tree in trees.items() if not tree.draft_probs}
+
+    def _run(self, step: SpeculationStep, name: str, jobs: list[DraftJob]) -> dict[str, TokenTree]:
+        drafter = self._drafters[name]
+        pacing = Pacing(step.policy.budget, name, self._controller.drafters[name], self._clock)
         started = self._clock()
         drafter.submit(jobs, pacing)
-        guesses = drafter.collect()
-        seconds = self._clock() - started - pacing.seconds
-        current.draft_seconds += seconds
-        self._ledger.seconds[f"draft_{name}"] += seconds
-        if cost and guesses.passes:
-            current.predicted_draft_seconds += cost.per_call + sum(map(cost.predict, guesses.passes))
-            cost.observe(guesses.passes, seconds)
-        return guesses
+        output = drafter.collect()
+        step.timer.add_drafting(name, output.passes, self._clock() - started - pacing.seconds)
+        return output.trees
+
+    def _recover(self, name: str, request_ids: Sequence[str]) -> None:
+        """If the drafter has just failed, it may have left its state for these requests half updated."""
+        if self._guard.is_resting(name):
+            self._fallbacks[name][Fallback.FAILED] += len(request_ids) - 1  # the fault itself has counted for one
+            for request_id in request_ids:
+                self._guard.call(name, self._drafters[name].release, request_id)
+
+    def _count_fault(self, name: str) -> None:
+        self._fallbacks[name][Fallback.FAILED] += 1
 
 
 def _create_job(request: Request, shape: tuple[int, ...]) -> DraftJob:
-    shape = shape[: request.num_tokens_left - 1]  # a pass emits one token beyond the guesses that it accepts
     table = request.table
     options = request.draft_sampler, request.speculation, shape, table, request.domain, request.num_tokens_left
     return DraftJob(request.id, request.tokens, request.prediction, table.scope, *options, table.is_forgotten)

@@ -7,16 +7,16 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from outrider.names import HEADS
+from outrider.speculative.registry import HEADS
 from outrider_learning.config import DEFAULT_STORE, Storage
 from outrider_learning.deployment.copies import RecordCopies
 from outrider_learning.deployment.record import DeploymentRecord, ExpectedItem, Model
 from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.log.record import decode
 from outrider_learning.registry.backends import REGISTRY_FILE
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import read_drafts_if_present
-from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.storage.locations import topic_location
 from outrider_learning.storage.namespaces import local_databases
@@ -90,7 +90,7 @@ def _expects_features(storage: Storage) -> bool:
     for database in local_databases(storage, [storage.namespace]):
         with suppress(LearningError):
             if isinstance(database, ReplayBuffer):
-                if database.of(min(HEADS)).count_since(time.time() - storage.retention_seconds, 1):
+                if database.for_lineage(min(HEADS)).count_since(time.time() - storage.retention_seconds, 1):
                     return True
             elif any(decode(payload).has_features for payload in database.read()):
                 return True

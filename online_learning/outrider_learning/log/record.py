@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import msgpack
 import numpy as np
 
-from outrider.core.tracer import Trace, Verdict
 from outrider.names import SHARED, is_domain
+from outrider.trace import Trace, Verdict
 from outrider_learning.errors import BadRecord
 
 FORMAT_VERSION = 1

@@ -11,9 +11,9 @@ from outrider_learning.config import Storage
 from outrider_learning.deployment.copies import RecordCopies
 from outrider_learning.deployment.record import DeploymentRecord
 from outrider_learning.errors import ErrorCollector, Unavailable
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import read_drafts_if_present
-from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.folders import remove_abandoned
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.storage.namespaces import UNLIMITED, local_databases, open_namespace

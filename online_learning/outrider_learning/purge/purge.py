@@ -11,7 +11,7 @@ from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.deployment.record import DeploymentRecord
 from outrider_learning.errors import ErrorCollector, NotFound, Unavailable
 from outrider_learning.purge import erasure
-from outrider_learning.storage.checkpoints import CheckpointStore
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.storage.locations import topic_location
 from outrider_learning.storage.namespaces import local_databases

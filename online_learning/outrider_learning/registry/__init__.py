@@ -1,1 +1,1 @@
-"""The state that all replicas share: draft versions, training jobs and the trainer's lease."""
+"""The state that all replicas share: draft versions, their checkpoints, training jobs and the trainer's lease."""

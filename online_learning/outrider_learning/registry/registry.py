@@ -14,9 +14,9 @@ from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Storage
 from outrider_learning.errors import Unavailable
 from outrider_learning.registry.backends import REGISTRY_FILE, open_registry_backend
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.state import FORMAT_VERSION, State
-from outrider_learning.storage.checkpoints import CheckpointStore
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from outrider.errors import first_line
-from outrider.names import main_drafter, split_lineage
+from outrider.names import split_lineage
 from outrider.outputs import BASE_VERSION
+from outrider.speculative.registry import main_drafter
 from outrider_learning.config import Bases
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import LearningError, Unavailable
@@ -73,7 +74,7 @@ class DraftUpdater:
         self._max_domains = max_domains
         self._skipped: list[str] = []  # the domains' lineages for which this replica has no room
         self._serving: dict[str, Version] = {}  # by lineage; one that serves its base is absent
-        self._refused: dict[tuple[str, str], tuple[float, str]] = {}  # failed loads: the retry time and the error
+        self._failed_loads: dict[tuple[str, str], tuple[float, str]] = {}  # failed loads: the retry time and the error
         self._namespace, self._epoch = "", math.inf
         self._num_swaps = 0
         self._last_error = LastError("following the registry")
@@ -127,7 +128,9 @@ class DraftUpdater:
         drafts = registry.apply_purges(state, self._deployment.record.purges).drafts
         self._epoch = drafts.epoch
         domains = drafts.domain_lineages(main_drafter(self._bases) or "")
-        self._refused = {key: failure for key, failure in self._refused.items() if time.monotonic() < failure[0]}
+        self._failed_loads = {
+            key: failure for key, failure in self._failed_loads.items() if time.monotonic() < failure[0]
+        }
         errors, skipped = [], []
         # Loaded lineages come first, because a domain that is unloaded makes room for another.
         for lineage in dict.fromkeys([*self._bases, *self._serving, *domains]):
@@ -163,7 +166,7 @@ class DraftUpdater:
 
     def _switch_to(self, registry: Registry, lineage: str, version: Version | None) -> None:
         name = version.version if version else BASE_VERSION
-        if failure := self._refused.get((lineage, name)):
+        if failure := self._failed_loads.get((lineage, name)):
             raise LearningError(failure[1])
         try:
             if version:
@@ -172,7 +175,7 @@ class DraftUpdater:
             else:
                 self._swap_in(self._bases.get(lineage), lineage, None)
         except Exception as error:  # whatever the cause, retrying on every poll would slow decoding down
-            self._refused[lineage, name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
+            self._failed_loads[lineage, name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
             raise
 
     def _pause_in_load(self, fraction: float) -> None:

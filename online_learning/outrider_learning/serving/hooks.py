@@ -11,8 +11,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from outrider.core.tracer import Trace
-from outrider.names import HEADS
+from outrider.speculative.registry import HEADS
+from outrider.trace import Trace
 from outrider_learning.busy_signal import BusySignal
 from outrider_learning.config import Bases, Storage
 from outrider_learning.deployment.deployment import Deployment
@@ -45,7 +45,7 @@ class DraftLearning:
     def start(self, holder: DraftHolder, between_steps: BetweenSteps, max_domains: int = 0) -> None:
         """Starts polling, and waits briefly for the active drafts, so that a restart does not begin on the base."""
         pause = partial(self._idle.wait, _MAX_PAUSE_S)
-        self._follower = DraftUpdater(
+        self._updater = DraftUpdater(
             self.deployment,
             holder,
             self._bases,
@@ -55,17 +55,17 @@ class DraftLearning:
             self._forget_tenants,
             max_domains,
         )
-        self._follower.has_polled.wait(_FIRST_LOAD_TIMEOUT_S)
+        self._updater.has_polled.wait(_FIRST_LOAD_TIMEOUT_S)
 
     def stop(self) -> None:
-        self._follower.stop()
+        self._updater.stop()
 
     def set_busy(self, busy: bool) -> None:
         self._busy.set(busy)
         (self._idle.clear if busy else self._idle.set)()
 
     def status(self) -> dict[str, Any]:
-        return self._follower.status()
+        return self._updater.status()
 
     def _apply_switches(self, state: State) -> None:
         """Applies the registry's switches, such as speculation on or off. A draft replica has none."""

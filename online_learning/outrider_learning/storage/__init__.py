@@ -1,1 +1,1 @@
-"""What learning stores: checkpoints, hidden states and the replay buffer."""
+"""The replay buffer, the stored hidden states, and file access to a checkpoint store."""

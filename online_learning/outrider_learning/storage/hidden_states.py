@@ -20,7 +20,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from outrider.core.tracer import Features, Trace
+from outrider.trace import Features, Trace
 from outrider_learning.config import DEFAULT_STORE, Storage
 from outrider_learning.log.record import Record
 from outrider_learning.storage.files import StoreFiles

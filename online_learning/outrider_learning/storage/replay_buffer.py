@@ -9,7 +9,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from outrider.names import HEADS, MODEL, split_lineage
+from outrider.names import MODEL, split_lineage
+from outrider.speculative.registry import HEADS
 from outrider_learning.config import Storage
 from outrider_learning.database import used_bytes
 from outrider_learning.log.record import Record
@@ -89,7 +90,7 @@ class ReplayBuffer:
         self._cache = _QueryCache()
         self._counts: dict[tuple[Any, ...], list[Any]] | None = None
 
-    def of(self, lineage: str) -> Self:
+    def for_lineage(self, lineage: str) -> Self:
         """Returns a view that samples and counts only the records that this lineage can be trained on."""
         view, (drafter, domain) = copy.copy(self), split_lineage(lineage)
         conditions, values = " AND has_features" if drafter in HEADS else "", []

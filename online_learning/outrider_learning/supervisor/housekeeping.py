@@ -8,9 +8,9 @@ from outrider_learning.config import Storage
 from outrider_learning.errors import ErrorCollector
 from outrider_learning.last_error import LastError
 from outrider_learning.purge import erasure
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import Registry
-from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.folders import remove_abandoned
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.storage.replay_buffer import ReplayBuffer

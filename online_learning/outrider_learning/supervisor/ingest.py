@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from outrider.core.tracer import Trace
+from outrider.trace import Trace
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import BadRecord

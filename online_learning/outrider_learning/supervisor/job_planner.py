@@ -4,8 +4,9 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from outrider.names import MODEL, join_lineage, main_drafter, split_lineage
+from outrider.names import MODEL, join_lineage, split_lineage
 from outrider.outputs import BASE_VERSION
+from outrider.speculative.registry import main_drafter
 from outrider_learning.config import Training
 from outrider_learning.registry.state import State, Trigger
 from outrider_learning.storage.replay_buffer import ReplayBuffer

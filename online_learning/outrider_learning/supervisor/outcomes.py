@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
+from outrider_learning import gate
 from outrider_learning.errors import Conflict
 from outrider_learning.registry.state import Job, State
 from outrider_learning.supervisor.worker_process import WorkerProcess
 from outrider_learning.tasks import Progress, RollbackCheck, TrainingTask
-from outrider_learning.training import gate
 
 
 def note_progress(state: State, worker: WorkerProcess) -> None:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from outrider.names import HEADS, MODEL, split_lineage
+from outrider.names import MODEL, split_lineage
+from outrider.speculative.registry import HEADS
 from outrider_learning.errors import LearningError
+from outrider_learning.gate import MIN_PROMPTS
 from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.state import Job
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.tasks import RollbackCheck, TrainingTask
-from outrider_learning.training.gate import MIN_PROMPTS
 
 MIN_NEW_PROMPTS = 3 * MIN_PROMPTS
 _MAX_NEW_PROMPTS, _MAX_NEW_PROMPTS_FOR_HEAD = 1024, 4096
@@ -30,7 +31,7 @@ def plan_training(
 ) -> TrainingTask:
     """Returns a task with the records that the head has not seen, and as many old ones against forgetting."""
     drafter, domain = split_lineage(lineage)
-    buffer, parent = traffic.of(lineage), drafts.resolve(lineage, drafts.head(lineage))
+    buffer, parent = traffic.for_lineage(lineage), drafts.resolve(lineage, drafts.head(lineage))
     seen_until = parent.data_until if parent else 0.0
     # A domain's first job trains on all of the domain's traffic, even what the shared draft has seen.
     learned_until = seen_until if parent and parent.lineage == lineage else 0.0
@@ -64,7 +65,7 @@ def plan_rollback_check(
     """
     if lineage in drafts.pins or (version := drafts.find(drafts.head(lineage))) is None:
         return None
-    buffer, name = traffic.of(lineage), version.version if is_main else None
+    buffer, name = traffic.for_lineage(lineage), version.version if is_main else None
     wanted = max(_FIRST_CHECK_PROMPTS, version.watched * _CHECK_GROWTH)
     if buffer.count_served_by(name, version.data_until, wanted) < wanted:
         return None

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from outrider.names import MODEL, main_drafter
+from outrider.names import MODEL
+from outrider.speculative.registry import main_drafter
 from outrider_learning.busy_signal import BusySignal
 from outrider_learning.config import Loss, Storage, Training
 from outrider_learning.deployment.deployment import Deployment

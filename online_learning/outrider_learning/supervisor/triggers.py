@@ -5,8 +5,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from outrider.core.tracer import Trace, Verdict
 from outrider.names import MODEL
+from outrider.trace import Trace, Verdict
 from outrider_learning.config import Training
 from outrider_learning.registry.state import State, Trigger
 from outrider_learning.storage.replay_buffer import ReplayBuffer
@@ -52,7 +52,7 @@ def due_trigger(
     # Each rejected or failed job in a row doubles the traffic that the next needs, since the draft may have converged.
     num_unpromoted = sum(1 for _ in takewhile(lambda job: job.state in ("rejected", "failed"), reversed(jobs)))
     enough = training.after_records << min(num_unpromoted, _MAX_DOUBLINGS)
-    num_new = buffer.of(lineage).count_since(last_job, max(enough, MIN_NEW_PROMPTS))
+    num_new = buffer.for_lineage(lineage).count_since(last_job, max(enough, MIN_NEW_PROMPTS))
     # Prompts left in the backlog count as new for as long as jobs are promoted.
     if jobs and jobs[-1].state == "promoted":
         num_new += jobs[-1].prompts_left or 0

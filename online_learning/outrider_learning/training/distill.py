@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, PreTrainedConfig
 
-from outrider.core.tracer import Trace, Verdict
 from outrider.kernels.select import is_fast_at_bf16
 from outrider.model_files.layout import without_file_names
-from outrider.models.checkpoint import OUTPUT_LAYER, Checkpoint
-from outrider.models.config import read_hub_config
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.config_reader import read_hf_config
+from outrider.models.decoder import OUTPUT_LAYER
+from outrider.trace import Trace, Verdict
 from outrider_learning.config import Loss
-from outrider_learning.storage.checkpoints import CONFIG_FILE, WEIGHTS_FILE
+from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE
 from outrider_learning.training.loop import train_loop
 from outrider_learning.training.losses import divergence, draft_buckets, target_buckets, teaching_temperature
 
@@ -34,7 +35,7 @@ class Student:
         self._checkpoint = checkpoint
         self._device = device
         AttentionInterface.register("outrider_packed", _attend_within_requests)
-        config = read_hub_config(checkpoint.folder)
+        config = read_hf_config(checkpoint.folder)
         family: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         # It starts from the tensors that serve, and so never looks for files by rules of its own.
         self._model = family.from_pretrained(

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import count_blocks
-from outrider.core.tracer import Trace
+from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.ops import Kernels
+from outrider.models.linear_weight import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.sampling.sampler import Logits, log_softmax
 from outrider.speculative.heads.checkpoint import HeadCheckpoint, HeadWeights
 from outrider.speculative.heads.eagle import EagleRunner
 from outrider.speculative.heads.loading import runner_type
+from outrider.trace import Trace
 from outrider_learning.storage.hidden_states import keep_reply
 from outrider_learning.training.head_batch import read_layer
 
@@ -42,17 +43,23 @@ def score(guesses: Iterable[Guess], on_progress: Callable[[int], None]) -> Score
     return Scores(np.array(accepted), lengths)
 
 
-def guess_with_model(checkpoint: Checkpoint, kernels: Kernels, traces: Sequence[Trace]) -> Iterator[Guess]:
+def guess_with_model(
+    checkpoint: Checkpoint, backend: Backend, quantization: WeightFormat | None, traces: Sequence[Trace]
+) -> Iterator[Guess]:
     longest = max(len(trace.tokens) for trace in traces)
     blocks = range(count_blocks(longest))
-    runner = LocalModelRunner(checkpoint, kernels, len(blocks), longest)
+    runner = LocalModelRunner(checkpoint, backend, len(blocks), longest, quantization=quantization)
     for trace in traces:
         tokens = np.where(trace.tokens < checkpoint.config.vocab_size, trace.tokens, 0)[:-1].tolist()
         yield Guess(np.asarray(runner.execute([SequenceInput(tokens, 0, blocks, len(trace.verdicts))])[0]), trace)
 
 
 def guess_with_head(
-    weights: HeadWeights, kernels: Kernels, embedding: Tensor, traces: Sequence[Trace]
+    weights: HeadWeights,
+    backend: Backend,
+    quantization: WeightFormat | None,
+    embedding: Tensor,
+    traces: Sequence[Trace],
 ) -> Iterator[Guess]:
     """The traces must have been cut to their features. A head that has no weights yet gives no logits."""
     guessed = [keep_reply(trace, slice(1, None)) for trace in traces]  # the first token is the target's alone
@@ -60,13 +67,15 @@ def guess_with_head(
         yield from (Guess(np.empty(0, np.float32), trace) for trace in guessed)
         return
     head, blocks = weights.head, range(count_blocks(max(len(trace.tokens) for trace in traces)))
-    kernels.allocate_cache(len(blocks))
-    tables = {layer: kernels.create_table(head.target_width) for layer in head.taps}
-    own_kernels, own_embedding = kernels.sharing_cache(), kernels.prepare_embedding(embedding)
-    runner = runner_type(head)(weights, own_kernels, len(blocks), tables, own_embedding)
+    target_cache, packed_embedding = (
+        backend.create_cache([], len(blocks)),
+        backend.create_packer().pack_embedding(embedding),
+    )
+    aux_states = {layer: target_cache.allocate_hidden_states(head.target_width) for layer in head.aux_layers}
+    runner = runner_type(head)(weights, backend, len(blocks), aux_states, packed_embedding, quantization)
     for trace in guessed:
-        for layer, table in tables.items():
-            table[: len(trace.tokens) - 1] = read_layer(trace, layer)
+        for layer, states in aux_states.items():
+            states.tensor[: len(trace.tokens) - 1] = read_layer(trace, layer)
         slots, num_guesses = range(len(trace.tokens) - 2), len(trace.verdicts)
         if isinstance(runner, EagleRunner):
             runner.fuse([SequenceInput(slots, 0, blocks, 0)])

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from outrider.core.tracer import Trace
+from outrider.trace import Trace
 from outrider_learning.training.losses import target_buckets, teaching_temperature
 
 # Shapes repeat, because each new one leaves a compiled kernel behind.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
+from outrider.models.rope import rope_table
 from outrider.speculative.heads.config import HeadConfig
 from outrider_learning.training.head_batch import HeadBatch, Step
 
@@ -17,7 +18,8 @@ class Network:
         self._weights = weights
         self._embedding = embedding
         self._scales = scales
-        self._rotary_table = head.layer.rotary_table(2 * head.layer.max_positions).to(scales.device)
+        assert head.layer.rope is not None
+        self._rope_table = rope_table(head.layer.rope, 2 * head.model.max_positions).to(scales.device)
 
     def logits(self, batch: HeadBatch, steps: Sequence[Step]) -> Iterator[Tensor]:
         for hidden in (self._medusa if self._head.num_parallel else self._eagle)(batch, steps):
@@ -59,7 +61,7 @@ class Network:
         heads = self._linear(inputs, f"midlayer.self_attn.{part}_proj").float()
         heads = heads.view(len(inputs), -1, self._head.layer.head_dim)
         if positions is not None:
-            (low, high), (cos, sin) = heads.chunk(2, -1), self._rotary_table[positions, None].chunk(2, -1)
+            (low, high), (cos, sin) = heads.chunk(2, -1), self._rope_table[positions, None].chunk(2, -1)
             heads = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
         return heads.transpose(0, 1)[None]
 
@@ -71,4 +73,4 @@ class Network:
         return linear(rows, self._weights[f"{name}.weight"])
 
     def _norm(self, rows: Tensor, name: str) -> Tensor:
-        return rms_norm(rows, rows.shape[-1:], self._weights[f"{name}.weight"], self._head.layer.norm_epsilon)
+        return rms_norm(rows, rows.shape[-1:], self._weights[f"{name}.weight"], self._head.model.norm_epsilon)

@@ -10,15 +10,15 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from outrider.core.tracer import Trace
 from outrider.kernels.select import is_fast_at_bf16
-from outrider.model_files.head_layout import FORMAT_KEY
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.head_layout import FORMAT_KEY
 from outrider.speculative.heads.checkpoint import EMBEDDING, HeadCheckpoint, HeadWeights
+from outrider.trace import Trace
 from outrider_learning.config import Loss
 from outrider_learning.errors import LearningError
 from outrider_learning.log.record import Record
-from outrider_learning.storage.checkpoints import CONFIG_FILE, WEIGHTS_FILE
+from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE
 from outrider_learning.training.head_batch import HeadBatch
 from outrider_learning.training.head_networks import Network
 from outrider_learning.training.loop import train_loop
@@ -63,7 +63,7 @@ class HeadStudent:
     ) -> float:
         if not (sample := list(read(random.sample(records, min(len(records), _SCALE_SAMPLE))))):
             raise LearningError("the stored hidden states are damaged, or of other layers than this head reads")
-        self._prepare(records, HeadBatch(sample, self._head.taps, self._device))
+        self._prepare(records, HeadBatch(sample, self._head.aux_layers, self._device))
         network = Network(self._head, self._weights, self._embedding, self._scales)
         passes, rate_factor = plan_passes(self._parent)
         batches = [batch for _ in range(passes) for batch in _pack(random.sample(records, len(records)))]
@@ -98,13 +98,13 @@ class HeadStudent:
             self._weights[_OUTPUT] = self._load(self._target.read_output_layer()[self._vocabulary])
         if is_fast_at_bf16(self._device):
             self._weights[_OUTPUT] = self._weights[_OUTPUT].bfloat16()  # or each step would convert it
-        self._draft_ids = torch.full((self._head.layer.vocab_size,), len(self._vocabulary), device=self._device)
+        self._draft_ids = torch.full((self._head.model.vocab_size,), len(self._vocabulary), device=self._device)
         self._draft_ids[self._vocabulary] = torch.arange(len(self._vocabulary), device=self._device)
         for key, weight in self._weights.items():
             weight.requires_grad_(key != _OUTPUT)
 
     def _start_from_nothing(self) -> dict[str, Tensor]:
-        config = self._head.layer
+        layer, width = self._head.layer, self._head.model.hidden_size
         weights = {
             key: torch.randn(shape) * shape[1] ** -0.5 if len(shape) == 2 else torch.ones(shape)
             for key, shape in self._head.shapes().items()
@@ -115,13 +115,11 @@ class HeadStudent:
         if self._head.num_parallel:  # each head starts as the target's own output layer
             weights["norm.weight"] *= float(self._scales.square().mean().sqrt())
             return weights
-        weights["norm.weight"] = self._target.read("model.norm.weight", config.hidden_size)
+        weights["norm.weight"] = self._target.read("model.norm.weight", width)
         # A row's token reaches the output only through attention. With queries equal to their keys, half of the heads
         # attend to their own row from the first step.
         queries, keys = (
-            weights[f"midlayer.self_attn.{part}_proj.weight"].view(
-                config.num_kv_heads, -1, config.head_dim, 2 * config.hidden_size
-            )
+            weights[f"midlayer.self_attn.{part}_proj.weight"].view(layer.num_kv_heads, -1, layer.head_dim, 2 * width)
             for part in "qk"
         )
         queries[::2] = keys[::2]
@@ -129,7 +127,7 @@ class HeadStudent:
 
     def _choose_vocabulary(self, records: Sequence[Record]) -> Tensor:
         """The tokens of this traffic, then the parent's, then by id, which tokenizers give out by frequency."""
-        size = self._head.layer.vocab_size
+        size = self._head.model.vocab_size
         seen = [
             array
             for record in records
@@ -140,7 +138,7 @@ class HeadStudent:
         return torch.tensor(np.sort(np.argsort(-counts, kind="stable")[: self._head.draft_vocab_size]))
 
     def _loss(self, network: Network, traces: Sequence[Trace], loss: Loss) -> Tensor:
-        batch = HeadBatch(traces, self._head.taps, self._device)
+        batch = HeadBatch(traces, self._head.aux_layers, self._device)
         steps = [batch.step(index) for index in range(self._head.num_parallel or _UNROLLED_STEPS)]
         with torch.autocast(self._device.type, torch.bfloat16, enabled=is_fast_at_bf16(self._device)):
             logits = list(network.logits(batch, steps))

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from outrider.core.tracer import Trace
+from outrider.trace import Trace
 from outrider_learning.config import Loss
 
 _MIN_REST = 1e-4  # of the mass; float16 logprobs cannot tell less from none

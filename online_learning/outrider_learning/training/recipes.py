@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from outrider.core.tracer import Trace
-from outrider.kernels.select import Backend
-from outrider.models.checkpoint import Checkpoint
+from outrider.kernels.backend import Backend
+from outrider.models.checkpoint import Checkpoint, open_replacement
 from outrider.models.config import ModelConfig
-from outrider.models.ops import Kernels
 from outrider.names import MODEL
+from outrider.runner.loader import choose_quantization
 from outrider.speculative.heads.checkpoint import HeadWeights
-from outrider.speculative.heads.loading import open_head, open_head_successor
-from outrider.speculative.versions.weights import open_successor
+from outrider.speculative.heads.loading import open_head, open_head_replacement
+from outrider.speculative.registry import DRAFTERS
+from outrider.trace import Trace
 from outrider_learning.log.record import Record, decode, shorten
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.tasks import WorkerConfig
@@ -48,12 +48,10 @@ def open_course(drafter: str, backend: Backend, orders: WorkerConfig) -> Trainin
 class _CourseBase:
     def __init__(self, config: ModelConfig, backend: Backend, orders: WorkerConfig) -> None:
         self._config = config
-        self._backend = backend.checked([config])
+        backend.check([config])
+        self._backend = backend
         self._training = orders.training
-
-    def _create_kernels(self) -> Kernels:
-        may_approximate = self._training.runtime.draft_precision == "auto"
-        return self._backend.create_kernels(self._config, may_approximate=may_approximate)
+        self._quantization = choose_quantization(orders.training.runtime.engine_config, is_draft=True)
 
 
 class _ModelCourse(_CourseBase):
@@ -62,7 +60,7 @@ class _ModelCourse(_CourseBase):
         super().__init__(self.base.config, backend, orders)
 
     def open(self, folder: Path) -> Checkpoint:
-        return open_successor(folder, self._config)
+        return open_replacement(folder, self._config)
 
     def select(self, payloads: Sequence[bytes]) -> list[Record]:
         return list(map(decode, payloads))
@@ -80,7 +78,7 @@ class _ModelCourse(_CourseBase):
         return student.train(list(self.read(records)), self._training.loss, self._training.learning_rate, on_progress)
 
     def guess(self, weights: Checkpoint, traces: Sequence[Trace]) -> Iterator[Guess]:
-        return guess_with_model(weights, self._create_kernels(), traces)
+        return guess_with_model(weights, self._backend, self._quantization, traces)
 
 
 class _HeadCourse(_CourseBase):
@@ -88,11 +86,13 @@ class _HeadCourse(_CourseBase):
         runtime = orders.training.runtime
         self._target = Checkpoint(runtime.target)
         self._features = FeatureStore(orders.storage)
-        self.base = open_head(drafter, runtime.bases[drafter], self._target.config)
+        design = DRAFTERS[drafter].design_head
+        assert design is not None
+        self.base = open_head(runtime.bases[drafter], self._target.config, design)
         super().__init__(self.base.config, backend, orders)
 
     def open(self, folder: Path) -> HeadWeights:
-        return open_head_successor(folder, self.base.head, self._target.config)
+        return open_head_replacement(folder, self.base.head, self._target.config)
 
     def select(self, payloads: Sequence[bytes]) -> list[Record]:
         return self._features.select(map(decode, payloads))
@@ -110,13 +110,13 @@ class _HeadCourse(_CourseBase):
         return student.train(records, self.read, self._training.loss, self._training.learning_rate, on_progress)
 
     def guess(self, weights: HeadWeights, traces: Sequence[Trace]) -> Iterator[Guess]:
-        return guess_with_head(weights, self._create_kernels(), self._target.read_embedding(), traces)
+        return guess_with_head(weights, self._backend, self._quantization, self._target.read_embedding(), traces)
 
     def _suits(self, trace: Trace) -> bool:
         """A shard holds the layers of the heads that were loaded when it was written."""
         head, by_layer = self.base.head, trace.features.by_layer if trace.features else {}
         return (
-            all(tap in by_layer and by_layer[tap].shape[1] == head.target_width for tap in head.taps)
-            and len(trace.tokens) <= head.layer.max_positions
-            and max(trace.tokens.max(), trace.top_ids.max()) < head.layer.vocab_size
+            all(layer in by_layer and by_layer[layer].shape[1] == head.target_width for layer in head.aux_layers)
+            and len(trace.tokens) <= head.model.max_positions
+            and max(trace.tokens.max(), trace.top_ids.max()) < head.model.vocab_size
         )

@@ -14,23 +14,22 @@ from typing import Any
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from outrider.core.tracer import Trace
 from outrider.errors import StartupError, first_line
 from outrider.kernels.select import choose_backend
 from outrider.model_files.json_files import read_json
 from outrider.models.checkpoint import FLOAT_TYPES
 from outrider.names import split_lineage
-from outrider.resources import available_cores
 from outrider.runner.memory import GIB
 from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing
+from outrider.trace import Trace
+from outrider_learning import gate
 from outrider_learning.config import least_training_memory
 from outrider_learning.errors import BadCheckpoint, LearningError, StoreAbsent
 from outrider_learning.log.record import decode
+from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE, CheckpointStore
 from outrider_learning.registry.drafts import Comparison, Version
-from outrider_learning.storage.checkpoints import CONFIG_FILE, WEIGHTS_FILE, CheckpointStore
 from outrider_learning.storage.folders import temporary_folder
 from outrider_learning.tasks import Progress, RollbackCheck, TrainingTask, WorkerConfig
-from outrider_learning.training import gate
 from outrider_learning.training.evaluate import score
 from outrider_learning.training.recipes import open_course
 
@@ -46,8 +45,7 @@ class Worker:
     def run(self) -> None:
         runtime, task = self._runtime, self._orders.task
         try:
-            threads = runtime.threads or available_cores()
-            self._backend = choose_backend(runtime.device, runtime.dtype, FLOAT_TYPES[runtime.target_dtype], threads)
+            self._backend = choose_backend(runtime.engine_config, FLOAT_TYPES[runtime.target_dtype])
             self._course = open_course(split_lineage(task.lineage)[0], self._backend, self._orders)
             if self._backend.device.type == "cuda":
                 share = self._orders.training.memory_bytes / torch.cuda.mem_get_info()[1]

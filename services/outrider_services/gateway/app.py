@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from outrider.errors import shorten
 from outrider.text.tokenizer import Tokenizer
 from outrider_learning.last_error import first_error
-from outrider_services.gateway.admin.routes import LearningRoutes
+from outrider_services.gateway.admin.routes import AdminRoutes
 from outrider_services.gateway.admission import Admission
 from outrider_services.gateway.auth import Access
 from outrider_services.gateway.errors import EXPECTED_ERRORS, ApiError, to_api_error
@@ -39,7 +39,7 @@ class GatewayApp:
         *,
         model: str,
         access: Access,
-        learning: LearningRoutes,
+        learning: AdminRoutes,
         max_requests: int,
         failover_seconds: float,
         timeout_seconds: float,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 
 from outrider_services.gateway.errors import ApiError
-from outrider_services.gateway.http.sites import OwnNames, is_forwarded, is_same_origin
+from outrider_services.gateway.http.sites import AllowedHosts, is_forwarded, is_same_origin
 
 DEFAULT_TENANT = "default"  # of --api-key, and of everyone on a server with no keys
 
@@ -33,11 +33,11 @@ class Access:
     """Holds the keys' digests only, so that no process it is sent to can leak a key."""
 
     def __init__(
-        self, *, api_keys: Sequence[str] = (), admin_key: str | None = None, own_names: OwnNames | None = None
+        self, *, api_keys: Sequence[str] = (), admin_key: str | None = None, own_names: AllowedHosts | None = None
     ) -> None:
         self.default_digests = frozenset(map(_digest, api_keys))
         self.admin_digest = None if admin_key is None else _digest(admin_key)
-        self.own_names = own_names or OwnNames()
+        self.own_names = own_names or AllowedHosts()
         self.is_keyless = not api_keys
         self.keys_error: str | None = None
         self._grant(dict.fromkeys(self.default_digests, Tenant(DEFAULT_TENANT)))
@@ -92,7 +92,7 @@ class Access:
             raise ApiError(403, "admin routes are closed, because this server has no admin key; give it --admin-key")
         elif is_forwarded(request):
             raise ApiError(403, "without --admin-key, admin routes answer no request that a proxy has forwarded")
-        elif not (OwnNames().admits(request) and is_same_origin(request)):
+        elif not (AllowedHosts().admits(request) and is_same_origin(request)):
             raise ApiError(
                 403, "without --admin-key, admin routes answer only at a loopback name, and to no other site"
             )

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from outrider_services.gateway.admin.routes import LearningRoutes
+from outrider_services.gateway.admin.routes import AdminRoutes
 from outrider_services.gateway.auth import Access
 from outrider_services.gateway.metrics.definitions import read_metrics
 from outrider_services.rpc.discovery import Discovery, Role
@@ -23,7 +23,7 @@ _METRICS_LIFETIME_S = 1  # the route needs no key, so it must not be a way to ke
 
 class MonitoringRoutes:
     def __init__(
-        self, model: str, discovery: Discovery, roles: list[Role], learning: LearningRoutes, access: Access
+        self, model: str, discovery: Discovery, roles: list[Role], learning: AdminRoutes, access: Access
     ) -> None:
         self._model = model
         self._discovery = discovery

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from outrider.speculative.drafters.remote.messages import Call, Swapped
+from outrider.speculative.remote.messages import Call, Swapped
 from outrider_learning.serving.hooks import DraftLearning
 from outrider_services.rpc.socket import Address, Listener, Peer, pack
 from outrider_services.workers.model_thread import ModelThread
 
 if TYPE_CHECKING:
-    from outrider.speculative.drafters.remote.server import DraftServer
+    from outrider.speculative.remote.server import DraftServer
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ EXPIRY_S = 120.0  # a silent target's requests are dropped after this long
 _MAX_FAILURES = 3  # in a row; after a fatal CUDA error every call fails, and only a new process helps
 
 
-class DraftHost:
+class DraftWorker:
     def __init__(
         self, build_server: Callable[[], "DraftServer"], learning: DraftLearning, identity: Mapping[str, Any]
     ) -> None:

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable
 
 from outrider.errors import first_line
-from outrider.speculative.drafters.remote.client import RemoteDrafter
-from outrider.speculative.drafters.remote.messages import Handshake
+from outrider.speculative.remote.client import RemoteDrafter
+from outrider.speculative.remote.messages import Handshake
 from outrider_learning.last_error import LastError
 from outrider_services.background import keep_running
 from outrider_services.rpc.discovery import Discovery
@@ -18,7 +18,7 @@ _DISCOVERY_PERIOD_S, _EAGER_DISCOVERY_PERIOD_S = 2.0, 0.25
 _HANDSHAKE_S = 5
 
 
-async def stay_bound(
+async def keep_draft_connected(
     remote: RemoteDrafter, discovery: Discovery, rank: Callable[[], int], last_error: LastError | None = None
 ) -> None:
     """Targets are numbered from 0, so they spread evenly over the drafts without agreeing on anything."""

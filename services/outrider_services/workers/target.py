@@ -39,7 +39,7 @@ class _RequestOrigin:
     arrived: float
 
 
-class EngineHost:
+class TargetWorker:
     """The engine is not thread-safe, so every call to it is a job that runs between two steps."""
 
     def __init__(

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 from outrider_cluster.config.admin_key import use_stored_key
+from outrider_cluster.config.loading import load_settings
 from outrider_cluster.config.resolved import resolve_for_this_machine
-from outrider_cluster.config.settings import load_settings
 from outrider_cluster.launch.local.display import _describe_admin_key
 from outrider_cluster.launch.local.run_folder import RunFolder
 from outrider_services.gateway.auth import Access

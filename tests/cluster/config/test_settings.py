@@ -9,15 +9,9 @@ import pytest
 from outrider import StartupError
 from outrider_cluster.config.chat_template import read_chat_template
 from outrider_cluster.config.keys_file import read_keys
-from outrider_cluster.config.resolved import plan_for_cluster, resolve_for_this_machine
-from outrider_cluster.config.settings import (
-    DEFAULT_DRAFT,
-    Settings,
-    flag_name,
-    load_arguments,
-    load_settings,
-    variable_name,
-)
+from outrider_cluster.config.loading import load_arguments, load_settings
+from outrider_cluster.config.resolved import resolve_for_cluster, resolve_for_this_machine
+from outrider_cluster.config.settings import DEFAULT_DRAFT, Settings, flag_name, variable_name
 from outrider_learning.storage.fingerprint import inspect_model
 from outrider_services.gateway.auth import Access
 
@@ -193,7 +187,7 @@ def test_listening_beyond_loopback_needs_an_api_key_or_the_flag(where, target, t
     def resolve(**options):
         options |= {"target": str(target), "state_dir": tmp_path, "redis": "redis://host", "checkpoint_store": "/store"}
         if where == "cluster":
-            return plan_for_cluster(load_arguments(options))
+            return resolve_for_cluster(load_arguments(options))
         return resolve_for_this_machine(load_settings(options), loopback_only=False)
 
     for options in ({}, {"admin_key": "admin"}, {"allowed_hosts": "*"}):
@@ -278,7 +272,7 @@ def test_a_bad_learning_option_is_named_without_its_password(flags, message):
 )
 def test_a_bad_layout_is_named(arguments, message):
     with pytest.raises(StartupError, match=message):
-        plan_for_cluster(load_arguments(arguments))
+        resolve_for_cluster(load_arguments(arguments))
 
 
 @pytest.mark.parametrize(
@@ -293,7 +287,7 @@ def test_a_bad_layout_is_named(arguments, message):
 def test_a_target_fills_its_gpu_only_if_no_other_replica_can_land_there(arguments, owns):
     services = {"redis": "redis://host", "kafka": "host", "checkpoint_store": "/store", "target_gpus": 1}
     services["keyless"] = True
-    assert plan_for_cluster(load_arguments(services | arguments)).engine_options["owns_gpu"] is owns
+    assert resolve_for_cluster(load_arguments(services | arguments)).target_config.owns_gpu is owns
 
 
 @pytest.mark.parametrize(
@@ -308,9 +302,9 @@ def test_a_target_fills_its_gpu_only_if_no_other_replica_can_land_there(argument
 def test_a_role_that_reserves_a_gpu_never_falls_back_to_the_cpu(target, arguments, devices):
     layout = {"redis": "redis://host", "kafka": "host", "checkpoint_store": "/store", "placement": "split"}
     layout["keyless"] = True
-    resolved = plan_for_cluster(load_arguments(layout | {"target": str(target), "draft": str(target)} | arguments))
+    resolved = resolve_for_cluster(load_arguments(layout | {"target": str(target), "draft": str(target)} | arguments))
     trainer = resolved.find_learning(inspect_model(target)).training.runtime
-    assert [resolved.engine_options["device"], resolved.draft_options["device"], trainer.device] == devices.split()
+    assert [resolved.target_config.device, resolved.draft_config.device, trainer.device] == devices.split()
 
 
 def test_the_models_name_leaves_out_its_revision():

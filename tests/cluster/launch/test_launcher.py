@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from outrider import StartupError
+from outrider_cluster.config.loading import load_settings
 from outrider_cluster.config.resolved import resolve_for_this_machine
-from outrider_cluster.config.settings import load_settings
 from outrider_cluster.launch.local import disks, driver, launcher, run_folder, stall
 from outrider_cluster.launch.local.environment import ray_environment
 from outrider_cluster.launch.local.logs import KEPT_RUNS, Logs
@@ -241,6 +241,6 @@ def test_a_reserved_gpu_that_is_missing_names_the_driver(target, monkeypatch, fl
     resolved = resolve_for_this_machine(
         load_settings({"target": str(target), "draft": "eagle", flag: 1}), loopback_only=True
     )
-    assert resolved.engine_options["device"] == "cuda"  # so the target refuses if Ray finds a GPU that torch cannot use
+    assert resolved.target_config.device == "cuda"  # so the target refuses if Ray finds a GPU that torch cannot use
     with pytest.raises(StartupError, match="driver"):
         driver._check_gpus(resolved, found=0)

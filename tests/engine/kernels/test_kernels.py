@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from outrider import Engine, StartupError
+from outrider.config import EngineConfig
 from outrider.core.batch import SequenceInput
-from outrider.kernels import select as backend_module
+from outrider.kernels import select
 from outrider.tree import ROOT, TokenTree
 from tests import tiny
-from tests.engine.rig import NATIVE, assert_same_reply, create_executor, native_backends, reply
+from tests.engine.rig import NATIVE, assert_same_reply, create_runner, native_backends, reply
 
 all_backends = pytest.mark.parametrize("backend", ["torch", *NATIVE, *(f"{name} int8" for name in NATIVE)])
 
@@ -49,7 +50,7 @@ def prefill(runner, tokens, blocks=range(50, 80)):
 @all_backends
 @pytest.mark.matrix
 def test_prefill_equals_chunks_and_decoding(model, backend):
-    runner, rng = create_executor(model, backend), np.random.default_rng(0)
+    runner, rng = create_runner(model, backend), np.random.default_rng(0)
     tokens, blocks = random_tokens(rng, 330), rng.permutation(40).tolist()
     expected = prefill(runner, tokens)
     start = 0
@@ -63,7 +64,7 @@ def test_prefill_equals_chunks_and_decoding(model, backend):
 @all_backends
 @pytest.mark.matrix
 def test_other_rows_do_not_matter(model, backend):
-    runner, rng = create_executor(model, backend), np.random.default_rng(1)
+    runner, rng = create_runner(model, backend), np.random.default_rng(1)
     prompts = [random_tokens(rng, size) for size in (1, 250, 17, 240, 40)]
     expected = [prefill(runner, prompt) for prompt in prompts]
     counts = (1, 3, 0, 240, 2)
@@ -76,7 +77,7 @@ def test_other_rows_do_not_matter(model, backend):
 @pytest.mark.parametrize("context_length", [1, 15, 16, 45])
 @pytest.mark.matrix
 def test_tree_nodes_equal_their_paths(model, backend, context_length):
-    runner, rng = create_executor(model, backend), np.random.default_rng(context_length)
+    runner, rng = create_runner(model, backend), np.random.default_rng(context_length)
     context, tree, blocks = random_tokens(rng, context_length), random_tree(rng, 50), rng.permutation(9).tolist()
     expected = np.stack([prefill(runner, context + tree.tokens_to(node))[-1] for node in range(ROOT, len(tree))])
 
@@ -98,7 +99,7 @@ def test_tree_nodes_equal_their_paths(model, backend, context_length):
 @native_backends
 def test_int8_stays_close_at_widths_that_fill_no_group_or_panel(model, backend):
     tokens = random_tokens(np.random.default_rng(2), 40)
-    rounded, whole = (prefill(create_executor(model, name), tokens) for name in (f"{backend} int8", backend))
+    rounded, whole = (prefill(create_runner(model, name), tokens) for name in (f"{backend} int8", backend))
     assert 0 < np.linalg.norm(rounded - whole) / np.linalg.norm(whole) < 0.05
 
 
@@ -134,7 +135,7 @@ def test_instruction_set_can_be_forced(target, backend, monkeypatch):
 
 def test_without_kernels_it_runs_on_torch_and_says_why(target, monkeypatch):
     monkeypatch.delenv("OUTRIDER_KERNELS", raising=False)
-    monkeypatch.setattr(backend_module, "load_library", lambda name: None)
+    monkeypatch.setattr(select, "load_library", lambda name: None)
     engine = Engine(target, target, device="cpu")
     assert engine.info.backend == "torch"
     assert "not built" in engine.info.fallback_reason
@@ -149,5 +150,5 @@ def test_torch_takes_bfloat16_only_where_it_is_not_emulated(monkeypatch, has_ins
     monkeypatch.setenv("OUTRIDER_KERNELS", "torch")
     features = {"architecture": "x86_64", "avx512_f": True, "avx512_bf16": has_instructions}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-    backend = backend_module.choose_backend("cpu", "auto", torch.bfloat16, torch.get_num_threads())
+    backend = select.choose_backend(EngineConfig(device="cpu", threads=torch.get_num_threads()), torch.bfloat16)
     assert backend.dtype == dtype

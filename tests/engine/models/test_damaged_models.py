@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from outrider import Engine, StartupError
-from outrider.hub import fetch_model
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.hub import fetch_model
 from outrider_learning.storage.fingerprint import inspect_model
 from tests.engine.models.test_folders import (
     EMBEDDING,

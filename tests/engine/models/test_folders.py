@@ -16,7 +16,7 @@ from outrider.models.sharding import Shard
 from outrider_learning.storage.fingerprint import inspect_model
 from outrider_learning.training.distill import Student
 from tests import tiny
-from tests.engine.rig import NATIVE, create_engine, create_executor, oracle, oracle_logits, params
+from tests.engine.rig import NATIVE, create_engine, create_runner, oracle, oracle_logits, params
 
 TOKENS = np.random.default_rng(0).integers(tiny.VOCAB_SIZE, size=48).tolist()
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -24,7 +24,7 @@ EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def error_against(expected, folder, backend="torch"):
-    [logits] = create_executor(folder, backend).execute([SequenceInput(TOKENS, 0, range(4), len(TOKENS))])
+    [logits] = create_runner(folder, backend).execute([SequenceInput(TOKENS, 0, range(4), len(TOKENS))])
     return np.linalg.norm(logits - expected) / np.linalg.norm(expected)
 
 
@@ -133,7 +133,7 @@ def with_mixed_types(tensors):
     return {name: tensor.to(kinds[number % len(kinds)]) for number, (name, tensor) in enumerate(tensors.items())}
 
 
-STRAYS = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "v_head.weight": torch.ones(1, 64)}
+STRAYS = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "vision_tower.proj.weight": torch.ones(1, 64)}
 LAYOUTS = {
     change.__name__: change
     for change in (
@@ -156,7 +156,7 @@ LAYOUTS = {
     "tied_with_only_the_output_layer": changed(without(EMBEDDING), tie_word_embeddings=True),
     "no_prefix": changed(renamed(lambda name: name.removeprefix("model."))),
     "one_prefix_more": changed(renamed("model.{}".format)),
-    "stray_tensors": changed(lambda own: own | STRAYS | {"model.layers.0.mlp.up_proj.bias": torch.ones(96)}),
+    "stray_tensors": changed(lambda own: own | STRAYS),
     "biases_left_out": changed(attention_bias=True, mlp_bias=True),
     "a_norm_left_out": changed(without("0.input_layernorm.weight")),
     "mixed_types": changed(with_mixed_types),

@@ -39,13 +39,13 @@ def test_prompt_logprobs_are_read_from_a_few_rows_at_a_time(engine):
 
 def test_the_draft_reads_only_its_window(engine, monkeypatch):
     drafter = engine._speculator._drafters["model"]
-    execute, rows = drafter._runners[""].execute, []
+    execute, rows = drafter.runners[""].execute, []
 
     def counting(sequences):
         rows.extend(len(sequence.tokens) for sequence in sequences)
         return execute(sequences)
 
-    monkeypatch.setattr(drafter._runners[""], "execute", counting)
+    monkeypatch.setattr(drafter.runners[""], "execute", counting)
     output = reply(engine, PROMPT, speculation=3)
     assert_same_reply(engine, output, reply(engine, PROMPT, speculation="off"))
     assert output.speculation.drafted > 0

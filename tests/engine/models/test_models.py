@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from outrider import Engine, StartupError
 from outrider.core.batch import SequenceInput
 from tests import tiny
-from tests.engine.rig import NATIVE, create_executor, oracle_logits
+from tests.engine.rig import NATIVE, create_runner, oracle_logits
 
 
 def rope(kind, **values):
@@ -51,28 +51,28 @@ def compute_logits(runner):
 def test_logits_match_transformers(variant, backend, tmp_path):
     family, overrides = VARIANTS[variant]
     folder = tiny.write_checkpoint(tmp_path, family, **overrides)
-    error = relative_error(compute_logits(create_executor(folder, backend)), oracle_logits(folder, TOKENS))
+    error = relative_error(compute_logits(create_runner(folder, backend)), oracle_logits(folder, TOKENS))
     assert error < (1e-5 if backend == "torch" else 0.02)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_on_torch(target, dtype):
-    logits = compute_logits(create_executor(target, "torch", dtype))
+    logits = compute_logits(create_runner(target, "torch", dtype))
     assert relative_error(logits, oracle_logits(target, TOKENS)) < 0.03
 
 
 @pytest.mark.parametrize("backend", NATIVE)
 def test_int8_weights_stay_close(target, backend):
-    logits = compute_logits(create_executor(target, f"{backend} int8"))
-    assert 0 < relative_error(logits, compute_logits(create_executor(target, backend))) < 0.04
+    logits = compute_logits(create_runner(target, f"{backend} int8"))
+    assert 0 < relative_error(logits, compute_logits(create_runner(target, backend))) < 0.04
 
 
 def test_sharded_checkpoint(target, tmp_path):
     folder = tiny.save(tiny.build_model(), tmp_path, max_shard_size="40KB")
     shards = sorted(folder.glob("*.safetensors"))
     assert len(shards) > 2
-    logits = compute_logits(create_executor(folder, "torch"))
-    np.testing.assert_array_equal(logits, compute_logits(create_executor(target, "torch")))
+    logits = compute_logits(create_runner(folder, "torch"))
+    np.testing.assert_array_equal(logits, compute_logits(create_runner(target, "torch")))
     shards[1].unlink()
     with pytest.raises(StartupError, match=shards[1].name):
         Engine(folder)
@@ -88,14 +88,14 @@ def test_sharded_checkpoint(target, tmp_path):
 )
 def test_odd_config_is_read_as_transformers_reads_it(tmp_path, family, changes):
     tiny.edit_config(tiny.write_checkpoint(tmp_path, family), **changes)
-    assert relative_error(compute_logits(create_executor(tmp_path, "torch")), oracle_logits(tmp_path, TOKENS)) < 1e-5
+    assert relative_error(compute_logits(create_runner(tmp_path, "torch")), oracle_logits(tmp_path, TOKENS)) < 1e-5
 
 
 def test_older_spelling_of_rope(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, **rope("linear"))
-    expected = compute_logits(create_executor(folder, "torch"))
+    expected = compute_logits(create_runner(folder, "torch"))
     tiny.edit_config(folder, rope_parameters=None, rope_theta=500.0, rope_scaling={"type": "linear", "factor": 4.0})
-    np.testing.assert_array_equal(compute_logits(create_executor(folder, "torch")), expected)
+    np.testing.assert_array_equal(compute_logits(create_runner(folder, "torch")), expected)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def measure(machine, num_requests):
     totals = []
     for _ in range(STEPS):
         engine.step()
-        totals.append([simulation.controller.ledger.seconds[part] for part in ("control", "draft_lookup")])
+        totals.append([simulation.controller.stats.seconds[part] for part in ("control", "draft_lookup")])
     assert engine.stats()["running"] == num_requests
     return 1000 * np.median(np.diff(totals, axis=0), axis=0)
 

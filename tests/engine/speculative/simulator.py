@@ -6,22 +6,22 @@ from collections import deque
 from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 
 from outrider import Engine, SamplingParams
-from outrider.builder import EngineParts, add_remote
+from outrider.builder import EngineParts
+from outrider.config import EngineConfig
 from outrider.core.batch import BatchShape
 from outrider.core.block_manager import BlockManager
 from outrider.outputs import EngineInfo
 from outrider.speculative.drafters.draft_model import ModelDrafter
 from outrider.speculative.drafters.ngram import NgramDrafter
-from outrider.speculative.drafters.remote.client import RemoteDrafter
-from outrider.speculative.drafters.remote.server import DraftServer
 from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.profiler import measure_curve
+from outrider.speculative.remote.client import RemoteDrafter
+from outrider.speculative.remote.server import DraftServer
 from outrider.speculative.versions.store import DraftStore
 
 # A reply stays within one topic, a block of token ids, which decides how well the draft guesses it.
@@ -151,24 +151,25 @@ class Simulation:
         self.remote = RemoteDrafter(DEADLINE, lambda: self.now) if split else None
         if self.remote:
             del drafters["model"], draft_costs["model"]
-            add_remote(self.remote, frozenset({"target's"}), drafters, draft_costs)
+            self.remote.attach(frozenset({"target's"}), drafters, draft_costs)
         self.controller = Controller(costs[0], draft_costs)
         info = EngineInfo("table", None, machine.device, "", 8192, VOCAB_SIZE, NUM_BLOCKS * 16, 0, (*drafters,), "base")
         tokenizer = SimpleNamespace(token_bytes=lambda token: b"x", control_tokens=(), special_markers={})
         clock = (lambda: self.now + time.perf_counter()) if count_real_time else (lambda: self.now)
         parts = EngineParts(
+            EngineConfig(),
             info,
             tokenizer,
             frozenset(),
             target,
+            BlockManager(NUM_BLOCKS),
             drafters,
             self.controller,
-            BlockManager(NUM_BLOCKS),
             DraftStore({}, None, None),
+            self.remote,
             clock,
         )
-        with mock.patch("outrider.engine.build_engine_parts", return_value=parts):
-            self.engine = Engine("simulated", remote=self.remote)
+        self.engine = Engine.from_parts(parts)
 
     def bind(self, hop, processor="draft's"):
         """To a new draft replica."""

@@ -44,6 +44,14 @@ def test_a_fault_in_any_hook_changes_no_reply_and_is_logged_once(target, hook, c
         assert_idle(engine)
 
 
+def test_a_drafter_that_cannot_remember_a_reply_ends_no_request(target):
+    engine, calls = create_engine(target), []
+    engine._speculator._drafters["lookup"].remember = failing(calls)
+    assert_same_reply(engine, reply(engine), reply(engine, speculation="off"))
+    assert calls
+    assert engine.stats()["error"] == "the lookup drafter failed: broken on purpose"
+
+
 def test_a_drafter_that_keeps_failing_is_asked_ever_more_rarely_and_comes_back(monkeypatch):
     simulation, calls = Simulation(H100_8B), []
     monkeypatch.setattr(simulation.drafters["model"], "submit", failing(calls))

@@ -164,10 +164,10 @@ def test_a_requests_own_record_shifts_its_estimate():
 
 
 def test_two_drafters_trees_merge_into_one():
-    bid = CandidateTree(100, 50, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
-    bid.absorb("lookup", chain([5, 6, 7], 0.55), min_worth=0.02)
-    alone = list(bid.worths)
-    bid.absorb("model", TokenTree([5, 8, 9, 4, 3], [ROOT, ROOT, 0, ROOT, 3], [0.9, 0.06, 0.3, 0.001, 0.9]), 0.02)
-    tree = bid.subtree(list(range(len(bid.worths))))
+    candidate = CandidateTree(100, 50, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
+    candidate.merge("lookup", chain([5, 6, 7], 0.55), min_worth=0.02)
+    alone = list(candidate.worths)
+    candidate.merge("model", TokenTree([5, 8, 9, 4, 3], [ROOT, ROOT, 0, ROOT, 3], [0.9, 0.06, 0.3, 0.001, 0.9]), 0.02)
+    tree = candidate.subtree(list(range(len(candidate.worths))))
     assert [tree.tokens_to(node) for node in range(len(tree))] == [[5], [5, 6], [5, 6, 7], [8], [5, 9]]
-    np.testing.assert_allclose(np.divide(bid.worths[:3], alone), 0.9 / 0.56, rtol=0.02)
+    np.testing.assert_allclose(np.divide(candidate.worths[:3], alone), 0.9 / 0.56, rtol=0.02)

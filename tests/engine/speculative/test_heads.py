@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from outrider import StartupError
-from outrider.models.config import read_config
+from outrider.models.config_reader import read_config
 from outrider.outputs import join_outputs
-from outrider.speculative.heads.config import design_head
-from outrider.speculative.heads.export import rewrite_as_speculators
-from tests.engine.rig import PROMPT, assert_same_reply, create_engine, params, record_guesses, reply, run_to_end
+from outrider.speculative.registry import DRAFTERS
+from outrider.speculative.versions.export import rewrite_as_speculators
+from tests.engine.rig import PROMPT, assert_same_reply, create_engine, params, record_drafts, reply, run_to_end
 from tests.heads import eagle_logits, hidden_states, write_eagle, write_own_head
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -34,24 +34,26 @@ def test_features_are_the_hidden_states_after_trees_and_prefix_hits(deep_target)
 
 
 @pytest.mark.parametrize(
-    ("layout", "fields", "taps"),
+    ("layout", "fields", "aux_layers"),
     [
         ("original", {}, [2, 4, 5]),
         ("original", {"eagle_config": {TAPS: [0, 2, 6], "use_aux_hidden_state": True}}, [1, 3, 7]),
         ("speculators", {TAPS: [1, 6, 3], "norm_before_residual": True}, [1, 6, 3]),
     ],
 )
-def test_a_published_head_guesses_as_its_definition_says(tmp_path, deep_target, layout, fields, taps):
+def test_a_published_head_guesses_as_its_definition_says(tmp_path, deep_target, layout, fields, aux_layers):
     head = write_eagle(tmp_path, layout, **fields)
     engine = create_engine(deep_target, head)
-    seen = record_guesses(engine, "eagle")
+    seen = record_drafts(engine, "eagle")
     output = reply(engine, max_tokens=8, speculation={"tree": [2, 2, 1]})
 
     assert_same_reply(engine, output, reply(engine, max_tokens=8, speculation="off"))
     assert len(seen) >= 4
     for tokens, tree in seen:
         for node, parent in enumerate(tree.parents):
-            logits = eagle_logits(head, deep_target, tokens, tree.tokens_to(parent), taps, layout == "speculators")
+            logits = eagle_logits(
+                head, deep_target, tokens, tree.tokens_to(parent), aux_layers, layout == "speculators"
+            )
             best = logits.log_softmax(0).topk(2).values[tree.children(parent).index(node)]
             assert float(logits.log_softmax(0)[tree.tokens[node]]) == pytest.approx(float(best), abs=0.25)
             assert np.log(tree.confidences[node]) == pytest.approx(float(best), abs=0.25)
@@ -64,7 +66,7 @@ def test_the_speculators_export_drafts_as_the_original_does(tmp_path, deep_targe
         if convert:
             rewrite_as_speculators(head, "some/target")
         engine = create_engine(deep_target, head)
-        guesses.append(record_guesses(engine, "eagle"))
+        guesses.append(record_drafts(engine, "eagle"))
         reply(engine, speculation={"length": 3})
 
     assert guesses[0] == guesses[1] != []
@@ -127,6 +129,8 @@ def test_two_drafts_of_one_kind_are_refused(tmp_path, deep_target):
 
 @pytest.mark.parametrize(("width", "num_heads"), [(576, 9), (896, 14), (3584, 28), (5120, 40)])
 def test_a_head_can_be_designed_for_any_number_of_attention_heads(target, width, num_heads):
-    head = design_head("eagle", replace(read_config(target), hidden_size=width, num_heads=num_heads))
+    config = read_config(target)
+    layers = tuple(replace(layer, num_heads=num_heads) for layer in config.layers)
+    head = DRAFTERS["eagle"].design_head(replace(config, hidden_size=width, layers=layers))
 
     assert num_heads / 4 < head.layer.num_heads <= num_heads / 2

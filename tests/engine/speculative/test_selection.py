@@ -107,26 +107,26 @@ def test_parallel_heads_are_not_valued_beyond_their_depth():
 
 @pytest.mark.parametrize(("confidence", "is_modelled", "is_open"), [(0.93, 0, 1), (0.999, 0, 0), (0.7, 1, 0)])
 def test_a_doubtful_lookup_leaves_its_place_open_to_a_model(confidence, is_modelled, is_open):
-    bid = CandidateTree(10, 10, {"first": Acceptance(Calibration())})
-    bid.absorb("first", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=is_modelled)
-    assert (bid.open_worth > 0.5) == is_open
+    candidate = CandidateTree(10, 10, {"first": Acceptance(Calibration())})
+    candidate.merge("first", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=is_modelled)
+    assert (candidate.open_worth > 0.5) == is_open
 
 
 @pytest.mark.parametrize(("token", "confidence", "low", "high"), [(6, 0.95, 0, 0.2), (6, 0.05, 0.9, 1), (5, 0.5, 1, 1)])
 def test_a_lookup_is_worth_less_the_surer_a_model_is_of_another_token(token, confidence, low, high):
-    bid = CandidateTree(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
-    bid.absorb("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.9]), 0.01, is_modelled=False)
-    before = list(bid.worths)
-    bid.absorb("model", TokenTree([token], [ROOT], [confidence]), 0.01)
-    assert all(low <= new / old <= high for new, old in zip(bid.worths[:2], before, strict=True))
+    candidate = CandidateTree(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
+    candidate.merge("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.9]), 0.01, is_modelled=False)
+    before = list(candidate.worths)
+    candidate.merge("model", TokenTree([token], [ROOT], [confidence]), 0.01)
+    assert all(low <= new / old <= high for new, old in zip(candidate.worths[:2], before, strict=True))
 
 
 def disputed(calibration, confidence, model_token):
     """Lookup guesses 5, to which the model gives little or nothing."""
-    bid = CandidateTree(10, 10, {"lookup": Acceptance(calibration), "model": Acceptance(Calibration())})
-    bid.absorb("lookup", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=False)
-    bid.absorb("model", TokenTree([6, model_token], [ROOT, ROOT], [0.3, 0.1]), 0.01)
-    return bid
+    candidate = CandidateTree(10, 10, {"lookup": Acceptance(calibration), "model": Acceptance(Calibration())})
+    candidate.merge("lookup", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=False)
+    candidate.merge("model", TokenTree([6, model_token], [ROOT, ROOT], [0.3, 0.1]), 0.01)
+    return candidate
 
 
 @pytest.mark.parametrize(("model_token", "period"), [(5, 5), (5, 3), (7, 50), (7, 3)])
@@ -140,11 +140,11 @@ def test_a_disputed_lookup_comes_to_be_worth_how_often_it_is_right(model_token, 
 
 def test_a_dispute_beyond_a_rejection_teaches_nothing():
     def trust_after(emitted):
-        bid = CandidateTree(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
-        bid.absorb("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.7]), 0.01, is_modelled=False)
-        bid.absorb("model", TokenTree([5, 8], [ROOT, 0], [0.9, 0.5]), 0.01)
-        bid.settle_disputes(emitted)
-        return bid.acceptance["lookup"].trust(0.7)
+        candidate = CandidateTree(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
+        candidate.merge("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.7]), 0.01, is_modelled=False)
+        candidate.merge("model", TokenTree([5, 8], [ROOT, 0], [0.9, 0.5]), 0.01)
+        candidate.settle_disputes(emitted)
+        return candidate.acceptance["lookup"].trust(0.7)
 
     assert trust_after([6]) == trust_after([5]) == 1 > trust_after([5, 8])
 
@@ -159,14 +159,14 @@ def test_a_drafter_probed_beside_the_favourite_is_scored_but_takes_no_row(monkey
     simulation = warmed_up(CPU, [Rival("eagle", 0.2, (0.9,) * 4)])
     learn, probed = simulation.controller.learn_acceptance, []
 
-    def check(auction, guesses, emitted):
-        for request_id, bid in auction.bids.items():
-            if bid.favourite == "model" and request_id in guesses.get("eagle", ()):
+    def check(budget, guesses, emitted):
+        for request_id, candidate in budget.candidates.items():
+            if candidate.assigned_drafter == "model" and request_id in guesses.get("eagle", ()):
                 others = [trees[request_id] for name, trees in guesses.items() if name != "eagle" and trees]
-                first_guesses = bid.subtree(list(range(len(bid.worths))))
+                first_guesses = candidate.subtree(list(range(len(candidate.worths))))
                 for node in first_guesses.children(ROOT):
                     probed.append(any(tree.follow([first_guesses.tokens[node]]) for tree in others))
-        learn(auction, guesses, emitted)
+        learn(budget, guesses, emitted)
 
     monkeypatch.setattr(simulation.controller, "learn_acceptance", check)
     before = simulation.engine.stats()["controller"]["acceptance"]["eagle"]

@@ -5,7 +5,7 @@ import pytest
 from outrider.speculative.drafters.layer_skip import initial_skips
 from outrider.tree import TokenTree
 from tests import tiny
-from tests.engine.rig import PROMPT, assert_idle, assert_same_reply, create_engine, params, record_guesses, reply
+from tests.engine.rig import PROMPT, assert_idle, assert_same_reply, create_engine, params, record_drafts, reply
 
 SELF = {"drafter": "self", "length": 2}
 
@@ -45,7 +45,7 @@ def test_the_search_finds_the_idle_layers_and_leaves_the_replies_alone(tmp_path,
 @pytest.mark.parametrize("shape", [{}, {"length": 3}], ids=["in spare rows", "fixed"])
 def test_lookahead_converges_on_what_the_target_would_say(forgetful, shape):
     engine = create_engine(forgetful, "lookahead")
-    seen = record_guesses(engine, "lookahead")
+    seen = record_drafts(engine, "lookahead")
     output = reply(engine, max_tokens=48, speculation={"drafter": "lookahead"} | shape)
 
     assert_same_reply(engine, output, reply(engine, max_tokens=48, speculation="off"))
@@ -70,7 +70,7 @@ def test_lookahead_stops_taking_rows_while_its_guesses_fail(target, monkeypatch)
     assert first.speculation.drafted > second.speculation.drafted == 0
 
 
-@pytest.mark.parametrize("hook", ["flush", "add_rows", "read_rows"])
+@pytest.mark.parametrize("hook", ["flush", "add_spare_tokens", "read_logits"])
 def test_a_fault_around_the_targets_pass_ends_no_request(target, hook):
     engine = create_engine(target, "lookahead")
     setattr(engine._speculator._drafters["lookahead"], hook, lambda *_: 1 / 0)

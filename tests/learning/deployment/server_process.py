@@ -19,7 +19,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from outrider.core.tracer import NUM_TOP, Features, Trace
+from outrider.trace import NUM_TOP, Features, Trace
 from outrider_learning.config import Runtime, Training
 from outrider_learning.database import Database
 from outrider_learning.deployment.deployment import Deployment
@@ -29,10 +29,10 @@ from outrider_learning.log.record import decode
 from outrider_learning.purge import sweeper
 from outrider_learning.purge.purge import purge
 from outrider_learning.registry.backends import RedisBackend
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.registry.drafts import Comparison
 from outrider_learning.serving import draft_updater
 from outrider_learning.serving.hooks import TargetLearning
-from outrider_learning.storage.checkpoints import CheckpointStore
 from outrider_learning.storage.files import StoreFiles
 from outrider_learning.storage.folders import temporary_folder
 from outrider_learning.supervisor import ingest, lease, supervisor
@@ -198,7 +198,7 @@ class Server:
         self._wait(lambda: self.engine.version == self.gateway.registry().read().drafts.active())
 
     def _sweepers(self):
-        return [self.target._follower._sweeper, *([self.trainer._sweeper] if self.trainer else [])]
+        return [self.target._updater._sweeper, *([self.trainer._sweeper] if self.trainer else [])]
 
     def _wait(self, condition):
         return wait_for(condition, lambda: (self.target.status(), self.trainer and self.trainer.error))

@@ -10,10 +10,10 @@ import redis
 
 from outrider_learning.errors import BadCheckpoint, Conflict, NotFound, Unavailable
 from outrider_learning.registry.backends import open_registry_backend
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import Registry
 from outrider_learning.registry.state import Lease, State
-from outrider_learning.storage.checkpoints import CheckpointStore
 from tests.learning.rig import publish, version_of
 
 

@@ -169,7 +169,7 @@ def test_erasing_leaves_nothing_in_the_totals_the_backlog_or_a_dropped_index(sto
         connection.execute("PRAGMA secure_delete = ON")
         connection.execute("UPDATE records SET tenant = 'alice', domain = 'mergers', created = 1")
     buffer = ReplayBuffer(storage)
-    taken = [buffer.of(lineage).take(0, (), time.time(), 5) for lineage in ("model", "model/mergers")]
+    taken = [buffer.for_lineage(lineage).take(0, (), time.time(), 5) for lineage in ("model", "model/mergers")]
     assert all(one.num_left for one in taken)
     buffer.erase("alice", time.time()) if is_purge else buffer.expire()
     assert select(released, "SELECT row FROM backlog UNION ALL SELECT name FROM totals") == []

@@ -10,12 +10,12 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from outrider.core.tracer import MAX_FEATURE_TOKENS
 from outrider.models.checkpoint import Checkpoint
 from outrider.speculative.heads.checkpoint import HeadCheckpoint
+from outrider.trace import MAX_FEATURE_TOKENS
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.purge.purge import purge
-from outrider_learning.storage.checkpoints import CheckpointStore
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.storage.hidden_states import FeatureSink, FeatureStore, cut_to_features
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.tasks import TrainingTask, WorkerConfig
@@ -77,7 +77,7 @@ def test_records_whose_shards_have_gone_are_not_drawn_for_heads(storage):
     buffer = ReplayBuffer(storage)
     buffer.forget_features(FeatureStore(storage).first_arrival())
 
-    assert [buffer.of(drafter).count_since(0, 99) for drafter in ("eagle", "model")] == [5, 20]
+    assert [buffer.for_lineage(drafter).count_since(0, 99) for drafter in ("eagle", "model")] == [5, 20]
 
 
 @pytest.mark.parametrize(
@@ -101,14 +101,16 @@ def test_unrolled_training_sees_what_drafting_would(tmp_path, deep_target, layou
     traces = [cut_to_features(record.trace) for record in serve_prompts(deep_target, folder, 2)]
     weights = {key: head.read(key, *shape).float() for key, shape in head.head.shapes().items()}
     embedding = head.read("embed_tokens.weight", 263, 64) if head.has_embedding else target.read_embedding()
-    batch = HeadBatch(traces, head.head.taps, torch.device("cpu"))
+    batch = HeadBatch(traces, head.head.aux_layers, torch.device("cpu"))
     steps = [batch.step(index) for index in range(3)]
     logits = list(Network(head.head, weights, embedding, torch.ones(1)).logits(batch, steps))
 
     tokens, known = traces[1].tokens.tolist(), 5  # of the second request's reply
     query, end = 63 + known - 1, traces[1].num_prompt_tokens + known
     for index, step in enumerate(steps):
-        expected = eagle_logits(folder, deep_target, tokens[:end], tokens[end : end + index], head.head.taps, **flags)
+        expected = eagle_logits(
+            folder, deep_target, tokens[:end], tokens[end : end + index], head.head.aux_layers, **flags
+        )
         np.testing.assert_allclose(logits[index][query], expected[head.read_vocabulary()], atol=0.15)
         assert step.top_ids[query, 0] == tokens[end + index]
         assert step.is_taught.sum() == 2 * (63 - index)

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.core.tracer import Verdict
 from outrider.models.checkpoint import Checkpoint
+from outrider.trace import Verdict
+from outrider_learning import gate
 from outrider_learning.config import Loss
-from outrider_learning.storage.checkpoints import CheckpointStore
+from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.storage.fingerprint import inspect_model
 from outrider_learning.tasks import TrainingTask, WorkerConfig
-from outrider_learning.training import gate
 from outrider_learning.training.distill import Student
 from outrider_learning.training.losses import divergence, draft_buckets, target_buckets
 from outrider_learning.training.worker import Worker

@@ -9,7 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from starlette.requests import HTTPConnection
 
 from outrider_services.gateway.auth import Access
-from outrider_services.gateway.http.sites import OwnNames
+from outrider_services.gateway.http.sites import AllowedHosts
 from tests.ports import reserve_port
 from tests.services.rig import serving, wait_until
 from tests.tools import running
@@ -125,12 +125,14 @@ def test_a_keyless_server_answers_no_other_site_on_any_route(rig, headers):
 )
 def test_own_host_names(host, on_loopback, beyond):
     request = HTTPConnection({"type": "http", "headers": [(b"host", host.encode())]})
-    admitted = [OwnNames(loopback_only, frozenset({"llm.example"})).admits(request) for loopback_only in (True, False)]
+    admitted = [
+        AllowedHosts(loopback_only, frozenset({"llm.example"})).admits(request) for loopback_only in (True, False)
+    ]
     assert admitted == [on_loopback, beyond]
 
 
 def test_a_keyless_server_beyond_loopback_serves_its_names_but_no_admin_route(target):
-    with serving(target, access=Access(own_names=OwnNames(False, frozenset({"*"}))), origins=["*"]) as rig:
+    with serving(target, access=Access(own_names=AllowedHosts(False, frozenset({"*"}))), origins=["*"]) as rig:
         assert statuses(rig.http, [("get", "/v1/models")], Host="any.example", Origin="https://app.example") == {200}
         assert statuses(rig.http, routes_of(rig, "/admin")) == {403}
         assert "--admin-key" in rig.http.get("/admin/status").text

@@ -5,8 +5,9 @@ from itertools import count, product
 import numpy as np
 import pytest
 
+from outrider.config import EngineConfig
 from outrider.core.batch import BatchShape
-from outrider.core.tracer import Trace
+from outrider.trace import Trace
 from outrider_learning.training.evaluate import Guess
 from outrider_services.tools.bench.workload import read_workload
 from outrider_services.tools.doctor import report
@@ -122,7 +123,7 @@ def test_a_changed_reply_is_reported(monkeypatch, capsys, target, wrong_draft, p
 
     monkeypatch.setattr("outrider.sampling.verify.verify_coupled", accept_all)
     examiner = Examiner(
-        str(target), read_workload(prompts, is_timed=False), 12, 0, device="cpu", dtype="auto", threads=1
+        str(target), read_workload(prompts, is_timed=False), 12, 0, EngineConfig(device="cpu", threads=1)
     )
     report.print_report([examiner.examine(str(wrong_draft), lambda: None)], 0)
 

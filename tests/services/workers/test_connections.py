@@ -13,7 +13,7 @@ from outrider_learning.last_error import LastError
 from outrider_services.gateway.targets.pool import TargetPool
 from outrider_services.rpc.messages import GatewayHeartbeat, Prompt, Submit
 from outrider_services.rpc.socket import BlockingPeer, Listener
-from outrider_services.workers.draft_binding import stay_bound
+from outrider_services.workers.draft_binding import keep_draft_connected
 from tests.services.rig import serving, wait_until
 
 TARGET, CONNECTION = "outrider_services.workers.target", "outrider_services.gateway.targets.connection"
@@ -164,7 +164,9 @@ def test_binding_outlives_a_handshake_that_does_not_unpickle():
 
         listener = Listener(greet)
         await listener.start("draft", "127.0.0.1")
-        binding = asyncio.create_task(stay_bound(Remote(), FixedDiscovery(listener.address), lambda: 0, last_error))
+        binding = asyncio.create_task(
+            keep_draft_connected(Remote(), FixedDiscovery(listener.address), lambda: 0, last_error)
+        )
         async with asyncio.timeout(60):
             while len(callers) < 3:
                 await asyncio.sleep(0.01)

@@ -59,4 +59,4 @@ def test_a_swap_or_a_status_that_fails_stops_no_request_and_the_swap_is_tried_ag
         assert rig.complete().choices == expected
         del rig.engine.swap_draft
         wait_until(lambda: ((status := rig.replica("target"))["draft_version"], status["draft_error"]) == ("v1", None))
-        assert rig.host._learning._follower._refused == {}
+        assert rig.host._learning._updater._failed_loads == {}

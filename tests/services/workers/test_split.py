@@ -90,7 +90,7 @@ def test_a_draft_that_keeps_failing_fails_its_health_check_and_no_request(target
     with serving(target, target, deadline=LONG_DEADLINE_S) as rig:
         add_draft(rig)
         expected = rig.complete(speculation="off").choices
-        rig.replicas.services[0]._drafter._runners[""] = None
+        rig.replicas.services[0]._drafter.runners[""] = None
 
         def has_stopped():
             assert rig.complete(speculation=2).choices == expected

@@ -9,9 +9,9 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from outrider.names import HEADS
 from outrider.outputs import BASE_VERSION
 from outrider.runner.memory import GIB
+from outrider.speculative.registry import HEADS
 from outrider_cluster.config.addresses import DEFAULT_URL
 from outrider_cluster.config.resolved import LearningSetup, ResolvedSettings
 from outrider_cluster.config.settings import variable_name

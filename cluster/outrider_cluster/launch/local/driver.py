@@ -75,9 +75,10 @@ def _check_gpus(resolved: ResolvedSettings, found: float) -> None:
         if not found and settings.device != "cpu":
             import torch
 
+            from outrider.config import EngineConfig
             from outrider.kernels.select import choose_backend
 
-            choose_backend("cuda", "auto", torch.float32, 1)  # its error names the GPU driver needed
+            choose_backend(EngineConfig(device="cuda"), torch.float32)  # its error names the GPU driver needed
         raise StartupError(f"the replicas reserve {wanted:g} GPUs, but this machine has {found:g}")
 
 

@@ -20,7 +20,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from outrider.errors import StartupError
-from outrider.names import BUILT_IN
+from outrider.speculative.registry import BUILT_IN
 from outrider_cluster.config.resolved import resolve_for_this_machine
 from outrider_cluster.config.settings import Settings
 from outrider_cluster.launch.local import driver

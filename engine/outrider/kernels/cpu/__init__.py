@@ -1,0 +1,1 @@
+"""The native CPU back end: C kernels in csrc/, called through ctypes. They do not link against torch."""

@@ -26,7 +26,7 @@ class CCall(ctypes.Structure):
         *_fields(c_void_p, "kernel input other output weights bias staging keys values"),
         *_fields(c_int64, "input_width output_width logit_rows_only num_heads num_kv_heads head_dim window"),
         ("extent_size", c_int64),
-        ("epsilon", c_float),
+        *_fields(c_float, "epsilon scale"),
     )
 
 

@@ -1,4 +1,4 @@
-"""Paged attention under a tree mask, in Triton. plan.py describes the batch that it reads.
+"""Paged attention under a tree mask, in Triton. batch_metadata.py describes the batch that it reads.
 
 A program takes a tile of queries that share a KV head, and one split of their context. `combine` merges the splits.
 """

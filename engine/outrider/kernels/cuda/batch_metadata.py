@@ -20,7 +20,7 @@ TILE_FIELDS = 6  # queries, the first of them, the end slot, the tree's first sl
 TILE_QUERIES = 32
 
 
-class BatchMetadata(NamedTuple):
+class TritonBatch(NamedTuple):
     """Views of the array, on the device."""
 
     tokens: Tensor
@@ -32,7 +32,7 @@ class BatchMetadata(NamedTuple):
     ragged: Tensor
 
     @classmethod
-    def view(cls, array: Tensor, size: int, group: int) -> "BatchMetadata":
+    def view(cls, array: Tensor, size: int, group: int) -> "TritonBatch":
         lengths = [size] * ROW_FIELDS + [count_tiles(size, group) * TILE_FIELDS]
         return cls(*torch.split(array, [*lengths, len(array) - sum(lengths)]))
 
@@ -42,8 +42,8 @@ def count_tiles(size: int, group: int) -> int:
     return size * -(-group // TILE_QUERIES)
 
 
-def encode(batch: ForwardBatch, size: int, group: int, spare_slot: int) -> NDArray[np.int32]:
-    """`group` query heads share a KV head. Rows of padding belong to no tile, and write to the spare slot."""
+def encode(batch: ForwardBatch, size: int, group: int, padding_slot: int) -> NDArray[np.int32]:
+    """`group` query heads share a KV head. Padding tokens belong to no tile, and write to `padding_slot`."""
     entries: list[int] = []
     tiles: list[int] = []
     ragged: list[int] = []
@@ -61,19 +61,13 @@ def encode(batch: ForwardBatch, size: int, group: int, spare_slot: int) -> NDArr
 
     header = np.zeros(size * ROW_FIELDS + count_tiles(size, group) * TILE_FIELDS, np.int32)
     columns = header[: size * ROW_FIELDS].reshape(ROW_FIELDS, size)
-    columns[2] = spare_slot
+    columns[2] = padding_slot
     for column, values in zip(
         columns, (batch.tokens, batch.positions, batch.slot_mapping, entries, batch.logit_rows), strict=True
     ):
         column[: len(values)] = values
     header[columns.size : columns.size + len(tiles)] = tiles
     return np.concatenate([header, np.array([*ragged, 0], np.int32)])
-
-
-def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Without waiting for the device, which a copy from ordinary memory would do."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _walk(parents: Sequence[int]) -> list[tuple[int, int, int]]:

@@ -1,27 +1,21 @@
-"""The model's operations on Triton kernels and torch's matrix product."""
+"""The decoder's operations on Triton kernels and torch's matrix product."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 from triton import next_power_of_2
 
-from outrider.core.batch import ForwardBatch
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.kernels.cuda import attention, rowwise
-from outrider.kernels.cuda.batch_metadata import TILE_FIELDS, TILE_QUERIES, BatchMetadata, count_tiles, encode, upload
-from outrider.kernels.cuda.graphs import CAPACITY, Graphs, find_bucket
-from outrider.kernels.cuda.sampler import sample
-from outrider.kernels.reference import TorchKernels
-from outrider.models.config import ModelConfig
-from outrider.models.sharding import WHOLE, Shard
-from outrider.sampling.sampler import Row
+from outrider.kernels.cuda.batch_metadata import TILE_FIELDS, TILE_QUERIES, TritonBatch, count_tiles
+from outrider.kernels.reference.kernels import TensorKernels
+from outrider.kernels.reference.packing import TorchLinear
+from outrider.models.kv_cache import HiddenStateCache
+from outrider.models.ops import AttentionLayer
+from outrider.models.sharding import Shard
 
 _TILE_KEYS = 64
 _MAX_SPLITS = 16
@@ -38,145 +32,71 @@ class _Residual:
     update: Tensor | None = None
 
 
-def _settled(rows: Tensor | _Residual) -> Tensor:
-    if isinstance(rows, Tensor):
-        return rows
-    return rows.values if rows.update is None else rows.values + rows.update
+def _materialize(x: Tensor | _Residual) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    return x.values if x.update is None else x.values + x.update
 
 
-class TritonKernels(TorchKernels):
-    """Between the residual stream's additions, rows are in the weights' type. The cache is laid out as torch's."""
+class TritonKernels(TensorKernels):
+    """The residual stream is float32. All other activations are in the weights' type."""
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype, shard: Shard = WHOLE) -> None:
-        super().__init__(config, device, dtype, shard)
-        self._group = config.num_heads // config.num_kv_heads
-        self._processors = (
-            torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-        )
-        self._weights: list[Tensor] = []
-        self._graphs: Graphs | None = None
-        self._head_norm: Tensor | None = None
+    def __init__(self, shard: Shard, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(shard)
+        self._dtype = dtype
+        on_gpu = device.type == "cuda"
+        self._num_processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 2
 
-    def sharing_cache(self) -> Self:
-        twin = super().sharing_cache()
-        twin._weights, twin._graphs = [], None
-        return twin
+    def embed(self, batch: TritonBatch, table: Tensor) -> Tensor:
+        return table.index_select(0, batch.tokens).float()
 
-    def adopt_weights(self, twin: Self) -> bool:
-        torch._foreach_copy_(self._weights, twin._weights)
-        return True
+    def linear(self, x: Tensor, weight: TorchLinear) -> Tensor:
+        return weight.multiply(x)
 
-    def prepare_matrix(self, parts: Sequence[Tensor], bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        matrix = super().prepare_matrix(parts, bias)
-        self._weights.append(matrix[0])
-        return matrix
+    def add(self, residual: Any, update: Tensor) -> _Residual:
+        return _Residual(_materialize(residual).float(), update)
 
-    def prepare_embedding(self, table: Tensor) -> Tensor:
-        self._weights.append(super().prepare_embedding(table))
-        return self._weights[-1]
-
-    def prepare_floats(self, values: Tensor) -> Tensor:
-        self._weights.append(super().prepare_floats(values))
-        return self._weights[-1]
-
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._graphs = None  # they hold the old cache's address
-        super().allocate_cache(num_blocks + 1)
-        self._spare_slot = num_blocks * BLOCK_SIZE
-
-    def run(self, forward: Callable[[], Tensor], batch: ForwardBatch) -> Sequence[Row]:
-        num_rows, num_logits = len(batch.tokens), len(batch.logit_rows)
-        describe = partial(encode, group=self._group, spare_slot=self._spare_slot)
-
-        def run_plan(array: Tensor, size: int, num_logits: int | None = None) -> Tensor:
-            plan = BatchMetadata.view(array, size, self._group)
-            self._plan = plan._replace(logit_rows=plan.logit_rows[:num_logits])
-            return forward()
-
-        with torch.no_grad():
-            if (
-                self.is_reused
-                and (bucket := find_bucket(num_rows))
-                and len(plan := describe(batch, bucket)) <= CAPACITY
-            ):
-                self._graphs = self._graphs or Graphs(self._device, run_plan, partial(describe, ForwardBatch([])))
-                logits = self._graphs.replay(plan, bucket)
-            else:
-                logits = run_plan(upload(describe(batch, num_rows), self._device), num_rows, max(1, num_logits))
-            return sample(logits[:num_logits], batch) if self._shard.rank == 0 else []
-
-    def embed(self, table: Tensor) -> Tensor:
-        return table.index_select(0, self._plan.tokens).float()
-
-    def keep(self, rows: Any, table: Tensor) -> None:
-        table.index_copy_(0, self._plan.slot_mapping.long(), _settled(rows).to(table.dtype))
-
-    def recall(self, table: Tensor) -> Tensor:
-        return table.index_select(0, self._plan.slot_mapping).float()
-
-    def linear(self, rows: Tensor, matrix: tuple[Tensor, Tensor | None]) -> Tensor:
-        return functional.linear(rows.to(self._dtype), *matrix)
-
-    def add(self, rows: Any, other: Tensor) -> Any:
-        return _Residual(_settled(rows).float(), other)
-
-    def rms_norm(self, rows: Any, weight: Tensor) -> Tensor:
-        residual = rows if isinstance(rows, _Residual) else _Residual(rows)
+    def rms_norm(self, x: Any, weight: Tensor, epsilon: float) -> Tensor:
+        residual = x if isinstance(x, _Residual) else _Residual(x)
         values, update = residual.values, residual.update
-        output, total = (
-            torch.empty_like(values, dtype=self._dtype),
-            values if update is None else torch.empty_like(values),
-        )
+        output = torch.empty_like(values, dtype=self._dtype)
+        total = values if update is None else torch.empty_like(values)
         sizes = {"WIDTH": len(weight), "PADDED": next_power_of_2(len(weight)), "ADDS": update is not None}
         rowwise.add_and_norm[len(values),](
-            values,
-            output if update is None else update,
-            total,
-            weight,
-            output,
-            self.config.norm_epsilon,
-            **sizes,
-            num_warps=8,
+            values, output if update is None else update, total, weight, output, epsilon, **sizes, num_warps=8
         )
         residual.values, residual.update = total, None
         return output
 
-    def gated_silu(self, gate_and_value: Tensor) -> Tensor:
-        num_rows, width = len(gate_and_value), gate_and_value.shape[1] // 2
-        output = gate_and_value.new_empty(num_rows, width)
-        rowwise.gated_silu[num_rows, triton.cdiv(width, _SILU_PIECE)](gate_and_value, output, width, _SILU_PIECE)
+    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+        num_tokens, width = len(gate_and_up), gate_and_up.shape[1] // 2
+        output = gate_and_up.new_empty(num_tokens, width)
+        rowwise.gated_silu[num_tokens, triton.cdiv(width, _SILU_PIECE)](gate_and_up, output, width, _SILU_PIECE)
         return output
 
-    def head_norm(self, qkv: Tensor, weight: Tensor) -> None:
-        """Left to `attention`, as `rotate` is, which does both while it stores the keys."""
-        self._head_norm = weight
-
-    def rotate(self, qkv: Tensor, table: Tensor) -> None:
-        self._rotary_table = table
-
-    def attention(self, qkv: Tensor, layer: int) -> Tensor:
-        self._rotate_and_store(qkv, layer)
-        config, plan, num_rows = self.config, self._plan, len(qkv)
-        dims = {"DIM": config.head_dim, "PADDED_DIM": max(16, next_power_of_2(config.head_dim))}
+    def attention(self, batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> Tensor:
+        _rotate_and_store(batch, qkv, layer, cache)
+        spec, num_tokens = layer.spec, len(qkv)
+        dims = {"DIM": spec.head_dim, "PADDED_DIM": max(16, next_power_of_2(spec.head_dim))}
         # A graph cannot depend on the contexts' lengths, so a small pass always splits them, to fill the device.
-        wanted = _PROGRAMS_PER_PROCESSOR * self._processors // (num_rows * config.num_kv_heads)
+        wanted = _PROGRAMS_PER_PROCESSOR * self._num_processors // (num_tokens * spec.num_kv_heads)
         splits = min(_MAX_SPLITS, next_power_of_2(max(1, wanted)))
-        output = qkv.new_empty(num_rows, config.num_heads * config.head_dim)
-        parts = qkv.new_empty(num_rows, config.num_heads, splits, config.head_dim, dtype=torch.float32)
+        output = qkv.new_empty(num_tokens, spec.num_heads * spec.head_dim)
+        parts = qkv.new_empty(num_tokens, spec.num_heads, splits, spec.head_dim, dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:3])
-        attention.attend[count_tiles(num_rows, self._group), config.num_kv_heads, splits](
+        attention.attend[count_tiles(num_tokens, spec.num_heads // spec.num_kv_heads), spec.num_kv_heads, splits](
             qkv,
-            self._cache[layer],
+            cache,
             parts if splits > 1 else output,
             log_totals,
-            plan.tiles,
-            plan.positions,
-            plan.entries,
-            plan.ragged,
-            config.head_dim**-0.5,
-            config.windows[layer] or _NO_WINDOW,
-            HEADS=config.num_heads,
-            KV_HEADS=config.num_kv_heads,
+            batch.tiles,
+            batch.positions,
+            batch.entries,
+            batch.ragged,
+            spec.attention_scale,
+            spec.sliding_window or _NO_WINDOW,
+            HEADS=spec.num_heads,
+            KV_HEADS=spec.num_kv_heads,
             QUERIES=TILE_QUERIES,
             KEYS=_TILE_KEYS,
             SPLITS=splits,
@@ -186,30 +106,35 @@ class TritonKernels(TorchKernels):
             **dims,
         )
         if splits > 1:
-            attention.combine[num_rows * config.num_heads,](parts, log_totals, output, SPLITS=splits, **dims)
+            attention.combine[num_tokens * spec.num_heads,](parts, log_totals, output, SPLITS=splits, **dims)
         return output
 
-    def keep_logit_rows(self, rows: Any) -> Tensor:
-        return _settled(rows).index_select(0, self._plan.logit_rows)
+    def select_logit_rows(self, batch: TritonBatch, x: Any) -> Tensor:
+        return _materialize(x).index_select(0, batch.logit_rows)
 
-    def _rotate_and_store(self, qkv: Tensor, layer: int) -> None:
-        config = self.config
-        rowwise.rotate_and_store[len(qkv),](
-            qkv,
-            self._cache[layer],
-            self._rotary_table,
-            self._rotary_table if self._head_norm is None else self._head_norm,
-            self._plan.positions,
-            self._plan.slot_mapping,
-            config.norm_epsilon,
-            HEADS=config.num_heads,
-            KV_HEADS=config.num_kv_heads,
-            HALF=config.head_dim // 2,
-            PADDED_HEADS=next_power_of_2(config.num_heads + 2 * config.num_kv_heads),
-            PADDED_HALF=next_power_of_2(config.head_dim // 2),
-            NORMS=self._head_norm is not None,
-            num_warps=8,
-        )
+    def store_hidden(self, batch: TritonBatch, x: Any, cache: HiddenStateCache) -> None:
+        cache.tensor.index_copy_(0, batch.slot_mapping.long(), _materialize(x).to(cache.tensor.dtype))
 
-    def _indices(self, values: Sequence[int]) -> Tensor:
-        return upload(np.array(values, np.int64), self._device)
+    def load_hidden(self, batch: TritonBatch, cache: HiddenStateCache) -> Tensor:
+        return cache.tensor.index_select(0, batch.slot_mapping).float()
+
+
+def _rotate_and_store(batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> None:
+    spec = layer.spec
+    rowwise.rotate_and_store[len(qkv),](
+        qkv,
+        cache,
+        qkv if layer.rope_table is None else layer.rope_table,  # the kernel needs a pointer even if it reads nothing
+        qkv if layer.qk_norm is None else layer.qk_norm,
+        batch.positions,
+        batch.slot_mapping,
+        layer.norm_epsilon,
+        HEADS=spec.num_heads,
+        KV_HEADS=spec.num_kv_heads,
+        HALF=spec.head_dim // 2,
+        PADDED_HEADS=next_power_of_2(spec.num_heads + 2 * spec.num_kv_heads),
+        PADDED_HALF=next_power_of_2(spec.head_dim // 2),
+        NORMS=layer.qk_norm is not None,
+        ROTATES=layer.rope_table is not None,
+        num_warps=8,
+    )

@@ -20,11 +20,11 @@ def add_and_norm(
 
 
 @triton.jit
-def gated_silu(gate_and_value, output, WIDTH: tl.constexpr, PIECE: tl.constexpr):
+def gated_silu(gate_and_up, output, WIDTH: tl.constexpr, PIECE: tl.constexpr):
     row, columns = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     inside = columns < WIDTH
-    gate = tl.load(gate_and_value + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
-    value = tl.load(gate_and_value + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(gate_and_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    value = tl.load(gate_and_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
     tl.store(output + row * WIDTH + columns, gate * tl.sigmoid(gate) * value, inside)
 
 
@@ -43,35 +43,39 @@ def rotate_and_store(
     PADDED_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     NORMS: tl.constexpr,
+    ROTATES: tl.constexpr,
 ):
-    """Normalises and rotates the query and key heads. Queries stay in place; keys and values go to the cache."""
+    """QK-norm and RoPE, each if its flag is set. Queries stay in place; keys and values go to the cache."""
     row = tl.program_id(0)
     heads, columns = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
     places = heads * 2 * HALF + columns
     inside = (heads < HEADS + 2 * KV_HEADS) & (columns < HALF)
-    turns = inside & (heads < HEADS + KV_HEADS)
+    is_query_or_key = inside & (heads < HEADS + KV_HEADS)
     source = qkv + row * (HEADS + 2 * KV_HEADS) * 2 * HALF + places
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     if NORMS:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
-        low = tl.where(turns, low * scale * tl.load(norm_weight + places, turns, 0.0), low)
-        high = tl.where(turns, high * scale * tl.load(norm_weight + places + HALF, turns, 0.0), high)
-    angles = table + tl.load(positions + row) * 2 * HALF + columns
-    cos = tl.where(turns, tl.load(angles, columns < HALF, 0.0), 1.0)
-    sin = tl.where(turns, tl.load(angles + HALF, columns < HALF, 0.0), 0.0)
-    new_low, new_high = low * cos - high * sin, high * cos + low * sin
+        low = tl.where(is_query_or_key, low * scale * tl.load(norm_weight + places, is_query_or_key, 0.0), low)
+        high = tl.where(
+            is_query_or_key, high * scale * tl.load(norm_weight + places + HALF, is_query_or_key, 0.0), high
+        )
+    if ROTATES:
+        angles = table + tl.load(positions + row) * 2 * HALF + columns
+        cos = tl.where(is_query_or_key, tl.load(angles, columns < HALF, 0.0), 1.0)
+        sin = tl.where(is_query_or_key, tl.load(angles + HALF, columns < HALF, 0.0), 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
 
-    tl.store(source, new_low, inside & (heads < HEADS))
-    tl.store(source + HALF, new_high, inside & (heads < HEADS))
+    tl.store(source, low, inside & (heads < HEADS))
+    tl.store(source + HALF, high, inside & (heads < HEADS))
     slot = cache + (tl.load(slot_mapping + row).to(tl.int64) * 2 * KV_HEADS - HEADS) * 2 * HALF + places
-    tl.store(slot, new_low, inside & (heads >= HEADS))
-    tl.store(slot + HALF, new_high, inside & (heads >= HEADS))
+    tl.store(slot, low, inside & (heads >= HEADS))
+    tl.store(slot + HALF, high, inside & (heads >= HEADS))
 
 
 @triton.jit(do_not_specialize=["width"])
 def add_noise(scores, keys, temperatures, width, PIECE: tl.constexpr):
-    """In place: the noise of `sampling.gumbel_noise`, times the row's temperature."""
+    """In place: the noise of `gumbel_noise` in sampling/sampler.py, times the row's temperature."""
     row, tokens = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     temperature = tl.load(temperatures + row)
     if temperature > 0:

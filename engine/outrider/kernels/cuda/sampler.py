@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.kernels.cuda import rowwise
-from outrider.kernels.cuda.batch_metadata import upload
+from outrider.kernels.reference.kv_cache import upload
 from outrider.sampling.sampler import Row, SampledRow, SamplingMetadata, as_rows, noise_keys
 
 _PIECE = 2048

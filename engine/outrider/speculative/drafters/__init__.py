@@ -1,1 +1,1 @@
-"""Sources of guesses. Nothing outside this package knows one from another."""
+"""The sources of draft tokens. A module that lists `DRAFTERS` is found by itself: see spec.py."""

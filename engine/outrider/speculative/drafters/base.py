@@ -31,7 +31,7 @@ class DraftJob:
     is_forgotten: bool = False  # its tenant was purged, so nothing of it may outlast it
 
     @property
-    def is_paced(self) -> bool:
+    def is_adaptive(self) -> bool:
         """Whether the pacer decides how much of the shape is filled."""
         return self.speculation.shape is None
 
@@ -59,8 +59,13 @@ class Pacer(Protocol):
 
 
 class Drafter(ABC):
-    samples = False  # whether it can draw its guesses from a distribution, as the rejection rule needs
-    speaks_for_main = False  # whether its guesses come from the main drafter's weights
+    """Proposes a tree of draft tokens for each request. A step calls these methods in the order that they stand in."""
+
+    samples = False  # whether it can draw its tokens from a distribution, as the rejection rule needs
+    uses_main_weights = False  # whether its tokens come from the main drafter's weights, under another name
+
+    def __init__(self) -> None:
+        self._output = DraftOutput()
 
     def refresh(self) -> None:
         """Takes in what has happened outside the engine since the last call."""
@@ -70,50 +75,61 @@ class Drafter(ABC):
         """Whether it has any part in this engine at present."""
         return True
 
-    def is_available(self) -> bool:
-        return True
-
     def serves(self, job: DraftJob) -> bool:
         return True
 
-    def backlog(self, job: DraftJob) -> int:
-        """How many tokens it must run through a model before it can guess."""
+    def is_available(self) -> bool:
+        return True
+
+    def prepare(self, job: DraftJob) -> None:
+        """Brings its state for a request up to date with the tokens that were accepted. It runs no forward pass."""
+        return
+
+    def num_uncomputed(self, job: DraftJob) -> int:
+        """How many of the request's tokens it must prefill before it can draft. It changes nothing."""
         return 0
 
     @abstractmethod
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
-        """Starts a step's drafting."""
+        """Starts drafting for the prepared jobs that the controller chose. A local drafter finishes here too."""
 
-    @abstractmethod
-    def collect(self) -> DraftOutput: ...
+    def collect(self) -> DraftOutput:
+        return self._output
 
     def flush(self) -> None:
-        """Called when every drafter has been asked, just before the target's pass."""
-        return
-
-    def add_rows(self, trees: dict[str, TokenTree], num_spare: int) -> None:
-        """May append nodes of its own to the trees that the target will verify. So many cost next to nothing."""
-        return
-
-    def read_rows(self, request_id: str, logits: Sequence[Row]) -> None:
-        """The target's row for a request's root, then one for each node that there was room for."""
-        return
-
-    def remember(self, job: DraftJob) -> None:
-        """Offers a finished request that may be kept."""
-        return
-
-    def forget_all(self) -> None:
-        """Drops whatever `remember` kept."""
-        return
-
-    def forget(self, owner: bytes) -> None:
-        """Drops whatever it keeps for the scopes that start so. Their present requests must add nothing more."""
+        """Called when every drafter has been asked, just before the target's forward pass."""
         return
 
     def release(self, request_id: str) -> None:
-        """Forgets a request, which it may never have seen."""
+        """Drops its state for a request, which it may never have seen."""
+        self._output.trees.pop(request_id, None)
+
+    def forget(self, owner: bytes) -> None:
+        """Drops what it keeps for a tenant's scopes. The tenant's running requests must add nothing more."""
         return
 
     def stats(self) -> dict[str, Any]:
         return {}
+
+
+class RemembersReplies(Drafter):
+    """A drafter that keeps finished replies, to draft from them later."""
+
+    @abstractmethod
+    def remember(self, job: DraftJob) -> None:
+        """Offers a finished request that may be kept."""
+
+    @abstractmethod
+    def forget_all(self) -> None: ...
+
+
+class UsesSpareTokens(Drafter):
+    """A drafter that adds tokens to the target's forward pass in order to read their logits."""
+
+    @abstractmethod
+    def add_spare_tokens(self, trees: dict[str, TokenTree], num_spare: int) -> None:
+        """Appends nodes to the trees to verify. `num_spare` more tokens would hardly slow the forward pass."""
+
+    @abstractmethod
+    def read_logits(self, request_id: str, logits: Sequence[Row]) -> None:
+        """Gets the target's row for the request's last token, then one for each node that there was room for."""

@@ -7,11 +7,13 @@ _MIN_WINDOW = 2048
 _READING_BUDGET = 1024  # in the draft's own passes: a window that takes longer to read would seldom pay for itself
 
 
-def choose_window(cost: CostModel, max_positions: int) -> int:
+def limit_window(cost: CostModel, max_positions: int) -> int:
+    """Returns the longest context that is worth the draft's prefill, and tells the cost model."""
     window, budget = _MIN_WINDOW, _READING_BUDGET * cost.predict(BatchShape(1, 0, 0))
     while window < max_positions and cost.catch_up(2 * window, 2 * window) <= budget:
         window *= 2
-    return min(window, max_positions)
+    cost.window = window = min(window, max_positions)
+    return window
 
 
 def window_start(num_tokens: int, window: int) -> int:

@@ -3,25 +3,20 @@
 from collections.abc import Sequence
 
 from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput, Pacer
+from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
 
 
 class GrammarDrafter(Drafter):
-    def __init__(self) -> None:
-        self._guesses = DraftOutput()
-
     def serves(self, job: DraftJob) -> bool:
         return job.sampler.constraint is not None
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
-        self._guesses = DraftOutput()
+        self._output = DraftOutput()
         for job in jobs:
             if job.sampler.constraint and (tokens := job.sampler.constraint.forced(job.tokens)[: len(job.shape)]):
                 parents = list(range(ROOT, len(tokens) - 1))
-                self._guesses.trees[job.request_id] = TokenTree(tokens, parents, [1.0] * len(tokens))
+                self._output.trees[job.request_id] = TokenTree(tokens, parents, [1.0] * len(tokens))
 
-    def collect(self) -> DraftOutput:
-        return self._guesses
 
-    def release(self, request_id: str) -> None:
-        self._guesses.trees.pop(request_id, None)
+DRAFTERS = (DrafterSpec(name="grammar", order=10, plan=without_weights(GrammarDrafter), is_always_on=True),)

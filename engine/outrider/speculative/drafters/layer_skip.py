@@ -5,40 +5,44 @@ Its guesses go into the slots that the target's next pass overwrites, so the tar
 
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import BLOCK_SIZE, BlockManager, BlockTable
-from outrider.models.config import ModelConfig
-from outrider.models.decoder import Skips
-from outrider.runner.model_runner import LocalModelRunner
+from outrider.errors import StartupError
+from outrider.models.config import ModelConfig, SkippedLayers
 from outrider.sampling.sampler import log_softmax
+from outrider.speculative.drafters.autoregressive import AutoregressiveDrafter, DraftCache
 from outrider.speculative.drafters.base import DraftJob, Pacer
-from outrider.speculative.drafters.draft_model import Cache, ModelDrafter
+from outrider.speculative.drafters.spec import BuildContext, BuiltDrafter, DrafterPlan, DrafterSpec, PlanContext
 
+if TYPE_CHECKING:
+    from outrider.runner.model_runner import LocalModelRunner
+
+SELF = "self"
 _SKIPPED_SHARE = 0.45
 _CALLS_PER_TRIAL = 16  # so that searching takes a fixed share of however much it is used
 _MAX_FRUITLESS_TRIALS = 300
 _MIN_GAIN = 0.1  # nats a token; a block of tokens is a noisy judge
 
 
-def initial_skips(num_layers: int) -> Skips:
+def initial_skips(num_layers: int) -> SkippedLayers:
     """Spread over the middle layers, which matter least."""
     first = min(2, num_layers // 4)
     last = max(first, num_layers - 2 - num_layers // 8)
     layers = frozenset(np.linspace(first, last, max(1, int(num_layers * _SKIPPED_SHARE))).round().astype(int).tolist())
-    return Skips(layers, layers)
+    return SkippedLayers(layers, layers)
 
 
-class LayerSkipDrafter(ModelDrafter):
+class LayerSkipDrafter(AutoregressiveDrafter):
     def __init__(
-        self, target: LocalModelRunner, blocks: BlockManager, config: ModelConfig, max_model_len: int, *, learns: bool
+        self, target: "LocalModelRunner", blocks: BlockManager, config: ModelConfig, max_model_len: int, *, learns: bool
     ) -> None:
         self._target = target
         self._skips = initial_skips(config.num_layers)
-        self.runner = target.skipping(self._skips)
+        self.runner = target.with_skipped_layers(self._skips)
         super().__init__(self.runner, blocks, max_model_len, config.vocab_size, config.vocab_size)
         self._skippable = frozenset(range(config.num_layers - 1))
         self._trials_left = _MAX_FRUITLESS_TRIALS if learns else 0
@@ -69,12 +73,10 @@ class LayerSkipDrafter(ModelDrafter):
         skipped = {block: sorted(layers) for block, layers in self._skips._asdict().items()}
         return {"skipped": skipped, "trials": self._num_trials}
 
-    def _update_cache(self, job: DraftJob) -> Cache:
+    def _cache_of(self, job: DraftJob) -> DraftCache:
+        """The target's own. Only the target's forward pass makes a slot of it count as computed."""
         assert job.target is not None
-        return Cache(job.target, 0, job.tokens)
-
-    def _commit(self, cache: Cache, num_computed: int) -> None:
-        """Only the target's own pass makes a slot computed."""
+        return DraftCache(job.target, 0, job.tokens)
 
     def _try_other_skips(self, job: DraftJob, scratch: BlockTable) -> None:
         """Both sets predict the reply's last full block, in a scratch block that follows the real ones before it."""
@@ -85,22 +87,26 @@ class LayerSkipDrafter(ModelDrafter):
             tokens[:-1], start, job.target.blocks[: start // BLOCK_SIZE] + scratch.blocks, BLOCK_SIZE
         )
 
-        def score(runner: LocalModelRunner) -> float:
+        def score(runner: "LocalModelRunner") -> float:
             logits = np.asarray(runner.execute([sequence])[0])
             return float(np.mean([log_softmax(row)[token] for row, token in zip(logits, tokens[1:], strict=True)]))
 
         skips = self._vary()
         self._num_trials, self._calls_since_trial, self._trials_left = self._num_trials + 1, 0, self._trials_left - 1
-        if score(self._target.skipping(skips, is_reused=False)) > score(self.runner) + _MIN_GAIN:
-            self._skips, self.runner, self._trials_left = skips, self._target.skipping(skips), _MAX_FRUITLESS_TRIALS
+        if score(self._target.with_skipped_layers(skips, is_reused=False)) > score(self.runner) + _MIN_GAIN:
+            self._skips, self.runner, self._trials_left = (
+                skips,
+                self._target.with_skipped_layers(skips),
+                _MAX_FRUITLESS_TRIALS,
+            )
             self.swap(self.runner)
 
-    def _vary(self) -> Skips:
+    def _vary(self) -> SkippedLayers:
         """Exchanges one skipped block for another of its kind, which leaves the cost as it is."""
         sets, kind = list(self._skips), self._random.randrange(2)
         if kept := sorted(self._skippable - sets[kind]):
             sets[kind] ^= {self._random.choice(sorted(sets[kind])), self._random.choice(kept)}
-        return Skips(*sets)
+        return SkippedLayers(*sets)
 
 
 def _last_full_block(job: DraftJob) -> int:
@@ -109,3 +115,25 @@ def _last_full_block(job: DraftJob) -> int:
 
 def _can_judge(job: DraftJob) -> bool:
     return job.sampler.params.store and _last_full_block(job) * BLOCK_SIZE >= job.sampler.num_prompt_tokens - 1
+
+
+def _plan(setup: PlanContext) -> DrafterPlan:
+    from outrider.runner.loader import TARGET
+
+    target = setup.target
+    if target.shard.size > 1 or target.config.num_layers < 2:
+        raise StartupError("the self drafter needs a target of two layers or more, without tensor parallelism")
+
+    def build(context: BuildContext) -> BuiltDrafter:
+        runner, max_model_len = context.models.runners[TARGET], context.models.size.max_model_len
+        drafter = LayerSkipDrafter(
+            runner, context.target_blocks, target.config, max_model_len, learns=setup.config.learn
+        )
+        identity = f"{SELF} {setup.config.quantize}"
+        cost = context.profiler.profile(drafter.runner, target.config, target.num_parameters, identity, is_drafter=True)
+        return BuiltDrafter(drafter, cost)
+
+    return DrafterPlan(build)
+
+
+DRAFTERS = (DrafterSpec(name=SELF, order=80, plan=_plan),)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from outrider.sampling.sampler import Row, SampledRow
-from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput, Pacer
+from outrider.speculative.drafters.base import DraftJob, DraftOutput, Pacer, UsesSpareTokens
+from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
 
 _HEIGHT, _MAX_COLUMNS = 3, 5
@@ -28,35 +29,32 @@ class _Window:
     num_known: int = 0  # the request's tokens, at its last guess
 
 
-class LookaheadDrafter(Drafter):
+class LookaheadDrafter(UsesSpareTokens):
     def __init__(self) -> None:
+        super().__init__()
         self._windows: dict[str, _Window] = {}
         self._jobs: Sequence[DraftJob] = ()
-        self._guesses = DraftOutput()
         self._num_steps = self._credit = 0
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
         self._update_credit(jobs)
-        self._jobs, self._guesses = jobs, DraftOutput()
+        self._jobs, self._output = jobs, DraftOutput()
         for job in jobs:
             if job.request_id not in self._windows:
                 self._windows[job.request_id] = _Window(_start_columns(job.tokens))
             window = self._windows[job.request_id]
             window.num_known = len(job.tokens)
             if grams := window.grams.get(job.tokens[-1]):
-                self._guesses.trees[job.request_id] = _merge(grams, job.shape)
+                self._output.trees[job.request_id] = _merge(grams, job.shape)
 
-    def collect(self) -> DraftOutput:
-        return self._guesses
-
-    def add_rows(self, trees: dict[str, TokenTree], num_spare: int) -> None:
-        paced = [job for job in self._jobs if job.is_paced]
+    def add_spare_tokens(self, trees: dict[str, TokenTree], num_spare: int) -> None:
+        paced = [job for job in self._jobs if job.is_adaptive]
         if paced and self._credit:
             self._hang_columns(paced, trees, num_spare // _HEIGHT, max(1, num_spare // _HEIGHT // len(paced)))
-        unpaced = [job for job in self._jobs if not job.is_paced]
+        unpaced = [job for job in self._jobs if not job.is_adaptive]
         self._hang_columns(unpaced, trees, _MAX_UNPACED_ROWS // _HEIGHT, _UNPACED_COLUMNS)
 
-    def read_rows(self, request_id: str, logits: Sequence[Row]) -> None:
+    def read_logits(self, request_id: str, logits: Sequence[Row]) -> None:
         if window := self._windows.get(request_id):
             for index, tip in enumerate(tip for tip in window.tips if tip - ROOT < len(logits)):
                 row, (first, *rest) = logits[tip - ROOT], window.columns[index]
@@ -71,7 +69,7 @@ class LookaheadDrafter(Drafter):
     def release(self, request_id: str) -> None:
         self._windows.pop(request_id, None)
         self._jobs = [job for job in self._jobs if job.request_id != request_id]
-        self._guesses.trees.pop(request_id, None)
+        super().release(request_id)
 
     def _hang_columns(self, jobs: Sequence[DraftJob], trees: dict[str, TokenTree], room: int, share: int) -> None:
         """At most `room` columns in all, and `share` for each request."""
@@ -91,7 +89,7 @@ class LookaheadDrafter(Drafter):
         hits = sum(
             len(tree.follow(job.tokens[self._windows[job.request_id].num_known :]))
             for job in jobs
-            if (tree := self._guesses.trees.get(job.request_id))
+            if (tree := self._output.trees.get(job.request_id))
         )
         least = 0 if self._num_steps % _TRIAL_PERIOD else _TRIAL_STEPS
         self._credit = min(_MAX_CREDIT, max(least, self._credit - 1 + hits * _STEPS_PER_HIT))
@@ -114,3 +112,6 @@ def _merge(grams: list[tuple[int, ...]], shape: tuple[int, ...]) -> TokenTree:
                 break
             node = children[token] if token in children else tree.add(token, node, confidence / (1 + age))
     return tree
+
+
+DRAFTERS = (DrafterSpec(name="lookahead", order=30, plan=without_weights(LookaheadDrafter)),)

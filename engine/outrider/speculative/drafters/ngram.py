@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.speculation import MAX_TREE_NODES
-from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput, Pacer
+from outrider.speculative.drafters.base import DraftJob, DraftOutput, Pacer, RemembersReplies
 from outrider.speculative.drafters.ngram_index import LONGEST_MATCH, Match, ReplyMemory, as_text, find_matches
+from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
 
 _MEMORY_TOKENS = 1 << 19
@@ -21,18 +22,15 @@ class _Texts:
     prediction: str
 
 
-class NgramDrafter(Drafter):
+class NgramDrafter(RemembersReplies):
     def __init__(self, memory_tokens: int = _MEMORY_TOKENS) -> None:
+        super().__init__()
         self._memory_tokens = memory_tokens
         self._memory = ReplyMemory(memory_tokens)
         self._texts: dict[str, _Texts] = {}
-        self._guesses = DraftOutput()
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
-        self._guesses = DraftOutput({job.request_id: tree for job in jobs if (tree := self._guess(job))})
-
-    def collect(self) -> DraftOutput:
-        return self._guesses
+        self._output = DraftOutput({job.request_id: tree for job in jobs if (tree := self._propose(job))})
 
     def remember(self, job: DraftJob) -> None:
         start = job.sampler.num_prompt_tokens
@@ -47,12 +45,12 @@ class NgramDrafter(Drafter):
 
     def release(self, request_id: str) -> None:
         self._texts.pop(request_id, None)
-        self._guesses.trees.pop(request_id, None)
+        super().release(request_id)
 
     def stats(self) -> dict[str, int]:
         return {"remembered_tokens": len(self._memory)}
 
-    def _guess(self, job: DraftJob) -> TokenTree | None:
+    def _propose(self, job: DraftJob) -> TokenTree | None:
         texts = self._texts.get(job.request_id)
         if texts is None:
             prompt = as_text(job.tokens[: job.sampler.num_prompt_tokens])
@@ -80,7 +78,7 @@ def _grow(job: DraftJob, matches: list[Match], context: str) -> TokenTree:
     tree = TokenTree()
     for token in sorted(votes, key=votes.__getitem__, reverse=True)[: job.shape[0]]:
         length, text, end = longest[token]
-        depth = min(len(job.shape), 2 * length) if job.is_paced else len(job.shape)
+        depth = min(len(job.shape), 2 * length) if job.is_adaptive else len(job.shape)
         continuation = text[end : end + depth]
         if len(continuation) < depth and text is context:
             continuation = (continuation * depth)[:depth]  # it ran into the present, so the text is repeating itself
@@ -90,3 +88,6 @@ def _grow(job: DraftJob, matches: list[Match], context: str) -> TokenTree:
         tree.confidences += _CONFIDENCES[length : length + len(continuation)]
         tree.confidences[first] *= votes[token] / total
     return tree
+
+
+DRAFTERS = (DrafterSpec(name="lookup", order=20, plan=without_weights(NgramDrafter), is_always_on=True),)

@@ -1,57 +1,66 @@
 """What drafters with weights have in common: a shared set of them, and perhaps one for each of some domains."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from outrider.core.batch import BatchShape, SequenceInput
 from outrider.names import SHARED
-from outrider.runner.model_runner import ModelRunner
+from outrider.runner.base import SwappableRunner
 from outrider.sampling.sampler import Row
-from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput
+from outrider.speculative.drafters.base import Drafter, DraftJob
 
 
 class TrainedDrafter(Drafter):
-    def __init__(self, runner: ModelRunner | None) -> None:
-        """Without an executor it waits for its first version."""
-        self._runners = {SHARED: runner} if runner else {}
+    def __init__(self, runner: SwappableRunner | None) -> None:
+        """Without a runner it waits for its first version."""
+        super().__init__()
+        self.runners = {SHARED: runner} if runner else {}  # by domain
         self._num_swaps = 0
 
     def is_available(self) -> bool:
-        return bool(self._runners)
+        return bool(self.runners)
 
     def serves(self, job: DraftJob) -> bool:
-        return self._domain(job) in self._runners or not self._runners  # the second is counted as unavailable
+        return self._domain(job) in self.runners or not self.runners  # the second is counted as unavailable
 
-    def swap(self, runner: ModelRunner | None, domain: str = SHARED) -> None:
+    def swap(self, runner: SwappableRunner | None, domain: str = SHARED) -> None:
         self._num_swaps += 1
-        self._runners.pop(domain, None)
+        self.runners.pop(domain, None)
         if runner:
-            self._runners[domain] = runner
+            self.runners[domain] = runner
 
-    def executor_for(self, job: DraftJob) -> ModelRunner:
-        return self._runners[self._domain(job)]
+    def runner_for(self, job: DraftJob) -> SwappableRunner:
+        return self.runners[self._domain(job)]
 
     def name_weights(self, job: DraftJob) -> bytes:
         """Differs between any two sets of weights, so that neither finds the other's cached prefixes."""
         return f"{self._num_swaps}/{self._domain(job)}".encode()
 
-    def execute(
-        self, jobs: Sequence[DraftJob], sequences: Sequence[SequenceInput], guesses: DraftOutput
-    ) -> list[Sequence[Row]]:
+    def execute(self, jobs: Sequence[DraftJob], sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
         """One pass for each set of weights that the jobs use."""
         groups: dict[str, list[int]] = {}
         for index, job in enumerate(jobs):
             groups.setdefault(self._domain(job), []).append(index)
         logits: dict[int, Sequence[Row]] = {}
         for domain, indices in groups.items():
-            own_jobs, own_segments = [jobs[index] for index in indices], [sequences[index] for index in indices]
-            guesses.passes.append(BatchShape.of_sequences(own_segments))
-            logits |= zip(indices, self._run_pass(self._runners[domain], own_jobs, own_segments), strict=True)
+            own_jobs, own_sequences = [jobs[index] for index in indices], [sequences[index] for index in indices]
+            self._output.passes.append(BatchShape.of_sequences(own_sequences))
+            logits |= zip(indices, self._run_pass(self.runners[domain], own_jobs, own_sequences), strict=True)
         return [logits[index] for index in range(len(jobs))]
 
     def _run_pass(
-        self, runner: ModelRunner, jobs: list[DraftJob], sequences: list[SequenceInput]
+        self, runner: SwappableRunner, jobs: list[DraftJob], sequences: list[SequenceInput]
     ) -> list[Sequence[Row]]:
         return runner.execute(sequences)
 
     def _domain(self, job: DraftJob) -> str:
-        return job.domain if job.domain in self._runners else SHARED
+        return job.domain if job.domain in self.runners else SHARED
+
+
+class Swappable(NamedTuple):
+    """What it takes to give a drafter new weights."""
+
+    drafter: TrainedDrafter
+    runner: SwappableRunner  # every version shares its KV cache
+    open_replacement: Callable[[Path], object]  # for `runner.with_weights`; it refuses a folder that does not fit

@@ -67,7 +67,7 @@ class Acceptance:
         shared = [table[bisect(_EDGES, confidence)] for confidence in confidences]
         return [_CEILING * factor * chance / (factor * chance + 1 - chance) for chance in shared]
 
-    def hope(self, row_price: float) -> float:
+    def optimistic_acceptance(self, row_price: float) -> float:
         """The chance that a level of its tree is right, raised while few tests back it, so that it gets its turn.
 
         This is held against rivals', so the request's own record counts only beyond what luck explains.

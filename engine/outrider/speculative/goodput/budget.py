@@ -33,7 +33,7 @@ class Baseline:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class NodeSelection:
     trees: dict[str, TokenTree]
     expected_accepted: float
     speed_up: float  # the goodput expected, over that of the baseline
@@ -52,16 +52,16 @@ class Forecast:
 class StepBudget:
     def __init__(
         self,
-        bids: dict[str, CandidateTree],
+        candidates: dict[str, CandidateTree],
         baseline: Baseline,
         target: CostModel,
         max_nodes: int,
         recent_speed_up: float,
     ) -> None:
-        self.bids = bids
+        self.candidates = candidates
         self._baseline = baseline
-        self._max_nodes = min(max_nodes, len(bids) * _MAX_WIDTH * _MAX_DEPTH)
-        self.context = sum([bid.context for bid in bids.values()]) / max(1, len(bids))
+        self._max_nodes = min(max_nodes, len(candidates) * _MAX_WIDTH * _MAX_DEPTH)
+        self.context = sum([candidate.context for candidate in candidates.values()]) / max(1, len(candidates))
         # Both are indexed by the number of nodes verified.
         count = self._max_nodes + _PRICED_ROWS
         self._decoding_seconds = self._whole_seconds = target.by_rows(baseline.decoding.rows, count, self.context)
@@ -87,26 +87,26 @@ class StepBudget:
         seconds = self._whole_seconds[min(num_nodes, self._max_nodes) :]
         return self.tokens_per_second * float(seconds[_PRICED_ROWS] - seconds[0]) / _PRICED_ROWS
 
-    def absorb(self, drafter: str, trees: Mapping[str, TokenTree], *, is_modelled: bool = True) -> None:
+    def merge(self, drafter: str, trees: Mapping[str, TokenTree], *, is_modelled: bool = True) -> None:
         for request_id, tree in trees.items():
-            if bid := self.bids.get(request_id):
-                bid.absorb(drafter, tree, self._min_worth, is_modelled=is_modelled)
+            if candidate := self.candidates.get(request_id):
+                candidate.merge(drafter, tree, self._min_worth, is_modelled=is_modelled)
 
-    def engage(self, drafter: str, cost: CostModel, backlogs: Mapping[str, int], other_rows: int) -> list[str]:
+    def engage(self, drafter: str, cost: CostModel, uncomputed: Mapping[str, int], other_rows: int) -> list[str]:
         """The requests worth calling a drafter for, given how many tokens it must first read for each."""
         candidates = []
-        for request_id, backlog in backlogs.items():
-            bid = self.bids[request_id]
-            mean = bid.acceptance[drafter].mean
+        for request_id, num_uncomputed in uncomputed.items():
+            candidate = self.candidates[request_id]
+            mean = candidate.acceptance[drafter].mean
             # Catching up is paid once, and serves every step that the request has left.
-            catch_up = cost.catch_up(backlog - 1, bid.context) * (1 + mean) / bid.horizon
-            candidates.append((bid.open_worth, mean, catch_up))
+            catch_up = cost.catch_up(num_uncomputed - 1, candidate.context) * (1 + mean) / candidate.horizon
+            candidates.append((candidate.open_worth, mean, catch_up))
         # The call, perhaps over a network, is paid once for all levels; the first brings this share of the gain.
         first_share = min(1.0, 1 - max([mean for _, mean, _ in candidates]) + self._min_worth)
         chosen = self._choose_rows(cost, candidates, other_rows, 0 if other_rows else cost.per_call * first_share)
         if chosen:
             self.committed_seconds += cost.per_call
-        request_ids = list(backlogs)
+        request_ids = list(uncomputed)
         return [request_ids[index] for index in chosen]
 
     def expand(
@@ -115,9 +115,9 @@ class StepBudget:
         """The leaves worth one more draft pass. None are once the next level does not pay."""
         places, candidates = [], []
         for request_id, nodes in leaves.items():
-            bid = self.bids[request_id]
-            mean = bid.acceptance[drafter].mean
-            for node, worth in bid.open_worths(drafter, nodes):
+            candidate = self.candidates[request_id]
+            mean = candidate.acceptance[drafter].mean
+            for node, worth in candidate.open_worths(drafter, nodes):
                 if worth > self._min_worth:
                     places.append((request_id, node))
                     candidates.append((worth, mean, 0.0))
@@ -127,39 +127,45 @@ class StepBudget:
             chosen.setdefault(request_id, []).append(node)
         return chosen
 
-    def explain(self, drafter: str, cost: CostModel, request_id: str, backlog: int) -> Fallback:
+    def explain(self, drafter: str, cost: CostModel, request_id: str, num_uncomputed: int) -> Fallback:
         """What weighed most against a request that `engage` left out."""
-        bid = self.bids[request_id]
-        if not bid.is_open_to(drafter):
+        candidate = self.candidates[request_id]
+        if not candidate.is_open_to(drafter):
             return Fallback.OUTBID
-        if bid.open_worth < 0.5:
+        if candidate.open_worth < 0.5:
             return Fallback.ALREADY_GUESSED
-        if bid.acceptance[drafter].mean < 0.3:
+        if candidate.acceptance[drafter].mean < 0.3:
             return Fallback.LOW_ACCEPTANCE
         if cost.per_call > self._decoding_seconds[0] / 2:
             return Fallback.SLOW_CALL
-        return Fallback.CATCH_UP if backlog > bid.horizon and self._min_worth < 0.2 else Fallback.LOAD
+        return Fallback.CATCH_UP if num_uncomputed > candidate.horizon and self._min_worth < 0.2 else Fallback.LOAD
 
-    def settle(self) -> Result:
+    def select_nodes(self) -> NodeSelection:
         worths = self._all_worths()
         ranked, count, goodput = self._best_choice(worths)
-        owners = [(request_id, node) for request_id, bid in self.bids.items() for node in range(len(bid.worths))]
+        owners = [
+            (request_id, node)
+            for request_id, candidate in self.candidates.items()
+            for node in range(len(candidate.worths))
+        ]
         chosen: dict[str, list[int]] = {}
         for index in np.argsort(-worths, kind="stable")[:count].tolist():
             request_id, node = owners[index]
             chosen.setdefault(request_id, []).append(node)
-        trees = {request_id: self.bids[request_id].subtree(nodes) for request_id, nodes in chosen.items()}
+        trees = {request_id: self.candidates[request_id].subtree(nodes) for request_id, nodes in chosen.items()}
         seconds = self._whole_seconds[count:]
         spare_rows = int(np.searchsorted(seconds, seconds[0] * (1 + _SPARE_SHARE))) - 1
-        return Result(trees, float(ranked[:count].sum()), goodput / self._plain_goodput, spare_rows)
+        return NodeSelection(trees, float(ranked[:count].sum()), goodput / self._plain_goodput, spare_rows)
 
     def forecast(self) -> Forecast:
-        trees = self.settle().trees
+        trees = self.select_nodes().trees
         seconds = float(self._whole_seconds[sum(map(len, trees.values()))]) + self._attention_seconds
         return Forecast(trees, seconds, self._min_worth)
 
     def _all_worths(self) -> Floats:
-        return np.fromiter(chain.from_iterable([bid.worths for bid in self.bids.values()]), np.float64)
+        return np.fromiter(
+            chain.from_iterable([candidate.worths for candidate in self.candidates.values()]), np.float64
+        )
 
     def _best_choice(self, worths: Floats) -> tuple[Floats, int, float]:
         """The worths from the highest down, how many of them to verify, and the goodput that this gives."""

@@ -26,8 +26,8 @@ class CandidateTree:
         self.context = context
         self.horizon = horizon  # tokens that the request is still expected to generate
         self.acceptance = acceptance
-        self.favourite: str | None = None  # of the drafters that cost time, the only one to be asked
-        self.onlookers: set[str] = set()  # probed beside the favourite: their guesses are scored, but take no row
+        self.assigned_drafter: str | None = None  # of the drafters that cost time, the only one to be asked
+        self.probed_drafters: set[str] = set()  # probed beside the favourite: their guesses are scored, but take no row
         self.worths: list[float] = []
         self._probabilities: list[float] = []
         self._edges: dict[tuple[int, int], int] = {}  # (parent, token) to node, in the nodes' order
@@ -38,13 +38,13 @@ class CandidateTree:
         self._merged: dict[str, list[int | None]] = {}  # for each drafter, where each of its nodes went, if anywhere
 
     def is_open_to(self, drafter: str) -> bool:
-        return self.favourite in (None, drafter)
+        return self.assigned_drafter in (None, drafter)
 
-    def absorb(self, drafter: str, tree: TokenTree, min_worth: float, *, is_modelled: bool = True) -> None:
+    def merge(self, drafter: str, tree: TokenTree, min_worth: float, *, is_modelled: bool = True) -> None:
         """Merges the nodes that a drafter's tree has gained since the last call."""
         merged = self._merged.setdefault(drafter, [])
         start, worths, edges, covered = len(merged), self.worths, self._edges, self._covered
-        if drafter in self.onlookers or start == len(tree.tokens):
+        if drafter in self.probed_drafters or start == len(tree.tokens):
             merged += [None] * (len(tree.tokens) - start)
             return
         probabilities = self.acceptance[drafter].probabilities(tree.confidences[start:])

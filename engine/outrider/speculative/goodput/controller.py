@@ -8,13 +8,13 @@ from outrider.core.batch import BatchShape
 from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest
 from outrider.speculative.goodput.acceptance import Acceptance, Calibration
-from outrider.speculative.goodput.budget import Baseline, Result, StepBudget
+from outrider.speculative.goodput.budget import Baseline, NodeSelection, StepBudget
 from outrider.speculative.goodput.candidates import CandidateTree
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.stats import ControllerStats
 from outrider.tree import TokenTree
 
-ORDINARY_BACKLOG = 8  # more than this is catching up
+ORDINARY_UNCOMPUTED = 8  # more than this is catching up
 _PROBE_STEPS = 4
 _PROBE_SHARE, _ALL_PROBES_SHARE = 0.005, 0.01  # of the steps that pass a drafter over: spent on it, and on all
 _INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
@@ -28,7 +28,7 @@ class Controller:
         """A drafter without a cost is free, and is always asked."""
         self.target = target
         self.drafters = drafters
-        self.ledger = ControllerStats()
+        self.stats = ControllerStats()
         # Confidences mean something else when sampling, so greedy requests are calibrated apart.
         self._calibrations = {is_greedy: {name: Calibration() for name in drafters} for is_greedy in (False, True)}
         self._acceptance: dict[str, dict[str, Acceptance]] = {}
@@ -56,7 +56,7 @@ class Controller:
     def open_budget(
         self,
         work: Sequence[ScheduledRequest],
-        bidders: Sequence[Request],
+        adaptive: Sequence[Request],
         fixed_nodes: Mapping[str, int],
         max_nodes: int,
     ) -> StepBudget:
@@ -65,7 +65,7 @@ class Controller:
             (item.num_tokens + fixed_nodes.get(item.request.id, 0), item.request.table.num_computed) for item in work
         ]
         whole = decoding = BatchShape.of(sequences)
-        if bidders and any(item.num_tokens > 1 for item in work):
+        if adaptive and any(item.num_tokens > 1 for item in work):
             decoding = BatchShape.of(
                 (1 + fixed_nodes.get(item.request.id, 0), len(item.request.tokens)) for item in work if item.emits
             )
@@ -73,47 +73,51 @@ class Controller:
         tokens = sum([item.emits for item in work]) + sum(
             odds * (1 - _TYPICAL_ACCEPTANCE**nodes) for nodes in fixed_nodes.values()
         )
-        bids = {}
-        for request in bidders:
+        candidates = {}
+        for request in adaptive:
             horizon = min(request.num_tokens_left, max(self._reply_length, request.usage.completion_tokens))
-            bids[request.id] = CandidateTree(len(request.tokens), horizon, self._acceptance[request.id])
-        return StepBudget(bids, Baseline(whole, decoding, tokens), self.target, max_nodes, self._speed_up)
+            candidates[request.id] = CandidateTree(len(request.tokens), horizon, self._acceptance[request.id])
+        return StepBudget(candidates, Baseline(whole, decoding, tokens), self.target, max_nodes, self._speed_up)
 
-    def engage(self, auction: StepBudget, drafter: str, backlogs: Mapping[str, int], other_rows: int) -> list[str]:
+    def engage(self, budget: StepBudget, drafter: str, uncomputed: Mapping[str, int], other_rows: int) -> list[str]:
         """The bidders that a drafter should serve in this step."""
         cost = self.drafters[drafter]
-        if cost is None or not backlogs:
-            return list(backlogs)
-        offered = {key: backlog for key, backlog in backlogs.items() if auction.bids[key].is_open_to(drafter)}
-        engaged = auction.engage(drafter, cost, offered, other_rows) if offered else []
+        if cost is None or not uncomputed:
+            return list(uncomputed)
+        offered = {
+            key: num_uncomputed
+            for key, num_uncomputed in uncomputed.items()
+            if budget.candidates[key].is_open_to(drafter)
+        }
+        engaged = budget.engage(drafter, cost, offered, other_rows) if offered else []
         if engaged or other_rows:
             self._probe_seconds[drafter] = 0.0
         else:
             self._passed_over.add(drafter)
             for calibrations in self._calibrations.values():
                 calibrations[drafter].age()
-            engaged = self._probe(auction, drafter, cost, backlogs)
-        for request_id in backlogs.keys() - engaged:
-            auction.bids[request_id].acceptance[drafter].fade()
-            self.ledger.fallbacks[drafter][auction.explain(drafter, cost, request_id, backlogs[request_id])] += 1
+            engaged = self._probe(budget, drafter, cost, uncomputed)
+        for request_id in uncomputed.keys() - engaged:
+            budget.candidates[request_id].acceptance[drafter].fade()
+            self.stats.fallbacks[drafter][budget.explain(drafter, cost, request_id, uncomputed[request_id])] += 1
         return engaged
 
-    def settle(self, auction: StepBudget) -> Result:
-        if not auction.bids:
-            return Result({}, 0.0, 1.0)
-        result = auction.settle()
+    def select_nodes(self, budget: StepBudget) -> NodeSelection:
+        if not budget.candidates:
+            return NodeSelection({}, 0.0, 1.0)
+        result = budget.select_nodes()
         self._speed_up = min(max(1.0, result.speed_up), _MAX_SPEED_UP)
         return result
 
     def learn_acceptance(
-        self, auction: StepBudget, guesses: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
+        self, budget: StepBudget, guesses: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
     ) -> None:
         """`guesses` are each drafter's whole trees, before any pruning."""
         for drafter, trees in guesses.items():
             for request_id in self._choose_lessons(trees, emitted):
                 self._acceptance[request_id][drafter].observe(trees[request_id], emitted[request_id])
-        for request_id in self._choose_lessons(auction.bids, emitted):
-            auction.bids[request_id].settle_disputes(emitted[request_id])
+        for request_id in self._choose_lessons(budget.candidates, emitted):
+            budget.candidates[request_id].settle_disputes(emitted[request_id])
 
     def learn_target_time(self, shape: BatchShape, seconds: float) -> None:
         self.target.observe([shape], seconds)
@@ -124,7 +128,7 @@ class Controller:
 
     def describe(self) -> dict[str, Any]:
         costs = {"target": self.target} | {name: cost for name, cost in self.drafters.items() if cost}
-        return self.ledger.describe() | {
+        return self.stats.describe() | {
             "acceptance": {
                 name: {"greedy": self._calibrations[True][name].mean, "sampled": self._calibrations[False][name].mean}
                 for name in self.drafters
@@ -136,19 +140,19 @@ class Controller:
         tested = [request_id for request_id in request_ids if request_id in emitted]
         return self._random.sample(tested, _LESSONS_PER_STEP) if len(tested) > _LESSONS_PER_STEP else tested
 
-    def _probe(self, auction: StepBudget, drafter: str, cost: CostModel, backlogs: Mapping[str, int]) -> list[str]:
+    def _probe(self, budget: StepBudget, drafter: str, cost: CostModel, uncomputed: Mapping[str, int]) -> list[str]:
         """An unused drafter teaches nothing and so could stay unused for ever. Now and then it gets one request."""
         request_id, steps_left = self._probes.pop(drafter, ("", 0))
-        if not steps_left or request_id not in backlogs:
-            request_id, steps_left = min(backlogs, key=backlogs.__getitem__), _PROBE_STEPS
-            context = int(min(auction.bids[request_id].context, cost.window))
+        if not steps_left or request_id not in uncomputed:
+            request_id, steps_left = min(uncomputed, key=uncomputed.__getitem__), _PROBE_STEPS
+            context = int(min(budget.candidates[request_id].context, cost.window))
             seconds = _PROBE_STEPS * (cost.per_call + cost.predict(BatchShape(1, context, context)))
-            if seconds + cost.catch_up(backlogs[request_id] - 1, context) > self._probe_seconds[drafter]:
+            if seconds + cost.catch_up(uncomputed[request_id] - 1, context) > self._probe_seconds[drafter]:
                 return []
             self._probe_seconds[drafter] = 0.0
-            self.ledger.num_probes += 1
+            self.stats.num_probes += 1
         # Reading a long context takes several steps, which test nothing yet.
-        self._probes[drafter] = (request_id, steps_left - (backlogs[request_id] <= ORDINARY_BACKLOG))
-        if not auction.bids[request_id].is_open_to(drafter):
-            auction.bids[request_id].onlookers.add(drafter)
+        self._probes[drafter] = (request_id, steps_left - (uncomputed[request_id] <= ORDINARY_UNCOMPUTED))
+        if not budget.candidates[request_id].is_open_to(drafter):
+            budget.candidates[request_id].probed_drafters.add(drafter)
         return [request_id]

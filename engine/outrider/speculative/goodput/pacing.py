@@ -10,8 +10,8 @@ from outrider.tree import TokenTree
 
 
 class Pacing:
-    def __init__(self, auction: StepBudget, drafter: str, cost: CostModel | None, clock: Callable[[], float]) -> None:
-        self.auction = auction
+    def __init__(self, budget: StepBudget, drafter: str, cost: CostModel | None, clock: Callable[[], float]) -> None:
+        self.budget = budget
         self.seconds = 0.0  # that the decisions took
         self._drafter = drafter
         self._cost = cost
@@ -22,15 +22,15 @@ class Pacing:
     ) -> Mapping[str, list[int]]:
         """Of the paced trees' leaves, those worth expanding in a pass that already has `other_rows`."""
         started = self._clock()
-        self.auction.absorb(self._drafter, trees)
-        chosen = self.auction.expand(self._drafter, self._cost, leaves, other_rows) if self._cost else {}
+        self.budget.merge(self._drafter, trees)
+        chosen = self.budget.expand(self._drafter, self._cost, leaves, other_rows) if self._cost else {}
         self.seconds += self._clock() - started
         return chosen
 
     def forecast(self, trees: Mapping[str, TokenTree]) -> Forecast:
         """The target's pass, if these are the step's last guesses."""
-        self.auction.absorb(self._drafter, trees)
-        return self.auction.forecast()
+        self.budget.merge(self._drafter, trees)
+        return self.budget.forecast()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_clock": time.perf_counter}

@@ -10,22 +10,23 @@ from outrider.errors import StartupError
 from outrider.models.checkpoint import TensorFiles
 from outrider.models.config import ModelConfig
 from outrider.models.dummy_weights import RandomWeights
+from outrider.models.weights import WeightSource
 from outrider.speculative.heads.config import HeadConfig, read_head_config
 
-EMBEDDING = "embed_tokens.weight"
+EMBEDDING_MODULE = "embed_tokens"
+EMBEDDING = f"{EMBEDDING_MODULE}.weight"
 # Speculators stores the last two for its training alone.
 _OPTIONAL = (EMBEDDING, "d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 
-class HeadWeights:
+class HeadWeights(WeightSource):
     """A head's shape with random weights, which serve for timing it before it has any."""
 
     has_embedding = False  # without one it reads the target's
-    shares_embedding = False  # with its output layer
 
     def __init__(self, head: HeadConfig) -> None:
         self.head = head
-        self.config = head.layer
+        self.config = head.model
         self.num_parameters = sum(map(prod, head.shapes().values()))
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:

@@ -1,40 +1,50 @@
 """A head's architecture: read from either published layout, or chosen for a target. What it cannot run is refused."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from outrider.core.tracer import MAX_FEATURE_TOKENS
 from outrider.errors import StartupError
-from outrider.model_files.head_layout import (
+from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
+from outrider.models.config_reader import read_config
+from outrider.models.head_layout import (
+    AUX_LAYERS_KEY,
     FORMAT_KEY,
     FORMAT_VERSION,
-    TAPS_KEY,
     as_layer_config,
     check_head_support,
+    default_aux_layers,
     to_original_layout,
 )
-from outrider.models.config import ModelConfig, read_config
-from outrider.names import EAGLE, MEDUSA
+from outrider.trace import MAX_FEATURE_TOKENS
 
-_MEDUSA_HEADS = 4
 _MIN_VOCABULARY, _VOCABULARY_SHARE = 4096, 6
 
 
 @dataclass(frozen=True)
 class HeadConfig:
-    layer: ModelConfig  # for Medusa, only its widths count
-    taps: tuple[int, ...]  # the target's layers whose input it reads; the number of layers stands for their output
+    model: ModelConfig  # the head as a model of one layer; for Medusa, only its widths count
+    aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads; num_layers stands for the final output
     target_width: int
     draft_vocab_size: int
     num_parallel: int  # Medusa's heads; 0 for EAGLE
     norm_before_residual: bool
     content: Mapping[str, Any] = field(compare=False)  # as config.json in the original layout
 
+    @property
+    def layer(self) -> LayerSpec:
+        return self.model.layers[0]
+
+    @property
+    def kv_cache(self) -> list[KVCacheSpec]:
+        """Medusa attends to nothing."""
+        return [] if self.num_parallel else self.model.kv_cache
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of its weights, by their names in the original layout."""
-        config, width, inner = self.layer, self.layer.hidden_size, self.layer.intermediate_size
+        config, width, inner = self.layer, self.model.hidden_size, self.layer.intermediate_size
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         mlp = {"gate_proj": (inner, width), "up_proj": (inner, width), "down_proj": (width, inner)}
         parts: dict[str, tuple[int, ...]] = {"norm": (width,), "lm_head": (self.draft_vocab_size, width)}
@@ -49,7 +59,7 @@ class HeadConfig:
                 "v": (keys, 2 * width),
                 "o": (width, queries),
             }
-            parts["fc"] = (width, len(self.taps) * self.target_width)
+            parts["fc"] = (width, len(self.aux_layers) * self.target_width)
             parts |= {
                 f"midlayer.{name}": (width,) for name in ("hidden_norm", "input_layernorm", "post_attention_layernorm")
             }
@@ -62,9 +72,9 @@ def read_head_config(folder: Path, target: ModelConfig) -> HeadConfig:
     return _parse(folder, to_original_layout(folder), target)
 
 
-def design_head(drafter: str, target: ModelConfig) -> HeadConfig:
-    """Narrower than one of the target's layers, because it has only a server's own traffic to learn from."""
-    counts = range(2, max(2, target.num_heads // 2) + 1, 2)
+def design_head(drafter: str, target: ModelConfig, aux_layers: list[int], **overrides: Any) -> HeadConfig:
+    """A new head. It is narrower than the target's layers, because it has only a server's own traffic to learn from."""
+    counts = range(2, max(2, target.layers[0].num_heads // 2) + 1, 2)
     num_heads = max(count for count in counts if target.hidden_size % count == 0)  # as Llama's config demands
     content: dict[str, Any] = {
         FORMAT_KEY: FORMAT_VERSION,
@@ -75,25 +85,22 @@ def design_head(drafter: str, target: ModelConfig) -> HeadConfig:
         "intermediate_size": target.hidden_size,
         "num_attention_heads": num_heads,
         "num_key_value_heads": num_heads // 2,
-        "head_dim": target.head_dim,
+        "head_dim": target.layers[0].head_dim,
         "max_position_embeddings": MAX_FEATURE_TOKENS,
         "rms_norm_eps": target.norm_epsilon,
         "rope_theta": 10_000.0,
         "vocab_size": target.vocab_size,
         "draft_vocab_size": min(target.vocab_size, max(_MIN_VOCABULARY, target.vocab_size // _VOCABULARY_SHARE)),
         "tie_word_embeddings": False,
-        TAPS_KEY: _usual_taps(target) if drafter == EAGLE else [target.num_layers],
+        AUX_LAYERS_KEY: aux_layers,
     }
-    if drafter == MEDUSA:
-        own = {"medusa_num_heads": _MEDUSA_HEADS, "intermediate_size": target.hidden_size // 4}
-        content |= own | {"architectures": ["OutriderMedusa"]}
-    return _parse(Path(drafter), content, target)
+    return _parse(Path(drafter), content | overrides, target)
 
 
 def _parse(folder: Path, content: dict[str, Any], target: ModelConfig) -> HeadConfig:
     check_head_support(folder, content)
-    layer = read_config(folder, as_layer_config(content))
-    if layer.num_layers != 1 or layer.has_head_norm or layer.has_qkv_bias:
+    model = read_config(folder, as_layer_config(content))
+    if not _is_one_llama_layer(model):
         raise StartupError(f"{folder} is not one Llama layer, as an EAGLE-3 head is")
 
     def read_count(key: str, default: int) -> int:
@@ -104,35 +111,40 @@ def _parse(folder: Path, content: dict[str, Any], target: ModelConfig) -> HeadCo
     if not isinstance(norm_before_residual := content.get("norm_before_residual") or False, bool):
         raise StartupError(f"{folder / 'config.json'}: norm_before_residual must be true or false")
     config = HeadConfig(
-        layer,
-        _read_taps(folder, content, target),
-        read_count("target_hidden_size", layer.hidden_size),
-        read_count("draft_vocab_size", layer.vocab_size),
+        model,
+        _read_aux_layers(folder, content, target),
+        read_count("target_hidden_size", model.hidden_size),
+        read_count("draft_vocab_size", model.vocab_size),
         read_count("medusa_num_heads", 0),
         norm_before_residual,
         content,
     )
-    if config.num_parallel and (len(config.taps), layer.hidden_size) != (1, config.target_width):
+    if config.num_parallel and (len(config.aux_layers), model.hidden_size) != (1, config.target_width):
         raise StartupError(f"{folder}: Medusa heads read one layer, and are as wide as the target")
     for name, own, wanted in (
         ("hidden_size", config.target_width, target.hidden_size),
-        ("vocab_size", layer.vocab_size, target.vocab_size),
+        ("vocab_size", model.vocab_size, target.vocab_size),
     ):
         if own != wanted:
             raise StartupError(f"{folder} was made for a target whose {name} is {own}, and this one's is {wanted}")
     return config
 
 
-def _read_taps(folder: Path, content: dict[str, Any], target: ModelConfig) -> tuple[int, ...]:
-    nested = (content.get("eagle_config") or {}).get(TAPS_KEY)
-    listed = content.get(TAPS_KEY) or nested or _usual_taps(target)
+def _read_aux_layers(folder: Path, content: dict[str, Any], target: ModelConfig) -> tuple[int, ...]:
+    nested = (content.get("eagle_config") or {}).get(AUX_LAYERS_KEY)
+    listed = content.get(AUX_LAYERS_KEY) or nested or default_aux_layers(target.num_layers)
     shift = int(listed is nested)  # there, a layer's number stands for its output
     if not isinstance(listed, list) or not all(
-        type(tap) is int and 0 <= tap + shift <= target.num_layers for tap in listed
+        type(index) is int and 0 <= index + shift <= target.num_layers for index in listed
     ):
-        raise StartupError(f"{folder}: {TAPS_KEY} is {listed!r}, but the target has {target.num_layers} layers")
-    return tuple(tap + shift for tap in listed)
+        raise StartupError(f"{folder}: {AUX_LAYERS_KEY} is {listed!r}, but the target has {target.num_layers} layers")
+    return tuple(index + shift for index in listed)
 
 
-def _usual_taps(target: ModelConfig) -> list[int]:
-    return [min(2, target.num_layers), target.num_layers // 2, max(0, target.num_layers - 3)]
+def _is_one_llama_layer(model: ModelConfig) -> bool:
+    """A sliding window may be added to it. The trainer's network has nothing else."""
+    layer = model.layers[0]
+    sizes = {name: getattr(layer, name) for name in ("num_heads", "num_kv_heads", "head_dim", "intermediate_size")}
+    scale = 1 / math.sqrt(layer.head_dim)
+    plain = LayerSpec(**sizes, attention_scale=scale, rope=layer.rope, sliding_window=layer.sliding_window)
+    return model.layers == (plain,) and bool(layer.rope) and model.embedding_multiplier == model.logits_multiplier == 1

@@ -1,25 +1,62 @@
-"""An EAGLE-3 head: one decoder layer, whose input is a token beside a state.
+"""An EAGLE-3 head: one decoder layer, whose input is a token's embedding beside a hidden state.
 
-A known token's state is the target's features at the token before, fused. A guess's is the output for its parent.
+For a committed token, that state is the target's hidden states at the token before, fused by one matrix. For a draft
+token, it is the head's own output for the token's parent.
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 
 from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.core.block_manager import cache_slot
-from outrider.models.decoder import Layer
-from outrider.models.ops import Rows
-from outrider.runner.model_runner import split_by_sequence
+from outrider.kernels.backend import CompiledForward
+from outrider.models.decoder import DecoderLayer, project
+from outrider.models.kv_cache import HiddenStateCache, KVCache
+from outrider.models.ops import Activations, BatchMetadata, Kernels
+from outrider.models.weights import Loader, Packed
+from outrider.runner.model_runner import split_rows
 from outrider.sampling.sampler import Row, as_rows
-from outrider.speculative.heads.checkpoint import EMBEDDING, HeadWeights
-from outrider.speculative.heads.runner import HeadRunner
+from outrider.speculative.heads.checkpoint import EMBEDDING_MODULE, HeadWeights
+from outrider.speculative.heads.runner import HeadRunner, OutputLayer
+
+
+class EagleNetwork:
+    def __init__(self, weights: HeadWeights, load: Loader, target_embedding: Packed) -> None:
+        head, config, width = weights.head, weights.config, weights.config.hidden_size
+        self._epsilon = config.norm_epsilon
+        self._norm_before_residual = head.norm_before_residual
+        self._output = OutputLayer(head, load)
+        self._fc = load.linear({"fc": width}, len(head.aux_layers) * head.target_width)
+        has_own = weights.has_embedding
+        self._embedding = load.embedding(EMBEDDING_MODULE, config.vocab_size, width) if has_own else target_embedding
+        self._state_norm = load.norm("midlayer.hidden_norm", width)
+        self._layer = DecoderLayer(config, head.layer, load, "midlayer", 2 * width)
+
+    def fuse(
+        self, ops: Kernels, aux_states: Sequence[HiddenStateCache], states: HiddenStateCache, batch: BatchMetadata
+    ) -> Activations:
+        """[tokens, layers * target width] -> [tokens, hidden_size], which it stores in `states`."""
+        joined = reduce(ops.concat, (ops.embed(batch, layer.tensor) for layer in aux_states))
+        fused = project(ops, joined, self._fc)
+        ops.store_hidden(batch, fused, states)
+        return fused
+
+    def forward(self, ops: Kernels, cache: KVCache, states: HiddenStateCache, batch: BatchMetadata) -> Activations:
+        """Returns [tokens that need logits, draft_vocab_size]. Each token's input state is replaced by its output."""
+        layer, state = self._layer, ops.load_hidden(batch, states)
+        normed = ops.rms_norm(state, self._state_norm, self._epsilon)
+        token = layer.norm_input(ops, ops.embed(batch, self._embedding))
+        attended = layer.attend(ops, batch, ops.concat(token, normed), cache.layers[0])
+        hidden = layer.add_attended(ops, normed if self._norm_before_residual else state, attended)
+        hidden = layer.add_mlp(ops, hidden)
+        ops.store_hidden(batch, hidden, states)
+        return self._output.forward(ops, ops.select_logit_rows(batch, hidden))
 
 
 class EagleRunner(HeadRunner):
     def fuse(self, sequences: Sequence[SequenceInput]) -> None:
-        """Sets the states of known tokens, before their pass. In place of tokens, these hold the target's slots."""
-        self._fusing_kernels.run(self._fuse, ForwardBatch(sequences))
+        """Sets the input states of committed tokens, before `execute`. `tokens` are slots of the target's cache."""
+        self._fuse(ForwardBatch(sequences))
 
     def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
         parents, children = [], []
@@ -29,39 +66,15 @@ class EagleRunner(HeadRunner):
                 parents.append(cache_slot(sequence.blocks, parent))
                 children.append(cache_slot(sequence.blocks, slot))
         if children:
-            self._kernels.copy_table_rows(self._states, parents, children)
-        return split_by_sequence(as_rows(self._run(sequences)), sequences)
+            self._states.copy_slots(parents, children)
+        return split_rows(as_rows(self._compute_logits(sequences)), [sequence.num_logits for sequence in sequences])
 
-    def _allocate(self, num_blocks: int) -> None:
-        super()._allocate(num_blocks)
-        self._states = self._kernels.create_table(self._kernels.config.hidden_size)  # a pass's input, then its output
+    @cached_property
+    def _states(self) -> HiddenStateCache:
+        """Allocated by the first load, and shared with every replacement as the KV cache is."""
+        return self._cache.allocate_hidden_states(self._head.model.hidden_size)
 
-    def _load(self, weights: HeadWeights) -> None:
-        super()._load(weights)
-        kernels, config, width = self._kernels, weights.config, weights.config.hidden_size
-        self._fusing_kernels = kernels.sharing_cache()  # each set of kernels replays one forward pass
-        self._fc = kernels.prepare_matrix([weights.read("fc.weight", *weights.head.shapes()["fc.weight"])], None)
-        self._embedding = self._target_embedding
-        if weights.has_embedding:
-            self._embedding = kernels.prepare_embedding(weights.read(EMBEDDING, config.vocab_size, width))
-        self._state_norm = kernels.prepare_floats(weights.read("midlayer.hidden_norm.weight", width))
-        self._layer = Layer(weights, kernels, "midlayer", 2 * width)
-        self._rotary_table = kernels.prepare_floats(config.rotary_table(config.max_positions))
-        self._norm_before_residual = weights.head.norm_before_residual
-
-    def _fuse(self) -> Rows:
-        kernels = self._fusing_kernels
-        states = kernels.linear(reduce(kernels.join, map(kernels.embed, self._features)), self._fc)
-        kernels.keep(states, self._states)
-        return states
-
-    def _forward(self) -> Rows:
-        kernels, layer = self._kernels, self._layer
-        state = kernels.recall(self._states)
-        normed = kernels.rms_norm(state, self._state_norm)
-        token = kernels.rms_norm(kernels.embed(self._embedding), layer.attention_norm)
-        attended = layer.attend(kernels, kernels.join(token, normed), self._rotary_table, 0)
-        hidden = layer.add_attended(kernels, normed if self._norm_before_residual else state, attended)
-        hidden = layer.add_mlp(kernels, hidden)
-        kernels.keep(hidden, self._states)
-        return self._read_out(kernels.keep_logit_rows(hidden))
+    def _build(self, weights: HeadWeights, load: Loader) -> CompiledForward:
+        network = EagleNetwork(weights, load, self._target_embedding)
+        self._fuse = self._compile(network.fuse, self._aux_states, self._states)
+        return self._compile(network.forward, self._cache, self._states)

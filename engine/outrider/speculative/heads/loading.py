@@ -1,22 +1,24 @@
-"""Finds a head's weights, and the executor that runs them."""
+"""Opens a head's weights, and picks the runner for them."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+from outrider.models.checkpoint import require_same_architecture
 from outrider.models.config import ModelConfig
 from outrider.speculative.heads.checkpoint import HeadCheckpoint, HeadWeights
-from outrider.speculative.heads.config import HeadConfig, design_head
+from outrider.speculative.heads.config import HeadConfig
 from outrider.speculative.heads.eagle import EagleRunner
 from outrider.speculative.heads.medusa import MedusaRunner
-from outrider.speculative.versions.weights import require_same_fields
 
 
-def open_head(drafter: str, folder: Path | None, target: ModelConfig) -> HeadWeights:
-    return HeadCheckpoint(folder, target) if folder else HeadWeights(design_head(drafter, target))
+def open_head(folder: Path | None, target: ModelConfig, design: Callable[[ModelConfig], HeadConfig]) -> HeadWeights:
+    """Without a folder, it has the shape that `design` gives and random weights."""
+    return HeadCheckpoint(folder, target) if folder else HeadWeights(design(target))
 
 
-def open_head_successor(folder: Path, head: HeadConfig, target: ModelConfig) -> HeadCheckpoint:
+def open_head_replacement(folder: Path, head: HeadConfig, target: ModelConfig) -> HeadCheckpoint:
     checkpoint = HeadCheckpoint(folder, target)
-    require_same_fields(folder, checkpoint.head, head)
+    require_same_architecture(folder, checkpoint.head, head)
     return checkpoint
 
 

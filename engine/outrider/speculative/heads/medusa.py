@@ -1,40 +1,45 @@
-"""Medusa's parallel heads. Head j reads the target's last hidden state at one token, and guesses j + 2 tokens on."""
+"""Medusa's parallel heads. From the target's last hidden state at position i, head j predicts token i + j + 2."""
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import accumulate, pairwise
 
 from outrider.core.batch import SequenceInput
-from outrider.models.ops import Rows
+from outrider.kernels.backend import CompiledForward
+from outrider.models.decoder import project
+from outrider.models.kv_cache import HiddenStateCache
+from outrider.models.ops import Activations, BatchMetadata, Kernels
+from outrider.models.weights import Loader
+from outrider.runner.model_runner import split_rows
 from outrider.sampling.sampler import Row, as_rows
 from outrider.speculative.heads.checkpoint import HeadWeights
-from outrider.speculative.heads.runner import HeadRunner
+from outrider.speculative.heads.config import HeadConfig
+from outrider.speculative.heads.runner import HeadRunner, OutputLayer
+
+
+class MedusaNetwork:
+    def __init__(self, head: HeadConfig, load: Loader) -> None:
+        width, inner_size = head.model.hidden_size, head.layer.intermediate_size
+        self._output = OutputLayer(head, load)
+        self._mlps = [
+            (
+                load.linear({f"heads.{index}.{name}_proj": inner_size for name in ("gate", "up")}, width),
+                load.linear({f"heads.{index}.down_proj": width}, inner_size),
+            )
+            for index in range(head.num_parallel)
+        ]
+
+    def forward(self, ops: Kernels, target_states: HiddenStateCache, batch: BatchMetadata) -> Activations:
+        """Returns [tokens that need logits, heads * draft_vocab_size]."""
+        hidden = ops.select_logit_rows(batch, ops.embed(batch, target_states.tensor))
+        updates = (project(ops, ops.gated_silu(project(ops, hidden, gate_up)), down) for gate_up, down in self._mlps)
+        return reduce(ops.concat, (self._output.forward(ops, ops.add(hidden, update)) for update in updates))
 
 
 class MedusaRunner(HeadRunner):
     def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        """In place of tokens, segments hold the target's slots. Each logit row gives a row for every head."""
-        logits = as_rows(self._run(sequences))
-        ends = accumulate((sequence.num_logits * len(self._heads) for sequence in sequences), initial=0)
-        return [logits[start:end] for start, end in pairwise(ends)]
+        """`tokens` here are slots of the target's cache. Each one that needs logits gets a row from every head."""
+        counts = [sequence.num_logits * self._head.num_parallel for sequence in sequences]
+        return split_rows(as_rows(self._compute_logits(sequences)), counts)
 
-    def _allocate(self, num_blocks: int) -> None:
-        super()._allocate(1)  # it attends to nothing
-
-    def _load(self, weights: HeadWeights) -> None:
-        super()._load(weights)
-        shapes = weights.head.shapes()
-
-        def matrix(index: int, *names: str) -> object:
-            keys = [f"heads.{index}.{name}_proj.weight" for name in names]
-            return self._kernels.prepare_matrix([weights.read(key, *shapes[key]) for key in keys], None)
-
-        self._heads = [
-            (matrix(index, "gate", "up"), matrix(index, "down")) for index in range(weights.head.num_parallel)
-        ]
-
-    def _forward(self) -> Rows:
-        kernels = self._kernels
-        hidden = kernels.keep_logit_rows(kernels.embed(self._features[0]))
-        updates = (kernels.linear(kernels.gated_silu(kernels.linear(hidden, up)), down) for up, down in self._heads)
-        return reduce(kernels.join, (self._read_out(kernels.add(hidden, update)) for update in updates))
+    def _build(self, weights: HeadWeights, load: Loader) -> CompiledForward:
+        return self._compile(MedusaNetwork(weights.head, load).forward, self._aux_states[0])

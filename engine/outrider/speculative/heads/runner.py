@@ -1,73 +1,94 @@
-"""What the executors of heads have in common."""
+"""What the runners of draft heads have in common."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
 from outrider.core.batch import ForwardBatch, SequenceInput
-from outrider.models.ops import Kernels, Rows, Weights
-from outrider.sampling.sampler import Logits
+from outrider.kernels.backend import Backend, CompiledForward
+from outrider.models.decoder import project
+from outrider.models.kv_cache import HiddenStateCache
+from outrider.models.linear_weight import WeightFormat
+from outrider.models.ops import Activations, Kernels
+from outrider.models.weights import Loader, Packed, WeightLoader
+from outrider.runner.model_runner import compact
+from outrider.sampling.sampler import Logits, Row
 from outrider.speculative.heads.checkpoint import HeadWeights
+from outrider.speculative.heads.config import HeadConfig
 
-_UNKNOWN = -1e4  # the logit of a token outside its vocabulary; finite, for a grammar may allow no other
+_UNKNOWN = -1e4  # the logit of a token outside the head's vocabulary; finite, because a grammar may allow no other
+
+
+class OutputLayer:
+    def __init__(self, head: HeadConfig, load: Loader) -> None:
+        self._epsilon = head.model.norm_epsilon
+        self._norm = load.norm("norm", head.model.hidden_size)
+        self._lm_head = load.linear({"lm_head": head.draft_vocab_size}, head.model.hidden_size)
+
+    def forward(self, ops: Kernels, hidden: Activations) -> Activations:
+        """[tokens, hidden_size] -> [tokens, draft_vocab_size]."""
+        return project(ops, ops.rms_norm(hidden, self._norm, self._epsilon), self._lm_head)
 
 
 class HeadRunner(ABC):
     def __init__(
         self,
         weights: HeadWeights,
-        kernels: Kernels,
+        backend: Backend,
         num_blocks: int,
-        features: Mapping[int, Tensor],
-        target_embedding: Weights,
+        aux_states: Mapping[int, HiddenStateCache],
+        target_embedding: Packed,
+        quantization: WeightFormat | None,
     ) -> None:
-        """`features` are the tables of the target's taps."""
-        self._kernels = kernels
-        self._features = [features[layer] for layer in weights.head.taps]
+        """`aux_states` are the target's hidden states, by layer."""
+        self._head = weights.head
+        self._backend = backend
+        self._aux_states = [aux_states[layer] for layer in weights.head.aux_layers]
         self._target_embedding = target_embedding
-        self._allocate(num_blocks)
-        self._load(weights)
-
-    def with_weights(self, checkpoint: HeadWeights, on_progress: Callable[[float], None]) -> Self:
-        twin = copy.copy(self)
-        twin._kernels = self._kernels.sharing_cache()
-        twin._kernels.pause = partial(on_progress, 0.0)
-        twin._load(checkpoint)
-        return twin
-
-    def swap_weights(self, twin: Self) -> tuple[Self, Self]:
-        return twin, self
-
-    def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
-        raise NotImplementedError("a head's guesses are never kept")
-
-    def _allocate(self, num_blocks: int) -> None:
-        self._kernels.allocate_cache(num_blocks)
-
-    def _load(self, weights: HeadWeights) -> None:
-        kernels, width = self._kernels, weights.config.hidden_size
-        self._vocabulary = weights.read_vocabulary().numpy()
-        self._norm = kernels.prepare_floats(weights.read("norm.weight", width))
-        self._output = kernels.prepare_matrix([weights.read("lm_head.weight", len(self._vocabulary), width)], None)
+        self._quantization = quantization
+        self._cache = backend.create_cache(weights.head.kv_cache, num_blocks)
+        self._load(weights, lambda: None)
 
     @abstractmethod
-    def _forward(self) -> Rows: ...
+    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]: ...
 
-    def _read_out(self, hidden: Rows) -> Rows:
-        return self._kernels.linear(self._kernels.rms_norm(hidden, self._norm), self._output)
+    def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
+        compact([self._cache], blocks, tree_start, path)
 
-    def _run(self, sequences: Sequence[SequenceInput]) -> Logits:
-        """Logits over the target's vocabulary: a row for each token that a logit row guesses."""
-        # A GPU's digests would take the head's vocabulary for the target's.
-        whole = [replace(one, sampling=None) for one in sequences]
-        own = np.asarray(self._kernels.run(self._forward, ForwardBatch(whole))).reshape(-1, len(self._vocabulary))
-        logits = np.full((len(own), self._kernels.config.vocab_size), _UNKNOWN, np.float32)
+    def with_weights(self, weights: HeadWeights, on_progress: Callable[[float], None]) -> Self:
+        replacement = copy.copy(self)
+        replacement._load(weights, partial(on_progress, 0.0))
+        return replacement
+
+    def swap_weights(self, replacement: Self) -> tuple[Self, Self]:
+        """Never in place: two versions may differ in their vocabulary, and in whether they have an embedding."""
+        return replacement, self
+
+    @abstractmethod
+    def _build(self, weights: HeadWeights, load: Loader) -> CompiledForward:
+        """Loads the head's network. Returns its forward pass, which gives logits over the head's own vocabulary."""
+
+    def _load(self, weights: HeadWeights, pause: Callable[[], None]) -> None:
+        packer, num_positions = self._backend.create_packer(pause), weights.config.max_positions
+        self._vocabulary = weights.read_vocabulary().numpy()
+        self._forward = self._build(weights, WeightLoader(weights, packer, num_positions, self._quantization, pause))
+
+    def _compile(self, forward: Callable[..., Activations], *arguments: Any) -> CompiledForward:
+        """`forward` takes the kernels, these arguments, and the batch."""
+        bound = partial(forward, self._backend.create_kernels(), *arguments)
+        return self._backend.compile(bound, self._head.model.layers, self._cache)
+
+    def _compute_logits(self, sequences: Sequence[SequenceInput]) -> Logits:
+        """Returns [predicted tokens, the target's vocab_size]."""
+        # A GPU must not sample: it would take the head's token ids for the target's.
+        unsampled = ForwardBatch([replace(sequence, sampling=None) for sequence in sequences])
+        own = np.asarray(self._forward(unsampled)).reshape(-1, len(self._vocabulary))
+        logits = np.full((len(own), self._head.model.vocab_size), _UNKNOWN, np.float32)
         for row, values in zip(logits, own, strict=True):
             row[self._vocabulary] = values
         return logits

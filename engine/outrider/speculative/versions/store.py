@@ -6,20 +6,20 @@ from pathlib import Path
 import torch
 
 from outrider.core.request import Request
-from outrider.core.tracer import Features, feature_positions
 from outrider.errors import RequestError, StartupError
 from outrider.names import SHARED, join_lineage, split_lineage
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.speculative.versions.domains import route
 from outrider.speculative.versions.weights import DraftWeights, LoadedDraft
+from outrider.trace import Features, feature_positions
 
 
 class DraftStore:
-    def __init__(self, slots: Mapping[str, DraftWeights], main: str | None, target: LocalModelRunner | None) -> None:
-        """`slots` are of the drafters in this process, which the main one need not be."""
+    def __init__(self, weights: Mapping[str, DraftWeights], main: str | None, target: LocalModelRunner | None) -> None:
+        """`weights` are of the drafters in this process, which the main one need not be."""
         self.main = main
-        self._slots = slots
-        self._main_slot = slots.get(main or "")
+        self._weights = weights
+        self._main_weights = weights.get(main or "")
         self._target = target
 
     def load(
@@ -31,43 +31,43 @@ class DraftStore:
         tenants: Collection[str],
     ) -> LoadedDraft:
         drafter, domain = split_lineage(lineage or self.main or "")
-        if drafter not in self._slots:
+        if drafter not in self._weights:
             raise StartupError(f"this engine was started without a {lineage or 'draft model'} of its own")
         if domain and drafter != self.main:
             raise StartupError(f"only the main drafter, {self.main}, has a draft for each domain")
-        return self._slots[drafter].load(folder, version, on_progress, domain, tenants)
+        return self._weights[drafter].load(folder, version, on_progress, domain, tenants)
 
     def swap(self, draft: LoadedDraft) -> None:
-        self._slots[draft.drafter].swap(draft)
+        self._weights[draft.drafter].swap(draft)
 
     def choose_domain(self, named: str | None, prompt: Sequence[int], tenant: str) -> str:
-        if self._main_slot is None:
+        if self._main_weights is None:
             if named:
                 raise RequestError("speculation's domain needs a trained draft in the target's replica", "speculation")
             return SHARED
-        signatures = {domain: each[tenant] for domain, each in self._main_slot.signatures.items() if tenant in each}
+        signatures = {domain: each[tenant] for domain, each in self._main_weights.signatures.items() if tenant in each}
         return named or (route(prompt, signatures) if signatures else None) or SHARED
 
     def forget(self, tenant: str) -> None:
-        for by_tenant in self._main_slot.signatures.values() if self._main_slot else ():
+        for by_tenant in self._main_weights.signatures.values() if self._main_weights else ():
             by_tenant.pop(tenant, None)
 
     def domain_version(self, domain: str) -> str | None:
         """None unless the domain has weights of its own."""
-        return self._main_slot.versions.get(domain) if domain and self._main_slot else None
+        return self._main_weights.versions.get(domain) if domain and self._main_weights else None
 
     def versions(self) -> dict[str, str]:
         """By lineage."""
         return {
             join_lineage(drafter, domain): version
-            for drafter, slot in self._slots.items()
-            for domain, version in slot.versions.items()
+            for drafter, weights in self._weights.items()
+            for domain, version in weights.versions.items()
         }
 
     def read_features(self, request: Request) -> Features | None:
         """For heads to learn from. A reply of one token has nothing that they would guess."""
-        if not (self._target and self._target.features) or request.usage.completion_tokens < 2:
+        if not (self._target and self._target.aux_states) or request.usage.completion_tokens < 2:
             return None
         positions = feature_positions(request.usage.prompt_tokens, len(request.tokens))
-        tables = self._target.read_features(request.table.blocks, positions)
+        tables = self._target.read_aux_states(request.table.blocks, positions)
         return Features(positions.start, {layer: rows.view(torch.int16).numpy() for layer, rows in tables.items()})

@@ -1,24 +1,15 @@
 """Replaces a drafter's weights while it serves: a slow load on any thread, then an instant swap."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
 
 from outrider.errors import StartupError
-from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import ModelConfig
 from outrider.names import SHARED, join_lineage
 from outrider.outputs import BASE_VERSION
-from outrider.runner.model_runner import ModelRunner
-from outrider.speculative.drafters.trained import TrainedDrafter
+from outrider.runner.base import SwappableRunner
+from outrider.speculative.drafters.trained import Swappable
 from outrider.speculative.versions.domains import Signature, read_routing
-
-
-class Swappable(ModelRunner, Protocol):
-    def with_weights(self, checkpoint: Any, on_progress: Callable[[float], None]) -> Self: ...
-
-    def swap_weights(self, twin: Self) -> tuple[Self, Self]: ...
 
 
 @dataclass
@@ -26,10 +17,10 @@ class LoadedDraft:
     drafter: str
     domain: str
     version: str
-    runner: Swappable | None
+    runner: SwappableRunner | None  # None leaves the lineage without weights of its own
     signatures: dict[str, Signature] = field(default_factory=dict)  # by tenant
     # Set by the swap, so that the old weights are freed by whoever drops this record, and not between two steps.
-    replaced: ModelRunner | None = None
+    replaced: SwappableRunner | None = None
 
     @property
     def lineage(self) -> str:
@@ -37,17 +28,15 @@ class LoadedDraft:
 
 
 class DraftWeights:
-    def __init__(
-        self, name: str, drafter: TrainedDrafter, runner: Swappable, open_weights: Callable[[Path], object]
-    ) -> None:
-        """Every version shares the cache of `runner`. `open_weights` refuses a folder that cannot stand in."""
+    """The versions that one drafter serves: one for all traffic, and one for each of up to `max_domains` domains."""
+
+    def __init__(self, name: str, swappable: Swappable, max_domains: int = 0) -> None:
         self.versions = {SHARED: BASE_VERSION}  # by domain
         self.signatures: dict[str, dict[str, Signature]] = {}  # by domain, then tenant
-        self.max_domains = 0
         self._name = name
-        self._drafter = drafter
-        self._runners = {SHARED: runner}
-        self._open_weights = open_weights
+        self._max_domains = max_domains
+        # The shared runner is kept here too, because an untrained head does not serve with its own.
+        self._drafter, self._shared_runner, self._open_replacement = swappable
 
     def load(
         self,
@@ -59,35 +48,23 @@ class DraftWeights:
     ) -> LoadedDraft:
         if folder is None:
             return LoadedDraft(self._name, domain, version, None)
-        if domain not in self._runners and len(self._runners) > self.max_domains:
-            raise StartupError(f"no room for the domain {domain}: domain_memory_gb holds {self.max_domains} drafts")
-        runner = self._runners[SHARED].with_weights(self._open_weights(Path(folder)), on_progress)
+        if domain not in self.versions and len(self.versions) > self._max_domains:
+            raise StartupError(f"no room for the domain {domain}: domain_memory_gb holds {self._max_domains} drafts")
+        runner = self._shared_runner.with_weights(self._open_replacement(Path(folder)), on_progress)
         return LoadedDraft(self._name, domain, version, runner, read_routing(Path(folder), tenants) if domain else {})
 
     def swap(self, draft: LoadedDraft) -> None:
         domain, runner = draft.domain, draft.runner
-        if runner and (old := self._runners.get(domain)):
+        old = self._drafter.runners.get(domain) if domain else self._shared_runner
+        if runner and old:
             runner, draft.replaced = old.swap_weights(runner)
         self._drafter.swap(runner, domain)
         self.versions[domain] = draft.version
         self.signatures.pop(domain, None)
         if draft.signatures:
             self.signatures[domain] = draft.signatures
-        if runner:
-            self._runners[domain] = runner
-        elif domain:
-            draft.replaced = self._runners.pop(domain, None)
+        if runner and not domain:
+            self._shared_runner = runner
+        elif domain and not runner:
+            draft.replaced = old
             del self.versions[domain]
-
-
-def open_successor(folder: str | Path, config: ModelConfig) -> Checkpoint:
-    """A checkpoint that can stand in for a draft of this architecture. Reading it refuses NaN."""
-    checkpoint = Checkpoint(folder, require_finite=True)
-    require_same_fields(folder, checkpoint.config, config)
-    return checkpoint
-
-
-def require_same_fields(folder: str | Path, found: Any, expected: Any) -> None:
-    for name in (each.name for each in fields(expected) if each.compare):
-        if getattr(found, name) != getattr(expected, name):
-            raise StartupError(f"{folder} does not fit the draft model: its {name} differs")

@@ -15,10 +15,10 @@ from outrider.names import split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider_learning.deployment.record import DeploymentRecord, Exported
 from outrider_learning.errors import Conflict, Unavailable
+from outrider_learning.registry.checkpoints import WEIGHTS_FILE
 from outrider_learning.registry.drafts import Drafts, Version
+from outrider_learning.registry.export import Export
 from outrider_learning.registry.state import State
-from outrider_learning.storage.checkpoints import WEIGHTS_FILE
-from outrider_learning.storage.export import Export
 from outrider_services.gateway.admin.schemas import LineageBody, PinBody, RollbackBody
 from outrider_services.gateway.admin.state import LearningState, Lineages
 from outrider_services.gateway.http.request_body import read_body

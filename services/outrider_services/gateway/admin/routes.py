@@ -16,7 +16,7 @@ from outrider_services.gateway.http.request_body import read_body
 from outrider_services.rpc.discovery import Discovery
 
 
-class LearningRoutes:
+class AdminRoutes:
     def __init__(self, storage: Storage, bases: Bases, access: Access, discovery: Discovery, *, learn: bool) -> None:
         self._state = LearningState(storage)
         self._lineages = Lineages(bases)

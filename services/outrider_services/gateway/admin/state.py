@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from outrider.errors import RequestError
-from outrider.names import DOMAIN_RULE, is_domain, join_lineage, main_drafter
+from outrider.names import DOMAIN_RULE, is_domain, join_lineage
+from outrider.speculative.registry import main_drafter
 from outrider_learning.config import Bases, Storage
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import Conflict

@@ -18,7 +18,7 @@ _PROXY_HEADERS = re.compile(r"forwarded|via|x-forwarded-.*|x-envoy-.*|.*-(real|c
 
 
 @dataclass(frozen=True)
-class OwnNames:
+class AllowedHosts:
     """What the Host header may say."""
 
     loopback_only: bool = True
@@ -48,7 +48,7 @@ def is_forwarded(request: HTTPConnection) -> bool:
 
 
 class OwnSiteOnly:
-    def __init__(self, app: ASGIApp, names: OwnNames, origins: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, names: AllowedHosts, origins: Sequence[str]) -> None:
         self._app = app
         self._names = names
         self._origins = frozenset(origins)

@@ -7,8 +7,9 @@ from urllib.parse import quote
 
 import httpx
 
-from outrider.names import main_drafter, split_lineage
+from outrider.names import split_lineage
 from outrider.outputs import BASE_VERSION
+from outrider.speculative.registry import main_drafter
 from outrider_services.tools.admin_client.local_key import find_local_key
 from outrider_services.tools.errors import CommandError
 from outrider_services.tools.http_helpers import api_root, checked_key, describe_failure, error_message

@@ -32,7 +32,7 @@ def _find_target(admin: AdminClient) -> str:
 
 
 def _convert(folder: Path, target: str) -> None:
-    from outrider.speculative.heads.export import rewrite_as_speculators
+    from outrider.speculative.versions.export import rewrite_as_speculators
 
     try:
         rewrite_as_speculators(folder, target)

@@ -8,21 +8,24 @@ from typing import Any
 import numpy as np
 
 from outrider import Engine, RequestError, SamplingParams, StartupError
-from outrider.core.tracer import Trace
+from outrider.builder import build_engine_parts
+from outrider.config import EngineConfig
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.names import HEADS, MODEL, find_drafts
+from outrider.names import MODEL
 from outrider.outputs import Output, join_outputs
-from outrider.resources import available_cores
+from outrider.runner.loader import choose_quantization
 from outrider.runner.memory import GIB
 from outrider.speculative.heads.checkpoint import HeadCheckpoint
 from outrider.speculative.profiler import CoreWait
+from outrider.speculative.registry import HEADS, find_drafts
+from outrider.trace import Trace
 from outrider_learning.log.record import shorten
 from outrider_learning.storage.hidden_states import cut_to_features
 from outrider_learning.training.evaluate import Guess, guess_with_head, guess_with_model
-from outrider_services.gateway.chat.fields import Message
-from outrider_services.gateway.openai.preparation import Preparer
-from outrider_services.gateway.openai.schemas import Conversation
+from outrider_services.gateway.generation.preparation import RequestPreparer
+from outrider_services.gateway.openai.messages import Message
+from outrider_services.gateway.openai.schemas import ConversationBody
 from outrider_services.tools.bench.workload import Row
 from outrider_services.tools.doctor.agreement import Agreement, measure_agreement
 from outrider_services.tools.doctor.forecast import LONGEST_CHAIN, Forecast, Forecaster
@@ -46,15 +49,16 @@ class Findings:
 
 
 class Examiner:
-    def __init__(self, target: str, rows: Sequence[Row], max_tokens: int, temperature: float, **options: Any) -> None:
-        """The options are the engine's. Raises StartupError if the target is at fault."""
+    def __init__(
+        self, target: str, rows: Sequence[Row], max_tokens: int, temperature: float, config: EngineConfig
+    ) -> None:
+        """Raises StartupError if the target is at fault."""
         self._target = Checkpoint(target)
         self._rows = rows
         self._max_tokens = max_tokens
         self._temperature = temperature
-        self._options = options
-        threads = options["threads"] or available_cores()
-        self._backend = choose_backend(options["device"], options["dtype"], self._target.dtype, threads)
+        self._config = config
+        self._backend = choose_backend(config, self._target.dtype)
 
     def examine(self, draft: str, on_prompt: Callable[[], None]) -> Findings:
         try:
@@ -69,9 +73,10 @@ class Examiner:
                 "it has no weights until a server trains it; give a folder from `outrider drafts export`"
             )
         free_before = self._backend.free_memory()
-        engine = Engine(self._target.folder, None if draft == _LOOKUP else folder or draft, **self._options)
+        drafts = [] if draft == _LOOKUP else [folder or draft]
+        engine = Engine.from_parts(build_engine_parts(self._target.folder, drafts, self._config))
         weights = self._open_weights(drafter, folder)
-        findings = Findings(draft, is_bit_exact=self._backend.library is not None)
+        findings = Findings(draft, is_bit_exact=self._backend.is_batch_invariant)
         findings.context = _describe_context(engine.info.max_model_len, weights)
         findings.memory = self._describe_memory(engine, weights, free_before)
         traces = self._run_prompts(engine, drafter, findings, on_prompt)
@@ -83,7 +88,7 @@ class Examiner:
     def _run_prompts(
         self, engine: Engine, drafter: str, findings: Findings, on_prompt: Callable[[], None]
     ) -> list[Trace]:
-        preparer, traces, plain_steps = Preparer(engine.tokenizer), [], 0
+        preparer, traces, plain_steps = RequestPreparer(engine.tokenizer), [], 0
         prompts = [_encode(engine, preparer, row) for row in self._rows]
         wait = CoreWait()
         for index, (row, prompt) in enumerate(zip(self._rows, prompts, strict=True)):
@@ -131,28 +136,29 @@ class Examiner:
         return Checkpoint(folder) if drafter == MODEL else HeadCheckpoint(folder, self._target.config)
 
     def _describe_memory(self, engine: Engine, weights: Checkpoint | HeadCheckpoint | None, free_bytes: int) -> str:
-        target = self._backend.weight_bytes(self._target, may_approximate=False)
+        target = self._backend.weight_bytes(self._target)
         draft = weights.num_parameters * self._backend.dtype.itemsize if weights else 0
         context = engine.info.kv_cache_bytes / engine.info.kv_cache_tokens * engine.info.max_model_len
         sizes = (f"{size / GIB:.2f}" for size in (target, draft, context, free_bytes))
         return "target {}, draft {} and one full context {} GiB, of {} free".format(*sizes)
 
     def _guess(self, weights: Checkpoint | HeadCheckpoint, traces: Sequence[Trace]) -> Iterable[Guess]:
-        kernels = self._backend.create_kernels(weights.config, may_approximate=True)
+        kernels = self._backend, choose_quantization(self._config, is_draft=True)
         limit = weights.config.max_positions
         if isinstance(weights, Checkpoint):
-            return guess_with_model(weights, kernels, [shorten(trace, limit) for trace in traces])
+            return guess_with_model(weights, *kernels, [shorten(trace, limit) for trace in traces])
         cut = [one for trace in traces if trace.features and len((one := cut_to_features(trace)).tokens) <= limit]
-        return guess_with_head(weights, kernels, self._target.read_embedding(), cut) if cut else ()
+        return guess_with_head(weights, *kernels, self._target.read_embedding(), cut) if cut else ()
 
 
-def _encode(engine: Engine, preparer: Preparer, row: Row) -> list[int]:
+def _encode(engine: Engine, preparer: RequestPreparer, row: Row) -> list[int]:
     """As the server would, but a message may have fields that only a data set knows."""
     try:
         if not row.is_chat:
             return engine.tokenizer.encode(row.fields["prompt"])
         messages = [{key: one[key] for key in one if key in Message.model_fields} for one in row.fields["messages"]]
-        chat = preparer.describe_chat(Conversation.parse({"messages": messages, **row.template_fields}))
+        body = ConversationBody.parse({"messages": messages, **row.template_fields})
+        chat = preparer.adapt_conversation(body.to_conversation())
         return engine.tokenizer.encode_chat(chat.messages, chat.tools, chat.variables)
     except RequestError as error:
         raise CommandError(f"the prompt on line {row.line}: {error}") from None

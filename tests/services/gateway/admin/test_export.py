@@ -9,12 +9,12 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from outrider.hub import name_source
 from outrider.model_files.layout import companion_files
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.hub import name_source
 from outrider.speculative.heads.checkpoint import HeadCheckpoint
-from outrider.speculative.heads.export import rewrite_as_speculators
 from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing
+from outrider.speculative.versions.export import rewrite_as_speculators
 from outrider.text.tokenizer import Tokenizer
 from outrider_learning.config import Storage
 from outrider_learning.registry.registry import Registry

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from outrider_services.tools.admin_client.client import AdminClient
-from outrider_services.tools.admin_client.warming import run_prompts
 from outrider_services.tools.bench.workload import read_workload
+from outrider_services.tools.warming import run_prompts
 
 NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
 

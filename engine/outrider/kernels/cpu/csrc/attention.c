@@ -1,7 +1,7 @@
 // Paged attention under a tree mask. A tile of queries shares one read of its sequence's cache.
 //
 // The cache is [extent][layer][KV head][EXTENT_BLOCKS]: one head's blocks lie together, yet a cache that is mostly
-// empty touches few pages. Within a block, keys are [head_dim / 2][BLOCK_SLOTS][2] and values [panel][BLOCK_SLOTS][PANEL].
+// empty touches few pages. Within a block, keys are [head_dim / 2][BLOCK_SIZE][2] and values [panel][BLOCK_SIZE][PANEL].
 //
 // A tree node gets the very bits that it would get had its path been decoded token by token: each score has a lane
 // to itself; the softmax runs on the path laid out by position; and values are summed in slot order, in which a
@@ -26,7 +26,7 @@ typedef struct {
     float totals[TILE_ROWS];
 } Tile;
 
-INLINE int64_t block_size(const Call *call) { return BLOCK_SLOTS * padded(call->head_dim); }
+INLINE int64_t block_size(const Call *call) { return BLOCK_SIZE * padded(call->head_dim); }
 INLINE int64_t head_offset(const Call *call, int64_t head) { return head * EXTENT_BLOCKS * block_size(call); }
 INLINE int64_t block_offset(const Call *call, uint64_t block) {
     return block / EXTENT_BLOCKS * call->extent_size + block % EXTENT_BLOCKS * block_size(call);
@@ -37,33 +37,33 @@ static void store_head(const Call *call, const Batch *batch, int64_t head, int t
     for (int64_t row = 0; row < batch->num_rows; row++) {
         const float *key = call->input + row * padded(call->input_width) + (call->num_heads + head) * dim;
         const float *value = key + call->num_kv_heads * dim;
-        int64_t block = batch->cache_slots[row] / BLOCK_SLOTS, slot = batch->cache_slots[row] % BLOCK_SLOTS;
+        int64_t block = batch->slot_mapping[row] / BLOCK_SIZE, slot = batch->slot_mapping[row] % BLOCK_SIZE;
         int64_t offset = head_offset(call, head) + block_offset(call, block);
         bf16 *keys = call->keys + offset + 2 * slot, *values = call->values + offset + PANEL * slot;
         for (int64_t index = 0; index < dim; index += 2) {
-            keys[index * BLOCK_SLOTS] = to_bf16(key[index]);
-            keys[index * BLOCK_SLOTS + 1] = to_bf16(key[index + 1]);
+            keys[index * BLOCK_SIZE] = to_bf16(key[index]);
+            keys[index * BLOCK_SIZE + 1] = to_bf16(key[index + 1]);
         }
         for (int64_t start = 0; start < dim; start += PANEL)
             for (int64_t index = 0; index < MIN(PANEL, dim - start); index++)
-                values[start * BLOCK_SLOTS + index] = to_bf16(value[start + index]);
+                values[start * BLOCK_SIZE + index] = to_bf16(value[start + index]);
     }
 }
 
 INLINE const bf16 *find_block(const Tile *tile, const bf16 *cache, int64_t index) {
-    return cache + block_offset(tile->call, tile->blocks[MIN(index, (tile->end_slot - 1) / BLOCK_SLOTS)]);
+    return cache + block_offset(tile->call, tile->blocks[MIN(index, (tile->end_slot - 1) / BLOCK_SIZE)]);
 }
 
 INLINE void score_keys(int rows, Tile *tile) {
     const int64_t dim = tile->call->head_dim;
-    for (int64_t slot = tile->first_block * BLOCK_SLOTS; slot < tile->end_slot; slot += LANES) {
-        const bf16 *keys = find_block(tile, tile->keys, slot / BLOCK_SLOTS) + slot % BLOCK_SLOTS * 2;
-        const bf16 *ahead = find_block(tile, tile->keys, slot / BLOCK_SLOTS + BLOCKS_AHEAD);
+    for (int64_t slot = tile->first_block * BLOCK_SIZE; slot < tile->end_slot; slot += LANES) {
+        const bf16 *keys = find_block(tile, tile->keys, slot / BLOCK_SIZE) + slot % BLOCK_SIZE * 2;
+        const bf16 *ahead = find_block(tile, tile->keys, slot / BLOCK_SIZE + BLOCKS_AHEAD);
         Floats sums[TILE_ROWS];
         EACH_ROW(row, rows) sums[row] = splat(0);
         for (int64_t index = 0; index < dim; index += 2) {
-            __builtin_prefetch(ahead + index * BLOCK_SLOTS, 0, 2);
-            Pairs pairs = load_pairs(keys + index * BLOCK_SLOTS);
+            __builtin_prefetch(ahead + index * BLOCK_SIZE, 0, 2);
+            Pairs pairs = load_pairs(keys + index * BLOCK_SIZE);
             EACH_ROW(row, rows) sums[row] = dot_pairs(sums[row], pairs, &tile->queries[row][index]);
         }
         EACH_ROW(row, rows) *(Floats *)(tile->scores + row * tile->score_stride + slot) = sums[row];
@@ -74,11 +74,11 @@ INLINE void sum_values(int rows, Tile *tile, int64_t start) {
     Floats even[TILE_ROWS], odd[TILE_ROWS];
     EACH_ROW(row, rows) even[row] = odd[row] = splat(0);
     const int64_t stride = tile->score_stride;
-    for (int64_t block = tile->first_block; block * BLOCK_SLOTS < tile->end_slot; block++) {
-        const bf16 *values = find_block(tile, tile->values, block) + start * BLOCK_SLOTS;
-        const bf16 *ahead = find_block(tile, tile->values, block + 2 * BLOCKS_AHEAD) + start * BLOCK_SLOTS;
-        const float *weights = tile->scores + block * BLOCK_SLOTS;
-        for (int64_t slot = 0, end = MIN(BLOCK_SLOTS, tile->end_slot - block * BLOCK_SLOTS); slot < end; slot++) {
+    for (int64_t block = tile->first_block; block * BLOCK_SIZE < tile->end_slot; block++) {
+        const bf16 *values = find_block(tile, tile->values, block) + start * BLOCK_SIZE;
+        const bf16 *ahead = find_block(tile, tile->values, block + 2 * BLOCKS_AHEAD) + start * BLOCK_SIZE;
+        const float *weights = tile->scores + block * BLOCK_SIZE;
+        for (int64_t slot = 0, end = MIN(BLOCK_SIZE, tile->end_slot - block * BLOCK_SIZE); slot < end; slot++) {
             __builtin_prefetch(ahead + slot * PANEL, 0, 2);
             Ints pairs = *(const Ints *)(values + slot * PANEL);
             EACH_ROW(row, rows) {
@@ -122,8 +122,7 @@ static float weigh_scores(const Tile *tile, float *scores, const Batch *batch, c
     float *tree = scores + sequence->tree_start;
     int64_t first = first_visible(tile->call, position);
     for (int64_t level = 0; level < depth; level++) tree[level] = tree[path[level]];
-    float total = softmax(scores, tile->first_block * BLOCK_SLOTS, first, position, tile->end_slot,
-                          1 / sqrtf(tile->call->head_dim));
+    float total = softmax(scores, tile->first_block * BLOCK_SIZE, first, position, tile->end_slot, tile->call->scale);
     for (int64_t level = depth - 1; level >= 0; level--) {
         float weight = sequence->tree_start + level < first ? 0 : tree[level];
         tree[level] = 0;
@@ -140,7 +139,7 @@ static void attend_tile(const Call *call, const Batch *batch, const Sequence *se
     tile.call = call;
     tile.blocks = batch->blocks + sequence->first_block;
     tile.end_slot = sequence->first_slot + (first_query + count - 1) / group + 1;
-    tile.first_block = tile.end_slot / BLOCK_SLOTS;
+    tile.first_block = tile.end_slot / BLOCK_SIZE;
     tile.keys = call->keys + head_offset(call, kv_head);
     tile.values = call->values + head_offset(call, kv_head);
     tile.score_stride = batch->score_stride;
@@ -151,7 +150,7 @@ static void attend_tile(const Call *call, const Batch *batch, const Sequence *se
         const float *source = call->input + row * padded(call->input_width) + column;
         for (int64_t index = 0; index < dim; index++) tile.queries[query][index] = to_operand(source[index]);
         tile.outputs[query] = call->output + row * padded(call->output_width) + column;
-        tile.first_block = MIN(tile.first_block, first_visible(call, batch->positions[row]) / BLOCK_SLOTS);
+        tile.first_block = MIN(tile.first_block, first_visible(call, batch->positions[row]) / BLOCK_SIZE);
     }
     WITH_CONSTANT_ROWS(count, score_keys, &tile)
     for (int query = 0; query < count; query++) {

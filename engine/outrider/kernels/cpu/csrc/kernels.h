@@ -1,11 +1,11 @@
-// The records that Python hands to the kernels. native_library.py mirrors them field by field.
+// The records that Python hands to the kernels. ../library.py mirrors them field by field.
 //
 // Every kernel keeps one invariant: a row's result depends only on that row and its own context. Each sum runs in
 // an order fixed by the model's shape and the row's position, never by the batch, the tile or the thread.
 #pragma once
 #include <stdint.h>
 
-#define BLOCK_SLOTS 16 // tokens in one block of the KV cache
+#define BLOCK_SIZE 16 // tokens in one block of the KV cache
 
 typedef uint16_t bf16;
 
@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     int64_t num_rows, num_logit_rows, num_sequences;
-    const int64_t *tokens, *positions, *cache_slots, *logit_rows, *blocks, *parents;
+    const int64_t *tokens, *positions, *slot_mapping, *logit_rows, *blocks, *parents;
     const Sequence *sequences;
     float *scores; // attention's scratch space: for each thread, TILE_ROWS rows of score_stride
     int64_t score_stride;
@@ -39,7 +39,7 @@ struct Call {
     int64_t input_width, output_width;
     int64_t logit_rows_only;
     int64_t num_heads, num_kv_heads, head_dim, window, extent_size;
-    float epsilon;
+    float epsilon, scale;
 };
 
 #define EXPORT __attribute__((visibility("default")))

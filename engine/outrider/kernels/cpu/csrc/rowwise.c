@@ -35,10 +35,10 @@ static void read_table(const Call *call, int64_t table_row, float *output) {
 
 ROWWISE(embed) { read_table(call, batch->tokens[row], output); }
 
-ROWWISE(recall) { read_table(call, batch->cache_slots[row], output); }
+ROWWISE(load_hidden) { read_table(call, batch->slot_mapping[row], output); }
 
-ROWWISE(keep) {
-    bf16 *destination = call->values + batch->cache_slots[row] * call->input_width;
+ROWWISE(store_hidden) {
+    bf16 *destination = call->values + batch->slot_mapping[row] * call->input_width;
     for (int64_t index = 0; index < call->input_width; index++) {
         uint32_t bits;
         memcpy(&bits, input + index, sizeof bits);
@@ -46,13 +46,13 @@ ROWWISE(keep) {
     }
 }
 
-ROWWISE(join) {
+ROWWISE(concat) {
     int64_t other_width = call->output_width - call->input_width;
     memcpy(output, input, call->input_width * sizeof(float));
     memcpy(output + call->input_width, call->other + row * padded(other_width), other_width * sizeof(float));
 }
 
-ROWWISE(keep_logit_rows) {
+ROWWISE(select_logit_rows) {
     memcpy(output, call->input + batch->logit_rows[row] * padded(call->input_width), call->input_width * sizeof(float));
 }
 
@@ -61,9 +61,13 @@ ROWWISE(add) {
     for (int64_t index = 0; index < call->input_width; index++) output[index] = input[index] + other[index];
 }
 
+ROWWISE(scale) {
+    for (int64_t index = 0; index < call->input_width; index++) output[index] = input[index] * call->scale;
+}
+
 ROWWISE(rms_norm) { normalize(input, call->weights, output, call->input_width, call->epsilon); }
 
-// The input is the gate followed by the value. Lanes past the width land in the row's padding.
+// The input is the gate followed by the up projection. Lanes past the width land in the row's padding.
 ROWWISE(gated_silu) {
     for (int64_t index = 0; index < call->output_width; index += LANES) {
         Floats gate = *(const Floats *)(input + index), value = *(const Floats *)(input + call->output_width + index);
@@ -75,14 +79,14 @@ ROWWISE(gated_silu) {
 }
 
 // In place, on the query and key heads.
-ROWWISE(head_norm) {
+ROWWISE(qk_norm) {
     int64_t dim = call->head_dim;
     for (int64_t start = 0; start < (call->num_heads + call->num_kv_heads) * dim; start += dim)
         normalize(output + start, (const float *)call->weights + start, output + start, dim, call->epsilon);
 }
 
 // In place, on the query and key heads. The table holds each position's cosines, then its sines.
-ROWWISE(rotate) {
+ROWWISE(rope) {
     int64_t half = call->head_dim / 2;
     const float *cosines = (const float *)call->weights + batch->positions[row] * 2 * half, *sines = cosines + half;
     for (int64_t head = 0; head < call->num_heads + call->num_kv_heads; head++) {

@@ -10,7 +10,8 @@ from functools import partial
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from outrider import StartupError, hub
+from outrider import StartupError
+from outrider.models import hub
 from outrider.text.tokenizer import Tokenizer
 from outrider_learning.storage.fingerprint import inspect_model
 from tests import tiny

@@ -7,9 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outrider.errors import first_line
+from outrider.names import MODEL
 from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput
 from outrider.speculative.drafters.context_window import window_start
-from outrider.speculative.drafters.remote.messages import (
+from outrider.speculative.goodput.cost_model import CostModel
+from outrider.speculative.goodput.pacing import Pacing
+from outrider.speculative.remote.messages import (
     Call,
     Channel,
     Drafted,
@@ -19,9 +22,7 @@ from outrider.speculative.drafters.remote.messages import (
     Swapped,
     Update,
 )
-from outrider.speculative.drafters.remote.predraft import Continuations
-from outrider.speculative.goodput.cost_model import CostModel
-from outrider.speculative.goodput.pacing import Pacing
+from outrider.speculative.remote.predraft import Continuations
 from outrider.tree import TokenTree
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class RemoteDrafter(Drafter):
     """
 
     def __init__(self, deadline: float, clock: Callable[[], float]) -> None:
-        self.ahead = _AheadDrafter(self)
+        super().__init__()
         self.version: str | None = None
         self._base_deadline = deadline
         self._clock = clock
@@ -61,13 +62,19 @@ class RemoteDrafter(Drafter):
         self._unanswered: Call | None = None
         self._due = 0.0
         self._is_trusted = self._was_overdue = False
-        self._guesses = DraftOutput()
         self._counts = dict.fromkeys(("calls", "missed_deadlines", "lost_connections"), 0)
 
-    def start(self, processors: frozenset[str], on_cost: Callable[[CostModel], None]) -> None:
-        """`processors` are the target's."""
+    def attach(
+        self, processors: frozenset[str], drafters: dict[str, Drafter], costs: dict[str, CostModel | None]
+    ) -> None:
+        """Adds its two drafters to an engine's. `processors` are the target's.
+
+        Its cost is filled in when it is bound to a replica. Until then it is never asked.
+        """
+        drafters |= {"ahead": _AheadDrafter(self), MODEL: self}
+        costs |= {"ahead": None, MODEL: None}
         self._processors = processors
-        self._on_cost = on_cost
+        self._costs = costs
 
     def bind(self, channel: Channel, greeting: Handshake) -> None:
         """From any thread. The next step uses this replica, and sends it each context anew."""
@@ -78,7 +85,7 @@ class RemoteDrafter(Drafter):
             self._unbind()
             self._bound = _, greeting = self._offers.get()
             self.version, self._is_trusted = greeting.version, True
-            self._on_cost(greeting.cost)
+            self._costs[MODEL] = greeting.cost
         while self._receive(0):
             pass
         self._was_overdue |= self._unanswered is not None and self._clock() > self._due
@@ -90,15 +97,20 @@ class RemoteDrafter(Drafter):
     def overlaps(self) -> bool:
         return self._bound is not None and self._processors.isdisjoint(self._bound[1].processors)
 
-    def backlog(self, job: DraftJob) -> int:
-        mirror = self._mirrors.get(job.request_id) or _RemoteRequestState()
-        if self._bound and (start := window_start(len(job.tokens), self._bound[1].window)) > mirror.start:
+    def prepare(self, job: DraftJob) -> None:
+        """Once the draft's context window has moved on, the draft must prefill all of it again."""
+        mirror = self._mirrors.get(job.request_id)
+        if mirror and (start := self._window_start(job)) > mirror.start:
             mirror.start, mirror.num_computed, mirror.tree = start, start, TokenTree()
+
+    def num_uncomputed(self, job: DraftJob) -> int:
+        if (mirror := self._mirrors.get(job.request_id)) is None:
+            return len(job.tokens) - self._window_start(job)
         unread = job.tokens[mirror.num_computed :]
         return len(unread) - len(mirror.tree.follow(unread[:-1]))
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
-        self._guesses = DraftOutput()
+        self._output = DraftOutput()
         self._call(jobs, pacing)
 
     def collect(self) -> DraftOutput:
@@ -107,11 +119,11 @@ class RemoteDrafter(Drafter):
                 self._is_trusted, self._was_overdue = False, True
                 self._counts["missed_deadlines"] += 1
                 logger.warning("the draft %s missed its deadline; decoding goes on without it", self._bound[1].replica)
-        return self._guesses
+        return self._output
 
     def take_foreseen(self, jobs: Sequence[DraftJob], pacing: Pacing) -> DraftOutput:
         """What was drafted during the last pass for the way that it ended. This step's call asks for the same."""
-        jobs = [job for job in jobs if job.is_paced]
+        jobs = [job for job in jobs if job.is_adaptive]
         self._ahead = (jobs, pacing) if jobs else None
         trees = {}
         for job in jobs:
@@ -130,7 +142,7 @@ class RemoteDrafter(Drafter):
         self._send(Call(self._step, self._released, deadline=self._base_deadline, forgotten=owner))
 
     def release(self, request_id: str) -> None:
-        self._guesses.trees.pop(request_id, None)
+        super().release(request_id)
         if self._mirrors.pop(request_id, None):
             self._released.append(request_id)
             if not self._mirrors:  # no step may come to carry the news
@@ -141,13 +153,16 @@ class RemoteDrafter(Drafter):
         available = self._bound is not None and (self._is_trusted or self._unanswered is None)
         return {"replica": replica, "available": available, "overlaps": self.overlaps, **self._counts}
 
+    def _window_start(self, job: DraftJob) -> int:
+        return window_start(len(job.tokens), self._bound[1].window) if self._bound else 0
+
     def _call(self, now: Sequence[DraftJob], pacing: Pacing) -> None:
         ahead, self._ahead = self._ahead[0] if self._ahead else [], None
         if self._bound is None:
             return
         self._step += 1
         cost = self._bound[1].cost
-        catch_up = sum(cost.catch_up(self.backlog(job), len(job.tokens)) for job in now)
+        catch_up = sum(cost.catch_up(self.num_uncomputed(job), len(job.tokens)) for job in now)
         deadline = self._base_deadline + _CATCH_UP_MARGIN * min(catch_up, cost.catch_up(1024, 8192))
         call = Call(self._step, self._released, pacing=pacing, deadline=deadline, hop=cost.per_call)
         sent = self._describe({job.request_id: job for job in (*now, *ahead)}, call)
@@ -211,8 +226,8 @@ class RemoteDrafter(Drafter):
         if isinstance(answer, Drafted) and (call := self._unanswered) and call.pacing:
             self._unanswered = None
             if self._is_trusted:
-                self._guesses = answer.guesses
-                call.pacing.auction.committed_seconds = answer.committed_seconds
+                self._output = answer.guesses
+                call.pacing.budget.committed_seconds = answer.committed_seconds
             else:
                 self._is_trusted = not self._was_overdue and answer.seconds < call.deadline
 
@@ -231,11 +246,11 @@ class RemoteDrafter(Drafter):
 class _AheadDrafter(Drafter):
     """The guesses that cost a step nothing, because they were made during the one before."""
 
-    speaks_for_main = True
+    uses_main_weights = True
 
     def __init__(self, remote: RemoteDrafter) -> None:
+        super().__init__()
         self._remote = remote
-        self._guesses = DraftOutput()
 
     def is_available(self) -> bool:
         return self._remote.is_available()
@@ -244,10 +259,4 @@ class _AheadDrafter(Drafter):
         return self._remote.overlaps
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
-        self._guesses = self._remote.take_foreseen(jobs, pacing)
-
-    def collect(self) -> DraftOutput:
-        return self._guesses
-
-    def release(self, request_id: str) -> None:
-        self._guesses.trees.pop(request_id, None)
+        self._output = self._remote.take_foreseen(jobs, pacing)

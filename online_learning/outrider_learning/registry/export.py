@@ -9,8 +9,8 @@ from outrider.names import MODEL, split_lineage
 from outrider.speculative.versions.domains import CONFIG_KEY
 from outrider_learning.config import Bases
 from outrider_learning.errors import NotFound
+from outrider_learning.registry.checkpoints import CONFIG_FILE, FILES, WEIGHTS_FILE
 from outrider_learning.registry.registry import Registry
-from outrider_learning.storage.checkpoints import CONFIG_FILE, FILES, WEIGHTS_FILE
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 from huggingface_hub import errors
 
-from outrider import StartupError, hub
+from outrider import StartupError
+from outrider.models import hub
 from tests import tiny
 
 

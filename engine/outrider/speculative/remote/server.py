@@ -9,11 +9,11 @@ from outrider.names import MODEL
 from outrider.outputs import BASE_VERSION
 from outrider.speculative.drafters.base import DraftJob, Pacer
 from outrider.speculative.drafters.draft_model import ModelDrafter
-from outrider.speculative.drafters.remote.messages import Call, Drafted, Handshake, PreDrafted
-from outrider.speculative.drafters.remote.predraft import PreDrafter
 from outrider.speculative.goodput.budget import Forecast
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.pacing import Pacing
+from outrider.speculative.remote.messages import Call, Drafted, Handshake, PreDrafted
+from outrider.speculative.remote.predraft import PreDrafter
 from outrider.speculative.versions.weights import DraftWeights, LoadedDraft
 from outrider.tree import TokenTree
 
@@ -56,8 +56,8 @@ class DraftServer:
         trees: dict[str, TokenTree] = {}
         if call.now:
             pacer = _until(call.pacing, self._clock, arrived + call.deadline * _DEADLINE_SHARE)
-            self._drafter.submit([jobs[key] for key in call.now], pacer)
-            guesses, spent = self._drafter.collect(), call.pacing.auction.committed_seconds
+            self._drafter.submit(self._prepare([jobs[key] for key in call.now]), pacer)
+            guesses, spent = self._drafter.collect(), call.pacing.budget.committed_seconds
             yield Drafted(call.step, self.version, self._progress(call.now), guesses, self._clock() - arrived, spent)
             trees = guesses.trees
         self.busy_seconds += self._clock() - started
@@ -125,8 +125,15 @@ class DraftServer:
             return last + latest_pass < end and not others_wait()
 
         foresight = PreDrafter(forecast, self._cost.cheap_rows(), has_time)
+        # A tree from this call's `submit` still has its draft tokens in the cache, which `prepare` would drop.
+        self._prepare([job for job in jobs if not (call.now and job.request_id in self._drafter.collect().trees)])
         trees = self._drafter.grow_beyond(jobs, forecast.trees, foresight, resume=bool(call.now))
         return PreDrafted(call.step, self.version, self._progress(call.ahead), foresight.continuations(trees))
+
+    def _prepare(self, jobs: list[DraftJob]) -> list[DraftJob]:
+        for job in jobs:
+            self._drafter.prepare(job)
+        return jobs
 
     def _progress(self, request_ids: Iterable[str]) -> dict[str, int]:
         return {request_id: self._drafter.num_computed(request_id) for request_id in request_ids}

@@ -2,7 +2,7 @@
 
 NAMESPACE/v3/{config.json, model.safetensors, manifest.json}
 NAMESPACE/decisions/EPOCH.DEPLOYMENT.json (a copy of the registry's drafts)
-NAMESPACE/features/ (see hidden_states.py)
+NAMESPACE/features/ (see storage/hidden_states.py)
 deployments/ (see deployment/copies.py)
 purges/ID.json (written only by release 7a5ff5d)
 """

@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,10 +13,11 @@ from huggingface_hub import errors, snapshot_download
 
 from outrider.errors import StartupError, first_line
 from outrider.model_files import layout
-from outrider.model_files.head_layout import check_head_support, to_original_layout
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, weight_files
-from outrider.models.support import SUPPORTED_FAMILIES, check_support
+from outrider.models.family import find_family, registered_families
+from outrider.models.head_layout import check_head_support, is_head, to_original_layout
+from outrider.models.support import check_support
 
 _warn_once = cache(logging.getLogger(__name__).warning)  # a process looks for one model many times
 
@@ -56,12 +57,6 @@ def name_source(folder: Path) -> str:
     """The hub name of a folder in the hub's cache, and the path of any other."""
     kind, _, repository = folder.parent.parent.name.partition("--")
     return repository.replace("--", "/") if (kind, folder.parent.name) == ("models", "snapshots") else str(folder)
-
-
-def is_head(config: Mapping[str, object]) -> bool:
-    """Whether a config.json describes a head on a target's hidden states, rather than a whole model."""
-    markers = ("draft_vocab_size", "speculators_model_type", "medusa_num_heads")
-    return any(key in config for key in markers) or "eagle" in str(config.get("architectures")).lower()
 
 
 class _Snapshot:
@@ -186,9 +181,9 @@ def _check_metadata(folder: Path, name: str) -> None:
         raise StartupError(f"{name} has no {CONFIG}, so it is not a model in transformers' format")
     if is_head(config := read_json(folder / CONFIG)):
         return
-    if (family := config.get("model_type")) not in SUPPORTED_FAMILIES:
+    if not find_family(family := config.get("model_type")):
         kind = f"is a {family!s:.100} model" if family else f"has no model_type in its {CONFIG}"
-        raise StartupError(f"{name} {kind}; supported are {', '.join(SUPPORTED_FAMILIES)}")
+        raise StartupError(f"{name} {kind}; supported are {', '.join(sorted(registered_families()))}")
     layout.check_companions(folder)
 
 

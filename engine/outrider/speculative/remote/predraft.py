@@ -32,7 +32,7 @@ class _Outlook:
         self._num_seen = self._num_expanded = 0
         self.continuations: Continuations = {}
 
-    def absorb(self, tree: TokenTree) -> None:
+    def merge(self, tree: TokenTree) -> None:
         for node in range(self._num_seen, len(tree)):
             parent, token, confidence = tree.parents[node], tree.tokens[node], tree.confidences[node]
             if parent in self._places:
@@ -89,5 +89,5 @@ class PreDrafter:
         if request_id not in self._outlooks:
             pending = self._forecast.trees.get(request_id, TokenTree())
             self._outlooks[request_id] = _Outlook(pending, self._forecast.min_worth)
-        self._outlooks[request_id].absorb(tree)
+        self._outlooks[request_id].merge(tree)
         return self._outlooks[request_id]

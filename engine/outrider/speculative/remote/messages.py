@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from outrider.speculative.drafters.base import DraftJob, DraftOutput
-from outrider.speculative.drafters.remote.predraft import Continuations
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.pacing import Pacing
+from outrider.speculative.remote.predraft import Continuations
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from outrider.errors import StartupError
-from outrider.model_files.head_layout import OUTER_KEYS, TAPS_KEY, to_original_layout
 from outrider.model_files.layout import SINGLE_FILE, shard_index, weight_files
 from outrider.models.checkpoint import TensorFiles
-from outrider.names import EAGLE, find_drafts
+from outrider.models.head_layout import AUX_LAYERS_KEY, OUTER_KEYS, to_original_layout
+from outrider.speculative.drafters.eagle import EAGLE
 from outrider.speculative.heads.checkpoint import original_name
+from outrider.speculative.registry import find_drafts
 
 _SPECULATIVE_TOKENS = 3
 
@@ -19,8 +20,8 @@ def rewrite_as_speculators(folder: Path, target: str) -> None:
     if EAGLE not in find_drafts([folder]):
         raise StartupError("only an eagle head has a speculators layout")
     content = to_original_layout(folder)
-    if nested_taps := (content.pop("eagle_config", None) or {}).get(TAPS_KEY):
-        content.setdefault(TAPS_KEY, [layer + 1 for layer in nested_taps])
+    if nested_layers := (content.pop("eagle_config", None) or {}).get(AUX_LAYERS_KEY):
+        content.setdefault(AUX_LAYERS_KEY, [layer + 1 for layer in nested_layers])
     method = {"proposal_type": "greedy", "speculative_tokens": _SPECULATIVE_TOKENS}
     config = {
         "architectures": ["Eagle3DraftModel"],

@@ -7,16 +7,23 @@ from typing import Any
 from outrider.errors import StartupError
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, without_file_names
-from outrider.models.support import SUPPORTED_FAMILIES, check_support, unsupported
+from outrider.models.family import find_family
+from outrider.models.support import check_support, unsupported
 
 FORMAT_KEY, FORMAT_VERSION = "outrider_head", 1  # marks a head whose output layer is rows of the target's
-TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 _VARIANTS = ("norm_before_fc", "fc_norm", "norm_output", "parallel_drafting")
 _UNSUPPORTED_FLAGS = (*_VARIANTS, "attention_bias", "mlp_bias")
 # What the speculators layout keeps outside the layer's config.
-OUTER_KEYS = (FORMAT_KEY, TAPS_KEY, "draft_vocab_size", "target_hidden_size", "norm_before_residual", *_VARIANTS)
+OUTER_KEYS = (FORMAT_KEY, AUX_LAYERS_KEY, "draft_vocab_size", "target_hidden_size", "norm_before_residual", *_VARIANTS)
 # In a nested eagle_config these must be true, and any other flag false.
 _EAGLE_3_FLAGS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
+
+
+def is_head(config: Mapping[str, object]) -> bool:
+    """Whether a config.json describes a head on a target's hidden states, rather than a whole model."""
+    markers = ("draft_vocab_size", "speculators_model_type", "medusa_num_heads")
+    return any(key in config for key in markers) or "eagle" in str(config.get("architectures")).lower()
 
 
 def to_original_layout(folder: Path) -> dict[str, Any]:
@@ -35,6 +42,11 @@ def to_original_layout(folder: Path) -> dict[str, Any]:
     )
 
 
+def default_aux_layers(num_layers: int) -> list[int]:
+    """The low, middle and high layers whose inputs an EAGLE-3 head reads, unless its config names others."""
+    return [min(2, num_layers), num_layers // 2, max(0, num_layers - 3)]
+
+
 def as_layer_config(content: Mapping[str, Any]) -> dict[str, Any]:
     """A head's config as that of a model with one layer."""
     return {"model_type": "llama", **content, "architectures": None}
@@ -51,12 +63,12 @@ def _find_unsupported(content: Mapping[str, Any]) -> str | None:
         return f"format {content[FORMAT_KEY]!r} of a later release"
     if "medusa_num_heads" in content and FORMAT_KEY not in content:
         return "the layout of the published Medusa heads"
-    if content.get("model_type", "llama") not in SUPPORTED_FAMILIES:
+    if not find_family(content.get("model_type", "llama")):
         return f"a layer of the type {content['model_type']!r}"
     nested = content.get("eagle_config") or {}
     if not isinstance(nested, dict):
         return "an eagle_config that is not an object"
     flags = [flag for flag in _UNSUPPORTED_FLAGS if content.get(flag)]
     flags += [f"eagle_config.{key}" for key in _EAGLE_3_FLAGS if not nested.get(key, True)]
-    flags += [f"eagle_config.{key}" for key in nested if nested[key] and key not in (TAPS_KEY, *_EAGLE_3_FLAGS)]
+    flags += [f"eagle_config.{key}" for key in nested if nested[key] and key not in (AUX_LAYERS_KEY, *_EAGLE_3_FLAGS)]
     return flags[0] if flags else None

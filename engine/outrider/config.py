@@ -1,0 +1,37 @@
+"""The engine's options. They mean what the server's options of the same names do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from outrider.errors import StartupError
+
+_CHOICES = {
+    "device": ("auto", "cpu", "cuda"),
+    "dtype": ("auto", "bfloat16", "float16", "float32"),
+    "draft_precision": ("auto", "exact"),
+    "quantize": ("none", "int8"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """An invalid value raises StartupError. The sizes are checked later, against the model and the free memory."""
+
+    device: str = "auto"
+    dtype: str = "auto"
+    quantize: str = "none"  # of the target's weights
+    draft_precision: str = "auto"  # "auto" lets a draft's weights be rounded to int8, where there are kernels for that
+    threads: int | None = None
+    kv_cache_gb: float | None = None
+    max_model_len: int | None = None
+    domain_memory_gb: float = 1.0  # for the drafts of domains
+    state_dir: Path | None = None  # keeps the start-up profile for the next start
+    learn: bool = True  # whether requests may be traced, and their replies kept for the lookup drafter
+    owns_gpu: bool = False  # whether no other process needs the GPU's memory
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise StartupError(f"{name} must be {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}")
+        if self.threads is not None and self.threads < 1:
+            raise StartupError(f"threads must be at least 1, not {self.threads}")

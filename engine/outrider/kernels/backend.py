@@ -1,0 +1,108 @@
+"""What a back end provides: kernels, a weight packer, a KV cache, and a way to run a forward pass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+import torch
+
+from outrider.core.batch import ForwardBatch
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
+from outrider.models.kv_cache import KVCache
+from outrider.models.linear_weight import WeightFormat
+from outrider.models.ops import Activations, BatchMetadata, Kernels
+from outrider.models.sharding import WHOLE, Shard
+from outrider.models.weights import WeightPacker
+from outrider.resources import available_memory, core_names, processor_name
+from outrider.sampling.sampler import Row
+
+# A model's forward pass. It must make the same calls for every batch, because a back end may record and replay them.
+Forward: TypeAlias = Callable[[BatchMetadata], Activations]
+# Returns a row for each token that needs logits. The rows are valid until its next call.
+CompiledForward: TypeAlias = Callable[[ForwardBatch], Sequence[Row]]
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """A back end on one device. It holds no tensors, so models can share it and ranks can be sent it."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the weights and the KV cache
+    threads: int
+
+    is_batch_invariant: ClassVar[bool] = False  # whether a token's logits have the same bits in any batch or tree
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """Why it runs on torch rather than on faster kernels."""
+        return None
+
+    @abstractmethod
+    def create_kernels(self, shard: Shard = WHOLE) -> Kernels: ...
+
+    @abstractmethod
+    def create_packer(self, pause: Callable[[], None] = lambda: None) -> WeightPacker:
+        """A packer for one model's weights. `pause` is called now and then while it packs a large matrix."""
+
+    @abstractmethod
+    def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> KVCache: ...
+
+    @abstractmethod
+    def compile(
+        self,
+        forward: Forward,
+        layers: Sequence[LayerSpec],
+        cache: KVCache,
+        shard: Shard = WHOLE,
+        is_reused: bool = True,
+    ) -> CompiledForward:
+        """`forward` runs these layers on this cache. Unless it `is_reused`, no CUDA graphs are captured for it."""
+
+    @abstractmethod
+    def supports(self, weight_format: WeightFormat) -> bool:
+        """Whether it has a matrix product for the format. Weights in any other are dequantized as they load."""
+
+    def check(self, configs: Iterable[ModelConfig]) -> None:
+        """Raises StartupError if it cannot run one of these models."""
+        return
+
+    def cache_bytes_per_token(self, specs: Iterable[KVCacheSpec]) -> int:
+        return sum(2 * spec.num_kv_heads * spec.head_dim * self.dtype.itemsize for spec in specs)
+
+    def bytes_per_weight(self, quantization: WeightFormat | None) -> float:
+        return self.dtype.itemsize
+
+    def weight_bytes(self, checkpoint: Checkpoint, quantization: WeightFormat | None = None) -> int:
+        """The memory that one rank's share of the weights will take."""
+        embedding = checkpoint.config.vocab_size * checkpoint.config.hidden_size
+        matrices = checkpoint.num_parameters - (0 if checkpoint.shares_embedding else embedding)  # a tied one is copied
+        total = matrices * self.bytes_per_weight(quantization) + embedding * self.dtype.itemsize
+        return int(total) // checkpoint.shard.size
+
+    def describe(self) -> str:
+        """Everything about this machine that the time of a forward pass depends on."""
+        hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else processor_name()
+        return f"{hardware} {self.name} {self.dtype} {self.threads} {torch.__version__}"
+
+    def processors(self) -> frozenset[str]:
+        """Names for its GPU or its cores, which are the same in every process and container."""
+        if self.device.type == "cuda":
+            return frozenset({str(torch.cuda.get_device_properties(self.device).uuid)})
+        return core_names()
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else available_memory()
+
+    def measure_memory(self, work: Callable[[], object]) -> int:
+        """The most bytes that a GPU held during the work, beyond what it held before. They are all given back."""
+        before = torch.cuda.memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        torch.cuda.empty_cache()
+        return torch.cuda.max_memory_allocated(self.device) - before

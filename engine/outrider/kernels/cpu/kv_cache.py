@@ -1,0 +1,65 @@
+"""The KV cache in the layout of csrc/attention.c.
+
+It is indexed through NumPy. torch would wake its own threads, which then compete with those of the kernels.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outrider.core.block_manager import BLOCK_SIZE
+from outrider.kernels.cpu.memory import Arena, padded
+from outrider.models.config import KVCacheSpec
+from outrider.models.kv_cache import HiddenStateCache, KVCache
+
+_EXTENT_BLOCKS = 32  # as in csrc/attention.c
+
+
+class NativeLayerCache(NamedTuple):
+    keys: int  # the address of the layer's keys in the first extent
+    values: int
+    extent_size: int  # in 16-bit elements, from there to the same place in the next extent
+
+
+class NativeHiddenStateCache(HiddenStateCache):
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        states = self.tensor.view(torch.int16).numpy()
+        states[destinations] = states[sources]
+
+    def read(self, slots: Sequence[int]) -> Tensor:
+        return torch.from_numpy(self.tensor.view(torch.int16).numpy()[slots]).view(torch.bfloat16)
+
+
+class NativeKVCache(KVCache):
+    def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: int, panel_width: int) -> None:
+        self._num_extents = -(-num_blocks // _EXTENT_BLOCKS)
+        self._panel_width = panel_width
+        self._arrays: list[
+            NDArray[Any]
+        ] = []  # keys or values: [extent, layer, KV head, block, part of head, slot, ...]
+        super().__init__(specs, num_blocks)
+
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        shape = (self._num_extents, _EXTENT_BLOCKS, BLOCK_SIZE)
+        from_extent, from_block, from_slot = np.unravel_index(sources, shape)
+        to_extent, to_block, to_slot = np.unravel_index(destinations, shape)
+        for array in self._arrays:
+            array[to_extent, :, :, to_block, :, to_slot] = array[from_extent, :, :, from_block, :, from_slot]
+
+    def allocate_hidden_states(self, width: int) -> HiddenStateCache:
+        return NativeHiddenStateCache(Arena().zeros((self.num_slots, width), torch.bfloat16))
+
+    def _allocate_group(self, spec: KVCacheSpec, num_layers: int) -> Sequence[NativeLayerCache]:
+        blocks = (self._num_extents, num_layers, spec.num_kv_heads, _EXTENT_BLOCKS)
+        head_dim, panel = padded(spec.head_dim), self._panel_width
+        keys = Arena().zeros((*blocks, head_dim // 2, BLOCK_SIZE), torch.int32).numpy()  # pairs of bfloat16
+        values = Arena().zeros((*blocks, head_dim // panel, BLOCK_SIZE, panel), torch.int16).numpy()
+        self._arrays += keys, values
+        return [
+            NativeLayerCache(keys[0, layer].ctypes.data, values[0, layer].ctypes.data, values[0].size)
+            for layer in range(num_layers)
+        ]

@@ -1,0 +1,123 @@
+"""The decoder's operations in plain torch."""
+
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from outrider.core.batch import ForwardBatch, SequenceInput
+from outrider.core.block_manager import BLOCK_SIZE
+from outrider.kernels.reference.packing import TorchLinear
+from outrider.models.config import LayerSpec
+from outrider.models.kv_cache import HiddenStateCache
+from outrider.models.ops import AttentionLayer, Kernels
+from outrider.models.sharding import Shard
+
+
+class TorchBatch:
+    """A ForwardBatch as tensors."""
+
+    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
+        indices = partial(torch.tensor, dtype=torch.long, device=device)
+        self.tokens = indices(batch.tokens)
+        self.positions = indices(batch.positions)
+        self.slot_mapping = indices(batch.slot_mapping)
+        self.logit_rows = indices(batch.logit_rows)
+        self.query_lengths = [len(sequence.tokens) for sequence in batch.sequences]
+
+        def context_slots(sequence: SequenceInput) -> Tensor:
+            slots = indices(sequence.blocks)[:, None] * BLOCK_SIZE + indices(range(BLOCK_SIZE))
+            return slots.flatten()[: sequence.end_slot]
+
+        def build_masks(window: int | None) -> list[Tensor]:
+            return [torch.from_numpy(sequence.attention_mask(window)).to(device) for sequence in batch.sequences]
+
+        self.context_slots = list(map(context_slots, batch.sequences))  # for each sequence: [context]
+        self.masks = cache(build_masks)  # by sliding window, then for each sequence: [its tokens, context]
+
+
+class TensorKernels(Kernels):
+    """The operations that are the same on torch and on Triton."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._num_ranks = shard.size
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], 1)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self._num_ranks > 1:
+            dist.all_reduce(x)
+        return x
+
+    def all_gather(self, x: Tensor, width: int) -> Tensor:
+        if self._num_ranks == 1:
+            return x
+        parts = [torch.empty_like(x) for _ in range(self._num_ranks)]
+        if len(x):
+            dist.all_gather(parts, x)
+        return torch.cat(parts, 1)[:, :width].contiguous()
+
+
+class TorchKernels(TensorKernels):
+    """Matrix products and the cache use the weights' type. All else is float32, as in the native kernels."""
+
+    def embed(self, batch: TorchBatch, table: Tensor) -> Tensor:
+        return table[batch.tokens].float()
+
+    def linear(self, x: Tensor, weight: TorchLinear) -> Tensor:
+        return weight.multiply(x).float()
+
+    def add(self, residual: Tensor, update: Tensor) -> Tensor:
+        return residual + update
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
+
+    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def attention(self, batch: TorchBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> Tensor:
+        spec = layer.spec
+        heads = qkv.view(len(qkv), -1, spec.head_dim)
+        _norm_and_rotate(heads[:, : spec.num_heads + spec.num_kv_heads], layer, batch.positions)
+        heads = heads.to(cache.dtype)
+        cache[batch.slot_mapping] = heads[:, spec.num_heads :]
+        queries = torch.split(heads[:, : spec.num_heads], batch.query_lengths)
+        sequences = zip(queries, batch.context_slots, batch.masks(spec.sliding_window), strict=True)
+        return torch.cat([_attend(own, cache[slots], mask, spec) for own, slots, mask in sequences])
+
+    def select_logit_rows(self, batch: TorchBatch, x: Tensor) -> Tensor:
+        return x[batch.logit_rows]
+
+    def store_hidden(self, batch: TorchBatch, x: Tensor, cache: HiddenStateCache) -> None:
+        cache.tensor[batch.slot_mapping] = x.to(cache.tensor.dtype)
+
+    def load_hidden(self, batch: TorchBatch, cache: HiddenStateCache) -> Tensor:
+        return cache.tensor[batch.slot_mapping].float()
+
+
+def _norm_and_rotate(heads: Tensor, layer: AttentionLayer, positions: Tensor) -> None:
+    """In place, on the query and key heads: [tokens, num_heads + num_kv_heads, head_dim]."""
+    if layer.qk_norm is not None:
+        normed = functional.rms_norm(heads, heads.shape[-1:], eps=layer.norm_epsilon)
+        heads.copy_(normed * layer.qk_norm.view(heads.shape[1:]))
+    if layer.rope_table is not None:
+        low, high = heads.chunk(2, dim=-1)
+        cos, sin = layer.rope_table[positions, None].chunk(2, dim=-1)
+        heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+
+
+def _attend(queries: Tensor, context: Tensor, mask: Tensor, spec: LayerSpec) -> Tensor:
+    """[tokens, num_heads, head_dim] and [context, 2 * num_kv_heads, head_dim] -> [tokens, num_heads * head_dim]."""
+    keys, values = context.transpose(0, 1)[None].chunk(2, dim=1)
+    output = functional.scaled_dot_product_attention(
+        queries.transpose(0, 1)[None], keys, values, mask, scale=spec.attention_scale, enable_gqa=True
+    )
+    return output[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,51 @@
+"""The KV cache of the torch and Triton back ends. A layer's is [slots, 2 * num_kv_heads, head_dim], keys first."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outrider.models.config import KVCacheSpec
+from outrider.models.kv_cache import HiddenStateCache, KVCache
+
+
+def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Copies an array to the device without waiting for it, which a copy from ordinary memory would do."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _indices(slots: Sequence[int], device: torch.device) -> Tensor:
+    return upload(np.array(slots, np.int64), device)
+
+
+class TorchHiddenStateCache(HiddenStateCache):
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        device = self.tensor.device
+        self.tensor[_indices(destinations, device)] = self.tensor[_indices(sources, device)]
+
+    def read(self, slots: Sequence[int]) -> Tensor:
+        return self.tensor[_indices(slots, self.tensor.device)].cpu()
+
+
+class TorchKVCache(KVCache):
+    def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._groups: list[Tensor] = []  # each [layers, slots, 2 * num_kv_heads, head_dim]
+        super().__init__(specs, num_blocks)
+
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        read, written = _indices(sources, self._device), _indices(destinations, self._device)
+        for group in self._groups:
+            group[:, written] = group[:, read]
+
+    def allocate_hidden_states(self, width: int) -> HiddenStateCache:
+        return TorchHiddenStateCache(torch.empty(self.num_slots, width, device=self._device, dtype=torch.bfloat16))
+
+    def _allocate_group(self, spec: KVCacheSpec, num_layers: int) -> Sequence[Tensor]:
+        shape = (num_layers, self.num_slots, 2 * spec.num_kv_heads, spec.head_dim)
+        self._groups.append(torch.empty(shape, device=self._device, dtype=self._dtype))
+        return self._groups[-1].unbind()

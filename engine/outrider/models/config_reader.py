@@ -1,0 +1,136 @@
+"""Reads a checkpoint's config.json into a ModelConfig. What the decoder cannot run is refused by name."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from outrider.errors import StartupError
+from outrider.model_files.generation_config import read_generation_config
+from outrider.model_files.json_files import read_json
+from outrider.model_files.layout import CONFIG, check_companions
+from outrider.models.config import LayerSpec, ModelConfig
+from outrider.models.family import Family, find_family
+from outrider.models.rope import count_positions, read_rope
+from outrider.models.support import check_support, unsupported
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
+_MAX_SIZE = 1 << 31
+_LIMITS = {"num_hidden_layers": 4096, "head_dim": 1 << 16, "num_labels": 1 << 20}  # transformers makes lists this long
+_COMMON_FIELDS = (*_SIZES, "hidden_act", "rms_norm_eps", "rope_parameters", "tie_word_embeddings", "eos_token_id")
+_FIELDS_WITHOUT_EFFECT = (
+    "attention_dropout",
+    "bos_token_id",
+    "initializer_range",
+    "pad_token_id",
+    "pretraining_tp",
+    "use_cache",
+)
+
+
+def read_hf_config(folder: Path, content: Mapping[str, Any] | None = None) -> Any:
+    """transformers' own reading, which fills in defaults and older spellings. `content` stands in for the file."""
+    stated = read_json(folder / CONFIG) if content is None else content
+    for name in (*_SIZES, "num_labels"):
+        value, low, high = stated.get(name), int(name != "num_labels"), _LIMITS.get(name, _MAX_SIZE)
+        if isinstance(value, int) and not low <= value <= high:
+            raise StartupError(f"{folder / CONFIG}: {name} must be from {low} to {high}, not {value!r:.100}")
+    try:
+        if content is None:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.for_model(**content)
+    except Exception as error:  # its validators raise many kinds
+        if content is None:
+            check_companions(folder, thoroughly=True)
+        raise StartupError(f"cannot read {folder / CONFIG}: {' '.join(str(error).split()):.500}") from error
+
+
+def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> ModelConfig:
+    """`content` stands in for the folder's file."""
+    stated = read_json(folder / CONFIG) if content is None else content
+    check_support(folder, stated)
+    hf_config = read_hf_config(folder, content)
+    check_support(folder, hf_config.to_dict())  # transformers may have read another file, named in configuration_files
+    if (family := find_family(hf_config.model_type)) is None:
+        raise unsupported(folder, f"the model type {hf_config.model_type}")
+    for name, default in unread_fields(type(hf_config), family).items():
+        if getattr(hf_config, name) != default:
+            raise unsupported(folder, f"{name} in a {hf_config.model_type} model")
+    if not hf_config.rms_norm_eps >= 0:
+        raise StartupError(f"{folder / CONFIG}: rms_norm_eps must not be negative or NaN")
+    config = ModelConfig(
+        vocab_size=hf_config.vocab_size,
+        hidden_size=hf_config.hidden_size,
+        layers=_read_layers(folder, hf_config, family),
+        max_positions=min(count_positions(hf_config), _MAX_SIZE),
+        norm_epsilon=hf_config.rms_norm_eps,
+        ties_embeddings=hf_config.tie_word_embeddings,
+        model_type=hf_config.model_type,
+        end_tokens=_read_end_tokens(stated, folder),
+    )
+    try:
+        return family.adapt_model(config, hf_config)
+    except ValueError as error:
+        raise StartupError(f"{folder / CONFIG}: {error}") from error
+
+
+def unread_fields(config_class: type[PreTrainedConfig], family: Family) -> dict[str, Any]:
+    """The fields of a family's class in transformers that nothing here reads, with their defaults.
+
+    There are none, unless an adapter is incomplete or a later transformers has added one.
+    """
+    known = {*_COMMON_FIELDS, *_FIELDS_WITHOUT_EFFECT, *family.config_fields}
+    known.update(field.name for field in fields(PreTrainedConfig))
+    return {field.name: field.default for field in fields(config_class) if field.name not in known}
+
+
+def _read_layers(folder: Path, hf_config: Any, family: Family) -> tuple[LayerSpec, ...]:
+    head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
+    _require_positive(folder, "head_dim", head_dim)
+    if head_dim % 2:
+        raise unsupported(folder, "an odd head_dim")
+    if hf_config.num_attention_heads % hf_config.num_key_value_heads:
+        raise unsupported(folder, "a num_key_value_heads that does not divide num_attention_heads")
+    plain = LayerSpec(
+        num_heads=hf_config.num_attention_heads,
+        num_kv_heads=hf_config.num_key_value_heads,
+        head_dim=head_dim,
+        intermediate_size=hf_config.intermediate_size,
+        attention_scale=1 / math.sqrt(head_dim),
+        rope=read_rope(hf_config, head_dim, folder / CONFIG),
+    )
+    layers = []
+    for index in range(hf_config.num_hidden_layers):
+        try:
+            layer = family.adapt_layer(plain, hf_config, index)
+        except ValueError as error:
+            raise StartupError(f"{folder / CONFIG}: {error}") from error
+        if layer.sliding_window is not None:
+            _require_positive(folder, "sliding_window", layer.sliding_window)
+            layer = replace(layer, sliding_window=min(layer.sliding_window, _MAX_SIZE - 1))
+        layers.append(layer)
+    return tuple(layers)
+
+
+def _require_positive(folder: Path, name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise StartupError(f"{folder / CONFIG}: {name} must be a positive integer, not {value!r:.100}")
+
+
+def _read_end_tokens(stated: Mapping[str, Any], folder: Path) -> frozenset[int]:
+    """Only those that a file states: the family's default is an ordinary token in most vocabularies."""
+    values = [content.get("eos_token_id") for content in (stated, read_generation_config(folder))]
+    lists = [value if isinstance(value, list) else [value] for value in values]
+    return frozenset(token for tokens in lists for token in tokens if isinstance(token, int))

@@ -1,0 +1,16 @@
+"""Llama. Its `sliding_window` is not read, because transformers' Llama attends to every position whatever that says."""
+
+from dataclasses import replace
+from typing import Any
+
+from outrider.models.config import LayerSpec
+from outrider.models.family import Family
+
+
+class Llama(Family):
+    model_types = ("llama",)
+    config_fields = ("attention_bias", "mlp_bias")
+
+    def adapt_layer(self, layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
+        bias = hf_config.attention_bias
+        return replace(layer, qkv_bias=bias, output_bias=bias, mlp_bias=hf_config.mlp_bias)

@@ -1,0 +1,50 @@
+"""The memory behind the block tables: each layer's keys and values, and hidden states that are kept beside them.
+
+Slot `block * BLOCK_SIZE + offset` holds one token. The block manager decides whose it is.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from outrider.core.block_manager import BLOCK_SIZE
+from outrider.models.config import KVCacheSpec
+
+LayerCache: TypeAlias = Any  # one layer's keys and values, in a back end's own layout
+
+
+class HiddenStateCache(ABC):
+    """One hidden state for each slot of a KV cache."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor  # [slots, width], in bfloat16
+
+    @abstractmethod
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """Reads every source before it writes any destination."""
+
+    @abstractmethod
+    def read(self, slots: Sequence[int]) -> Tensor:
+        """Returns a copy on the CPU, as [len(slots), width]."""
+
+
+class KVCache(ABC):
+    """Layers with the same spec form a group with one allocation, so that one operation moves a slot in all of them."""
+
+    def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> None:
+        self.num_slots = num_blocks * BLOCK_SIZE
+        groups = {spec: iter(self._allocate_group(spec, count)) for spec, count in Counter(specs).items()}
+        self.layers: list[LayerCache] = [next(groups[spec]) for spec in specs]
+
+    @abstractmethod
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """In every layer. Reads every source before it writes any destination."""
+
+    @abstractmethod
+    def allocate_hidden_states(self, width: int) -> HiddenStateCache: ...
+
+    @abstractmethod
+    def _allocate_group(self, spec: KVCacheSpec, num_layers: int) -> Sequence[LayerCache]: ...

@@ -1,0 +1,156 @@
+"""How weights get from a checkpoint to a back end: a source reads them, a packer lays them out, a loader joins both."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, Protocol, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
+from outrider.models.linear_weight import QUANTIZERS, LinearWeight, WeightFormat
+from outrider.models.rope import rope_table
+from outrider.models.sharding import ROW_PARALLEL, WHOLE, Shard
+
+Packed: TypeAlias = Any  # a weight in a back end's own layout, which a model only passes on to that back end's kernels
+
+
+class WeightSource(ABC):
+    """Gives tensors by the names of transformers' Llama."""
+
+    config: ModelConfig
+    shard: Shard = WHOLE
+    shares_embedding = False  # whether the output layer is the embedding
+
+    @abstractmethod
+    def read(self, key: str, *shape: int, split: int | None = None) -> Tensor:
+        """`shape` is that of the whole tensor. With `split`, only this rank's part of that axis is returned."""
+
+    def read_linear(self, module: str, out_features: int, in_features: int, split: int | None) -> LinearWeight:
+        """One matrix without its bias, in the format that it is stored in."""
+        return LinearWeight.dense(self.read(f"{module}.weight", out_features, in_features, split=split))
+
+
+class WeightPacker(ABC):
+    """Copies one model's weights into a back end's memory, so that none depends on its file staying as it is."""
+
+    formats: Collection[WeightFormat]  # those that the back end has a matrix product for
+
+    @abstractmethod
+    def pack_linear(self, parts: Sequence[LinearWeight]) -> Packed:
+        """Stacks projections of one input, all in one of `formats`, so that they take one matrix product."""
+
+    @abstractmethod
+    def pack_embedding(self, table: Tensor) -> Packed:
+        """`table` is [vocab_size, hidden_size]."""
+
+    @abstractmethod
+    def pack_floats(self, values: Tensor) -> Packed:
+        """For norm weights and RoPE tables, which stay in float32."""
+
+    def overwrite_with(self, other: Self) -> bool:
+        """Copies the weights that `other` packed over these, if the back end gains by that. Returns whether it did."""
+        return False
+
+
+class Loader(Protocol):
+    """What a model's constructor loads its weights through. A module's name is a tensor's without `.weight`."""
+
+    def linear(
+        self, out_features: Mapping[str, int], in_features: int, *, bias: bool = False, split: int | None = None
+    ) -> list[Packed]:
+        """Fuses the modules into as few matrices as their formats allow. The outputs of those go side by side."""
+
+    def embedding(self, module: str, vocab_size: int, width: int) -> Packed: ...
+
+    def norm(self, module: str, width: int) -> Packed: ...
+
+    def qk_norm(self, query_module: str, key_module: str, layer: LayerSpec) -> Packed:
+        """[(num_heads + num_kv_heads) * head_dim]: the two norms, repeated for each of this rank's heads."""
+
+    def rope(self, rope: RopeSpec) -> Packed:
+        """Layers with the same RoPE share one table."""
+
+
+class WeightLoader(Loader):
+    def __init__(
+        self,
+        source: WeightSource,
+        packer: WeightPacker,
+        num_positions: int,
+        quantization: WeightFormat | None = None,
+        pause: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Dense matrices are rounded to `quantization` if the back end has a kernel for it.
+
+        `pause` is called now and then during long work, so that a load beside a running engine can give way to it.
+        """
+        self._source = source
+        self._packer = packer
+        self._num_positions = num_positions
+        self._quantize = QUANTIZERS[quantization] if quantization and quantization in packer.formats else None
+        self._pause = pause
+        self._rope_tables: dict[RopeSpec, Packed] = {}
+
+    def linear(
+        self, out_features: Mapping[str, int], in_features: int, *, bias: bool = False, split: int | None = None
+    ) -> list[Packed]:
+        parts = []
+        for module, width in out_features.items():
+            weight = self._choose_format(self._source.read_linear(module, width, in_features, split))
+            parts.append(replace(weight, bias=self._read_bias(module, width, split)) if bias else weight)
+        return [self._packer.pack_linear(list(run)) for _, run in groupby(parts, key=lambda part: part.format)]
+
+    def embedding(self, module: str, vocab_size: int, width: int) -> Packed:
+        return self._packer.pack_embedding(self._source.read(f"{module}.weight", vocab_size, width, split=ROW_PARALLEL))
+
+    def norm(self, module: str, width: int) -> Packed:
+        return self._packer.pack_floats(self._source.read(f"{module}.weight", width))
+
+    def qk_norm(self, query_module: str, key_module: str, layer: LayerSpec) -> Packed:
+        layer = self._source.shard.narrow_layer(layer)
+        counts = {query_module: layer.num_heads, key_module: layer.num_kv_heads}
+        norms = [self._source.read(f"{module}.weight", layer.head_dim).repeat(n) for module, n in counts.items()]
+        return self._packer.pack_floats(torch.cat(norms))
+
+    def rope(self, rope: RopeSpec) -> Packed:
+        if rope not in self._rope_tables:
+            self._rope_tables[rope] = self._packer.pack_floats(rope_table(rope, self._num_positions))
+        return self._rope_tables[rope]
+
+    def _choose_format(self, weight: LinearWeight) -> LinearWeight:
+        if weight.format not in self._packer.formats:
+            weight = weight.dequantize()
+        return self._quantize(weight, self._pause) if self._quantize and weight.format is WeightFormat.DENSE else weight
+
+    def _read_bias(self, module: str, width: int, split: int | None) -> Tensor:
+        if split == ROW_PARALLEL:  # every rank adds the bias to its term of the sum
+            return self._source.read(f"{module}.bias", width).float() / self._source.shard.size
+        return self._source.read(f"{module}.bias", width, split=split)
+
+
+class TensorNames(Loader):
+    """Loads nothing, and collects the names of the tensors that a model asks for."""
+
+    def __init__(self) -> None:
+        self.seen: set[str] = set()
+
+    def linear(
+        self, out_features: Mapping[str, int], in_features: int, *, bias: bool = False, split: int | None = None
+    ) -> list[Packed]:
+        self.seen.update(f"{module}.{kind}" for module in out_features for kind in ("weight", "bias")[: 1 + bias])
+        return []
+
+    def embedding(self, module: str, vocab_size: int, width: int) -> None:
+        self.seen.add(f"{module}.weight")
+
+    def norm(self, module: str, width: int) -> None:
+        self.seen.add(f"{module}.weight")
+
+    def qk_norm(self, query_module: str, key_module: str, layer: LayerSpec) -> None:
+        self.seen.update((f"{query_module}.weight", f"{key_module}.weight"))
+
+    def rope(self, rope: RopeSpec) -> None:
+        return None
