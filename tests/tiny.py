@@ -11,6 +11,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 WORDS = ["the", "ing", "STOP", "a.b"]
 START, END, SECOND_END = range(256 + len(WORDS), 259 + len(WORDS))
 VOCAB_SIZE = SECOND_END + 1
+# Settings at which these families differ from Llama in every way that they can.
+GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.4, "residual_multiplier": 0.22, "logits_scaling": 3.0}
+SMOLLM3 = {"num_hidden_layers": 4, "no_rope_layer_interval": 2, "pad_token_id": None}
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"

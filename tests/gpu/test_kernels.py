@@ -14,6 +14,7 @@ from outrider.params import SamplingParams
 from outrider.sampling.sampler import Sampler, SamplingMetadata, read_logprob
 from outrider.tree import ROOT, TokenTree
 from tests import tiny
+from tests.engine.rig import oracle_logits
 from tests.gpu.rig import DEVICE, both_runners
 
 MODELS = {
@@ -55,6 +56,15 @@ def test_ragged_batches_of_prompts_and_trees_match_the_reference(name, tmp_path)
     for runner in runners:
         runner.compact_kv(long, 141, path)
     compare(runners, [SequenceInput([5], 141 + len(path), long, 1)])
+
+
+@pytest.mark.parametrize(("family", "settings"), [("granite", tiny.GRANITE), ("smollm3", tiny.SMOLLM3)])
+def test_multipliers_and_layers_without_rope_match_transformers(tmp_path, family, settings):
+    folder, tokens = tiny.write_checkpoint(tmp_path, family, **settings), [5, 80, 3, 200, 17, 41]
+    runner = both_runners(folder)[0]
+    chunks = [SequenceInput(tokens[:5], 0, [2], 5), SequenceInput(tokens[5:], 5, [2], 1)]
+    logits = np.concatenate([np.array(runner.execute([chunk])[0]) for chunk in chunks])
+    np.testing.assert_allclose(logits, oracle_logits(folder, tokens), atol=2e-4)
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)

@@ -1,5 +1,6 @@
 """A checkpoint is computed as transformers computes it, or refused by the name of what would be left out."""
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,6 +11,8 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.config_reader import unread_fields
 from outrider.models.family import registered_families
 from tests import tiny
+from tests.engine.rig import assert_same_reply, create_engine, oracle_logits, reply
+from tests.heads import hidden_states
 
 every_family = pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 
@@ -111,3 +114,39 @@ def test_fields_that_change_nothing_load(tmp_path, family):
     neutral = {"residual_multiplier": 1.0, "final_logit_softcapping": None, "num_local_experts": 0}
     tiny.edit_config(tmp_path, **published, **neutral)
     assert Checkpoint(tmp_path).config == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "changes"),
+    [
+        ("granite", tiny.GRANITE, {"logits_scaling": 0}),
+        ("granite", tiny.GRANITE, {"attention_multiplier": -1.0}),
+        ("granite", tiny.GRANITE, {"residual_multiplier": float("nan")}),
+        ("granite", tiny.GRANITE, {"embedding_multiplier": "12"}),
+        ("granite", tiny.GRANITE, {"no_rope_layers": [1, 0]}),
+        ("smollm3", tiny.SMOLLM3, {"no_rope_layers": [1]}),
+        ("smollm3", tiny.SMOLLM3, {"logits_scaling": 2}),
+    ],
+)
+def test_a_value_that_an_adapter_cannot_use_is_refused_by_name(tmp_path, family, settings, changes):
+    tiny.edit_config(tiny.write_checkpoint(tmp_path, family, **settings), **changes)
+    with pytest.raises(StartupError, match=next(iter(changes))):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("granite", tiny.GRANITE), ("smollm3", tiny.SMOLLM3)])
+def test_speculation_changes_no_reply_and_a_model_is_its_own_perfect_draft(tmp_path, family, settings):
+    folder = tiny.write_checkpoint(tmp_path, family, **settings)
+    engine = create_engine(folder, [folder, "self"])
+    plain = reply(engine, speculation="off", temperature=1, seed=3)
+    for drafter in ("self", "model"):
+        speculated = reply(engine, speculation={"drafter": drafter, "tree": [2, 1, 1]}, temperature=1, seed=3)
+        assert_same_reply(engine, speculated, plain)
+    assert speculated.speculation.steps == 7
+
+
+def test_the_output_layer_that_a_head_starts_from_has_the_models_multiplier(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, "granite", **tiny.GRANITE)
+    tokens = list(range(9))
+    logits = hidden_states(folder, tokens)[-1] @ Checkpoint(folder).read_output_layer().float().T
+    np.testing.assert_allclose(logits, oracle_logits(folder, tokens), atol=0.02)

@@ -31,6 +31,16 @@ VARIANTS = {
     "qwen2-yarn": ("qwen2", rope("yarn", original_max_position_embeddings=128)),
     "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
     "qwen3-window-bias": ("qwen3", QWEN_WINDOW | {"attention_bias": True}),
+    "granite": ("granite", tiny.GRANITE),
+    "granite-biases-tied": (
+        "granite",
+        tiny.GRANITE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "smollm3": ("smollm3", tiny.SMOLLM3),
+    "smollm3-window": (
+        "smollm3",
+        tiny.SMOLLM3 | {"use_sliding_window": True, "sliding_window": 9, "no_rope_layers": [0, 1, 1, 0]},
+    ),
 }
 TOKENS = np.random.default_rng(0).integers(tiny.VOCAB_SIZE, size=70).tolist()
 BLOCKS = [7, 70, 2, 33, 40]

@@ -1,7 +1,7 @@
 """Llama. Its `sliding_window` is not read, because transformers' Llama attends to every position whatever that says."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from outrider.models.config import LayerSpec
 from outrider.models.family import Family
@@ -9,7 +9,7 @@ from outrider.models.family import Family
 
 class Llama(Family):
     model_types = ("llama",)
-    config_fields = ("attention_bias", "mlp_bias")
+    config_fields: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
 
     def adapt_layer(self, layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
         bias = hf_config.attention_bias
