@@ -37,7 +37,7 @@ ARMS: dict[str, Any] = {
     "model, by domain": {"drafter": "model"},
     "auto": "auto",
 }
-# The others share a prompt's cache, to save time. These would also find it read by a drafter, and must not.
+# The other arms share a prompt's prefix cache, to save time. These would also reuse a drafter's prefill, and must not.
 OWN_CACHE = ("model, by domain", "auto")
 
 

@@ -1,7 +1,7 @@
 """Checkpoints of real models' shapes with no download: sparse files, whose weights are drawn as they are read.
 
 Two unrelated random models never agree, and then `auto` drafts nothing. So every model here has the same embedding and
-output layer, and its layers add a little noise of their own. A draft then guesses about three tokens in four.
+output layer, and its layers add a little noise of their own. A draft then gets about three tokens in four right.
 """
 
 import json

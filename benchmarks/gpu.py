@@ -52,17 +52,19 @@ def measure_bandwidth(device: torch.device) -> float:
 
 
 def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int], float]:
-    """Seconds by context and rows, for a pass with its greedy sampling."""
+    """Returns the seconds of a forward pass with its greedy sampling, by context length and batch tokens."""
     length = CONTEXTS[-1] + 16
     blocks, sampler = range(count_blocks(length)), Sampler(SamplingParams(temperature=0), 0, 0, frozenset())
     runner = LocalModelRunner(RandomWeights(config, backend.device), backend, len(blocks), length)
     for start in range(0, CONTEXTS[-1], 512):
         runner.execute([SequenceInput([1] * min(512, CONTEXTS[-1]), start, blocks, 0)])
-    reading, seconds = SamplingMetadata(sampler, [], TokenTree(), []), {}
+    sampling, seconds = SamplingMetadata(sampler, [], TokenTree(), []), {}
     for context in CONTEXTS:
-        for rows in (1, 8):
-            sequence = SequenceInput([1] * rows, context, blocks, rows, range(ROOT, rows - 2), reading)
-            seconds[context, rows] = median_seconds(lambda sequence=sequence: runner.execute([sequence]))
+        for num_tokens in (1, 8):
+            sequence = SequenceInput(
+                [1] * num_tokens, context, blocks, num_tokens, range(ROOT, num_tokens - 2), sampling
+            )
+            seconds[context, num_tokens] = median_seconds(lambda sequence=sequence: runner.execute([sequence]))
     return seconds
 
 

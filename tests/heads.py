@@ -80,8 +80,8 @@ def hidden_states(target, tokens):
         return [rows[0] for rows in oracle(target)(torch.tensor([tokens]), output_hidden_states=True).hidden_states]
 
 
-def eagle_logits(folder, target, tokens, guessed, aux_layers, norm_before_residual=False):
-    """By target id, after `tokens` and then the guesses. The whole sequence is computed again for every guess."""
+def eagle_logits(folder, target, tokens, draft_tokens, aux_layers, norm_before_residual=False):
+    """Returns logits by target id, after `tokens` and `draft_tokens`. It recomputes the sequence for each token."""
     stored = load_file(folder / "model.safetensors")
     weights = {key.replace("layers.0", "midlayer").removesuffix(".weight"): value for key, value in stored.items()}
     embedding = weights.get("embed_tokens", oracle(target).model.embed_tokens.weight.detach()).float()
@@ -110,8 +110,8 @@ def eagle_logits(folder, target, tokens, guessed, aux_layers, norm_before_residu
         return hidden + linear(inner, "midlayer.mlp.down_proj")
 
     features, ids = hidden_states(target, tokens[:-1]), tokens[1:]
-    states = linear(torch.cat([features[tap] for tap in aux_layers], 1), "fc")
-    for token in guessed:
+    states = linear(torch.cat([features[index] for index in aux_layers], 1), "fc")
+    for token in draft_tokens:
         ids, states = [*ids, token], torch.cat([states, layer(ids, states)[-1:]])
     logits = torch.full((tiny.VOCAB_SIZE,), -torch.inf)
     logits[weights["d2t"] + torch.arange(DRAFT_VOCAB_SIZE)] = linear(norm(layer(ids, states)[-1], "norm"), "lm_head")

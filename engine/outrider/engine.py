@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from outrider.builder import EngineParts, Progress, build_engine_parts
 from outrider.config import EngineConfig
 from outrider.core.block_manager import BLOCK_SIZE
+from outrider.core.reply import ReplyBuilder
 from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest, Scheduler
 from outrider.core.scope import name_owner
@@ -37,16 +38,16 @@ if TYPE_CHECKING:
 
     from outrider.sampling.grammar.compiler import GrammarCompiler
 
-# Known tokens in one pass, and requests running at once. A larger pass is no more efficient, and stalls streams.
+# By device: the most batch tokens, drafts aside, and running requests. A larger batch gains nothing and stalls streams.
 _BATCH_LIMITS = {"cpu": (288, 128), "cuda": (2048, 256)}
 
 
 class Engine:
-    """Generates text from `target`, sped up by guesses from `draft`. Each is a hub name or a folder.
+    """Generates text from `target`, sped up by draft tokens from `draft`. Each is a hub name or a folder.
 
     `draft` may list several: a draft model, heads, and the names `self` and `lookahead`.
     Call `generate`, or for streaming `add_request` and then `step` while `has_work`. Use it from one thread.
-    `state_dir` keeps the start-up profile for next time. With `learn`, replies are kept in memory as guesses for
+    `state_dir` keeps the start-up profile for next time. With `learn`, replies are kept in memory to draft from, for
     later requests of the same tenant and cache_salt.
     """
 
@@ -170,16 +171,22 @@ class Engine:
         if compiled is None and params.grammar is not None:
             compiled = self.compile_grammar(params.grammar, tenant, arrived)
         tokens = list(map(int, tokens))
+        reply = ReplyBuilder(
+            request_id,
+            tokens,
+            params,
+            max_tokens=max_tokens,
+            end_tokens=self._end_tokens,
+            prediction=read_prediction(params.prediction, self.tokenizer, self.info),
+            tokenizer=self.tokenizer,
+        )
         request = Request(
             request_id,
             tokens,
             params,
-            prediction=read_prediction(params.prediction, self.tokenizer, self.info),
+            reply,
             speculation=speculation,
             tenant=tenant,
-            max_tokens=max_tokens,
-            end_tokens=self._end_tokens,
-            tokenizer=self.tokenizer,
             constraint=None if compiled is None else Constraint(compiled, len(tokens), self._end_tokens),
             domain=self._drafts.choose_domain(speculation.domain, tokens, tenant),
         )
@@ -189,7 +196,7 @@ class Engine:
         else:
             self._stats.add_prompt(len(tokens))
             if trace and self._config.learn and params.store and max_tokens:
-                request.tracer = Tracer(with_features=features)
+                reply.tracer = Tracer(with_features=features)
         self._requests[request_id] = request
         self._scheduler.add(request, tenant)
         self._speculator.add(request)

@@ -1,4 +1,4 @@
-"""The names of a draft's lines of versions.
+"""The names of drafters, domains and lineages.
 
 A lineage is one drafter's weights over time: `eagle` for those that all traffic shares, `eagle/sql` for a domain's.
 """

@@ -34,9 +34,9 @@ class Usage:
 class SpeculationReport:
     """`steps + accepted` equals the completion's token count."""
 
-    steps: int = 0  # target passes that emitted a token
-    drafted: int = 0  # guesses that the target checked
-    accepted: int = 0  # target passes that the guesses saved
+    steps: int = 0  # the target's forward passes that emitted a token
+    drafted: int = 0  # draft tokens that the target verified
+    accepted: int = 0  # draft tokens that were accepted, each of which saved a forward pass
     draft_version: str | None = None  # None without a draft model
 
 

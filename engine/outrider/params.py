@@ -45,7 +45,7 @@ class SamplingParams:
     grammar: Mapping[str, Any] | str | None = None  # that the reply follows: a JSON schema, or llguidance's Lark
     reply_format: ReplyFormat | None = None  # of a chat's reply; None continues the prompt's text
     speculation: str | int | Mapping[str, Any] = "auto"
-    prediction: str | Sequence[int] | None = None  # text or token ids that the reply may resemble, used for guesses
+    prediction: str | Sequence[int] | None = None  # text or token ids that the reply may resemble, to draft from
     cache_salt: str | None = None
     store: bool = True  # False: nothing of the request is logged, trained on or remembered for lookup
 

@@ -1,4 +1,4 @@
-"""What a finished request can teach a draft: the records that the engine hands to the query log."""
+"""The training data of a finished request: the records that the engine hands to the query log."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ class Verdict(IntEnum):
 
 @dataclass(frozen=True)
 class Trace:
-    """All but `tokens` have a row for each generated token."""
+    """What the target predicted for each token of one reply."""
 
-    tokens: NDArray[np.int32]  # the prompt, then the reply
-    top_ids: NDArray[np.int32]  # the target's likeliest tokens, best first
-    top_logprobs: NDArray[np.float16]  # before penalties, bias and temperature
-    verdicts: NDArray[np.uint8]
+    tokens: NDArray[np.int32]  # [prompt + reply]
+    top_ids: NDArray[np.int32]  # [reply, NUM_TOP]: the target's likeliest tokens, best first
+    top_logprobs: NDArray[np.float16]  # [reply, NUM_TOP]: before penalties, bias and temperature
+    verdicts: NDArray[np.uint8]  # [reply]
     temperature: float
     draft_version: str
     domain: str = SHARED
@@ -44,10 +44,10 @@ class Features:
     """The target's hidden states at consecutive positions, up to some in the reply."""
 
     start: int
-    by_layer: Mapping[int, NDArray[np.int16]]  # [position, width], as the bits of bfloat16
+    by_layer: Mapping[int, NDArray[np.int16]]  # [positions, hidden_size], as the bits of bfloat16
 
 
 def feature_positions(num_prompt_tokens: int, num_tokens: int) -> range:
-    """The prompt's end and the reply's start. The last token never goes through the target."""
+    """Returns the positions to keep: the prompt's end and the reply's start. The last token has no hidden state."""
     start = max(0, min(num_tokens - MAX_FEATURE_TOKENS, num_prompt_tokens - MAX_FEATURE_TOKENS // 2))
     return range(start, min(num_tokens, start + MAX_FEATURE_TOKENS) - 1)

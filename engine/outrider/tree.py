@@ -1,4 +1,4 @@
-"""The record that every drafter returns: guesses at how one request continues."""
+"""The record that every drafter returns: a tree of draft tokens that may continue one request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class TokenTree:
         return [child for child, parent in enumerate(self.parents) if parent == node]
 
     def tokens_to(self, node: int) -> list[int]:
-        """The guessed continuation that ends with this node."""
+        """Returns the draft tokens on the path from the root to this node, its own included."""
         tokens = []
         while node != ROOT:
             tokens.append(self.tokens[node])
@@ -49,7 +49,7 @@ class TokenTree:
         return max(depths.values())
 
     def follow(self, tokens: Sequence[int]) -> list[int]:
-        """The nodes that spell the longest prefix of `tokens`."""
+        """Returns the nodes that spell the longest prefix of `tokens`."""
         path: list[int] = []
         for node, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True)):
             if len(path) == len(tokens):
@@ -59,7 +59,7 @@ class TokenTree:
         return path
 
     def first_choice_hits(self, tokens: Sequence[int]) -> list[bool]:
-        """For as many of `tokens` as the tree had guesses for, whether the first of those guesses was right."""
+        """Returns, for as many of `tokens` as the tree reaches, whether the first child proposed was that token."""
         first_children = (self.children(node)[:1] for node in (ROOT, *self.follow(tokens)))
         return [self.tokens[first[0]] == token for first, token in zip(first_children, tokens, strict=False) if first]
 

@@ -1,4 +1,4 @@
-"""Decides from two drafts' scores on the same requests, so that a change in traffic cannot pass for one in a draft."""
+"""The promotion gate. It compares two drafts on the same requests, so a change in traffic cannot pass for a gain."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,7 @@ _CLEAR_LOSS, _CLEAR_ERRORS = 0.03, 3
 
 
 def compare(scores: NDArray[np.float64], parent_scores: NDArray[np.float64], lengths: Sequence[int]) -> Comparison:
+    """The scores are [requests]: accepted tokens, of the `lengths` that each reply has."""
     tokens, count = sum(lengths), len(lengths)
     differences = scores - parent_scores
     # A request's tokens rise and fall together, so the request is the unit of the error.

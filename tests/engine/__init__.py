@@ -1,0 +1,1 @@
+"""Tests of the engine, mostly on tiny random checkpoints."""

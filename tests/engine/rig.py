@@ -43,8 +43,8 @@ def create_runner(folder, backend, dtype=torch.float32, num_blocks=80):
 class SteadyCost(CostModel):
     """A large model's costs, whatever the clock says, so that `auto` speculates, and does the same in every run."""
 
-    def __init__(self, *_, may_hop):
-        super().__init__([max(16, rows) * (2e-4 if may_hop else 5e-3) for rows in KNOTS], 1e-9, 1e-9)
+    def __init__(self, *_, has_call_overhead):
+        super().__init__([max(16, rows) * (2e-4 if has_call_overhead else 5e-3) for rows in KNOTS], 1e-9, 1e-9)
 
     def observe(self, passes, seconds):
         pass

@@ -30,7 +30,7 @@ def send(engine, tenant, prompt=SECRET, **options):
 
 
 def cached_by_draft(drafter, tenant):
-    """How much of SECRET a new request would not have to read."""
+    """How much of SECRET a new request would not have to prefill."""
     job = DraftJob("probe", SECRET, (), name_scope(tenant, None), None, None, (1,))
     drafter.prepare(job)
     num_uncomputed = drafter.num_uncomputed(job)

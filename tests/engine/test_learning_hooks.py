@@ -41,10 +41,10 @@ def test_a_trace_has_the_targets_own_logprobs_before_penalties(engine, speculati
 
 def test_verdicts_mark_where_the_draft_was_wrong_and_not_the_bonus_tokens(target, noisy_draft):
     trace = traced(shared_engine(target, noisy_draft, dtype="float32"), speculation=3, max_tokens=80).trace
-    guesses = oracle_logits(noisy_draft, trace.tokens[:-1].tolist())[len(PROMPT) - 1 :].argmax(axis=1)
+    drafted = oracle_logits(noisy_draft, trace.tokens[:-1].tolist())[len(PROMPT) - 1 :].argmax(axis=1)
     tested = trace.verdicts != Verdict.UNTESTED
     np.testing.assert_array_equal(
-        (trace.verdicts == Verdict.ACCEPTED)[tested], (guesses == trace.top_ids[:, 0])[tested]
+        (trace.verdicts == Verdict.ACCEPTED)[tested], (drafted == trace.top_ids[:, 0])[tested]
     )
     assert set(trace.verdicts) == set(Verdict)
     perfect = traced(shared_engine(target, target), speculation=3, max_tokens=9).trace

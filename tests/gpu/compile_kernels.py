@@ -40,8 +40,8 @@ def main():
     runner = LocalModelRunner(RandomWeights(config), TritonBackend(torch.device("cpu"), torch.bfloat16, 1), 1, 16)
     sampling = SamplingMetadata(Sampler(SamplingParams(), 0, 1, frozenset()), [1], TokenTree(), [ROOT])
     with mock.patch.object(JITFunction, "run", compile_launch):
-        for rows in (1, 16):  # with its context split, and not
-            runner.execute([SequenceInput([1] * rows, 0, [0], 1, (), sampling)])
+        for num_tokens in (1, 16):  # with its context split, and not
+            runner.execute([SequenceInput([1] * num_tokens, 0, [0], 1, (), sampling)])
 
 
 main()

@@ -62,14 +62,14 @@ def test_a_mixed_batch_has_torchs_text_logprobs_and_traces(engines):
     assert sum(output.speculation.accepted for output in replies[0]) > 3
 
 
-def test_heads_and_skipped_layers_guess_as_they_do_on_torch(tmp_path, target):
+def test_heads_and_skipped_layers_draft_as_they_do_on_torch(tmp_path, target):
     heads = [write_own_head(tmp_path / name, name, target) for name in ("eagle", "medusa")]
     engines = create_engines(target, [*heads, "self"])
     for name in ("eagle", "medusa", "self"):
         seen = [record_drafts(engine, name) for engine in engines]
         for engine in engines:
             reply(engine, PROMPT, max_tokens=4, speculation={"drafter": name, "tree": [2, 1]})
-        ours, theirs = ([(tokens, tree.tokens) for tokens, tree in guesses] for guesses in seen)
+        ours, theirs = ([(tokens, tree.tokens) for tokens, tree in drafted] for drafted in seen)
         assert ours == theirs != []
 
 

@@ -74,7 +74,7 @@ def test_half_precision_stays_close(target, dtype):
     )
 
 
-def test_padding_and_stale_plans_leave_no_trace_and_large_passes_need_no_graph(target, monkeypatch):
+def test_padding_and_stale_metadata_leave_no_trace_and_large_passes_need_no_graph(target, monkeypatch):
     monkeypatch.setattr(graphs, "BUCKETS", (2, 8))
     runners = both_runners(target)
     compare(runners, [SequenceInput(range(10), 0, [0], 1), SequenceInput([4], 0, [39], 1)])
@@ -108,16 +108,16 @@ def test_the_device_draws_what_the_host_does(options, monkeypatch):
         SequenceInput([tokens[-1], *tree.tokens], 8, [0, 1], 16, tree.parents, sampling),
         SequenceInput([1], 0, [2], 1),
     ]
-    *digests, whole = sample(torch.tensor(logits, device=DEVICE), ForwardBatch(sequences))
+    *sampled_rows, whole = sample(torch.tensor(logits, device=DEVICE), ForwardBatch(sequences))
     np.testing.assert_array_equal(whole, logits[-1])
-    for node, digest, row in zip(nodes, digests, logits, strict=False):
+    for node, sampled, row in zip(nodes, sampled_rows, logits, strict=False):
         context = tokens, tree.tokens_to(node)
         token = sampler.draw(row[:2400], *context)
-        assert sampler.draw(digest, *context) == token
-        ours, theirs = sampler.guess(digest, *context, 3), sampler.guess(row[:2400], *context, 3)
+        assert sampler.draw(sampled, *context) == token
+        ours, theirs = sampler.propose(sampled, *context, 3), sampler.propose(row[:2400], *context, 3)
         assert ours[0] == theirs[0]
         assert ours[1] == pytest.approx(theirs[1], abs=1e-3)
-        ours, theirs = read_logprob(digest, token, 4), read_logprob(row, token, 4)
+        ours, theirs = read_logprob(sampled, token, 4), read_logprob(row, token, 4)
         assert (ours.logprob, dict(ours.top)) == (
             pytest.approx(theirs.logprob, abs=1e-4),
             pytest.approx(dict(theirs.top), abs=1e-4),

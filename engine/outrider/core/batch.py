@@ -14,16 +14,16 @@ from outrider.tree import ROOT
 
 @dataclass(frozen=True, slots=True)
 class SequenceInput:
-    """One sequence's rows in a pass. A slot is an index into the sequence's own part of the cache."""
+    """One sequence's tokens in a forward pass. A slot is an index into the sequence's own part of the cache."""
 
     tokens: Sequence[int]
-    first_slot: int
+    first_slot: int  # of the first of `tokens`; the slots before it are in the cache already
     blocks: Sequence[int]
-    num_logits: int  # how many of the last rows need logits
+    num_logits: int  # how many of the last tokens need logits
     # The tree mask. The last len(tree_parents) slots hold tree nodes, some perhaps from earlier passes. A node sees
     # the slots before the tree, its ancestors and itself, and its position follows its parent's.
     tree_parents: Sequence[int] = field(default=())
-    sampling: SamplingMetadata | None = None  # with it, a back end may return digests in place of logits
+    sampling: SamplingMetadata | None = None  # with it, a back end may return SampledRows in place of logits
 
     @property
     def end_slot(self) -> int:
@@ -41,38 +41,38 @@ class SequenceInput:
         return [*range(self.first_slot, tree_start), *in_tree[max(0, self.first_slot - tree_start) :]]
 
     def attention_mask(self, window: int | None) -> NDArray[np.bool_]:
-        """The mask spelled out, as [row, slot]."""
-        row_slots = np.arange(self.first_slot, self.end_slot)
-        visible = np.arange(self.end_slot) <= row_slots[:, None]
+        """Returns the mask as a matrix: [len(tokens), end_slot]."""
+        token_slots = np.arange(self.first_slot, self.end_slot)
+        visible = np.arange(self.end_slot) <= token_slots[:, None]
         ancestry = np.eye(len(self.tree_parents), dtype=np.bool_)
         slot_positions = np.arange(self.end_slot)
         for node, parent in enumerate(self.tree_parents):
             if parent != ROOT:
                 ancestry[node] |= ancestry[parent]
-        if tree_rows := min(len(self.tokens), len(ancestry)):
-            visible[-tree_rows:, self.tree_start :] = ancestry[-tree_rows:]
+        if num_tree_tokens := min(len(self.tokens), len(ancestry)):
+            visible[-num_tree_tokens:, self.tree_start :] = ancestry[-num_tree_tokens:]
             slot_positions[self.tree_start :] = self.tree_start + ancestry.sum(axis=1) - 1
         if window is not None:
-            visible &= slot_positions > slot_positions[row_slots, None] - window
+            visible &= slot_positions > slot_positions[token_slots, None] - window
         return visible
 
 
 class BatchShape(NamedTuple):
-    """What a pass's time depends on."""
+    """What the time of a forward pass depends on."""
 
-    rows: int
-    slots: int  # read from the cache
-    pairs: int  # of a row and a slot that it attends to
+    num_tokens: int
+    num_slots: int  # read from the cache
+    num_pairs: int  # of a token and a slot that it attends to
 
     @classmethod
     def of(cls, sequences: Iterable[tuple[int, int]]) -> "BatchShape":
-        """From each segment's number of rows and the number of slots before them."""
-        rows = slots = pairs = 0
+        """Takes each sequence's number of batch tokens, and the number of slots before them."""
+        num_tokens = num_slots = num_pairs = 0
         for count, context in sequences:
-            rows += count
-            slots += context
-            pairs += count * (context + count // 2)
-        return cls(rows, slots, pairs)
+            num_tokens += count
+            num_slots += context
+            num_pairs += count * (context + count // 2)
+        return cls(num_tokens, num_slots, num_pairs)
 
     @classmethod
     def of_sequences(cls, sequences: Iterable[SequenceInput]) -> "BatchShape":
@@ -80,14 +80,14 @@ class BatchShape(NamedTuple):
 
 
 class ForwardBatch:
-    """The segments' rows, end to end."""
+    """The sequences' tokens, end to end. `positions` and `slot_mapping` have an entry for each token too."""
 
     def __init__(self, sequences: Sequence[SequenceInput]) -> None:
         self.sequences = sequences
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.slot_mapping: list[int] = []
-        self.logit_rows: list[int] = []
+        self.logit_rows: list[int] = []  # the indices of the tokens that need logits
         for sequence in sequences:
             if sequence.end_slot > len(sequence.blocks) * BLOCK_SIZE:
                 raise ValueError("a segment runs past its blocks")

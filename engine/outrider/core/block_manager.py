@@ -14,7 +14,7 @@ def count_blocks(num_slots: int) -> int:
 
 
 def cache_slot(blocks: Sequence[int], slot: int) -> int:
-    """Where a sequence's slot lies in the whole cache."""
+    """Returns the index in the whole cache of a sequence's slot."""
     return blocks[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
 
 
@@ -29,18 +29,19 @@ class BlockTable:
     scope: bytes  # prefixes are shared only within a scope
     blocks: list[int] = field(default_factory=list)
     num_computed: int = 0  # tokens whose keys and values are in the cache
-    digests: list[bytes] = field(default_factory=list)  # of the full blocks, each covering all tokens up to its end
+    # Of the full blocks. Each hash covers the scope and all tokens up to its block's end.
+    block_hashes: list[bytes] = field(default_factory=list)
     is_forgotten: bool = False  # its tenant was purged, so none of its blocks is offered for reuse
 
 
 class BlockManager:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._owners = [0] * num_blocks
+        self._ref_counts = [0] * num_blocks
         self._empty = list(range(num_blocks))[::-1]
-        self._reusable: OrderedDict[int, None] = OrderedDict()  # unowned but still holding a prefix, oldest first
-        self._block_by_digest: dict[bytes, int] = {}
-        self._offered: dict[int, tuple[bytes, bytes]] = {}  # by block: its digest and its scope
+        self._reusable: OrderedDict[int, None] = OrderedDict()  # free but still holding a prefix, oldest first
+        self._block_by_hash: dict[bytes, int] = {}
+        self._offered: dict[int, tuple[bytes, bytes]] = {}  # by block in the prefix cache: its hash and its scope
 
     @property
     def num_free(self) -> int:
@@ -49,25 +50,26 @@ class BlockManager:
     def reuse_prefix(self, table: BlockTable, tokens: Sequence[int]) -> None:
         """Starts an empty table on cached blocks. The last token is always left to compute, for its logits."""
         while table.num_computed + BLOCK_SIZE < len(tokens):
-            digest = _next_digest(table, tokens)
-            block = self._block_by_digest.get(digest)
+            block_hash = _next_block_hash(table, tokens)
+            block = self._block_by_hash.get(block_hash)
             if block is None:
                 return
             self._reusable.pop(block, None)
-            self._owners[block] += 1
+            self._ref_counts[block] += 1
             table.blocks.append(block)
-            table.digests.append(digest)
+            table.block_hashes.append(block_hash)
             table.num_computed += BLOCK_SIZE
 
     def share_prefix(self, table: BlockTable, source: BlockTable, num_blocks: int) -> None:
         """Starts an empty table on the first blocks of another, which must be full and computed."""
         table.blocks += source.blocks[:num_blocks]
-        table.digests += source.digests[:num_blocks]
+        table.block_hashes += source.block_hashes[:num_blocks]
         table.num_computed = num_blocks * BLOCK_SIZE
         for block in table.blocks:
-            self._owners[block] += 1
+            self._ref_counts[block] += 1
 
     def reachable_slots(self, table: BlockTable) -> int:
+        """Returns how many slots the table would have if it took every free block."""
         return (len(table.blocks) + self.num_free) * BLOCK_SIZE
 
     def reserve(self, table: BlockTable, num_slots: int, keep_free: int = 0) -> bool:
@@ -79,30 +81,30 @@ class BlockManager:
                 block = self._empty.pop()
             else:
                 block, _ = self._reusable.popitem(last=False)
-                del self._block_by_digest[self._offered.pop(block)[0]]
-            self._owners[block] = 1
+                del self._block_by_hash[self._offered.pop(block)[0]]
+            self._ref_counts[block] = 1
             table.blocks.append(block)
         return True
 
     def commit(self, table: BlockTable, tokens: Sequence[int], num_computed: int) -> None:
-        """Records progress, returns the blocks that only guesses used, and offers full blocks for reuse."""
+        """Records progress, frees the blocks that only rejected draft tokens used, and caches the full blocks."""
         table.num_computed = num_computed
         self._shrink(table, count_blocks(len(tokens)))
-        while len(table.digests) < num_computed // BLOCK_SIZE:
-            block, digest = table.blocks[len(table.digests)], _next_digest(table, tokens)
-            table.digests.append(digest)
-            if not table.is_forgotten and self._block_by_digest.setdefault(digest, block) == block:
-                self._offered[block] = digest, table.scope
+        while len(table.block_hashes) < num_computed // BLOCK_SIZE:
+            block, block_hash = table.blocks[len(table.block_hashes)], _next_block_hash(table, tokens)
+            table.block_hashes.append(block_hash)
+            if not table.is_forgotten and self._block_by_hash.setdefault(block_hash, block) == block:
+                self._offered[block] = block_hash, table.scope
 
     def release(self, table: BlockTable) -> None:
         self._shrink(table, 0)
         table.num_computed = 0
-        table.digests.clear()
+        table.block_hashes.clear()
 
     def forget(self, owner: bytes) -> None:
-        """Withdraws the prefixes of every scope that starts so. A block in use is emptied when it is released."""
+        """Uncaches the prefixes of every scope that starts with `owner`. A block in use is emptied once released."""
         for block in [block for block, (_, scope) in self._offered.items() if scope.startswith(owner)]:
-            del self._block_by_digest[self._offered.pop(block)[0]]
+            del self._block_by_hash[self._offered.pop(block)[0]]
             if block in self._reusable:
                 del self._reusable[block]
                 self._empty.append(block)
@@ -111,15 +113,15 @@ class BlockManager:
         # From the end, so that a prefix's tail is evicted before its head.
         while len(table.blocks) > num_blocks:
             block = table.blocks.pop()
-            self._owners[block] -= 1
-            if self._owners[block] == 0:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0:
                 if block in self._offered:
                     self._reusable[block] = None
                 else:
                     self._empty.append(block)
 
 
-def _next_digest(table: BlockTable, tokens: Sequence[int]) -> bytes:
-    start = len(table.digests) * BLOCK_SIZE
-    before = table.digests[-1] if table.digests else table.scope
+def _next_block_hash(table: BlockTable, tokens: Sequence[int]) -> bytes:
+    start = len(table.block_hashes) * BLOCK_SIZE
+    before = table.block_hashes[-1] if table.block_hashes else table.scope
     return hash_tokens(before, tokens[start : start + BLOCK_SIZE])

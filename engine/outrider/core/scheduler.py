@@ -1,10 +1,10 @@
-"""Continuous batching: which requests compute how many tokens in the next pass. No tensors.
+"""Continuous batching: which requests compute how many tokens in the next forward pass. No tensors.
 
-Each request has one counter of computed tokens that chases its known tokens, so a new prompt, a prompt in chunks, a
+Each request has one counter of computed tokens that chases its known tokens, so a new prompt, a chunked prefill, a
 prefix hit, a preempted request and a decoding one are all the same case.
 
-Decoding requests come first. Tenants take turns at the rest of a pass, and the tenant with the most running requests
-is the one that is preempted. Requests with the same prompt share one prefill.
+Decoding requests come first. Tenants take turns at the rest of the token budget, and the tenant with the most running
+requests is the one that is preempted. Requests with the same prompt share one prefill.
 """
 
 import secrets
@@ -17,22 +17,22 @@ from outrider.core.block_manager import BLOCK_SIZE, BlockManager, BlockTable, co
 from outrider.core.request import Request
 from outrider.core.scope import name_owner
 
-_MAX_SCORED_ROWS = 128  # a pass, since each is a whole row of logits
+_MAX_SCORED_TOKENS = 128  # tokens in a forward pass that give prompt logprobs, since each needs a whole row of logits
 
 
 @dataclass(frozen=True, slots=True)
 class ScheduledRequest:
     request: Request
     num_tokens: int
-    emits: bool  # whether the pass reaches the request's last token
-    num_scored: int = 0  # rows whose logits give the prompt's logprobs; they come last, or just before one that emits
-    copied_block: int | None = None  # before the pass, it fills the computed part of the request's unfinished block
+    emits: bool  # whether the forward pass reaches the request's last token, and so yields a new one
+    num_scored: int = 0  # tokens whose logits give prompt logprobs; they come last, or just before one that emits
+    copied_block: int | None = None  # to copy into the request's last, partial block first, for a shared prefill
 
 
 @dataclass(eq=False)
 class _Tenant:
     name: str
-    last_turn: int  # the latest pass that prefilled for it
+    last_turn: int  # the number of the latest forward pass that prefilled for it
     waiting: deque[Request] = field(default_factory=deque)
     running: list[Request] = field(default_factory=list)  # oldest first; only the last can be part-way through a prompt
 
@@ -42,10 +42,10 @@ class _Tenant:
 
 
 @dataclass
-class _Pass:
-    budget: int
-    scored_budget: int = _MAX_SCORED_ROWS
-    work: dict[Request, ScheduledRequest] = field(default_factory=dict)
+class _BatchInProgress:
+    budget: int  # batch tokens that are left
+    scored_budget: int = _MAX_SCORED_TOKENS
+    scheduled: dict[Request, ScheduledRequest] = field(default_factory=dict)
     shared_prompts: set[bytes] = field(default_factory=set)  # prefilled now, for requests that wait for the next pass
 
 
@@ -71,16 +71,17 @@ class Scheduler:
 
     @property
     def num_queued_tokens(self) -> int:
-        """Of prompts, and of preempted requests."""
+        """The tokens that are still to prefill, of prompts and of preempted requests."""
         return sum(request.num_uncomputed - 1 for request in self._tenant_of)
 
     def add(self, request: Request, tenant: str) -> None:
         # A new tenant goes behind those that are waiting for a turn, and ahead of those that just had one.
         own = self._tenant_of[request] = self._tenants.setdefault(tenant, _Tenant(tenant, self._num_passes - 1))
         own.waiting.append(request)
-        apart = secrets.token_bytes() if request.table.is_forgotten else b""
-        self._prompt_hashes[request] = apart + hash_tokens(request.table.scope, request.tokens)
-        if request.first_unscored is None:  # the cache holds no logits
+        # A purged tenant's request gets a hash of its own, so that it shares no prefill.
+        salt = secrets.token_bytes() if request.table.is_forgotten else b""
+        self._prompt_hashes[request] = salt + hash_tokens(request.table.scope, request.tokens)
+        if request.reply.first_unscored is None:  # the cache holds no logits
             self._unstarted.setdefault(self._prompt_hashes[request], set()).add(request)
 
     def remove(self, request: Request) -> None:
@@ -97,25 +98,25 @@ class Scheduler:
         self._blocks.release(request.table)
 
     def forget(self, tenant: str) -> None:
-        """Drops its cached prefixes. Its present requests add none, and share their prefills only with each other."""
+        """Drops a tenant's cached prefixes. Its present requests add none, and share prefills only with each other."""
         self._blocks.forget(name_owner(tenant))
-        own, apart = self._tenants.get(tenant), secrets.token_bytes()
+        own, salt = self._tenants.get(tenant), secrets.token_bytes()
         for request in (*own.running, *own.waiting) if own else ():
             request.table.is_forgotten = True
             prompt_hash = self._prompt_hashes[request]
-            self._prompt_hashes[request] = apart + prompt_hash
+            self._prompt_hashes[request] = salt + prompt_hash
             if prompt_hash in self._unstarted:
-                self._unstarted[apart + prompt_hash] = self._unstarted.pop(prompt_hash)
+                self._unstarted[salt + prompt_hash] = self._unstarted.pop(prompt_hash)
 
     def schedule(self) -> list[ScheduledRequest]:
         self._num_passes += 1
-        current = _Pass(self._max_batch_tokens)
+        batch = _BatchInProgress(self._max_batch_tokens)
         self._reserve_for_running()
         for request in self.running:
             if request.num_uncomputed == 1:
-                self._add_work(current, request)
-        self._take_turns(current)
-        return list(current.work.values())
+                self._schedule_chunk(batch, request)
+        self._take_turns(batch)
+        return list(batch.scheduled.values())
 
     def _reserve_for_running(self) -> None:
         """The oldest request is never preempted and always fits, so some request always advances."""
@@ -123,74 +124,74 @@ class Scheduler:
             while request.table.blocks and not self._blocks.reserve(request.table, len(request.tokens)):
                 self._preempt(self._busiest_tenant())
 
-    def _take_turns(self, current: _Pass) -> None:
-        """Each turn prefills one request of a tenant, as far as the pass has room."""
+    def _take_turns(self, batch: _BatchInProgress) -> None:
+        """Gives the tenants turns. Each turn prefills one request, as far as the token budget allows."""
         wanting = (tenant for tenant in self._tenants.values() if tenant.waiting or tenant.prefilling)
         turns = deque(sorted(wanting, key=lambda tenant: tenant.last_turn))
         # Once a request finds no room, only tenants with fewer running may start one. So it cannot be starved.
         running_limit = self._max_running + 1
-        while turns and current.budget:
+        while turns and batch.budget:
             tenant = turns.popleft()
             request, copied_block = tenant.prefilling, None
-            if request is None or request in current.work:
-                request = self._next_waiting(current, tenant)
+            if request is None or request in batch.scheduled:
+                request = self._next_waiting(batch, tenant)
                 if request is None or len(tenant.running) >= running_limit:
                     continue
-                if request.first_unscored is not None and not current.scored_budget:
+                if request.reply.first_unscored is not None and not batch.scored_budget:
                     continue
                 source = self._find_same_prompt(tenant, request)
-                if not self._start(current, tenant, request, source):
+                if not self._start(batch, tenant, request, source):
                     running_limit = len(tenant.running)
                     continue
                 if source and request.table.num_computed % BLOCK_SIZE:
                     copied_block = source.blocks[request.table.num_computed // BLOCK_SIZE]
-            num_tokens = self._add_work(current, request, copied_block)
+            num_tokens = self._schedule_chunk(batch, request, copied_block)
             if num_tokens:
                 tenant.last_turn = self._num_passes
             if request.num_uncomputed - num_tokens <= 1:
                 turns.append(tenant)
 
-    def _add_work(self, current: _Pass, request: Request, copied_block: int | None = None) -> int:
-        """Returns how many of the request's tokens the pass computes."""
-        num_tokens, unscored = min(request.num_uncomputed, current.budget), request.first_unscored
+    def _schedule_chunk(self, batch: _BatchInProgress, request: Request, copied_block: int | None = None) -> int:
+        """Adds the request's next chunk, cut to the token budget. Returns how many tokens that is."""
+        num_tokens, unscored = min(request.num_uncomputed, batch.budget), request.reply.first_unscored
         if unscored is not None:
-            num_tokens = min(num_tokens, current.scored_budget)
-            current.scored_budget -= num_tokens
+            num_tokens = min(num_tokens, batch.scored_budget)
+            batch.scored_budget -= num_tokens
         if request.num_uncomputed > 1 and (prompt_hash := self._prompt_hashes[request]) in self._unstarted:
             # It stops one token short, so that it cannot end before the others have taken its keys and values.
             num_tokens = min(num_tokens, request.num_uncomputed - 1)
-            current.shared_prompts.add(prompt_hash)
+            batch.shared_prompts.add(prompt_hash)
         if num_tokens:
             emits = num_tokens == request.num_uncomputed
             num_scored = 0 if unscored is None else max(0, request.table.num_computed + num_tokens - emits - unscored)
-            current.work[request] = ScheduledRequest(request, num_tokens, emits, num_scored, copied_block)
-            current.budget -= num_tokens
+            batch.scheduled[request] = ScheduledRequest(request, num_tokens, emits, num_scored, copied_block)
+            batch.budget -= num_tokens
         return num_tokens
 
     def _may_share(self, request: Request) -> bool:
         return request in self._unstarted.get(self._prompt_hashes[request], ())
 
-    def _next_waiting(self, current: _Pass, tenant: _Tenant) -> Request | None:
-        """Passes over those whose prompt this pass prefills, as long as that leaves each of them a place."""
+    def _next_waiting(self, batch: _BatchInProgress, tenant: _Tenant) -> Request | None:
+        """Skips the requests whose prompt this batch prefills, as long as that leaves room for each of them to run."""
         for request in islice(tenant.waiting, max(1, self._max_running - len(self.running))):
-            if self._prompt_hashes[request] not in current.shared_prompts or not self._may_share(request):
+            if self._prompt_hashes[request] not in batch.shared_prompts or not self._may_share(request):
                 return request
         return None
 
     def _find_same_prompt(self, tenant: _Tenant, request: Request) -> BlockTable | None:
-        """The table of a running request that has computed this one's prompt, up to its last token."""
+        """Returns the table of a running request that has computed this one's prompt, up to its last token."""
         prompt_hash = self._prompt_hashes[request]
         for other in tenant.running if self._may_share(request) else ():
             if self._prompt_hashes[other] == prompt_hash and other.table.num_computed >= len(request.tokens) - 1:
                 return other.table
         return None
 
-    def _start(self, current: _Pass, tenant: _Tenant, request: Request, source: BlockTable | None) -> bool:
-        """Makes room at the cost of any tenant that would still have as many running as this one."""
+    def _start(self, batch: _BatchInProgress, tenant: _Tenant, request: Request, source: BlockTable | None) -> bool:
+        """Returns whether the request started. To make room, it preempts tenants that keep as many running as this."""
         while not self._allocate(request, source, self._next_of_smaller_tenants(tenant)):
             if len((busiest := self._busiest_tenant()).running) <= len(tenant.running) + 1:
                 return False
-            current.work.pop(self._preempt(busiest), None)
+            batch.scheduled.pop(self._preempt(busiest), None)
         if not request.usage.completion_tokens:
             request.usage.cached_tokens = request.table.num_computed
         if source:
@@ -202,14 +203,14 @@ class Scheduler:
         return True
 
     def _next_of_smaller_tenants(self, tenant: _Tenant) -> list[Request]:
-        """The requests that could preempt this tenant's next one as soon as it had started."""
+        """Returns the requests that could preempt this tenant's next one as soon as it had started."""
         others = self._tenants.values() if tenant.running else ()
         return [other.waiting[0] for other in others if other.waiting and len(other.running) < len(tenant.running)]
 
     def _allocate(self, request: Request, source: BlockTable | None, leave_room_for: list[Request]) -> bool:
         if len(self.running) + len(leave_room_for) >= self._max_running:
             return False
-        table, tokens, unscored = request.table, request.tokens, request.first_unscored
+        table, tokens, unscored = request.table, request.tokens, request.reply.first_unscored
         if source:
             self._blocks.share_prefix(table, source, (len(tokens) - 1) // BLOCK_SIZE)
         else:
@@ -229,7 +230,7 @@ class Scheduler:
                 del self._unstarted[prompt_hash]
 
     def _busiest_tenant(self) -> _Tenant:
-        """Among equals, the one with the youngest running request."""
+        """Returns the tenant with the most running requests; among equals, the one with the youngest."""
         return max((self._tenant_of[request] for request in reversed(self.running)), key=lambda one: len(one.running))
 
     def _preempt(self, tenant: _Tenant) -> Request:

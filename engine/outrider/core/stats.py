@@ -1,4 +1,4 @@
-"""Running totals of what the engine has read, guessed and emitted."""
+"""Running totals of the tokens that the engine has prefilled, drafted and emitted."""
 
 from collections import Counter
 from typing import Any
@@ -11,7 +11,7 @@ _MAX_POSITIONS = 16
 class EngineStats:
     def __init__(self) -> None:
         self._totals = Counter(dict.fromkeys(("prompt_tokens", "completion_tokens", "steps", "drafted", "accepted"), 0))
-        # Steps that verified any guess: by the depth of the tree, and by the number of guesses accepted.
+        # Steps that verified any draft token: by the depth of the tree, and by the number of tokens accepted.
         self._depths: Counter[int] = Counter()
         self._runs: Counter[int] = Counter()
 
@@ -19,7 +19,7 @@ class EngineStats:
         self._totals["prompt_tokens"] += num_tokens
 
     def add_step(self, tree: TokenTree, num_emitted: int) -> None:
-        """One request's part in a pass."""
+        """Counts one request's part in a step."""
         self._totals["steps"] += 1
         self._totals["completion_tokens"] += num_emitted
         if tree:
@@ -38,4 +38,5 @@ class EngineStats:
 
 
 def _reaching(lengths: Counter[int]) -> list[int]:
+    """Returns, for each position, how many steps got beyond it."""
     return [sum(count for length, count in lengths.items() if length > position) for position in range(_MAX_POSITIONS)]

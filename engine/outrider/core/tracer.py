@@ -1,4 +1,4 @@
-"""What a request can teach a draft, gathered from the passes that served it."""
+"""Collects a request's Trace, the training data for a draft, from the forward passes that serve it."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ class Tracer:
         self._add(best, logprobs[best])
 
     def end_step(self, hits: Sequence[bool]) -> None:
-        """`hits` are for the first tokens that the step emitted."""
+        """`hits` says, for the first tokens that the step emitted, whether each was the draft's first choice."""
         self._verdicts += [Verdict.ACCEPTED if hit else Verdict.REJECTED for hit in hits]
         self._verdicts += [Verdict.UNTESTED] * (len(self._ids) - len(self._verdicts))
 

@@ -27,7 +27,7 @@ def check_request(prompt: Sequence[int], params: SamplingParams, info: EngineInf
 
 
 def read_prediction(prediction: str | Sequence[int] | None, tokenizer: Tokenizer, info: EngineInfo) -> list[int]:
-    """Its tokens, less those that the model has no embedding for."""
+    """Returns the prediction's tokens, less those that the model has no embedding for."""
     if prediction is None:
         return []
     limit = info.max_model_len
@@ -40,6 +40,6 @@ def read_prediction(prediction: str | Sequence[int] | None, tokenizer: Tokenizer
 
 
 def _check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:
-    for token in set(tokens) if set(map(type, tokens)) == {int} else tokens:  # a long prompt has few kinds
+    for token in set(tokens) if set(map(type, tokens)) == {int} else tokens:  # check each distinct id only once
         if not isinstance(token, int | Integral) or not 0 <= token < vocab_size:
             raise RequestError(f"{name} holds {token!r:.100}, but token ids run from 0 to {vocab_size - 1}", name)

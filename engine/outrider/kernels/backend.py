@@ -100,7 +100,7 @@ class Backend(ABC):
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else available_memory()
 
     def measure_memory(self, work: Callable[[], object]) -> int:
-        """The most bytes that a GPU held during the work, beyond what it held before. They are all given back."""
+        """Returns the most bytes that a GPU held during the work, beyond what it held before. All are freed again."""
         before = torch.cuda.memory_allocated(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
         work()

@@ -60,7 +60,7 @@ def _describe_driver() -> str:
 
 
 def _choose_library(forced: str) -> tuple[Library | None, str | None]:
-    """The fastest build that this CPU runs, or the reason why there is none."""
+    """Returns the fastest build that this CPU runs, or the reason why there is none."""
     if forced == "torch":
         return None, "OUTRIDER_KERNELS is torch"
     built = [library for name in INSTRUCTION_SETS if forced in ("auto", name) and (library := load_library(name))]

@@ -78,7 +78,7 @@ def read_json(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> dict[str, Any]
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:
-    """From the header of a safetensors file, once the library has checked that against the file."""
+    """Reads the header of a safetensors file, once the library has checked that against the file."""
     check_file(path)
     try:
         with safe_open(path, "numpy"):

@@ -41,7 +41,7 @@ _RANK_FILES = "shard-{0}-model-{0}-of-{0}.safetensors".format("[0-9]" * 5)
 
 
 def named_weights(folder: Path) -> Path | None:
-    """The weights, or their index, where the config names them."""
+    """Returns the path of the weights or their index, if the config names one."""
     if (name := read_json(folder / CONFIG).get(_WEIGHTS_KEY)) is None:
         return None
     if not isinstance(name, str) or not name.endswith((".safetensors", ".safetensors.index.json")):
@@ -52,18 +52,18 @@ def named_weights(folder: Path) -> Path | None:
 
 
 def without_file_names(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config for a new folder, which has only config.json and model.safetensors."""
+    """Returns a config for a new folder, which has only config.json and model.safetensors."""
     return {key: value for key, value in config.items() if key not in (_WEIGHTS_KEY, "configuration_files")}
 
 
 def shard_index(folder: Path) -> Path | None:
-    """None unless the weights are found through an index. One that lies beside model.safetensors is not read."""
+    """Returns the index that the weights are found through, if any. One beside model.safetensors is not read."""
     entry = _find_entry(folder)
     return entry if entry.suffix == ".json" else None
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """They need not exist."""
+    """Returns the files that should hold the weights. They need not exist."""
     if (index := shard_index(folder)) is None:
         entry = _find_entry(folder)
         return [entry] if os.path.lexists(entry) else sorted(folder.glob(_RANK_FILES)) or [entry]
@@ -74,7 +74,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def find_tensors(folder: Path) -> dict[str, list[StoredTensor]]:
-    """Each tensor's pieces: several only in a distributed checkpoint. Of two copies, the later file's wins."""
+    """Returns each tensor's pieces: several only in a distributed checkpoint. Of two copies, the later file's wins."""
     found: dict[str, dict[tuple[int, ...] | None, StoredTensor]] = {}
     for path in weight_files(folder):
         for tensor in list_tensors(path):
@@ -83,7 +83,7 @@ def find_tensors(folder: Path) -> dict[str, list[StoredTensor]]:
 
 
 def choose_dtype(config: Mapping[str, Any], tensors: Mapping[str, Sequence[StoredTensor]]) -> str:
-    """The type to run a model in, as safetensors names it: its embedding's.
+    """Returns the type to run a model in, as safetensors names it: its embedding's.
 
     A config's float32 counts only if a matrix is stored so. Widening 16-bit weights would double them for nothing.
     """
@@ -97,7 +97,7 @@ def choose_dtype(config: Mapping[str, Any], tensors: Mapping[str, Sequence[Store
 
 
 def companion_files(folder: Path) -> list[Path]:
-    """What a model needs beside its weights and their index."""
+    """Returns the files that a model needs beside its weights and their index."""
     patterns = USUAL_FILES if (folder / TOKENIZER).is_file() else (*USUAL_FILES, *RARE_VOCABULARIES)
     names = [pattern for pattern in patterns if pattern not in _VERSIONED]
     return [file for file in sorted({*_glob(folder, names), *_versioned_files(folder)}) if file.is_file()]
@@ -114,7 +114,7 @@ def check_weights(folder: Path, name: str) -> None:
 
 
 def check_companions(folder: Path, *, thoroughly: bool = False) -> None:
-    """Names a damaged file, which transformers does not. Parsing them all is left until it has failed."""
+    """Raises an error that names a damaged file, as transformers does not. `thoroughly` is for once it has failed."""
     vocabularies = (
         _TOKENIZERS if (folder / TOKENIZER).exists() else (*_TOKENIZERS, *USUAL_VOCABULARIES, *RARE_VOCABULARIES)
     )
@@ -131,13 +131,13 @@ def check_companions(folder: Path, *, thoroughly: bool = False) -> None:
 
 
 def refuse_adapter(folder: Path, name: str) -> None:
-    """For a folder that has turned out to lack a part of a model."""
+    """Raises if a folder that lacks a part of a model turns out to hold a PEFT adapter."""
     if (folder / ADAPTER_CONFIG).is_file():
         raise StartupError(f"{name} holds a PEFT adapter and no whole model: merge it into its base (merge_and_unload)")
 
 
 def find_leftovers(folder: Path) -> list[Path]:
-    """The signs of other weights than those that are loaded: an index, a rank's file or an adapter."""
+    """Returns the signs of other weights than those that are loaded: an index, a rank's file or an adapter."""
     loaded = {shard_index(folder), *weight_files(folder)}
     return [file for file in _glob(folder, (SHARD_INDEX, _RANK_FILES, ADAPTER_CONFIG)) if file not in loaded]
 
@@ -161,7 +161,7 @@ def _inside(folder: Path, name: str, source: Path) -> Path:
 
 
 def _glob(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    """With links that lead nowhere, which Path.glob leaves out for a plain name."""
+    """Includes broken links, which Path.glob leaves out for a plain name."""
     files = (file for pattern in patterns for file in (folder / pattern, *folder.glob(pattern)))
     return sorted(set(filter(os.path.lexists, files)))
 

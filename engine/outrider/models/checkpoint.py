@@ -40,7 +40,7 @@ class TensorFiles:
         self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
-        """The tensor, which must have this shape. With `split`, only this rank's part of that axis is read."""
+        """Returns the tensor, which must have this shape. With `split`, only this rank's part of that axis is read."""
         self._check(key, shape)
         tensor = self._take_share(self._map([key])[key], split)
         if tensor.dtype == torch.float64:
@@ -141,7 +141,7 @@ class Checkpoint(TensorFiles, WeightSource):
         return self.read(EMBEDDING, self.config.vocab_size, self.config.hidden_size)
 
     def read_output_layer(self) -> torch.Tensor:
-        """The [vocab_size, hidden_size] matrix that turns the last hidden state into logits, multiplier included."""
+        """Returns the [vocab_size, hidden_size] matrix from the last hidden state to logits, multiplier included."""
         name = EMBEDDING if self.shares_embedding else OUTPUT_LAYER
         weight, multiplier = (
             self.read(name, self.config.vocab_size, self.config.hidden_size),

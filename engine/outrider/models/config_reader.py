@@ -41,7 +41,7 @@ _FIELDS_WITHOUT_EFFECT = (
 
 
 def read_hf_config(folder: Path, content: Mapping[str, Any] | None = None) -> Any:
-    """transformers' own reading, which fills in defaults and older spellings. `content` stands in for the file."""
+    """Returns transformers' config, which fills in defaults and older spellings. `content` stands in for the file."""
     stated = read_json(folder / CONFIG) if content is None else content
     for name in (*_SIZES, "num_labels"):
         value, low, high = stated.get(name), int(name != "num_labels"), _LIMITS.get(name, _MAX_SIZE)
@@ -130,7 +130,7 @@ def _require_positive(folder: Path, name: str, value: object) -> None:
 
 
 def _read_end_tokens(stated: Mapping[str, Any], folder: Path) -> frozenset[int]:
-    """Only those that a file states: the family's default is an ordinary token in most vocabularies."""
+    """Returns only those that a file states: the family's default is an ordinary token in most vocabularies."""
     values = [content.get("eos_token_id") for content in (stated, read_generation_config(folder))]
     lists = [value if isinstance(value, list) else [value] for value in values]
     return frozenset(token for tokens in lists for token in tokens if isinstance(token, int))

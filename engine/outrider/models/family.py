@@ -18,7 +18,7 @@ _registry: dict[str, "Family"] = {}
 
 
 class Family:
-    """Says how a family differs from the plain decoder. `hf_config` is transformers' reading of config.json.
+    """Says how a family differs from the plain decoder. `hf_config` is config.json as transformers loads it.
 
     A method raises ValueError, with the field's name, for a value that it cannot use.
     """
@@ -38,7 +38,7 @@ class Family:
         return model
 
     def rename_tensor(self, stored_name: str) -> str | None:
-        """The name that the decoder reads a stored tensor by, or None if the model does not use it."""
+        """Returns the name that the decoder reads a stored tensor by, or None if the model does not use it."""
         if _IGNORED_TENSORS.search(stored_name):
             return None
         # A bare decoder is saved without the `model.` prefix, and a wrapped model with one more.
@@ -49,7 +49,7 @@ class Family:
 
 @cache
 def registered_families() -> Mapping[str, Family]:
-    """By the `model_type` of config.json."""
+    """Returns the families by the `model_type` of config.json."""
     for module in pkgutil.iter_modules(families.__path__):
         importlib.import_module(f"{families.__name__}.{module.name}")
     return _registry

@@ -70,7 +70,7 @@ class _Snapshot:
         _call_hub(self._repository, self._folder.name, patterns)
 
     def find_missing(self, patterns: Sequence[str]) -> list[str]:
-        """By the list of the commit's files that the client keeps, and so without the network. No list gives none."""
+        """Checks against the hub client's cached list of files, without the network. With no list, none is missing."""
         return [pattern for pattern in dict.fromkeys(patterns) if self._lacks(pattern)]
 
     def _lacks(self, pattern: str) -> bool:
@@ -95,7 +95,7 @@ def _find_local(name: str) -> Path | None:
 
 
 def _find_cached(name: str, *, with_weights: bool, complete: bool = False) -> Path | None:
-    """An earlier download. Using it keeps a warm start off the network, and the weights from changing."""
+    """Returns an earlier download. Using it keeps a warm start off the network, and the weights from changing."""
     try:
         folder = _call_hub(*split_revision(name), [], local_files_only=True)
     except (OSError, ValueError):

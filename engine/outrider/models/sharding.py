@@ -27,7 +27,7 @@ class Shard:
         return replace(layer, num_heads=layer.num_heads // self.size, num_kv_heads=layer.num_kv_heads // self.size)
 
     def piece(self, width: int) -> tuple[slice, int]:
-        """This rank's part of an axis, and the padding that makes it as wide as every other rank's."""
+        """Returns this rank's part of an axis, and the padding that makes it as wide as every other rank's."""
         length = -(-width // self.size)
         start, end = min(width, self.rank * length), min(width, (self.rank + 1) * length)
         return slice(start, end), length - (end - start)

@@ -28,7 +28,7 @@ class Ranks:
 
 
 class _Channel:
-    """Carries rank 0's orders. It fails at once when a rank's process ends."""
+    """Broadcasts rank 0's commands. It fails at once when a rank's process ends."""
 
     def __init__(self, ranks: Ranks, rank: int) -> None:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -39,8 +39,8 @@ class _Channel:
         )
         self._group: Any = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
 
-    def share(self, order: Any = None) -> Any:
-        box = [order]
+    def share(self, command: Any = None) -> Any:
+        box = [command]
         dist.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
 
@@ -88,10 +88,10 @@ def follow(ranks: Ranks, rank: int) -> None:
     # Every rank keeps the same hidden states: that decides how many tokens the last layer's all-reduce covers.
     runner = LocalModelRunner(checkpoint, backend, num_blocks, num_positions, **options)
     while True:
-        if isinstance(order := channel.share(), int):
-            runner.resize_cache(order)
+        if isinstance(command := channel.share(), int):
+            runner.resize_cache(command)
             continue
-        moves, sequences = order
+        moves, sequences = command
         for move in moves:
             runner.compact_kv(*move)
         runner.execute(sequences)

@@ -17,7 +17,7 @@ DRAFT_PURPOSE, VERIFY_PURPOSE = 0, 1
 
 class Chance(Protocol):
     def choose(self, weights: Probs) -> int:
-        """An index, with a probability in proportion to its weight."""
+        """Returns an index, with a probability in proportion to its weight."""
 
 
 class SeededChance:
@@ -41,7 +41,7 @@ def draw_children(draft_probs: Probs, count: int, with_replacement: bool, chance
 def verify_rejection(
     tree: TokenTree, target_probs_after: Callable[[int], Probs], with_replacement: bool, chance: Chance
 ) -> tuple[list[int], int]:
-    """The accepted nodes and the token after them."""
+    """Returns the accepted nodes and the token after them."""
     path: list[int] = []
     node = ROOT
     while True:
@@ -54,7 +54,7 @@ def verify_rejection(
 def _try_children(
     tree: TokenTree, node: int, target_probs: Probs, with_replacement: bool, chance: Chance
 ) -> tuple[int | None, Probs]:
-    """The first child to pass, if any does, and the target's distribution given the failures before it."""
+    """Returns the first child to be accepted, if any, and the target's distribution given the rejections before it."""
     children = tree.children(node)
     if not children:
         return None, target_probs

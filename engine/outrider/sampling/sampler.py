@@ -15,29 +15,29 @@ from outrider.params import SamplingParams
 from outrider.sampling.grammar.constraint import Constraint
 from outrider.tree import Probs, TokenTree
 
-Logits: TypeAlias = NDArray[np.float32]
+Logits: TypeAlias = NDArray[np.float32]  # [vocab_size], or [tokens, vocab_size]
 TokenIds: TypeAlias = NDArray[np.intp]
 
-_GUESS_RANGE = 16.0  # a draft ignores tokens this many nats below its favourite
+_DRAFT_RANGE = 16.0  # a draft ignores tokens this many nats below its likeliest
 
 
 class SamplingMetadata(NamedTuple):
-    """What will be asked of a segment's rows, so that a GPU can answer in place of sending them."""
+    """How a sequence's logits will be sampled, so that a GPU can do that in place of sending them to the host."""
 
     sampler: "Sampler"
-    tokens: Sequence[int]
+    tokens: Sequence[int]  # the request's committed tokens
     tree: TokenTree
-    nodes: Sequence[int]  # after which each row comes
-    num_choices: int = 1
-    num_top: int = 0
+    nodes: Sequence[int]  # for each row of logits, the node that it follows
+    num_choices: int = 1  # how many children a draft wants for each node
+    num_top: int = 0  # how many top logprobs to return
     vocab_size: int | None = None  # of the tokens that may be chosen
 
 
 class SampledRow(NamedTuple):
-    """The answers for one row."""
+    """What a back end that samples returns in place of one row of logits."""
 
     is_finite: bool
-    choices: list[int]  # the token that `draw` gives, then the next best guesses
+    choices: list[int]  # the token that `draw` gives, then the next best as `propose` ranks them
     confidences: list[float]
     logprob: float  # of the first choice
     top_ids: list[int]
@@ -49,80 +49,81 @@ Row: TypeAlias = Logits | SampledRow
 
 @dataclass(frozen=True)
 class Sampler:
-    """`tokens` is always the request's committed tokens, and `guessed` the path of draft tokens that follows them."""
+    """`tokens` is always the request's committed tokens, and `draft_tokens` the path in a tree that follows them."""
 
     params: SamplingParams
     seed: int
     num_prompt_tokens: int
     end_tokens: frozenset[int]
-    constraint: Constraint | None = None  # it needs whole rows, and stays in the target's process
+    constraint: Constraint | None = None  # it needs whole rows of logits, and stays in the target's process
 
-    def draw(self, logits: Row, tokens: Sequence[int], guessed: Sequence[int]) -> int:
-        """An exact sample, by the Gumbel-max trick."""
+    def draw(self, logits: Row, tokens: Sequence[int], draft_tokens: Sequence[int]) -> int:
+        """Returns an exact sample, by the Gumbel-max trick."""
         if isinstance(logits, SampledRow):
             _require_finite(logits.is_finite)
             return logits.choices[0]
-        scores = self._adjust(logits, tokens, guessed)
+        scores = self._adjust(logits, tokens, draft_tokens)
         if self.params.is_greedy:
             return int(scores.argmax())
         candidates, scaled = self._truncate(scores)
-        return int(candidates[np.argmax(scaled + gumbel_noise(self.seed, len(tokens) + len(guessed), candidates))])
+        return int(candidates[np.argmax(scaled + gumbel_noise(self.seed, len(tokens) + len(draft_tokens), candidates))])
 
-    def guess(
-        self, logits: Row, tokens: Sequence[int], guessed: Sequence[int], count: int
+    def propose(
+        self, logits: Row, tokens: Sequence[int], draft_tokens: Sequence[int], count: int
     ) -> tuple[list[int], list[float]]:
-        """From a draft's logits, the tokens that the target's `draw` most likely returns, each with a confidence."""
+        """From a draft's logits, returns the tokens that the target's `draw` most likely gives, and confidences."""
         if isinstance(logits, SampledRow):
             _require_finite(logits.is_finite)
             count = sum(confidence > 0 for confidence in logits.confidences[:count])
             return logits.choices[:count], logits.confidences[:count]
-        scores = self._adjust(logits, tokens, guessed)
+        scores = self._adjust(logits, tokens, draft_tokens)
         if self.params.is_greedy:
-            candidates = np.flatnonzero(scores > scores.max() - _GUESS_RANGE)
+            candidates = np.flatnonzero(scores > scores.max() - _DRAFT_RANGE)
             ranks = scores[candidates].astype(np.float64)
         else:
-            candidates, scaled = self._truncate(scores, _GUESS_RANGE)
-            noise = gumbel_noise(self.seed, len(tokens) + len(guessed), candidates)
+            candidates, scaled = self._truncate(scores, _DRAFT_RANGE)
+            noise = gumbel_noise(self.seed, len(tokens) + len(draft_tokens), candidates)
             ranks = (scaled + noise) * self.params.temperature  # back on the scale of the draft's errors
         best = top_indices(ranks, count)
         return candidates[best].tolist(), _softmax(ranks)[best].tolist()
 
-    def probs(self, logits: Row, tokens: Sequence[int], guessed: Sequence[int]) -> Probs:
-        """The distribution that `draw` follows, unless the request is greedy. It needs a whole row."""
+    def probs(self, logits: Row, tokens: Sequence[int], draft_tokens: Sequence[int]) -> Probs:
+        """Returns the [vocab_size] distribution that `draw` follows, unless the request is greedy."""
         assert not isinstance(logits, SampledRow)
-        candidates, scaled = self._truncate(self._adjust(logits, tokens, guessed))
+        candidates, scaled = self._truncate(self._adjust(logits, tokens, draft_tokens))
         probs = np.zeros(len(logits))
         probs[candidates] = _softmax(scaled)
         return probs
 
     def generator(self, tokens: Sequence[int], *purpose: int) -> np.random.Generator:
-        """Randomness for one purpose in the step that follows `tokens`."""
+        """Returns the random generator for one purpose in the step that follows `tokens`."""
         return np.random.default_rng([len(tokens), len(purpose), *purpose, self.seed])
 
-    def _adjust(self, logits: Logits, tokens: Sequence[int], guessed: Sequence[int]) -> Logits:
+    def _adjust(self, logits: Logits, tokens: Sequence[int], draft_tokens: Sequence[int]) -> Logits:
+        """Returns a copy of the logits with the bias, the penalties, min_tokens and the grammar applied."""
         params, size = self.params, len(logits)
         scores = logits.copy()
         for token, bias in params.logit_bias.items():
             if token < size:  # a draft's embedding may be shorter than the target's
                 scores[token] += bias
         if params.repetition_penalty != 1:
-            seen = np.array([*tokens, *guessed])
+            seen = np.array([*tokens, *draft_tokens])
             seen = seen[seen < size]
             penalty = params.repetition_penalty
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         if params.presence_penalty or params.frequency_penalty:
-            generated = np.array([*tokens[self.num_prompt_tokens :], *guessed], dtype=np.intp)
+            generated = np.array([*tokens[self.num_prompt_tokens :], *draft_tokens], dtype=np.intp)
             repeated, counts = np.unique(generated[generated < size], return_counts=True)
             scores[repeated] -= params.presence_penalty + params.frequency_penalty * counts
-        if len(tokens) + len(guessed) - self.num_prompt_tokens < params.min_tokens:
+        if len(tokens) + len(draft_tokens) - self.num_prompt_tokens < params.min_tokens:
             scores[[token for token in self.end_tokens if token < size]] = -np.inf
-        if self.constraint and (allowed := self.constraint.allowed(tokens, guessed)) is not None:
+        if self.constraint and (allowed := self.constraint.allowed(tokens, draft_tokens)) is not None:
             scores[~allowed[:size]] = -np.inf
         _require_finite(np.isfinite(scores.max()))
         return scores
 
     def _truncate(self, scores: Logits, max_range: float = np.inf) -> tuple[TokenIds, Probs]:
-        """Temperature, top-k, top-p and min-p, in that order: the tokens left, and their logits, which peak at 0."""
+        """Applies temperature, top-k, top-p and min-p. Returns the tokens left, and their logits, which peak at 0."""
         params = self.params
         scaled = (scores.astype(np.float64) - scores.max()) / params.temperature
         floor = np.log(params.min_p) if params.min_p else -np.inf
@@ -140,7 +141,7 @@ def as_rows(logits: Logits) -> Sequence[Row]:
 
 
 def gumbel_noise(seed: int, position: int, token_ids: TokenIds) -> Probs:
-    """One Gumbel draw for each token, a function of (seed, position, token id) alone. Seeded replies depend on it."""
+    """Returns a Gumbel draw for each token, from (seed, position, token id) alone. Seeded replies depend on it."""
     bits = _mix(noise_keys([seed], [position]) + token_ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
     uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
     return -np.log(-np.log(uniform))
@@ -167,7 +168,7 @@ def read_logprob(logits: Row, token: int, num_top: int) -> TokenLogprob:
 
 
 def top_indices(values: Logits | Probs, count: int) -> TokenIds:
-    """Largest first; among equals, the lowest index first, as argmax has it."""
+    """Returns the indices of the largest values first; among equals, the lowest index first, as argmax has it."""
     if count <= 1:
         return np.array([values.argmax()])[:count]
     count = min(count, len(values))
@@ -181,7 +182,7 @@ def _require_finite(is_finite: bool) -> None:
 
 
 def _nucleus_floor(scaled: Probs, top_p: float) -> float:
-    """The lowest logit among the fewest tokens whose probabilities reach top_p."""
+    """Returns the lowest logit among the fewest tokens whose probabilities reach top_p."""
     weights = np.exp(scaled)
     total = weights.sum()
     # Lighter tokens cannot add up to the mass that is left out, so they need no sorting.

@@ -1,4 +1,4 @@
-"""Each rule's two halves: how a draft picks a node's children, and how the target judges them."""
+"""Each acceptance rule's two halves: how a draft picks a node's children, and how the target verifies them."""
 
 from collections.abc import Sequence
 
@@ -13,11 +13,11 @@ def add_children(
     tree: TokenTree, node: int, count: int, logits: Row, tokens: Sequence[int], sampler: Sampler, rule: Verifier
 ) -> None:
     """Grows a tree from the draft's logits after `node`."""
-    guessed = tree.tokens_to(node)
+    draft_tokens = tree.tokens_to(node)
     if rule is Verifier.COUPLED:
-        children, confidences = sampler.guess(logits, tokens, guessed, count)
+        children, confidences = sampler.propose(logits, tokens, draft_tokens, count)
     else:
-        draft_probs = tree.draft_probs[node] = sampler.probs(logits, tokens, guessed)
+        draft_probs = tree.draft_probs[node] = sampler.probs(logits, tokens, draft_tokens)
         chance = SeededChance(sampler.generator(tokens, DRAFT_PURPOSE, node - ROOT))
         children = draw_children(draft_probs, count, rule is Verifier.REJECTION_WITH_REPLACEMENT, chance)
         confidences = draft_probs[children].tolist()
@@ -28,7 +28,7 @@ def add_children(
 def verify(
     tree: TokenTree, logits: Sequence[Row], tokens: Sequence[int], sampler: Sampler, rule: Verifier
 ) -> tuple[list[int], int]:
-    """The accepted nodes and the token after them. `logits` has a row for the root, then one for each node."""
+    """Returns the accepted nodes and the token after them. `logits` has a row for the root, then one for each node."""
 
     def draw(node: int) -> int:
         return sampler.draw(logits[node - ROOT], tokens, tree.tokens_to(node))

@@ -26,9 +26,9 @@ class Committer:
         emitted = []
         for result in verified:
             request = result.scheduled.request
-            request.score_prompt(result.prompt_logits)
+            request.reply.score_prompt(result.prompt_logits)
             if result.scheduled.emits:
-                request.report.draft_version = self.drafts.domain_version(request.domain) or draft_version
+                request.reply.report.draft_version = self.drafts.domain_version(request.domain) or draft_version
                 self.speculator.show_logits(step, request.id, result.logits)
                 emitted.append((request, self._emit(request, result)))
             else:
@@ -41,23 +41,23 @@ class Committer:
 
     def _emit(self, request: Request, result: Verified) -> Output:
         if result.failure:
-            return request.finish(result.failure, "error")
+            return request.reply.finish(result.failure, "error")
         try:
             self.runner.compact_kv(request.table.blocks, len(request.tokens), result.path)
-            request.report.drafted += len(result.tree)
+            request.reply.report.drafted += len(result.tree)
             output = request.emit(result.tokens, result.path_logits)
             self.blocks.commit(request.table, request.tokens, len(request.tokens) - 1)
         except Exception as error:
-            return request.finish(describe_failure(request.id, error), "error")
+            return request.reply.finish(describe_failure(request.id, error), "error")
         if output.token_ids:
             self.stats.add_step(result.tree, len(output.token_ids))
         return output
 
     def _trace(self, request: Request, output: Output, step: SpeculationStep) -> None:
-        if (tracer := request.tracer) and output.finish_reason != "error":
+        if (tracer := request.reply.tracer) and output.finish_reason != "error":
             tracer.end_step(self.speculator.main_hits(step, output))
             if output.finish_reason:
                 temperature = 0.0 if request.params.is_greedy else float(request.params.temperature)
                 features = self.drafts.read_features(request) if tracer.with_features else None
-                version = request.report.draft_version or ""
+                version = request.reply.report.draft_version or ""
                 output.trace = tracer.finish(request.tokens, temperature, version, request.domain, features)

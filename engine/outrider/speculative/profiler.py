@@ -26,12 +26,12 @@ from outrider.tree import TokenTree
 _FORMAT_VERSION = 2
 _MAX_AGE = 7 * 86400
 _REPEATS = 3
-_MAX_ROWS = 512
-_COMPUTE_BOUND = 2.5  # once a pass costs this many times the smallest, and at least 32 rows are in, the rest is a line
+_MAX_TOKENS = 512
+_COMPUTE_BOUND = 2.5  # once a pass costs this many times the smallest, at 32 tokens or more, the rest is a line
 _SLOW_PASS = 1.0  # seconds; a slower one ends the profile whatever it has seen
 _MAX_WAITING, _NEGLIGIBLE_WAIT = 0.1, 0.02  # for a core: as a share of the time, and in seconds
 _TOLERANCE, _JITTER = 1.25, 0.0005  # between two timings of one pass: as a ratio, and in seconds
-_CHECKED_ROWS, _MAX_CHECKED_PASS = (1, 16), 0.25  # one for memory's speed and one for arithmetic's, unless it is slow
+_CHECKED_SIZES, _MAX_CHECKED_PASS = (1, 16), 0.25  # one for memory's speed and one for arithmetic's, unless it is slow
 _MAX_NOISY_STARTS = 3
 _GREEDY = SamplingMetadata(Sampler(SamplingParams(temperature=0), 0, 0, frozenset()), [], TokenTree(), [])
 
@@ -39,7 +39,7 @@ _GREEDY = SamplingMetadata(Sampler(SamplingParams(temperature=0), 0, 0, frozense
 @dataclass(frozen=True)
 class _Profile:
     curve: list[float]
-    probed: dict[int, float]  # the fastest of a few like passes in a row, by rows; it may differ from the curve's
+    probed: dict[int, float]  # by batch tokens: the fastest of a few repeated passes; it may differ from the curve's
     noisy_starts: int  # whose timings it combines; 0 if it was measured on a quiet machine
 
     @property
@@ -47,7 +47,10 @@ class _Profile:
         return not 0 < self.noisy_starts < _MAX_NOISY_STARTS
 
     def improved_by(self, other: "_Profile") -> "_Profile":
-        probed = {rows: min(seconds, self.probed.get(rows, seconds)) for rows, seconds in other.probed.items()}
+        probed = {
+            num_tokens: min(seconds, self.probed.get(num_tokens, seconds))
+            for num_tokens, seconds in other.probed.items()
+        }
         return _Profile(list(map(min, self.curve, other.curve)), probed, self.noisy_starts + other.noisy_starts)
 
 
@@ -58,7 +61,7 @@ class CoreWait:
         self._started, self._before = time.perf_counter(), _read_run_delays()
 
     def share(self) -> float:
-        """Of the time since this was made, for the thread that waited longest."""
+        """Returns the share of the time since construction that the longest-waiting thread spent waiting."""
         delays = _read_run_delays().items()
         longest = max((delay - self._before.get(thread, 0) for thread, delay in delays), default=0)
         return longest / (time.perf_counter() - self._started) if longest > _NEGLIGIBLE_WAIT else 0.0
@@ -77,7 +80,7 @@ class Profiler:
         sizes = runner, min(config.max_positions, self.max_model_len)
         measure, probe = partial(measure_curve, *sizes), partial(time_pass, *sizes)
         curve = cached_curve(self.state_dir, f"{self.hardware} {config} {identity}", measure, probe)
-        return initial_cost(curve, config, num_parameters, may_hop=is_drafter)
+        return initial_cost(curve, config, num_parameters, has_call_overhead=is_drafter)
 
 
 def is_busy(waiting_share: float) -> bool:
@@ -85,11 +88,11 @@ def is_busy(waiting_share: float) -> bool:
 
 
 def time_pass(
-    runner: ModelRunner, num_positions: int, rows: int, clock: Callable[[], float] = time.perf_counter
+    runner: ModelRunner, num_positions: int, num_tokens: int, clock: Callable[[], float] = time.perf_counter
 ) -> float:
-    """It scribbles on block 0, so the cache must not be in use yet."""
+    """Returns the seconds of one forward pass. It overwrites block 0, so the cache must not be in use yet."""
     size = min(BLOCK_SIZE, num_positions)
-    counts = [min(size, rows - start) for start in range(0, rows, size)]
+    counts = [min(size, num_tokens - start) for start in range(0, num_tokens, size)]
     started = clock()
     runner.execute([SequenceInput([0] * count, 0, [0], count, (), _GREEDY) for count in counts])
     return clock() - started
@@ -98,17 +101,17 @@ def time_pass(
 def measure_curve(
     runner: ModelRunner, num_positions: int, clock: Callable[[], float] = time.perf_counter
 ) -> list[float]:
-    """Seconds a pass at each of KNOTS."""
+    """Returns the seconds of a forward pass at each of KNOTS. The largest sizes are extrapolated."""
     probe = partial(time_pass, runner, num_positions, clock=clock)
     probe(1)  # pays for what is set up on first use
     seconds: list[float] = []
-    for rows in KNOTS:
-        seconds.append(probe(rows))
-        is_linear = rows >= 32 and seconds[-1] > _COMPUTE_BOUND * min(seconds)
-        if is_linear or rows == _MAX_ROWS or (rows > 1 and seconds[-1] > _SLOW_PASS):
+    for num_tokens in KNOTS:
+        seconds.append(probe(num_tokens))
+        is_linear = num_tokens >= 32 and seconds[-1] > _COMPUTE_BOUND * min(seconds)
+        if is_linear or num_tokens == _MAX_TOKENS or (num_tokens > 1 and seconds[-1] > _SLOW_PASS):
             break
     for _ in range(_REPEATS - 1 if seconds[-1] < _SLOW_PASS else 0):
-        seconds = [min(before, probe(rows)) for rows, before in zip(KNOTS, seconds, strict=False)]
+        seconds = [min(before, probe(num_tokens)) for num_tokens, before in zip(KNOTS, seconds, strict=False)]
 
     # Noise only ever adds time, so a pass that took longer than a larger one was disturbed.
     measured = np.minimum.accumulate(seconds[::-1])[::-1].tolist()
@@ -116,7 +119,7 @@ def measure_curve(
     middle = max(0, last - 2)
     slope = (measured[last] - measured[middle]) / (KNOTS[last] - KNOTS[middle])
     slope = max(slope, measured[last] / KNOTS[last] / 2)
-    return [*measured, *(measured[last] + slope * (rows - KNOTS[last]) for rows in KNOTS[last + 1 :])]
+    return [*measured, *(measured[last] + slope * (num_tokens - KNOTS[last]) for num_tokens in KNOTS[last + 1 :])]
 
 
 def cached_curve(
@@ -125,7 +128,7 @@ def cached_curve(
     measure: Callable[[], list[float]],
     probe: Callable[[int], float] | None = None,
 ) -> list[float]:
-    """`identity` names the hardware and the model, and `probe` times one pass of so many rows.
+    """`identity` names the hardware and the model, and `probe` times one forward pass of so many tokens.
 
     A measurement is noisy if its threads waited for cores or its timings do not repeat, and the next start then
     measures again. Noise only ever adds time, so the fastest timings so far stand, and a machine that is never quiet
@@ -145,7 +148,7 @@ def cached_curve(
     return profile.curve
 
 
-def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int, *, may_hop: bool) -> CostModel:
+def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int, *, has_call_overhead: bool) -> CostModel:
     """Attention is too small a part of a short profile to measure, so it starts from the model's shape."""
     cached_values = sum(2 * layer.num_kv_heads * layer.head_dim for layer in config.layers)  # for each token
     products = sum(2 * layer.num_heads * layer.head_dim for layer in config.layers)  # for each query and key
@@ -154,7 +157,7 @@ def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int, *
         curve,
         per_slot=curve[0] * cached_values / num_parameters,  # read as fast as the weights are
         per_pair=slope * products / num_parameters * 1.5,  # multiplied a little more slowly
-        may_hop=may_hop,
+        has_call_overhead=has_call_overhead,
     )
 
 
@@ -162,18 +165,18 @@ def _take_profile(measure: Callable[[], list[float]], probe: Callable[[int], flo
     wait = CoreWait()
     curve = measure()
     is_noisy, probed = is_busy(wait.share()), {}
-    for rows in _CHECKED_ROWS:
-        seconds = curve[KNOTS.index(rows)]
-        if probe and (rows == 1 or seconds < _MAX_CHECKED_PASS):
-            timings = [probe(rows) for _ in range(_REPEATS)]
+    for num_tokens in _CHECKED_SIZES:
+        seconds = curve[KNOTS.index(num_tokens)]
+        if probe and (num_tokens == 1 or seconds < _MAX_CHECKED_PASS):
+            timings = [probe(num_tokens) for _ in range(_REPEATS)]
             is_noisy |= not _repeats(seconds, timings)
-            probed[rows] = min(timings)
+            probed[num_tokens] = min(timings)
     return _Profile(curve, probed, int(is_noisy))
 
 
 def _is_beaten(stored: _Profile, probe: Callable[[int], float] | None) -> bool:
     return probe is not None and any(
-        _exceeds(seconds, probe(rows)) for rows, seconds in stored.probed.items() for _ in range(_REPEATS)
+        _exceeds(seconds, probe(num_tokens)) for num_tokens, seconds in stored.probed.items() for _ in range(_REPEATS)
     )
 
 
@@ -188,8 +191,12 @@ def _exceeds(seconds: float, other: float) -> bool:
 def _read_profile(path: Path) -> _Profile | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         stored = json.loads(path.read_bytes())
-        curve = [float(stored["seconds_by_rows"][str(rows)]) for rows in KNOTS]
-        probed = {rows: float(stored["probed"][str(rows)]) for rows in _CHECKED_ROWS if str(rows) in stored["probed"]}
+        curve = [float(stored["seconds_by_rows"][str(num_tokens)]) for num_tokens in KNOTS]
+        probed = {
+            num_tokens: float(stored["probed"][str(num_tokens)])
+            for num_tokens in _CHECKED_SIZES
+            if str(num_tokens) in stored["probed"]
+        }
         is_current = stored["version"] == _FORMAT_VERSION and time.time() - path.stat().st_mtime < _MAX_AGE
         if is_current and all(0 < seconds < math.inf for seconds in curve):
             return _Profile(curve, probed, int(stored["noisy_starts"]))
@@ -214,7 +221,7 @@ def _write_profile(path: Path, profile: _Profile) -> None:
 
 
 def _read_run_delays() -> dict[str, float]:
-    """Seconds, by thread."""
+    """Returns the seconds that each thread has waited for a core, by thread id."""
     delays = {}
     with contextlib.suppress(OSError):
         for thread in Path("/proc/self/task").iterdir():

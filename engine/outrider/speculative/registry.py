@@ -40,7 +40,7 @@ def find_drafts(names: Iterable[str | Path]) -> dict[str, Path | None]:
 
 
 def main_drafter(loaded: Collection[str]) -> str | None:
-    """The one that has a draft for each domain, and whose version replies report."""
+    """Returns the drafter that has a draft for each domain, and whose version replies report."""
     return next((name for name in TRAINED if name in loaded), None)
 
 

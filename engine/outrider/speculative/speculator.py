@@ -13,7 +13,7 @@ from outrider.outputs import Output
 from outrider.sampling.sampler import Row
 from outrider.speculation import Speculation, Verifier
 from outrider.speculative.drafters.base import Drafter, DraftJob, RemembersReplies, UsesSpareTokens
-from outrider.speculative.drafters.guard import Guard
+from outrider.speculative.drafters.guard import DrafterFaultGuard
 from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.pacing import Pacing
 from outrider.speculative.goodput.policy import StepPolicy
@@ -45,7 +45,7 @@ class Speculator:
         self._controller = controller
         self._fallbacks = controller.stats.fallbacks
         self._clock = clock
-        self._guard = Guard(self._count_fault)
+        self._guard = DrafterFaultGuard(self._count_fault)
 
     def resolve(self, wanted: Speculation, is_greedy: bool) -> Speculation:
         """Fills in what a request left open, or refuses what these drafters cannot do."""
@@ -91,7 +91,7 @@ class Speculator:
         trees = selection.trees | step.fixed
         for name, drafter in self._with_spare_tokens.items():
             if name in step.drafted:
-                self._guard.call(name, drafter.add_spare_tokens, trees, selection.spare_rows)
+                self._guard.call(name, drafter.add_spare_tokens, trees, selection.num_spare_tokens)
         step.timer.begin_verify()
         return trees
 
@@ -110,7 +110,7 @@ class Speculator:
         step.timer.end_step()
 
     def main_hits(self, step: SpeculationStep, output: Output) -> list[bool]:
-        """For a step's first tokens, whether each was the main drafter's first choice, even if that was pruned."""
+        """Returns, for the step's first tokens, whether each was the main drafter's first choice, pruned or not."""
         for name, trees in step.drafted.items():
             if (name == self._main or self._drafters[name].uses_main_weights) and output.request_id in trees:
                 return trees[output.request_id].first_choice_hits(output.token_ids)
@@ -127,7 +127,7 @@ class Speculator:
         self.suspend(request)
         self._controller.remove(request)
         for name, drafter in self._with_memory.items() if remember else ():
-            if not self._guard.is_resting(name):
+            if not self._guard.is_backing_off(name):
                 self._guard.call(name, drafter.remember, _create_job(request, ()))
 
     def forget_replies(self) -> None:
@@ -155,7 +155,7 @@ class Speculator:
         jobs = [job for job in jobs if job.speculation.drafter in (None, name)]
         if not jobs:
             return {}
-        if self._guard.is_resting(name):
+        if self._guard.is_backing_off(name):
             self._fallbacks[name][Fallback.FAILED] += len(jobs)
             return {}
         uncomputed = self._guard.call(name, self._prepare, name, jobs)
@@ -196,7 +196,7 @@ class Speculator:
 
     def _recover(self, name: str, request_ids: Sequence[str]) -> None:
         """If the drafter has just failed, it may have left its state for these requests half updated."""
-        if self._guard.is_resting(name):
+        if self._guard.is_backing_off(name):
             self._fallbacks[name][Fallback.FAILED] += len(request_ids) - 1  # the fault itself has counted for one
             for request_id in request_ids:
                 self._guard.call(name, self._drafters[name].release, request_id)
@@ -208,4 +208,4 @@ class Speculator:
 def _create_job(request: Request, shape: tuple[int, ...]) -> DraftJob:
     table = request.table
     options = request.draft_sampler, request.speculation, shape, table, request.domain, request.num_tokens_left
-    return DraftJob(request.id, request.tokens, request.prediction, table.scope, *options, table.is_forgotten)
+    return DraftJob(request.id, request.tokens, request.reply.prediction, table.scope, *options, table.is_forgotten)

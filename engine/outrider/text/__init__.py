@@ -1,0 +1,1 @@
+"""Between text and tokens: the tokenizer, chat templates, detokenizing and stop strings."""

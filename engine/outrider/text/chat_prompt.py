@@ -25,6 +25,7 @@ _MAX_CONTROL_TOKENS = 8192  # Each is encoded by itself, in about 70 microsecond
 @dataclass(frozen=True)
 class TemplateWords:
     variables: frozenset[str]
+    """What a chat template's source mentions."""
     text: str  # all that it can write or compare by itself, without its comments
 
 
@@ -42,14 +43,14 @@ def read_words(template: str) -> TemplateWords:
 
 
 class ChatTemplate:
-    def __init__(self, hub: Any, source: str) -> None:
-        self._hub = hub
+    def __init__(self, hf_tokenizer: Any, source: str) -> None:
+        self._hf_tokenizer = hf_tokenizer
         self._source = source
         self._words = read_words(source)
-        listed = getattr(hub, "chat_control_tokens", None) or ()
+        listed = getattr(hf_tokenizer, "chat_control_tokens", None) or ()
         controls = {
             token.content
-            for token in hub.added_tokens_decoder.values()
+            for token in hf_tokenizer.added_tokens_decoder.values()
             if token.special or token.content in listed or (token.content.strip() and token.content in self._words.text)
         }
         self._controls = match_any(controls)
@@ -60,17 +61,17 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> list[int]:
         self._check_variables(variables)
-        guard = _Guard(self._controls)
+        escaper = _ControlTokenEscaper(self._controls)
         text = self.render(
-            [self._mark_message(message, guard) for message in messages],
-            guard.mark(tools, "tools"),
-            guard.mark(variables, "chat_template_kwargs"),
+            [self._mark_message(message, escaper) for message in messages],
+            escaper.mark(tools, "tools"),
+            escaper.mark(variables, "chat_template_kwargs"),
         )
         check_unicode(text, "messages")
         if not _can_mark():
-            return encode_plainly(self._hub, text)
+            return encode_plainly(self._hf_tokenizer, text)
         try:
-            return chat_template_utils.encode_marked_chat(_InPieces(self._hub), text)
+            return chat_template_utils.encode_marked_chat(_InPieces(self._hf_tokenizer), text)
         except ValueError as error:
             raise RequestError(f"a control token cannot be kept as text: {first_line(error)}", "messages") from error
 
@@ -79,23 +80,27 @@ class ChatTemplate:
     ) -> str:
         options = {"chat_template": self._source, "add_generation_prompt": True, "tokenize": False}
         try:
-            return str(self._hub.apply_chat_template(list(messages), tools=list(tools) or None, **options, **variables))
+            return str(
+                self._hf_tokenizer.apply_chat_template(
+                    list(messages), tools=list(tools) or None, **options, **variables
+                )
+            )
         except Exception as error:  # A template is a program, and can raise anything.
             message = f"the chat template refused the messages: {first_line(error):.300}"
             raise RequestError(message, "messages") from error
 
-    def _mark_message(self, message: Mapping[str, Any], guard: "_Guard") -> dict[str, Any]:
+    def _mark_message(self, message: Mapping[str, Any], escaper: "_ControlTokenEscaper") -> dict[str, Any]:
         fields = dict(message)
         own = _WRITTEN_BY_THE_MODEL if fields.get("role") == "assistant" else ()
         said = {name: fields.pop(name) for name in own if isinstance(fields.get(name), str)}
-        marked = {name: guard.mark_text(text, self._controls_in_replies, "messages") for name, text in said.items()}
-        return {**message, **guard.mark(fields, "messages"), **marked}
+        marked = {name: escaper.mark_text(text, self._controls_in_replies, "messages") for name, text in said.items()}
+        return {**message, **escaper.mark(fields, "messages"), **marked}
 
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         if not variables:
             return
         # These would reach transformers as options, one of which is a template to run.
-        reserved = {*inspect.signature(self._hub.apply_chat_template).parameters, "messages", "conversations"}
+        reserved = {*inspect.signature(self._hf_tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         for name, value in variables.items():
             if name in reserved or (name not in self._words.variables and value is not False):  # False asks for nothing
                 message = f"chat_template_kwargs has {name[:100]!r}, which this chat template does not take"
@@ -105,17 +110,17 @@ class ChatTemplate:
 class _InPieces:
     """transformers' tokenizer, with an `encode` whose memory is bounded."""
 
-    def __init__(self, hub: Any) -> None:
-        self._hub = hub
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self._hf_tokenizer = hf_tokenizer
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._hub, name)
+        return getattr(self._hf_tokenizer, name)
 
     def encode(self, text: str, *, add_special_tokens: Literal[False]) -> list[int]:
-        return encode_plainly(self._hub, text)
+        return encode_plainly(self._hf_tokenizer, text)
 
 
-class _Guard:
+class _ControlTokenEscaper:
     """Sets the control tokens in one request's strings apart from those that the template will write."""
 
     def __init__(self, controls: re.Pattern[str]) -> None:
@@ -161,8 +166,8 @@ def match_any(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile(spell(sorted(set(words) - {""})) or "(?!)")
 
 
-def encode_plainly(hub: Any, text: str) -> list[int]:
-    return encode_in_pieces(partial(hub.encode, add_special_tokens=False, verbose=False), text)
+def encode_plainly(hf_tokenizer: Any, text: str) -> list[int]:
+    return encode_in_pieces(partial(hf_tokenizer.encode, add_special_tokens=False, verbose=False), text)
 
 
 def check_unicode(text: str, param: str) -> None:

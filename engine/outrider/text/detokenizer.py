@@ -27,7 +27,7 @@ class Detokenizer:
         return token in self._tokenizer.control_tokens or token in self._hidden_markers
 
     def push(self, token: int) -> str:
-        """The characters that the token completes."""
+        """Returns the characters that the token completes."""
         if self.hides(token):
             return ""
         piece = self._tokenizer.token_bytes(token)
@@ -42,8 +42,8 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True)
 
 
-class TextStream:
-    """The pieces that it returns join up to the same text wherever the steps fall.
+class ReplyTextBuffer:
+    """Holds back text that may begin a stop string. Its pieces join up to the same text wherever the steps fall.
 
     A stop string applies to the answer alone. One that holds a control token or a marker applies everywhere, and is
     matched against the text with its control tokens.
@@ -66,7 +66,7 @@ class TextStream:
         self._exempt_end = 0  # A stop string that ends by here came before min_tokens.
 
     def push(self, token: int, *, may_stop: bool, is_end: bool = False) -> str:
-        """The text that is now certain to be in the reply. An end token adds none, but may complete a stop string."""
+        """Returns the text that is now certain to be in the reply. An end token adds none, but may complete a stop."""
         if is_end or self._detokenizer.hides(token):
             name = self._tokenizer.token_bytes(token).decode(errors="replace")
             cut = self._control_stops.find(name, [self._length] * len(name), 0 if may_stop else len(name))
@@ -79,7 +79,7 @@ class TextStream:
         return self._release(text, cut, is_last=False)
 
     def finish(self) -> str:
-        """The rest of the reply. A stop string may yet be found in text that could have become a call."""
+        """Returns the rest of the reply. A stop string may yet be found in text that could have become a tool call."""
         return "" if self.is_stopped else self._release(self._detokenizer.finish(), None, is_last=True)
 
     def _release(self, text: str, control_cut: int | None, *, is_last: bool) -> str:

@@ -20,7 +20,7 @@ class StopMatcher:
         self._offsets: list[int] = []
 
     def find(self, new: str, offsets: Sequence[int], num_exempt: int) -> int | None:
-        """The offset of the first match that ends in `new`, but not in its first `num_exempt` characters.
+        """Returns the offset of the first match that ends in `new`, but not in its first `num_exempt` characters.
 
         `offsets` places each of its characters in the reply.
         """

@@ -30,22 +30,24 @@ class Tokenizer:
             raise StartupError(f"{folder} has no tokenizer.json")
         try:
             # Where mistral-common is installed, transformers would prefer its class, which has no chat template.
-            self._hub: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-            self._backend = self._hub.backend_tokenizer
+            self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, mistral_format=False
+            )
+            self._backend = self._hf_tokenizer.backend_tokenizer
         except Exception as error:  # tokenizers raises bare Exceptions
             check_companions(folder, thoroughly=True)  # It names the file, if one is damaged.
             raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
         _keep_no_words(self._backend)
-        self.eos_token_id: int | None = self._hub.eos_token_id
+        self.eos_token_id: int | None = self._hf_tokenizer.eos_token_id
         self._added_tokens = self._backend.get_added_tokens_decoder()
         special = {added.content: token for token, added in self._added_tokens.items() if added.special}
         self.special_markers = {marker: special[marker] for marker in MARKERS if marker in special}
         self.control_tokens = frozenset(special.values()).difference(self.special_markers.values())  # never in a reply
         self._control_pattern = match_any([*filter(str.strip, special), *MARKERS])
-        self._hub.chat_template = chat_template or self._hub.chat_template
+        self._hf_tokenizer.chat_template = chat_template or self._hf_tokenizer.chat_template
         self._templates: dict[str, ChatTemplate] = {}  # by source
         self._bytes: dict[int, bytes] = {}
-        self._last_asker: Callable[[], SamplingParams | None] = lambda: None  # weak, so its text ends with it
+        self._last_params: Callable[[], SamplingParams | None] = lambda: None  # weak, so it keeps no request's text
         self._last_hash = 0  # a list can change between two requests
         self._last_found: list[bool] = []
 
@@ -75,17 +77,17 @@ class Tokenizer:
         return self._template(with_tools=bool(tools)).render(messages, tools, {})
 
     def chat_template(self, *, with_tools: bool = False) -> str:
-        """Its source, or nothing. A model may have a second one for requests with tools."""
+        """Returns the template's source, or an empty string. A model may have a second one for requests with tools."""
         try:
-            return str(self._hub.get_chat_template(None, [] if with_tools else None))
+            return str(self._hf_tokenizer.get_chat_template(None, [] if with_tools else None))
         except ValueError:
             return ""
 
     def stops_with_control_tokens(self, params: SamplingParams) -> list[str]:
-        """Those that spell out a special token or a marker. A request's choices share one list, which is read once."""
-        last, stops_hash = self._last_asker(), hash(tuple(params.stop_strings))
+        """Returns the stop strings that hold a special token or a marker. A request's choices share one search."""
+        last, stops_hash = self._last_params(), hash(tuple(params.stop_strings))
         if last is None or last.stop is not params.stop or stops_hash != self._last_hash:
-            self._last_asker, self._last_hash = weakref.ref(params), stops_hash
+            self._last_params, self._last_hash = weakref.ref(params), stops_hash
             self._last_found = [bool(self._control_pattern.search(stop)) for stop in params.stop_strings]
         return list(compress(params.stop_strings, self._last_found))
 
@@ -121,13 +123,13 @@ class Tokenizer:
 
     def _encode(self, text: str, param: str) -> list[int]:
         check_unicode(text, param)
-        return encode_plainly(self._hub, text)
+        return encode_plainly(self._hf_tokenizer, text)
 
     def _template(self, *, with_tools: bool) -> ChatTemplate:
         if not (source := self.chat_template(with_tools=with_tools)):
             raise RequestError("this model has no chat template; send it a plain prompt", "messages")
         if source not in self._templates:
-            self._templates[source] = ChatTemplate(self._hub, source)
+            self._templates[source] = ChatTemplate(self._hf_tokenizer, source)
         return self._templates[source]
 
     def _find_bytes(self, token: int) -> bytes:
@@ -143,7 +145,7 @@ class Tokenizer:
 
     @cached_property
     def _start_tokens(self) -> list[int]:
-        probe = self._hub("a", return_special_tokens_mask=True)
+        probe = self._hf_tokenizer("a", return_special_tokens_mask=True)
         return list(probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)])
 
     @cached_property

@@ -1,4 +1,4 @@
-"""One pass of distillation over logged requests."""
+"""Distils the target into a draft model, in one epoch over logged requests."""
 
 import json
 import random
@@ -22,7 +22,7 @@ from outrider.trace import Trace, Verdict
 from outrider_learning.config import Loss
 from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE
 from outrider_learning.training.loop import train_loop
-from outrider_learning.training.losses import divergence, draft_buckets, target_buckets, teaching_temperature
+from outrider_learning.training.losses import divergence, draft_buckets, target_buckets, teacher_temperature
 
 MAX_REQUEST_TOKENS = 1024  # which bounds the activations' memory
 _BATCH_TOKENS = 512  # on a few hundred requests, more steps gain more than larger ones
@@ -60,7 +60,7 @@ class Student:
         )
 
     def save(self, folder: Path) -> None:
-        """In one file, with the type and the config of the checkpoint that it came from."""
+        """Writes one weights file, with the dtype and the config of the checkpoint that it started from."""
         weights = {
             key: tensor.to("cpu", self._checkpoint.dtype, copy=True).contiguous()
             for key, tensor in self._model.state_dict().items()
@@ -75,7 +75,7 @@ class Student:
         def joined(arrays: Iterator[Any], dtype: torch.dtype) -> Tensor:
             return torch.tensor(np.concatenate(list(arrays)), dtype=dtype, device=self._device)
 
-        # A reply's last token is only ever predicted. Row i predicts token i + 1.
+        # A reply's last token is only ever predicted. Position i predicts token i + 1.
         lengths = [len(trace.tokens) - 1 for trace in batch]
         rows = (np.arange(end - len(trace.verdicts), end) for trace, end in zip(batch, np.cumsum(lengths), strict=True))
         logit_rows = joined(rows, torch.long)
@@ -91,7 +91,7 @@ class Student:
                 use_cache=False,
                 request_lengths=lengths,
             ).logits[0, : len(logit_rows)]
-        temperatures = (np.full(len(trace.verdicts), teaching_temperature(trace)) for trace in batch)
+        temperatures = (np.full(len(trace.verdicts), teacher_temperature(trace)) for trace in batch)
         target = target_buckets(
             joined((trace.top_logprobs for trace in batch), torch.float32), joined(temperatures, torch.float32)
         )

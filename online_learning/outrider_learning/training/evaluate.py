@@ -22,49 +22,49 @@ from outrider_learning.storage.hidden_states import keep_reply
 from outrider_learning.training.head_batch import read_layer
 
 
-class Guess(NamedTuple):
-    """A draft's logits after each true prefix of a reply, and the trace cut to the tokens that they guess."""
+class DraftLogits(NamedTuple):
+    """A draft's logits after each true prefix of a reply, and the trace cut to the tokens that they predict."""
 
-    logits: Logits
+    logits: Logits  # [len(trace.verdicts), vocab_size]
     trace: Trace
 
 
 class Scores(NamedTuple):
-    accepted: NDArray[np.float64]  # for each request, how many tokens its first choice is expected to get right
+    accepted: NDArray[np.float64]  # [requests]: how many tokens the draft's first choice is expected to get right
     lengths: list[int]
 
 
-def score(guesses: Iterable[Guess], on_progress: Callable[[int], None]) -> Scores:
+def score(predictions: Iterable[DraftLogits], on_progress: Callable[[int], None]) -> Scores:
     accepted, lengths = [], []
-    for logits, trace in guesses:
+    for logits, trace in predictions:
         accepted.append(_count_accepted(logits, trace) if logits.size and np.isfinite(logits).all() else 0.0)
         lengths.append(len(trace.verdicts))
         on_progress(len(accepted))
     return Scores(np.array(accepted), lengths)
 
 
-def guess_with_model(
+def run_draft_model(
     checkpoint: Checkpoint, backend: Backend, quantization: WeightFormat | None, traces: Sequence[Trace]
-) -> Iterator[Guess]:
+) -> Iterator[DraftLogits]:
     longest = max(len(trace.tokens) for trace in traces)
     blocks = range(count_blocks(longest))
     runner = LocalModelRunner(checkpoint, backend, len(blocks), longest, quantization=quantization)
     for trace in traces:
         tokens = np.where(trace.tokens < checkpoint.config.vocab_size, trace.tokens, 0)[:-1].tolist()
-        yield Guess(np.asarray(runner.execute([SequenceInput(tokens, 0, blocks, len(trace.verdicts))])[0]), trace)
+        yield DraftLogits(np.asarray(runner.execute([SequenceInput(tokens, 0, blocks, len(trace.verdicts))])[0]), trace)
 
 
-def guess_with_head(
+def run_draft_head(
     weights: HeadWeights,
     backend: Backend,
     quantization: WeightFormat | None,
     embedding: Tensor,
     traces: Sequence[Trace],
-) -> Iterator[Guess]:
-    """The traces must have been cut to their features. A head that has no weights yet gives no logits."""
-    guessed = [keep_reply(trace, slice(1, None)) for trace in traces]  # the first token is the target's alone
+) -> Iterator[DraftLogits]:
+    """The traces must have been cut to their hidden states. A head that has no weights yet gives no logits."""
+    cut_traces = [keep_reply(trace, slice(1, None)) for trace in traces]  # the first token is the target's alone
     if not isinstance(weights, HeadCheckpoint):
-        yield from (Guess(np.empty(0, np.float32), trace) for trace in guessed)
+        yield from (DraftLogits(np.empty(0, np.float32), trace) for trace in cut_traces)
         return
     head, blocks = weights.head, range(count_blocks(max(len(trace.tokens) for trace in traces)))
     target_cache, packed_embedding = (
@@ -73,17 +73,17 @@ def guess_with_head(
     )
     aux_states = {layer: target_cache.allocate_hidden_states(head.target_width) for layer in head.aux_layers}
     runner = runner_type(head)(weights, backend, len(blocks), aux_states, packed_embedding, quantization)
-    for trace in guessed:
+    for trace in cut_traces:
         for layer, states in aux_states.items():
             states.tensor[: len(trace.tokens) - 1] = read_layer(trace, layer)
-        slots, num_guesses = range(len(trace.tokens) - 2), len(trace.verdicts)
+        slots, num_predicted = range(len(trace.tokens) - 2), len(trace.verdicts)
         if isinstance(runner, EagleRunner):
             runner.fuse([SequenceInput(slots, 0, blocks, 0)])
-            logits = runner.execute([SequenceInput(trace.tokens[1:-1].tolist(), 0, blocks, num_guesses)])[0]
+            logits = runner.execute([SequenceInput(trace.tokens[1:-1].tolist(), 0, blocks, num_predicted)])[0]
         else:
-            rows = [SequenceInput([slot], 0, [0], 1) for slot in slots[-num_guesses:]]
-            logits = [by_head[0] for by_head in runner.execute(rows)]
-        yield Guess(np.asarray(logits), trace)
+            sequences = [SequenceInput([slot], 0, [0], 1) for slot in slots[-num_predicted:]]
+            logits = [by_head[0] for by_head in runner.execute(sequences)]
+        yield DraftLogits(np.asarray(logits), trace)
 
 
 def _count_accepted(logits: Logits, trace: Trace) -> float:

@@ -20,12 +20,12 @@ from outrider_learning.errors import LearningError
 from outrider_learning.log.record import Record
 from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE
 from outrider_learning.training.head_batch import HeadBatch
-from outrider_learning.training.head_networks import Network
+from outrider_learning.training.head_networks import HeadNetwork
 from outrider_learning.training.loop import train_loop
 from outrider_learning.training.losses import divergence, draft_buckets
 
 _UNROLLED_STEPS, _STEP_DECAY = 3, 0.8
-_BATCH_QUERIES, _BATCH_ROWS = 160, 1024  # a batch is closed once it has this many of either
+_BATCH_QUERIES, _BATCH_TOKENS = 160, 1024  # a batch is closed once it has this many of either
 _SCALE_SAMPLE = 16  # requests
 _COUNTED_TOP = 4  # of the target's likeliest tokens at each position, when the vocabulary is chosen
 _OUTPUT = "lm_head.weight"
@@ -34,8 +34,8 @@ _READ_FEATURES = ("fc.weight", "gate_proj.weight", "up_proj.weight")
 Reader = Callable[[Sequence[Record]], Iterator[Trace]]
 
 
-def plan_passes(parent: HeadWeights) -> tuple[int, float]:
-    """How often each request is used, and the factor on the learning rate."""
+def plan_epochs(parent: HeadWeights) -> tuple[int, float]:
+    """Returns the number of epochs, and the factor on the learning rate."""
     if not isinstance(parent, HeadCheckpoint):
         return 4, 6.0
     return (2, 3.0) if FORMAT_KEY in parent.head.content else (1, 0.5)  # a published head has seen far more
@@ -64,15 +64,15 @@ class HeadStudent:
         if not (sample := list(read(random.sample(records, min(len(records), _SCALE_SAMPLE))))):
             raise LearningError("the stored hidden states are damaged, or of other layers than this head reads")
         self._prepare(records, HeadBatch(sample, self._head.aux_layers, self._device))
-        network = Network(self._head, self._weights, self._embedding, self._scales)
-        passes, rate_factor = plan_passes(self._parent)
-        batches = [batch for _ in range(passes) for batch in _pack(random.sample(records, len(records)))]
+        network = HeadNetwork(self._head, self._weights, self._embedding, self._scales)
+        epochs, rate_factor = plan_epochs(self._parent)
+        batches = [batch for _ in range(epochs) for batch in _pack(random.sample(records, len(records)))]
         losses = (self._loss(network, traces, loss) for batch in batches if (traces := list(read(batch))))
         parameters = [weight for weight in self._weights.values() if weight.requires_grad]
         return train_loop(parameters, losses, len(batches), learning_rate * rate_factor, on_progress)
 
     def save(self, folder: Path) -> None:
-        """In the original EAGLE-3 layout."""
+        """Writes the head in the original EAGLE-3 layout."""
         weights = {key: weight.detach() / self._scale_of(key) for key, weight in self._weights.items()}
         weights |= {EMBEDDING: self._embedding} if self._parent.has_embedding else {}
         tensors = {key: weight.to("cpu", torch.bfloat16).contiguous() for key, weight in weights.items()}
@@ -82,8 +82,8 @@ class HeadStudent:
         (folder / CONFIG_FILE).write_text(json.dumps(self._head.content))
 
     def _prepare(self, records: Sequence[Record], sample: HeadBatch) -> None:
-        # Some of a target's features are a hundred times the size of others. `save` folds the scales into the weights.
-        self._scales = sample.features[sample.queries[sample.step(0).is_taught > 0]].float().square().mean(0).sqrt()
+        # Some hidden dimensions are a hundred times the size of others. `save` folds the scales into the weights.
+        self._scales = sample.features[sample.queries[sample.step(0).has_label > 0]].float().square().mean(0).sqrt()
         self._scales.clamp_(min=1e-2 * float(self._scales.median()) + 1e-6)
         shapes, parent = self._head.shapes(), self._parent
         if isinstance(parent, HeadCheckpoint):
@@ -116,8 +116,8 @@ class HeadStudent:
             weights["norm.weight"] *= float(self._scales.square().mean().sqrt())
             return weights
         weights["norm.weight"] = self._target.read("model.norm.weight", width)
-        # A row's token reaches the output only through attention. With queries equal to their keys, half of the heads
-        # attend to their own row from the first step.
+        # A token's embedding reaches the output only through attention. With queries equal to their keys, half of the
+        # heads attend to their own position from the first step.
         queries, keys = (
             weights[f"midlayer.self_attn.{part}_proj.weight"].view(layer.num_kv_heads, -1, layer.head_dim, 2 * width)
             for part in "qk"
@@ -126,7 +126,7 @@ class HeadStudent:
         return weights
 
     def _choose_vocabulary(self, records: Sequence[Record]) -> Tensor:
-        """The tokens of this traffic, then the parent's, then by id, which tokenizers give out by frequency."""
+        """Returns the ids to keep: this traffic's tokens, then the parent's, then the lowest, which are frequent."""
         size = self._head.model.vocab_size
         seen = [
             array
@@ -137,12 +137,12 @@ class HeadStudent:
         counts[self._vocabulary.numpy()] += 0.5
         return torch.tensor(np.sort(np.argsort(-counts, kind="stable")[: self._head.draft_vocab_size]))
 
-    def _loss(self, network: Network, traces: Sequence[Trace], loss: Loss) -> Tensor:
+    def _loss(self, network: HeadNetwork, traces: Sequence[Trace], loss: Loss) -> Tensor:
         batch = HeadBatch(traces, self._head.aux_layers, self._device)
         steps = [batch.step(index) for index in range(self._head.num_parallel or _UNROLLED_STEPS)]
         with torch.autocast(self._device.type, torch.bfloat16, enabled=is_fast_at_bf16(self._device)):
             logits = list(network.logits(batch, steps))
-        weights = torch.stack([step.is_taught * _STEP_DECAY**index for index, step in enumerate(steps)])
+        weights = torch.stack([step.has_label * _STEP_DECAY**index for index, step in enumerate(steps)])
         divergences = [
             divergence(loss, step.target, draft_buckets(rows, self._draft_ids[step.top_ids]))
             for step, rows in zip(steps, logits, strict=True)
@@ -160,7 +160,7 @@ def _pack(records: Sequence[Record]) -> Iterator[list[Record]]:
     batch: list[Record] = []
     for record in records:
         batch.append(record)
-        queries, rows = (sum(len(getattr(one.trace, name)) for one in batch) for name in ("verdicts", "tokens"))
-        if queries >= _BATCH_QUERIES or rows >= _BATCH_ROWS or record is records[-1]:
+        queries, tokens = (sum(len(getattr(one.trace, name)) for one in batch) for name in ("verdicts", "tokens"))
+        if queries >= _BATCH_QUERIES or tokens >= _BATCH_TOKENS or record is records[-1]:
             yield batch
             batch = []

@@ -15,13 +15,16 @@ _MIN_REST = 1e-4  # of the mass; float16 logprobs cannot tell less from none
 _GREEDY_TEMPERATURE = 0.7
 
 
-def teaching_temperature(trace: Trace) -> float:
-    """A greedy request wants the argmax, so its teacher is sharpened."""
+def teacher_temperature(trace: Trace) -> float:
+    """A greedy request needs only the argmax, so the target's distribution is sharpened for it."""
     return 1.0 if trace.temperature else _GREEDY_TEMPERATURE
 
 
 def target_buckets(top_logprobs: Tensor, temperature: Tensor) -> Tensor:
-    """Logprobs at a temperature. The rest is scaled as if it were made of tokens as likely as the last listed."""
+    """[positions, NUM_TOP] and [positions] -> logprobs at that temperature, as [positions, NUM_TOP + 1].
+
+    The last bucket, for all other tokens, is scaled as if it were made of tokens as likely as the last one listed.
+    """
     rest = (1 - top_logprobs.exp().sum(-1, keepdim=True)).clamp(min=_MIN_REST).log()
     last = top_logprobs[:, -1:].clamp(min=math.log(_MIN_REST / 100))
     scale = 1 / temperature[:, None]
@@ -29,7 +32,10 @@ def target_buckets(top_logprobs: Tensor, temperature: Tensor) -> Tensor:
 
 
 def draft_buckets(logits: Tensor, top_ids: Tensor) -> Tensor:
-    """A token beyond the draft's vocabulary gets almost no probability, and no gradient."""
+    """[positions, vocab_size] and [positions, NUM_TOP] -> the draft's logprobs, as [positions, NUM_TOP + 1].
+
+    A token beyond the draft's vocabulary gets almost no probability, and no gradient.
+    """
     known = top_ids < logits.shape[1]
     top = logits.log_softmax(-1, dtype=torch.float32).gather(1, top_ids * known).masked_fill(~known, -30)
     rest = (1 - top.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()
@@ -37,7 +43,7 @@ def draft_buckets(logits: Tensor, top_ids: Tensor) -> Tensor:
 
 
 def divergence(loss: Loss, target: Tensor, draft: Tensor) -> Tensor:
-    """For each position."""
+    """Takes two [positions, buckets] of logprobs, and returns [positions]."""
     match loss:
         case "forward-kl":
             return _kl(target, draft)

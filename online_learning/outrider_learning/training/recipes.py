@@ -17,14 +17,14 @@ from outrider_learning.log.record import Record, decode, shorten
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.tasks import WorkerConfig
 from outrider_learning.training.distill import MAX_REQUEST_TOKENS, Student
-from outrider_learning.training.evaluate import Guess, guess_with_head, guess_with_model
-from outrider_learning.training.head_student import HeadStudent, plan_passes
+from outrider_learning.training.evaluate import DraftLogits, run_draft_head, run_draft_model
+from outrider_learning.training.head_student import HeadStudent, plan_epochs
 
 
 class TrainingRecipe(Protocol):
-    """Its weights and its students are of types of its own."""
+    """How one kind of draft is opened, trained and scored. Each recipe has its own types of weights and student."""
 
-    base: Any
+    base: Any  # the weights that the server was started with
 
     def open(self, folder: Path) -> Any: ...
 
@@ -38,26 +38,26 @@ class TrainingRecipe(Protocol):
 
     def train(self, student: Any, records: Sequence[Record], on_progress: Callable[[float], None]) -> float: ...
 
-    def guess(self, weights: Any, traces: Sequence[Trace]) -> Iterator[Guess]: ...
+    def run_draft(self, weights: Any, traces: Sequence[Trace]) -> Iterator[DraftLogits]: ...
 
 
-def open_course(drafter: str, backend: Backend, orders: WorkerConfig) -> TrainingRecipe:
-    return _ModelCourse(backend, orders) if drafter == MODEL else _HeadCourse(drafter, backend, orders)
+def open_recipe(drafter: str, backend: Backend, worker_config: WorkerConfig) -> TrainingRecipe:
+    return _ModelRecipe(backend, worker_config) if drafter == MODEL else _HeadRecipe(drafter, backend, worker_config)
 
 
-class _CourseBase:
-    def __init__(self, config: ModelConfig, backend: Backend, orders: WorkerConfig) -> None:
+class _RecipeBase:
+    def __init__(self, config: ModelConfig, backend: Backend, worker_config: WorkerConfig) -> None:
         self._config = config
         backend.check([config])
         self._backend = backend
-        self._training = orders.training
-        self._quantization = choose_quantization(orders.training.runtime.engine_config, is_draft=True)
+        self._training = worker_config.training
+        self._quantization = choose_quantization(worker_config.training.runtime.engine_config, is_draft=True)
 
 
-class _ModelCourse(_CourseBase):
-    def __init__(self, backend: Backend, orders: WorkerConfig) -> None:
-        self.base = Checkpoint(str(orders.training.runtime.bases[MODEL]))
-        super().__init__(self.base.config, backend, orders)
+class _ModelRecipe(_RecipeBase):
+    def __init__(self, backend: Backend, worker_config: WorkerConfig) -> None:
+        self.base = Checkpoint(str(worker_config.training.runtime.bases[MODEL]))
+        super().__init__(self.base.config, backend, worker_config)
 
     def open(self, folder: Path) -> Checkpoint:
         return open_replacement(folder, self._config)
@@ -77,19 +77,19 @@ class _ModelCourse(_CourseBase):
     def train(self, student: Student, records: Sequence[Record], on_progress: Callable[[float], None]) -> float:
         return student.train(list(self.read(records)), self._training.loss, self._training.learning_rate, on_progress)
 
-    def guess(self, weights: Checkpoint, traces: Sequence[Trace]) -> Iterator[Guess]:
-        return guess_with_model(weights, self._backend, self._quantization, traces)
+    def run_draft(self, weights: Checkpoint, traces: Sequence[Trace]) -> Iterator[DraftLogits]:
+        return run_draft_model(weights, self._backend, self._quantization, traces)
 
 
-class _HeadCourse(_CourseBase):
-    def __init__(self, drafter: str, backend: Backend, orders: WorkerConfig) -> None:
-        runtime = orders.training.runtime
+class _HeadRecipe(_RecipeBase):
+    def __init__(self, drafter: str, backend: Backend, worker_config: WorkerConfig) -> None:
+        runtime = worker_config.training.runtime
         self._target = Checkpoint(runtime.target)
-        self._features = FeatureStore(orders.storage)
+        self._features = FeatureStore(worker_config.storage)
         design = DRAFTERS[drafter].design_head
         assert design is not None
         self.base = open_head(runtime.bases[drafter], self._target.config, design)
-        super().__init__(self.base.config, backend, orders)
+        super().__init__(self.base.config, backend, worker_config)
 
     def open(self, folder: Path) -> HeadWeights:
         return open_head_replacement(folder, self.base.head, self._target.config)
@@ -101,7 +101,7 @@ class _HeadCourse(_CourseBase):
         return (trace for record in records if (trace := self._features.read(record)) and self._suits(trace))
 
     def count_tokens(self, parent: HeadWeights, records: Sequence[Record]) -> int:
-        return plan_passes(parent)[0] * sum(min(MAX_REQUEST_TOKENS, len(record.trace.tokens)) - 1 for record in records)
+        return plan_epochs(parent)[0] * sum(min(MAX_REQUEST_TOKENS, len(record.trace.tokens)) - 1 for record in records)
 
     def create_student(self, parent: HeadWeights) -> HeadStudent:
         return HeadStudent(parent, self._target, self._backend.device)
@@ -109,11 +109,11 @@ class _HeadCourse(_CourseBase):
     def train(self, student: HeadStudent, records: Sequence[Record], on_progress: Callable[[float], None]) -> float:
         return student.train(records, self.read, self._training.loss, self._training.learning_rate, on_progress)
 
-    def guess(self, weights: HeadWeights, traces: Sequence[Trace]) -> Iterator[Guess]:
-        return guess_with_head(weights, self._backend, self._quantization, self._target.read_embedding(), traces)
+    def run_draft(self, weights: HeadWeights, traces: Sequence[Trace]) -> Iterator[DraftLogits]:
+        return run_draft_head(weights, self._backend, self._quantization, self._target.read_embedding(), traces)
 
     def _suits(self, trace: Trace) -> bool:
-        """A shard holds the layers of the heads that were loaded when it was written."""
+        """Whether the trace fits this head. It has the layers of the heads that were loaded when it was stored."""
         head, by_layer = self.base.head, trace.features.by_layer if trace.features else {}
         return (
             all(layer in by_layer and by_layer[layer].shape[1] == head.target_width for layer in head.aux_layers)

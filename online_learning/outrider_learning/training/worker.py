@@ -31,29 +31,29 @@ from outrider_learning.registry.drafts import Comparison, Version
 from outrider_learning.storage.folders import temporary_folder
 from outrider_learning.tasks import Progress, RollbackCheck, TrainingTask, WorkerConfig
 from outrider_learning.training.evaluate import score
-from outrider_learning.training.recipes import open_course
+from outrider_learning.training.recipes import open_recipe
 
 
 class Worker:
-    def __init__(self, orders: WorkerConfig, send: Callable[[Progress], None]) -> None:
-        self._orders = orders
+    def __init__(self, worker_config: WorkerConfig, send: Callable[[Progress], None]) -> None:
+        self._worker_config = worker_config
         self._send = send
         self._progress = Progress()
-        self._store = CheckpointStore(orders.storage)
-        self._runtime = orders.training.runtime
+        self._store = CheckpointStore(worker_config.storage)
+        self._runtime = worker_config.training.runtime
 
     def run(self) -> None:
-        runtime, task = self._runtime, self._orders.task
+        runtime, task = self._runtime, self._worker_config.task
         try:
             self._backend = choose_backend(runtime.engine_config, FLOAT_TYPES[runtime.target_dtype])
-            self._course = open_course(split_lineage(task.lineage)[0], self._backend, self._orders)
+            self._recipe = open_recipe(split_lineage(task.lineage)[0], self._backend, self._worker_config)
             if self._backend.device.type == "cuda":
-                share = self._orders.training.memory_bytes / torch.cuda.mem_get_info()[1]
+                share = self._worker_config.training.memory_bytes / torch.cuda.mem_get_info()[1]
                 torch.cuda.set_per_process_memory_fraction(min(1.0, share))
             if isinstance(task, TrainingTask):
                 self._train(task)
             else:
-                self._watch(task)
+                self._check_rollback(task)
         except Exception as error:
             if not isinstance(error, LearningError | StartupError):
                 with suppress(OSError):  # the log may be on the disk that has filled
@@ -62,24 +62,24 @@ class Worker:
         self._report(is_done=True)
 
     def _train(self, task: TrainingTask) -> None:
-        course, records = self._course, self._course.select(task.records)
+        recipe, records = self._recipe, self._recipe.select(task.records)
         held_out = self._read(task.held_out)  # now, because new traffic may evict their shards during the training
         if not records or not held_out:
             raise LearningError("the hidden states of these requests are no longer stored; raise --features-gb")
-        with self._opening(task.parent) as parent, temporary_folder(self._orders.storage.scratch) as temporary:
+        with self._opening(task.parent) as parent, temporary_folder(self._worker_config.storage.scratch) as temporary:
             folder = Path(temporary)
             self._check_memory(parent.num_parameters)
-            student = course.create_student(parent)
-            self._report(phase="training", tokens=course.count_tokens(parent, records))
-            loss = course.train(student, records, lambda done: self._report(fraction=done))
+            student = recipe.create_student(parent)
+            self._report(phase="training", tokens=recipe.count_tokens(parent, records))
+            loss = recipe.train(student, records, lambda done: self._report(fraction=done))
             self._report(phase="scoring", fraction=0.0, final_loss=loss)
             student.save(folder)
             del student
             _write_routing(folder, task)
-            comparison = self._compare(course.open(folder), parent, held_out)
+            comparison = self._compare(recipe.open(folder), parent, held_out)
             if gate.wins(comparison):
                 self._report(phase="storing", fraction=0.0)
-                version = task.describe(folder / WEIGHTS_FILE, comparison, self._orders.storage.deployment_id)
+                version = task.describe(folder / WEIGHTS_FILE, comparison, self._worker_config.storage.deployment_id)
                 self._store.put(version, folder)
                 self._report(stored=version)
 
@@ -90,19 +90,21 @@ class Worker:
                 f"too little memory: training takes over {needed / GIB:.1f} GiB, and {free / GIB:.1f} is free"
             )
 
-    def _watch(self, task: RollbackCheck) -> None:
+    def _check_rollback(self, task: RollbackCheck) -> None:
         with self._opening(task.version) as checkpoint, self._opening(task.parent) as parent:
             self._report(phase="scoring")
             if traces := self._read(task.records):
                 self._compare(checkpoint, parent, traces)
 
     def _read(self, payloads: Sequence[bytes]) -> list[Trace]:
-        return list(self._course.read(self._course.select(payloads)))
+        return list(self._recipe.read(self._recipe.select(payloads)))
 
     def _compare(self, checkpoint: Any, parent: Any, traces: Sequence[Trace]) -> Comparison:
-        course = self._course
-        ours = score(course.guess(checkpoint, traces), lambda done: self._report(fraction=done / len(traces) / 2))
-        theirs = score(course.guess(parent, traces), lambda done: self._report(fraction=0.5 + done / len(traces) / 2))
+        recipe = self._recipe
+        ours = score(recipe.run_draft(checkpoint, traces), lambda done: self._report(fraction=done / len(traces) / 2))
+        theirs = score(
+            recipe.run_draft(parent, traces), lambda done: self._report(fraction=0.5 + done / len(traces) / 2)
+        )
         comparison = gate.compare(ours.accepted, theirs.accepted, ours.lengths)
         self._report(comparison=comparison)
         return comparison
@@ -110,11 +112,11 @@ class Worker:
     @contextmanager
     def _opening(self, version: Version | None) -> Iterator[Any]:
         if version is None:
-            yield self._course.base
+            yield self._recipe.base
             return
         try:
-            with self._store.fetch(version, self._orders.storage.scratch) as folder:
-                yield self._course.open(folder)
+            with self._store.fetch(version, self._worker_config.storage.scratch) as folder:
+                yield self._recipe.open(folder)
         except BadCheckpoint:
             self._report(damaged=self._progress.damaged or version.version)
             raise
@@ -125,7 +127,7 @@ class Worker:
 
 
 def _write_routing(folder: Path, task: TrainingTask) -> None:
-    """A domain's draft carries the way to know its prompts, so the two are swapped, rolled back and purged as one."""
+    """Stores a domain's signatures in its draft's config, so that both are swapped, rolled back and purged as one."""
 
     def read_prompts(payloads: Sequence[bytes]) -> dict[str, list[list[int]]]:
         by_tenant: dict[str, list[list[int]]] = {}
@@ -149,10 +151,10 @@ def _follow_supervisor() -> None:
 def main() -> None:
     channel = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # so that no library can print into the channel
-    orders: WorkerConfig = pickle.load(sys.stdin.buffer)
+    worker_config: WorkerConfig = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_follow_supervisor, daemon=True).start()
     disable_progress_bar()
-    Worker(orders, lambda progress: print(progress.model_dump_json(), file=channel, flush=True)).run()
+    Worker(worker_config, lambda progress: print(progress.model_dump_json(), file=channel, flush=True)).run()
     os._exit(0)  # tearing torch down takes a second
 
 

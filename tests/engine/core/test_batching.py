@@ -39,7 +39,7 @@ def test_perfect_draft_keeps_its_cache_right_along_a_tree(perfect):
     assert (output.speculation.steps, output.speculation.drafted) == (11, 10 * (3 + 6 + 12))
 
 
-def test_long_prompt_is_read_in_chunks_while_others_decode(perfect):
+def test_long_prompt_is_prefilled_in_chunks_while_others_decode(perfect):
     decoding = perfect.add_request(PROMPT, params(speculation="off"))
     perfect.step()
     long = perfect.add_request(PROMPT * 13, params(cache_salt="chunks"))

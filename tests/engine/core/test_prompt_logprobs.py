@@ -44,6 +44,6 @@ def test_a_preempted_prompt_is_scored_once(target):
     engine.add_request([2] * 15, params())
     engine.step()
     youngest = engine._scheduler._preempt(engine._scheduler._busiest_tenant())
-    assert (youngest.id, youngest.first_unscored) == (scored, 128)
+    assert (youngest.id, youngest.reply.first_unscored) == (scored, 128)
     assert_matches_transformers(target, prompt, join_outputs(run_to_end(engine)[scored]))
     assert_idle(engine)

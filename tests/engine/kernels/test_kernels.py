@@ -1,4 +1,4 @@
-"""A row's logits depend on nothing but its own context: bit for bit on the native kernels."""
+"""A token's logits depend on nothing but its own context: bit for bit on the native kernels."""
 
 import os
 import platform
@@ -21,7 +21,7 @@ all_backends = pytest.mark.parametrize("backend", ["torch", *NATIVE, *(f"{name} 
 
 @pytest.fixture(scope="module", params=[None, 5, 21], ids="window={}".format)
 def model(request, tmp_path_factory):
-    # Wider than one chunk of the matrix product, with a head count that splits rows across attention's tiles.
+    # Wider than one chunk of the matrix product, with a head count that splits tokens across attention's tiles.
     sizes = {"hidden_size": 280, "intermediate_size": 530, "num_attention_heads": 10, "head_dim": 40}
     folder = tmp_path_factory.mktemp("model")
     return tiny.write_checkpoint(folder, "mistral", sliding_window=request.param, initializer_range=0.07, **sizes)
@@ -63,7 +63,7 @@ def test_prefill_equals_chunks_and_decoding(model, backend):
 
 @all_backends
 @pytest.mark.matrix
-def test_other_rows_do_not_matter(model, backend):
+def test_other_batch_tokens_do_not_matter(model, backend):
     runner, rng = create_runner(model, backend), np.random.default_rng(1)
     prompts = [random_tokens(rng, size) for size in (1, 250, 17, 240, 40)]
     expected = [prefill(runner, prompt) for prompt in prompts]

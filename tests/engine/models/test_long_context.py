@@ -37,7 +37,7 @@ def test_prompt_logprobs_are_read_from_a_few_rows_at_a_time(engine):
     assert peak < LENGTH * SHAPE["vocab_size"] * 4 / 20
 
 
-def test_the_draft_reads_only_its_window(engine, monkeypatch):
+def test_the_draft_sees_only_its_window(engine, monkeypatch):
     drafter = engine._speculator._drafters["model"]
     execute, rows = drafter.runners[""].execute, []
 

@@ -111,7 +111,7 @@ def chi_square_score(target, draft, speculation):
     options = {"temperature": temperature, "top_k": top_k, "max_tokens": 4, "logprobs": None}
     every_seed = [params(seed=seed, speculation=speculation, **options) for seed in range(2000)]
     engine = shared_engine(target, draft, dtype="float32")
-    size = 4 if speculation == "auto" else 2000  # under a heavy load, auto rightly guesses nothing
+    size = 4 if speculation == "auto" else 2000  # under a heavy load, auto rightly drafts nothing
     replies = [r for at in range(0, 2000, size) for r in engine.generate([prompt] * size, every_seed[at : at + size])]
     drafted, accepted = (sum(getattr(r.speculation, name) for r in replies) for name in ("drafted", "accepted"))
     assert 0 < accepted < drafted

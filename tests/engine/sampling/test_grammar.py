@@ -54,7 +54,7 @@ def test_a_draft_that_proposes_a_code_fence(target):
     assert_follows_the_schema(output)
 
 
-def test_the_draft_model_guesses_within_the_grammar(target):
+def test_the_draft_model_drafts_within_the_grammar(target):
     report = reply(shared_engine(target, target), speculation=4, **OPTIONS).speculation
     assert report.drafted - report.accepted <= 4  # those beyond the end
 

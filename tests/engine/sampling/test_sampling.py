@@ -9,7 +9,7 @@ from outrider import RequestError, SamplingParams
 from outrider.sampling.sampler import Sampler, gumbel_noise, read_logprob
 
 LOGITS = (3 * np.random.default_rng(0).standard_normal(300)).astype(np.float32)
-PROMPT, GENERATED, GUESSED = [int(LOGITS.argmax()), 5], [7, 7], [9, 7]
+PROMPT, GENERATED, DRAFTED = [int(LOGITS.argmax()), 5], [7, 7], [9, 7]
 
 
 def sampler(seed=0, end_tokens=frozenset(), **options):
@@ -17,7 +17,7 @@ def sampler(seed=0, end_tokens=frozenset(), **options):
 
 
 def probs(**options):
-    return sampler(**options).probs(LOGITS, PROMPT + GENERATED, GUESSED)
+    return sampler(**options).probs(LOGITS, PROMPT + GENERATED, DRAFTED)
 
 
 @pytest.mark.parametrize(
@@ -45,17 +45,17 @@ def probs(**options):
     ],
 )
 def test_options_match_transformers(options, processors):
-    history = torch.tensor([PROMPT + GENERATED + GUESSED])
+    history = torch.tensor([PROMPT + GENERATED + DRAFTED])
     expected = hf.LogitsProcessorList(processors)(history, torch.tensor(LOGITS)[None]).softmax(-1)[0]
     np.testing.assert_allclose(probs(**options), expected, rtol=1e-4, atol=1e-30)
 
 
-def test_presence_and_frequency_count_generated_and_guessed_tokens_only():
+def test_presence_and_frequency_count_generated_and_draft_tokens_only():
     change = np.log(probs(presence_penalty=0.5, frequency_penalty=0.25) / probs())
     np.testing.assert_allclose(change[[7, 9, 5]] - change[0], [-1.25, -0.75, 0], atol=1e-5)
 
 
-def test_min_tokens_counts_guessed_tokens():
+def test_min_tokens_counts_draft_tokens():
     assert probs(min_tokens=5, end_tokens=frozenset({2}))[2] == 0
     assert probs(min_tokens=4, end_tokens=frozenset({2}))[2] > 0
 

@@ -24,7 +24,7 @@ from outrider.speculative.remote.client import RemoteDrafter
 from outrider.speculative.remote.server import DraftServer
 from outrider.speculative.versions.store import DraftStore
 
-# A reply stays within one topic, a block of token ids, which decides how well the draft guesses it.
+# A reply stays within one topic, a block of token ids, which decides how well the draft predicts it.
 TOPIC_SIZE, PERIOD, NUM_BLOCKS = 128, 101, 16384
 DEADLINE = 0.25
 ORDINARY, EASY, HARD, HOPELESS = range(4)
@@ -37,14 +37,14 @@ class Speed:
     """Seconds. A pass costs the larger of its memory time and its arithmetic, with a soft corner between them."""
 
     memory: float
-    per_row: float
+    per_token: float
     per_slot: float
     per_pair: float = 0.0
     corner: float = 6.0  # 1 makes it a straight line
 
     def __call__(self, shape):
-        curve = (self.memory**self.corner + (self.per_row * shape.rows) ** self.corner) ** (1 / self.corner)
-        return curve + self.per_slot * shape.slots + self.per_pair * shape.pairs
+        curve = (self.memory**self.corner + (self.per_token * shape.num_tokens) ** self.corner) ** (1 / self.corner)
+        return curve + self.per_slot * shape.num_slots + self.per_pair * shape.num_pairs
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Machine:
     target: Speed
     draft: Speed
     device: str
-    hop: float = 0.0  # once for each step in which the draft is called
+    hop: float = 0.0  # a round trip to the draft, paid once in each step that calls it
 
 
 # SmolLM2-1.7B and its 135M draft on two Zen 5 cores, as the start-up profile finds them.
@@ -64,7 +64,7 @@ H100_70B = Machine(Speed(0.01835, 6.4e-5, 6.24e-8, corner=1), Speed(0.00045, 1e-
 
 @dataclass(frozen=True)
 class Rival:
-    """The draft, but lost at some places."""
+    """Another drafter: the draft model at another cost, and wrong at a share of the positions."""
 
     name: str
     cost: float  # over the draft's
@@ -72,13 +72,13 @@ class Rival:
 
     def speed(self, machine):
         times = {
-            name: getattr(machine.draft, name) * self.cost for name in ("memory", "per_row", "per_slot", "per_pair")
+            name: getattr(machine.draft, name) * self.cost for name in ("memory", "per_token", "per_slot", "per_pair")
         }
         return replace(machine.draft, **times)
 
 
 def _build_tables():
-    """By (position, token): the draft's eight guesses with their probabilities, and the target's choice."""
+    """By (position, token): the draft's eight likeliest tokens with their probabilities, and the target's choice."""
     rng = np.random.default_rng(0)
     topics = np.arange(VOCAB_SIZE) // TOPIC_SIZE
     shape = (PERIOD, VOCAB_SIZE)
@@ -95,7 +95,7 @@ def _build_tables():
     return ranked[..., :8], probs, np.take_along_axis(ranked, rank[..., None], -1)[..., 0]
 
 
-GUESSES, GUESS_PROBS, TRUTH = _build_tables()
+DRAFT_TOKENS, DRAFT_PROBS, TRUTH = _build_tables()
 OBSCURITY = np.random.default_rng(1).random(TRUTH.shape)
 
 
@@ -212,10 +212,10 @@ class Simulation:
         return [latencies[request_id] for request_id in arrived]
 
     def _profile(self, runner, speed):
-        # As on real hardware, attention starts from a rough guess and the hop is unknown.
+        # As on real hardware, attention starts from a rough estimate and the round trip is unknown.
         curve = measure_curve(runner, 8192, lambda: self.now)
         per_pair = max(speed.per_pair * 0.7, speed.per_slot / 100)
-        return CostModel(curve, speed.per_slot * 1.4, per_pair, may_hop=speed is self.machine.draft)
+        return CostModel(curve, speed.per_slot * 1.4, per_pair, has_call_overhead=speed is self.machine.draft)
 
     def _pass(self, sequences, speed):
         shape = BatchShape.of_sequences(sequences)
@@ -236,17 +236,17 @@ class Simulation:
         self.now += 0 if self._hop_is_paid or not hasattr(self, "engine") else self.machine.hop
         self._hop_is_paid = True
         self.draft_passes.append(sum(len(sequence.tokens) for sequence in sequences))
-        return [_guess(where, logits) for where, logits in self._pass(sequences, self.machine.draft)]
+        return [_draft_logits(where, logits) for where, logits in self._pass(sequences, self.machine.draft)]
 
     def _run_rival(self, rival, sequences):
         results = []
         for where, logits in self._pass(sequences, rival.speed(self.machine)):
             is_lost = OBSCURITY[where] < np.array(rival.lost_share)[where[1] // TOPIC_SIZE]
-            results.append(_guess(((where[0] + is_lost) % PERIOD, where[1]), logits))
+            results.append(_draft_logits(((where[0] + is_lost) % PERIOD, where[1]), logits))
         return results
 
 
-def _guess(where, logits):
-    logits[:] = np.log(np.maximum(1 - GUESS_PROBS[where].sum(1, keepdims=True), 1e-9) / VOCAB_SIZE)
-    np.put_along_axis(logits, GUESSES[where], np.log(GUESS_PROBS[where]), 1)
+def _draft_logits(where, logits):
+    logits[:] = np.log(np.maximum(1 - DRAFT_PROBS[where].sum(1, keepdims=True), 1e-9) / VOCAB_SIZE)
+    np.put_along_axis(logits, DRAFT_TOKENS[where], np.log(DRAFT_PROBS[where]), 1)
     return logits

@@ -1,4 +1,4 @@
-"""`auto` on a simulated clock: never slower, at any load, on this machine's cost curve and on an H100's."""
+"""`auto` on a simulated clock: never slower, at any load, on a CPU's cost curve and on an H100's."""
 
 from dataclasses import replace
 
@@ -107,19 +107,19 @@ def test_a_predictable_request_gets_a_longer_speculation_in_the_same_batch(machi
     requests = [simulation.add(seed, topic=topic, **options) for seed in range(3) for topic in (EASY, HARD)]
     for _ in range(30):
         simulation.engine.step()
-    drafted = [simulation.engine._requests[request_id].report.drafted for request_id in requests]
+    drafted = [simulation.engine._requests[request_id].reply.report.drafted for request_id in requests]
     assert min(drafted[::2]) > 2 * max(drafted[1::2])
 
 
 def test_a_request_with_its_own_length_keeps_it_beside_auto():
     simulation = Simulation(CPU)
     fixed = simulation.add(0, speculation=3, max_tokens=2000)
-    paced = simulation.add(1, max_tokens=2000)
+    adaptive = simulation.add(1, max_tokens=2000)
     for _ in range(21):
         simulation.engine.step()
-    reports = {request_id: request.report for request_id, request in simulation.engine._requests.items()}
+    reports = {request_id: request.reply.report for request_id, request in simulation.engine._requests.items()}
     assert reports[fixed].drafted == 3 * 20
-    assert reports[paced].drafted > 3 * 20
+    assert reports[adaptive].drafted > 3 * 20
 
 
 @pytest.mark.parametrize("speculation", ["auto", 4])
@@ -137,7 +137,7 @@ def test_the_drafts_prefill_never_delays_a_first_token(speculation):
     assert controller_stats(simulation)["fallbacks"]["model"]["first_token_pending"] == 3
 
 
-def test_a_long_prompt_is_not_read_for_a_short_reply():
+def test_a_long_prompt_is_not_prefilled_for_a_short_reply():
     simulation = Simulation(CPU)
     simulation.draft_passes.clear()
     simulation.closed_loop(1, 1, prompt_length=4000, max_tokens=8)
@@ -147,7 +147,7 @@ def test_a_long_prompt_is_not_read_for_a_short_reply():
     assert sum(simulation.draft_passes) > 4000
 
 
-def test_the_hop_is_learned_and_a_hopelessly_slow_one_turns_the_draft_off():
+def test_the_round_trip_is_learned_and_a_very_slow_one_turns_the_draft_off():
     remote = Simulation(replace(H100_8B, hop=0.003))
     remote.closed_loop(2, 10)
     assert controller_stats(remote)["costs"]["model"]["per_call"] == pytest.approx(0.003, rel=0.2)
@@ -157,10 +157,10 @@ def test_the_hop_is_learned_and_a_hopelessly_slow_one_turns_the_draft_off():
     assert slow.closed_loop(1, 10)[0] <= 1.03 * Simulation(H100_8B).closed_loop(1, 10, speculation="off")[0]
 
 
-def test_it_follows_a_machine_whose_rows_become_dear():
+def test_it_follows_a_machine_whose_batch_tokens_become_costly():
     simulation = Simulation(CPU)
     before = nodes_per_step(simulation.closed_loop(1, 4)[1])
-    simulation.machine = replace(CPU, target=replace(CPU.target, per_row=0.02))
+    simulation.machine = replace(CPU, target=replace(CPU.target, per_token=0.02))
     simulation.closed_loop(1, 12, first_seed=10)
     seconds, outputs = simulation.closed_loop(1, 8, first_seed=30)
     assert nodes_per_step(outputs) < before / 2

@@ -69,7 +69,7 @@ def test_a_drafter_that_keeps_failing_is_asked_ever_more_rarely_and_comes_back(m
 @pytest.mark.parametrize(
     ("hook", "forget"), [("forget_all", Engine.forget_replies), ("forget", lambda engine: engine.forget(""))]
 )
-def test_a_drafter_that_cannot_forget_never_guesses_again(target, hook, forget):
+def test_a_drafter_that_cannot_forget_never_drafts_again(target, hook, forget):
     engine, speculation = create_engine(target), {"drafter": "lookup", "length": 3}
     reply(engine)
     assert reply(engine, speculation=speculation).speculation.accepted > 10

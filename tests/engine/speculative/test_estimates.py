@@ -165,9 +165,9 @@ def test_a_requests_own_record_shifts_its_estimate():
 
 def test_two_drafters_trees_merge_into_one():
     candidate = CandidateTree(100, 50, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
-    candidate.merge("lookup", chain([5, 6, 7], 0.55), min_worth=0.02)
-    alone = list(candidate.worths)
+    candidate.merge("lookup", chain([5, 6, 7], 0.55), min_path_probability=0.02)
+    alone = list(candidate.path_probabilities)
     candidate.merge("model", TokenTree([5, 8, 9, 4, 3], [ROOT, ROOT, 0, ROOT, 3], [0.9, 0.06, 0.3, 0.001, 0.9]), 0.02)
-    tree = candidate.subtree(list(range(len(candidate.worths))))
+    tree = candidate.subtree(list(range(len(candidate.path_probabilities))))
     assert [tree.tokens_to(node) for node in range(len(tree))] == [[5], [5, 6], [5, 6, 7], [8], [5, 9]]
-    np.testing.assert_allclose(np.divide(candidate.worths[:3], alone), 0.9 / 0.56, rtol=0.02)
+    np.testing.assert_allclose(np.divide(candidate.path_probabilities[:3], alone), 0.9 / 0.56, rtol=0.02)

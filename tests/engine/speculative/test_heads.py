@@ -15,13 +15,13 @@ from outrider.speculative.versions.export import rewrite_as_speculators
 from tests.engine.rig import PROMPT, assert_same_reply, create_engine, params, record_drafts, reply, run_to_end
 from tests.heads import eagle_logits, hidden_states, write_eagle, write_own_head
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 def test_features_are_the_hidden_states_after_trees_and_prefix_hits(deep_target):
     engine = create_engine(deep_target, [deep_target, "eagle", "mtp"])
     reply(engine)
-    # The second choices lie between the accepted nodes, so each step moves rows.
+    # The second choices lie between the accepted nodes, so each step moves slots.
     engine.add_request(PROMPT, params(speculation={"tree": [2, 2, 2]}), trace=True, features=True)
     [output] = map(join_outputs, run_to_end(engine).values())
 
@@ -37,11 +37,11 @@ def test_features_are_the_hidden_states_after_trees_and_prefix_hits(deep_target)
     ("layout", "fields", "aux_layers"),
     [
         ("original", {}, [2, 4, 5]),
-        ("original", {"eagle_config": {TAPS: [0, 2, 6], "use_aux_hidden_state": True}}, [1, 3, 7]),
-        ("speculators", {TAPS: [1, 6, 3], "norm_before_residual": True}, [1, 6, 3]),
+        ("original", {"eagle_config": {AUX_LAYERS: [0, 2, 6], "use_aux_hidden_state": True}}, [1, 3, 7]),
+        ("speculators", {AUX_LAYERS: [1, 6, 3], "norm_before_residual": True}, [1, 6, 3]),
     ],
 )
-def test_a_published_head_guesses_as_its_definition_says(tmp_path, deep_target, layout, fields, aux_layers):
+def test_a_published_head_drafts_as_its_definition_says(tmp_path, deep_target, layout, fields, aux_layers):
     head = write_eagle(tmp_path, layout, **fields)
     engine = create_engine(deep_target, head)
     seen = record_drafts(engine, "eagle")
@@ -60,16 +60,16 @@ def test_a_published_head_guesses_as_its_definition_says(tmp_path, deep_target, 
 
 
 def test_the_speculators_export_drafts_as_the_original_does(tmp_path, deep_target):
-    guesses = []
+    drafted = []
     for convert in (False, True):
-        head = write_eagle(tmp_path / str(convert), eagle_config={TAPS: [0, 2, 6]})
+        head = write_eagle(tmp_path / str(convert), eagle_config={AUX_LAYERS: [0, 2, 6]})
         if convert:
             rewrite_as_speculators(head, "some/target")
         engine = create_engine(deep_target, head)
-        guesses.append(record_drafts(engine, "eagle"))
+        drafted.append(record_drafts(engine, "eagle"))
         reply(engine, speculation={"length": 3})
 
-    assert guesses[0] == guesses[1] != []
+    assert drafted[0] == drafted[1] != []
     assert (
         json.loads((head / "config.json").read_text())["speculators_config"]["verifier"]["name_or_path"]
         == "some/target"
@@ -87,7 +87,7 @@ def test_the_speculators_export_drafts_as_the_original_does(tmp_path, deep_targe
         ({"num_hidden_layers": 2}, "not one Llama layer"),
         ({"target_hidden_size": 128}, "hidden_size is 128"),
         ({"vocab_size": 300}, "vocab_size is 300"),
-        ({TAPS: [1, 2, 9]}, "has 8 layers"),
+        ({AUX_LAYERS: [1, 2, 9]}, "has 8 layers"),
         ({"draft_vocab_size": "all"}, "draft_vocab_size"),
         ({"medusa_num_heads": 4}, "published Medusa"),
         ({"medusa_num_heads": 4, "outrider_head": 1}, "read one layer"),

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from outrider import RequestError, SamplingParams
-from outrider.core.request import count_reproduced
+from outrider.core.reply import count_reproduced
 from outrider.outputs import join_outputs
 from outrider.sampling.sampler import Sampler
 from outrider.speculation import Speculation
@@ -23,7 +23,7 @@ def job(prompt, generated=b"", shape=(2, 1, 1, 1), scope=b"a", prediction=b""):
     return DraftJob("id", [*prompt, *generated], list(prediction), scope, sampler, Speculation("lookup", shape), shape)
 
 
-def guesses(drafter, *args, **options):
+def drafts(drafter, *args, **options):
     drafter.submit([job(*args, **options)], None)
     tree = drafter.collect().trees.get("id")
     drafter.release("id")
@@ -31,40 +31,40 @@ def guesses(drafter, *args, **options):
 
 
 def test_longest_match_comes_first_and_a_more_recent_one_second():
-    assert guesses(NgramDrafter(64), b"the cat-sat. a hat+fell. the cat") == [b"-sat", b"+fel"]
-    assert guesses(NgramDrafter(64), b"the cat-sat. a hat+fell. the cat", shape=(1, 1)) == [b"-s"]
+    assert drafts(NgramDrafter(64), b"the cat-sat. a hat+fell. the cat") == [b"-sat", b"+fel"]
+    assert drafts(NgramDrafter(64), b"the cat-sat. a hat+fell. the cat", shape=(1, 1)) == [b"-s"]
 
 
-def test_no_match_is_no_guess():
-    assert guesses(NgramDrafter(64), b"abcdef") == []
+def test_no_match_gives_no_draft_tokens():
+    assert drafts(NgramDrafter(64), b"abcdef") == []
 
 
 def test_a_loop_is_followed_past_the_end_of_the_context():
-    assert guesses(NgramDrafter(64), b"x", b"ababab", shape=(1,) * 7) == [b"abababa"]
+    assert drafts(NgramDrafter(64), b"x", b"ababab", shape=(1,) * 7) == [b"abababa"]
 
 
 def test_prediction_is_found_again_after_an_edit():
-    assert guesses(NgramDrafter(64), b"Fix:", b"o", prediction=b"one two three") == [b"ne t", b" thr"]
-    assert guesses(NgramDrafter(64), b"Fix:", b"one 2 th", prediction=b"one two three")[0] == b"ree"
+    assert drafts(NgramDrafter(64), b"Fix:", b"o", prediction=b"one two three") == [b"ne t", b" thr"]
+    assert drafts(NgramDrafter(64), b"Fix:", b"one 2 th", prediction=b"one two three")[0] == b"ree"
 
 
 def test_earlier_replies_vote():
     drafter = NgramDrafter(1 << 20)  # hashes differ in each process, and a collision would hide a vote
     for text in (b"SELECT name", b"SELECT name", b"SELECT count"):
         drafter.remember(job(b"Query:", text))
-    assert guesses(drafter, b"Query:", b"SELECT ") == [b"name", b"coun"]
+    assert drafts(drafter, b"Query:", b"SELECT ") == [b"name", b"coun"]
 
 
 def test_an_earlier_prompt_is_never_proposed():
     drafter = NgramDrafter(256)
     drafter.remember(job(b"pin=1234", b"ok"))
-    assert guesses(drafter, b"x", b"pin=") == []
+    assert drafts(drafter, b"x", b"pin=") == []
 
 
 def test_scopes_stay_apart_even_when_every_hash_collides():
     drafter = NgramDrafter(8)
     drafter.remember(job(b"Q", b"abcdefg", scope=b"owner"))
-    assert all(guesses(drafter, b"Q", b"abc", scope=bytes([other])) == [] for other in range(200))
+    assert all(drafts(drafter, b"Q", b"abc", scope=bytes([other])) == [] for other in range(200))
 
 
 def test_forgetting_one_owner_keeps_the_others_replies_and_the_count():
@@ -73,8 +73,8 @@ def test_forgetting_one_owner_keeps_the_others_replies_and_the_count():
         drafter.remember(job(b"Q", b"abcdefg", scope=scope))
     drafter.forget(b"ann")
     assert drafter.stats() == {"remembered_tokens": 7}
-    assert [guesses(drafter, b"Q", b"abc", scope=scope) for scope in (b"ann/", b"ann/salt")] == [[], []]
-    assert guesses(drafter, b"Q", b"abc", scope=b"bob/") == [b"defg"]
+    assert [drafts(drafter, b"Q", b"abc", scope=scope) for scope in (b"ann/", b"ann/salt")] == [[], []]
+    assert drafts(drafter, b"Q", b"abc", scope=b"bob/") == [b"defg"]
     drafter.remember(job(b"Q", bytes(2000)))
     assert drafter.stats() == {"remembered_tokens": 1 << 10}
 
@@ -88,7 +88,7 @@ def test_a_chain_is_followed_through_a_forgotten_reply(monkeypatch):
     for scope in (b"bob", b"ann"):
         drafter.remember(job(b"Q", b"abcdefg", scope=scope))
     drafter.forget(b"ann")
-    assert guesses(drafter, b"Q", b"abc", scope=b"bob") == [b"defg"]
+    assert drafts(drafter, b"Q", b"abc", scope=b"bob") == [b"defg"]
 
 
 def test_memory_is_bounded_and_forgets_the_oldest():
@@ -97,8 +97,8 @@ def test_memory_is_bounded_and_forgets_the_oldest():
     for text in replies:
         drafter.remember(job(b"Q", text))
     assert drafter.stats() == {"remembered_tokens": 4096}
-    assert guesses(drafter, b"Q", replies[-1][:12])[0] == replies[-1][12:16]
-    assert replies[0][12:16] not in guesses(drafter, b"Q", replies[0][:12])
+    assert drafts(drafter, b"Q", replies[-1][:12])[0] == replies[-1][12:16]
+    assert replies[0][12:16] not in drafts(drafter, b"Q", replies[0][:12])
 
 
 def accepted_on_repeat(engine, first=None, second=None):

@@ -27,7 +27,7 @@ def step(simulation):
     return simulation.now - started, sum(len(output.token_ids) for output in outputs)
 
 
-def test_drafting_during_the_targets_pass_hides_the_hop():
+def test_drafting_during_the_targets_pass_hides_the_round_trip():
     colocated = goodput(Simulation(H100_8B))
     assert goodput(split("target's")[0]) < 0.85 * colocated
     assert goodput(split()[0]) > 0.95 * colocated

@@ -11,7 +11,7 @@ from tests.engine.speculative.simulator import CPU, EASY, H100_8B, ORDINARY, Riv
 
 
 def rivals(lost):
-    """Heads that are lost at this share of the places, and a drafter that costs half a pass."""
+    """Heads that are wrong at this share of the positions, and a drafter that costs half a pass."""
     lags = {"medusa": (0.15, 0.15), "mtp": (0.15, 0.05), "eagle": (0.2, 0), "self": (9, 0)}
     return [Rival(name, cost, (lost + lag,) * 4) for name, (cost, lag) in lags.items()]
 
@@ -64,7 +64,7 @@ def test_drafters_that_do_not_pay_stay_idle():
     assert simulation.engine.stats()["controller"]["fallbacks"]["eagle"]["outbid"] > 400
 
 
-def test_a_request_that_the_favourite_cannot_guess_gets_another_drafter():
+def test_a_request_that_the_best_drafter_gets_wrong_gets_another_drafter():
     simulation = warmed_up(CPU, [Rival("eagle", 0.1, (1, 0, 1, 1))], topic=EASY)
     fallbacks = simulation.engine.stats()["controller"]["fallbacks"]
     assert fallbacks["model"]["outbid"] > fallbacks["eagle"].get("outbid", 0)
@@ -72,7 +72,7 @@ def test_a_request_that_the_favourite_cannot_guess_gets_another_drafter():
     assert output.speculation.accepted > output.speculation.steps
 
 
-def test_a_favourite_that_fails_does_not_keep_the_others_out(monkeypatch):
+def test_an_assigned_drafter_that_fails_does_not_keep_the_others_out(monkeypatch):
     simulation = warmed_up(CPU, [Rival("eagle", 0.1, (0,) * 4)])
     monkeypatch.setattr(simulation.drafters["eagle"], "submit", lambda *_: 1 / 0)
     _, [output] = simulation.closed_loop(1, 1, max_tokens=128)
@@ -80,7 +80,7 @@ def test_a_favourite_that_fails_does_not_keep_the_others_out(monkeypatch):
     assert output.speculation.accepted > output.speculation.steps
 
 
-def test_a_failing_favourite_of_one_request_in_a_batch_is_stood_in_for(monkeypatch):
+def test_another_drafter_stands_in_for_one_that_fails_a_request_in_a_batch(monkeypatch):
     simulation = warmed_up(H100_8B, [Rival("eagle", 0.01, (0,) * 4)], topic=EASY, speculation={"drafter": "eagle"})
     simulation.closed_loop(1, 8, speculation={"drafter": "model"})
     special = simulation.add(0, max_tokens=64)
@@ -109,20 +109,20 @@ def test_parallel_heads_are_not_valued_beyond_their_depth():
 def test_a_doubtful_lookup_leaves_its_place_open_to_a_model(confidence, is_modelled, is_open):
     candidate = CandidateTree(10, 10, {"first": Acceptance(Calibration())})
     candidate.merge("first", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=is_modelled)
-    assert (candidate.open_worth > 0.5) == is_open
+    assert (candidate.open_probability > 0.5) == is_open
 
 
 @pytest.mark.parametrize(("token", "confidence", "low", "high"), [(6, 0.95, 0, 0.2), (6, 0.05, 0.9, 1), (5, 0.5, 1, 1)])
-def test_a_lookup_is_worth_less_the_surer_a_model_is_of_another_token(token, confidence, low, high):
+def test_a_lookups_path_probability_falls_the_surer_a_model_is_of_another_token(token, confidence, low, high):
     candidate = CandidateTree(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
     candidate.merge("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.9]), 0.01, is_modelled=False)
-    before = list(candidate.worths)
+    before = list(candidate.path_probabilities)
     candidate.merge("model", TokenTree([token], [ROOT], [confidence]), 0.01)
-    assert all(low <= new / old <= high for new, old in zip(candidate.worths[:2], before, strict=True))
+    assert all(low <= new / old <= high for new, old in zip(candidate.path_probabilities[:2], before, strict=True))
 
 
 def disputed(calibration, confidence, model_token):
-    """Lookup guesses 5, to which the model gives little or nothing."""
+    """Lookup proposes 5, to which the model gives little or nothing."""
     candidate = CandidateTree(10, 10, {"lookup": Acceptance(calibration), "model": Acceptance(Calibration())})
     candidate.merge("lookup", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=False)
     candidate.merge("model", TokenTree([6, model_token], [ROOT, ROOT], [0.3, 0.1]), 0.01)
@@ -130,12 +130,12 @@ def disputed(calibration, confidence, model_token):
 
 
 @pytest.mark.parametrize(("model_token", "period"), [(5, 5), (5, 3), (7, 50), (7, 3)])
-def test_a_disputed_lookup_comes_to_be_worth_how_often_it_is_right(model_token, period):
+def test_a_disputed_lookups_path_probability_converges_on_how_often_it_is_right(model_token, period):
     calibration = Calibration()
     for step in range(600):
         disputed(calibration, 0.7, model_token).settle_disputes([6 if step % period else 5])
-    assert disputed(calibration, 0.7, model_token).worths[0] == pytest.approx(1 / period, abs=0.02)
-    assert disputed(calibration, 0.99, model_token).worths[0] > 0.95  # a long match has a record of its own
+    assert disputed(calibration, 0.7, model_token).path_probabilities[0] == pytest.approx(1 / period, abs=0.02)
+    assert disputed(calibration, 0.99, model_token).path_probabilities[0] > 0.95  # a long match has a record of its own
 
 
 def test_a_dispute_beyond_a_rejection_teaches_nothing():
@@ -155,18 +155,18 @@ def test_auto_learns_to_distrust_a_lookup_that_the_model_keeps_correcting():
     assert simulation.controller._acceptance[request_id]["lookup"].trust(0.1) < 0.9
 
 
-def test_a_drafter_probed_beside_the_favourite_is_scored_but_takes_no_row(monkeypatch):
+def test_a_drafter_probed_beside_the_assigned_one_is_scored_but_not_verified(monkeypatch):
     simulation = warmed_up(CPU, [Rival("eagle", 0.2, (0.9,) * 4)])
     learn, probed = simulation.controller.learn_acceptance, []
 
-    def check(budget, guesses, emitted):
+    def check(budget, drafted, emitted):
         for request_id, candidate in budget.candidates.items():
-            if candidate.assigned_drafter == "model" and request_id in guesses.get("eagle", ()):
-                others = [trees[request_id] for name, trees in guesses.items() if name != "eagle" and trees]
-                first_guesses = candidate.subtree(list(range(len(candidate.worths))))
-                for node in first_guesses.children(ROOT):
-                    probed.append(any(tree.follow([first_guesses.tokens[node]]) for tree in others))
-        learn(budget, guesses, emitted)
+            if candidate.assigned_drafter == "model" and request_id in drafted.get("eagle", ()):
+                others = [trees[request_id] for name, trees in drafted.items() if name != "eagle" and trees]
+                first_tokens = candidate.subtree(list(range(len(candidate.path_probabilities))))
+                for node in first_tokens.children(ROOT):
+                    probed.append(any(tree.follow([first_tokens.tokens[node]]) for tree in others))
+        learn(budget, drafted, emitted)
 
     monkeypatch.setattr(simulation.controller, "learn_acceptance", check)
     before = simulation.engine.stats()["controller"]["acceptance"]["eagle"]

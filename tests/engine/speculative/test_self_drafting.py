@@ -55,14 +55,14 @@ def test_lookahead_converges_on_what_the_target_would_say(forgetful, shape):
     assert output.speculation.accepted > 12
 
 
-def test_lookahead_takes_no_rows_from_a_busy_pass(forgetful):
+def test_lookahead_adds_no_tokens_to_a_busy_batch(forgetful):
     engine = create_engine(forgetful, "lookahead")
     outputs = engine.generate([[token] for token in range(20)], params(speculation={"drafter": "lookahead"}))
 
     assert sum(output.speculation.drafted for output in outputs) == 0
 
 
-def test_lookahead_stops_taking_rows_while_its_guesses_fail(target, monkeypatch):
+def test_lookahead_stops_adding_tokens_while_its_drafts_are_rejected(target, monkeypatch):
     monkeypatch.setattr("outrider.speculative.drafters.lookahead._merge", lambda grams, shape: TokenTree())
     engine = create_engine(target, "lookahead")
     first, second = (reply(engine, max_tokens=48, speculation={"drafter": "lookahead"}) for _ in range(2))

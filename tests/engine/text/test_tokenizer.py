@@ -6,7 +6,7 @@ from transformers.utils import chat_template_utils
 from outrider import RequestError, SamplingParams
 from outrider.text import long_text
 from outrider.text.chat_prompt import match_any
-from outrider.text.detokenizer import TextStream
+from outrider.text.detokenizer import ReplyTextBuffer
 from outrider.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.vocabularies import MISTRAL_V1, mistral_vocabulary, write_mistral_model
@@ -23,7 +23,7 @@ def mistral(tmp_path_factory):
 
 
 def stream(tokenizer, tokens, prompt=(65,), **options):
-    text, chunks = TextStream(tokenizer, prompt, SamplingParams(**options)), []
+    text, chunks = ReplyTextBuffer(tokenizer, prompt, SamplingParams(**options)), []
     for token in tokens:
         if not text.is_stopped:
             chunks.append(text.push(token, may_stop=True))
@@ -54,12 +54,12 @@ def test_a_long_chat_is_encoded_in_pieces_to_transformers_tokens(tokenizer, targ
     messages, sizes, encode = (
         [{"role": "user", "content": "<|end|>" + "some words " * 10_000}],
         [],
-        tokenizer._hub.encode,
+        tokenizer._hf_tokenizer.encode,
     )
     options = {"add_generation_prompt": True, "return_dict": False, "sanitize_control_tokens": True}
     expected = AutoTokenizer.from_pretrained(target).apply_chat_template(messages, **options)
     monkeypatch.setattr(
-        tokenizer._hub, "encode", lambda text, **options: sizes.append(len(text)) or encode(text, **options)
+        tokenizer._hf_tokenizer, "encode", lambda text, **options: sizes.append(len(text)) or encode(text, **options)
     )
     assert tokenizer.encode_chat(messages) == expected
     assert max(sizes) < 100_000

@@ -20,7 +20,7 @@ from outrider_learning.storage.hidden_states import FeatureSink, FeatureStore, c
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.tasks import TrainingTask, WorkerConfig
 from outrider_learning.training.head_batch import HeadBatch
-from outrider_learning.training.head_networks import Network
+from outrider_learning.training.head_networks import HeadNetwork
 from outrider_learning.training.worker import Worker
 from tests.engine.rig import create_engine, reply
 from tests.heads import eagle_logits, write_eagle
@@ -32,7 +32,7 @@ def shards(storage):
 
 
 @pytest.mark.parametrize(("prompt", "length"), [(20, 10), (3000, 10), (20, 3000), (3000, 3000)])
-def test_a_shard_keeps_the_rows_around_the_start_of_the_reply(storage, prompt, length):
+def test_a_shard_keeps_the_hidden_states_around_the_start_of_the_reply(storage, prompt, length):
     record = with_features(random_record(prompt=prompt, reply=length))
     FeatureSink(storage).append([record])
     stored = FeatureStore(storage).read(record)
@@ -103,7 +103,7 @@ def test_unrolled_training_sees_what_drafting_would(tmp_path, deep_target, layou
     embedding = head.read("embed_tokens.weight", 263, 64) if head.has_embedding else target.read_embedding()
     batch = HeadBatch(traces, head.head.aux_layers, torch.device("cpu"))
     steps = [batch.step(index) for index in range(3)]
-    logits = list(Network(head.head, weights, embedding, torch.ones(1)).logits(batch, steps))
+    logits = list(HeadNetwork(head.head, weights, embedding, torch.ones(1)).logits(batch, steps))
 
     tokens, known = traces[1].tokens.tolist(), 5  # of the second request's reply
     query, end = 63 + known - 1, traces[1].num_prompt_tokens + known
@@ -113,7 +113,7 @@ def test_unrolled_training_sees_what_drafting_would(tmp_path, deep_target, layou
         )
         np.testing.assert_allclose(logits[index][query], expected[head.read_vocabulary()], atol=0.15)
         assert step.top_ids[query, 0] == tokens[end + index]
-        assert step.is_taught.sum() == 2 * (63 - index)
+        assert step.has_label.sum() == 2 * (63 - index)
 
 
 def train(storage, target, draft, records, learning_rate=1e-3):
@@ -138,7 +138,7 @@ def test_a_head_grows_from_nothing_and_serves_as_well_as_the_gate_said(storage, 
     engine = create_engine(target, drafter, draft_precision="auto")
     with CheckpointStore(storage).fetch(first.stored, storage.downloads) as folder:
         engine.swap_draft(engine.load_draft(folder, "v1"))
-    # Each prefix of each held-out reply gets the target's token, and then one guess.
+    # Each prefix of each held-out reply gets the target's token, and then one draft token.
     prefixes = [record.trace.tokens[:end].tolist() for record in records[:16] for end in range(12, 12 + 63)]
     outputs = [reply(engine, prefix, max_tokens=3, logprobs=None, speculation={"length": 1}) for prefix in prefixes]
     accepted = np.mean([output.speculation.accepted for output in outputs])

@@ -8,7 +8,7 @@ import pytest
 from outrider.config import EngineConfig
 from outrider.core.batch import BatchShape
 from outrider.trace import Trace
-from outrider_learning.training.evaluate import Guess
+from outrider_learning.training.evaluate import DraftLogits
 from outrider_services.tools.bench.workload import read_workload
 from outrider_services.tools.doctor import report
 from outrider_services.tools.doctor.agreement import measure_agreement
@@ -32,7 +32,7 @@ def prompts(tmp_path):
 def test_agreement_matches_an_enumeration():
     target, draft = np.array([0.5, 0.3, 0.1, 0.06, 0.04]), np.array([0.02, 0.08, 0.3, 0.59, 0.01])
     trace = Trace(np.zeros(2, int), np.arange(5)[None], np.log(target)[None], np.zeros(1), 1.0, "")
-    found = measure_agreement([Guess(np.log(draft, dtype=np.float32)[None], trace)], 1.0)
+    found = measure_agreement([DraftLogits(np.log(draft, dtype=np.float32)[None], trace)], 1.0)
 
     draws = list(product(range(5), repeat=4))
     offered = [sum(draft[list(drawn)].prod() for drawn in draws if token in drawn) for token in range(5)]
@@ -75,9 +75,9 @@ def forecast_under_stalls(machine, stall):
     probe, rng = Simulation(machine), np.random.default_rng(0)
     run_pass = probe._pass
 
-    def run_stalled(segments, speed):
-        probe.now += stall * (rng.random() < 5 * speed(BatchShape.of_sequences(segments)))
-        return run_pass(segments, speed)
+    def run_stalled(sequences, speed):
+        probe.now += stall * (rng.random() < 5 * speed(BatchShape.of_sequences(sequences)))
+        return run_pass(sequences, speed)
 
     probe._pass = run_stalled
     probe.closed_loop(1, 8, speculation=8, prompt_length=60, max_tokens=64)
@@ -91,10 +91,10 @@ def test_stalls_do_not_hide_a_gain_and_the_verdict_gives_its_figures():
     assert judge(calm, 0).advice == "use it" and "busy" not in judge(calm, 0).reason
     assert "waited 40% of the time" in judge(busy, 0.4).reason
 
-    dear = forecast_under_stalls(replace(CPU, target=CPU.draft), 0)
-    verdict = judge(dear, 0)
-    assert (dear.length, verdict.advice) == (0, "no clear gain")
-    assert dear.best_chain.drafting > 0.8 and f"{dear.best_chain.drafting:.2f} to draft" in verdict.reason
+    costly = forecast_under_stalls(replace(CPU, target=CPU.draft), 0)
+    verdict = judge(costly, 0)
+    assert (costly.length, verdict.advice) == (0, "no clear gain")
+    assert costly.best_chain.drafting > 0.8 and f"{costly.best_chain.drafting:.2f} to draft" in verdict.reason
 
 
 def test_drafts_are_checked_measured_and_ranked(tmp_path, target, noisy_draft, wrong_draft, prompts):

@@ -38,9 +38,8 @@ class NativeKVCache(KVCache):
     def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: int, panel_width: int) -> None:
         self._num_extents = -(-num_blocks // _EXTENT_BLOCKS)
         self._panel_width = panel_width
-        self._arrays: list[
-            NDArray[Any]
-        ] = []  # keys or values: [extent, layer, KV head, block, part of head, slot, ...]
+        # Each is keys or values: [extent, layer, KV head, block, part of head, slot, ...].
+        self._arrays: list[NDArray[Any]] = []
         super().__init__(specs, num_blocks)
 
     def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:

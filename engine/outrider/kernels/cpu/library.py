@@ -1,4 +1,4 @@
-"""Loads a build of the C kernels, and mirrors the records of csrc/kernels.h."""
+"""Loads a build of the C kernels, and declares the records of csrc/kernels.h for ctypes."""
 
 import ctypes
 import importlib.util
@@ -52,7 +52,7 @@ class Library:
 
 @cache
 def load_library(name: str) -> Library | None:
-    """None where this instruction set was not built, or was built for another system."""
+    """Returns None where this instruction set was not built, or was built for another system."""
     spec = importlib.util.find_spec(f"outrider.kernels.cpu._{name}")
     try:
         return Library(name, spec.origin) if spec and spec.origin else None

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize_on_alignment=["tiles", "positions", "entries", "ragged"])  # it varies with the rows
+# The alignment of these views varies with the batch size.
+@triton.jit(do_not_specialize_on_alignment=["tiles", "positions", "entries", "ragged"])
 def attend(
     qkv,
     cache,

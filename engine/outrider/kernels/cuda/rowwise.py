@@ -1,4 +1,4 @@
-"""Triton kernels that take one row each. Arithmetic is in fp32, whatever the rows are stored in."""
+"""Triton kernels whose programs take one token each. Arithmetic is in fp32, whatever the tensors are stored in."""
 
 import triton
 import triton.language as tl
@@ -28,7 +28,8 @@ def gated_silu(gate_and_up, output, WIDTH: tl.constexpr, PIECE: tl.constexpr):
     tl.store(output + row * WIDTH + columns, gate * tl.sigmoid(gate) * value, inside)
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions", "slot_mapping"])  # it varies with the rows
+# The alignment of these views varies with the batch size.
+@triton.jit(do_not_specialize_on_alignment=["positions", "slot_mapping"])
 def rotate_and_store(
     qkv,
     cache,

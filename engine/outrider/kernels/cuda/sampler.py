@@ -1,4 +1,4 @@
-"""Samples on the device, as sampling.py does on the host, so that a pass sends back a few numbers for each row."""
+"""Samples on the device as sampling/sampler.py does on the host, so that only a few numbers a token come back."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,30 +17,33 @@ _ROWS_AT_ONCE = 128  # sorting a row of a large vocabulary takes 5 MB
 
 
 def sample(logits: Tensor, batch: ForwardBatch) -> Sequence[Row]:
-    """The one place where the host waits for the device. Only a segment without a reading gets whole rows."""
-    readings = _by_row(batch.sequences)
-    if not readings and logits.is_cuda:
+    """Takes [tokens that need logits, vocab_size]. Returns SampledRows, or logits for a sequence without metadata.
+
+    It is the one place where the host waits for the device.
+    """
+    metadata = _metadata_by_row(batch.sequences)
+    if not metadata and logits.is_cuda:
         torch.cuda.current_stream().synchronize()  # or the controller would charge this pass's time to the next
-    if not any(readings):
+    if not any(metadata):
         return as_rows(logits.float().cpu().numpy())
     positions = np.array(batch.positions)[batch.logit_rows] + 1
-    count = min(logits.shape[1], max(one.num_choices for one in readings if one))
-    num_top = min(logits.shape[1], max(one.num_top for one in readings if one))
+    count = min(logits.shape[1], max(one.num_choices for one in metadata if one))
+    num_top = min(logits.shape[1], max(one.num_top for one in metadata if one))
     tables = [
         _tabulate(logits[rows].float(), sequences, positions[rows], count, num_top) for rows, sequences in _group(batch)
     ]
     edges = np.cumsum([1, count, count, 1, num_top])
     flags, chosen, chances, logprobs, ids, tops = np.split(torch.cat(tables).cpu().numpy(), edges, 1)
     columns = flags[:, 0] > 0, chosen.astype(int), chances, logprobs[:, 0], ids.astype(int), tops
-    digests = [SampledRow(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
-    if all(readings):
-        return digests
-    whole = upload(np.flatnonzero([sampling is None for sampling in readings]), logits.device)
+    sampled = [SampledRow(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    if all(metadata):
+        return sampled
+    whole = upload(np.flatnonzero([sampling is None for sampling in metadata]), logits.device)
     rows = iter(logits[whole].float().cpu().numpy())
-    return [digest if sampling else next(rows) for digest, sampling in zip(digests, readings, strict=True)]
+    return [row if sampling else next(rows) for row, sampling in zip(sampled, metadata, strict=True)]
 
 
-def _by_row(sequences: Sequence[SequenceInput]) -> list[SamplingMetadata | None]:
+def _metadata_by_row(sequences: Sequence[SequenceInput]) -> list[SamplingMetadata | None]:
     return [sequence.sampling for sequence in sequences for _ in range(sequence.num_logits)]
 
 
@@ -57,19 +60,19 @@ def _group(batch: ForwardBatch) -> Iterator[tuple[slice, list[SequenceInput]]]:
 def _tabulate(
     logits: Tensor, sequences: list[SequenceInput], positions: np.ndarray, count: int, num_top: int
 ) -> Tensor:
-    """A digest's fields side by side. Ids are exact in fp32."""
+    """Returns each SampledRow's fields side by side: [rows, 2 + 2 * count + 2 * num_top]. Ids are exact in fp32."""
     device, (num_rows, width) = logits.device, logits.shape
-    scores, readings, first = logits.clone(), _by_row(sequences), 0
+    scores, metadata, first = logits.clone(), _metadata_by_row(sequences), 0
     for sequence in sequences:
         if sequence.sampling and sequence.num_logits:
             rows = slice(first, first + sequence.num_logits)
             _adjust(scores[rows], sequence.sampling, positions[rows])
         first += sequence.num_logits
     is_finite = scores.amax(1, keepdim=True).isfinite()
-    _truncate(scores, readings)
-    options = [one.sampler.params if one else None for one in readings]
+    _truncate(scores, metadata)
+    options = [one.sampler.params if one else None for one in metadata]
     if any(temperatures := [0 if not params or params.is_greedy else params.temperature for params in options]):
-        keys = noise_keys([one.sampler.seed if one else 0 for one in readings], positions).view(np.int64)
+        keys = noise_keys([one.sampler.seed if one else 0 for one in metadata], positions).view(np.int64)
         arguments = upload(keys, device), upload(np.array(temperatures, np.float32), device), width
         rowwise.add_noise[num_rows, triton.cdiv(width, _PIECE)](scores, *arguments, PIECE=_PIECE)
 
@@ -111,10 +114,10 @@ def _adjust(scores: Tensor, sampling: SamplingMetadata, positions: np.ndarray) -
         scores.masked_fill_(upload(is_early, device)[:, None] & (count(list(sampler.end_tokens)) > 0), -torch.inf)
 
 
-def _truncate(scores: Tensor, readings: list[SamplingMetadata | None]) -> None:
+def _truncate(scores: Tensor, metadata: list[SamplingMetadata | None]) -> None:
     """As `Sampler._truncate`, in place."""
     width, rows, options = scores.shape[1], [], []
-    for row, params in enumerate(one.sampler.params if one else None for one in readings):
+    for row, params in enumerate(one.sampler.params if one else None for one in metadata):
         if params and not params.is_greedy and (params.top_k > 0 or params.top_p < 1 or params.min_p):
             top_k = min(width, params.top_k) if params.top_k > 0 else width
             rows.append(row)

@@ -1,1 +1,1 @@
-"""One short adapter for each model family. A module in this folder is found by itself: it defines a `Family`."""
+"""One short adapter for each model family. Any module here that defines a `Family` is registered automatically."""

@@ -15,7 +15,7 @@ _LIMITS = LLParserLimits(max_items_in_row=6000, step_max_items=200_000, step_lex
 
 
 class _Vocabulary:
-    """As llguidance reads one. Its own reader would take <tool_call> and <think> for control tokens."""
+    """The vocabulary in llguidance's form. Its own loader would take <tool_call> and <think> for control tokens."""
 
     bos_token_id = None
 
@@ -46,7 +46,7 @@ class GrammarCompiler:
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the schema is not JSON: {error}", "grammar") from error
         matcher = LLMatcher(self._vocabulary, try_out(text), log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # the dearest one, and it finds a grammar that nothing satisfies
+        matcher.compute_bitmask()  # the slowest mask, and it finds a grammar that nothing satisfies
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
             reason = "no text satisfies it" if reason.startswith("NoExtension") else reason

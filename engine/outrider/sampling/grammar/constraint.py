@@ -1,4 +1,4 @@
-"""A grammar's answers for one request, at any node of its trees."""
+"""Which tokens a request's grammar allows or forces, at any node of its trees."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -14,24 +14,24 @@ if TYPE_CHECKING:
 
 
 class Constraint:
-    """Answers depend on the arguments alone. The parser's position only saves going back to the start."""
+    """Results depend on the arguments alone. The parser's position only saves parsing again from the start."""
 
     def __init__(self, grammar: "LLMatcher", num_prompt_tokens: int, end_tokens: frozenset[int]) -> None:
         self._matcher = grammar.deep_copy()
         self._end_tokens = end_tokens
         self._num_settled = num_prompt_tokens  # committed tokens that the parser is past
-        self._ahead: list[int] = []  # the guesses that it has read after them
-        self._is_binding = True
+        self._consumed_drafts: list[int] = []  # the draft tokens that it has consumed after them
+        self._is_binding = True  # whether a parser error fails the request
 
-    def for_guesses(self) -> "Constraint":
-        """A parser that passes a limit stays broken. A wrong guess must not do that to the target's."""
-        twin = Constraint(self._matcher, self._num_settled, self._end_tokens)
-        twin._is_binding = False
-        return twin
+    def for_drafting(self) -> "Constraint":
+        """Returns a copy for drafters, since a parser that hits a limit stays broken, and the target's must not."""
+        clone = Constraint(self._matcher, self._num_settled, self._end_tokens)
+        clone._is_binding = False
+        return clone
 
-    def allowed(self, tokens: Sequence[int], guessed: Sequence[int]) -> NDArray[np.bool_] | None:
-        """By token id. None after a guess that ends the reply or breaks the grammar, since nothing follows that."""
-        mask = self._matcher.compute_bitmask() if self._move_to(tokens, guessed) else None
+    def allowed(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> NDArray[np.bool_] | None:
+        """Returns a mask by token id, or None after a draft token that ends the reply or breaks the grammar."""
+        mask = self._matcher.compute_bitmask() if self._move_to(tokens, draft_tokens) else None
         if (is_broken := self._matcher.is_error()) and self._is_binding:
             reason = self._matcher.get_error().partition("\n")[0]
             raise RequestError(f"the grammar cannot go on: {reason}", "grammar")
@@ -42,14 +42,14 @@ class Constraint:
     def forced(self, tokens: Sequence[int]) -> list[int]:
         return self._matcher.compute_ff_tokens() if self._move_to(tokens, ()) else []
 
-    def _move_to(self, tokens: Sequence[int], guessed: Sequence[int]) -> bool:
-        wanted = [*tokens[self._num_settled :], *guessed]
-        num_read = len(list(takewhile(bool, map(int.__eq__, self._ahead, wanted))))
-        if num_read < len(self._ahead):
-            self._matcher.rollback(len(self._ahead) - num_read)
+    def _move_to(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> bool:
+        wanted = [*tokens[self._num_settled :], *draft_tokens]
+        num_read = len(list(takewhile(bool, map(int.__eq__, self._consumed_drafts, wanted))))
+        if num_read < len(self._consumed_drafts):
+            self._matcher.rollback(len(self._consumed_drafts) - num_read)
         if unread := list(takewhile(lambda token: token not in self._end_tokens, wanted[num_read:])):
             num_read += self._matcher.try_consume_tokens(unread)
         num_committed = min(num_read, len(tokens) - self._num_settled)
         self._num_settled += num_committed
-        self._ahead = wanted[num_committed:num_read]
+        self._consumed_drafts = wanted[num_committed:num_read]
         return num_read == len(wanted)

@@ -1,4 +1,4 @@
-"""Asks llguidance about one schema. Only the trial's process may, since a schema can crash it."""
+"""Asks llguidance about one schema. Only the subprocess of trial.py may do so, since a schema can crash it."""
 
 import json
 import re
@@ -16,7 +16,7 @@ def as_lark(schema: dict[str, Any], *, lenient: bool = False) -> str:
 
 
 def find_error(schema: dict[str, Any], *, lenient: bool = False) -> str | None:
-    """Why it does not compile, in one short line."""
+    """Returns why the schema does not compile, in one short line, or None if it does."""
     is_error, messages = LLMatcher.validate_grammar_with_warnings(f"start: {as_lark(schema, lenient=lenient)}")
     if not is_error:
         return None

@@ -20,7 +20,7 @@ _READY, _REFUSED = b"+", b"-"
 
 
 def try_out(grammar: str) -> str:
-    """The grammar as llguidance reads it, and safe to compile here. llguidance may still report an error in it."""
+    """Returns the grammar in llguidance's syntax, safe to compile here. llguidance may still report an error in it."""
     command = [sys.executable, "-P", "-m", __name__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
     with suppress(subprocess.TimeoutExpired):

@@ -1,4 +1,4 @@
-"""The grammars that have passed their trial. A hit saves a second, so no tenant may meet another's."""
+"""Caches the results of trial.py, by tenant: a hit saves a second, which would reveal another tenant's grammar."""
 
 import threading
 from collections import OrderedDict
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from outrider.sampling.grammar.trial import try_out
 
 _SMALL_GRAMMAR = 16 << 10
-# Two shelves bound the memory, and keep a few huge grammars from pushing out all the usual ones.
+# Two LRU caches bound the memory, and keep a few huge grammars from pushing out all the usual ones.
 _MAX_SMALL, _MAX_LARGE = 1024, 32
 
 
@@ -22,21 +22,21 @@ class TrialCache:
     def try_out(self, grammar: str, tenant: str, is_forgotten: Callable[[], bool]) -> str:
         """`is_forgotten` is asked after the trial, since a purge may come during it."""
         key = tenant, grammar
-        shelf, room = (self._small, _MAX_SMALL) if len(grammar) <= _SMALL_GRAMMAR else (self._large, _MAX_LARGE)
+        cache, room = (self._small, _MAX_SMALL) if len(grammar) <= _SMALL_GRAMMAR else (self._large, _MAX_LARGE)
         with self._lock:
-            if key in shelf:
-                shelf.move_to_end(key)
-                return shelf[key]
+            if key in cache:
+                cache.move_to_end(key)
+                return cache[key]
         prepared = try_out(grammar)
         with self._lock:
             if not is_forgotten():
-                shelf[key] = prepared
-                if len(shelf) > room:
-                    shelf.popitem(last=False)
+                cache[key] = prepared
+                if len(cache) > room:
+                    cache.popitem(last=False)
         return prepared
 
     def forget(self, tenant: str) -> None:
         with self._lock:
-            for shelf in (self._small, self._large):
-                for key in [key for key in shelf if key[0] == tenant]:
-                    del shelf[key]
+            for cache in (self._small, self._large):
+                for key in [key for key in cache if key[0] == tenant]:
+                    del cache[key]

@@ -1,1 +1,1 @@
-"""The sources of draft tokens. A module that lists `DRAFTERS` is found by itself: see spec.py."""
+"""The sources of draft tokens. Any module here that lists `DRAFTERS` is registered automatically: see spec.py."""

@@ -10,7 +10,7 @@ from outrider.runner.base import SwappableRunner
 from outrider.sampling.sampler import Row, SampledRow, SamplingMetadata
 from outrider.sampling.verify import add_children
 from outrider.speculation import Verifier
-from outrider.speculative.drafters.base import DraftJob, DraftOutput, Pacer
+from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy
 from outrider.speculative.drafters.trained import TrainedDrafter
 from outrider.tree import ROOT, TokenTree
 
@@ -22,7 +22,7 @@ class DraftCache:
     """One request's part of the draft's KV cache: its computed tokens, then the draft tokens that were expanded."""
 
     table: BlockTable
-    start: int  # of the context window, among the request's tokens
+    start: int  # the index in the request's tokens at which the draft's context window begins
     tokens: Sequence[int]  # those in the context window
     draft_tokens: TokenTree = field(default_factory=TokenTree)
 
@@ -39,7 +39,7 @@ class TreeBuilder:
     cache: DraftCache
     tree: TokenTree = field(default_factory=TokenTree)
     leaves: dict[int, int] = field(default_factory=dict)  # the nodes that may still get children, and their depths
-    cached_index: dict[int, int] = field(default_factory=dict)  # a node's place among the cache's draft tokens
+    cached_index: dict[int, int] = field(default_factory=dict)  # a node's index in `cache.draft_tokens`
 
 
 class AutoregressiveDrafter(TrainedDrafter):
@@ -51,7 +51,7 @@ class AutoregressiveDrafter(TrainedDrafter):
         self, runner: SwappableRunner | None, blocks: BlockManager, window: int, vocab_size: int, target_vocab_size: int
     ) -> None:
         super().__init__(runner)
-        self.window = window  # the most tokens of context that it reads
+        self.window = window  # the most tokens of context that it attends to
         self._blocks = blocks
         self._vocab_size = vocab_size
         self._target_vocab_size = target_vocab_size
@@ -60,23 +60,23 @@ class AutoregressiveDrafter(TrainedDrafter):
     def num_uncomputed(self, job: DraftJob) -> int:
         return self._cache_of(job).num_uncomputed
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
         self._output = DraftOutput()
         self._builders = self._prefill(jobs)
         self._output.trees = {builder.job.request_id: builder.tree for builder in self._builders}
         self._grow(self._builders, pacing)
 
     def grow_beyond(
-        self, jobs: Sequence[DraftJob], pending: Mapping[str, TokenTree], pacer: Pacer, *, resume: bool
+        self, jobs: Sequence[DraftJob], pending: Mapping[str, TokenTree], policy: ExpansionPolicy, *, resume: bool
     ) -> dict[str, TokenTree]:
-        """Returns trees that contain the `pending` ones and go deeper. With `resume`, those of `submit` grow on."""
+        """Returns trees that contain the `pending` ones and go deeper. `resume` continues those of `submit`."""
         self._output = DraftOutput()
         begun = {builder.job.request_id: builder for builder in self._builders} if resume else {}
         builders = [begun[job.request_id] for job in jobs if job.request_id in begun]
         builders += self._prefill([job for job in jobs if job.request_id not in begun])
         for builder in builders:
             self._graft(builder, pending.get(builder.job.request_id, TokenTree()))
-        self._grow(builders, pacer)
+        self._grow(builders, policy)
         return {builder.job.request_id: builder.tree for builder in builders}
 
     def release(self, request_id: str) -> None:
@@ -91,7 +91,7 @@ class AutoregressiveDrafter(TrainedDrafter):
         """Called when the first `num_computed` of a cache's tokens have been through the draft."""
 
     def _prefill(self, jobs: Sequence[DraftJob]) -> list[TreeBuilder]:
-        """Computes the tokens that the draft has not seen. Returns the trees whose first level that yields."""
+        """Prefills what the draft has not seen, shortest first. Returns the builders that got their first level."""
         budget = _MAX_PREFILL_TOKENS
         served, sequences = [], []
         builders = [TreeBuilder(job, self._cache_of(job)) for job in jobs]
@@ -115,7 +115,7 @@ class AutoregressiveDrafter(TrainedDrafter):
         """Adds the nodes of another tree that the builder's lacks, as leaves that may be expanded."""
         tree = builder.tree
         nodes = {edge: node for node, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}
-        places = {ROOT: (ROOT, 0)}  # where a node of the other tree went, and its depth
+        places = {ROOT: (ROOT, 0)}  # by node of the other tree: its node in this one, and its depth
         for node, (parent, token) in enumerate(zip(other.parents, other.tokens, strict=True)):
             if parent in places and token < self._vocab_size:
                 own_parent, depth = places[parent]
@@ -125,18 +125,20 @@ class AutoregressiveDrafter(TrainedDrafter):
                 if own in builder.leaves or own in builder.cached_index:
                     places[node] = own, depth + 1
 
-    def _grow(self, builders: list[TreeBuilder], pacer: Pacer) -> None:
-        while frontier := self._choose_frontier(builders, pacer):
+    def _grow(self, builders: list[TreeBuilder], policy: ExpansionPolicy) -> None:
+        while frontier := self._choose_frontier(builders, policy):
             self._expand(frontier)
             builders = [builder for builder, _ in frontier]  # a tree that is passed over has stopped growing
 
-    def _choose_frontier(self, builders: list[TreeBuilder], pacer: Pacer) -> list[tuple[TreeBuilder, list[int]]]:
+    def _choose_frontier(
+        self, builders: list[TreeBuilder], policy: ExpansionPolicy
+    ) -> list[tuple[TreeBuilder, list[int]]]:
         """Returns the leaves of each tree that the next forward pass expands."""
         chosen = {builder.job.request_id: list(builder.leaves) for builder in builders if not builder.job.is_adaptive}
-        if paced := {builder.job.request_id: builder for builder in builders if builder.job.is_adaptive}:
-            trees = {request_id: builder.tree for request_id, builder in paced.items()}
-            leaves = {request_id: builder.leaves for request_id, builder in paced.items()}
-            chosen |= pacer(trees, leaves, sum(map(len, chosen.values())))
+        if adaptive := {builder.job.request_id: builder for builder in builders if builder.job.is_adaptive}:
+            trees = {request_id: builder.tree for request_id, builder in adaptive.items()}
+            leaves = {request_id: builder.leaves for request_id, builder in adaptive.items()}
+            chosen |= policy(trees, leaves, sum(map(len, chosen.values())))
         frontier = []
         for builder in builders:
             if nodes := chosen.get(builder.job.request_id):

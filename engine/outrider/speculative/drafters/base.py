@@ -1,4 +1,4 @@
-"""What every drafter is asked, and what it answers."""
+"""The interface of a drafter: the job that it is given for each request, and the trees that it returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,20 +19,20 @@ class DraftJob:
     """All that a drafter needs for one request: whatever else it keeps, it can rebuild from this."""
 
     request_id: str
-    tokens: Sequence[int]
+    tokens: Sequence[int]  # the prompt, then the reply so far
     prediction: Sequence[int]  # what the client expects the reply to be
     scope: bytes  # nothing learned from a request may serve another scope
     sampler: Sampler
     speculation: Speculation
     shape: tuple[int, ...]  # the most children that a node may have, at each depth
-    target: BlockTable | None = None  # the request's share of the target's cache, for a drafter in its process
+    target: BlockTable | None = None  # the request's blocks in the target's cache, for a drafter in its process
     domain: str = SHARED
     num_tokens_left: int = 0
-    is_forgotten: bool = False  # its tenant was purged, so nothing of it may outlast it
+    is_forgotten: bool = False  # its tenant was purged, so nothing of it may be kept after it ends
 
     @property
     def is_adaptive(self) -> bool:
-        """Whether the pacer decides how much of the shape is filled."""
+        """Whether the controller decides how much of the shape is filled. If not, all of it is."""
         return self.speculation.shape is None
 
     def target_slot(self, position: int) -> int:
@@ -51,15 +51,18 @@ class DraftOutput:
     passes: list[BatchShape] = field(default_factory=list)  # the forward passes that they took
 
 
-class Pacer(Protocol):
+class ExpansionPolicy(Protocol):
     def __call__(
-        self, trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], other_rows: int
+        self, trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], num_other_tokens: int
     ) -> Mapping[str, list[int]]:
-        """Of the paced trees' leaves, those worth expanding in a pass that already has `other_rows`."""
+        """Returns, by request id, the leaves of the adaptive trees that the next draft pass should expand.
+
+        `num_other_tokens` are in that pass already, for requests with a fixed shape.
+        """
 
 
 class Drafter(ABC):
-    """Proposes a tree of draft tokens for each request. A step calls these methods in the order that they stand in."""
+    """Proposes a tree of draft tokens for each request. A step calls these methods in the order listed here."""
 
     samples = False  # whether it can draw its tokens from a distribution, as the rejection rule needs
     uses_main_weights = False  # whether its tokens come from the main drafter's weights, under another name
@@ -68,17 +71,19 @@ class Drafter(ABC):
         self._output = DraftOutput()
 
     def refresh(self) -> None:
-        """Takes in what has happened outside the engine since the last call."""
+        """Applies what has happened outside the engine since the last call, such as a replica connecting."""
         return
 
     def is_wanted(self) -> bool:
-        """Whether it has any part in this engine at present."""
+        """Whether it takes part in steps at present. One that does not is left out of the fallback counts too."""
         return True
 
     def serves(self, job: DraftJob) -> bool:
+        """Whether it can draft for this request."""
         return True
 
     def is_available(self) -> bool:
+        """False while it has no weights or no connection. Its requests are then counted as `unavailable`."""
         return True
 
     def prepare(self, job: DraftJob) -> None:
@@ -132,4 +137,4 @@ class UsesSpareTokens(Drafter):
 
     @abstractmethod
     def read_logits(self, request_id: str, logits: Sequence[Row]) -> None:
-        """Gets the target's row for the request's last token, then one for each node that there was room for."""
+        """Takes the target's logits after the request's last token, then after each node that was verified."""

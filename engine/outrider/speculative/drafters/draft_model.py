@@ -35,7 +35,7 @@ class ModelDrafter(AutoregressiveDrafter):
         self._caches: dict[str, DraftCache] = {}
 
     def prepare(self, job: DraftJob) -> None:
-        """Starts a request on a cached prefix, or keeps those of its last draft tokens that were accepted."""
+        """Starts a new request on a cached prefix. For a running one, keeps its accepted draft tokens cached."""
         cache, start = self._caches.get(job.request_id), self._window_start(job)
         tokens = job.tokens[start:] if start else job.tokens
         if cache is None or cache.start != start:

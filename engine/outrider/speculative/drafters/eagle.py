@@ -36,7 +36,7 @@ class EagleDrafter(ModelDrafter):
         return 1 + window_start(len(job.tokens) - 1, self.window)
 
     def _keep_accepted(self, job: DraftJob, cache: DraftCache) -> int:
-        """None: accepted tokens are computed again, from the target's hidden states in place of the head's own."""
+        """Keeps none: accepted tokens are computed again, from the target's hidden states in place of the head's."""
         return 0
 
     def _run_pass(
@@ -49,6 +49,7 @@ class EagleDrafter(ModelDrafter):
         return runner.execute(sequences)
 
     def _with_target_slots(self, job: DraftJob, sequence: SequenceInput) -> SequenceInput:
+        """Returns the input of `fuse`: each token is replaced by the target's cache slot of the token before it."""
         offset = self._caches[job.request_id].start - 1
         slots = [job.target_slot(offset + slot) for slot in range(sequence.first_slot, sequence.end_slot)]
         return SequenceInput(slots, sequence.first_slot, sequence.blocks, 0)

@@ -1,6 +1,7 @@
-"""Drafts with the target itself, less some of its blocks (SWIFT). It has no weights and no cache of its own.
+"""Drafts with the target itself, skipping some attention and MLP blocks (SWIFT). It has no weights or cache of its own.
 
-Its guesses go into the slots that the target's next pass overwrites, so the target's results never depend on them.
+Its keys and values go into slots that the target's next forward pass overwrites, so they never affect the target.
+Now and then it runs a trial of a slightly different set of skipped blocks, and keeps the better set.
 """
 
 import random
@@ -15,7 +16,7 @@ from outrider.errors import StartupError
 from outrider.models.config import ModelConfig, SkippedLayers
 from outrider.sampling.sampler import log_softmax
 from outrider.speculative.drafters.autoregressive import AutoregressiveDrafter, DraftCache
-from outrider.speculative.drafters.base import DraftJob, Pacer
+from outrider.speculative.drafters.base import DraftJob, ExpansionPolicy
 from outrider.speculative.drafters.spec import BuildContext, BuiltDrafter, DrafterPlan, DrafterSpec, PlanContext
 
 if TYPE_CHECKING:
@@ -23,13 +24,13 @@ if TYPE_CHECKING:
 
 SELF = "self"
 _SKIPPED_SHARE = 0.45
-_CALLS_PER_TRIAL = 16  # so that searching takes a fixed share of however much it is used
+_CALLS_PER_TRIAL = 16  # so that the search takes a fixed share of the drafter's time
 _MAX_FRUITLESS_TRIALS = 300
-_MIN_GAIN = 0.1  # nats a token; a block of tokens is a noisy judge
+_MIN_GAIN = 0.1  # in nats a token, since one block of tokens gives a noisy score
 
 
 def initial_skips(num_layers: int) -> SkippedLayers:
-    """Spread over the middle layers, which matter least."""
+    """Returns skips that are spread over the middle layers, which matter least."""
     first = min(2, num_layers // 4)
     last = max(first, num_layers - 2 - num_layers // 8)
     layers = frozenset(np.linspace(first, last, max(1, int(num_layers * _SKIPPED_SHARE))).round().astype(int).tolist())
@@ -48,20 +49,20 @@ class LayerSkipDrafter(AutoregressiveDrafter):
         self._trials_left = _MAX_FRUITLESS_TRIALS if learns else 0
         self._num_trials = self._calls_since_trial = 0
         self._random = random.Random(0)
-        self._judge: DraftJob | None = None
+        self._trial_job: DraftJob | None = None
 
     def serves(self, job: DraftJob) -> bool:
         return job.target_is_current
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
         super().submit(jobs, pacing)
         self._calls_since_trial += 1
         if self._trials_left and self._calls_since_trial >= _CALLS_PER_TRIAL:
-            self._judge = next(filter(_can_judge, jobs), None)
+            self._trial_job = next(filter(_suits_trial, jobs), None)
 
     def flush(self) -> None:
-        """Outside `submit`, whose time the controller takes for that of drafting."""
-        job, self._judge = self._judge, None
+        """Runs a trial if one is due. In `submit`, the controller would count its time as drafting."""
+        job, self._trial_job = self._trial_job, None
         scratch = BlockTable(b"")
         if job and self._blocks.reserve(scratch, BLOCK_SIZE):
             try:
@@ -74,12 +75,12 @@ class LayerSkipDrafter(AutoregressiveDrafter):
         return {"skipped": skipped, "trials": self._num_trials}
 
     def _cache_of(self, job: DraftJob) -> DraftCache:
-        """The target's own. Only the target's forward pass makes a slot of it count as computed."""
+        """Returns the target's own cache. Only the target's forward pass marks a slot of it as computed."""
         assert job.target is not None
         return DraftCache(job.target, 0, job.tokens)
 
     def _try_other_skips(self, job: DraftJob, scratch: BlockTable) -> None:
-        """Both sets predict the reply's last full block, in a scratch block that follows the real ones before it."""
+        """Scores new skips against the present ones on the reply's last full block, recomputed in a scratch block."""
         assert job.target is not None
         start = _last_full_block(job) * BLOCK_SIZE
         tokens = job.tokens[start : start + BLOCK_SIZE + 1]
@@ -102,7 +103,7 @@ class LayerSkipDrafter(AutoregressiveDrafter):
             self.swap(self.runner)
 
     def _vary(self) -> SkippedLayers:
-        """Exchanges one skipped block for another of its kind, which leaves the cost as it is."""
+        """Returns the skips with one block exchanged for another of its kind, which leaves the cost as it is."""
         sets, kind = list(self._skips), self._random.randrange(2)
         if kept := sorted(self._skippable - sets[kind]):
             sets[kind] ^= {self._random.choice(sorted(sets[kind])), self._random.choice(kept)}
@@ -113,7 +114,7 @@ def _last_full_block(job: DraftJob) -> int:
     return (len(job.tokens) - 1) // BLOCK_SIZE - 1
 
 
-def _can_judge(job: DraftJob) -> bool:
+def _suits_trial(job: DraftJob) -> bool:
     return job.sampler.params.store and _last_full_block(job) * BLOCK_SIZE >= job.sampler.num_prompt_tokens - 1
 
 

@@ -1,22 +1,23 @@
-"""Lookahead decoding: the target refines guesses about far tokens in spare rows of its pass, which yields n-grams.
+"""Lookahead decoding: the target refines far-ahead tokens in the spare capacity of its forward pass, yielding n-grams.
 
-A window has columns of three tokens. The first tokens of all columns form a chain from the root, and the other two hang
-from the first. The target's token after a column completes a 4-gram, and the column moves up by one.
+The Jacobi window has columns of three tokens. The first tokens of all columns form a chain from the root, and the other
+two hang from the first. The target's token after a column completes a 4-gram, and the column moves up by one.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from outrider.sampling.sampler import Row, SampledRow
-from outrider.speculative.drafters.base import DraftJob, DraftOutput, Pacer, UsesSpareTokens
+from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy, UsesSpareTokens
 from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
 
 _HEIGHT, _MAX_COLUMNS = 3, 5
-_UNPACED_COLUMNS, _MAX_UNPACED_ROWS = 3, 128  # a request that chose its own shape has a window, spare or not
+_FIXED_COLUMNS, _MAX_FIXED_TOKENS = 3, 128  # a request with a fixed shape gets columns even in a full batch
 _GRAMS_PER_TOKEN = 4
 _CONFIDENCES = (0.3, 0.4, 0.5)  # by depth; the controller learns what they mean
-# Spare rows are cheap but not free. They are taken for a trial now and then, and for longer while guesses come true.
+# Spare batch tokens are cheap but not free, so using them takes credit, counted in steps. A periodic trial grants some,
+# and each accepted draft token earns more.
 _TRIAL_STEPS, _TRIAL_PERIOD = 32, 512
 _STEPS_PER_HIT, _MAX_CREDIT = 25, 128
 
@@ -25,8 +26,8 @@ _STEPS_PER_HIT, _MAX_CREDIT = 25, 128
 class _Window:
     columns: list[tuple[int, ...]]
     grams: dict[int, list[tuple[int, ...]]] = field(default_factory=dict)  # what followed each token, latest first
-    tips: list[int] = field(default_factory=list)  # in the present pass, the last node of each column that is in it
-    num_known: int = 0  # the request's tokens, at its last guess
+    tips: list[int] = field(default_factory=list)  # the last node of each column in the present forward pass
+    num_known: int = 0  # how many tokens the request had when it was last drafted for
 
 
 class LookaheadDrafter(UsesSpareTokens):
@@ -36,7 +37,7 @@ class LookaheadDrafter(UsesSpareTokens):
         self._jobs: Sequence[DraftJob] = ()
         self._num_steps = self._credit = 0
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
         self._update_credit(jobs)
         self._jobs, self._output = jobs, DraftOutput()
         for job in jobs:
@@ -48,11 +49,11 @@ class LookaheadDrafter(UsesSpareTokens):
                 self._output.trees[job.request_id] = _merge(grams, job.shape)
 
     def add_spare_tokens(self, trees: dict[str, TokenTree], num_spare: int) -> None:
-        paced = [job for job in self._jobs if job.is_adaptive]
-        if paced and self._credit:
-            self._hang_columns(paced, trees, num_spare // _HEIGHT, max(1, num_spare // _HEIGHT // len(paced)))
-        unpaced = [job for job in self._jobs if not job.is_adaptive]
-        self._hang_columns(unpaced, trees, _MAX_UNPACED_ROWS // _HEIGHT, _UNPACED_COLUMNS)
+        adaptive = [job for job in self._jobs if job.is_adaptive]
+        if adaptive and self._credit:
+            self._hang_columns(adaptive, trees, num_spare // _HEIGHT, max(1, num_spare // _HEIGHT // len(adaptive)))
+        fixed = [job for job in self._jobs if not job.is_adaptive]
+        self._hang_columns(fixed, trees, _MAX_FIXED_TOKENS // _HEIGHT, _FIXED_COLUMNS)
 
     def read_logits(self, request_id: str, logits: Sequence[Row]) -> None:
         if window := self._windows.get(request_id):
@@ -72,9 +73,9 @@ class LookaheadDrafter(UsesSpareTokens):
         super().release(request_id)
 
     def _hang_columns(self, jobs: Sequence[DraftJob], trees: dict[str, TokenTree], room: int, share: int) -> None:
-        """At most `room` columns in all, and `share` for each request."""
+        """Adds at most `room` columns to the trees in all, and at most `share` to each."""
         for job in jobs:
-            # No row may lie beyond the positions that the reply can reach.
+            # No token may lie beyond the positions that the reply can reach.
             count = max(0, min(share, room, _MAX_COLUMNS, job.num_tokens_left - _HEIGHT))
             room -= count
             tree = trees[job.request_id] = trees.get(job.request_id, TokenTree()).copy()
@@ -97,7 +98,7 @@ class LookaheadDrafter(UsesSpareTokens):
 
 
 def _start_columns(tokens: Sequence[int]) -> list[tuple[int, ...]]:
-    """From the end of the context, whose words are likelier to come again than others."""
+    """Takes the columns from the end of the context, whose words are likelier to come again than others."""
     starts = range(len(tokens) - _HEIGHT, len(tokens) - _HEIGHT * (_MAX_COLUMNS + 1), -_HEIGHT)
     return [tuple(tokens[(start + level) % len(tokens)] for level in range(_HEIGHT)) for start in starts]
 

@@ -1,4 +1,4 @@
-"""Drafts with parallel heads: one pass gives the likely tokens at each depth, whatever comes before them."""
+"""Drafts with Medusa's parallel heads: one forward pass gives the likely tokens at each depth, independently."""
 
 import heapq
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from outrider.models.config import ModelConfig
 from outrider.runner.base import SwappableRunner
 from outrider.sampling.sampler import Row
 from outrider.speculation import MAX_TREE_NODES
-from outrider.speculative.drafters.base import DraftJob, DraftOutput, Pacer
+from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy
 from outrider.speculative.drafters.head import plan_head
 from outrider.speculative.drafters.spec import BuildContext, DrafterSpec
 from outrider.speculative.drafters.trained import TrainedDrafter
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from outrider.speculative.heads.config import HeadConfig
 
 _NUM_HEADS = 4
-_MAX_PACED_NODES = 24
+_MAX_ADAPTIVE_NODES = 24
 
 
 class MedusaDrafter(TrainedDrafter):
@@ -31,7 +31,7 @@ class MedusaDrafter(TrainedDrafter):
     def num_uncomputed(self, job: DraftJob) -> int:
         return 1
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
         self._output = DraftOutput()
         slots = [job.target_slot(len(job.tokens) - 2) for job in jobs]
         logits = self.execute(jobs, [SequenceInput([slot], 0, [0], 1) for slot in slots])
@@ -39,24 +39,24 @@ class MedusaDrafter(TrainedDrafter):
 
 
 def _fill(job: DraftJob, logits: Sequence[Row]) -> TokenTree:
-    """The likeliest paths first, so that a cut keeps the best."""
+    """Builds a tree from one row of logits for each depth. The likeliest paths come first, so a cut keeps the best."""
     levels = []
     best_path: list[int] = []
     for row, width in zip(logits, job.shape, strict=False):
-        tokens, confidences = job.sampler.guess(row, job.tokens, best_path, width)
+        tokens, confidences = job.sampler.propose(row, job.tokens, best_path, width)
         levels.append(list(zip(tokens, confidences, strict=True)))
         best_path.append(tokens[0])
 
-    def offer_children(node: int, depth: int, worth: float) -> None:
+    def offer_children(node: int, depth: int, path_probability: float) -> None:
         for token, confidence in levels[depth] if depth < len(levels) else ():
-            heapq.heappush(candidates, (-worth * confidence, depth, node, token, confidence))
+            heapq.heappush(candidates, (-path_probability * confidence, depth, node, token, confidence))
 
-    tree, size = TokenTree(), _MAX_PACED_NODES if job.is_adaptive else MAX_TREE_NODES
+    tree, size = TokenTree(), _MAX_ADAPTIVE_NODES if job.is_adaptive else MAX_TREE_NODES
     candidates: list[tuple[float, int, int, int, float]] = []
     offer_children(ROOT, 0, 1.0)
     while candidates and len(tree) < size:
-        negated_worth, depth, parent, token, confidence = heapq.heappop(candidates)
-        offer_children(tree.add(token, parent, confidence), depth + 1, -negated_worth)
+        negated_probability, depth, parent, token, confidence = heapq.heappop(candidates)
+        offer_children(tree.add(token, parent, confidence), depth + 1, -negated_probability)
     return tree
 
 

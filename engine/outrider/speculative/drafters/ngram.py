@@ -1,10 +1,10 @@
-"""Drafts with no weights: what followed the latest tokens in the context, a prediction or earlier replies."""
+"""Drafts by n-gram lookup: what followed the latest tokens in the context, the prediction or earlier replies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.speculation import MAX_TREE_NODES
-from outrider.speculative.drafters.base import DraftJob, DraftOutput, Pacer, RemembersReplies
+from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy, RemembersReplies
 from outrider.speculative.drafters.ngram_index import LONGEST_MATCH, Match, ReplyMemory, as_text, find_matches
 from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
@@ -29,7 +29,7 @@ class NgramDrafter(RemembersReplies):
         self._memory = ReplyMemory(memory_tokens)
         self._texts: dict[str, _Texts] = {}
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: Pacer) -> None:
+    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
         self._output = DraftOutput({job.request_id: tree for job in jobs if (tree := self._propose(job))})
 
     def remember(self, job: DraftJob) -> None:
@@ -65,7 +65,7 @@ class NgramDrafter(RemembersReplies):
 
 
 def _grow(job: DraftJob, matches: list[Match], context: str) -> TokenTree:
-    """Matches vote on the next token, the longer with more say. Each winner continues as its longest match does."""
+    """Matches vote on the next token, weighted by length squared. Each winner continues as its longest match does."""
     votes: dict[str, int] = {}
     longest: dict[str, Match] = {}
     for match in matches:
@@ -81,7 +81,7 @@ def _grow(job: DraftJob, matches: list[Match], context: str) -> TokenTree:
         depth = min(len(job.shape), 2 * length) if job.is_adaptive else len(job.shape)
         continuation = text[end : end + depth]
         if len(continuation) < depth and text is context:
-            continuation = (continuation * depth)[:depth]  # it ran into the present, so the text is repeating itself
+            continuation = (continuation * depth)[:depth]  # it reached the context's end, so the text is looping
         first = len(tree.tokens)
         tree.tokens += map(ord, continuation)
         tree.parents += (ROOT, *range(first, first + len(continuation) - 1))

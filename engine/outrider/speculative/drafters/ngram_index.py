@@ -13,7 +13,7 @@ _KEY_LENGTHS = (8, 2)  # a long key finds the best occurrences, and a short one 
 _OCCURRENCES_PER_KEY = 4
 
 
-# At least this many tokens agree, in this text, whose continuation starts at this index.
+# (how many tokens match at least, the text that they are in, the index in it at which the continuation starts)
 Match: TypeAlias = tuple[int, str, int]
 
 
@@ -22,7 +22,7 @@ def as_text(tokens: Sequence[int]) -> str:
 
 
 def find_matches(text: str, latest: str) -> list[Match]:
-    """The last occurrence of ever longer endings of `latest`. All told, it reads `text` once."""
+    """Returns the last occurrence of each of ever longer suffixes of `latest`. In all, it scans `text` once."""
     matches: list[Match] = []
     end = len(text) - 1  # an occurrence must have something after it
     for length in _MATCH_LENGTHS:
@@ -72,7 +72,7 @@ class ReplyMemory:
         self._num_positions += len(text) - start
 
     def forget(self, owner: bytes) -> None:
-        """Drops the replies of every scope that starts so. The chains stay, since others' run through them."""
+        """Drops the replies of every scope that starts with `owner`. The hash chains stay, since tenants share them."""
         if not self._num_held:  # a server that starts is told of every earlier purge
             return
         self._replies = [None if reply and reply.scope.startswith(owner) else reply for reply in self._replies]
@@ -85,7 +85,7 @@ class ReplyMemory:
         return []
 
     def _count_vacant(self, count: int) -> int:
-        """Among the next so many places."""
+        """Returns how many of the ring's next `count` entries are empty."""
         first = self._num_positions % self._capacity
         return (self._replies[first : first + count] + self._replies[: max(0, first + count - self._capacity)]).count(
             None
@@ -105,6 +105,7 @@ class ReplyMemory:
 
 
 def _measure(text: str, end: int, latest: str, known: int) -> int:
+    """Returns how long a suffix of `latest` ends at `text[end]`, given that `known` tokens match."""
     for length in _MATCH_LENGTHS:
         if length > known:
             if length > len(latest) or not text.endswith(latest[-length:], 0, end):

@@ -1,4 +1,4 @@
-"""What drafters with weights have in common: a shared set of them, and perhaps one for each of some domains."""
+"""What drafters with weights have in common: one set of weights for all traffic, and perhaps one for each domain."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ class TrainedDrafter(Drafter):
         return bool(self.runners)
 
     def serves(self, job: DraftJob) -> bool:
-        return self._domain(job) in self.runners or not self.runners  # the second is counted as unavailable
+        return self._domain(job) in self.runners or not self.runners  # with no weights yet, it is `unavailable`
 
     def swap(self, runner: SwappableRunner | None, domain: str = SHARED) -> None:
         self._num_swaps += 1
@@ -34,11 +34,11 @@ class TrainedDrafter(Drafter):
         return self.runners[self._domain(job)]
 
     def name_weights(self, job: DraftJob) -> bytes:
-        """Differs between any two sets of weights, so that neither finds the other's cached prefixes."""
+        """Returns a cache key that differs between any two sets of weights, so that they share no cached prefixes."""
         return f"{self._num_swaps}/{self._domain(job)}".encode()
 
     def execute(self, jobs: Sequence[DraftJob], sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        """One pass for each set of weights that the jobs use."""
+        """Runs one forward pass for each set of weights that the jobs use. Returns each sequence's logits."""
         groups: dict[str, list[int]] = {}
         for index, job in enumerate(jobs):
             groups.setdefault(self._domain(job), []).append(index)

@@ -1,7 +1,7 @@
-"""How likely a guess is to be accepted, learned from the guesses that were put to the test.
+"""Estimates how likely a draft token is to be accepted, from the draft tokens that were tested.
 
-A guess is tested when the target emits a token after its parent, whether or not the guess itself was verified. So
-guesses beyond a rejection count neither way, and neither pruning nor the length of a draft biases an estimate.
+A draft token is tested when the target emits a token after its parent, whether or not it was itself verified. So draft
+tokens beyond a rejection count neither way, and neither pruning nor the length of a draft biases an estimate.
 """
 
 import math
@@ -15,26 +15,26 @@ _LOG_ODDS = [step / 2 for step in range(-9, 10)]
 _EDGES = [1 / (1 + math.exp(-log_odds)) for log_odds in _LOG_ODDS]
 _CENTRES = [1 / (1 + math.exp(0.25 - log_odds)) for log_odds in (*_LOG_ODDS, 5.0)]
 
-_BIN_PRIOR, _BIN_MEMORY = 6, 400  # in tests: the weight of the drafter's own word, and how far back a bin looks
+_BIN_PRIOR, _BIN_MEMORY = 6, 400  # in tested tokens: the raw confidence's weight, and how far back a bin looks
 _MEAN_PRIOR, _MEAN_MEMORY, _INITIAL_MEAN = 2, 800, 0.7
-_INITIAL_RUNNER_UP, _RUNNER_UP_WORTH = 0.15, 0.4  # few are verified once a row costs that much
-_LOOSE_WEIGHT = 16
+_INITIAL_RUNNER_UP, _RUNNER_UP_MAX_COST = 0.15, 0.4  # few runners-up are verified once a node costs that much
+_LOOSE_WEIGHT = 16  # in tested tokens: what an estimate's weight drops to when it may be out of date
 _OPTIMISM, _LUCK = 0.4, 0.8  # one test's standard deviation is at most 0.5
-_IDLE_FADE = 0.998  # a step
+_IDLE_FADE = 0.998  # for each step
 _REQUEST_PRIOR, _ODDS_PRIOR = 8, 4
-_REQUEST_FADE = 0.97  # a step; a reply moves between easy and hard passages
-_TRUST_EDGES = (0.6, 0.8, 0.95)  # of a guess's own probability: a long match may know what no model does
+_REQUEST_FADE = 0.97  # for each step; a reply moves between easy and hard passages
+_TRUST_EDGES = (0.6, 0.8, 0.95)  # of a draft token's own probability: a long match may know what no model does
 _TRUST_PRIOR, _TRUST_MEMORY = 2.0, 40.0  # in probability that was at stake
 _TRUST_SLACK = 0.5  # beyond 0 and 1, so that luck evens out but a long streak is soon unlearned
-_CEILING = 0.999  # keeps a child worth less than its parent
+_CEILING = 0.999  # keeps a child's path probability below its parent's
 
 
 class Calibration:
-    """What one drafter's confidences have turned out to mean, over all requests."""
+    """Maps one drafter's confidences to the acceptance rates that were measured for them, over all requests."""
 
     def __init__(self) -> None:
-        self.probabilities = list(_CENTRES)
-        self.weights = [_BIN_PRIOR] * len(_CENTRES)
+        self.probabilities = list(_CENTRES)  # [bins]: the acceptance rate
+        self.weights = [_BIN_PRIOR] * len(_CENTRES)  # [bins]: how many tests each rate stands on
         self.mean = _INITIAL_MEAN  # how often its first choice is right
         self.mean_weight: float = _MEAN_PRIOR
         self.runner_up = _INITIAL_RUNNER_UP  # how often another of its choices is, where it offers several
@@ -42,12 +42,12 @@ class Calibration:
         self.trust_weights = [_TRUST_PRIOR] * len(self.trusts)
 
     def loosen(self) -> None:
-        """Keeps the estimates, but lets a few tests move them."""
+        """Keeps the estimates but lowers their weights, so that a few tests can move them."""
         self.weights = [min(weight, _LOOSE_WEIGHT) for weight in self.weights]
         self.mean_weight = min(self.mean_weight, _LOOSE_WEIGHT)
 
     def age(self) -> None:
-        """For a step without this drafter: traffic may have changed since its last test."""
+        """Lowers the mean's weight after a step without this drafter, since the traffic may have changed."""
         if self.mean_weight > _LOOSE_WEIGHT:
             self.mean_weight *= _IDLE_FADE
 
@@ -63,39 +63,41 @@ class Acceptance:
         self._update_mean()
 
     def probabilities(self, confidences: Sequence[float]) -> list[float]:
+        """Returns the probability that each draft token is accepted, given that its parent is."""
         table, factor = self._calibration.probabilities, self._odds_factor
         shared = [table[bisect(_EDGES, confidence)] for confidence in confidences]
         return [_CEILING * factor * chance / (factor * chance + 1 - chance) for chance in shared]
 
-    def optimistic_acceptance(self, row_price: float) -> float:
-        """The chance that a level of its tree is right, raised while few tests back it, so that it gets its turn.
+    def optimistic_acceptance(self, node_cost: float) -> float:
+        """Returns the chance that a level of its tree has the right token, raised to explore if tests are few.
 
-        This is held against rivals', so the request's own record counts only beyond what luck explains.
+        Drafters are compared by this, so the request's own record counts only beyond what luck explains.
         """
         shared, tests = self._calibration, self._first_choice_tests
         surplus = self._first_choice_hits - shared.mean * tests
         shift = math.copysign(max(0.0, abs(surplus) - _LUCK * math.sqrt(tests)), surplus) / (tests + _REQUEST_PRIOR)
         optimism = _OPTIMISM / math.sqrt(shared.mean_weight + tests)
-        runner_up = shared.runner_up * max(0.0, 1 - row_price / _RUNNER_UP_WORTH)
+        runner_up = shared.runner_up * max(0.0, 1 - node_cost / _RUNNER_UP_MAX_COST)
         return min(shared.mean + runner_up + shift + optimism, _CEILING)
 
     def trust(self, probability: float) -> float:
         return min(max(self._calibration.trusts[bisect(_TRUST_EDGES, probability)], 0.0), 1.0)
 
     def observe_dispute(self, probability: float, claimed: float, gained: float) -> None:
-        """The last two are beyond the chance that a model gave the guess."""
+        """`claimed` and `gained` are measured from the probability that a model gave the draft token."""
         shared, index = self._calibration, bisect(_TRUST_EDGES, probability)
         weight = shared.trust_weights[index] = min(shared.trust_weights[index] + claimed, _TRUST_MEMORY)
         trust = shared.trusts[index] + (gained - claimed * shared.trusts[index]) / weight
         shared.trusts[index] = min(max(trust, -_TRUST_SLACK), 1 + _TRUST_SLACK)
 
     def fade(self) -> None:
-        """Called for a step without this drafter too, so that a request which was written off is tried again."""
+        """Decays the request's own record. Idle steps do so too, so that a drafter that did badly is tried again."""
         self._first_choice_hits *= _REQUEST_FADE
         self._first_choice_tests *= _REQUEST_FADE
         self._update_mean()
 
     def observe(self, tree: TokenTree, emitted: Sequence[int]) -> None:
+        """Updates the request's estimates and the shared ones, from an unpruned tree and the tokens of its step."""
         self._hits *= _REQUEST_FADE
         self._expected_hits *= _REQUEST_FADE
         self._tests *= _REQUEST_FADE

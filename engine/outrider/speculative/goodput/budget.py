@@ -1,7 +1,19 @@
-"""One step's decisions: the nodes of all requests compete for the target's time.
+"""One step's token budget: the draft tokens (nodes) of all requests compete for the target's forward pass.
 
-Time has a price in tokens, which is the goodput that the step would reach with the nodes in hand. A node is verified
-if it is worth more than the time that its row adds, and a draft pass is run if its nodes are expected to be.
+A node adds its path probability to the tokens that the step is expected to emit, and one batch token to the forward
+pass. Nodes are ranked by path probability, and the step verifies as many as give the highest goodput.
+
+For example, two requests decode. Their forward pass takes 10 ms plus 1 ms for each node, and drafting took 2 ms.
+Request A has a chain with path probabilities 0.9, 0.7 and 0.4, and request B one with 0.5 and 0.1:
+
+    nodes verified    none   A 0.9   A 0.7   B 0.5   A 0.4   B 0.1
+    expected tokens    2.0     2.9     3.6     4.1     4.5     4.6
+    milliseconds        12      13      14      15      16      17
+    tokens a second    167     223     257     273     281     271
+
+So four nodes are verified: three of A's and one of B's. At 281 tokens a second, a millisecond costs 0.28 tokens, and
+B's second node would bring only 0.1. Drafting is decided at the same rate: a draft pass runs only if its nodes are
+expected to bring more tokens than its time costs.
 """
 
 import math
@@ -17,19 +29,20 @@ from outrider.speculative.goodput.cost_model import CostModel, Floats
 from outrider.speculative.goodput.stats import Fallback
 from outrider.tree import TokenTree
 
-_MIN_WORTH = 0.01
+_MIN_PATH_PROBABILITY = 0.01
 _MAX_WIDTH, _MAX_DEPTH = 5, 32
-_SPARE_SHARE = 0.02  # of the pass
-_PRICED_ROWS = 8  # the going price of a row is the average over the next this many
+_SPARE_SHARE = 0.02  # of the forward pass's time, which spare batch tokens may add
+_COST_SPAN = 8  # the cost of a node is averaged over this many further batch tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Baseline:
-    """The step without the nodes that are up for auction."""
+    """The step as it would be without the nodes of adaptive requests."""
 
     whole: BatchShape
-    decoding: BatchShape  # leaving out prompts, whose time no guess can save and which must not make time look cheap
-    tokens: float
+    # Without the prefills: speculation cannot shorten them, and their low goodput would make time look cheap.
+    decoding: BatchShape
+    tokens: float  # that it is expected to emit
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,16 +50,16 @@ class NodeSelection:
     trees: dict[str, TokenTree]
     expected_accepted: float
     speed_up: float  # the goodput expected, over that of the baseline
-    spare_rows: int = 0  # that could be added to the pass for next to nothing
+    num_spare_tokens: int = 0  # that could be added to the forward pass at almost no cost
 
 
 @dataclass(frozen=True, slots=True)
-class Forecast:
-    """The target's coming pass."""
+class ExpectedPass:
+    """The target's next forward pass, as it would be with the nodes drafted so far."""
 
     trees: dict[str, TokenTree]
     seconds: float
-    min_worth: float  # below which a node has no chance of being verified
+    min_path_probability: float  # below which a node has no chance of being verified
 
 
 class StepBudget:
@@ -58,144 +71,154 @@ class StepBudget:
         max_nodes: int,
         recent_speed_up: float,
     ) -> None:
-        self.candidates = candidates
+        self.candidates = candidates  # by request id, for the adaptive requests
         self._baseline = baseline
         self._max_nodes = min(max_nodes, len(candidates) * _MAX_WIDTH * _MAX_DEPTH)
-        self.context = sum([candidate.context for candidate in candidates.values()]) / max(1, len(candidates))
-        # Both are indexed by the number of nodes verified.
-        count = self._max_nodes + _PRICED_ROWS
-        self._decoding_seconds = self._whole_seconds = target.by_rows(baseline.decoding.rows, count, self.context)
-        if baseline.whole.rows != baseline.decoding.rows:
-            self._whole_seconds = target.by_rows(baseline.whole.rows, count, self.context)
+        contexts = [candidate.context for candidate in candidates.values()]
+        self.context = sum(contexts) / max(1, len(candidates))  # the mean length of a request
+        # The target's forward pass without and with the prefills. Both are indexed by the number of nodes verified.
+        count = self._max_nodes + _COST_SPAN
+        self._decoding_seconds = target.predict_curve(baseline.decoding.num_tokens, count, self.context)
+        self._whole_seconds = self._decoding_seconds
+        if baseline.whole.num_tokens != baseline.decoding.num_tokens:
+            self._whole_seconds = target.predict_curve(baseline.whole.num_tokens, count, self.context)
         self._attention_seconds = target.attention(baseline.whole)
-        self.committed_seconds = target.attention(baseline.decoding)  # and drafting, as it is decided
+        self.committed_seconds = target.attention(baseline.decoding)  # drafting is added as it is decided
         self._plain_goodput = baseline.tokens / (float(self._decoding_seconds[0]) + self.committed_seconds)
 
-        self.tokens_per_second = self._plain_goodput * recent_speed_up  # in tokens
-        # A node far below the going price cannot win, so it need not be drafted or tracked.
-        self._min_worth = max(_MIN_WORTH, min(self.row_price(0), 1) * 0.6)
+        self.tokens_per_second = self._plain_goodput * recent_speed_up  # converts a time into a cost in tokens
+        # A node that is far below the cost of verifying it will not be chosen, so it need not be drafted or tracked.
+        self._min_path_probability = max(_MIN_PATH_PROBABILITY, min(self.node_cost(0), 1) * 0.6)
         # Each further sibling tends to be about a third as likely as the one before.
-        self.shape = (min(_MAX_WIDTH, 1 + int(math.log(self._min_worth, 1 / 3))),) * _MAX_DEPTH
+        self.shape = (min(_MAX_WIDTH, 1 + int(math.log(self._min_path_probability, 1 / 3))),) * _MAX_DEPTH
 
     @property
     def plain_seconds(self) -> float:
-        """The step's time without the nodes up for auction, or attention."""
+        """The time of the baseline's forward pass, without its attention."""
         return float(self._whole_seconds[0])
 
-    def row_price(self, num_nodes: int) -> float:
-        """The going price in tokens, once so many nodes are verified."""
+    def node_cost(self, num_nodes: int) -> float:
+        """Returns the cost of verifying one more node after `num_nodes`, in the tokens that its time could emit."""
         seconds = self._whole_seconds[min(num_nodes, self._max_nodes) :]
-        return self.tokens_per_second * float(seconds[_PRICED_ROWS] - seconds[0]) / _PRICED_ROWS
+        return self.tokens_per_second * float(seconds[_COST_SPAN] - seconds[0]) / _COST_SPAN
 
     def merge(self, drafter: str, trees: Mapping[str, TokenTree], *, is_modelled: bool = True) -> None:
         for request_id, tree in trees.items():
             if candidate := self.candidates.get(request_id):
-                candidate.merge(drafter, tree, self._min_worth, is_modelled=is_modelled)
+                candidate.merge(drafter, tree, self._min_path_probability, is_modelled=is_modelled)
 
-    def engage(self, drafter: str, cost: CostModel, uncomputed: Mapping[str, int], other_rows: int) -> list[str]:
-        """The requests worth calling a drafter for, given how many tokens it must first read for each."""
+    def choose_requests(
+        self, drafter: str, cost: CostModel, uncomputed: Mapping[str, int], num_other_tokens: int
+    ) -> list[str]:
+        """Returns the requests that are worth calling a drafter for, given how many tokens it must prefill for each."""
         candidates = []
         for request_id, num_uncomputed in uncomputed.items():
             candidate = self.candidates[request_id]
             mean = candidate.acceptance[drafter].mean
-            # Catching up is paid once, and serves every step that the request has left.
-            catch_up = cost.catch_up(num_uncomputed - 1, candidate.context) * (1 + mean) / candidate.horizon
-            candidates.append((candidate.open_worth, mean, catch_up))
+            # The prefill is paid once, so its time is spread over the steps that the request has left.
+            prefill = cost.prefill_seconds(num_uncomputed - 1, candidate.context) * (1 + mean) / candidate.horizon
+            candidates.append((candidate.open_probability, mean, prefill))
         # The call, perhaps over a network, is paid once for all levels; the first brings this share of the gain.
-        first_share = min(1.0, 1 - max([mean for _, mean, _ in candidates]) + self._min_worth)
-        chosen = self._choose_rows(cost, candidates, other_rows, 0 if other_rows else cost.per_call * first_share)
+        first_share = min(1.0, 1 - max([mean for _, mean, _ in candidates]) + self._min_path_probability)
+        call_seconds = 0 if num_other_tokens else cost.per_call * first_share
+        chosen = self._choose_draft_batch(cost, candidates, num_other_tokens, call_seconds)
         if chosen:
             self.committed_seconds += cost.per_call
         request_ids = list(uncomputed)
         return [request_ids[index] for index in chosen]
 
-    def expand(
-        self, drafter: str, cost: CostModel, leaves: Mapping[str, Iterable[int]], other_rows: int
+    def choose_leaves(
+        self, drafter: str, cost: CostModel, leaves: Mapping[str, Iterable[int]], num_other_tokens: int
     ) -> dict[str, list[int]]:
-        """The leaves worth one more draft pass. None are once the next level does not pay."""
+        """Returns, by request id, the leaves that are worth one more draft pass. It is empty once no level pays."""
         places, candidates = [], []
         for request_id, nodes in leaves.items():
             candidate = self.candidates[request_id]
             mean = candidate.acceptance[drafter].mean
-            for node, worth in candidate.open_worths(drafter, nodes):
-                if worth > self._min_worth:
+            for node, path_probability in candidate.open_probabilities(drafter, nodes):
+                if path_probability > self._min_path_probability:
                     places.append((request_id, node))
-                    candidates.append((worth, mean, 0.0))
+                    candidates.append((path_probability, mean, 0.0))
         chosen: dict[str, list[int]] = {}
-        for index in self._choose_rows(cost, candidates, other_rows, 0) if candidates else ():
+        for index in self._choose_draft_batch(cost, candidates, num_other_tokens, 0) if candidates else ():
             request_id, node = places[index]
             chosen.setdefault(request_id, []).append(node)
         return chosen
 
-    def explain(self, drafter: str, cost: CostModel, request_id: str, num_uncomputed: int) -> Fallback:
-        """What weighed most against a request that `engage` left out."""
+    def explain_fallback(self, drafter: str, cost: CostModel, request_id: str, num_uncomputed: int) -> Fallback:
+        """Returns the main reason why `choose_requests` left a request out."""
         candidate = self.candidates[request_id]
         if not candidate.is_open_to(drafter):
             return Fallback.OUTBID
-        if candidate.open_worth < 0.5:
+        if candidate.open_probability < 0.5:
             return Fallback.ALREADY_GUESSED
         if candidate.acceptance[drafter].mean < 0.3:
             return Fallback.LOW_ACCEPTANCE
         if cost.per_call > self._decoding_seconds[0] / 2:
             return Fallback.SLOW_CALL
-        return Fallback.CATCH_UP if num_uncomputed > candidate.horizon and self._min_worth < 0.2 else Fallback.LOAD
+        if num_uncomputed > candidate.horizon and self._min_path_probability < 0.2:
+            return Fallback.CATCH_UP
+        return Fallback.LOAD
 
     def select_nodes(self) -> NodeSelection:
-        worths = self._all_worths()
-        ranked, count, goodput = self._best_choice(worths)
+        """Returns the trees to verify: the nodes of highest path probability, as many as maximise goodput."""
+        path_probabilities = self._all_path_probabilities()
+        ranked, count, goodput = self._best_choice(path_probabilities)
         owners = [
             (request_id, node)
             for request_id, candidate in self.candidates.items()
-            for node in range(len(candidate.worths))
+            for node in range(len(candidate.path_probabilities))
         ]
         chosen: dict[str, list[int]] = {}
-        for index in np.argsort(-worths, kind="stable")[:count].tolist():
+        for index in np.argsort(-path_probabilities, kind="stable")[:count].tolist():
             request_id, node = owners[index]
             chosen.setdefault(request_id, []).append(node)
         trees = {request_id: self.candidates[request_id].subtree(nodes) for request_id, nodes in chosen.items()}
         seconds = self._whole_seconds[count:]
-        spare_rows = int(np.searchsorted(seconds, seconds[0] * (1 + _SPARE_SHARE))) - 1
-        return NodeSelection(trees, float(ranked[:count].sum()), goodput / self._plain_goodput, spare_rows)
+        num_spare_tokens = int(np.searchsorted(seconds, seconds[0] * (1 + _SPARE_SHARE))) - 1
+        return NodeSelection(trees, float(ranked[:count].sum()), goodput / self._plain_goodput, num_spare_tokens)
 
-    def forecast(self) -> Forecast:
+    def expected_pass(self) -> ExpectedPass:
         trees = self.select_nodes().trees
         seconds = float(self._whole_seconds[sum(map(len, trees.values()))]) + self._attention_seconds
-        return Forecast(trees, seconds, self._min_worth)
+        return ExpectedPass(trees, seconds, self._min_path_probability)
 
-    def _all_worths(self) -> Floats:
+    def _all_path_probabilities(self) -> Floats:
         return np.fromiter(
-            chain.from_iterable([candidate.worths for candidate in self.candidates.values()]), np.float64
+            chain.from_iterable([candidate.path_probabilities for candidate in self.candidates.values()]), np.float64
         )
 
-    def _best_choice(self, worths: Floats) -> tuple[Floats, int, float]:
-        """The worths from the highest down, how many of them to verify, and the goodput that this gives."""
-        ranked = np.sort(worths)[::-1][: self._max_nodes]
+    def _best_choice(self, path_probabilities: Floats) -> tuple[Floats, int, float]:
+        """Returns the path probabilities in descending order, how many of them to verify, and the resulting goodput."""
+        ranked = np.sort(path_probabilities)[::-1][: self._max_nodes]
         tokens = np.concatenate(([self._baseline.tokens], ranked)).cumsum()
         goodputs = tokens / (self._decoding_seconds[: len(tokens)] + self.committed_seconds)
         count = int(goodputs.argmax())
         goodput = float(goodputs[count])
-        if self._whole_seconds is not self._decoding_seconds:  # rows cost what they add to the real pass
+        if self._whole_seconds is not self._decoding_seconds:  # with prefills, a node costs what it adds to the whole
             count = int((tokens - goodput * self._whole_seconds[: len(tokens)]).argmax())
         return ranked, count, goodput
 
-    def _choose_rows(
-        self, cost: CostModel, candidates: list[tuple[float, float, float]], other_rows: int, call_seconds: float
+    def _choose_draft_batch(
+        self, cost: CostModel, candidates: list[tuple[float, float, float]], num_other_tokens: int, call_seconds: float
     ) -> list[int]:
-        """Which candidates to add to a draft pass that has `other_rows`. Each would gain one child.
+        """Returns the indices of the candidates to add to a draft pass, in which each would gain one child.
 
-        A candidate is its open worth, the chance that its child is right, and any seconds that it alone costs.
+        A candidate is (its open probability, the chance that its child is right, the seconds that it alone costs).
         """
-        ranked, count, goodput = self._best_choice(self._all_worths())
-        # A child takes a new row of the verify pass or the place of a chosen node, whichever is cheaper.
+        ranked, count, goodput = self._best_choice(self._all_path_probabilities())
+        # A child takes a new token of the target's batch or displaces a chosen node, whichever costs less.
         seconds = self._whole_seconds[count : count + len(candidates) + 1]
-        prices = np.sort(np.concatenate(((seconds[1:] - seconds[:-1]) * goodput, ranked[:count])))[: len(candidates)]
+        new_token_costs = (seconds[1:] - seconds[:-1]) * goodput
+        node_costs = np.sort(np.concatenate((new_token_costs, ranked[:count])))[: len(candidates)]
 
-        table = np.fromiter(chain.from_iterable(candidates), np.float64).reshape(-1, 3).T
-        order = np.argsort(table[2] * goodput - table[0] * table[1])[: len(prices)]
-        worth, mean, own_seconds = table[:, order]
-        draft_seconds = cost.by_rows(other_rows, len(order), self.context)
+        table = np.fromiter(chain.from_iterable(candidates), np.float64).reshape(-1, 3).T  # [3, candidates]
+        order = np.argsort(table[2] * goodput - table[0] * table[1])[: len(node_costs)]
+        path_probability, mean, own_seconds = table[:, order]
+        draft_seconds = cost.predict_curve(num_other_tokens, len(order), self.context)
         own_seconds += min(self.context, cost.window) * cost.per_slot
-        net = (_expected_surplus(worth, mean, prices) - own_seconds * goodput).cumsum() - draft_seconds[1:] * goodput
+        gains = _expected_surplus(path_probability, mean, node_costs) - own_seconds * goodput
+        net = gains.cumsum() - draft_seconds[1:] * goodput
         best = int(net.argmax())
         if net[best] <= (call_seconds - draft_seconds[0]) * goodput:
             return []
@@ -204,12 +227,13 @@ class StepBudget:
         return chosen
 
 
-def _expected_surplus(worth: Floats, mean: Floats, price: Floats) -> Floats:
-    """E[max(worth * p - price, 0)]: a child is verified only if its probability p turns out high enough.
+def _expected_surplus(path_probability: Floats, mean: Floats, node_cost: Floats) -> Floats:
+    """Returns E[max(path_probability * p - node_cost, 0)]: a child is verified only if its own p is high enough.
 
-    A draft is mostly either sure or lost, so p is taken to follow the Beta(a, 1) law that has this mean.
+    A draft is mostly either sure or far off, so p is taken to follow the Beta(a, 1) distribution that has this mean.
+    All arrays are [candidates].
     """
-    threshold = np.minimum(price / np.maximum(worth, 1e-9), 1)
+    threshold = np.minimum(node_cost / np.maximum(path_probability, 1e-9), 1)
     miss = 1 - mean
-    surplus: Floats = worth * (mean - threshold + miss * threshold ** (1 / miss))
+    surplus: Floats = path_probability * (mean - threshold + miss * threshold ** (1 / miss))
     return surplus

@@ -1,4 +1,4 @@
-"""One request's guesses from all drafters, merged into one tree and valued."""
+"""One request's draft tokens from all drafters, merged into one tree of candidates for verification."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ _CLOSING_POWER = 20
 
 
 class _Dispute(NamedTuple):
-    """A drafter that runs no model gave a guess more of a chance than a model then did."""
+    """A drafter that runs no model gave a draft token a higher probability than a model then did."""
 
     drafter: str
     probability: float  # its own
@@ -20,30 +20,30 @@ class _Dispute(NamedTuple):
 
 
 class CandidateTree:
-    """A node's worth is the chance that it is accepted: the product of the probabilities on its path."""
+    """A node's path probability is the chance that it is accepted: the product of the probabilities from the root."""
 
     def __init__(self, context: int, horizon: float, acceptance: dict[str, Acceptance]) -> None:
-        self.context = context
+        self.context = context  # the request's length, in tokens
         self.horizon = horizon  # tokens that the request is still expected to generate
-        self.acceptance = acceptance
+        self.acceptance = acceptance  # by drafter
         self.assigned_drafter: str | None = None  # of the drafters that cost time, the only one to be asked
-        self.probed_drafters: set[str] = set()  # probed beside the favourite: their guesses are scored, but take no row
-        self.worths: list[float] = []
-        self._probabilities: list[float] = []
+        self.probed_drafters: set[str] = set()  # run only to be measured: their draft tokens are not verified
+        self.path_probabilities: list[float] = []  # by node
+        self._probabilities: list[float] = []  # by node, given that its parent is accepted
         self._edges: dict[tuple[int, int], int] = {}  # (parent, token) to node, in the nodes' order
-        self._covered: dict[int, float] = {}  # the probability that a node's children hold between them
+        self._covered: dict[int, float] = {}  # by node: the sum of its children's probabilities
         self._modelled: set[int] = set()  # the nodes to which a model has given children
-        self._unchecked: dict[int, dict[int, str]] = {}  # by parent and token: whose guess no model has judged yet
+        self._unchecked: dict[int, dict[int, str]] = {}  # by parent and token: the drafter, until a model judges it
         self._disputes: dict[tuple[int, int], _Dispute] = {}  # by parent and node
-        self._merged: dict[str, list[int | None]] = {}  # for each drafter, where each of its nodes went, if anywhere
+        self._merged: dict[str, list[int | None]] = {}  # by drafter and its own node: the node here, or None if dropped
 
     def is_open_to(self, drafter: str) -> bool:
         return self.assigned_drafter in (None, drafter)
 
-    def merge(self, drafter: str, tree: TokenTree, min_worth: float, *, is_modelled: bool = True) -> None:
-        """Merges the nodes that a drafter's tree has gained since the last call."""
+    def merge(self, drafter: str, tree: TokenTree, min_path_probability: float, *, is_modelled: bool = True) -> None:
+        """Merges the nodes that a drafter's tree has gained since the last call. `is_modelled` is false for lookups."""
         merged = self._merged.setdefault(drafter, [])
-        start, worths, edges, covered = len(merged), self.worths, self._edges, self._covered
+        start, path_probabilities, edges, covered = len(merged), self.path_probabilities, self._edges, self._covered
         if drafter in self.probed_drafters or start == len(tree.tokens):
             merged += [None] * (len(tree.tokens) - start)
             return
@@ -56,7 +56,7 @@ class CandidateTree:
             if parent is None:
                 merged.append(None)
                 continue
-            worth = probability if parent == ROOT else probability * worths[parent]
+            path_probability = probability if parent == ROOT else probability * path_probabilities[parent]
             edge = (parent, token)
             if is_modelled:
                 self._modelled.add(parent)
@@ -64,23 +64,23 @@ class CandidateTree:
                     verdicts.setdefault(parent, {})[token] = probability
             if edge in edges:
                 merged.append(edges[edge])
-                self._second(edge, probability)
-            elif worth < min_worth:
+                self._merge_duplicate(edge, probability)
+            elif path_probability < min_path_probability:
                 merged.append(None)
             else:
                 if not is_modelled:
                     self._unchecked.setdefault(parent, {})[token] = drafter
-                edges[edge] = len(worths)
-                merged.append(len(worths))
+                edges[edge] = len(path_probabilities)
+                merged.append(len(path_probabilities))
                 covered[parent] = covered.get(parent, 0) + probability
                 self._probabilities.append(probability)
-                worths.append(worth)
+                path_probabilities.append(path_probability)
         for parent, verdict in verdicts.items():
-            for token, guesser in self._unchecked.pop(parent).items():
-                self._judge(parent, token, guesser, verdict)
+            for token, proposer in self._unchecked.pop(parent).items():
+                self._judge(parent, token, proposer, verdict)
 
     def settle_disputes(self, emitted: Sequence[int]) -> None:
-        """Teaches each drafter how far it was right to be surer than a model."""
+        """Updates the trust in each drafter that was surer than a model, by whether its token was emitted."""
         reached: dict[int, int | None] = {}  # by parent, the child that came true
         node: int | None = ROOT
         for token in emitted:
@@ -93,17 +93,19 @@ class CandidateTree:
                 self.acceptance[drafter].observe_dispute(probability, excess, (reached[parent] == disputed) - modelled)
 
     @property
-    def open_worth(self) -> float:
-        """What a new first guess can gain, which is little where the guesses so far are sure of the next token."""
+    def open_probability(self) -> float:
+        """The chance that no child of the root is right yet, which is the most that a new one can gain."""
         return self._openness(ROOT)
 
-    def open_worths(self, drafter: str, nodes: Iterable[int]) -> list[tuple[int, float]]:
-        """The same for a child of each of a drafter's nodes, which must be accepted first."""
-        merged, worths = self._merged[drafter], self.worths
-        return [(node, worths[own] * self._openness(own)) for node in nodes if (own := merged[node]) is not None]
+    def open_probabilities(self, drafter: str, nodes: Iterable[int]) -> list[tuple[int, float]]:
+        """Returns each of a drafter's nodes with the chance that it is accepted and none of its children so far is."""
+        merged, path_probabilities = self._merged[drafter], self.path_probabilities
+        return [
+            (node, path_probabilities[own] * self._openness(own)) for node in nodes if (own := merged[node]) is not None
+        ]
 
     def subtree(self, nodes: list[int]) -> TokenTree:
-        """`nodes` must list a parent before its children, as they do when ranked by worth."""
+        """`nodes` must list a parent before its children, as they do when ranked by path probability."""
         edges, places = list(self._edges), dict(zip((ROOT, *nodes), range(ROOT, len(nodes)), strict=True))
         return TokenTree(
             [edges[node][1] for node in nodes],
@@ -115,14 +117,14 @@ class CandidateTree:
         covered = self._covered.get(node, 0.0)
         return 1 - (covered if node in self._modelled else min(covered, 1.0) ** _CLOSING_POWER)
 
-    def _second(self, edge: tuple[int, int], probability: float) -> None:
-        """Where two drafters agree, the surer one counts."""
+    def _merge_duplicate(self, edge: tuple[int, int], probability: float) -> None:
+        """Where two drafters propose the same token, the higher probability counts."""
         node = self._edges[edge]
         if probability > self._probabilities[node]:
             self._revalue(edge[0], node, probability)
 
     def _judge(self, parent: int, token: int, drafter: str, verdict: dict[int, float]) -> None:
-        """A model reads the same context, so a claim beyond its verdict counts only as far as such claims have held."""
+        """Discounts a lookup's probability beyond the model's, by how often such claims have proved right."""
         node = self._edges[parent, token]
         own, modelled = self._probabilities[node], verdict.get(token, 0.0)
         if token in verdict:
@@ -138,4 +140,5 @@ class CandidateTree:
         self._covered[parent] += probability - self._probabilities[first]
         self._probabilities[first] = probability
         for node, (above, _) in enumerate(list(self._edges)[first:], first):
-            self.worths[node] = self._probabilities[node] * (1.0 if above == ROOT else self.worths[above])
+            reaches_parent = 1.0 if above == ROOT else self.path_probabilities[above]
+            self.path_probabilities[node] = self._probabilities[node] * reaches_parent

@@ -1,4 +1,4 @@
-"""What outlasts a step: the cost curves, the acceptance estimates, and the budget for probing."""
+"""The controller's state between steps: the cost models, the acceptance estimates, and the time saved up for probes."""
 
 import random
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -14,13 +14,13 @@ from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.stats import ControllerStats
 from outrider.tree import TokenTree
 
-ORDINARY_UNCOMPUTED = 8  # more than this is catching up
+ORDINARY_UNCOMPUTED = 8  # tokens that a draft may lag by after a normal step; more than this counts as a prefill
 _PROBE_STEPS = 4
-_PROBE_SHARE, _ALL_PROBES_SHARE = 0.005, 0.01  # of the steps that pass a drafter over: spent on it, and on all
+_PROBE_SHARE, _ALL_PROBES_SHARE = 0.005, 0.01  # of the time of steps without a drafter: to probe it, and all of them
 _INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
-_TYPICAL_ACCEPTANCE = 0.7  # only to guess what the fixed shapes beside the bidders yield
-_MAX_SPEED_UP = 2.5  # one step's luck must not price the next step's guesses out
-_LESSONS_PER_STEP = 8  # requests that each drafter learns from; sampling a larger batch bounds the time it takes
+_TYPICAL_ACCEPTANCE = 0.7  # only to estimate what the requests with a fixed shape emit
+_MAX_SPEED_UP = 2.5  # so that one lucky step cannot make every node of the next look too costly
+_MAX_OBSERVED_REQUESTS = 8  # for each drafter in a step; sampling a larger batch bounds the time of learning
 
 
 class Controller:
@@ -31,9 +31,9 @@ class Controller:
         self.stats = ControllerStats()
         # Confidences mean something else when sampling, so greedy requests are calibrated apart.
         self._calibrations = {is_greedy: {name: Calibration() for name in drafters} for is_greedy in (False, True)}
-        self._acceptance: dict[str, dict[str, Acceptance]] = {}
-        self._probe_seconds = dict.fromkeys(drafters, 0.0)
-        self._passed_over: set[str] = set()  # in this step
+        self._acceptance: dict[str, dict[str, Acceptance]] = {}  # by request id, then drafter
+        self._probe_seconds = dict.fromkeys(drafters, 0.0)  # by drafter: saved up for its next probe
+        self._passed_over: set[str] = set()  # the drafters that got no request in this step
         self._probes: dict[str, tuple[str, int]] = {}  # by drafter: the request, and the steps that it has left
         self._reply_length = float(_INITIAL_REPLY_LENGTH)
         self._speed_up = 1.0
@@ -49,28 +49,29 @@ class Controller:
             self._reply_length += (request.usage.completion_tokens - self._reply_length) / _REPLY_MEMORY
 
     def reconsider(self, drafter: str) -> None:
-        """After a swap, so that the record of the old weights does not keep better ones idle."""
+        """Called after a swap, so that the acceptance rate of the old weights does not keep better ones idle."""
         for calibrations in self._calibrations.values():
             calibrations[drafter].loosen()
 
     def open_budget(
         self,
-        work: Sequence[ScheduledRequest],
+        scheduled: Sequence[ScheduledRequest],
         adaptive: Sequence[Request],
         fixed_nodes: Mapping[str, int],
         max_nodes: int,
     ) -> StepBudget:
-        """`fixed_nodes` are the sizes of the trees that requests asked for themselves."""
+        """`fixed_nodes` has the size of the tree of each request with a fixed shape, by request id."""
         sequences = [
-            (item.num_tokens + fixed_nodes.get(item.request.id, 0), item.request.table.num_computed) for item in work
+            (item.num_tokens + fixed_nodes.get(item.request.id, 0), item.request.table.num_computed)
+            for item in scheduled
         ]
         whole = decoding = BatchShape.of(sequences)
-        if adaptive and any(item.num_tokens > 1 for item in work):
+        if adaptive and any(item.num_tokens > 1 for item in scheduled):
             decoding = BatchShape.of(
-                (1 + fixed_nodes.get(item.request.id, 0), len(item.request.tokens)) for item in work if item.emits
+                (1 + fixed_nodes.get(item.request.id, 0), len(item.request.tokens)) for item in scheduled if item.emits
             )
         odds = _TYPICAL_ACCEPTANCE / (1 - _TYPICAL_ACCEPTANCE)
-        tokens = sum([item.emits for item in work]) + sum(
+        tokens = sum([item.emits for item in scheduled]) + sum(
             odds * (1 - _TYPICAL_ACCEPTANCE**nodes) for nodes in fixed_nodes.values()
         )
         candidates = {}
@@ -79,8 +80,10 @@ class Controller:
             candidates[request.id] = CandidateTree(len(request.tokens), horizon, self._acceptance[request.id])
         return StepBudget(candidates, Baseline(whole, decoding, tokens), self.target, max_nodes, self._speed_up)
 
-    def engage(self, budget: StepBudget, drafter: str, uncomputed: Mapping[str, int], other_rows: int) -> list[str]:
-        """The bidders that a drafter should serve in this step."""
+    def choose_requests(
+        self, budget: StepBudget, drafter: str, uncomputed: Mapping[str, int], num_other_tokens: int
+    ) -> list[str]:
+        """Returns the ids of the adaptive requests that a drafter should serve in this step."""
         cost = self.drafters[drafter]
         if cost is None or not uncomputed:
             return list(uncomputed)
@@ -89,18 +92,20 @@ class Controller:
             for key, num_uncomputed in uncomputed.items()
             if budget.candidates[key].is_open_to(drafter)
         }
-        engaged = budget.engage(drafter, cost, offered, other_rows) if offered else []
-        if engaged or other_rows:
+        chosen = budget.choose_requests(drafter, cost, offered, num_other_tokens) if offered else []
+        if chosen or num_other_tokens:
             self._probe_seconds[drafter] = 0.0
         else:
             self._passed_over.add(drafter)
             for calibrations in self._calibrations.values():
                 calibrations[drafter].age()
-            engaged = self._probe(budget, drafter, cost, uncomputed)
-        for request_id in uncomputed.keys() - engaged:
+            chosen = self._probe(budget, drafter, cost, uncomputed)
+        for request_id in uncomputed.keys() - chosen:
             budget.candidates[request_id].acceptance[drafter].fade()
-            self.stats.fallbacks[drafter][budget.explain(drafter, cost, request_id, uncomputed[request_id])] += 1
-        return engaged
+            self.stats.fallbacks[drafter][
+                budget.explain_fallback(drafter, cost, request_id, uncomputed[request_id])
+            ] += 1
+        return chosen
 
     def select_nodes(self, budget: StepBudget) -> NodeSelection:
         if not budget.candidates:
@@ -110,13 +115,13 @@ class Controller:
         return result
 
     def learn_acceptance(
-        self, budget: StepBudget, guesses: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
+        self, budget: StepBudget, drafted: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
     ) -> None:
-        """`guesses` are each drafter's whole trees, before any pruning."""
-        for drafter, trees in guesses.items():
-            for request_id in self._choose_lessons(trees, emitted):
+        """`drafted` has the whole trees, before any pruning, by drafter and then request id."""
+        for drafter, trees in drafted.items():
+            for request_id in self._sample_requests(trees, emitted):
                 self._acceptance[request_id][drafter].observe(trees[request_id], emitted[request_id])
-        for request_id in self._choose_lessons(budget.candidates, emitted):
+        for request_id in self._sample_requests(budget.candidates, emitted):
             budget.candidates[request_id].settle_disputes(emitted[request_id])
 
     def learn_target_time(self, shape: BatchShape, seconds: float) -> None:
@@ -136,22 +141,22 @@ class Controller:
             "costs": {name: cost.describe() for name, cost in costs.items()},
         }
 
-    def _choose_lessons(self, request_ids: Iterable[str], emitted: Container[str]) -> list[str]:
+    def _sample_requests(self, request_ids: Iterable[str], emitted: Container[str]) -> list[str]:
         tested = [request_id for request_id in request_ids if request_id in emitted]
-        return self._random.sample(tested, _LESSONS_PER_STEP) if len(tested) > _LESSONS_PER_STEP else tested
+        return self._random.sample(tested, _MAX_OBSERVED_REQUESTS) if len(tested) > _MAX_OBSERVED_REQUESTS else tested
 
     def _probe(self, budget: StepBudget, drafter: str, cost: CostModel, uncomputed: Mapping[str, int]) -> list[str]:
-        """An unused drafter teaches nothing and so could stay unused for ever. Now and then it gets one request."""
+        """Now and then returns one request for an idle drafter, whose estimates could otherwise never improve."""
         request_id, steps_left = self._probes.pop(drafter, ("", 0))
         if not steps_left or request_id not in uncomputed:
             request_id, steps_left = min(uncomputed, key=uncomputed.__getitem__), _PROBE_STEPS
             context = int(min(budget.candidates[request_id].context, cost.window))
             seconds = _PROBE_STEPS * (cost.per_call + cost.predict(BatchShape(1, context, context)))
-            if seconds + cost.catch_up(uncomputed[request_id] - 1, context) > self._probe_seconds[drafter]:
+            if seconds + cost.prefill_seconds(uncomputed[request_id] - 1, context) > self._probe_seconds[drafter]:
                 return []
             self._probe_seconds[drafter] = 0.0
             self.stats.num_probes += 1
-        # Reading a long context takes several steps, which test nothing yet.
+        # The steps of a long prefill test no draft token, so they do not count towards the probe.
         self._probes[drafter] = (request_id, steps_left - (uncomputed[request_id] <= ORDINARY_UNCOMPUTED))
         if not budget.candidates[request_id].is_open_to(drafter):
             budget.candidates[request_id].probed_drafters.add(drafter)

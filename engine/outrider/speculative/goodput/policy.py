@@ -25,7 +25,7 @@ class StepPolicy:
         """`decoding` are the scheduled requests that may speculate."""
         self._controller = controller
         self._is_first_token_pending = not all(item.request.usage.completion_tokens for item in scheduled)
-        self._rivals: list[str] = []
+        self._competitors: list[str] = []
         # A forward pass emits one token beyond the draft tokens that it accepts.
         decoding = [request for request in decoding if request.num_tokens_left > 1]
         adaptive = [request for request in decoding if request.speculation.shape is None]
@@ -43,12 +43,12 @@ class StepPolicy:
         `uncomputed` has, by drafter and then request, how many tokens the drafter would first have to prefill.
         """
         costs = {name: cost for name in uncomputed if (cost := self._controller.drafters[name])}
-        entrants = {}
+        competitors = {}
         for name, cost in costs.items() if len(costs) > 1 else ():
             if adaptive := {key: count for key, count in uncomputed[name].items() if key in self.budget.candidates}:
-                entrants[name] = cost, adaptive
-        self._rivals = select_drafters(self.budget, entrants) if len(entrants) > 1 else []
-        return [name for name in uncomputed if name not in self._rivals] + self._rivals
+                competitors[name] = cost, adaptive
+        self._competitors = select_drafters(self.budget, competitors) if len(competitors) > 1 else []
+        return [name for name in uncomputed if name not in self._competitors] + self._competitors
 
     def choose_requests(self, drafter: str, uncomputed: Mapping[str, int]) -> list[str]:
         """Returns the ids of the requests that are worth this drafter's time."""
@@ -57,7 +57,7 @@ class StepPolicy:
         allowance = self.budget.plain_seconds * _PREFILL_SHARE if self._is_first_token_pending else math.inf
         for request_id, count in uncomputed.items():
             if cost and count > ORDINARY_UNCOMPUTED:
-                if (seconds := cost.catch_up(count, self._context_lengths[request_id])) > allowance:
+                if (seconds := cost.prefill_seconds(count, self._context_lengths[request_id])) > allowance:
                     self._controller.stats.fallbacks[drafter][Fallback.FIRST_TOKEN_PENDING] += 1
                     continue
                 allowance -= seconds
@@ -65,11 +65,11 @@ class StepPolicy:
                 adaptive[request_id] = count
             else:
                 fixed.append(request_id)
-        return fixed + self._controller.engage(self.budget, drafter, adaptive, len(fixed))
+        return fixed + self._controller.choose_requests(self.budget, drafter, adaptive, len(fixed))
 
     def record_answers(self, drafter: str, answered: Collection[str]) -> None:
         """A request that its drafter gave no tree is open to the next drafter."""
-        for request_id, candidates in self.budget.candidates.items() if drafter in self._rivals else ():
+        for request_id, candidates in self.budget.candidates.items() if drafter in self._competitors else ():
             if candidates.is_open_to(drafter):
                 candidates.assigned_drafter = drafter if request_id in answered else None
 

@@ -1,24 +1,24 @@
-"""The controller's account of itself, for the engine's statistics."""
+"""The controller's statistics: where a step's time went, and why requests went without a drafter."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-_RECENT_FADE = 0.98  # a step
+_RECENT_FADE = 0.98  # for each step
 
 
 class Fallback(StrEnum):
     """Why a decoding request went a step without a drafter that it could have used."""
 
-    LOAD = "load"  # the target's rows are too dear for this drafter's guesses
+    LOAD = "load"  # at this batch size, verifying its draft tokens would cost more than they gain
     LOW_ACCEPTANCE = "low_acceptance"
     SLOW_CALL = "slow_call"  # merely reaching the drafter takes much of a step
-    CATCH_UP = "catch_up"  # reading the context would cost more than the rest of the reply saves
+    CATCH_UP = "catch_up"  # its prefill would cost more than it can save in the rest of the reply
     ALREADY_GUESSED = "already_guessed"  # a free drafter is sure enough
-    OUTBID = "outbid"  # another drafter promises more
-    FIRST_TOKEN_PENDING = "first_token_pending"  # catching up would delay another request's first token
-    NO_GUESS = "no_guess"  # no match, no room in its cache, or still catching up
+    OUTBID = "outbid"  # another drafter is expected to gain more
+    FIRST_TOKEN_PENDING = "first_token_pending"  # its prefill would delay another request's first token
+    NO_GUESS = "no_guess"  # no match, no room in its cache, or still prefilling
     BATCH_FULL = "batch_full"
     FAILED = "failed"
     UNAVAILABLE = "unavailable"  # it has no weights yet, or its replica is dead, restarting or past a deadline

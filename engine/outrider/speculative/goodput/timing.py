@@ -53,5 +53,5 @@ class StepTimer:
         target = self._controller.target
         first = BatchShape.of((each.tree_start - each.first_slot, each.first_slot) for each in sequences)
         further = BatchShape.of((1, each.tree_start) for each in sequences if each.num_logits)
-        num_further = max(0.0, num_emitted / further.rows - 1)
+        num_further = max(0.0, num_emitted / further.num_tokens - 1)
         return (target.predict(first) + num_further * target.predict(further)) / target.predict(shape)

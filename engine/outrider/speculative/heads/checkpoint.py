@@ -1,4 +1,4 @@
-"""A head's tensors, by their names in the original layout whichever one they are stored in."""
+"""A head's tensors, by their names in the original EAGLE-3 layout, whichever layout they are stored in."""
 
 import re
 from math import prod
@@ -33,7 +33,7 @@ class HeadWeights(WeightSource):
         return RandomWeights(self.config).read(key, *shape)
 
     def read_vocabulary(self) -> torch.Tensor:
-        """The target's id for each row of the output layer."""
+        """Returns [draft_vocab_size]: the target's token id for each row of the output layer."""
         return torch.arange(self.head.draft_vocab_size)
 
 

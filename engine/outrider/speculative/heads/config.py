@@ -43,7 +43,7 @@ class HeadConfig:
         return [] if self.num_parallel else self.model.kv_cache
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of its weights, by their names in the original layout."""
+        """Returns the shape of each of its weights, by name in the original layout."""
         config, width, inner = self.layer, self.model.hidden_size, self.layer.intermediate_size
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         mlp = {"gate_proj": (inner, width), "up_proj": (inner, width), "down_proj": (width, inner)}

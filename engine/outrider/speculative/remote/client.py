@@ -27,18 +27,18 @@ from outrider.tree import TokenTree
 
 logger = logging.getLogger(__name__)
 
-_MAX_NEW_TOKENS = 1 << 17  # a call, so that rebuilding many contexts is spread over steps
-_CATCH_UP_MARGIN = 3
+_MAX_NEW_TOKENS = 1 << 17  # in one call, so that resending many contexts is spread over steps
+_PREFILL_MARGIN = 3  # a deadline is extended by this many times the predicted prefill
 
 
 @dataclass(slots=True)
 class _RemoteRequestState:
-    """What the draft holds of a request."""
+    """The target's record of what the draft replica holds of a request."""
 
-    start: int = 0  # of its window
+    start: int = 0  # of the draft's context window
     num_sent: int = 0
     num_computed: int = 0
-    tree: TokenTree = field(default_factory=TokenTree)  # its last guesses, of which it keeps those that come true
+    tree: TokenTree = field(default_factory=TokenTree)  # the last one drafted; the draft keeps the accepted path cached
     continuations: Continuations = field(default_factory=dict)  # of the first `num_sent` tokens
 
 
@@ -55,12 +55,13 @@ class RemoteDrafter(Drafter):
         self._clock = clock
         self._offers: queue.SimpleQueue[tuple[Channel, Handshake]] = queue.SimpleQueue()
         self._bound: tuple[Channel, Handshake] | None = None
-        self._mirrors: dict[str, _RemoteRequestState] = {}
+        self._states: dict[str, _RemoteRequestState] = {}
         self._released: list[str] = []
-        self._ahead: tuple[Sequence[DraftJob], Pacing] | None = None  # waiting for the step's call
+        self._ahead: tuple[Sequence[DraftJob], Pacing] | None = None  # to pre-draft for, in this step's call
         self._step = 0
         self._unanswered: Call | None = None
         self._due = 0.0
+        # Steps wait for the draft only while it is trusted, which it is until it misses a deadline.
         self._is_trusted = self._was_overdue = False
         self._counts = dict.fromkeys(("calls", "missed_deadlines", "lost_connections"), 0)
 
@@ -71,21 +72,21 @@ class RemoteDrafter(Drafter):
 
         Its cost is filled in when it is bound to a replica. Until then it is never asked.
         """
-        drafters |= {"ahead": _AheadDrafter(self), MODEL: self}
+        drafters |= {"ahead": _PreDraftedDrafter(self), MODEL: self}
         costs |= {"ahead": None, MODEL: None}
         self._processors = processors
         self._costs = costs
 
-    def bind(self, channel: Channel, greeting: Handshake) -> None:
+    def bind(self, channel: Channel, handshake: Handshake) -> None:
         """From any thread. The next step uses this replica, and sends it each context anew."""
-        self._offers.put((channel, greeting))
+        self._offers.put((channel, handshake))
 
     def refresh(self) -> None:
         while not self._offers.empty():
             self._unbind()
-            self._bound = _, greeting = self._offers.get()
-            self.version, self._is_trusted = greeting.version, True
-            self._costs[MODEL] = greeting.cost
+            self._bound = _, handshake = self._offers.get()
+            self.version, self._is_trusted = handshake.version, True
+            self._costs[MODEL] = handshake.cost
         while self._receive(0):
             pass
         self._was_overdue |= self._unanswered is not None and self._clock() > self._due
@@ -95,19 +96,20 @@ class RemoteDrafter(Drafter):
 
     @property
     def overlaps(self) -> bool:
+        """Whether the draft runs on other processors than the target, and so can pre-draft during its forward pass."""
         return self._bound is not None and self._processors.isdisjoint(self._bound[1].processors)
 
     def prepare(self, job: DraftJob) -> None:
         """Once the draft's context window has moved on, the draft must prefill all of it again."""
-        mirror = self._mirrors.get(job.request_id)
-        if mirror and (start := self._window_start(job)) > mirror.start:
-            mirror.start, mirror.num_computed, mirror.tree = start, start, TokenTree()
+        state = self._states.get(job.request_id)
+        if state and (start := self._window_start(job)) > state.start:
+            state.start, state.num_computed, state.tree = start, start, TokenTree()
 
     def num_uncomputed(self, job: DraftJob) -> int:
-        if (mirror := self._mirrors.get(job.request_id)) is None:
+        if (state := self._states.get(job.request_id)) is None:
             return len(job.tokens) - self._window_start(job)
-        unread = job.tokens[mirror.num_computed :]
-        return len(unread) - len(mirror.tree.follow(unread[:-1]))
+        uncomputed = job.tokens[state.num_computed :]
+        return len(uncomputed) - len(state.tree.follow(uncomputed[:-1]))
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
         self._output = DraftOutput()
@@ -121,31 +123,31 @@ class RemoteDrafter(Drafter):
                 logger.warning("the draft %s missed its deadline; decoding goes on without it", self._bound[1].replica)
         return self._output
 
-    def take_foreseen(self, jobs: Sequence[DraftJob], pacing: Pacing) -> DraftOutput:
-        """What was drafted during the last pass for the way that it ended. This step's call asks for the same."""
+    def take_predrafted(self, jobs: Sequence[DraftJob], pacing: Pacing) -> DraftOutput:
+        """Returns the trees that were pre-drafted for the last step's outcome. This step's call asks for new ones."""
         jobs = [job for job in jobs if job.is_adaptive]
         self._ahead = (jobs, pacing) if jobs else None
         trees = {}
         for job in jobs:
-            mirror = self._mirrors.get(job.request_id)
-            if mirror and (tree := mirror.continuations.get(tuple(job.tokens[mirror.num_sent :]))):
+            state = self._states.get(job.request_id)
+            if state and (tree := state.continuations.get(tuple(job.tokens[state.num_sent :]))):
                 trees[job.request_id] = tree
         return DraftOutput(trees)
 
     def flush(self) -> None:
-        """Makes the step's call, if no request was worth waiting for."""
+        """Makes the step's call for pre-drafting alone, if no request was worth waiting for."""
         if self._ahead:
             self._call([], self._ahead[1])
 
     def forget(self, owner: bytes) -> None:
-        """A draft that this does not reach has lost the connection, and forgets for that reason."""
+        """A draft that this call does not reach has lost its connection, which makes it forget too."""
         self._send(Call(self._step, self._released, deadline=self._base_deadline, forgotten=owner))
 
     def release(self, request_id: str) -> None:
         super().release(request_id)
-        if self._mirrors.pop(request_id, None):
+        if self._states.pop(request_id, None):
             self._released.append(request_id)
-            if not self._mirrors:  # no step may come to carry the news
+            if not self._states:  # there may be no further step to carry the release
                 self._send(Call(self._step, self._released, deadline=self._base_deadline))
 
     def stats(self) -> dict[str, Any]:
@@ -162,9 +164,9 @@ class RemoteDrafter(Drafter):
             return
         self._step += 1
         cost = self._bound[1].cost
-        catch_up = sum(cost.catch_up(self.num_uncomputed(job), len(job.tokens)) for job in now)
-        deadline = self._base_deadline + _CATCH_UP_MARGIN * min(catch_up, cost.catch_up(1024, 8192))
-        call = Call(self._step, self._released, pacing=pacing, deadline=deadline, hop=cost.per_call)
+        prefill_seconds = sum(cost.prefill_seconds(self.num_uncomputed(job), len(job.tokens)) for job in now)
+        deadline = self._base_deadline + _PREFILL_MARGIN * min(prefill_seconds, cost.prefill_seconds(1024, 8192))
+        call = Call(self._step, self._released, pacing=pacing, deadline=deadline, round_trip=cost.per_call)
         sent = self._describe({job.request_id: job for job in (*now, *ahead)}, call)
         call.now, call.ahead = ([job.request_id for job in jobs if job.request_id in sent] for jobs in (now, ahead))
         if call.now:
@@ -173,20 +175,20 @@ class RemoteDrafter(Drafter):
         self._send(call)
 
     def _describe(self, jobs: dict[str, DraftJob], call: Call) -> set[str]:
-        """Adds what the draft lacks of each request. Returns those that fitted."""
+        """Adds to the call what the draft lacks of each request. Returns the ids of the requests that fitted."""
         sent, room = set(), _MAX_NEW_TOKENS
         for request_id, job in jobs.items():
-            if mirror := self._mirrors.get(request_id):
-                call.updates.append(Update(request_id, job.tokens[mirror.num_sent :], job.shape))
+            if state := self._states.get(request_id):
+                call.updates.append(Update(request_id, job.tokens[state.num_sent :], job.shape))
             elif room > 0:
-                mirror = self._mirrors[request_id] = _RemoteRequestState()
+                state = self._states[request_id] = _RemoteRequestState()
                 params = replace(job.sampler.params, prediction=None, stop=(), grammar=None, reply_format=None)
                 sampler = replace(job.sampler, params=params, constraint=None)
                 call.new.append(replace(job, tokens=list(job.tokens), prediction=(), sampler=sampler, target=None))
                 room -= len(job.tokens)
             else:
                 continue
-            mirror.num_sent, mirror.continuations = len(job.tokens), {}
+            state.num_sent, state.continuations = len(job.tokens), {}
             sent.add(request_id)
         return sent
 
@@ -195,7 +197,7 @@ class RemoteDrafter(Drafter):
         try:
             if self._bound:
                 self._bound[0].send(call, call.deadline)
-        except Exception as error:  # whatever the cause, the draft no longer holds what the mirrors say
+        except Exception as error:  # whatever the cause, our record of the draft's state is now wrong
             self._lose(error)
 
     def _receive(self, timeout: float) -> bool:
@@ -210,23 +212,23 @@ class RemoteDrafter(Drafter):
     def _read(self, message: Message) -> None:
         if isinstance(message, Swapped):
             self.version = message.version
-            for mirror in self._mirrors.values():
-                mirror.continuations = {}
+            for state in self._states.values():
+                state.continuations = {}
         elif (message.step, message.version) == (self._step, self.version):  # or it is late
             self._take(message)
 
     def _take(self, answer: Drafted | PreDrafted) -> None:
         for request_id, num_computed in answer.num_computed.items():
-            if mirror := self._mirrors.get(request_id):
-                mirror.num_computed = num_computed
+            if state := self._states.get(request_id):
+                state.num_computed = num_computed
                 if isinstance(answer, PreDrafted):
-                    mirror.continuations = answer.continuations.get(request_id, {})
+                    state.continuations = answer.continuations.get(request_id, {})
                 else:
-                    mirror.tree = answer.guesses.trees.get(request_id, TokenTree())
+                    state.tree = answer.output.trees.get(request_id, TokenTree())
         if isinstance(answer, Drafted) and (call := self._unanswered) and call.pacing:
             self._unanswered = None
             if self._is_trusted:
-                self._output = answer.guesses
+                self._output = answer.output
                 call.pacing.budget.committed_seconds = answer.committed_seconds
             else:
                 self._is_trusted = not self._was_overdue and answer.seconds < call.deadline
@@ -240,11 +242,11 @@ class RemoteDrafter(Drafter):
         if self._bound:
             self._bound[0].close()
         self._bound = self._unanswered = self._ahead = self.version = None
-        self._mirrors, self._released = {}, []
+        self._states, self._released = {}, []
 
 
-class _AheadDrafter(Drafter):
-    """The guesses that cost a step nothing, because they were made during the one before."""
+class _PreDraftedDrafter(Drafter):
+    """Offers the pre-drafted tokens. They cost a step nothing, because they were drafted during the one before."""
 
     uses_main_weights = True
 
@@ -259,4 +261,4 @@ class _AheadDrafter(Drafter):
         return self._remote.overlaps
 
     def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
-        self._output = self._remote.take_foreseen(jobs, pacing)
+        self._output = self._remote.take_predrafted(jobs, pacing)

@@ -17,7 +17,7 @@ class Handshake:
     replica: str
     version: str
     window: int
-    processors: frozenset[str]  # a target that has none of them can work at the same time
+    processors: frozenset[str]  # its GPU or cores; pre-drafting needs a target that shares none of them
     cost: CostModel
 
 
@@ -37,17 +37,17 @@ class Update:
 
 @dataclass
 class Call:
-    """One step. Its answers are `Drafted` if there are requests in `now`, then `PreDrafted` if there are in `ahead`."""
+    """The target's message for one step. It is answered by `Drafted` if it has `now`, then `PreDrafted` if `ahead`."""
 
     step: int
     released: list[str]
     new: list[DraftJob] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
-    now: list[str] = field(default_factory=list)  # to draft for while the target waits
-    ahead: list[str] = field(default_factory=list)  # to draft for while it verifies
+    now: list[str] = field(default_factory=list)  # ids of the requests to draft for while the target waits
+    ahead: list[str] = field(default_factory=list)  # and of those to pre-draft for while it verifies
     pacing: Pacing | None = None
     deadline: float = 0.0  # seconds that the target will wait
-    hop: float = 0.0  # seconds that a call and its answer spend on the way
+    round_trip: float = 0.0  # seconds that a call and its answer spend on the way
     forgotten: bytes | None = None  # the owner whose tenant has been purged
 
 
@@ -55,14 +55,14 @@ class Call:
 class Answer:
     step: int
     version: str
-    num_computed: dict[str, int]  # tokens of each request that the draft has read
+    num_computed: dict[str, int]  # by request id: the tokens in the draft's KV cache
 
 
 @dataclass(frozen=True)
 class Drafted(Answer):
-    guesses: DraftOutput
+    output: DraftOutput
     seconds: float  # from the call's arrival
-    committed_seconds: float  # the auction's, after the pacing that went on at the draft
+    committed_seconds: float  # the step budget's, with the draft passes that the replica decided on
 
 
 @dataclass(frozen=True)

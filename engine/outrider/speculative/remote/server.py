@@ -7,9 +7,9 @@ from typing import Any
 from outrider.core.scope import owner_of
 from outrider.names import MODEL
 from outrider.outputs import BASE_VERSION
-from outrider.speculative.drafters.base import DraftJob, Pacer
+from outrider.speculative.drafters.base import DraftJob, ExpansionPolicy
 from outrider.speculative.drafters.draft_model import ModelDrafter
-from outrider.speculative.goodput.budget import Forecast
+from outrider.speculative.goodput.budget import ExpectedPass
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.pacing import Pacing
 from outrider.speculative.remote.messages import Call, Drafted, Handshake, PreDrafted
@@ -18,7 +18,7 @@ from outrider.speculative.versions.weights import DraftWeights, LoadedDraft
 from outrider.tree import TokenTree
 
 _DEADLINE_SHARE = 0.5  # after which trees stop growing
-_PASS_SHARE = 0.9  # of the target's predicted pass that is used to work ahead, since a late answer is worth nothing
+_PASS_SHARE = 0.9  # of the target's predicted forward pass, for pre-drafting; a late answer is useless
 
 
 class DraftServer:
@@ -26,15 +26,15 @@ class DraftServer:
         self,
         drafter: ModelDrafter,
         cost: CostModel,
-        slot: DraftWeights | None,
+        weights: DraftWeights | None,
         processors: frozenset[str],
         clock: Callable[[], float],
     ) -> None:
         self.version = BASE_VERSION
-        self.busy_seconds = 0.0  # leaving out work ahead, which takes whatever time there is
+        self.busy_seconds = 0.0  # leaving out pre-drafting, which fills whatever time there is
         self._drafter = drafter
         self._cost = cost
-        self._slot = slot
+        self._weights = weights
         self._processors = processors
         self._clock = clock
         self._jobs: dict[Hashable, dict[str, DraftJob]] = {}  # by target, then request
@@ -55,23 +55,23 @@ class DraftServer:
         self._num_calls += 1
         trees: dict[str, TokenTree] = {}
         if call.now:
-            pacer = _until(call.pacing, self._clock, arrived + call.deadline * _DEADLINE_SHARE)
-            self._drafter.submit(self._prepare([jobs[key] for key in call.now]), pacer)
-            guesses, spent = self._drafter.collect(), call.pacing.budget.committed_seconds
-            yield Drafted(call.step, self.version, self._progress(call.now), guesses, self._clock() - arrived, spent)
-            trees = guesses.trees
+            policy = _until(call.pacing, self._clock, arrived + call.deadline * _DEADLINE_SHARE)
+            self._drafter.submit(self._prepare([jobs[key] for key in call.now]), policy)
+            output, spent = self._drafter.collect(), call.pacing.budget.committed_seconds
+            yield Drafted(call.step, self.version, self._progress(call.now), output, self._clock() - arrived, spent)
+            trees = output.trees
         self.busy_seconds += self._clock() - started
         if call.ahead and not others_wait():
-            forecast = call.pacing.forecast(trees)
+            expected_pass = call.pacing.expected_pass(trees)
             # A target that waited starts its pass when the first answer arrives, as late as the second will.
-            end = (self._clock() if call.now else arrived - call.hop) + forecast.seconds * _PASS_SHARE
-            yield self._foresee(call, [jobs[key] for key in call.ahead], forecast, end, others_wait)
+            end = (self._clock() if call.now else arrived - call.round_trip) + expected_pass.seconds * _PASS_SHARE
+            yield self._predraft(call, [jobs[key] for key in call.ahead], expected_pass, end, others_wait)
 
     def serves(self, target: Hashable) -> bool:
         return bool(self._jobs.get(target))
 
     def forget(self, target: Hashable) -> None:
-        """Its tenants' cached prefixes go too, because no news of a purge could come for them."""
+        """Drops a target's requests. Its tenants' cached prefixes go too, since it can no longer report a purge."""
         for request_id in self._jobs.pop(target, ()):
             self._drafter.release(request_id)
         for owner in self._owners.pop(target, ()):
@@ -85,12 +85,12 @@ class DraftServer:
         lineage: str = MODEL,
         tenants: Collection[str] = (),
     ) -> LoadedDraft:
-        assert self._slot is not None and lineage == MODEL
-        return self._slot.load(folder, version, on_progress)
+        assert self._weights is not None and lineage == MODEL
+        return self._weights.load(folder, version, on_progress)
 
     def swap_draft(self, draft: LoadedDraft) -> None:
-        assert self._slot is not None
-        self._slot.swap(draft)
+        assert self._weights is not None
+        self._weights.swap(draft)
         self.version = draft.version
 
     def stats(self) -> dict[str, Any]:
@@ -114,8 +114,8 @@ class DraftServer:
             job.tokens, job.shape = [*job.tokens, *update.new_tokens], update.shape
         return jobs
 
-    def _foresee(
-        self, call: Call, jobs: list[DraftJob], forecast: Forecast, end: float, others_wait: Callable[[], bool]
+    def _predraft(
+        self, call: Call, jobs: list[DraftJob], expected_pass: ExpectedPass, end: float, others_wait: Callable[[], bool]
     ) -> PreDrafted:
         last = self._clock()
 
@@ -124,11 +124,11 @@ class DraftServer:
             last, latest_pass = self._clock(), self._clock() - last
             return last + latest_pass < end and not others_wait()
 
-        foresight = PreDrafter(forecast, self._cost.cheap_rows(), has_time)
+        predrafter = PreDrafter(expected_pass, self._cost.max_cheap_tokens(), has_time)
         # A tree from this call's `submit` still has its draft tokens in the cache, which `prepare` would drop.
         self._prepare([job for job in jobs if not (call.now and job.request_id in self._drafter.collect().trees)])
-        trees = self._drafter.grow_beyond(jobs, forecast.trees, foresight, resume=bool(call.now))
-        return PreDrafted(call.step, self.version, self._progress(call.ahead), foresight.continuations(trees))
+        trees = self._drafter.grow_beyond(jobs, expected_pass.trees, predrafter, resume=bool(call.now))
+        return PreDrafted(call.step, self.version, self._progress(call.ahead), predrafter.continuations(trees))
 
     def _prepare(self, jobs: list[DraftJob]) -> list[DraftJob]:
         for job in jobs:
@@ -139,10 +139,10 @@ class DraftServer:
         return {request_id: self._drafter.num_computed(request_id) for request_id in request_ids}
 
 
-def _until(pacing: Pacing, clock: Callable[[], float], end: float) -> Pacer:
-    def pace(
-        trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], other_rows: int
+def _until(pacing: Pacing, clock: Callable[[], float], end: float) -> ExpansionPolicy:
+    def expand_in_time(
+        trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], num_other_tokens: int
     ) -> Mapping[str, list[int]]:
-        return pacing(trees, leaves, other_rows) if clock() < end else {}
+        return pacing(trees, leaves, num_other_tokens) if clock() < end else {}
 
-    return pace
+    return expand_in_time

@@ -1,6 +1,6 @@
-"""Tells a domain's prompts from others, by the pairs of tokens that recur in them.
+"""Routes a prompt to a domain by a signature: the pairs of adjacent tokens that recur in the domain's prompts.
 
-A reply shows where it was routed. So each tenant has its own signature, which no other tenant's prompts shape or meet.
+A reply shows where it was routed. So each tenant has its own signature, learned from and used for its own prompts only.
 """
 
 from collections import Counter
@@ -34,7 +34,7 @@ class Signature:
 
     @classmethod
     def learn(cls, prompts: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> Self | None:
-        """None if the domain's prompts have too little wording in common."""
+        """Returns None if the domain's prompts have too little wording in common."""
         own = [read_pairs(prompt) for prompt in prompts]
         counts = Counter(pair for pairs in own for pair in pairs)
         elsewhere = Counter(pair for prompt in others for pair in read_pairs(prompt))
@@ -69,13 +69,13 @@ class Signature:
 def learn_routing(
     prompts: Mapping[str, Sequence[Sequence[int]]], others: Mapping[str, Sequence[Sequence[int]]]
 ) -> dict[str, Any]:
-    """The value of CONFIG_KEY, from each tenant's prompts in the domain and outside it."""
+    """Returns the value of CONFIG_KEY, from each tenant's prompts in the domain and outside it."""
     learned = {tenant: Signature.learn(own, others.get(tenant, [])) for tenant, own in prompts.items()}
     return {"format": _FORMAT_VERSION, "tenants": {tenant: own.describe() for tenant, own in learned.items() if own}}
 
 
 def read_routing(folder: Path, tenants: Collection[str]) -> dict[str, Signature]:
-    """A draft's signatures, by tenant. `tenants` are those whose text the draft has learned."""
+    """Returns a draft's signatures, by tenant. `tenants` are those whose text the draft has learned."""
     with suppress(ValueError):
         match stored := read_json(folder / "config.json").get(CONFIG_KEY):
             case None:
@@ -89,7 +89,7 @@ def read_routing(folder: Path, tenants: Collection[str]) -> dict[str, Signature]
 
 
 def route(prompt: Sequence[int], signatures: Mapping[str, Signature]) -> str | None:
-    """`signatures` are the sender's, by domain."""
+    """Returns the domain that fits best, if any does. `signatures` are those of the prompt's tenant, by domain."""
     pairs = read_pairs(prompt)
     fit, domain = max((own.score(pairs) / own.threshold, domain) for domain, own in signatures.items())
     return domain if fit >= 1 else None

@@ -53,11 +53,11 @@ class DraftStore:
             by_tenant.pop(tenant, None)
 
     def domain_version(self, domain: str) -> str | None:
-        """None unless the domain has weights of its own."""
+        """Returns None unless the domain has weights of its own."""
         return self._main_weights.versions.get(domain) if domain and self._main_weights else None
 
     def versions(self) -> dict[str, str]:
-        """By lineage."""
+        """Returns the serving version of each lineage."""
         return {
             join_lineage(drafter, domain): version
             for drafter, weights in self._weights.items()
@@ -65,9 +65,10 @@ class DraftStore:
         }
 
     def read_features(self, request: Request) -> Features | None:
-        """For heads to learn from. A reply of one token has nothing that they would guess."""
+        """Returns the target's hidden states, to train heads on. A reply of one token has no token to draft."""
         if not (self._target and self._target.aux_states) or request.usage.completion_tokens < 2:
             return None
         positions = feature_positions(request.usage.prompt_tokens, len(request.tokens))
-        tables = self._target.read_aux_states(request.table.blocks, positions)
-        return Features(positions.start, {layer: rows.view(torch.int16).numpy() for layer, rows in tables.items()})
+        by_layer = self._target.read_aux_states(request.table.blocks, positions)
+        bits = {layer: states.view(torch.int16).numpy() for layer, states in by_layer.items()}
+        return Features(positions.start, bits)

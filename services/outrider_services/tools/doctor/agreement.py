@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from outrider_learning.training.evaluate import Guess
+from outrider_learning.training.evaluate import DraftLogits
 from outrider_learning.training.losses import divergence, draft_buckets, target_buckets
 
 TOP_COUNTS = (1, 2, 4)
@@ -20,13 +20,13 @@ class Agreement:
 
     top: dict[int, float]  # how often the target's likeliest token is among the draft's likeliest so many
     kl: float  # of the draft from the target, in nats
-    acceptance: float  # of one sampled guess
-    candidates_bound: float  # the most that any exact rule could accept of NUM_CANDIDATES independent guesses
+    acceptance: float  # the acceptance rate of one sampled draft token
+    candidates_bound: float  # the most that any exact rule could accept of NUM_CANDIDATES independent draft tokens
 
 
-def measure_agreement(guesses: Iterable[Guess], temperature: float) -> Agreement | None:
+def measure_agreement(predictions: Iterable[DraftLogits], temperature: float) -> Agreement | None:
     columns = []
-    for logits, trace in guesses:
+    for logits, trace in predictions:
         own, ids = torch.tensor(logits), torch.tensor(trace.top_ids).long()
         target = target_buckets(torch.tensor(trace.top_logprobs).float(), torch.full((len(ids),), temperature))
         draft = draft_buckets(own / temperature, ids).clamp(min=_MIN_LOGPROB)
@@ -36,7 +36,7 @@ def measure_agreement(guesses: Iterable[Guess], temperature: float) -> Agreement
             *(is_likeliest[:, :count].any(1).float() for count in TOP_COUNTS),
             divergence("forward-kl", target, draft),
             torch.minimum(wanted, offered).sum(1),
-            # A token is emitted from the guesses no more often than it is among them.
+            # A token is accepted no more often than it is among the draft tokens.
             torch.minimum(wanted, 1 - (1 - offered) ** NUM_CANDIDATES).sum(1),
         ]
         columns.append(torch.stack(measures).numpy())

@@ -22,13 +22,13 @@ from outrider.speculative.registry import HEADS, find_drafts
 from outrider.trace import Trace
 from outrider_learning.log.record import shorten
 from outrider_learning.storage.hidden_states import cut_to_features
-from outrider_learning.training.evaluate import Guess, guess_with_head, guess_with_model
+from outrider_learning.training.evaluate import DraftLogits, run_draft_head, run_draft_model
 from outrider_services.gateway.generation.preparation import RequestPreparer
 from outrider_services.gateway.openai.messages import Message
 from outrider_services.gateway.openai.schemas import ConversationBody
 from outrider_services.tools.bench.workload import Row
 from outrider_services.tools.doctor.agreement import Agreement, measure_agreement
-from outrider_services.tools.doctor.forecast import LONGEST_CHAIN, Forecast, Forecaster
+from outrider_services.tools.doctor.forecast import LONGEST_CHAIN, Forecaster, SpeedUpForecast
 from outrider_services.tools.doctor.verdict import Verdict, judge
 from outrider_services.tools.errors import CommandError
 
@@ -43,9 +43,9 @@ class Findings:
     context: str | None = None
     memory: str | None = None
     agreement: Agreement | None = None  # only for a drafter with weights of its own
-    forecast: Forecast | None = None
+    forecast: SpeedUpForecast | None = None
     changed_lines: list[int] = field(default_factory=list)  # of the prompts whose reply it changed
-    is_bit_exact: bool = False  # whether these kernels promise that there are none
+    is_bit_exact: bool = False  # whether these kernels guarantee that there are none
 
 
 class Examiner:
@@ -82,7 +82,7 @@ class Examiner:
         traces = self._run_prompts(engine, drafter, findings, on_prompt)
         del engine
         if weights:
-            findings.agreement = measure_agreement(self._guess(weights, traces), self._temperature or 1.0)
+            findings.agreement = measure_agreement(self._run_draft(weights, traces), self._temperature or 1.0)
         return findings
 
     def _run_prompts(
@@ -142,13 +142,13 @@ class Examiner:
         sizes = (f"{size / GIB:.2f}" for size in (target, draft, context, free_bytes))
         return "target {}, draft {} and one full context {} GiB, of {} free".format(*sizes)
 
-    def _guess(self, weights: Checkpoint | HeadCheckpoint, traces: Sequence[Trace]) -> Iterable[Guess]:
+    def _run_draft(self, weights: Checkpoint | HeadCheckpoint, traces: Sequence[Trace]) -> Iterable[DraftLogits]:
         kernels = self._backend, choose_quantization(self._config, is_draft=True)
         limit = weights.config.max_positions
         if isinstance(weights, Checkpoint):
-            return guess_with_model(weights, *kernels, [shorten(trace, limit) for trace in traces])
+            return run_draft_model(weights, *kernels, [shorten(trace, limit) for trace in traces])
         cut = [one for trace in traces if trace.features and len((one := cut_to_features(trace)).tokens) <= limit]
-        return guess_with_head(weights, *kernels, self._target.read_embedding(), cut) if cut else ()
+        return run_draft_head(weights, *kernels, self._target.read_embedding(), cut) if cut else ()
 
 
 def _encode(engine: Engine, preparer: RequestPreparer, row: Row) -> list[int]:

@@ -9,12 +9,12 @@ import numpy as np
 
 LONGEST_CHAIN = 8
 MAX_CLIENTS = 256
-_MAX_READ_ROWS = 1024  # a longer prompt takes several passes
+_MAX_PREFILL_TOKENS = 1024  # a longer prompt takes several forward passes
 
 
 @dataclass(frozen=True)
 class Chain:
-    """What a step with such a chain gives. Times are in plain steps."""
+    """What a step with a chain of this length gives. Times are in units of a plain decoding step."""
 
     length: int
     tokens: float
@@ -27,12 +27,12 @@ class Chain:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class SpeedUpForecast:
     length: int  # the best chain for one client; 0 if none pays
     tokens_per_step: float
     speed_up: float
     break_even_clients: int | None  # the fewest at which no chain pays; None if one does at MAX_CLIENTS
-    cost_ratio: float  # of a draft pass to the target's, at one row
+    cost_ratio: float  # of a draft's forward pass to the target's, at one token
     best_chain: Chain  # for one client, even if it does not pay
 
 
@@ -44,28 +44,30 @@ class Forecaster:
         self._context = context
         self._num_steps = max(1, stats["steps"] - num_requests)  # a reply's first token is not drafted
         reaching = [self._num_steps, *stats["accepted_by_position"][:LONGEST_CHAIN], 0]
-        self._runs = [more - fewer for more, fewer in pairwise(reaching)]  # steps, by the guesses that they accepted
+        self._runs = [more - fewer for more, fewer in pairwise(reaching)]  # steps, by draft tokens accepted
         self._levels = np.cumsum([0, *stats["drafted_by_position"][:LONGEST_CHAIN]]) / self._num_steps
-        self._extra_rows = stats["drafted"] / self._num_steps - self._levels[-1]
+        self._extra_tokens = stats["drafted"] / self._num_steps - self._levels[-1]
         self._draft_seconds = controller["seconds"].get(f"draft_{drafter}", 0.0) / self._num_steps
         if self._draft:
             # A total of seconds holds every stall of a busy machine, which the cost curves leave out. Set against
             # the target's curve, the stalls of the whole long chain would be charged to even the shortest.
             reply_tokens = sum(count * (run + 1) for run, count in enumerate(self._runs))
             prompt = max(1.0, context - reply_tokens / num_requests / 2)
-            rows = min(prompt, _MAX_READ_ROWS)
-            reading = self._pass(self._draft, 1, rows) * prompt / rows * num_requests / self._num_steps
-            passes = self._draft["per_call"] + self._levels[-1] * self._pass(self._draft, 1, 1)
-            self._draft_seconds = min(self._draft_seconds, passes + reading)
+            chunk = min(prompt, _MAX_PREFILL_TOKENS)
+            prefill = self._pass_seconds(self._draft, 1, chunk) * prompt / chunk * num_requests / self._num_steps
+            passes = self._draft["per_call"] + self._levels[-1] * self._pass_seconds(self._draft, 1, 1)
+            self._draft_seconds = min(self._draft_seconds, passes + prefill)
 
-    def forecast(self) -> Forecast:
+    def forecast(self) -> SpeedUpForecast:
         lengths = range(LONGEST_CHAIN + 1)
         best = max(lengths, key=lambda length: self.speed_up(length, 1))
         loads = range(1, MAX_CLIENTS + 1)
         losing = (clients for clients in loads if max(self.speed_up(length, clients) for length in lengths) <= 1)
-        cost_ratio = self._pass(self._draft, 1, 1) / self._pass(self._target, 1, 1)
+        cost_ratio = self._pass_seconds(self._draft, 1, 1) / self._pass_seconds(self._target, 1, 1)
         chain = max((self._chain(length, 1) for length in lengths[1:]), key=lambda chain: chain.speed_up)
-        return Forecast(best, self.tokens_per_step(best), self.speed_up(best, 1), next(losing, None), cost_ratio, chain)
+        return SpeedUpForecast(
+            best, self.tokens_per_step(best), self.speed_up(best, 1), next(losing, None), cost_ratio, chain
+        )
 
     def tokens_per_step(self, length: int) -> float:
         """A shorter chain takes several steps for the same run. A run that filled the long chain had not ended."""
@@ -78,18 +80,19 @@ class Forecaster:
         return self._chain(length, clients).speed_up if length else 1.0
 
     def _chain(self, length: int, clients: int) -> Chain:
-        one_pass = self._pass(self._draft, 1, 1)
-        # Each level less saves a pass, unless one pass gave them all. The rest, such as reading the prompt, stays.
+        one_pass = self._pass_seconds(self._draft, 1, 1)
+        # Each level less saves a pass, unless one pass gave them all. The rest, such as the prefill, stays.
         saved = (self._levels[-1] - self._levels[length]) * one_pass
         drafting = max(self._draft_seconds - saved, min(self._draft_seconds, one_pass))
-        drafting *= self._pass(self._draft, clients, 1) / one_pass if one_pass else clients
-        verifying = self._pass(self._target, clients, 1 + self._levels[length] + self._extra_rows)
-        plain = self._pass(self._target, clients, 1)
+        drafting *= self._pass_seconds(self._draft, clients, 1) / one_pass if one_pass else clients
+        verifying = self._pass_seconds(self._target, clients, 1 + self._levels[length] + self._extra_tokens)
+        plain = self._pass_seconds(self._target, clients, 1)
         return Chain(length, self.tokens_per_step(length), verifying / plain, float(drafting / plain))
 
-    def _pass(self, cost: Mapping[str, Any] | None, clients: int, rows_each: float) -> float:
+    def _pass_seconds(self, cost: Mapping[str, Any] | None, clients: int, tokens_each: float) -> float:
+        """Returns the predicted seconds of a forward pass. `cost` is what `CostModel.describe` gives."""
         if cost is None:
             return 0.0
         curve = cost["seconds_by_rows"]
-        seconds = np.interp(clients * rows_each, list(map(int, curve)), list(curve.values()))
-        return float(seconds + clients * self._context * (cost["per_slot"] + rows_each * cost["per_pair"]))
+        seconds = np.interp(clients * tokens_each, list(map(int, curve)), list(curve.values()))
+        return float(seconds + clients * self._context * (cost["per_slot"] + tokens_each * cost["per_pair"]))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from outrider.speculative.profiler import is_busy
-from outrider_services.tools.doctor.forecast import MAX_CLIENTS, Forecast
+from outrider_services.tools.doctor.forecast import MAX_CLIENTS, SpeedUpForecast
 
 _CLEAR_GAIN = 1.05  # a smaller one is within the forecast's error
 
@@ -15,7 +15,7 @@ class Verdict:
     reason: str
 
 
-def judge(forecast: Forecast, waiting_share: float) -> Verdict:
+def judge(forecast: SpeedUpForecast, waiting_share: float) -> Verdict:
     chain = forecast.best_chain
     reason = (
         f"its best chain, of {chain.length}, gives {chain.tokens:.2f} tokens in the time of "

@@ -1,7 +1,8 @@
-// The records that Python hands to the kernels. ../library.py mirrors them field by field.
+// The records that Python hands to the kernels. ../library.py declares them again, field by field.
 //
-// Every kernel keeps one invariant: a row's result depends only on that row and its own context. Each sum runs in
-// an order fixed by the model's shape and the row's position, never by the batch, the tile or the thread.
+// A row is one batch token's activations. Every kernel keeps one invariant: a row's result depends only on that row and
+// its own context. Each sum runs in an order fixed by the model's shape and the row's position, never by the batch, the
+// tile or the thread.
 #pragma once
 #include <stdint.h>
 

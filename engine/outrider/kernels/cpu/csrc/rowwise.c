@@ -1,4 +1,4 @@
-// The small operations, each on one row at a time.
+// The small operations, each on one token's row of activations at a time.
 #include <math.h>
 
 #include "simd.h"

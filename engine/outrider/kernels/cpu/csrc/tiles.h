@@ -29,7 +29,7 @@ INLINE int64_t panel_bytes(bool is_int8, int64_t depth) {
     return is_int8 ? depth / GROUP * (SCALE_BYTES + GROUP * PANEL) : depth * PANEL * 2;
 }
 
-// Of one row's chunk.
+// The bytes of one row's chunk of staged input.
 INLINE int64_t staged_bytes(bool is_int8) {
     return is_int8 ? CHUNK_DEPTH / GROUP * sizeof(InputGroup) : CHUNK_DEPTH * sizeof(Operand);
 }

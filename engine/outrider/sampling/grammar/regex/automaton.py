@@ -67,7 +67,7 @@ class _Explorer:
         self._steps = 0
 
     def explore(self, tree: Choice, letters: list[int]) -> tuple[list[list[int]], list[bool]]:
-        """For each state, its successor by letter, and whether a text may end there. State 0 is the start."""
+        """Returns, for each state, the next state by letter and whether a text may end there. State 0 is the start."""
         alike: dict[tuple[bool, ...], int] = {}
         remembered = [alike.setdefault(tuple(code in each for each in self._behind), code) for code in letters]
         states = [(_begin(_ANYTHING, tree), _EDGE)]
@@ -75,10 +75,10 @@ class _Explorer:
         for state, before in states:
             moves.append([])
             for code, kept in zip(letters, remembered, strict=True):
-                successor = (self._advance(state, before, code), kept)
-                if numbers.setdefault(successor, len(states)) == len(states):
-                    states.append(successor)
-                moves[-1].append(numbers[successor])
+                next_state = (self._advance(state, before, code), kept)
+                if numbers.setdefault(next_state, len(states)) == len(states):
+                    states.append(next_state)
+                moves[-1].append(numbers[next_state])
             if len(states) > _MAX_STATES:
                 raise Unenforceable(_TOO_COMPLEX)
         return moves, [self._accepts(*state) for state in states]
@@ -152,11 +152,13 @@ def _minimise(moves: list[list[int]], accepting: list[bool]) -> tuple[dict[int, 
     while True:
         numbers: dict[tuple[int, ...], int] = {}
         refined = [
-            numbers.setdefault((block, *(blocks[successor] for successor in row)), len(numbers))
+            numbers.setdefault((block, *(blocks[next_state] for next_state in row)), len(numbers))
             for block, row in zip(blocks, moves, strict=True)
         ]
         if refined == blocks:
-            merged = {block: [blocks[successor] for successor in row] for block, row in zip(blocks, moves, strict=True)}
+            merged = {
+                block: [blocks[next_state] for next_state in row] for block, row in zip(blocks, moves, strict=True)
+            }
             return merged, {block for block, accepts in zip(blocks, accepting, strict=True) if accepts}
         blocks = refined
 

@@ -1,0 +1,107 @@
+"""Builds a request's Outputs from its accepted tokens: the text, the stop rules, logprobs and usage."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from outrider.core.tracer import Tracer
+from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, TokenLogprob, Usage
+from outrider.params import SamplingParams
+from outrider.sampling.sampler import Row, read_logprob
+from outrider.text.detokenizer import ReplyTextBuffer
+from outrider.text.tokenizer import Tokenizer
+
+
+class ReplyBuilder:
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        *,
+        max_tokens: int,
+        end_tokens: frozenset[int],
+        prediction: Sequence[int],
+        tokenizer: Tokenizer,
+    ) -> None:
+        self.max_tokens = max_tokens
+        self.end_tokens = frozenset(map(int, params.stop_token_ids)).union(() if params.ignore_eos else end_tokens)
+        self.prediction = prediction  # what the client expects the reply to be
+        self.usage = Usage(len(prompt))
+        self.report = SpeculationReport()
+        self.tracer: Tracer | None = None
+        self._request_id = request_id
+        self._prompt = prompt
+        self._params = params
+        self._tokens: list[int] = []
+        self._text = ReplyTextBuffer(tokenizer, prompt, params)
+        self._prompt_logprobs: list[TokenLogprob] = []
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The first position whose logits are still needed for the prompt's logprobs, or None if none are wanted."""
+        is_scoring = self._params.prompt_logprobs is not None and not self._tokens
+        return len(self._prompt_logprobs) if is_scoring else None
+
+    def score_prompt(self, logits: Sequence[Row]) -> None:
+        """Takes a row of logits for each position from `first_unscored` on, and keeps only its top logprobs."""
+        for row in logits:
+            token = self._prompt[len(self._prompt_logprobs) + 1]
+            self._prompt_logprobs.append(read_logprob(row, token, self._params.prompt_logprobs or 0))
+
+    def resume(self, earlier: Resumption) -> None:
+        """Continues a reply that another engine began. Its text so far has been sent, and is not repeated."""
+        for token in earlier.token_ids:
+            self._append(token)
+        self.report.steps = earlier.steps
+        self.report.drafted = self.report.accepted = len(earlier.token_ids) - earlier.steps
+
+    def emit(self, tokens: Sequence[int], logits: Sequence[Row]) -> Output:
+        """Takes one step's tokens one at a time, as plain decoding would, and drops those after the reply's end."""
+        output = Output(self._request_id, prompt_logprobs=self._prompt_logprobs)
+        self._prompt_logprobs = []
+        if not self.max_tokens:
+            return self.finish(output, "length")
+        for token, row in zip(tokens, logits, strict=True):
+            output.text += self._append(token)
+            output.token_ids.append(token)
+            if self._params.logprobs is not None:
+                output.logprobs.append(read_logprob(row, token, self._params.logprobs))
+            if self.tracer:
+                self.tracer.add_token(row)
+            is_stopped = token in self.end_tokens or self._text.is_stopped
+            if is_stopped or self.usage.completion_tokens == self.max_tokens:
+                self.finish(output, "stop" if is_stopped else "length")
+                break
+        self.report.steps += 1
+        self.report.accepted += len(output.token_ids) - 1
+        return output
+
+    def finish(self, output: Output, reason: FinishReason) -> Output:
+        """Makes `output` the reply's last, with the text that was held back and the final fields."""
+        output.text += self._text.finish()
+        if reason == "length" and self._text.is_stopped:
+            reason = "stop"
+        if self.prediction:
+            accepted = count_reproduced(self.prediction, self._tokens)
+            self.usage.accepted_prediction_tokens = accepted
+            self.usage.rejected_prediction_tokens = len(self.prediction) - accepted
+        output.finish_reason, output.usage, output.speculation = reason, self.usage, self.report
+        return output
+
+    def _append(self, token: int) -> str:
+        self._tokens.append(token)
+        self.usage.completion_tokens += 1
+        may_stop = self.usage.completion_tokens > self._params.min_tokens
+        return self._text.push(token, may_stop=may_stop, is_end=token in self.end_tokens)
+
+
+def count_reproduced(prediction: Sequence[int], reply: Sequence[int]) -> int:
+    """Returns how many tokens of the prediction lie in a run of three that the reply has too, drafted or not."""
+    size = min(3, len(prediction))
+    unused = Counter(tuple(reply[start : start + size]) for start in range(len(reply) - size + 1))
+    reproduced: set[int] = set()
+    for start in range(len(prediction) - size + 1):
+        if unused[run := tuple(prediction[start : start + size])]:
+            unused[run] -= 1
+            reproduced.update(range(start, start + size))
+    return min(len(reproduced), len(reply))
