@@ -25,7 +25,7 @@ from outrider.params import SamplingParams
 from outrider.runner.tensor_parallel import Ranks
 from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.grammar.trial_cache import TrialCache
-from outrider.speculation import parse_speculation
+from outrider.speculation_params import parse_speculation
 from outrider.speculative.commit import Committer
 from outrider.speculative.remote.client import RemoteDrafter
 from outrider.speculative.speculator import SpeculationStep, Speculator
@@ -207,8 +207,8 @@ class Engine:
     ) -> "LLMatcher":
         """For `add_request`'s `compiled`. It may run beside `step`, so that no stream waits for a hard schema."""
         is_forgotten = partial(self._is_forgotten, tenant, arrived)
-        try_out = partial(self._trials.try_out, tenant=tenant, is_forgotten=is_forgotten)
-        return self._grammar_compiler.compile(grammar, try_out)
+        prepare_grammar = partial(self._trials.prepare_grammar, tenant=tenant, is_forgotten=is_forgotten)
+        return self._grammar_compiler.compile(grammar, prepare_grammar)
 
     def abort(self, request_id: str) -> None:
         """Ends a request with no further output. An unknown or finished one is ignored."""

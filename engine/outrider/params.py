@@ -7,7 +7,7 @@ from typing import Any
 
 from outrider.errors import RequestError
 from outrider.reply_format import ReplyFormat
-from outrider.speculation import parse_speculation
+from outrider.speculation_params import parse_speculation
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024  # each costs time at every node, in a step that all requests share

@@ -59,7 +59,7 @@ def trials(monkeypatch):
     """The grammars that were tried. Plain Lark needs no rewriting, so no process is started."""
     tried = []
     monkeypatch.setattr(
-        "outrider.sampling.grammar.trial_cache.try_out", lambda grammar: tried.append(grammar) or grammar
+        "outrider.sampling.grammar.trial_cache.prepare_grammar", lambda grammar: tried.append(grammar) or grammar
     )
     return tried
 
@@ -157,7 +157,7 @@ def test_a_grammar_is_tried_once_for_each_tenant_until_its_purge(target, trials,
 def test_a_grammar_whose_trial_spans_a_purge_is_not_kept(target, monkeypatch):
     engine = create_engine(target)
     monkeypatch.setattr(
-        "outrider.sampling.grammar.trial_cache.try_out", lambda grammar: engine.forget("ann") or grammar
+        "outrider.sampling.grammar.trial_cache.prepare_grammar", lambda grammar: engine.forget("ann") or grammar
     )
     engine.compile_grammar(f'start: "{as_text(SECRET)}"', "ann", time.time())
     assert not holds(engine, SECRET)

@@ -12,7 +12,7 @@ from outrider.outputs import Output, Resumption
 from outrider.params import SamplingParams
 from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.sampler import Row, Sampler, SamplingMetadata
-from outrider.speculation import Speculation, Verifier
+from outrider.speculation_params import Speculation, Verifier
 from outrider.trace import NUM_TOP
 from outrider.tree import ROOT, TokenTree
 

@@ -17,7 +17,7 @@ from outrider.model_files.layout import CONFIG, choose_dtype, find_tensors
 from outrider.models.config import ModelConfig
 from outrider.models.config_reader import read_config
 from outrider.models.decoder import EMBEDDING, OUTPUT_LAYER, Decoder
-from outrider.models.family import registered_families
+from outrider.models.families.base import registered_families
 from outrider.models.hub import fetch_model
 from outrider.models.sharding import WHOLE, Shard
 from outrider.models.weights import TensorNames, WeightSource

@@ -13,7 +13,7 @@ from outrider.model_files.generation_config import read_generation_config
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, check_companions
 from outrider.models.config import LayerSpec, ModelConfig
-from outrider.models.family import Family, find_family
+from outrider.models.families.base import Family, find_family
 from outrider.models.rope import count_positions, read_rope
 from outrider.models.support import check_support, unsupported
 

@@ -7,7 +7,7 @@ from typing import Any
 from outrider.errors import StartupError
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, without_file_names
-from outrider.models.family import find_family
+from outrider.models.families.base import find_family
 from outrider.models.support import check_support, unsupported
 
 FORMAT_KEY, FORMAT_VERSION = "outrider_head", 1  # marks a head whose output layer is rows of the target's

@@ -15,7 +15,7 @@ from outrider.errors import StartupError, first_line
 from outrider.model_files import layout
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, weight_files
-from outrider.models.family import find_family, registered_families
+from outrider.models.families.base import find_family, registered_families
 from outrider.models.head_layout import check_head_support, is_head, to_original_layout
 from outrider.models.support import check_support
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
-from outrider.models.family import find_family
+from outrider.models.families.base import find_family
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 # Fields that change the maths in some family, each with the value at which it changes nothing. null and false always

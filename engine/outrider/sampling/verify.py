@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from outrider.sampling.coupled import verify_coupled
 from outrider.sampling.rejection import DRAFT_PURPOSE, VERIFY_PURPOSE, SeededChance, draw_children, verify_rejection
 from outrider.sampling.sampler import Row, Sampler
-from outrider.speculation import Verifier
+from outrider.speculation_params import Verifier
 from outrider.tree import ROOT, Probs, TokenTree
 
 

@@ -11,7 +11,7 @@ from outrider.core.scheduler import ScheduledRequest
 from outrider.errors import RequestError
 from outrider.outputs import Output
 from outrider.sampling.sampler import Row
-from outrider.speculation import Speculation, Verifier
+from outrider.speculation_params import Speculation, Verifier
 from outrider.speculative.drafters.base import Drafter, DraftJob, RemembersReplies, UsesSpareTokens
 from outrider.speculative.drafters.guard import DrafterFaultGuard
 from outrider.speculative.goodput.controller import Controller

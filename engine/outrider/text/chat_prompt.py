@@ -30,7 +30,7 @@ class TemplateWords:
 
 
 @cache
-def read_words(template: str) -> TemplateWords:
+def parse_template_words(template: str) -> TemplateWords:
     variables, texts, before = set(), [], ""
     with suppress(TemplateSyntaxError):  # Each chat request reports it, and plain prompts still work.
         for _, kind, text in Environment().lex(template):
@@ -46,7 +46,7 @@ class ChatTemplate:
     def __init__(self, hf_tokenizer: Any, source: str) -> None:
         self._hf_tokenizer = hf_tokenizer
         self._source = source
-        self._words = read_words(source)
+        self._words = parse_template_words(source)
         listed = getattr(hf_tokenizer, "chat_control_tokens", None) or ()
         controls = {
             token.content

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from outrider.speculative.remote.messages import Call, Swapped
+from outrider.speculative.remote.messages import DraftCall, Swapped
 from outrider_learning.serving.hooks import DraftLearning
 from outrider_services.rpc.socket import Address, Listener, Peer, pack
 from outrider_services.workers.model_thread import ModelThread
@@ -89,9 +89,9 @@ class DraftWorker:
 
     def _send_handshake(self, target: Peer) -> None:
         self._targets.add(target)
-        self._send(target, self._server.greet(self._identity["replica"]))
+        self._send(target, self._server.handshake(self._identity["replica"]))
 
-    def _answer(self, target: Peer, call: Call, arrived: float) -> None:
+    def _answer(self, target: Peer, call: DraftCall, arrived: float) -> None:
         if target not in self._targets:
             return
         self._learning.set_busy(True)

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING
 from outrider import StartupError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config_reader import unread_fields
-from outrider.models.family import registered_families
+from outrider.models.families.base import registered_families
 from tests import tiny
 from tests.engine.rig import assert_same_reply, create_engine, oracle_logits, reply
 from tests.heads import hidden_states

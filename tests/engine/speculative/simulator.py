@@ -176,7 +176,7 @@ class Simulation:
         drafter = ModelDrafter(self._draft, BlockManager(NUM_BLOCKS), 8192, VOCAB_SIZE, VOCAB_SIZE)
         service = DraftServer(drafter, self._draft_cost, None, frozenset({processor}), lambda: self.now)
         channel = SimulatedChannel(self, service, hop)
-        self.remote.bind(channel, pickle.loads(pickle.dumps(service.greet("simulated"))))
+        self.remote.bind(channel, pickle.loads(pickle.dumps(service.handshake("simulated"))))
         return channel
 
     def add(self, seed, speculation="auto", topic=ORDINARY, prompt_length=100, max_tokens=None):

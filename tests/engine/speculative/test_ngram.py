@@ -8,7 +8,7 @@ from outrider import RequestError, SamplingParams
 from outrider.core.reply import count_reproduced
 from outrider.outputs import join_outputs
 from outrider.sampling.sampler import Sampler
-from outrider.speculation import Speculation
+from outrider.speculation_params import Speculation
 from outrider.speculative.drafters.base import DraftJob
 from outrider.speculative.drafters.ngram import NgramDrafter
 from tests.engine.rig import PROMPT, assert_same_reply, create_engine, params, reply, run_to_end, shared_engine

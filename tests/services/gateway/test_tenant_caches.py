@@ -6,12 +6,12 @@ from functools import cache
 
 import pytest
 
-from outrider.sampling.grammar.trial import try_out
+from outrider.sampling.grammar.trial import prepare_grammar
 from outrider_services.gateway.auth import ApiKey
 from tests.services.rig import serving, with_keys
 
 PROMPT = "The account number of this customer is 1234-5678."
-try_once = cache(try_out)  # each real trial starts a process
+try_once = cache(prepare_grammar)  # each real trial starts a process
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,8 @@ def rig(target):
 def trials(monkeypatch):
     tried = []
     monkeypatch.setattr(
-        "outrider.sampling.grammar.trial_cache.try_out", lambda grammar: tried.append(grammar) or try_once(grammar)
+        "outrider.sampling.grammar.trial_cache.prepare_grammar",
+        lambda grammar: tried.append(grammar) or try_once(grammar),
     )
     return tried
 
@@ -50,7 +51,7 @@ def test_a_request_whose_schema_is_compiling_at_a_purge_leaves_nothing(rig, tria
         trials.append(grammar)
         return try_once(grammar)
 
-    monkeypatch.setattr("outrider.sampling.grammar.trial_cache.try_out", try_slowly)
+    monkeypatch.setattr("outrider.sampling.grammar.trial_cache.prepare_grammar", try_slowly)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(send, rig, "c", 7)
         assert started.wait(60)

@@ -157,12 +157,12 @@ def test_binding_outlives_a_handshake_that_does_not_unpickle():
     async def run():
         callers, last_error = [], LastError("binding")
 
-        async def greet(peer):
+        async def handshake(peer):
             callers.append(peer)
             peer.send_packed(NONSENSE)
             await peer.receive()
 
-        listener = Listener(greet)
+        listener = Listener(handshake)
         await listener.start("draft", "127.0.0.1")
         binding = asyncio.create_task(
             keep_draft_connected(Remote(), FixedDiscovery(listener.address), lambda: 0, last_error)

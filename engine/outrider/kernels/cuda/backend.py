@@ -43,7 +43,9 @@ class TritonBackend(Backend):
     ) -> CompiledForward:
         from outrider.kernels.cuda.forward import GraphedForward
 
-        [group] = {layer.num_heads // layer.num_kv_heads for layer in layers}  # all layers share one list of tiles
+        group, *others = {layer.num_heads // layer.num_kv_heads for layer in layers}
+        if others:  # all layers share one list of attention tiles
+            raise StartupError("the Triton kernels need the same number of query heads for each KV head in every layer")
         return GraphedForward(
             forward, self.device, group, cache.num_slots - 1, samples=shard.rank == 0, is_reused=is_reused
         )

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from outrider.models.config import LayerSpec, ModelConfig
+from outrider.models.families.base import positive_number
 from outrider.models.families.llama import Llama
-from outrider.models.family import positive_number
 
 
 class Granite(Llama):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from outrider.models.config import LayerSpec
-from outrider.models.family import Family
+from outrider.models.families.base import Family
 
 
 class Llama(Family):

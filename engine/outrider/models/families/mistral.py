@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from outrider.models.config import LayerSpec
-from outrider.models.family import Family, window_by_layer_type
+from outrider.models.families.base import Family, window_by_layer_type
 
 
 class Mistral(Family):

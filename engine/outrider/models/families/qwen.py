@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from outrider.models.config import LayerSpec
-from outrider.models.family import Family, window_by_layer_type
+from outrider.models.families.base import Family, window_by_layer_type
 
 # transformers derives `layer_types` from the other three where a config lacks it.
 _WINDOW_FIELDS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")

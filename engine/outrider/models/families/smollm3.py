@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from outrider.models.config import LayerSpec
+from outrider.models.families.base import window_by_layer_type
 from outrider.models.families.llama import Llama
-from outrider.models.family import window_by_layer_type
 
 
 class SmolLM3(Llama):

@@ -40,12 +40,12 @@ class GrammarCompiler:
         vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, end_tokens))
         self._vocabulary = LLTokenizer(vocabulary, eos_token=sorted(end_tokens))
 
-    def compile(self, grammar: str | Mapping[str, Any], try_out: Callable[[str], str]) -> LLMatcher:
+    def compile(self, grammar: str | Mapping[str, Any], prepare_grammar: Callable[[str], str]) -> LLMatcher:
         try:
             text = grammar if isinstance(grammar, str) else f"start: {json_value(grammar)}"
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"the schema is not JSON: {error}", "grammar") from error
-        matcher = LLMatcher(self._vocabulary, try_out(text), log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._vocabulary, prepare_grammar(text), log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the slowest mask, and it finds a grammar that nothing satisfies
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]

@@ -19,7 +19,7 @@ _STACK_BYTES = 2 << 20  # less than a thread's, so that what passes here cannot 
 _READY, _REFUSED = b"+", b"-"
 
 
-def try_out(grammar: str) -> str:
+def prepare_grammar(grammar: str) -> str:
     """Returns the grammar in llguidance's syntax, safe to compile here. llguidance may still report an error in it."""
     command = [sys.executable, "-P", "-m", __name__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
-from outrider.sampling.grammar.trial import try_out
+from outrider.sampling.grammar.trial import prepare_grammar
 
 _SMALL_GRAMMAR = 16 << 10
 # Two LRU caches bound the memory, and keep a few huge grammars from pushing out all the usual ones.
@@ -19,7 +19,7 @@ class TrialCache:
         self._small: OrderedDict[tuple[str, str], str] = OrderedDict()  # by tenant and grammar, oldest first
         self._large: OrderedDict[tuple[str, str], str] = OrderedDict()
 
-    def try_out(self, grammar: str, tenant: str, is_forgotten: Callable[[], bool]) -> str:
+    def prepare_grammar(self, grammar: str, tenant: str, is_forgotten: Callable[[], bool]) -> str:
         """`is_forgotten` is asked after the trial, since a purge may come during it."""
         key = tenant, grammar
         cache, room = (self._small, _MAX_SMALL) if len(grammar) <= _SMALL_GRAMMAR else (self._large, _MAX_LARGE)
@@ -27,7 +27,7 @@ class TrialCache:
             if key in cache:
                 cache.move_to_end(key)
                 return cache[key]
-        prepared = try_out(grammar)
+        prepared = prepare_grammar(grammar)
         with self._lock:
             if not is_forgotten():
                 cache[key] = prepared

@@ -9,7 +9,7 @@ from outrider.core.block_manager import BlockManager, BlockTable
 from outrider.runner.base import SwappableRunner
 from outrider.sampling.sampler import Row, SampledRow, SamplingMetadata
 from outrider.sampling.verify import add_children
-from outrider.speculation import Verifier
+from outrider.speculation_params import Verifier
 from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy
 from outrider.speculative.drafters.trained import TrainedDrafter
 from outrider.tree import ROOT, TokenTree

@@ -9,7 +9,7 @@ from outrider.core.batch import BatchShape
 from outrider.core.block_manager import BlockTable, cache_slot
 from outrider.names import SHARED
 from outrider.sampling.sampler import Row, Sampler
-from outrider.speculation import Speculation
+from outrider.speculation_params import Speculation
 from outrider.speculative.goodput.pacing import Pacing
 from outrider.tree import TokenTree
 

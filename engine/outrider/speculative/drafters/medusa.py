@@ -9,7 +9,7 @@ from outrider.core.batch import SequenceInput
 from outrider.models.config import ModelConfig
 from outrider.runner.base import SwappableRunner
 from outrider.sampling.sampler import Row
-from outrider.speculation import MAX_TREE_NODES
+from outrider.speculation_params import MAX_TREE_NODES
 from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy
 from outrider.speculative.drafters.head import plan_head
 from outrider.speculative.drafters.spec import BuildContext, DrafterSpec

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outrider.speculation import MAX_TREE_NODES
+from outrider.speculation_params import MAX_TREE_NODES
 from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy, RemembersReplies
 from outrider.speculative.drafters.ngram_index import LONGEST_MATCH, Match, ReplyMemory, as_text, find_matches
 from outrider.speculative.drafters.spec import DrafterSpec, without_weights

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest
-from outrider.speculation import count_nodes
+from outrider.speculation_params import count_nodes
 from outrider.speculative.goodput.controller import ORDINARY_UNCOMPUTED, Controller
 from outrider.speculative.goodput.selection import select_drafters
 from outrider.speculative.goodput.stats import Fallback

@@ -13,8 +13,8 @@ from outrider.speculative.drafters.context_window import window_start
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.pacing import Pacing
 from outrider.speculative.remote.messages import (
-    Call,
     Channel,
+    DraftCall,
     Drafted,
     Handshake,
     Message,
@@ -59,7 +59,7 @@ class RemoteDrafter(Drafter):
         self._released: list[str] = []
         self._ahead: tuple[Sequence[DraftJob], Pacing] | None = None  # to pre-draft for, in this step's call
         self._step = 0
-        self._unanswered: Call | None = None
+        self._unanswered: DraftCall | None = None
         self._due = 0.0
         # Steps wait for the draft only while it is trusted, which it is until it misses a deadline.
         self._is_trusted = self._was_overdue = False
@@ -141,14 +141,14 @@ class RemoteDrafter(Drafter):
 
     def forget(self, owner: bytes) -> None:
         """A draft that this call does not reach has lost its connection, which makes it forget too."""
-        self._send(Call(self._step, self._released, deadline=self._base_deadline, forgotten=owner))
+        self._send(DraftCall(self._step, self._released, deadline=self._base_deadline, forgotten=owner))
 
     def release(self, request_id: str) -> None:
         super().release(request_id)
         if self._states.pop(request_id, None):
             self._released.append(request_id)
             if not self._states:  # there may be no further step to carry the release
-                self._send(Call(self._step, self._released, deadline=self._base_deadline))
+                self._send(DraftCall(self._step, self._released, deadline=self._base_deadline))
 
     def stats(self) -> dict[str, Any]:
         replica = self._bound[1].replica if self._bound else None
@@ -166,7 +166,7 @@ class RemoteDrafter(Drafter):
         cost = self._bound[1].cost
         prefill_seconds = sum(cost.prefill_seconds(self.num_uncomputed(job), len(job.tokens)) for job in now)
         deadline = self._base_deadline + _PREFILL_MARGIN * min(prefill_seconds, cost.prefill_seconds(1024, 8192))
-        call = Call(self._step, self._released, pacing=pacing, deadline=deadline, round_trip=cost.per_call)
+        call = DraftCall(self._step, self._released, pacing=pacing, deadline=deadline, round_trip=cost.per_call)
         sent = self._describe({job.request_id: job for job in (*now, *ahead)}, call)
         call.now, call.ahead = ([job.request_id for job in jobs if job.request_id in sent] for jobs in (now, ahead))
         if call.now:
@@ -174,7 +174,7 @@ class RemoteDrafter(Drafter):
         self._counts["calls"] += 1
         self._send(call)
 
-    def _describe(self, jobs: dict[str, DraftJob], call: Call) -> set[str]:
+    def _describe(self, jobs: dict[str, DraftJob], call: DraftCall) -> set[str]:
         """Adds to the call what the draft lacks of each request. Returns the ids of the requests that fitted."""
         sent, room = set(), _MAX_NEW_TOKENS
         for request_id, job in jobs.items():
@@ -192,7 +192,7 @@ class RemoteDrafter(Drafter):
             sent.add(request_id)
         return sent
 
-    def _send(self, call: Call) -> None:
+    def _send(self, call: DraftCall) -> None:
         self._released = []
         try:
             if self._bound:

@@ -36,7 +36,7 @@ class Update:
 
 
 @dataclass
-class Call:
+class DraftCall:
     """The target's message for one step. It is answered by `Drafted` if it has `now`, then `PreDrafted` if `ahead`."""
 
     step: int
@@ -76,7 +76,7 @@ Message = Swapped | Drafted | PreDrafted
 class Channel(Protocol):
     """The target's connection. Both calls raise OSError once it is broken; the draft then forgets its requests."""
 
-    def send(self, call: Call, timeout: float) -> None: ...
+    def send(self, call: DraftCall, timeout: float) -> None: ...
 
     def receive(self, timeout: float) -> Message | None:
         """None if no whole message came in time."""

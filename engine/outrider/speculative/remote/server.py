@@ -12,7 +12,7 @@ from outrider.speculative.drafters.draft_model import ModelDrafter
 from outrider.speculative.goodput.budget import ExpectedPass
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.pacing import Pacing
-from outrider.speculative.remote.messages import Call, Drafted, Handshake, PreDrafted
+from outrider.speculative.remote.messages import DraftCall, Drafted, Handshake, PreDrafted
 from outrider.speculative.remote.predraft import PreDrafter
 from outrider.speculative.versions.weights import DraftWeights, LoadedDraft
 from outrider.tree import TokenTree
@@ -41,11 +41,11 @@ class DraftServer:
         self._owners: dict[Hashable, set[bytes]] = {}  # by target: whose requests it has sent
         self._num_calls = 0
 
-    def greet(self, replica: str) -> Handshake:
+    def handshake(self, replica: str) -> Handshake:
         return Handshake(replica, self.version, self._drafter.window, self._processors, self._cost)
 
     def answer(
-        self, target: Hashable, call: Call, arrived: float, others_wait: Callable[[], bool]
+        self, target: Hashable, call: DraftCall, arrived: float, others_wait: Callable[[], bool]
     ) -> Iterator[Drafted | PreDrafted]:
         """Each answer should be sent as it is yielded. After an error, `forget` the target."""
         started = self._clock()
@@ -98,7 +98,7 @@ class DraftServer:
         versions = {"draft_version": self.version, "draft_versions": {MODEL: self.version}}
         return versions | {"busy_seconds": self.busy_seconds} | load | self._drafter.stats()
 
-    def _apply(self, target: Hashable, call: Call) -> dict[str, DraftJob]:
+    def _apply(self, target: Hashable, call: DraftCall) -> dict[str, DraftJob]:
         jobs = self._jobs.setdefault(target, {})
         self._owners.setdefault(target, set()).update(owner_of(job.scope) for job in call.new)
         if call.forgotten:
@@ -115,7 +115,12 @@ class DraftServer:
         return jobs
 
     def _predraft(
-        self, call: Call, jobs: list[DraftJob], expected_pass: ExpectedPass, end: float, others_wait: Callable[[], bool]
+        self,
+        call: DraftCall,
+        jobs: list[DraftJob],
+        expected_pass: ExpectedPass,
+        end: float,
+        others_wait: Callable[[], bool],
     ) -> PreDrafted:
         last = self._clock()
 

@@ -1,7 +1,7 @@
 """Tells a model's tool-call format from the source of its chat template."""
 
 from outrider.reply_format import CALL_OPEN, MISTRAL_ARGUMENTS, MISTRAL_CALLS
-from outrider.text.chat_prompt import read_words
+from outrider.text.chat_prompt import parse_template_words
 from outrider_services.gateway.chat.tool_formats.base import ToolFormat
 from outrider_services.gateway.chat.tool_formats.hermes import HermesFormat
 from outrider_services.gateway.chat.tool_formats.llama import LlamaFormat
@@ -11,7 +11,7 @@ from outrider_services.gateway.chat.tool_formats.prompted import PromptedFormat
 
 def detect_tool_format(template: str) -> ToolFormat | None:
     """Returns None for a template that takes tools in a format that is not supported."""
-    words = read_words(template)
+    words = parse_template_words(template)
     if "tools" not in words.variables:
         return PromptedFormat()
     if CALL_OPEN in words.text and not any(tag in words.text for tag in ("<function=", "<arg_key>")):

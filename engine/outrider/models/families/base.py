@@ -5,9 +5,9 @@ import pkgutil
 import re
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar
 
-from outrider.models import families
 from outrider.models.config import LayerSpec, ModelConfig
 
 # A text model needs none of these: buffers that older transformers saved, and the encoders of a multimodal model.
@@ -50,8 +50,8 @@ class Family:
 @cache
 def registered_families() -> Mapping[str, Family]:
     """Returns the families by the `model_type` of config.json."""
-    for module in pkgutil.iter_modules(families.__path__):
-        importlib.import_module(f"{families.__name__}.{module.name}")
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{__package__}.{module.name}")
     return _registry
 
 
