@@ -90,7 +90,7 @@ def board(name: str, rows: dict[str, list[stat.Panel | timeseries.Panel]]) -> st
 SPEED_UP = f"{rate('plain_seconds_total')} / {rate('step_seconds_total')}"
 SPEED_UP_NOTE = "The time that plain decoding would take by the controller's cost curve, over the time taken."
 TOKENS_A_STEP = f"{rate('generation_tokens_total')} / {rate('request_steps_total')}"
-FIRST_GUESS = " / ".join(
+FIRST_TOKEN_ACCEPTANCE = " / ".join(
     rate(f"spec_decode_num_{kind}_tokens_per_pos_total", 'position="0"') for kind in ("accepted", "draft")
 )
 FAILED = rate("requests_total", 'status=~"5..|429"')
@@ -124,7 +124,7 @@ SPECULATION = {
     "Is speculation paying?": [
         figure("Speed-up over plain decoding", "suffix:x", SPEED_UP, SPEED_UP_NOTE),
         figure("Tokens a step", "short", TOKENS_A_STEP),
-        figure("Drafts whose first guess held", "percentunit", FIRST_GUESS),
+        figure("Acceptance rate of the first draft token", "percentunit", FIRST_TOKEN_ACCEPTANCE),
         figure("Switched on", "bool_on_off", f"min({series('speculation_enabled')})"),
         chart("Speed-up over plain decoding", "suffix:x", SPEED_UP, SPEED_UP_NOTE),
         chart(
@@ -139,13 +139,13 @@ SPECULATION = {
             "The share of drafts that were accepted this deep.",
         ),
         chart(
-            "Guesses a second",
+            "Draft tokens a second",
             "short",
             {kind: rate(f"spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")},
         ),
     ],
     "What is the controller choosing, and why?": [
-        chart("Guesses for a request in a step", "short", quantiles("speculation_length")),
+        chart("Draft tokens for a request in a step", "short", quantiles("speculation_length")),
         chart("Goodput", "short", {kind: f"avg({series(f'{kind}_goodput')})" for kind in ("predicted", "measured")}),
         chart(
             "Steps without a drafter",
@@ -167,7 +167,7 @@ LEARNING = {
         figure("Drafts promoted", "short", series("jobs_total", 'outcome="promoted"')),
         figure("Rolled back", "short", f"count({series('rolled_back_draft')}) or vector(0)"),
         figure("Paused", "bool_yes_no", f"max({series('learning_paused')})"),
-        chart("Drafts whose first guess held", "percentunit", FIRST_GUESS),
+        chart("Acceptance rate of the first draft token", "percentunit", FIRST_TOKEN_ACCEPTANCE),
         chart("Tokens a step", "short", TOKENS_A_STEP),
         chart(
             "Replicas by draft version",

@@ -101,7 +101,9 @@ class Settings(BaseSettings):
     )
     drain_seconds: float = Field(30, ge=0, le=3600, description="How long a stopping replica's requests may go on.")
 
-    learn: bool = Field(True, description="Log requests, train the draft on them, and remember replies as guesses.")
+    learn: bool = Field(
+        True, description="Log requests, train the draft on them, and keep replies for the lookup drafter."
+    )
     retention_days: float = Field(
         30, gt=0, le=36500, description="How long a logged request is kept. The state remembers it."
     )

@@ -112,7 +112,7 @@ def _describe_learning(resolved: ResolvedSettings, learning: LearningSetup, stor
     if not settings.learn:
         return ["  Keeps    nothing of requests (--no-learn)"]
     if learning.training is None:
-        return ["  Keeps    recent replies, in memory only, as guesses; store: false or --no-learn opts out"]
+        return ["  Keeps    recent replies, in memory only, to draft from; store: false or --no-learn opts out"]
     access = resolved.access
     places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
     store = without_credentials(storage.store_url)

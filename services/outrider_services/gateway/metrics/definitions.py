@@ -88,9 +88,9 @@ DEFINITIONS = {
         D("prompt_tokens", "counter", "Tokens of prompts", "prompt_tokens"),
         D("generation_tokens", "counter", "Tokens emitted", "completion_tokens"),
         D("request_steps", "counter", "Passes that emitted a token, once for each request", "steps"),
-        D("spec_decode_num_drafts", "counter", "Those of them that verified guesses", "drafts"),
-        D("spec_decode_num_draft_tokens", "counter", "Guesses verified", "drafted"),
-        D("spec_decode_num_accepted_tokens", "counter", "Guesses accepted", "accepted"),
+        D("spec_decode_num_drafts", "counter", "Those of them that verified draft tokens", "drafts"),
+        D("spec_decode_num_draft_tokens", "counter", "Draft tokens verified", "drafted"),
+        D("spec_decode_num_accepted_tokens", "counter", "Draft tokens accepted", "accepted"),
         D("spec_decode_num_draft_tokens_per_pos", "counter", "Drafts this deep", "drafted_by_position", ("position",)),
         D(
             "spec_decode_num_accepted_tokens_per_pos",
@@ -168,7 +168,7 @@ def read_metrics(status: Entry) -> Iterator[Metric]:
 
 
 def _chosen_lengths(lengths: Mapping[str, int], labels: dict[str, str]) -> Metric:
-    family = Metric("outrider_speculation_length", "Guesses verified for a request in a step", "histogram")
+    family = Metric("outrider_speculation_length", "Draft tokens verified for a request in a step", "histogram")
     for bound in (*map(str, _LENGTH_BOUNDS), "+Inf"):
         count = sum(count for length, count in lengths.items() if int(length) <= float(bound))
         family.add_sample(f"{family.name}_bucket", labels | {"le": bound}, count)

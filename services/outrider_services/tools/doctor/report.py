@@ -40,7 +40,7 @@ def print_report(ranked: Sequence[Findings], temperature: float) -> None:
             *(f"Top {count}" for count in TOP_COUNTS),
             "KL",
             "Acceptance",
-            f"Bound, {NUM_CANDIDATES} guesses",
+            f"Bound, {NUM_CANDIDATES} candidates",
         ]
         print_table(headers, agreements, f"Agreement; the last three at temperature {temperature or 1:g}")
         typer.echo()
