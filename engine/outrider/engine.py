@@ -224,10 +224,10 @@ class Engine:
         scheduled = self._schedule()
         if not scheduled:
             return []
-        drafts = self._speculator.draft(scheduled)
-        trees = self._budget(scheduled, drafts)
+        speculation = self._speculator.draft(scheduled)
+        trees = self._budget(scheduled, speculation)
         verified = verify_batch(self._runner, scheduled, trees)
-        return self._commit(verified, drafts)
+        return self._commit(verified, speculation)
 
     def load_draft(
         self,
@@ -310,9 +310,9 @@ class Engine:
             self._refresh()
         return scheduled
 
-    def _budget(self, scheduled: list[ScheduledRequest], drafts: SpeculationStep) -> list[TokenTree]:
+    def _budget(self, scheduled: list[ScheduledRequest], speculation: SpeculationStep) -> list[TokenTree]:
         """Returns each request's tree, cut to the KV cache's free blocks: nobody is preempted for draft tokens."""
-        chosen, trees = self._speculator.budget(drafts), []
+        chosen, trees = self._speculator.budget(speculation), []
         for item in scheduled:
             request = item.request
             room = self._blocks.reachable_slots(request.table) - len(request.tokens)
@@ -320,8 +320,8 @@ class Engine:
             self._blocks.reserve(request.table, len(request.tokens) + len(trees[-1]))
         return trees
 
-    def _commit(self, verified: list[Verified], drafts: SpeculationStep) -> list[Output]:
-        outputs = self._committer.commit(verified, drafts, self.info.draft_version)
+    def _commit(self, verified: list[Verified], speculation: SpeculationStep) -> list[Output]:
+        outputs = self._committer.commit(verified, speculation, self.info.draft_version)
         for output in outputs:
             if output.finish_reason:
                 self._remove(self._requests[output.request_id], is_complete=output.finish_reason != "error")
