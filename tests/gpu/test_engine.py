@@ -11,12 +11,16 @@ from outrider import StartupError
 from outrider.config import EngineConfig
 from outrider.kernels.cuda import self_check
 from outrider.kernels.cuda.kernels import TritonKernels
+from outrider.kernels.reference.backend import TorchBackend
+from outrider.kernels.reference.kernels import TorchKernels
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.sharding import WHOLE
 from outrider.outputs import join_outputs
 from outrider.runner import loader
 from outrider.speculative import profiler
 from outrider.speculative.goodput.cost_model import KNOTS
+from tests import tiny
 from tests.engine.rig import assert_idle, create_engine, params, record_drafts, reply, run_to_end
 from tests.gpu.rig import DEVICE
 from tests.heads import write_own_head
@@ -124,6 +128,22 @@ def test_kernels_that_fail_the_check_are_refused_unless_torch_is_asked_for(targe
     backend = choose_backend(options, torch.float32)
     backend.check(configs)
     assert backend.name == "torch"
+
+
+def test_a_models_small_multipliers_do_not_hide_a_fault_from_the_check(tmp_path):
+    class WithoutRope(TorchKernels):
+        def attention(self, batch, qkv, layer, cache):
+            return super().attention(batch, qkv, layer._replace(rope_table=None), cache)
+
+    class Broken(TorchBackend):
+        def create_kernels(self):
+            return WithoutRope(WHOLE)
+
+    config = Checkpoint(
+        tiny.write_checkpoint(tmp_path, "granite", **tiny.GRANITE | {"attention_multiplier": 1 / 64})
+    ).config
+    assert self_check.find_fault(TorchBackend(DEVICE, torch.bfloat16, 1), config) is None
+    assert "differ from torch" in self_check.find_fault(Broken(DEVICE, torch.bfloat16, 1), config)
 
 
 @pytest.mark.parametrize(("cuda", "advice"), [("13.0", "driver 580"), ("12.8", "driver 525"), (None, "without CUDA")])

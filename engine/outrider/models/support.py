@@ -12,15 +12,16 @@ from outrider.errors import StartupError
 from outrider.models.families.base import find_family
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
-# Fields that change the maths in some family, each with the value at which it changes nothing. null and false always
-# change nothing. A config may carry any other field: published ones have many that no forward pass reads.
-_NEUTRAL_VALUES: dict[str, Any] = {
-    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), 1),
-    **dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping", "llama_4_scaling_beta"), 0),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "num_kv_shared_layers"), 0),
-    **dict.fromkeys(("attention_multiplier", "query_pre_attn_scalar", "attention_chunk_size", "clip_qkv"), None),
-    **dict.fromkeys(("no_rope_layers", "no_rope_layer_interval", "rope_interleaved", "rope_interleave", "alibi"), None),
-    **dict.fromkeys(("use_qk_norm", "kv_lora_rank", "use_parallel_residual", "use_bidirectional_attention"), None),
+# Fields that change the maths in some family, each with the values at which it changes nothing, beside null and false.
+# A config may carry any other field: published ones have many that no forward pass reads.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
+    **dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping", "llama_4_scaling_beta"), (0,)),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), (0, 1)),
+    **dict.fromkeys(("no_rope_layers", "no_rope_layer_interval", "num_kv_shared_layers"), (0, [])),
+    **dict.fromkeys(("attention_multiplier", "query_pre_attn_scalar", "attention_chunk_size", "clip_qkv"), ()),
+    **dict.fromkeys(("rope_interleaved", "rope_interleave", "alibi", "use_qk_norm", "kv_lora_rank"), ()),
+    **dict.fromkeys(("use_parallel_residual", "use_bidirectional_attention"), ()),
 }
 
 
@@ -63,7 +64,7 @@ def _find_unsupported(config: Mapping[str, Any]) -> str | None:
         if (
             value is not None
             and value is not False
-            and value != neutral
+            and value not in neutral
             and family
             and name not in family.config_fields
         ):

@@ -111,7 +111,8 @@ def test_fields_that_change_nothing_load(tmp_path, family):
         "use_mrope": False,
         "attention_dropout": 0.1,
     }
-    neutral = {"residual_multiplier": 1.0, "final_logit_softcapping": None, "num_local_experts": 0}
+    neutral = {"residual_multiplier": 1.0, "final_logit_softcapping": None, "num_local_experts": 1}
+    neutral |= {"num_experts": 0, "no_rope_layers": [], "use_qk_norm": family == "qwen3"}
     tiny.edit_config(tmp_path, **published, **neutral)
     assert Checkpoint(tmp_path).config == expected
 

@@ -30,9 +30,12 @@ print(json.dumps([reply.token_ids, [entry.logprob for entry in reply.logprobs], 
 """
 
 
-def test_two_ranks_match_transformers_with_biases_and_widths_that_do_not_divide(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", {}), pytest.param("granite", tiny.GRANITE, marks=pytest.mark.full)]
+)
+def test_two_ranks_match_transformers_with_biases_and_widths_that_do_not_divide(tmp_path, family, settings):
     sizes = {"intermediate_size": 97, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
-    folder = tiny.write_checkpoint(tmp_path / "model", **sizes)
+    folder = tiny.write_checkpoint(tmp_path / "model", family, **sizes | settings)
     assert tiny.VOCAB_SIZE % 2
     first, second = (
         subprocess.Popen(

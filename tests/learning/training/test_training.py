@@ -55,7 +55,16 @@ def test_each_loss_is_the_textbook_one_over_the_top_tokens_and_the_rest(loss):
     np.testing.assert_allclose(value, expected[loss], rtol=1e-3)
 
 
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("mistral", {"sliding_window": 8}), ("qwen3", {})])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 8}),
+        ("qwen3", {}),
+        ("granite", tiny.GRANITE),
+        ("smollm3", tiny.SMOLLM3),
+    ],
+)
 def test_the_target_as_its_own_student_has_nothing_to_learn(tmp_path, family, options):
     """Any shift of a position, or a request that sees its neighbour in the batch, would show as a loss."""
     model = tiny.write_checkpoint(tmp_path, family, **options)

@@ -10,7 +10,7 @@ from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.errors import first_line
 from outrider.kernels.backend import Backend
 from outrider.kernels.reference.backend import TorchBackend
-from outrider.models.config import ModelConfig
+from outrider.models.config import LayerSpec, ModelConfig
 from outrider.models.decoder import NO_SKIPS, Decoder
 from outrider.models.dummy_weights import RandomWeights
 from outrider.models.weights import WeightLoader
@@ -25,9 +25,9 @@ _CONTEXT, _VOCAB_SIZE = 70, 96
 def find_fault(backend: Backend, config: ModelConfig) -> str | None:
     """Says what is wrong with the back end's kernels, or returns None."""
     # Each kind of layer that the model has, and at least one with a window and one without.
-    kinds = list(dict.fromkeys(replace(layer, intermediate_size=64, sliding_window=None) for layer in config.layers))
+    kinds = list(dict.fromkeys(map(_shrink, config.layers)))
     layers = (*kinds, replace(kinds[0], sliding_window=20))
-    small = replace(config, vocab_size=_VOCAB_SIZE, hidden_size=64, layers=layers)
+    small = replace(config, vocab_size=_VOCAB_SIZE, hidden_size=64, layers=layers, embedding_multiplier=1.0)
     reference = TorchBackend(backend.device, backend.dtype, backend.threads)
     try:
         (ours, samples_agree), (theirs, _) = _run(backend, small), _run(reference, small)
@@ -37,6 +37,12 @@ def find_fault(backend: Backend, config: ModelConfig) -> str | None:
     if not error_size < _TOLERANCES[backend.dtype]:
         return f"they differ from torch by {error_size:.1%} on a small input"
     return None if samples_agree else "they sample other tokens than the host does"
+
+
+def _shrink(layer: LayerSpec) -> LayerSpec:
+    """With random weights, a model's own small multipliers would hide a wrong attention below the tolerance."""
+    scale = layer.head_dim**-0.5
+    return replace(layer, intermediate_size=64, sliding_window=None, attention_scale=scale, residual_multiplier=1.0)
 
 
 def _run(backend: Backend, config: ModelConfig) -> tuple[np.ndarray, bool]:

@@ -20,7 +20,11 @@ class Qwen2(Family):
 
 class Qwen3(Family):
     model_types = ("qwen3",)
-    config_fields = ("attention_bias", *_WINDOW_FIELDS)
+    config_fields = (
+        "attention_bias",
+        "use_qk_norm",
+        *_WINDOW_FIELDS,
+    )  # some configs state the norm, which is always on
 
     def adapt_layer(self, layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
         bias, window = hf_config.attention_bias, window_by_layer_type(hf_config, index)

@@ -12,6 +12,7 @@ MISTRAL_ID_LENGTH = 9  # the only length of call id that Mistral's older templat
 
 _USER = {"role": "user", "content": "Hi."}
 _SYSTEM = {"role": "system", "content": "Answer in a word."}
+_ARGUMENT = "an earlier argument"
 _TEXT_ARGUMENTS = '{"a": "b"}'
 
 
@@ -26,6 +27,7 @@ class WritesEarlierCalls(Enum):
 @dataclass(frozen=True)
 class TemplateTraits:
     writes_earlier_calls: WritesEarlierCalls
+    drops_earlier_calls: bool  # it accepts an assistant's `tool_calls`, and leaves them out of the prompt
     takes_system: bool
     takes_bare_tools: bool  # with no description or parameters
     takes_null_types: bool
@@ -48,7 +50,9 @@ def probe_template(tokenizer: Tokenizer, *, with_tools: bool) -> TemplateTraits:
                 return kind
         return WritesEarlierCalls.NEVER
 
+    with_call = render(_call_and_result("a" * MISTRAL_ID_LENGTH, {"a": _ARGUMENT}))
     return TemplateTraits(
+        drops_earlier_calls=bool(with_call) and _ARGUMENT not in with_call,
         writes_earlier_calls=probe_earlier_calls(),
         takes_system=_SYSTEM["content"] in render([_SYSTEM, _USER]),
         takes_bare_tools=bool(render([_USER], {"name": "f"})),
@@ -63,7 +67,7 @@ def _function(parameter_type: str | list[str]) -> dict[str, Any]:
     return {"name": "f", "description": "F.", "parameters": {"type": "object", "properties": properties}}
 
 
-def _call_and_result(call_id: str, arguments: str | None = None, content: str | None = "") -> list[dict[str, Any]]:
+def _call_and_result(call_id: str, arguments: object = None, content: str | None = "") -> list[dict[str, Any]]:
     call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": arguments or {"a": "b"}}}
     result = {"role": "tool", "tool_call_id": call_id, "content": "Done."}
     return [_USER, {"role": "assistant", "content": content, "tool_calls": [call]}, result]

@@ -27,6 +27,11 @@ NEMO = (
     "{% elif m.role == 'assistant' %}{{ m.content }}{{ eos_token }}{% else %}[INST]{{ m.content }}[/INST]{% endif %}"
     "{% endfor %}"
 )
+# As SmolLM3's: it takes tools, and writes nothing of a message but its content.
+SMOLLM3 = (
+    "{% if tools %}{{ tools | tojson }} Use <tool_call>.{% endif %}"
+    "{% for m in messages %}[{{ 'user' if m.role == 'tool' else m.role }}]{{ m.content }}{% endfor %}[assistant]"
+)
 # As Hermes 3's: it adds up strings, and takes a type that it does not know for a list of types.
 HERMES_3 = (
     "{% macro spell(kind) %}{% if kind in ('string', 'number', 'integer', 'boolean', 'array', 'object') %}{{ kind }}"

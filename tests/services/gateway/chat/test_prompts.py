@@ -188,6 +188,18 @@ def test_a_template_like_hermes_3s_takes_bare_tools_and_null_types(folders):
     assert "bare: " in text
 
 
+@pytest.mark.parametrize("tools", [TOOLS, None])
+def test_earlier_calls_reach_a_template_that_would_leave_them_out(folders, tools):
+    tokenizer = Tokenizer(folders[False], templates.SMOLLM3)
+    messages = [USER, *called("Oslo", "Rome", content="Let me see.")]
+    text = tokenizer.decode(prompt(RequestPreparer(tokenizer), messages, tools))
+    calls = "".join(
+        f'\n<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
+        for city in ("Oslo", "Rome")
+    )
+    assert text.endswith(f"[assistant]Let me see.{calls}[user]Rain in Oslo.[user]Rain in Rome.[assistant]")
+
+
 def test_many_results_are_joined_once_and_off_the_event_loop(target, monkeypatch):
     preparer, threads = RequestPreparer(Tokenizer(target)), []
     request = ChatBody.parse({"messages": [said("tool", f"😀{index:a>985}") for index in range(4096)]}).to_request()

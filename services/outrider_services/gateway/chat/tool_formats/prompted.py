@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from outrider.reply_format import CALL_CLOSE, CALL_OPEN, MARKERS
-from outrider.text.chat_prompt import match_any
+from outrider.reply_format import CALL_CLOSE, CALL_OPEN
 from outrider_services.gateway.chat.conversation import (
     ChatMessage,
     Conversation,
@@ -16,7 +15,7 @@ from outrider_services.gateway.chat.conversation import (
     is_call_or_result,
 )
 from outrider_services.gateway.chat.template_traits import TemplateTraits, WritesEarlierCalls
-from outrider_services.gateway.chat.tool_formats.hermes import HermesFormat
+from outrider_services.gateway.chat.tool_formats.hermes import HermesFormat, call_as_text
 
 _INSTRUCTIONS = f"""You can call these functions, each given as a JSON schema:
 <tools>
@@ -29,7 +28,6 @@ To call a function, answer in this form, once for each call:
 {CALL_CLOSE}
 If no function is needed, answer in words."""
 _AFTER_RESULTS = "\n\nNow answer me in words, unless you need another call."  # or a small model repeats its call
-_MARKER = match_any(MARKERS)
 
 
 class PromptedFormat(HermesFormat):
@@ -86,16 +84,10 @@ def _merge_turn(turn: list[TemplateMessage]) -> TemplateMessage:
         if message["content"]:
             parts += ["\n\n", message["content"]]
         for call in message.get("tool_calls", ()):
-            parts += ["\n", _call_as_text(call)]
+            parts += ["\n", call_as_text(call)]
     if turn[-1]["role"] == "tool":
         parts.append(_AFTER_RESULTS)
     return fields | {"content": "".join(parts[1:])}
-
-
-def _call_as_text(call: dict[str, Any]) -> str:
-    """A marker in the arguments is escaped, since in the assistant's text it would become the model's own token."""
-    text = _MARKER.sub(lambda found: f"\\u{ord(found[0][0]):04x}{found[0][1:]}", _as_json(call["function"]))
-    return f"{CALL_OPEN}\n{text}\n{CALL_CLOSE}"
 
 
 def _add_instructions(
