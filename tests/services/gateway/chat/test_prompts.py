@@ -188,7 +188,7 @@ def test_a_template_like_hermes_3s_takes_bare_tools_and_null_types(folders):
     assert "bare: " in text
 
 
-@pytest.mark.parametrize("tools", [TOOLS, None])
+@pytest.mark.parametrize("tools", [TOOLS, ()], ids=["tools", "no tools"])
 def test_earlier_calls_reach_a_template_that_would_leave_them_out(folders, tools):
     tokenizer = Tokenizer(folders[False], templates.SMOLLM3)
     messages = [USER, *called("Oslo", "Rome", content="Let me see.")]
