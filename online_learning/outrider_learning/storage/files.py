@@ -1,5 +1,6 @@
 """Reads and writes one namespace's files in a checkpoint store, at any fsspec URL."""
 
+import glob
 import os
 import re
 import tempfile
@@ -49,7 +50,9 @@ class StoreFiles:
         """Deletes the half-written files of processes that were killed."""
         if self._is_local:
             with self._translating_errors():
-                remove_abandoned([*Path(self._root, MARKERS).glob("*.part"), *Path(self._path()).glob("*/*.part")])
+                for folders in glob.escape(f"{self._root}/{MARKERS}"), f"{glob.escape(self._path())}/*":
+                    # Path.glob would raise if another process deleted a checkpoint's folder meanwhile.
+                    remove_abandoned(map(Path, glob.glob(f"{folders}/*.part")))  # noqa: PTH207
 
     @cached_property
     def _opened(self) -> tuple[Any, str]:

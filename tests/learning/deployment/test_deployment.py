@@ -1,6 +1,7 @@
 """The deployment's record, and the places that a purge and the retention reach through it."""
 
 import json
+import os
 import shutil
 import time
 import uuid
@@ -218,6 +219,24 @@ def test_a_start_clears_what_killed_processes_left_and_not_what_is_in_use(storag
         assert (len(places_of([b"in use"], storage.state_dir)), places_of([b"left"], storage.state_dir)) == (2, [])
     prune_checkpoints(deployment.storage, lambda: deployment.registry().read().drafts)
     assert places_of([b"arriving"], storage.state_dir) == ["v9"]
+
+
+def test_a_purge_finishes_though_a_checkpoint_is_deleted_while_it_lists_the_store(storage, monkeypatch):
+    deployment, scandir = start(storage), os.scandir
+    for_store = storage.state_dir / "checkpoints" / storage.namespace
+    (deleted := for_store / "v3").mkdir(parents=True)
+    (left := for_store / "v4" / "model.safetensors.a.part").parent.mkdir()
+    left.write_text("left")
+
+    def delete_then_scan(path):
+        if str(path) == str(deleted) and deleted.exists():
+            deleted.rmdir()
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", delete_then_scan)
+    assert purge(deployment, "bob", known={"bob"}).remains == []
+    assert not deleted.exists()
+    assert not left.exists()
 
 
 @pytest.mark.parametrize("name", ["log", "buffer"])
