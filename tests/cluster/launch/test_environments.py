@@ -178,10 +178,11 @@ def test_it_serves_on_a_cluster_that_was_not_set_up_for_it(tmp_path, target):
             nodes.environment.pop(name, None)
         nodes.start_head({})
         flags = ["--ray-address", nodes.address, "--port", port, "--target", target, "--state-dir", tmp_path / "state"]
-        flags += ["--redis", f"redis://{nowhere}", "--checkpoint-store", tmp_path / "store"]
+        flags += ["--redis", f"redis://{nowhere}", "--checkpoint-store", tmp_path / "store", "--api-key", "key"]
+        headers = {"Authorization": "Bearer key"}
         with (
             started(tmp_path, nodes.environment, *flags) as launcher,
-            httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=60) as client,
         ):
             launcher.stdout.close()
             wait_until_healthy(launcher, client)

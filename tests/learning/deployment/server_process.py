@@ -168,6 +168,8 @@ class Server:
         self.report("logged", [number for number, _, _ in requests])
 
     def consent(self, tenants):
+        # A job left by a killed server may be starting, with the consent that it read a moment ago.
+        self._wait(lambda: all(job.is_over for job in self.gateway.registry().read().jobs))
         self.consenting = frozenset(tenants)
         self.report("consent", tenants)
 
