@@ -21,6 +21,8 @@ class EngineConfig:
     dtype: str = "auto"
     quantize: str = "none"  # of the target's weights
     draft_precision: str = "auto"  # "auto" lets a draft's weights be rounded to int8, where there are kernels for that
+    deterministic: bool = False  # whether a GPU's kernels must give a token the same bits in any batch or tree
+    overlap: bool = True  # whether the host prepares a step while a GPU runs the one before
     threads: int | None = None
     kv_cache_gb: float | None = None
     max_model_len: int | None = None

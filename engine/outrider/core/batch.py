@@ -1,29 +1,61 @@
-"""One forward pass: the plain record that describes it, and the flat arrays that kernels read."""
+"""One forward pass: the arrays that kernels read, and a plain record from which the host can build them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.core.block_manager import BLOCK_SIZE, cache_slot
-from outrider.sampling.sampler import SamplingMetadata
+from outrider.core.block_manager import BLOCK_SIZE
 from outrider.tree import ROOT
+
+Array: TypeAlias = Any  # in the back end's own form: a tensor on its device for Triton, and NumPy's for the others
+Ints: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float64]
+
+PADDING = -1  # as a cache slot: nothing is read or written
+
+
+class BatchShape(NamedTuple):
+    """What the time of a forward pass depends on."""
+
+    num_tokens: int
+    num_slots: int  # read from the cache
+    num_pairs: int  # of a token and a slot that it attends to
+
+    @classmethod
+    def of(cls, sequences: Iterable[tuple[int, int]]) -> "BatchShape":
+        """Takes each sequence's number of batch tokens, and the number of slots before them."""
+        return cls.of_arrays(*np.array(list(sequences), np.int64).reshape(-1, 2).T)
+
+    @classmethod
+    def of_arrays(cls, counts: Ints, contexts: Ints) -> "BatchShape":
+        return cls(int(counts.sum()), int(contexts @ (counts > 0)), int(counts @ (contexts + counts // 2)))
+
+
+class SequenceField(IntEnum):
+    """The columns of `ForwardBatch.sequences`. A slot is an index into the sequence's own part of the cache."""
+
+    FIRST_TOKEN = 0
+    NUM_TOKENS = 1  # it may be 0
+    FIRST_SLOT = 2  # of its first token; the slots before it are in the cache already
+    # The slots from here on hold tree nodes, some perhaps from earlier passes. A node sees the slots before the tree,
+    # its ancestors and itself, and its position follows its parent's.
+    TREE_START = 3
+    TABLE_ROW = 4  # its row of the block tables
 
 
 @dataclass(frozen=True, slots=True)
 class SequenceInput:
-    """One sequence's tokens in a forward pass. A slot is an index into the sequence's own part of the cache."""
+    """One sequence's tokens in a forward pass that the host describes, such as the profiler's."""
 
     tokens: Sequence[int]
-    first_slot: int  # of the first of `tokens`; the slots before it are in the cache already
+    first_slot: int
     blocks: Sequence[int]
     num_logits: int  # how many of the last tokens need logits
-    # The tree mask. The last len(tree_parents) slots hold tree nodes, some perhaps from earlier passes. A node sees
-    # the slots before the tree, its ancestors and itself, and its position follows its parent's.
-    tree_parents: Sequence[int] = field(default=())
-    sampling: SamplingMetadata | None = None  # with it, a back end may return SampledRows in place of logits
+    tree_parents: Sequence[int] = field(default=())  # of the nodes in its last slots
 
     @property
     def end_slot(self) -> int:
@@ -40,60 +72,58 @@ class SequenceInput:
             in_tree.append(tree_start if parent == ROOT else in_tree[parent] + 1)
         return [*range(self.first_slot, tree_start), *in_tree[max(0, self.first_slot - tree_start) :]]
 
-    def attention_mask(self, window: int | None) -> NDArray[np.bool_]:
-        """Returns the mask as a matrix: [len(tokens), end_slot]."""
-        token_slots = np.arange(self.first_slot, self.end_slot)
-        visible = np.arange(self.end_slot) <= token_slots[:, None]
-        ancestry = np.eye(len(self.tree_parents), dtype=np.bool_)
-        slot_positions = np.arange(self.end_slot)
-        for node, parent in enumerate(self.tree_parents):
-            if parent != ROOT:
-                ancestry[node] |= ancestry[parent]
-        if num_tree_tokens := min(len(self.tokens), len(ancestry)):
-            visible[-num_tree_tokens:, self.tree_start :] = ancestry[-num_tree_tokens:]
-            slot_positions[self.tree_start :] = self.tree_start + ancestry.sum(axis=1) - 1
-        if window is not None:
-            visible &= slot_positions > slot_positions[token_slots, None] - window
-        return visible
 
+class ForwardBatch(NamedTuple):
+    """The sequences' tokens, end to end. Every array holds 64-bit integers.
 
-class BatchShape(NamedTuple):
-    """What the time of a forward pass depends on."""
+    On a GPU the host knows only bounds on the counts, so `tokens` and `logit_rows` may end in padding. A padding token
+    is 0, at position 0, in the slot PADDING, and belongs to no sequence. A padding logit row is 0.
+    """
 
-    num_tokens: int
-    num_slots: int  # read from the cache
-    num_pairs: int  # of a token and a slot that it attends to
+    tokens: Array  # [tokens]
+    positions: Array  # [tokens]
+    slot_mapping: Array  # [tokens]: indices into the whole cache
+    logit_rows: Array  # [logits]: the indices of the tokens that need logits
+    sequences: Array  # [sequences, SequenceField]
+    parents: Array  # [sequences, most nodes]: of each sequence's tree nodes, in the order of their slots
+    block_tables: Array  # [rows, most blocks]
+    max_slots: int  # no sequence is longer
+    shape: BatchShape
 
     @classmethod
-    def of(cls, sequences: Iterable[tuple[int, int]]) -> "BatchShape":
-        """Takes each sequence's number of batch tokens, and the number of slots before them."""
-        num_tokens = num_slots = num_pairs = 0
-        for count, context in sequences:
-            num_tokens += count
-            num_slots += context
-            num_pairs += count * (context + count // 2)
-        return cls(num_tokens, num_slots, num_pairs)
-
-    @classmethod
-    def of_sequences(cls, sequences: Iterable[SequenceInput]) -> "BatchShape":
-        return cls.of([(len(sequence.tokens), sequence.first_slot) for sequence in sequences])
-
-
-class ForwardBatch:
-    """The sequences' tokens, end to end. `positions` and `slot_mapping` have an entry for each token too."""
-
-    def __init__(self, sequences: Sequence[SequenceInput]) -> None:
-        self.sequences = sequences
-        self.tokens: list[int] = []
-        self.positions: list[int] = []
-        self.slot_mapping: list[int] = []
-        self.logit_rows: list[int] = []  # the indices of the tokens that need logits
-        for sequence in sequences:
+    def of(cls, sequences: Sequence[SequenceInput]) -> "ForwardBatch":
+        """Returns NumPy arrays."""
+        table = np.zeros((len(sequences), len(SequenceField)), np.int64)
+        parents = np.zeros((len(sequences), max([1, *(len(each.tree_parents) for each in sequences)])), np.int64)
+        block_tables = np.zeros((len(sequences), max([1, *(len(each.blocks) for each in sequences)])), np.int64)
+        tokens: list[int] = []
+        positions: list[int] = []
+        slot_mapping: list[int] = []
+        logit_rows: list[int] = []
+        for row, sequence in enumerate(sequences):
             if sequence.end_slot > len(sequence.blocks) * BLOCK_SIZE:
-                raise ValueError("a segment runs past its blocks")
-            self.tokens += sequence.tokens
-            self.positions += sequence.positions()
-            self.slot_mapping += [
-                cache_slot(sequence.blocks, slot) for slot in range(sequence.first_slot, sequence.end_slot)
-            ]
-            self.logit_rows += range(len(self.tokens) - sequence.num_logits, len(self.tokens))
+                raise ValueError("a sequence runs past its blocks")
+            table[row] = len(tokens), len(sequence.tokens), sequence.first_slot, sequence.tree_start, row
+            parents[row, : len(sequence.tree_parents)] = sequence.tree_parents
+            block_tables[row, : len(sequence.blocks)] = sequence.blocks
+            tokens += sequence.tokens
+            positions += sequence.positions()
+            slot_mapping += find_slots(block_tables, row, np.arange(sequence.first_slot, sequence.end_slot)).tolist()
+            logit_rows += range(len(tokens) - sequence.num_logits, len(tokens))
+        return cls(
+            np.array(tokens, np.int64),
+            np.array(positions, np.int64),
+            np.array(slot_mapping, np.int64),
+            np.array(logit_rows, np.int64),
+            table,
+            parents,
+            block_tables,
+            max((sequence.end_slot for sequence in sequences), default=0),
+            BatchShape.of_arrays(table[:, SequenceField.NUM_TOKENS], table[:, SequenceField.FIRST_SLOT]),
+        )
+
+
+def find_slots(block_tables: Ints, rows: Ints | int, slots: Ints) -> Ints:
+    """Returns the indices in the whole cache of these slots of these rows' sequences."""
+    found: Ints = block_tables[rows, slots // BLOCK_SIZE] * BLOCK_SIZE + slots % BLOCK_SIZE
+    return found

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
+from numpy.typing import NDArray
 
-from outrider.core.batch import ForwardBatch
+from outrider.core.batch import Array, ForwardBatch
+from outrider.kernels.host.step import HostStepKernels
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
@@ -16,12 +18,12 @@ from outrider.models.ops import Activations, BatchMetadata, Kernels
 from outrider.models.sharding import WHOLE, Shard
 from outrider.models.weights import WeightPacker
 from outrider.resources import available_memory, core_names, processor_name
-from outrider.sampling.sampler import Row
+from outrider.step.kernels import StepKernels
 
 # A model's forward pass. It must make the same calls for every batch, because a back end may record and replay them.
 Forward: TypeAlias = Callable[[BatchMetadata], Activations]
-# Returns a row for each token that needs logits. The rows are valid until its next call.
-CompiledForward: TypeAlias = Callable[[ForwardBatch], Sequence[Row]]
+# Queues the pass, and returns its logits as [logit rows, vocab_size]. They are valid until its next call.
+CompiledForward: TypeAlias = Callable[[ForwardBatch], Array]
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,23 @@ class Backend(ABC):
     def fallback_reason(self) -> str | None:
         """Why it runs on torch rather than on faster kernels."""
         return None
+
+    @property
+    def padded_sizes(self) -> tuple[int, ...]:
+        """The numbers of batch tokens that it pads a forward pass to. With none, a pass costs what it holds."""
+        return ()
+
+    def upload(self, values: NDArray[Any]) -> Array:
+        return values
+
+    def to_host(self, values: Array) -> NDArray[Any]:
+        """Waits for the device."""
+        host: NDArray[Any] = values
+        return host
+
+    def create_step_kernels(self, num_rows: int, max_length: int, vocab_size: int) -> StepKernels:
+        """For so many running requests of up to `max_length` tokens. `vocab_size` is the target's."""
+        return HostStepKernels(num_rows, max_length, vocab_size)
 
     @abstractmethod
     def create_kernels(self, shard: Shard = WHOLE) -> Kernels: ...

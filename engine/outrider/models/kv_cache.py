@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from outrider.core.batch import Array
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.models.config import KVCacheSpec
 
@@ -23,8 +24,8 @@ class HiddenStateCache(ABC):
         self.tensor = tensor  # [slots, width], in bfloat16
 
     @abstractmethod
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        """Reads every source before it writes any destination."""
+    def copy_slots(self, sources: Array, destinations: Array) -> None:
+        """As `KVCache.copy_slots`."""
 
     @abstractmethod
     def read(self, slots: Sequence[int]) -> Tensor:
@@ -40,8 +41,11 @@ class KVCache(ABC):
         self.layers: list[LayerCache] = [next(groups[spec]) for spec in specs]
 
     @abstractmethod
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        """In every layer. Reads every source before it writes any destination."""
+    def copy_slots(self, sources: Array, destinations: Array) -> None:
+        """In every layer. Both are [sequences, moves]. A move whose source equals its destination is skipped.
+
+        A slot that is read is never written by another sequence, or by an earlier move of the same one.
+        """
 
     @abstractmethod
     def allocate_hidden_states(self, width: int) -> HiddenStateCache: ...

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
-from outrider.core.batch import SequenceInput
-from outrider.sampling.sampler import Row
+from outrider.core.batch import Array, ForwardBatch, SequenceInput
+from outrider.sampling.sampler import Logits
 
 
 class ModelRunner(Protocol):
-    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        """Runs one forward pass. Returns each sequence's logits or samples, which are valid until the next pass."""
+    def submit(self, batch: ForwardBatch) -> Array:
+        """Queues one forward pass. Returns its logits on the device, which are valid until the next pass."""
 
-    def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
-        """Moves the keys and values of a tree's accepted nodes to the slots that they would have had in a chain."""
+    def copy_slots(self, sources: Array, destinations: Array) -> None:
+        """Queues moves of keys, values and hidden states, as `KVCache.copy_slots` describes."""
+
+    def execute(self, sequences: Sequence[SequenceInput], width: int | None = None) -> list[Logits]:
+        """Runs a pass that the host describes, and waits. Returns each sequence's logits, cut to `width` columns."""
 
 
 class SwappableRunner(ModelRunner, Protocol):

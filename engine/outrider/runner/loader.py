@@ -11,12 +11,9 @@ from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.linear_weight import WeightFormat
-from outrider.params import SamplingParams
 from outrider.runner.memory import CacheSize, size_cache
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.runner.tensor_parallel import Ranks, TensorParallelRunner
-from outrider.sampling.sampler import Sampler, SamplingMetadata
-from outrider.tree import ROOT, TokenTree
 
 TARGET = "target"  # the role of the model that answers. A model in any other role is a draft.
 # A GPU's largest forward pass: its prompt tokens with the draft tokens beside them, and how many of those are sampled.
@@ -95,7 +92,7 @@ def load_models(
             on_progress=partial(on_progress, role) if on_progress else lambda fraction: None,
         )
     if on_gpu:
-        passes = [partial(runner.execute, largest_pass(num_positions)) for runner in runners.values()]
+        passes = [partial(runner.execute, largest_pass(num_positions), 1) for runner in runners.values()]
         # The next version of a draft or a head loads beside the one that serves. A CPU's cache leaves room enough.
         working_bytes = max(map(backend.measure_memory, passes))
         working_bytes += sum(count for role, count in weight_bytes.items() if role != TARGET)
@@ -108,10 +105,6 @@ def load_models(
 
 
 def largest_pass(num_positions: int) -> list[SequenceInput]:
-    """A batch with the sampling options that take the most memory. It overwrites block 0."""
+    """It overwrites block 0."""
     size = min(BLOCK_SIZE, num_positions)
-    sampling = SamplingMetadata(Sampler(SamplingParams(top_p=0.5), 0, 0, frozenset()), [], TokenTree(), [ROOT] * size)
-    return [
-        SequenceInput([0] * size, 0, [0], size * (start < _MOST_LOGITS), (), sampling)
-        for start in range(0, _MOST_TOKENS, size)
-    ]
+    return [SequenceInput([0] * size, 0, [0], size * (start < _MOST_LOGITS)) for start in range(0, _MOST_TOKENS, size)]

@@ -8,15 +8,15 @@ from typing import Self
 
 from torch import Tensor
 
-from outrider.core.batch import ForwardBatch, SequenceInput
+from outrider.core.batch import Array, ForwardBatch, SequenceInput
 from outrider.core.block_manager import cache_slot
 from outrider.kernels.backend import Backend
 from outrider.models.config import SkippedLayers
 from outrider.models.decoder import NO_SKIPS, Decoder
-from outrider.models.kv_cache import HiddenStateCache, KVCache
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.weights import Packed, WeightLoader, WeightSource
-from outrider.sampling.sampler import Row
+from outrider.sampling.sampler import Logits
+from outrider.runner.base import ModelRunner
 
 
 class LocalModelRunner:
@@ -45,12 +45,16 @@ class LocalModelRunner:
     def embedding(self) -> Packed:
         return self._decoder.embedding
 
-    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        counts = [sequence.num_logits for sequence in sequences]
-        return split_rows(self._forward(ForwardBatch(sequences)), counts)
+    def submit(self, batch: ForwardBatch) -> Array:
+        return self._forward(batch)
 
-    def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
-        compact([self.cache, *self.aux_states.values()], blocks, tree_start, path)
+    def copy_slots(self, sources: Array, destinations: Array) -> None:
+        self.cache.copy_slots(sources, destinations)
+        for states in self.aux_states.values():
+            states.copy_slots(sources, destinations)
+
+    def execute(self, sequences: Sequence[SequenceInput], width: int | None = None) -> list[Logits]:
+        return execute(self, self._backend, sequences, width)
 
     def read_aux_states(self, blocks: Sequence[int], positions: range) -> dict[int, Tensor]:
         """Returns one sequence's hidden states by layer, each as [len(positions), hidden_size]."""
@@ -107,16 +111,12 @@ class LocalModelRunner:
         self._forward = self._backend.compile(forward, self._config.layers, self.cache, self._shard, is_reused)
 
 
-def split_rows(rows: Sequence[Row], counts: Sequence[int]) -> list[Sequence[Row]]:
-    return [rows[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
-
-
-def compact(
-    caches: Sequence[KVCache | HiddenStateCache], blocks: Sequence[int], tree_start: int, path: Sequence[int]
-) -> None:
-    """Does `ModelRunner.compact_kv` in each of the caches."""
-    if moves := [(node, depth) for depth, node in enumerate(path) if node != depth]:
-        sources = [cache_slot(blocks, tree_start + node) for node, _ in moves]
-        destinations = [cache_slot(blocks, tree_start + depth) for _, depth in moves]
-        for cache in caches:
-            cache.copy_slots(sources, destinations)
+def execute(
+    runner: ModelRunner, backend: Backend, sequences: Sequence[SequenceInput], width: int | None
+) -> list[Logits]:
+    """Does `ModelRunner.execute`."""
+    *arrays, max_slots, shape = ForwardBatch.of(sequences)
+    batch = ForwardBatch._make((*map(backend.upload, arrays), max_slots, shape))
+    logits = backend.to_host(runner.submit(batch)[:, :width])
+    edges = accumulate((sequence.num_logits for sequence in sequences), initial=0)
+    return [logits[start:end] for start, end in pairwise(edges)]

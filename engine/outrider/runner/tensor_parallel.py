@@ -1,21 +1,21 @@
 """A target across several processes of one machine. Rank 0 holds the engine; the others `follow` its passes."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from outrider.core.batch import SequenceInput
+from outrider.core.batch import Array, ForwardBatch, SequenceField
+from outrider.core.block_manager import count_blocks
 from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import Shard
 from outrider.runner.model_runner import LocalModelRunner
-from outrider.sampling.sampler import Row
 
 _PASS_TIMEOUT = timedelta(minutes=10)  # ranks also wait this long for each other's start and first compilation
 _IDLE_TIMEOUT = timedelta(days=3650)
@@ -59,7 +59,7 @@ class TensorParallelRunner(LocalModelRunner):
     ) -> None:
         """The options are those of LocalModelRunner."""
         self._channel = _Channel(ranks, 0)
-        self._moves: list[tuple[Sequence[int], int, Sequence[int]]] = []  # they travel with the next forward pass
+        self._moves: list[tuple[Array, Array]] = []  # they travel with the next forward pass
         shared_options = {name: value for name, value in options.items() if name != "on_progress"}
         self._channel.share((checkpoint.folder, backend, num_blocks, num_positions, shared_options))
         super().__init__(checkpoint, backend, num_blocks, num_positions, **options)
@@ -68,15 +68,17 @@ class TensorParallelRunner(LocalModelRunner):
         self._channel.share(num_blocks)
         super().resize_cache(num_blocks)
 
-    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        self._channel.share((self._moves, [replace(sequence, sampling=None) for sequence in sequences]))
+    def submit(self, batch: ForwardBatch) -> Array:
+        sequences = batch.sequences.copy()
+        block_tables = batch.block_tables[sequences[:, SequenceField.TABLE_ROW], : count_blocks(batch.max_slots)]
+        sequences[:, SequenceField.TABLE_ROW] = np.arange(len(sequences))
+        self._channel.share((self._moves, batch._replace(sequences=sequences, block_tables=block_tables)))
         self._moves = []
-        return super().execute(sequences)
+        return super().submit(batch)
 
-    def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
-        if path:
-            self._moves.append((list(blocks), tree_start, path))
-        super().compact_kv(blocks, tree_start, path)
+    def copy_slots(self, sources: Array, destinations: Array) -> None:
+        self._moves.append((sources, destinations))
+        super().copy_slots(sources, destinations)
 
 
 def follow(ranks: Ranks, rank: int) -> None:
@@ -91,7 +93,7 @@ def follow(ranks: Ranks, rank: int) -> None:
         if isinstance(command := channel.share(), int):
             runner.resize_cache(command)
             continue
-        moves, sequences = command
+        moves, batch = command
         for move in moves:
-            runner.compact_kv(*move)
-        runner.execute(sequences)
+            runner.copy_slots(*move)
+        runner.submit(batch)

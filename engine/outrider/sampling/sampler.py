@@ -5,7 +5,7 @@ Everything here is a pure function of the request's options, its seed and the to
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, cast
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,38 +13,15 @@ from numpy.typing import NDArray
 from outrider.outputs import TokenLogprob
 from outrider.params import SamplingParams
 from outrider.sampling.grammar.constraint import Constraint
-from outrider.tree import Probs, TokenTree
+from outrider.tree import Probs
 
 Logits: TypeAlias = NDArray[np.float32]  # [vocab_size], or [tokens, vocab_size]
 TokenIds: TypeAlias = NDArray[np.intp]
+Tokens: TypeAlias = Sequence[int] | TokenIds
 
+NOT_FINITE = "the model's logits are not finite; its weights or its dtype may be at fault"
 _DRAFT_RANGE = 16.0  # a draft ignores tokens this many nats below its likeliest
-
-
-class SamplingMetadata(NamedTuple):
-    """How a sequence's logits will be sampled, so that a GPU can do that in place of sending them to the host."""
-
-    sampler: "Sampler"
-    tokens: Sequence[int]  # the request's committed tokens
-    tree: TokenTree
-    nodes: Sequence[int]  # for each row of logits, the node that it follows
-    num_choices: int = 1  # how many children a draft wants for each node
-    num_top: int = 0  # how many top logprobs to return
-    vocab_size: int | None = None  # of the tokens that may be chosen
-
-
-class SampledRow(NamedTuple):
-    """What a back end that samples returns in place of one row of logits."""
-
-    is_finite: bool
-    choices: list[int]  # the token that `draw` gives, then the next best as `propose` ranks them
-    confidences: list[float]
-    logprob: float  # of the first choice
-    top_ids: list[int]
-    top_logprobs: list[float]
-
-
-Row: TypeAlias = Logits | SampledRow
+_LIKELY = -12.0  # a logprob; usually enough tokens lie above it, and only those need ranking
 
 
 @dataclass(frozen=True)
@@ -55,13 +32,10 @@ class Sampler:
     seed: int
     num_prompt_tokens: int
     end_tokens: frozenset[int]
-    constraint: Constraint | None = None  # it needs whole rows of logits, and stays in the target's process
+    constraint: Constraint | None = None  # it stays in the target's process
 
-    def draw(self, logits: Row, tokens: Sequence[int], draft_tokens: Sequence[int]) -> int:
+    def draw(self, logits: Logits, tokens: Tokens, draft_tokens: Sequence[int]) -> int:
         """Returns an exact sample, by the Gumbel-max trick."""
-        if isinstance(logits, SampledRow):
-            _require_finite(logits.is_finite)
-            return logits.choices[0]
         scores = self._adjust(logits, tokens, draft_tokens)
         if self.params.is_greedy:
             return int(scores.argmax())
@@ -69,13 +43,9 @@ class Sampler:
         return int(candidates[np.argmax(scaled + gumbel_noise(self.seed, len(tokens) + len(draft_tokens), candidates))])
 
     def propose(
-        self, logits: Row, tokens: Sequence[int], draft_tokens: Sequence[int], count: int
+        self, logits: Logits, tokens: Tokens, draft_tokens: Sequence[int], count: int
     ) -> tuple[list[int], list[float]]:
         """From a draft's logits, returns the tokens that the target's `draw` most likely gives, and confidences."""
-        if isinstance(logits, SampledRow):
-            _require_finite(logits.is_finite)
-            count = sum(confidence > 0 for confidence in logits.confidences[:count])
-            return logits.choices[:count], logits.confidences[:count]
         scores = self._adjust(logits, tokens, draft_tokens)
         if self.params.is_greedy:
             candidates = np.flatnonzero(scores > scores.max() - _DRAFT_RANGE)
@@ -87,19 +57,18 @@ class Sampler:
         best = top_indices(ranks, count)
         return candidates[best].tolist(), _softmax(ranks)[best].tolist()
 
-    def probs(self, logits: Row, tokens: Sequence[int], draft_tokens: Sequence[int]) -> Probs:
+    def probs(self, logits: Logits, tokens: Tokens, draft_tokens: Sequence[int]) -> Probs:
         """Returns the [vocab_size] distribution that `draw` follows, unless the request is greedy."""
-        assert not isinstance(logits, SampledRow)
         candidates, scaled = self._truncate(self._adjust(logits, tokens, draft_tokens))
         probs = np.zeros(len(logits))
         probs[candidates] = _softmax(scaled)
         return probs
 
-    def generator(self, tokens: Sequence[int], *purpose: int) -> np.random.Generator:
+    def generator(self, tokens: Tokens, *purpose: int) -> np.random.Generator:
         """Returns the random generator for one purpose in the step that follows `tokens`."""
         return np.random.default_rng([len(tokens), len(purpose), *purpose, self.seed])
 
-    def _adjust(self, logits: Logits, tokens: Sequence[int], draft_tokens: Sequence[int]) -> Logits:
+    def _adjust(self, logits: Logits, tokens: Tokens, draft_tokens: Sequence[int]) -> Logits:
         """Returns a copy of the logits with the bias, the penalties, min_tokens and the grammar applied."""
         params, size = self.params, len(logits)
         scores = logits.copy()
@@ -107,19 +76,20 @@ class Sampler:
             if token < size:  # a draft's embedding may be shorter than the target's
                 scores[token] += bias
         if params.repetition_penalty != 1:
-            seen = np.array([*tokens, *draft_tokens])
+            seen = _join(tokens, draft_tokens)
             seen = seen[seen < size]
             penalty = params.repetition_penalty
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         if params.presence_penalty or params.frequency_penalty:
-            generated = np.array([*tokens[self.num_prompt_tokens :], *draft_tokens], dtype=np.intp)
+            generated = _join(tokens[self.num_prompt_tokens :], draft_tokens)
             repeated, counts = np.unique(generated[generated < size], return_counts=True)
             scores[repeated] -= params.presence_penalty + params.frequency_penalty * counts
         if len(tokens) + len(draft_tokens) - self.num_prompt_tokens < params.min_tokens:
             scores[[token for token in self.end_tokens if token < size]] = -np.inf
         if self.constraint and (allowed := self.constraint.allowed(tokens, draft_tokens)) is not None:
             scores[~allowed[:size]] = -np.inf
-        _require_finite(np.isfinite(scores.max()))
+        if not np.isfinite(scores.max()):
+            raise FloatingPointError(NOT_FINITE)
         return scores
 
     def _truncate(self, scores: Logits, max_range: float = np.inf) -> tuple[TokenIds, Probs]:
@@ -134,10 +104,6 @@ class Sampler:
             floor = max(floor, _nucleus_floor(scaled, params.top_p))
         candidates = np.flatnonzero((scaled >= floor) & (scaled > -max_range))
         return candidates, scaled[candidates]
-
-
-def as_rows(logits: Logits) -> Sequence[Row]:
-    return cast(Sequence[Row], logits)
 
 
 def gumbel_noise(seed: int, position: int, token_ids: TokenIds) -> Probs:
@@ -157,14 +123,18 @@ def log_softmax(logits: Logits) -> Logits:
     return logprobs
 
 
-def read_logprob(logits: Row, token: int, num_top: int) -> TokenLogprob:
-    if isinstance(logits, SampledRow):
-        return TokenLogprob(
-            token, logits.logprob, list(zip(logits.top_ids, logits.top_logprobs, strict=True))[:num_top]
-        )
+def top_logprobs(logits: Logits, count: int) -> tuple[Logits, TokenIds]:
+    """Returns every token's logprob, and the likeliest tokens, best first."""
     logprobs = log_softmax(logits)
-    top = [(int(index), float(logprobs[index])) for index in top_indices(logprobs, num_top)]
-    return TokenLogprob(token, float(logprobs[token]), top)
+    likely = np.flatnonzero(logprobs > _LIKELY)
+    if 0 < count <= len(likely):
+        return logprobs, likely[top_indices(logprobs[likely], count)]
+    return logprobs, top_indices(logprobs, count)
+
+
+def read_logprob(logits: Logits, token: int, num_top: int) -> TokenLogprob:
+    logprobs, best = top_logprobs(logits, num_top)
+    return TokenLogprob(token, float(logprobs[token]), list(zip(best.tolist(), logprobs[best].tolist(), strict=True)))
 
 
 def top_indices(values: Logits | Probs, count: int) -> TokenIds:
@@ -176,9 +146,8 @@ def top_indices(values: Logits | Probs, count: int) -> TokenIds:
     return contenders[np.argsort(-values[contenders], kind="stable")[:count]]
 
 
-def _require_finite(is_finite: bool) -> None:
-    if not is_finite:
-        raise FloatingPointError("the model's logits are not finite; its weights or its dtype may be at fault")
+def _join(tokens: Tokens, draft_tokens: Sequence[int]) -> TokenIds:
+    return np.concatenate([np.asarray(tokens, np.intp), np.asarray(draft_tokens, np.intp)])
 
 
 def _nucleus_floor(scaled: Probs, top_p: float) -> float:

@@ -4,30 +4,24 @@ from collections.abc import Sequence
 
 from outrider.sampling.coupled import verify_coupled
 from outrider.sampling.rejection import DRAFT_PURPOSE, VERIFY_PURPOSE, SeededChance, draw_children, verify_rejection
-from outrider.sampling.sampler import Row, Sampler
+from outrider.sampling.sampler import Logits, Sampler, Tokens
 from outrider.speculation_params import Verifier
 from outrider.tree import ROOT, Probs, TokenTree
 
 
-def add_children(
-    tree: TokenTree, node: int, count: int, logits: Row, tokens: Sequence[int], sampler: Sampler, rule: Verifier
-) -> None:
-    """Grows a tree from the draft's logits after `node`."""
-    draft_tokens = tree.tokens_to(node)
+def propose_children(
+    logits: Logits, tokens: Tokens, draft_tokens: Sequence[int], node: int, count: int, sampler: Sampler, rule: Verifier
+) -> tuple[list[int], list[float], Probs | None]:
+    """From the draft's logits after a node, returns its children, their confidences, and what they were drawn from."""
     if rule is Verifier.COUPLED:
-        children, confidences = sampler.propose(logits, tokens, draft_tokens, count)
-    else:
-        draft_probs = tree.draft_probs[node] = sampler.probs(logits, tokens, draft_tokens)
-        chance = SeededChance(sampler.generator(tokens, DRAFT_PURPOSE, node - ROOT))
-        children = draw_children(draft_probs, count, rule is Verifier.REJECTION_WITH_REPLACEMENT, chance)
-        confidences = draft_probs[children].tolist()
-    for token, confidence in zip(children, confidences, strict=True):
-        tree.add(token, node, confidence)
+        return *sampler.propose(logits, tokens, draft_tokens, count), None
+    draft_probs = sampler.probs(logits, tokens, draft_tokens)
+    chance = SeededChance(sampler.generator(tokens, DRAFT_PURPOSE, node - ROOT))
+    children = draw_children(draft_probs, count, rule is Verifier.REJECTION_WITH_REPLACEMENT, chance)
+    return children, draft_probs[children].tolist(), draft_probs
 
 
-def verify(
-    tree: TokenTree, logits: Sequence[Row], tokens: Sequence[int], sampler: Sampler, rule: Verifier
-) -> tuple[list[int], int]:
+def verify(tree: TokenTree, logits: Logits, tokens: Tokens, sampler: Sampler, rule: Verifier) -> tuple[list[int], int]:
     """Returns the accepted nodes and the token after them. `logits` has a row for the root, then one for each node."""
 
     def draw(node: int) -> int:

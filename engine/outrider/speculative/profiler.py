@@ -17,11 +17,8 @@ import numpy as np
 from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.models.config import ModelConfig
-from outrider.params import SamplingParams
 from outrider.runner.base import ModelRunner
-from outrider.sampling.sampler import Sampler, SamplingMetadata
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
-from outrider.tree import TokenTree
 
 _FORMAT_VERSION = 2
 _MAX_AGE = 7 * 86400
@@ -33,7 +30,6 @@ _MAX_WAITING, _NEGLIGIBLE_WAIT = 0.1, 0.02  # for a core: as a share of the time
 _TOLERANCE, _JITTER = 1.25, 0.0005  # between two timings of one pass: as a ratio, and in seconds
 _CHECKED_SIZES, _MAX_CHECKED_PASS = (1, 16), 0.25  # one for memory's speed and one for arithmetic's, unless it is slow
 _MAX_NOISY_STARTS = 3
-_GREEDY = SamplingMetadata(Sampler(SamplingParams(temperature=0), 0, 0, frozenset()), [], TokenTree(), [])
 
 
 @dataclass(frozen=True)
@@ -72,6 +68,7 @@ class Profiler:
     hardware: str  # everything about the machine that the time of a forward pass depends on
     max_model_len: int
     state_dir: Path | None
+    padded_sizes: tuple[int, ...] = ()
 
     def profile(
         self, runner: ModelRunner, config: ModelConfig, num_parameters: int, identity: str, *, is_drafter: bool
@@ -80,7 +77,9 @@ class Profiler:
         sizes = runner, min(config.max_positions, self.max_model_len)
         measure, probe = partial(measure_curve, *sizes), partial(time_pass, *sizes)
         curve = cached_curve(self.state_dir, f"{self.hardware} {config} {identity}", measure, probe)
-        return initial_cost(curve, config, num_parameters, has_call_overhead=is_drafter)
+        cost = initial_cost(curve, config, num_parameters, has_call_overhead=is_drafter)
+        cost.padded_sizes = self.padded_sizes
+        return cost
 
 
 def is_busy(waiting_share: float) -> bool:
@@ -94,7 +93,7 @@ def time_pass(
     size = min(BLOCK_SIZE, num_positions)
     counts = [min(size, num_tokens - start) for start in range(0, num_tokens, size)]
     started = clock()
-    runner.execute([SequenceInput([0] * count, 0, [0], count, (), _GREEDY) for count in counts])
+    runner.execute([SequenceInput([0] * count, 0, [0], count) for count in counts], width=1)
     return clock() - started
 
 

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from outrider.core.batch import Ints
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.kernels.cpu.memory import Arena, padded
 from outrider.models.config import KVCacheSpec
@@ -26,9 +27,10 @@ class NativeLayerCache(NamedTuple):
 
 
 class NativeHiddenStateCache(HiddenStateCache):
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def copy_slots(self, sources: Ints, destinations: Ints) -> None:
         states = self.tensor.view(torch.int16).numpy()
-        states[destinations] = states[sources]
+        moves = sources != destinations
+        states[destinations[moves]] = states[sources[moves]]
 
     def read(self, slots: Sequence[int]) -> Tensor:
         return torch.from_numpy(self.tensor.view(torch.int16).numpy()[slots]).view(torch.bfloat16)
@@ -42,10 +44,12 @@ class NativeKVCache(KVCache):
         self._arrays: list[NDArray[Any]] = []
         super().__init__(specs, num_blocks)
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def copy_slots(self, sources: Ints, destinations: Ints) -> None:
+        if not (moves := sources != destinations).any():
+            return
         shape = (self._num_extents, _EXTENT_BLOCKS, BLOCK_SIZE)
-        from_extent, from_block, from_slot = np.unravel_index(sources, shape)
-        to_extent, to_block, to_slot = np.unravel_index(destinations, shape)
+        from_extent, from_block, from_slot = np.unravel_index(sources[moves], shape)
+        to_extent, to_block, to_slot = np.unravel_index(destinations[moves], shape)
         for array in self._arrays:
             array[to_extent, :, :, to_block, :, to_slot] = array[from_extent, :, :, from_block, :, from_slot]
 

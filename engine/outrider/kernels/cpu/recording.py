@@ -1,20 +1,18 @@
 """Records a forward pass's kernel calls once. Each batch then replays them in one call to C, as a CUDA graph would."""
 
 import weakref
-from array import array
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.core.batch import ForwardBatch
+from outrider.core.batch import ForwardBatch, SequenceField
 from outrider.kernels.backend import Forward
 from outrider.kernels.cpu.library import CBatch, CCall, Library
 from outrider.kernels.cpu.memory import Arena, padded
-from outrider.sampling.sampler import Row, as_rows
+from outrider.sampling.sampler import Logits
 
 
 @dataclass(frozen=True)
@@ -67,32 +65,30 @@ class ReplayedForward:
         self._max_tokens = 0
         self._scores = np.empty((library.start_threads(threads), library.tile_rows, 0), np.float32)
 
-    def __call__(self, batch: ForwardBatch) -> Sequence[Row]:
-        if len(batch.tokens) > self._max_tokens:
-            self._record(padded(len(batch.tokens), 512))
+    def __call__(self, batch: ForwardBatch) -> Logits:
+        if len(batch.tokens) >= self._max_tokens:
+            self._record(padded(len(batch.tokens) + 1, 512))
         # Attention's scratch rows lie an odd number of cache lines apart, so they do not compete for one cache set.
-        stride = padded(max(sequence.end_slot for sequence in batch.sequences), 1024) + 16
+        stride = padded(batch.max_slots, 1024) + 16
         if stride > self._scores.shape[2]:
             self._scores = np.empty((*self._scores.shape[:2], stride), np.float32)
 
-        blocks, parents, sequences = array("q"), array("q"), array("q")
-        num_tokens = 0
-        for sequence in batch.sequences:
-            count = len(sequence.tokens)
-            sequences.extend((num_tokens, count, sequence.first_slot, sequence.tree_start, len(blocks), len(parents)))
-            blocks.extend(sequence.blocks)
-            parents.extend(sequence.tree_parents)
-            num_tokens += count
-        columns = [array("q", items) for items in (batch.tokens, batch.positions, batch.slot_mapping, batch.logit_rows)]
-        addresses = [items.buffer_info()[0] for items in (*columns, blocks, parents, sequences)]
-        counts = (num_tokens, len(batch.logit_rows), len(batch.sequences))
-        self._library.replay(self._calls, CBatch(*counts, *addresses, self._scores.ctypes.data, self._scores.shape[2]))
-        return as_rows(self._logits[: len(batch.logit_rows)])
+        sequences = np.empty((len(batch.sequences), 6), np.int64)  # as `Sequence` in csrc/kernels.h
+        sequences[:, :5] = batch.sequences
+        sequences[:, SequenceField.TABLE_ROW] *= batch.block_tables.shape[1]
+        sequences[:, 5] = np.arange(len(sequences)) * batch.parents.shape[1]
+        columns = batch.tokens, batch.positions, batch.slot_mapping, batch.logit_rows
+        arrays = [np.ascontiguousarray(each, np.int64) for each in (*columns, batch.block_tables, batch.parents)]
+        addresses = [each.ctypes.data for each in (*arrays, sequences, self._scores)]
+        if len(batch.tokens):
+            counts = len(batch.tokens), len(batch.logit_rows), len(sequences)
+            self._library.replay(self._calls, CBatch(*counts, *addresses, self._scores.shape[2]))
+        return self._logits[: len(batch.logit_rows)]
 
     def _record(self, max_tokens: int) -> None:
         self._max_tokens = 0  # a recording that fails must not be replayed
         self._recording = Recording(self._library, max_tokens)
         logits = self._forward(self._recording)
         self._calls = (CCall * len(self._recording.calls))(*self._recording.calls)
-        self._logits = logits.tensor[:, : logits.width].numpy()
+        self._logits: Logits = logits.tensor[:, : logits.width].numpy()
         self._max_tokens = max_tokens

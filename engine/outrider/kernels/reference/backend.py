@@ -14,7 +14,7 @@ from outrider.models.config import KVCacheSpec, LayerSpec
 from outrider.models.kv_cache import KVCache
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.sharding import WHOLE, Shard
-from outrider.sampling.sampler import Row, as_rows
+from outrider.sampling.sampler import Logits
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,10 @@ class TorchBackend(Backend):
         shard: Shard = WHOLE,
         is_reused: bool = True,
     ) -> CompiledForward:
-        def run(batch: ForwardBatch) -> Sequence[Row]:
+        def run(batch: ForwardBatch) -> Logits:
             with torch.no_grad():
-                return as_rows(forward(TorchBatch(batch, self.device)).cpu().numpy())
+                logits: Logits = forward(TorchBatch(batch, self.device)).cpu().numpy()
+            return logits
 
         return run
 

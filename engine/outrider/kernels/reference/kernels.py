@@ -2,18 +2,20 @@
 
 from functools import cache, partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.core.batch import ForwardBatch, SequenceInput
-from outrider.core.block_manager import BLOCK_SIZE
+from outrider.core.batch import ForwardBatch, Ints, SequenceField, find_slots
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import LayerSpec
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.ops import AttentionLayer, Kernels
 from outrider.models.sharding import Shard
+from outrider.tree import ROOT
 
 
 class TorchBatch:
@@ -25,17 +27,35 @@ class TorchBatch:
         self.positions = indices(batch.positions)
         self.slot_mapping = indices(batch.slot_mapping)
         self.logit_rows = indices(batch.logit_rows)
-        self.query_lengths = [len(sequence.tokens) for sequence in batch.sequences]
-
-        def context_slots(sequence: SequenceInput) -> Tensor:
-            slots = indices(sequence.blocks)[:, None] * BLOCK_SIZE + indices(range(BLOCK_SIZE))
-            return slots.flatten()[: sequence.end_slot]
+        is_used = batch.sequences[:, SequenceField.NUM_TOKENS] > 0
+        _, counts, first_slots, tree_starts, rows = batch.sequences[is_used].T.tolist()
+        self.query_lengths: list[int] = counts
 
         def build_masks(window: int | None) -> list[Tensor]:
-            return [torch.from_numpy(sequence.attention_mask(window)).to(device) for sequence in batch.sequences]
+            sequences = zip(first_slots, counts, tree_starts, batch.parents[is_used], strict=True)
+            return [torch.from_numpy(_build_mask(*sequence, window)).to(device) for sequence in sequences]
 
-        self.context_slots = list(map(context_slots, batch.sequences))  # for each sequence: [context]
+        self.context_slots = [  # for each sequence: [context]
+            indices(find_slots(batch.block_tables, row, np.arange(first_slot + count)))
+            for row, first_slot, count in zip(rows, first_slots, counts, strict=True)
+        ]
         self.masks = cache(build_masks)  # by sliding window, then for each sequence: [its tokens, context]
+
+
+def _build_mask(first_slot: int, count: int, tree_start: int, parents: Ints, window: int | None) -> NDArray[np.bool_]:
+    """Returns which slots each of a sequence's tokens sees, as [count, first_slot + count]."""
+    token_slots, slot_positions = np.arange(first_slot, first_slot + count), np.arange(first_slot + count)
+    visible = slot_positions <= token_slots[:, None]
+    ancestry = np.eye(max(0, first_slot + count - tree_start), dtype=np.bool_)
+    for node, parent in enumerate(parents[: len(ancestry)]):
+        if parent != ROOT:
+            ancestry[node] |= ancestry[parent]
+    if num_tree_tokens := min(count, len(ancestry)):
+        visible[-num_tree_tokens:, tree_start:] = ancestry[-num_tree_tokens:]
+        slot_positions[tree_start:] = tree_start + ancestry.sum(axis=1) - 1
+    if window is not None:
+        visible &= slot_positions > slot_positions[token_slots, None] - window
+    return visible
 
 
 class TensorKernels(Kernels):

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from outrider.core.batch import Ints
 from outrider.models.config import KVCacheSpec
 from outrider.models.kv_cache import HiddenStateCache, KVCache
 
@@ -17,14 +18,14 @@ def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def _indices(slots: Sequence[int], device: torch.device) -> Tensor:
+def _indices(slots: Sequence[int] | Ints, device: torch.device) -> Tensor:
     return upload(np.array(slots, np.int64), device)
 
 
 class TorchHiddenStateCache(HiddenStateCache):
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        device = self.tensor.device
-        self.tensor[_indices(destinations, device)] = self.tensor[_indices(sources, device)]
+    def copy_slots(self, sources: Ints, destinations: Ints) -> None:
+        device, moves = self.tensor.device, sources != destinations
+        self.tensor[_indices(destinations[moves], device)] = self.tensor[_indices(sources[moves], device)]
 
     def read(self, slots: Sequence[int]) -> Tensor:
         return self.tensor[_indices(slots, self.tensor.device)].cpu()
@@ -37,8 +38,9 @@ class TorchKVCache(KVCache):
         self._groups: list[Tensor] = []  # each [layers, slots, 2 * num_kv_heads, head_dim]
         super().__init__(specs, num_blocks)
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        read, written = _indices(sources, self._device), _indices(destinations, self._device)
+    def copy_slots(self, sources: Ints, destinations: Ints) -> None:
+        moves = sources != destinations
+        read, written = _indices(sources[moves], self._device), _indices(destinations[moves], self._device)
         for group in self._groups:
             group[:, written] = group[:, read]
 

@@ -29,7 +29,9 @@ class Constraint:
         clone._is_binding = False
         return clone
 
-    def allowed(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> NDArray[np.bool_] | None:
+    def allowed(
+        self, tokens: Sequence[int] | NDArray[np.intp], draft_tokens: Sequence[int]
+    ) -> NDArray[np.bool_] | None:
         """Returns a mask by token id, or None after a draft token that ends the reply or breaks the grammar."""
         mask = self._matcher.compute_bitmask() if self._move_to(tokens, draft_tokens) else None
         if (is_broken := self._matcher.is_error()) and self._is_binding:
@@ -39,11 +41,11 @@ class Constraint:
             return None
         return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").view(np.bool_)
 
-    def forced(self, tokens: Sequence[int]) -> list[int]:
+    def forced(self, tokens: Sequence[int] | NDArray[np.intp]) -> list[int]:
         return self._matcher.compute_ff_tokens() if self._move_to(tokens, ()) else []
 
-    def _move_to(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> bool:
-        wanted = [*tokens[self._num_settled :], *draft_tokens]
+    def _move_to(self, tokens: Sequence[int] | NDArray[np.intp], draft_tokens: Sequence[int]) -> bool:
+        wanted = [*map(int, tokens[self._num_settled :]), *draft_tokens]
         num_read = len(list(takewhile(bool, map(int.__eq__, self._consumed_drafts, wanted))))
         if num_read < len(self._consumed_drafts):
             self._matcher.rollback(len(self._consumed_drafts) - num_read)

@@ -7,15 +7,12 @@ token, it is the head's own output for the token's parent.
 from collections.abc import Sequence
 from functools import cached_property, reduce
 
-from outrider.core.batch import ForwardBatch, SequenceInput
-from outrider.core.block_manager import cache_slot
+from outrider.core.batch import Array, ForwardBatch
 from outrider.kernels.backend import CompiledForward
 from outrider.models.decoder import DecoderLayer, project
 from outrider.models.kv_cache import HiddenStateCache, KVCache
 from outrider.models.ops import Activations, BatchMetadata, Kernels
 from outrider.models.weights import Loader, Packed
-from outrider.runner.model_runner import split_rows
-from outrider.sampling.sampler import Row, as_rows
 from outrider.speculative.heads.checkpoint import EMBEDDING_MODULE, HeadWeights
 from outrider.speculative.heads.runner import HeadRunner, OutputLayer
 
@@ -54,20 +51,13 @@ class EagleNetwork:
 
 
 class EagleRunner(HeadRunner):
-    def fuse(self, sequences: Sequence[SequenceInput]) -> None:
-        """Sets the input states of committed tokens, before `execute`. `tokens` are slots of the target's cache."""
-        self._fuse(ForwardBatch(sequences))
+    def fuse(self, batch: ForwardBatch, target_slots: Array) -> None:
+        """Sets the input states of committed tokens, before `submit`, from these slots of the target's cache."""
+        self._fuse(batch._replace(tokens=target_slots, logit_rows=batch.logit_rows[:0]))
 
-    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        parents, children = [], []
-        for sequence in sequences:
-            for slot in range(max(sequence.first_slot, sequence.tree_start), sequence.end_slot):
-                parent = sequence.tree_start + sequence.tree_parents[slot - sequence.tree_start]  # the root is -1
-                parents.append(cache_slot(sequence.blocks, parent))
-                children.append(cache_slot(sequence.blocks, slot))
-        if children:
-            self._states.copy_slots(parents, children)
-        return split_rows(as_rows(self._compute_logits(sequences)), [sequence.num_logits for sequence in sequences])
+    def inherit_states(self, batch: ForwardBatch, parent_slots: Array) -> None:
+        """Sets the input states of tree nodes, before `submit`."""
+        self._states.copy_slots(parent_slots[:, None], batch.slot_mapping[:, None])
 
     @cached_property
     def _states(self) -> HiddenStateCache:

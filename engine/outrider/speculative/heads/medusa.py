@@ -1,16 +1,12 @@
 """Medusa's parallel heads. From the target's last hidden state at position i, head j predicts token i + j + 2."""
 
-from collections.abc import Sequence
 from functools import reduce
 
-from outrider.core.batch import SequenceInput
 from outrider.kernels.backend import CompiledForward
 from outrider.models.decoder import project
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.ops import Activations, BatchMetadata, Kernels
 from outrider.models.weights import Loader
-from outrider.runner.model_runner import split_rows
-from outrider.sampling.sampler import Row, as_rows
 from outrider.speculative.heads.checkpoint import HeadWeights
 from outrider.speculative.heads.config import HeadConfig
 from outrider.speculative.heads.runner import HeadRunner, OutputLayer
@@ -36,10 +32,7 @@ class MedusaNetwork:
 
 
 class MedusaRunner(HeadRunner):
-    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        """`tokens` here are slots of the target's cache. Each one that needs logits gets a row from every head."""
-        counts = [sequence.num_logits * self._head.num_parallel for sequence in sequences]
-        return split_rows(as_rows(self._compute_logits(sequences)), counts)
+    """A batch's tokens are slots of the target's cache. A row of its logits holds every head's, side by side."""
 
     def _build(self, weights: HeadWeights, load: Loader) -> CompiledForward:
         return self._compile(MedusaNetwork(weights.head, load).forward, self._aux_states[0])

@@ -3,25 +3,20 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
-
-from outrider.core.batch import ForwardBatch, SequenceInput
+from outrider.core.batch import Array, ForwardBatch, SequenceInput
 from outrider.kernels.backend import Backend, CompiledForward
 from outrider.models.decoder import project
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.ops import Activations, Kernels
 from outrider.models.weights import Loader, Packed, WeightLoader
-from outrider.runner.model_runner import compact
-from outrider.sampling.sampler import Logits, Row
+from outrider.runner.model_runner import execute
+from outrider.sampling.sampler import Logits
 from outrider.speculative.heads.checkpoint import HeadWeights
 from outrider.speculative.heads.config import HeadConfig
-
-_UNKNOWN = -1e4  # the logit of a token outside the head's vocabulary; finite, because a grammar may allow no other
 
 
 class OutputLayer:
@@ -54,11 +49,15 @@ class HeadRunner(ABC):
         self._cache = backend.create_cache(weights.head.kv_cache, num_blocks)
         self._load(weights, lambda: None)
 
-    @abstractmethod
-    def execute(self, sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]: ...
+    def submit(self, batch: ForwardBatch) -> Array:
+        """The logits' columns stand for the tokens in `vocabulary`."""
+        return self._forward(batch)
 
-    def compact_kv(self, blocks: Sequence[int], tree_start: int, path: Sequence[int]) -> None:
-        compact([self._cache], blocks, tree_start, path)
+    def copy_slots(self, sources: Array, destinations: Array) -> None:
+        self._cache.copy_slots(sources, destinations)
+
+    def execute(self, sequences: Sequence[SequenceInput], width: int | None = None) -> list[Logits]:
+        return execute(self, self._backend, sequences, width)
 
     def with_weights(self, weights: HeadWeights, on_progress: Callable[[float], None]) -> Self:
         replacement = copy.copy(self)
@@ -75,20 +74,10 @@ class HeadRunner(ABC):
 
     def _load(self, weights: HeadWeights, pause: Callable[[], None]) -> None:
         packer, num_positions = self._backend.create_packer(pause), weights.config.max_positions
-        self._vocabulary = weights.read_vocabulary().numpy()
+        self.vocabulary = self._backend.upload(weights.read_vocabulary().long().numpy())
         self._forward = self._build(weights, WeightLoader(weights, packer, num_positions, self._quantization, pause))
 
     def _compile(self, forward: Callable[..., Activations], *arguments: Any) -> CompiledForward:
         """`forward` takes the kernels, these arguments, and the batch."""
         bound = partial(forward, self._backend.create_kernels(), *arguments)
         return self._backend.compile(bound, self._head.model.layers, self._cache)
-
-    def _compute_logits(self, sequences: Sequence[SequenceInput]) -> Logits:
-        """Returns [predicted tokens, the target's vocab_size]."""
-        # A GPU must not sample: it would take the head's token ids for the target's.
-        unsampled = ForwardBatch([replace(sequence, sampling=None) for sequence in sequences])
-        own = np.asarray(self._forward(unsampled)).reshape(-1, len(self._vocabulary))
-        logits = np.full((len(own), self._head.model.vocab_size), _UNKNOWN, np.float32)
-        for row, values in zip(logits, own, strict=True):
-            row[self._vocabulary] = values
-        return logits
