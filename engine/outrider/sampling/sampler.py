@@ -20,7 +20,7 @@ TokenIds: TypeAlias = NDArray[np.intp]
 Tokens: TypeAlias = Sequence[int] | TokenIds
 
 NOT_FINITE = "the model's logits are not finite; its weights or its dtype may be at fault"
-_DRAFT_RANGE = 16.0  # a draft ignores tokens this many nats below its likeliest
+DRAFT_RANGE = 16.0  # a draft ignores tokens this many nats below its likeliest
 _LIKELY = -12.0  # a logprob; usually enough tokens lie above it, and only those need ranking
 
 
@@ -48,10 +48,10 @@ class Sampler:
         """From a draft's logits, returns the tokens that the target's `draw` most likely gives, and confidences."""
         scores = self._adjust(logits, tokens, draft_tokens)
         if self.params.is_greedy:
-            candidates = np.flatnonzero(scores > scores.max() - _DRAFT_RANGE)
+            candidates = np.flatnonzero(scores > scores.max() - DRAFT_RANGE)
             ranks = scores[candidates].astype(np.float64)
         else:
-            candidates, scaled = self._truncate(scores, _DRAFT_RANGE)
+            candidates, scaled = self._truncate(scores, DRAFT_RANGE)
             noise = gumbel_noise(self.seed, len(tokens) + len(draft_tokens), candidates)
             ranks = (scaled + noise) * self.params.temperature  # back on the scale of the draft's errors
         best = top_indices(ranks, count)

@@ -13,6 +13,7 @@ from outrider.models.kv_cache import KVCache
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.ops import Kernels
 from outrider.models.sharding import WHOLE, Shard
+from outrider.step.kernels import StepKernels
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,16 @@ class TritonBackend(Backend):
     @property
     def name(self) -> str:
         return "triton"
+
+    def create_step_kernels(self, num_rows: int, max_length: int, vocab_size: int) -> StepKernels:
+        from outrider.kernels.cuda.step.check import check_sampling
+        from outrider.kernels.cuda.step.kernels import TritonStepKernels
+
+        kernels = TritonStepKernels(self.device, num_rows, max_length, vocab_size)
+        kernels.padded_sizes = self.padded_sizes
+        if self.device.type == "cuda":  # the interpreter compiles nothing
+            check_sampling(kernels, self.device, self.dtype, max_length, vocab_size)
+        return kernels
 
     def create_kernels(self, shard: Shard = WHOLE) -> Kernels:
         from outrider.kernels.cuda.kernels import TritonKernels

@@ -72,18 +72,3 @@ def rotate_and_store(
     slot = cache + (tl.load(slot_mapping + row).to(tl.int64) * 2 * KV_HEADS - HEADS) * 2 * HALF + places
     tl.store(slot, low, inside & (heads >= HEADS))
     tl.store(slot + HALF, high, inside & (heads >= HEADS))
-
-
-@triton.jit(do_not_specialize=["width"])
-def add_noise(scores, keys, temperatures, width, PIECE: tl.constexpr):
-    """In place: the noise of `gumbel_noise` in sampling/sampler.py, times the row's temperature."""
-    row, tokens = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
-    temperature = tl.load(temperatures + row)
-    if temperature > 0:
-        bits = tl.load(keys + row).to(tl.uint64) + tokens.to(tl.uint64) * 0x9E3779B97F4A7C15
-        bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-        bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-        uniform = (((bits ^ (bits >> 31)) >> 12).to(tl.float64) + 0.5) * 2.0**-52
-        noise = -tl.log(-tl.log(uniform).to(tl.float32))  # the largest come from next to 1, which takes fp64
-        places = scores + row.to(tl.int64) * width + tokens
-        tl.store(places, tl.load(places, tokens < width, 0.0) + temperature * noise, tokens < width)

@@ -36,7 +36,7 @@ def pack(
 ) -> HostBatch:
     rows, offsets = sequences.rows, sequences.offsets
     lengths = all_lengths[rows] - offsets
-    computed = lengths - 1 if tables.num_computed is None else tables.num_computed[rows]
+    computed = (lengths - 1).clip(0) if tables.num_computed is None else tables.num_computed[rows]
     wanted = np.minimum(lengths - computed, sequences.limits).clip(0)
     committed = np.minimum(wanted, max_committed - (wanted.cumsum() - wanted)).clip(0)
     if tables.num_computed is not None:

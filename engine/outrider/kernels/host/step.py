@@ -191,9 +191,8 @@ class HostStepKernels(StepKernels):
                 accepted.top_ids[index, depth, :count] = best
                 accepted.top_logprobs[index, depth, :count] = logprobs[best]
         for index, column in zip(*np.nonzero((trees.kinds == Kind.SPARE) & (trees.places > 0)), strict=True):
-            accepted.predictions[index, column] = logits[
-                packed.first_logits[index] + trees.places[index, column]
-            ].argmax()
+            row = packed.first_logits[index] + num_scored[index] + trees.places[index, column]
+            accepted.predictions[index, column] = logits[row].argmax()
         is_emitted = np.arange(accepted.tokens.shape[1]) < accepted.counts[:, None]
         self.append_tokens(rows, accepted.counts, accepted.tokens[is_emitted])
         return accepted

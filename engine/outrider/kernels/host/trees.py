@@ -66,13 +66,15 @@ def join(parts: Sequence[TreeBatch], joined: TreeBatch) -> None:
         joined.ints[: IntField.PLACE, part.indices, columns] = part.ints[: IntField.PLACE, :, : part.width]
         joined.floats[:, part.indices, columns] = part.floats[:, :, : part.width]
         joined.parents[part.indices, columns] = np.where(parents == ROOT, ROOT, parents + first)
-        for index, by_node in part.draft_probs.items():
-            joined.draft_probs[index] = {
-                ROOT if node == ROOT else node + first: probs for node, probs in by_node.items()
-            }
+        join_draft_probs(part, joined, first)
         first += part.width
         joined.max_depth = max(joined.max_depth, part.max_depth)
     joined.sizes[:] = joined.width = first
+
+
+def join_draft_probs(part: TreeBatch, joined: TreeBatch, first: int) -> None:
+    for index, by_node in part.draft_probs.items():
+        joined.draft_probs[index] = {ROOT if node == ROOT else node + first: probs for node, probs in by_node.items()}
 
 
 def openness(offered: TreeBatch, indices: Ints, keys: Ints) -> Floats:
