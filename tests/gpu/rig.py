@@ -1,16 +1,30 @@
 """The CUDA back end, on a GPU if there is one and under Triton's interpreter if not."""
 
+import numpy as np
 import torch
 
+from outrider.core.block_manager import cache_slot
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.checkpoint import Checkpoint
 from outrider.runner.model_runner import LocalModelRunner
+from outrider.tree import ROOT, TokenTree
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def both_runners(folder, dtype=torch.float32):
+def both_runners(folder, dtype=torch.float32, deterministic=False, **options):
     """Triton's, and the reference in fp32 on the CPU."""
-    backends = TritonBackend(DEVICE, dtype, 1), TorchBackend(torch.device("cpu"), torch.float32, 1)
-    return [LocalModelRunner(Checkpoint(folder), backend, 40, 512) for backend in backends]
+    backends = TritonBackend(DEVICE, dtype, 1, deterministic), TorchBackend(torch.device("cpu"), torch.float32, 1)
+    return [LocalModelRunner(Checkpoint(folder), backend, 40, 512, **options) for backend in backends]
+
+
+def random_tree(rng, size):
+    parents = [int(rng.integers(max(ROOT, node - 4), node)) for node in range(size)]
+    return TokenTree(rng.integers(256, size=size).tolist(), parents, [0.0] * size)
+
+
+def keep_path(runner, blocks, tree_start, path):
+    """Moves these nodes to where a chain's would be."""
+    moves = [[[cache_slot(blocks, tree_start + node) for node in nodes]] for nodes in (path, range(len(path)))]
+    runner.copy_slots(*runner._backend.upload(np.array(moves)))

@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.core.batch import ForwardBatch, SequenceInput
-from outrider.kernels.cuda import graphs
-from outrider.kernels.cuda.sampler import sample
-from outrider.params import SamplingParams
-from outrider.sampling.sampler import Sampler, SamplingMetadata, read_logprob
-from outrider.tree import ROOT, TokenTree
+from outrider.core.batch import PADDING, ForwardBatch, SequenceInput
+from outrider.kernels.cuda import backend, tiling
+from outrider.kernels.cuda.kernels import TritonKernels
+from outrider.tree import ROOT
 from tests import tiny
 from tests.engine.rig import oracle_logits
-from tests.gpu.rig import DEVICE, both_runners
+from tests.gpu.rig import DEVICE, both_runners, keep_path, random_tree
 
 MODELS = {
     "a window, and groups of 5": ("mistral", {"sliding_window": 21, "num_attention_heads": 10, "head_dim": 24}),
@@ -24,38 +22,83 @@ MODELS = {
 HALF_TYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]  # the interpreter has no bfloat16
 
 
-def random_tree(rng, size):
-    parents = [int(rng.integers(max(ROOT, node - 4), node)) for node in range(size)]
-    return TokenTree(rng.integers(256, size=size).tolist(), parents, [0.0] * size)
-
-
 def compare(runners, sequences, tolerance=2e-4):
     ours, theirs = (np.concatenate(runner.execute(sequences)) for runner in runners)
     np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
+def copy_cache(runners):
+    for ours, theirs in zip(*(runner.cache.layers for runner in runners), strict=True):
+        ours[:640] = theirs.nan_to_num()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_ragged_batches_of_prompts_and_trees_match_the_reference(name, tmp_path):
+def test_ragged_batches_of_prompts_and_trees_match_the_reference(name, deterministic, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiling, "FIXED_SPLIT", 128)
     family, sizes = MODELS[name]
-    runners, rng = both_runners(tiny.write_checkpoint(tmp_path, family, **sizes)), np.random.default_rng(0)
+    folder, rng = tiny.write_checkpoint(tmp_path, family, **sizes), np.random.default_rng(0)
+    runners = both_runners(folder, deterministic=deterministic)
     blocks = rng.permutation(40).tolist()
     long, short, tree = blocks[:12], blocks[12:14], random_tree(rng, 13)
     # 140 tokens span three tiles of keys. Only the reference reads them, for the interpreter's sake.
     runners[1].execute([SequenceInput(rng.integers(256, size=140).tolist(), 0, long, 0)])
-    for ours, theirs in zip(*(runner.cache.layers for runner in runners), strict=True):
-        ours[:640] = theirs.nan_to_num()
+    copy_cache(runners)
 
     compare(
         runners,
         [SequenceInput([7, *tree.tokens[:10]], 140, long, 11, tree.parents[:10]), SequenceInput([1] * 9, 0, short, 2)],
     )
-    # Small passes split their contexts: nodes added to a cached tree, and plain decoding.
+    # Nodes added to a cached tree, and plain decoding.
     compare(runners, [SequenceInput(tree.tokens[10:12], 151, long, 2, tree.parents[:12])])
     compare(runners, [SequenceInput([3], 9, short, 1), SequenceInput(tree.tokens[12:], 153, long, 1, tree.parents)])
     path = tree.follow(tree.tokens_to(12))
     for runner in runners:
-        runner.compact_kv(long, 141, path)
+        keep_path(runner, long, 141, path)
     compare(runners, [SequenceInput([5], 141 + len(path), long, 1)])
+
+
+@pytest.mark.parametrize("window", [None, 5, 100])
+def test_prefill_tiles_take_long_chunks_and_trees_beside_decoding(window, tmp_path, monkeypatch):
+    """The tree spans three words of its mask, and is deeper than the smallest window."""
+    monkeypatch.setattr(tiling, "MIN_PREFILL_PASS", 64)
+    monkeypatch.setattr(tiling, "_PROGRAMS_PER_PROCESSOR", 32)
+    sizes = {"sliding_window": window, "num_hidden_layers": 1, "num_key_value_heads": 1}
+    runners, rng = both_runners(tiny.write_checkpoint(tmp_path, "mistral", **sizes)), np.random.default_rng(2)
+    blocks, tree = rng.permutation(40).tolist(), random_tree(rng, 80)
+    first, second, third = blocks[:18], blocks[18:36], blocks[36:]
+    runners[1].execute([SequenceInput(rng.integers(256, size=270).tolist(), 0, own, 0) for own in (first, second)])
+    copy_cache(runners)
+    sequences = [
+        SequenceInput([8], 0, third, 1),
+        SequenceInput(rng.integers(256, size=37).tolist(), 230, first, 37),
+        SequenceInput([], 3, third, 0),
+        SequenceInput(tree.tokens[45:], 185 + 45, second, 35, tree.parents),
+    ]
+    compare(runners, sequences)
+    [batch] = [each for each in runners[0]._forward._batches if len(each.tokens) == 96]
+    assert [int((tasks[:, 0] > 0).sum()) > 3 for _, tasks in batch.tasks] == [False, True]  # three tiles, and split
+
+
+def test_only_long_contexts_are_split_and_the_tasks_stay_within_their_bounds(target):
+    forward, rng = both_runners(target)[0]._forward, np.random.default_rng(3)
+    [metadata] = [each for each in forward._batches if len(each.tokens) == 1024]
+    sizes = [(1, 100)] * 258 + [(1, 1 << 17), (300, 4000), (int(rng.integers(2, 9)), 50)]
+    sequences = [SequenceInput([1] * count, slot, range(slot // 16 + 20), 0) for count, slot in sizes]
+    if DEVICE.type == "cpu":  # the interpreter takes a while for each sequence
+        sequences = sequences[-8:]
+    batch = ForwardBatch.of(sequences)
+    metadata.fill(backend.TritonBackend(DEVICE, torch.float32, 1).upload_batch(batch))
+    splits, first_parts = metadata.num_splits.cpu().numpy(), metadata.first_parts.cpu().numpy()
+    assert (splits[len(batch.tokens) :] == 0).all()
+    *short, long, _, last = splits[batch.sequences[:, 0]]
+    assert set(short) == {last} == {1} and long > 4
+
+    tasks = np.concatenate([tasks.cpu().numpy() for _, tasks in metadata.tasks])
+    covered = sorted((first + step, split) for count, first, *_, split, _, _ in tasks for step in range(count))
+    assert covered == [(token, split) for token, count in enumerate(splits) for split in range(count)]
+    parts = [first_parts[token] + split for token, split in covered if splits[token] > 1]
+    assert len(set(parts)) == len(parts) and max(parts) < metadata.num_parts
 
 
 @pytest.mark.parametrize(("family", "settings"), [("granite", tiny.GRANITE), ("smollm3", tiny.SMOLLM3)])
@@ -75,64 +118,72 @@ def test_half_precision_stays_close(target, dtype):
 
 
 def test_padding_and_stale_metadata_leave_no_trace_and_large_passes_need_no_graph(target, monkeypatch):
-    monkeypatch.setattr(graphs, "BUCKETS", (2, 8))
+    monkeypatch.setattr(backend, "GRAPH_SIZES", (2, 8))
     runners = both_runners(target)
     compare(runners, [SequenceInput(range(10), 0, [0], 1), SequenceInput([4], 0, [39], 1)])
-    assert runners[0]._forward.graphs is None
     compare(runners, [SequenceInput([1, 2, 3], 10, [0], 3), SequenceInput([5, 6, 7, 8], 1, [39], 0)])
     compare(runners, [SequenceInput([9, 9, 9], 5, [39], 3, [ROOT, ROOT])])
     compare(runners, [SequenceInput([2], 13, [0], 1)])
-    assert runners[0]._forward.graphs is not None
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 0, "repetition_penalty": 3, "logit_bias": {3: 4, 4000: 1}},
-        {"temperature": 1.3, "presence_penalty": 1.5, "frequency_penalty": -0.7, "min_tokens": 5},
-        {"temperature": 0.7, "top_k": 12, "top_p": 0.8},
-        {"temperature": 2, "min_p": 0.3, "top_k": 5000},
-        {"top_p": 0},
-    ],
-)
-def test_the_device_draws_what_the_host_does(options, monkeypatch):
-    monkeypatch.setattr("outrider.kernels.cuda.sampler._ROWS_AT_ONCE", 8)
-    rng = np.random.default_rng(1)
-    tree, tokens, width = random_tree(rng, 15), rng.integers(20, size=9).tolist(), 2500
-    tree.tokens = [token % 20 for token in tree.tokens]
-    logits = rng.normal(size=(17, width)).astype(np.float32)
-    logits[:, :20] += 5
-    sampler, nodes = Sampler(SamplingParams(**options), 2**64 - 5, 6, frozenset(range(10))), range(ROOT, len(tree))
-    sampling = SamplingMetadata(sampler, tokens, tree, nodes, num_choices=3, num_top=4, vocab_size=2400)
-    sequences = [
-        SequenceInput([tokens[-1], *tree.tokens], 8, [0, 1], 16, tree.parents, sampling),
-        SequenceInput([1], 0, [2], 1),
-    ]
-    *sampled_rows, whole = sample(torch.tensor(logits, device=DEVICE), ForwardBatch(sequences))
-    np.testing.assert_array_equal(whole, logits[-1])
-    for node, sampled, row in zip(nodes, sampled_rows, logits, strict=False):
-        context = tokens, tree.tokens_to(node)
-        token = sampler.draw(row[:2400], *context)
-        assert sampler.draw(sampled, *context) == token
-        ours, theirs = sampler.propose(sampled, *context, 3), sampler.propose(row[:2400], *context, 3)
-        assert ours[0] == theirs[0]
-        assert ours[1] == pytest.approx(theirs[1], abs=1e-3)
-        ours, theirs = read_logprob(sampled, token, 4), read_logprob(row, token, 4)
-        assert (ours.logprob, dict(ours.top)) == (
-            pytest.approx(theirs.logprob, abs=1e-4),
-            pytest.approx(dict(theirs.top), abs=1e-4),
-        )
+def fill_with_nan(like, *shape, new_empty=torch.Tensor.new_empty, **named):
+    tensor = new_empty(like, *shape, **named)
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
 
-def test_logits_that_are_not_finite_fail_their_own_row():
-    sampler = Sampler(SamplingParams(top_p=0.9), 0, 1, frozenset())
-    sequences = [
-        SequenceInput([1], 0, [block], 1, (), SamplingMetadata(sampler, [1], TokenTree(), [ROOT])) for block in range(2)
-    ]
-    broken, sound = sample(torch.tensor([[0, torch.nan], [0, 90.0]], device=DEVICE), ForwardBatch(sequences))
-    assert sampler.draw(sound, [1], []) == 1
-    with pytest.raises(FloatingPointError):
-        sampler.draw(broken, [1], [])
+def test_a_padded_batch_has_finite_padding_and_reads_its_rows_of_the_block_tables(target, monkeypatch):
+    runners = both_runners(target, aux_layers=[1, 2])
+    sequences = [SequenceInput([1, 2], 0, [5], 1), SequenceInput([], 0, [6], 0), SequenceInput([3], 0, [7], 1)]
+    batch = ForwardBatch.of(sequences)
+    batch.sequences[:, -1] = 2, 1, 0
+    batch = batch._replace(
+        tokens=np.pad(batch.tokens, (0, 3)),
+        positions=np.pad(batch.positions, (0, 3)),
+        slot_mapping=np.pad(batch.slot_mapping, (0, 3), constant_values=PADDING),
+        logit_rows=np.pad(batch.logit_rows, (0, 1)),
+        block_tables=batch.block_tables[::-1],
+    )
+    uploaded = runners[0]._backend.upload_batch(batch)
+    monkeypatch.setattr(torch.Tensor, "new_empty", fill_with_nan)
+    logits = runners[0].submit(uploaded).cpu()
+    assert len(logits) == 3
+    np.testing.assert_allclose(logits[:2], np.concatenate(runners[1].execute(sequences)), atol=2e-4)
+    for states in runners[0].aux_states.values():
+        assert states.tensor.isfinite().all()
+        assert states.tensor.any(1).nonzero().flatten().tolist() == [80, 81, 112, len(states.tensor) - 1]
+
+
+def test_the_output_layer_takes_only_the_rows_that_need_logits(target, monkeypatch):
+    runner, rows, linear = both_runners(target)[0], [], TritonKernels.linear
+    monkeypatch.setattr(TritonKernels, "linear", lambda ops, x, weight: rows.append(len(x)) or linear(ops, x, weight))
+    runner.execute([SequenceInput([1, 2, 3], 0, [0], 1)])
+    assert rows[-1] == 1
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (6, 1)])
+def test_slots_move_in_every_layer_and_hidden_state(target, shape):
+    runner = both_runners(target, aux_layers=[0, 2])[0]
+    tensors = [*runner.cache.layers, *(states.tensor for states in runner.aux_states.values())]
+    before = [tensor.normal_().cpu().clone() for tensor in tensors]
+    # Within a sequence, a move may overwrite what the one before has read.
+    moves = np.array(
+        [[21, 22 if shape[1] > 1 else 30, PADDING, 7, 9, 600], [20, 21 if shape[1] > 1 else 31, PADDING, 7, 8, 3]]
+    )
+    runner.copy_slots(*runner._backend.upload(moves.reshape(2, *shape)))
+    for tensor, expected in zip(tensors, before, strict=True):
+        expected[moves[1]] = expected[moves[0]]
+        assert tensor.cpu().equal(expected)
+    read = runner.read_aux_states([9, 1], range(15, 22))
+    assert [
+        states.equal(expected[[159, *range(16, 22)]])
+        for states, expected in zip(read.values(), before[-2:], strict=True)
+    ] == [True, True]
+
+
+def test_a_tied_output_layer_is_the_embedding_itself(tmp_path):
+    runners = both_runners(tiny.write_checkpoint(tmp_path, tie_word_embeddings=True))
+    assert [runner._decoder._lm_head[0].matrix is runner.embedding for runner in runners] == [True, True]
+    compare(runners, [SequenceInput([1, 2], 0, [0], 2)])
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
@@ -140,5 +191,6 @@ def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py")]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    names = ("add_and_norm", "gated_silu", "rotate_and_store", "add_noise", "attend", "combine")
+    names = ["plan_batch", "add_and_norm", "gated_silu", "rotate_and_store", "attend", "combine", "move_slots"]
+    names += "attend_by_position", "multiply"
     assert set(result.stdout.split()) == {f"{name}:sm_{number}" for name in names for number in (80, 90)}

@@ -34,11 +34,16 @@ class Backend(ABC):
     dtype: torch.dtype  # of the weights and the KV cache
     threads: int
 
-    is_batch_invariant: ClassVar[bool] = False  # whether a token's logits have the same bits in any batch or tree
+    ties_embedding: ClassVar[bool] = True  # whether a tied output layer can use the embedding's memory
 
     @property
     @abstractmethod
     def name(self) -> str: ...
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a token's logits have the same bits in any batch or tree."""
+        return False
 
     @property
     def fallback_reason(self) -> str | None:
@@ -52,6 +57,10 @@ class Backend(ABC):
 
     def upload(self, values: NDArray[Any]) -> Array:
         return values
+
+    def upload_batch(self, batch: ForwardBatch) -> ForwardBatch:
+        *arrays, max_slots, shape = batch
+        return ForwardBatch._make((*map(self.upload, arrays), max_slots, shape))
 
     def to_host(self, values: Array) -> NDArray[Any]:
         """Waits for the device."""
@@ -73,15 +82,15 @@ class Backend(ABC):
     def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> KVCache: ...
 
     @abstractmethod
-    def compile(
-        self,
-        forward: Forward,
-        layers: Sequence[LayerSpec],
-        cache: KVCache,
-        shard: Shard = WHOLE,
-        is_reused: bool = True,
-    ) -> CompiledForward:
-        """`forward` runs these layers on this cache. Unless it `is_reused`, no CUDA graphs are captured for it."""
+    def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
+        """`forward` runs these layers on this cache."""
+
+    def capture(self, forward: CompiledForward) -> int:
+        """Captures its CUDA graphs, if the back end has any, and returns their bytes. Any thread may call it.
+
+        It raises StartupError if that fails. The pass then still runs, as it did before: by launching each kernel.
+        """
+        return 0
 
     @abstractmethod
     def supports(self, weight_format: WeightFormat) -> bool:
@@ -100,7 +109,9 @@ class Backend(ABC):
     def weight_bytes(self, checkpoint: Checkpoint, quantization: WeightFormat | None = None) -> int:
         """The memory that one rank's share of the weights will take."""
         embedding = checkpoint.config.vocab_size * checkpoint.config.hidden_size
-        matrices = checkpoint.num_parameters - (0 if checkpoint.shares_embedding else embedding)  # a tied one is copied
+        matrices = checkpoint.num_parameters - embedding
+        if checkpoint.shares_embedding and not (self.ties_embedding and checkpoint.shard.size == 1):
+            matrices += embedding
         total = matrices * self.bytes_per_weight(quantization) + embedding * self.dtype.itemsize
         return int(total) // checkpoint.shard.size
 

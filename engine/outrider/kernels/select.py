@@ -19,6 +19,15 @@ _OLDEST_DRIVERS = {"12": 525, "13": 580}  # NVIDIA's, by CUDA's major version
 
 def choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_ranks: int = 1) -> Backend:
     """`checkpoint_dtype` is the target's, which `dtype="auto"` follows. On a CPU, this also sets torch's threads."""
+    backend = _choose_backend(config, checkpoint_dtype, num_ranks)
+    if config.deterministic and not backend.is_batch_invariant:
+        raise StartupError(
+            f"deterministic needs the Triton or the native CPU kernels, but torch runs here: {backend.fallback_reason}"
+        )
+    return backend
+
+
+def _choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_ranks: int) -> Backend:
     device, dtype, threads = config.device, config.dtype, config.threads or max(1, available_cores() // num_ranks)
     forced = os.environ.get("OUTRIDER_KERNELS") or "auto"
     if forced not in ("auto", "torch", "triton", *INSTRUCTION_SETS):
@@ -31,7 +40,7 @@ def choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_rank
         wanted = DTYPES.get(dtype, torch.float16 if lacks_bf16 else checkpoint_dtype)
         if forced == "torch":
             return TorchBackend(gpu, wanted, threads, "OUTRIDER_KERNELS is torch")
-        return TritonBackend(gpu, wanted, threads)
+        return TritonBackend(gpu, wanted, threads, config.deterministic)
     if device == "cuda":
         raise StartupError(f"a GPU was asked for, but torch finds no CUDA GPU: {_describe_driver()}")
 
@@ -40,7 +49,7 @@ def choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_rank
     if forced == "triton":
         if os.environ.get("TRITON_INTERPRET") != "1":
             raise StartupError("OUTRIDER_KERNELS asks for the triton kernels, which on a CPU need TRITON_INTERPRET=1")
-        return TritonBackend(cpu, DTYPES.get(dtype, torch.float32), threads)
+        return TritonBackend(cpu, DTYPES.get(dtype, torch.float32), threads, config.deterministic)
     # CPUs are slow at float16, and bfloat16 takes the same memory.
     wanted = DTYPES.get(dtype, torch.float32 if checkpoint_dtype == torch.float32 else torch.bfloat16)
     library, reason = _choose_library(forced) if num_ranks == 1 else (None, "they do not run across ranks")

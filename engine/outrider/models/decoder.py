@@ -1,7 +1,7 @@
 """The one decoder of every family and back end. A ModelConfig says what each layer does."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from outrider.models.config import LayerSpec, ModelConfig, SkippedLayers
 from outrider.models.kv_cache import HiddenStateCache, KVCache, LayerCache
@@ -122,5 +122,8 @@ class Decoder:
         if final_states is not None:
             ops.store_hidden(batch, normed, final_states)
             normed = ops.select_logit_rows(batch, normed)
-        logits = ops.all_gather(project(ops, normed, self._lm_head), config.vocab_size)
-        return _scale(ops, logits, config.logits_multiplier)
+        return ops.output_layer(partial(self._compute_logits, ops), normed)
+
+    def _compute_logits(self, ops: Kernels, normed: Activations) -> Activations:
+        logits = ops.all_gather(project(ops, normed, self._lm_head), self._config.vocab_size)
+        return _scale(ops, logits, self._config.logits_multiplier)

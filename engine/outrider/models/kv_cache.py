@@ -5,7 +5,7 @@ Slot `block * BLOCK_SIZE + offset` holds one token. The block manager decides wh
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -46,6 +46,16 @@ class KVCache(ABC):
 
         A slot that is read is never written by another sequence, or by an earlier move of the same one.
         """
+
+    def copy_slots_with(self, states: Collection[HiddenStateCache], sources: Array, destinations: Array) -> None:
+        """As `copy_slots`, and in these hidden states too."""
+        self.copy_slots(sources, destinations)
+        for each in states:
+            each.copy_slots(sources, destinations)
+
+    def read_states(self, states: Collection[HiddenStateCache], slots: Sequence[int]) -> Sequence[Tensor]:
+        """Reads each of them. The host must already have waited for whatever writes these slots."""
+        return [each.read(slots) for each in states]
 
     @abstractmethod
     def allocate_hidden_states(self, width: int) -> HiddenStateCache: ...

@@ -4,6 +4,7 @@ In the shapes, `tokens` counts the tokens of all sequences in the batch, laid en
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from outrider.models.config import LayerSpec
@@ -75,6 +76,10 @@ class Kernels(ABC):
     @abstractmethod
     def load_hidden(self, batch: BatchMetadata, cache: HiddenStateCache) -> Activations:
         """Returns [tokens, width]: what the cache holds in each token's slot."""
+
+    def output_layer(self, layer: Callable[..., Activations], *states: Activations) -> Activations:
+        """Ends a forward pass with `layer(*states)`, from [tokens that need logits, width] to their logits."""
+        return layer(*states)
 
     def all_reduce(self, x: Activations) -> Activations:
         """Sums over the tensor-parallel ranks."""

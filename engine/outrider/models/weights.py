@@ -50,9 +50,16 @@ class WeightPacker(ABC):
     def pack_floats(self, values: Tensor) -> Packed:
         """For norm weights and RoPE tables, which stay in float32."""
 
-    def overwrite_with(self, other: Self) -> bool:
-        """Copies the weights that `other` packed over these, if the back end gains by that. Returns whether it did."""
+    def tie_linear(self, embedding: Packed) -> Packed | None:
+        """Returns an output layer on the packed embedding's own memory, if the two have the same layout."""
+        return None
+
+    def can_overwrite_with(self, other: Self) -> bool:
+        """Whether the weights that `other` packed fit over these, and the back end gains by copying them there."""
         return False
+
+    def overwrite_with(self, other: Self) -> None:
+        raise NotImplementedError
 
 
 class Loader(Protocol):
@@ -93,10 +100,15 @@ class WeightLoader(Loader):
         self._quantize = QUANTIZERS[quantization] if quantization and quantization in packer.formats else None
         self._pause = pause
         self._rope_tables: dict[RopeSpec, Packed] = {}
+        self._embeddings: dict[str, Packed] = {}  # those that are whole, by module
 
     def linear(
         self, out_features: Mapping[str, int], in_features: int, *, bias: bool = False, split: int | None = None
     ) -> list[Packed]:
+        first, *others = out_features
+        is_tied = first in self._embeddings and not (others or bias)
+        if is_tied and (tied := self._packer.tie_linear(self._embeddings[first])):
+            return [tied]
         parts = []
         for module, width in out_features.items():
             weight = self._choose_format(self._source.read_linear(module, width, in_features, split))
@@ -104,7 +116,12 @@ class WeightLoader(Loader):
         return [self._packer.pack_linear(list(run)) for _, run in groupby(parts, key=lambda part: part.format)]
 
     def embedding(self, module: str, vocab_size: int, width: int) -> Packed:
-        return self._packer.pack_embedding(self._source.read(f"{module}.weight", vocab_size, width, split=ROW_PARALLEL))
+        table = self._packer.pack_embedding(
+            self._source.read(f"{module}.weight", vocab_size, width, split=ROW_PARALLEL)
+        )
+        if self._source.shard.size == 1:  # ranks split an embedding by columns, and an output layer by rows
+            self._embeddings[module] = table
+        return table
 
     def norm(self, module: str, width: int) -> Packed:
         return self._packer.pack_floats(self._source.read(f"{module}.weight", width))

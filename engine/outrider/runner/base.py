@@ -19,8 +19,11 @@ class ModelRunner(Protocol):
 
 
 class SwappableRunner(ModelRunner, Protocol):
-    def with_weights(self, weights: Any, on_progress: Callable[[float], None]) -> Self:
-        """Loads a replacement with other weights, on the same KV cache. This runner can go on running meanwhile."""
+    def with_weights(self, weights: Any, on_progress: Callable[[float], None], *, is_additional: bool = False) -> Self:
+        """Loads a replacement with other weights, on the same KV cache. This runner can go on running meanwhile.
+
+        If it `is_additional`, it will serve beside this runner. Any graphs that it will need are captured here.
+        """
 
     def swap_weights(self, replacement: Self) -> tuple[Self, Self]:
         """Returns the runner that now has the replacement's weights, and the one that is left over."""

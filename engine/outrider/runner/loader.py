@@ -28,6 +28,7 @@ class Reservation:
     bytes_per_token: int = 0  # of their own caches
     weight_bytes: int = 0
     domain_bytes: int = 0
+    num_graphed: int = 0  # how many of their forward passes may have CUDA graphs at once
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,12 @@ def load_models(
         # The next version of a draft or a head loads beside the one that serves. A CPU's cache leaves room enough.
         working_bytes = max(map(backend.measure_memory, passes))
         working_bytes += sum(count for role, count in weight_bytes.items() if role != TARGET)
+        # The graphs of these runners already hold their memory. No drafter's take more than the first model's.
+        working_bytes += reserved.num_graphed * next(iter(runners.values())).graph_bytes
         later_bytes = 2 * reserved.weight_bytes + reserved.domain_bytes
         size = fit_cache(free_bytes=backend.free_memory(), weight_bytes=later_bytes, working_bytes=working_bytes)
         for runner in runners.values():
             runner.resize_cache(size.num_blocks)
-            runner.execute([SequenceInput([0], 0, [0], 1)])  # captures the CUDA graphs
     return LoadedModels(runners, size, bytes_per_token)
 
 

@@ -1,6 +1,7 @@
 """Runs a whole model in this process: it owns the weights, the KV cache and the compiled forward pass."""
 
 import copy
+import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -15,8 +16,9 @@ from outrider.models.config import SkippedLayers
 from outrider.models.decoder import NO_SKIPS, Decoder
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.weights import Packed, WeightLoader, WeightSource
-from outrider.sampling.sampler import Logits
 from outrider.runner.base import ModelRunner
+from outrider.runner.capture import capture_or_warn
+from outrider.sampling.sampler import Logits
 
 
 class LocalModelRunner:
@@ -49,37 +51,55 @@ class LocalModelRunner:
         return self._forward(batch)
 
     def copy_slots(self, sources: Array, destinations: Array) -> None:
-        self.cache.copy_slots(sources, destinations)
-        for states in self.aux_states.values():
-            states.copy_slots(sources, destinations)
+        self.cache.copy_slots_with(self.aux_states.values(), sources, destinations)
 
     def execute(self, sequences: Sequence[SequenceInput], width: int | None = None) -> list[Logits]:
         return execute(self, self._backend, sequences, width)
 
     def read_aux_states(self, blocks: Sequence[int], positions: range) -> dict[int, Tensor]:
-        """Returns one sequence's hidden states by layer, each as [len(positions), hidden_size]."""
+        """Returns one sequence's hidden states by layer, each as [len(positions), hidden_size].
+
+        The host must have waited for the step that wrote or moved them. This does not wait for any later step.
+        """
         slots = [cache_slot(blocks, position) for position in positions]
-        return {layer: states.read(slots) for layer, states in self.aux_states.items()}
+        return dict(zip(self.aux_states, self.cache.read_states(self.aux_states.values(), slots), strict=True))
 
     def resize_cache(self, num_blocks: int) -> None:
         """What the old cache held is lost."""
         self._allocate(num_blocks)
 
-    def with_weights(self, weights: WeightSource, on_progress: Callable[[float], None]) -> Self:
+    def with_weights(
+        self, weights: WeightSource, on_progress: Callable[[float], None], *, is_additional: bool = False
+    ) -> Self:
         replacement = copy.copy(self)
         replacement._load(weights, on_progress, pauses=True)
         replacement._compile()
+        if is_additional or not self._packer.can_overwrite_with(replacement._packer):
+            capture_or_warn(self._backend, replacement._forward)
         return replacement
 
     def swap_weights(self, replacement: Self) -> tuple[Self, Self]:
-        return (self, replacement) if self._packer.overwrite_with(replacement._packer) else (replacement, self)
+        if not self._packer.can_overwrite_with(replacement._packer):
+            return replacement, self
+        self._packer.overwrite_with(replacement._packer)
+        return self, replacement
 
     def with_skipped_layers(self, skips: SkippedLayers, *, is_reused: bool = True) -> Self:
-        """A runner on the same weights and the same KV cache, which keeps no hidden states."""
+        """A runner on the same weights and the same KV cache, which keeps no hidden states.
+
+        If it `is_reused`, its graphs are captured at once, which takes too long for a step.
+        """
         clone = copy.copy(self)
         clone.aux_states = {}
-        clone._compile(skips, is_reused)
+        clone._compile(skips)
+        if is_reused:
+            self._backend.capture(clone._forward)
         return clone
+
+    def capture_in_background(self) -> None:
+        """For a runner without graphs. It goes on running without them until they are ready."""
+        if self._backend.padded_sizes:
+            threading.Thread(target=capture_or_warn, args=(self._backend, self._forward), name="capture").start()
 
     def _load(self, weights: WeightSource, on_progress: Callable[[float], None], *, pauses: bool) -> None:
         """With `pauses`, progress is also reported within a large matrix, so the caller can give way to serving."""
@@ -104,19 +124,19 @@ class LocalModelRunner:
         width = self._config.hidden_size
         self.aux_states = {layer: self.cache.allocate_hidden_states(width) for layer in self._aux_layers}
         self._compile()
+        self.graph_bytes = self._backend.capture(self._forward)
 
-    def _compile(self, skips: SkippedLayers = NO_SKIPS, is_reused: bool = True) -> None:
+    def _compile(self, skips: SkippedLayers = NO_SKIPS) -> None:
         kernels = self._backend.create_kernels(self._shard)
         forward = partial(self._decoder.forward, kernels, self.cache, self.aux_states, skips)
-        self._forward = self._backend.compile(forward, self._config.layers, self.cache, self._shard, is_reused)
+        self._forward = self._backend.compile(forward, self._config.layers, self.cache)
 
 
 def execute(
     runner: ModelRunner, backend: Backend, sequences: Sequence[SequenceInput], width: int | None
 ) -> list[Logits]:
     """Does `ModelRunner.execute`."""
-    *arrays, max_slots, shape = ForwardBatch.of(sequences)
-    batch = ForwardBatch._make((*map(backend.upload, arrays), max_slots, shape))
+    batch = backend.upload_batch(ForwardBatch.of(sequences))
     logits = backend.to_host(runner.submit(batch)[:, :width])
     edges = accumulate((sequence.num_logits for sequence in sequences), initial=0)
     return [logits[start:end] for start, end in pairwise(edges)]

@@ -1,48 +1,27 @@
 """A target across several processes of one machine. Rank 0 holds the engine; the others `follow` its passes."""
 
-import os
-from dataclasses import dataclass
-from datetime import timedelta
-from pathlib import Path
+from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from outrider.core.batch import Array, ForwardBatch, SequenceField
+from outrider.core.batch import Array, BatchShape, ForwardBatch, SequenceField
 from outrider.core.block_manager import count_blocks
 from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import Shard
+from outrider.runner.channel import Channel, Ranks
 from outrider.runner.model_runner import LocalModelRunner
 
-_PASS_TIMEOUT = timedelta(minutes=10)  # ranks also wait this long for each other's start and first compilation
-_IDLE_TIMEOUT = timedelta(days=3650)
+__all__ = ["Ranks", "TensorParallelRunner", "follow"]
 
 
-@dataclass(frozen=True)
-class Ranks:
-    size: int
-    meeting: Path  # a file that does not exist yet, in a private folder
-
-
-class _Channel:
-    """Broadcasts rank 0's commands. It fails at once when a rank's process ends."""
-
-    def __init__(self, ranks: Ranks, rank: int) -> None:
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo")
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(
-            backend, f"file://{ranks.meeting}", rank=rank, world_size=ranks.size, timeout=_PASS_TIMEOUT
-        )
-        self._group: Any = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
-
-    def share(self, command: Any = None) -> Any:
-        box = [command]
-        dist.broadcast_object_list(box, src=0, group=self._group)
-        return box[0]
+class _Command(IntEnum):
+    SUBMIT = 0
+    COPY_SLOTS = 1
+    RESIZE_CACHE = 2
 
 
 class TensorParallelRunner(LocalModelRunner):
@@ -58,42 +37,47 @@ class TensorParallelRunner(LocalModelRunner):
         **options: Any,
     ) -> None:
         """The options are those of LocalModelRunner."""
-        self._channel = _Channel(ranks, 0)
-        self._moves: list[tuple[Array, Array]] = []  # they travel with the next forward pass
+        self._channel = Channel(ranks, 0)
         shared_options = {name: value for name, value in options.items() if name != "on_progress"}
         self._channel.share((checkpoint.folder, backend, num_blocks, num_positions, shared_options))
         super().__init__(checkpoint, backend, num_blocks, num_positions, **options)
 
     def resize_cache(self, num_blocks: int) -> None:
-        self._channel.share(num_blocks)
+        self._channel.send([_Command.RESIZE_CACHE, num_blocks], [])
         super().resize_cache(num_blocks)
 
     def submit(self, batch: ForwardBatch) -> Array:
-        sequences = batch.sequences.copy()
-        block_tables = batch.block_tables[sequences[:, SequenceField.TABLE_ROW], : count_blocks(batch.max_slots)]
-        sequences[:, SequenceField.TABLE_ROW] = np.arange(len(sequences))
-        self._channel.share((self._moves, batch._replace(sequences=sequences, block_tables=block_tables)))
-        self._moves = []
+        *arrays, sequences, parents, block_tables = map(torch.as_tensor, batch[:-2])
+        # Only the rows and columns that this pass reads, in the order of its sequences.
+        used = block_tables[:, : count_blocks(batch.max_slots)].index_select(0, sequences[:, SequenceField.TABLE_ROW])
+        self._channel.send([_Command.SUBMIT, batch.max_slots, *batch.shape], [*arrays, sequences, parents, used])
         return super().submit(batch)
 
     def copy_slots(self, sources: Array, destinations: Array) -> None:
-        self._moves.append((sources, destinations))
+        self._channel.send([_Command.COPY_SLOTS], [torch.as_tensor(sources), torch.as_tensor(destinations)])
         super().copy_slots(sources, destinations)
 
 
 def follow(ranks: Ranks, rank: int) -> None:
     """Never returns: it raises once any other rank has gone."""
-    channel = _Channel(ranks, rank)
+    channel = Channel(ranks, rank)
     folder, backend, num_blocks, num_positions, options = channel.share()
     torch.set_num_threads(backend.threads)
     checkpoint = Checkpoint(folder, shard=Shard(rank, ranks.size))
     # Every rank keeps the same hidden states: that decides how many tokens the last layer's all-reduce covers.
     runner = LocalModelRunner(checkpoint, backend, num_blocks, num_positions, **options)
+    uses_tensors = isinstance(backend.upload(torch.zeros(1).numpy()), Tensor)
+
+    def convert(tensors: Sequence[Tensor]) -> Sequence[Array]:
+        return tensors if uses_tensors else [tensor.numpy() for tensor in tensors]
+
     while True:
-        if isinstance(command := channel.share(), int):
-            runner.resize_cache(command)
-            continue
-        moves, batch = command
-        for move in moves:
-            runner.copy_slots(*move)
-        runner.submit(batch)
+        (command, *numbers), arrays = channel.receive(backend.device if uses_tensors else torch.device("cpu"))
+        if command == _Command.RESIZE_CACHE:
+            runner.resize_cache(*numbers)
+        elif command == _Command.COPY_SLOTS:
+            runner.copy_slots(*convert(arrays))
+        else:
+            *_, sequences, _, _ = arrays
+            sequences[:, SequenceField.TABLE_ROW] = torch.arange(len(sequences), device=sequences.device)
+            runner.submit(ForwardBatch._make((*convert(arrays), numbers[0], BatchShape(*numbers[1:]))))

@@ -21,7 +21,11 @@ from outrider.models.sharding import WHOLE, Shard
 class NativeBackend(Backend):
     library: Library
 
-    is_batch_invariant = True
+    ties_embedding = False  # a matrix is packed into panels
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return True
 
     @property
     def name(self) -> str:
@@ -37,14 +41,7 @@ class NativeBackend(Backend):
         _check_head_dims(specs)  # a wider head would overrun attention's buffers
         return NativeKVCache(specs, num_blocks, self.library.panel_width)
 
-    def compile(
-        self,
-        forward: Forward,
-        layers: Sequence[LayerSpec],
-        cache: KVCache,
-        shard: Shard = WHOLE,
-        is_reused: bool = True,
-    ) -> CompiledForward:
+    def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
         return ReplayedForward(forward, self.library, self.threads)
 
     def supports(self, weight_format: WeightFormat) -> bool:

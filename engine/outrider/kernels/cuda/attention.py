@@ -1,91 +1,189 @@
 """Paged attention under a tree mask, in Triton. batch_metadata.py describes the batch that it reads.
 
 A program takes a tile of queries that share a KV head, and one split of their context. `combine` merges the splits.
+Scores are in powers of two, so `scale` includes log2(e).
 """
 
 import triton
 import triton.language as tl
 
+from outrider.core import block_manager
+from outrider.kernels.cuda.planning import MASK_BITS, TASK_FIELDS
 
-# The alignment of these views varies with the batch size.
-@triton.jit(do_not_specialize_on_alignment=["tiles", "positions", "entries", "ragged"])
+_BLOCK_SIZE = tl.constexpr(block_manager.BLOCK_SIZE)
+NO_PEAK = tl.constexpr(-1e30)  # finite, since a split may hold nothing that a query sees
+
+
+@triton.jit(do_not_specialize=["window", "max_nodes"])
 def attend(
     qkv,
     cache,
     output,
-    log_totals,
-    tiles,
+    parts,
+    part_weights,
+    tasks,
     positions,
-    entries,
-    ragged,
+    paths,
+    tree_masks,
     scale,
     window,
+    max_nodes,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    TILE_FIELDS: tl.constexpr,
 ):
-    tile, kv_head, split = tiles + tl.program_id(0) * TILE_FIELDS, tl.program_id(1), tl.program_id(2)
-    num_queries = tl.load(tile)
-    if num_queries > 0:
-        end_slot, tree_start = tl.load(tile + 2), tl.load(tile + 3)
-        blocks, nodes = ragged + tl.load(tile + 4), ragged + tl.load(tile + 5)
-        is_query = tl.arange(0, QUERIES) < num_queries
-        queries = tl.load(tile + 1) + tl.minimum(tl.arange(0, QUERIES), num_queries - 1)
-        rows = queries // (HEADS // KV_HEADS)
-        heads = kv_head * (HEADS // KV_HEADS) + queries % (HEADS // KV_HEADS)
-        position, entry = tl.load(positions + rows), tl.load(entries + rows)
-        columns = tl.arange(0, PADDED_DIM)[None, :]
-        query = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * DIM + columns, columns < DIM, 0.0)
+    task = tasks + tl.program_id(1) * TASK_FIELDS
+    num_tokens, first_token, first_slot, tree_start, blocks, split, num_splits, first_part = load_task(task)
+    if num_tokens > 0:
+        steps, heads, query = load_queries(qkv, first_token, num_tokens, HEADS, KV_HEADS, DIM, PADDED_DIM, QUERIES)
+        tokens, own_slots, end_slot = first_token + steps, first_slot + steps, first_slot + num_tokens
+        # Slots rise along a path as positions do, so a window is a first slot, even if that is an ancestor's.
+        oldest = tl.maximum(tl.load(positions + tokens).to(tl.int32) - window + 1, 0)
+        is_node = oldest >= tree_start
+        oldest = tl.where(is_node, tl.load(paths + tokens * max_nodes + oldest - tree_start, is_node, 0), oldest)
 
-        first_slot = tl.maximum(tl.min(position) - window + 1, 0)
-        span = tl.cdiv(end_slot - first_slot, KEYS * SPLITS) * KEYS
-        start = first_slot + split * span
+        begin = tl.min(oldest) // KEYS * KEYS
+        span = ((end_slot - begin - 1) // (KEYS * num_splits) + 1) * KEYS
+        start = begin + split * span
         stop = tl.minimum(start + span, end_slot)
-        peak = tl.full([QUERIES], -1e30, tl.float32)
-        total = tl.zeros([QUERIES], tl.float32)
-        sums = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
-        for first in range(start, stop, KEYS):
+        peak = tl.full([QUERIES], NO_PEAK, tl.float32)
+        total = tl.full([QUERIES], 0, tl.float32)
+        sums = tl.full([QUERIES, PADDED_DIM], 0, tl.float32)
+
+        # Every query sees the whole of these tiles of keys, so they need no mask.
+        shared_start = tl.maximum((tl.max(oldest) + KEYS - 1) // KEYS * KEYS, start)
+        shared_stop = tl.minimum(tl.minimum(first_slot + 1, tree_start), stop) // KEYS * KEYS
+        for first in range(shared_start, shared_stop, KEYS):
+            keys, values = load_keys(cache, blocks, first + tl.arange(0, KEYS), None, KV_HEADS, DIM, PADDED_DIM)
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+            peak, total, sums = accumulate(peak, total, sums, scores, values)
+
+        num_shared = tl.maximum(shared_stop - shared_start, 0)
+        token_masks = tree_masks + tokens * (max_nodes // MASK_BITS + 1)
+        for offset in range(start, stop - num_shared, KEYS):
+            first = tl.where(offset < shared_start, offset, offset + num_shared)
             slots = first + tl.arange(0, KEYS)
-            is_slot = slots < stop
-            is_node = is_slot & (slots >= tree_start)
-            node = nodes + (slots - tree_start) * 3
-            key_position = tl.where(is_node, tl.load(node, is_node, 0), slots)[None, :]
-            is_ancestor = (tl.load(node + 1, is_node, 0)[None, :] <= entry[:, None]) & (
-                entry[:, None] < tl.load(node + 2, is_node, 0)[None, :]
-            )
-            visible = tl.where(is_node[None, :], is_ancestor, is_slot[None, :] & (key_position <= position[:, None]))
-            visible &= key_position > position[:, None] - window
+            sees_nodes = tl.minimum(first + KEYS - 1, own_slots) >= tree_start
+            bits = tl.load(token_masks + (first // MASK_BITS - tree_start // MASK_BITS), sees_nodes, -1)
+            visible = ((bits[:, None] >> (slots % MASK_BITS).to(tl.int64)[None, :]) & 1) != 0
+            visible &= (oldest[:, None] <= slots[None, :]) & (slots[None, :] <= own_slots[:, None])
+            keys, values = load_keys(cache, blocks, slots, slots < stop, KV_HEADS, DIM, PADDED_DIM)
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+            peak, total, sums = accumulate(peak, total, sums, tl.where(visible, scores, -float("inf")), values)
 
-            slot_mapping = tl.load(blocks + slots // BLOCK_SIZE, is_slot, 0) * BLOCK_SIZE + slots % BLOCK_SIZE
-            keys = cache + (slot_mapping.to(tl.int64) * 2 * KV_HEADS + kv_head)[:, None] * DIM + columns
-            inside = is_slot[:, None] & (columns < DIM)
-            scores = tl.dot(query, tl.trans(tl.load(keys, inside, 0.0)), input_precision="ieee") * scale
-            scores = tl.where(visible, scores, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            values = tl.load(keys + KV_HEADS * DIM, inside, 0.0)
-            sums = sums * fade[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
-            total = total * fade + tl.sum(weights, 1)
-            peak = new_peak
-
-        total = tl.maximum(total, 1e-30)  # a split may hold nothing that a query sees
-        places = (rows * HEADS + heads) * SPLITS + split
-        tl.store(output + places[:, None] * DIM + columns, sums / total[:, None], is_query[:, None] & (columns < DIM))
-        if SPLITS > 1:
-            tl.store(log_totals + places, peak + tl.log(total), is_query)
+        is_query = tl.arange(0, QUERIES) < num_tokens * (HEADS // KV_HEADS)
+        if num_splits == 1:
+            store_rows(output, tokens * HEADS + heads, sums / total[:, None], is_query, DIM, PADDED_DIM)
+        else:
+            places = (first_part + steps * num_splits + split) * HEADS + heads
+            store_part(parts, part_weights, places, peak, total, sums, is_query, DIM, PADDED_DIM)
 
 
 @triton.jit
-def combine(parts, log_totals, output, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, SPLITS: tl.constexpr):
-    query, columns = tl.program_id(0), tl.arange(0, PADDED_DIM)
-    splits = query * SPLITS + tl.arange(0, SPLITS)
-    logs = tl.load(log_totals + splits)
-    weights = tl.exp(logs - tl.max(logs))
-    values = tl.load(parts + splits[:, None] * DIM + columns[None, :], columns[None, :] < DIM, 0.0)
-    tl.store(output + query * DIM + columns, tl.sum(values * weights[:, None], 0) / tl.sum(weights), columns < DIM)
+def combine(
+    output,
+    parts,
+    part_weights,
+    split_counts,
+    first_parts,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PADDED_GROUP: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+):
+    """Merges one token's splits, so many at once, for the query heads of one KV head. Padding gets zeros."""
+    token, members, columns = tl.program_id(1), tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM)
+    num_splits = tl.load(split_counts + token).to(tl.int32)
+    if num_splits != 1:
+        heads = tl.program_id(0) * (HEADS // KV_HEADS) + tl.minimum(members, HEADS // KV_HEADS - 1)
+        first_part = tl.load(first_parts + token)
+        peak = tl.full([PADDED_GROUP], NO_PEAK, tl.float32)
+        total = tl.full([PADDED_GROUP], 0, tl.float32)
+        sums = tl.full([PADDED_GROUP, PADDED_DIM], 0, tl.float32)
+        for first in range(0, num_splits, AT_ONCE):
+            splits = first + tl.arange(0, AT_ONCE)[:, None]
+            places, is_part = (first_part + splits) * HEADS + heads[None, :], splits < num_splits
+            peaks = tl.load(part_weights + 2 * places, is_part, NO_PEAK)
+            totals = tl.load(part_weights + 2 * places + 1, is_part, 0.0)
+            inside = is_part[:, :, None] & (columns < DIM)[None, None, :]
+            part_sums = tl.load(parts + places[:, :, None] * DIM + columns[None, None, :], inside, 0.0)
+            new_peak = tl.maximum(peak, tl.max(peaks, 0))
+            weights, fade = tl.exp2(peaks - new_peak[None, :]), tl.exp2(peak - new_peak)
+            sums = sums * fade[:, None] + tl.sum(part_sums * weights[:, :, None], 0)
+            total = total * fade + tl.sum(totals * weights, 0)
+            peak = new_peak
+        total = tl.where(num_splits == 0, 1.0, total)
+        store_rows(output, token * HEADS + heads, sums / total[:, None], members < HEADS // KV_HEADS, DIM, PADDED_DIM)
+
+
+@triton.jit
+def load_task(task):
+    return (
+        tl.load(task).to(tl.int32),
+        tl.load(task + 1).to(tl.int32),
+        tl.load(task + 2).to(tl.int32),
+        tl.load(task + 3).to(tl.int32),
+        tl.load(task + 4).to(tl.pointer_type(tl.int64)),
+        tl.load(task + 5).to(tl.int32),
+        tl.load(task + 6).to(tl.int32),
+        tl.load(task + 7).to(tl.int32),
+    )
+
+
+@triton.jit
+def load_queries(
+    qkv,
+    first_token,
+    num_tokens,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    QUERIES: tl.constexpr,
+):
+    """Returns each query's token in the tile, its head, and the query. Spare rows repeat the last token."""
+    rows, columns = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
+    steps = tl.minimum(rows // (HEADS // KV_HEADS), num_tokens - 1)
+    heads = tl.program_id(0) * (HEADS // KV_HEADS) + rows % (HEADS // KV_HEADS)
+    places = (first_token + steps) * (HEADS + 2 * KV_HEADS) + heads
+    return steps, heads, tl.load(qkv + places[:, None] * DIM + columns, columns < DIM, 0.0)
+
+
+@triton.jit
+def load_keys(cache, blocks, slots, is_slot, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
+    """Returns the keys and the values. With None for `is_slot`, all the slots exist."""
+    columns = tl.arange(0, PADDED_DIM)[None, :]
+    if is_slot is None:
+        block, inside = tl.load(blocks + slots // _BLOCK_SIZE), columns < DIM
+    else:
+        block, inside = tl.load(blocks + slots // _BLOCK_SIZE, is_slot, 0), is_slot[:, None] & (columns < DIM)
+    places = (block * _BLOCK_SIZE + slots % _BLOCK_SIZE) * 2 * KV_HEADS + tl.program_id(0)
+    keys = cache + places[:, None] * DIM + columns
+    return tl.load(keys, inside, 0.0), tl.load(keys + KV_HEADS * DIM, inside, 0.0)
+
+
+@triton.jit
+def accumulate(peak, total, sums, scores, values):
+    """One step of the online softmax. It leaves a query that sees none of these keys exactly as it was."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee")
+    return new_peak, total * fade + tl.sum(weights, 1), sums
+
+
+@triton.jit
+def store_rows(array, places, rows, is_row, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
+    columns = tl.arange(0, PADDED_DIM)[None, :]
+    tl.store(array + places[:, None] * DIM + columns, rows, is_row[:, None] & (columns < DIM))
+
+
+@triton.jit
+def store_part(parts, part_weights, places, peak, total, sums, is_query, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
+    store_rows(parts, places, sums, is_query, DIM, PADDED_DIM)
+    tl.store(part_weights + 2 * places, peak, is_query)
+    tl.store(part_weights + 2 * places + 1, total, is_query)

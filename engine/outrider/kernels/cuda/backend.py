@@ -2,53 +2,82 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from outrider.errors import StartupError
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outrider.errors import StartupError, first_line
 from outrider.kernels.backend import Backend, CompiledForward, Forward
 from outrider.kernels.cuda.packing import TritonPacker
 from outrider.kernels.cuda.self_check import find_fault
-from outrider.kernels.reference.kv_cache import TorchKVCache
+from outrider.kernels.reference.kv_cache import upload
 from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.ops import Kernels
 from outrider.models.sharding import WHOLE, Shard
 
+# Beyond the last, a pass is long enough to hide the launching of its kernels.
+GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+
 
 @dataclass(frozen=True)
 class TritonBackend(Backend):
+    deterministic: bool = False
+
     @property
     def name(self) -> str:
         return "triton"
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self.deterministic
+
+    @property
+    def padded_sizes(self) -> tuple[int, ...]:
+        return GRAPH_SIZES
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return upload(values, self.device)
+
+    def to_host(self, values: Tensor) -> NDArray[Any]:
+        """Half precision comes back as float32, since NumPy has no bfloat16."""
+        host = values.cpu()
+        return (host.float() if host.is_floating_point() and host.itemsize < 4 else host).numpy()
+
     def create_kernels(self, shard: Shard = WHOLE) -> Kernels:
+        from outrider.kernels.cuda.invariant.kernels import InvariantKernels
         from outrider.kernels.cuda.kernels import TritonKernels
 
-        return TritonKernels(shard, self.device, self.dtype)
+        return (InvariantKernels if self.deterministic else TritonKernels)(shard, self.dtype)
 
     def create_packer(self, pause: Callable[[], None] = lambda: None) -> TritonPacker:
         return TritonPacker(self.device, self.dtype)
 
-    def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> TorchKVCache:
-        """With one block more, which the padding tokens of a graph write to."""
-        return TorchKVCache(specs, num_blocks + 1, self.device, self.dtype)
+    def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> KVCache:
+        from outrider.kernels.cuda.kv_cache import TritonKVCache
 
-    def compile(
-        self,
-        forward: Forward,
-        layers: Sequence[LayerSpec],
-        cache: KVCache,
-        shard: Shard = WHOLE,
-        is_reused: bool = True,
-    ) -> CompiledForward:
+        return TritonKVCache(specs, num_blocks, self.device, self.dtype)
+
+    def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
+        from outrider.kernels.cuda.forward import GraphedForward
+        from outrider.kernels.cuda.tiling import Tiling
+
+        tiling = Tiling.choose(layers, self.device, self.dtype, self.deterministic)
+        return GraphedForward(forward, tiling, self.device, cache.num_slots - 1)
+
+    def capture(self, forward: CompiledForward) -> int:
         from outrider.kernels.cuda.forward import GraphedForward
 
-        group, *others = {layer.num_heads // layer.num_kv_heads for layer in layers}
-        if others:  # all layers share one list of attention tiles
-            raise StartupError("the Triton kernels need the same number of query heads for each KV head in every layer")
-        return GraphedForward(
-            forward, self.device, group, cache.num_slots - 1, samples=shard.rank == 0, is_reused=is_reused
-        )
+        assert isinstance(forward, GraphedForward)
+        try:
+            return forward.capture(self.padded_sizes)
+        except RuntimeError as error:  # most likely, too little memory
+            raise StartupError(f"the CUDA graphs could not be captured: {first_line(error)}") from error
+
+    def describe(self) -> str:
+        return super().describe() + " deterministic" * self.deterministic
 
     def supports(self, weight_format: WeightFormat) -> bool:
         return weight_format in TritonPacker.formats

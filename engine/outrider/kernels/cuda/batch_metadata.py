@@ -1,85 +1,96 @@
-"""A batch as one array of integers, which is all that a replayed graph can be told.
+"""A batch in arrays whose addresses and shapes are fixed, which is all that a replayed graph can be told."""
 
-The array holds a column of `size` entries, one a token, for each of TOKEN_FIELDS. Then come attention's tiles, and the
-ragged part that tiles point into: each sequence's blocks, and three numbers for each node of its tree.
-"""
+from dataclasses import dataclass
+from typing import Self
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.core.batch import ForwardBatch
-from outrider.tree import ROOT
+from outrider.kernels.cuda import tiling as limits
+from outrider.kernels.cuda.planning import MASK_BITS, TASK_FIELDS, plan_batch
+from outrider.kernels.cuda.tiling import Tile, Tiling
 
-TOKEN_FIELDS = 5
-TILE_FIELDS = 6  # queries, the first of them, the end slot, the tree's first slot, and offsets of blocks and nodes
-TILE_QUERIES = 32
+_ALIGNMENT = 2  # in 64-bit integers; Triton compiles a kernel again for a pointer that is not aligned
 
 
-class TritonBatch(NamedTuple):
-    """Views of the array, on the device."""
+@dataclass(frozen=True)
+class Buffers:
+    """The memory behind a TritonBatch. Passes of different sizes can take turns with it."""
 
-    tokens: Tensor
-    positions: Tensor
-    slot_mapping: Tensor
-    entries: Tensor  # a tree node's index in a depth-first walk of its tree; -1 for other tokens
-    logit_rows: Tensor
-    tiles: Tensor
-    ragged: Tensor
+    columns: Tensor  # [6, tokens]: the first six arrays of TritonBatch
+    # [tasks, TASK_FIELDS]. A task is one split of one tile's context: the tile's number of tokens (0 for no task), its
+    # first token and first slot, the tree's first slot, the block table's address, the split's index, the number of
+    # splits, and the first token's first part.
+    tasks: Tensor
+    paths: Tensor  # [tokens, nodes]: the slots of a node's ancestors and its own, by depth
+    # [tokens, words]: a bit for each slot that a node sees. The first word is the one that holds the tree's first slot.
+    tree_masks: Tensor
 
     @classmethod
-    def view(cls, array: Tensor, size: int, group: int) -> "TritonBatch":
-        lengths = [size] * TOKEN_FIELDS + [count_tiles(size, group) * TILE_FIELDS]
-        return cls(*torch.split(array, [*lengths, len(array) - sum(lengths)]))
+    def allocate(cls, tiling: Tiling, size: int, max_nodes: int, device: torch.device) -> Self:
+        num_words = max_nodes // MASK_BITS.value + 1
+        num_tasks = sum(count for _, count in tiling.count_tasks(size))
+        return cls(
+            torch.empty(6, size + -size % _ALIGNMENT, dtype=torch.int64, device=device),
+            torch.empty(num_tasks, TASK_FIELDS.value, dtype=torch.int64, device=device),
+            torch.empty(size, num_words * MASK_BITS.value, dtype=torch.int32, device=device),
+            torch.empty(size, num_words + 1, dtype=torch.int64, device=device),
+        )
 
 
-def count_tiles(size: int, group: int) -> int:
-    """Returns the most tiles that `size` tokens can need, which is when each is a sequence of its own."""
-    return size * -(-group // TILE_QUERIES)
+class TritonBatch:
+    """Padding tokens belong to no task, and write to `padding_slot`."""
 
+    def __init__(self, buffers: Buffers, tiling: Tiling, size: int, num_logits: int, padding_slot: int) -> None:
+        self.tokens, self.positions, self.slot_mapping, logit_rows, *splits = buffers.columns[:, :size]
+        self.logit_rows = logit_rows[:num_logits]
+        # A token has 0 splits if it is padding. With several, it has a part of attention's scratch memory for each.
+        self.num_splits, self.first_parts = splits
+        self.paths, self.tree_masks = buffers.paths, buffers.tree_masks
+        self.tiling = tiling
 
-def encode(batch: ForwardBatch, size: int, group: int, padding_slot: int) -> NDArray[np.int32]:
-    """`group` query heads share a KV head. Padding tokens belong to no tile, and write to `padding_slot`."""
-    entries: list[int] = []
-    tiles: list[int] = []
-    ragged: list[int] = []
-    for sequence in batch.sequences:
-        first_token, num_tokens, blocks_offset = len(entries), len(sequence.tokens), len(ragged)
-        ragged += sequence.blocks
-        walk = _walk(sequence.tree_parents)
-        for first in range(0, num_tokens * group, TILE_QUERIES):
-            count = min(TILE_QUERIES, num_tokens * group - first)
-            end_slot = sequence.first_slot + (first + count - 1) // group + 1
-            tiles += count, first_token * group + first, end_slot, sequence.tree_start, blocks_offset, len(ragged)
-        for depth, entry, exit_ in walk:
-            ragged += sequence.tree_start + depth, entry, exit_
-        entries += ([-1] * num_tokens + [entry for _, entry, _ in walk])[-num_tokens:]
+        tiles, counts = zip(*tiling.count_tasks(size), strict=True)
+        self.tasks: list[tuple[Tile, Tensor]] = list(
+            zip(tiles, buffers.tasks[: sum(counts)].split(counts), strict=True)
+        )  # type: ignore[no-untyped-call]
+        self.num_parts = sum(tile.count_parts(size) for tile in tiles)
 
-    header = np.zeros(size * TOKEN_FIELDS + count_tiles(size, group) * TILE_FIELDS, np.int32)
-    columns = header[: size * TOKEN_FIELDS].reshape(TOKEN_FIELDS, size)
-    columns[2] = padding_slot
-    for column, values in zip(
-        columns, (batch.tokens, batch.positions, batch.slot_mapping, entries, batch.logit_rows), strict=True
-    ):
-        column[: len(values)] = values
-    header[columns.size : columns.size + len(tiles)] = tiles
-    return np.concatenate([header, np.array([*ragged, 0], np.int32)])
+        has_prefill, prefill = len(tiles) > 1, tiling.prefill or tiling.decode
+        self._outputs = buffers.columns, buffers.tasks, buffers.paths, buffers.tree_masks
+        self._bounds = (
+            size,
+            buffers.columns.shape[1],
+            buffers.paths.shape[1],
+            padding_slot,
+            tiling.min_prefill if has_prefill else size + 1,
+            counts[0],
+            counts[-1],
+            tiling.decode.count_parts(size),
+            tiling.decode.num_tokens,
+            prefill.num_tokens,
+            tiling.decode.extra_splits,
+            prefill.extra_splits,
+            limits.MIN_SPLIT,
+            tiling.split_size,
+        )
 
-
-def _walk(parents: Sequence[int]) -> list[tuple[int, int, int]]:
-    """Returns each node's depth, and the range that it and its descendants take in a depth-first walk."""
-    sizes = [1] * len(parents)
-    for node in reversed(range(len(parents))):
-        if parents[node] != ROOT:
-            sizes[parents[node]] += sizes[node]
-    walk: list[tuple[int, int, int]] = []
-    next_entry = {ROOT: 0}
-    for node, parent in enumerate(parents):
-        entry = next_entry[parent]
-        next_entry[parent], next_entry[node] = entry + sizes[node], entry + 1
-        walk.append((0 if parent == ROOT else walk[parent][0] + 1, entry, entry + sizes[node]))
-    return walk
+    def fill(self, batch: ForwardBatch) -> None:
+        """Queues one launch. The tasks point into the batch's block tables, which are not copied."""
+        num_sequences = batch.sequences.shape[0]
+        plan_batch[num_sequences + 1, len(self.tasks)](
+            batch.tokens.contiguous(),
+            batch.positions.contiguous(),
+            batch.slot_mapping.contiguous(),
+            batch.logit_rows.contiguous(),
+            batch.sequences.contiguous(),
+            batch.parents,
+            batch.block_tables,
+            *self._outputs,
+            batch.tokens.shape[0],
+            batch.logit_rows.shape[0],
+            num_sequences,
+            batch.parents.stride(0),
+            batch.block_tables.stride(0),
+            *self._bounds,
+        )

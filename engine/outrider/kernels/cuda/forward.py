@@ -1,46 +1,72 @@
-"""Runs a forward pass on the Triton kernels: as a CUDA graph if the batch is small, and eagerly if not."""
+"""Runs a forward pass on the Triton kernels: as a CUDA graph if one is large enough, and eagerly if not."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from outrider.core.batch import ForwardBatch
+from outrider.core.batch import BatchShape, ForwardBatch, SequenceField
 from outrider.kernels.backend import Forward
-from outrider.kernels.cuda.batch_metadata import TritonBatch, encode
-from outrider.kernels.cuda.graphs import CAPACITY, Graphs, find_bucket
-from outrider.kernels.cuda.sampler import sample
-from outrider.kernels.reference.kv_cache import upload
-from outrider.sampling.sampler import Row
+from outrider.kernels.cuda.batch_metadata import Buffers, TritonBatch
+from outrider.kernels.cuda.graphs import Graphs
+from outrider.kernels.cuda.kernels import PendingLogits
+from outrider.kernels.cuda.tiling import Tiling
+from outrider.speculation_params import MAX_TREE_NODES
+
+_MAX_GRAPH_NODES = 4 * MAX_TREE_NODES  # of one sequence; a draft's cache also holds nodes that are never verified
 
 
 class GraphedForward:
-    def __init__(
-        self, forward: Forward, device: torch.device, group: int, padding_slot: int, *, samples: bool, is_reused: bool
-    ) -> None:
-        """`group` query heads share a KV head. Of several tensor-parallel ranks, only one `samples`."""
-        self.graphs: Graphs | None = None
-        self._run = partial(_run, forward, group)
-        self._encode = partial(encode, group=group, padding_slot=padding_slot)
+    """It runs eagerly until `capture` has succeeded, and never captures by itself."""
+
+    def __init__(self, forward: Forward, tiling: Tiling, device: torch.device, padding_slot: int) -> None:
+        self.graphs: Graphs[Tensor | PendingLogits] | None = None
+        self._forward = forward
+        self._tiling = tiling
         self._device = device
-        self._samples = samples
-        self._is_reused = is_reused
+        self._padding_slot = padding_slot
+        self._batches: list[TritonBatch] = []
+        self._sizes: Sequence[int] = ()
 
     @torch.no_grad()
-    def __call__(self, batch: ForwardBatch) -> Sequence[Row]:
-        num_tokens, num_logits = len(batch.tokens), len(batch.logit_rows)
-        bucket = find_bucket(num_tokens) if self._is_reused else None
-        if bucket and len(encoded := self._encode(batch, bucket)) <= CAPACITY:
-            self.graphs = self.graphs or Graphs(self._device, self._run, partial(self._encode, ForwardBatch([])))
-            logits = self.graphs.replay(encoded, bucket)
+    def capture(self, sizes: Sequence[int]) -> int:
+        """Returns the bytes that the graphs take. A CPU has none, and makes the same calls on the same arrays."""
+        buffers = Buffers.allocate(self._tiling, sizes[-1], _MAX_GRAPH_NODES, self._device)
+        batches = [TritonBatch(buffers, self._tiling, size, size, self._padding_slot) for size in sizes]
+        if self._device.type == "cuda":
+            passes = {size: partial(self._forward, batch) for size, batch in zip(sizes, batches, strict=True)}
+            for size, batch in zip(sizes, batches, strict=True):
+                batch.fill(_only_padding(self._device))
+                _finish(passes[size](), size)
+            self.graphs = Graphs(passes)
+        self._batches = batches
+        self._sizes = sizes  # last, because another thread may be running passes
+        return self.graphs.num_bytes if self.graphs else 0
+
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        sizes, num_logits, num_nodes = self._sizes, batch.logit_rows.shape[0], batch.parents.shape[1]
+        size = max(1, batch.tokens.shape[0], num_logits)
+        if (index := bisect_left(sizes, size)) < len(sizes) and num_nodes <= _MAX_GRAPH_NODES:
+            metadata = self._batches[index]
+            metadata.fill(batch)
+            if self.graphs:
+                return _finish(self.graphs.replay(sizes[index]), num_logits)
         else:
-            logits = self._run(upload(self._encode(batch, num_tokens), self._device), num_tokens, max(1, num_logits))
-        return sample(logits[:num_logits], batch) if self._samples else []
+            buffers = Buffers.allocate(self._tiling, size, num_nodes, self._device)
+            metadata = TritonBatch(buffers, self._tiling, size, max(1, num_logits), self._padding_slot)
+            metadata.fill(batch)
+        with torch.no_grad():
+            return _finish(self._forward(metadata), num_logits)
 
 
-def _run(forward: Forward, group: int, encoded: Tensor, size: int, num_logits: int | None = None) -> Tensor:
-    """Without `num_logits`, all `size` tokens get logits, since a graph's shapes are fixed."""
-    batch = TritonBatch.view(encoded, size, group)
-    logits: Tensor = forward(batch._replace(logit_rows=batch.logit_rows[:num_logits]))
-    return logits
+def _finish(output: Tensor | PendingLogits, num_logits: int) -> Tensor:
+    return output.compute(num_logits) if isinstance(output, PendingLogits) else output[:num_logits]
+
+
+def _only_padding(device: torch.device) -> ForwardBatch:
+    """Its one sequence has no tokens, so a pass on it leaves every request's slots alone."""
+    sequences = torch.zeros(1, len(SequenceField), dtype=torch.int64, device=device)
+    none = sequences[0, :0]
+    return ForwardBatch(none, none, none, none, sequences, sequences, sequences, 0, BatchShape(0, 0, 0))

@@ -1,50 +1,68 @@
-"""Forward passes as CUDA graphs: one for each bucket of batch sizes, all reading one static array."""
+"""Captures CUDA graphs, on any thread, while the engine's thread goes on serving."""
 
-import gc
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from torch.cuda import CUDAGraph, Stream
 
-from outrider.kernels.reference.kv_cache import upload
+Output = TypeVar("Output")
 
-# Beyond the last, a pass is long enough to hide the launching of its kernels.
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-CAPACITY = 1 << 22  # integers
-
-
-def find_bucket(num_tokens: int) -> int | None:
-    return next((bucket for bucket in BUCKETS if bucket >= num_tokens), None)
+# A process captures one graph at a time, and destroying another graph meanwhile would break the capture.
+_capturing = threading.Lock()
+_retired: list[tuple[dict[int, CUDAGraph], Stream]] = []
+# torch keeps a cuBLAS workspace for each stream, and may free it with a graph that was captured there. So each set
+# of graphs has a stream to itself.
+_spare_streams: list[Stream] = []
 
 
-class Graphs:
-    def __init__(
-        self, device: torch.device, forward: Callable[[Tensor, int], Tensor], idle: Callable[[int], NDArray[np.int32]]
-    ) -> None:
-        """`forward` runs an encoded batch of a given size. `idle` encodes a batch of that size with only padding."""
-        self._array = torch.zeros(CAPACITY, dtype=torch.int32, device=device)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self._forward = None if pool else forward
-        if pool:
-            gc.collect()  # freeing another graph during a capture would break it
-        for bucket in reversed(BUCKETS):  # the smaller ones then fit in the memory of the first
-            self._fill(idle(bucket))
-            if pool:
-                forward(self._array, bucket)  # compiles its kernels, which cannot happen during a capture
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                    self._graphs[bucket] = graph, forward(self._array, bucket)
+class Graphs(Generic[Output]):
+    """One graph for each size. They share a pool of memory, so an output is valid until the next replay of any."""
 
-    def replay(self, encoded: NDArray[np.int32], bucket: int) -> Tensor:
-        self._fill(encoded)
-        if self._forward:  # a CPU has no graphs, and makes the same calls on the same array
-            return self._forward(self._array, bucket)
-        graph, logits = self._graphs[bucket]
-        graph.replay()
-        return logits
+    def __init__(self, passes: Mapping[int, Callable[[], Output]]) -> None:
+        """Each pass must have run once, since its kernels cannot be compiled during a capture."""
+        self._graphs: dict[int, CUDAGraph] = {}
+        self._outputs: dict[int, Output] = {}
+        with _capturing:
+            _destroy_retired()
+            torch.cuda.empty_cache()  # torch cannot do so during a capture, even if it runs out of memory
+            free_bytes = torch.cuda.mem_get_info()[0]
+            # torch deals its streams out in a circle. Nothing else here takes one of high priority.
+            stream = _spare_streams.pop() if _spare_streams else Stream(priority=-1)  # type: ignore[no-untyped-call]
+            weakref.finalize(self, _retire, self._graphs, stream).atexit = False
+            pool = torch.cuda.graph_pool_handle()
+            with torch.cuda.stream(stream):
+                for size in sorted(passes, reverse=True):  # the smaller ones then fit in the memory of the first
+                    # `torch.cuda.graph` would wait for the whole device before each capture.
+                    self._graphs[size] = graph = CUDAGraph()
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        self._outputs[size] = passes[size]()
+                    finally:
+                        graph.capture_end()
+            stream.synchronize()
+            self.num_bytes = max(0, free_bytes - torch.cuda.mem_get_info()[0])
+            _destroy_retired()
 
-    def _fill(self, encoded: NDArray[np.int32]) -> None:
-        self._array[: len(encoded)] = upload(encoded, self._array.device)
+    def replay(self, size: int) -> Output:
+        self._graphs[size].replay()
+        return self._outputs[size]
+
+
+def _retire(graphs: dict[int, CUDAGraph], stream: Stream) -> None:
+    """It must not wait: the garbage collector may call it on the engine's thread, or inside a capture."""
+    _retired.append((graphs, stream))
+    if _capturing.acquire(blocking=False):
+        try:
+            _destroy_retired()
+        finally:
+            _capturing.release()
+
+
+def _destroy_retired() -> None:
+    while _retired:
+        graphs, stream = _retired.pop()
+        graphs.clear()
+        _spare_streams.append(stream)

@@ -1,27 +1,37 @@
 """The decoder's operations on Triton kernels and torch's matrix product."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 from triton import next_power_of_2
 
-from outrider.core.block_manager import BLOCK_SIZE
 from outrider.kernels.cuda import attention, rowwise
-from outrider.kernels.cuda.batch_metadata import TILE_FIELDS, TILE_QUERIES, TritonBatch, count_tiles
+from outrider.kernels.cuda.batch_metadata import TritonBatch
+from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.kernels import TensorKernels
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.ops import AttentionLayer
 from outrider.models.sharding import Shard
 
-_TILE_KEYS = 64
-_MAX_SPLITS = 16
-_PROGRAMS_PER_PROCESSOR = 8
+_COMBINED_ROWS = 32  # splits times query heads, that a program merges at once
 _NO_WINDOW = 1 << 30
 _SILU_PIECE = 1024
+
+
+class PendingLogits(NamedTuple):
+    """The output layer runs after the graph, so that it takes only the rows that need logits."""
+
+    layer: Callable[..., Tensor]
+    states: Sequence[Tensor]
+
+    def compute(self, num_rows: int) -> Tensor:
+        return self.layer(*[each[:num_rows] for each in self.states])
 
 
 @dataclass
@@ -41,11 +51,9 @@ def _materialize(x: Tensor | _Residual) -> Tensor:
 class TritonKernels(TensorKernels):
     """The residual stream is float32. All other activations are in the weights' type."""
 
-    def __init__(self, shard: Shard, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, shard: Shard, dtype: torch.dtype) -> None:
         super().__init__(shard)
         self._dtype = dtype
-        on_gpu = device.type == "cuda"
-        self._num_processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 2
 
     def embed(self, batch: TritonBatch, table: Tensor) -> Tensor:
         return table.index_select(0, batch.tokens).float()
@@ -77,46 +85,54 @@ class TritonKernels(TensorKernels):
     def attention(self, batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> Tensor:
         _rotate_and_store(batch, qkv, layer, cache)
         spec, num_tokens = layer.spec, len(qkv)
-        dims = {"DIM": spec.head_dim, "PADDED_DIM": max(16, next_power_of_2(spec.head_dim))}
-        # A graph cannot depend on the contexts' lengths, so a small pass always splits them, to fill the device.
-        wanted = _PROGRAMS_PER_PROCESSOR * self._num_processors // (num_tokens * spec.num_kv_heads)
-        splits = min(_MAX_SPLITS, next_power_of_2(max(1, wanted)))
+        sizes = {"HEADS": spec.num_heads, "KV_HEADS": spec.num_kv_heads, "DIM": spec.head_dim}
+        sizes["PADDED_DIM"] = max(16, next_power_of_2(spec.head_dim))
         output = qkv.new_empty(num_tokens, spec.num_heads * spec.head_dim)
-        parts = qkv.new_empty(num_tokens, spec.num_heads, splits, spec.head_dim, dtype=torch.float32)
-        log_totals = parts.new_empty(parts.shape[:3])
-        attention.attend[count_tiles(num_tokens, spec.num_heads // spec.num_kv_heads), spec.num_kv_heads, splits](
-            qkv,
-            cache,
-            parts if splits > 1 else output,
-            log_totals,
-            batch.tiles,
-            batch.positions,
-            batch.entries,
-            batch.ragged,
-            spec.attention_scale,
-            spec.sliding_window or _NO_WINDOW,
-            HEADS=spec.num_heads,
-            KV_HEADS=spec.num_kv_heads,
-            QUERIES=TILE_QUERIES,
-            KEYS=_TILE_KEYS,
-            SPLITS=splits,
-            BLOCK_SIZE=BLOCK_SIZE,
-            TILE_FIELDS=TILE_FIELDS,
-            num_stages=2,
-            **dims,
-        )
-        if splits > 1:
-            attention.combine[num_tokens * spec.num_heads,](parts, log_totals, output, SPLITS=splits, **dims)
+        parts = qkv.new_empty(batch.num_parts, spec.num_heads, spec.head_dim, dtype=torch.float32)
+        part_weights = parts.new_empty(batch.num_parts, spec.num_heads, 2)  # the peak score, and the total weight
+        for tile, tasks in batch.tasks:
+            self._attend(
+                (spec.num_kv_heads, len(tasks)),
+                batch.tiling,
+                qkv,
+                cache,
+                output,
+                parts,
+                part_weights,
+                tasks,
+                batch.positions,
+                batch.paths,
+                batch.tree_masks,
+                spec.attention_scale * math.log2(math.e),
+                spec.sliding_window or _NO_WINDOW,
+                batch.paths.shape[1],
+                QUERIES=tile.num_queries,
+                KEYS=batch.tiling.num_keys,
+                num_warps=tile.num_warps,
+                **sizes,
+            )
+        sizes["PADDED_GROUP"] = next_power_of_2(spec.num_heads // spec.num_kv_heads)
+        grid = spec.num_kv_heads, num_tokens
+        self._combine(grid, output, parts, part_weights, batch.num_splits, batch.first_parts, **sizes)
         return output
+
+    def output_layer(self, layer: Callable[..., Tensor], *states: Tensor) -> PendingLogits:
+        return PendingLogits(layer, states)
 
     def select_logit_rows(self, batch: TritonBatch, x: Any) -> Tensor:
         return _materialize(x).index_select(0, batch.logit_rows)
 
     def store_hidden(self, batch: TritonBatch, x: Any, cache: HiddenStateCache) -> None:
-        cache.tensor.index_copy_(0, batch.slot_mapping.long(), _materialize(x).to(cache.tensor.dtype))
+        cache.tensor.index_copy_(0, batch.slot_mapping, _materialize(x).to(cache.tensor.dtype))
 
     def load_hidden(self, batch: TritonBatch, cache: HiddenStateCache) -> Tensor:
         return cache.tensor.index_select(0, batch.slot_mapping).float()
+
+    def _attend(self, grid: tuple[int, int], tiling: Tiling, *arguments: Any, **options: Any) -> None:
+        attention.attend[grid](*arguments, **options, num_stages=3)  # the block table, the keys, and the products
+
+    def _combine(self, grid: tuple[int, int], *arguments: Any, **options: Any) -> None:
+        attention.combine[grid](*arguments, **options, AT_ONCE=max(1, _COMBINED_ROWS // options["PADDED_GROUP"]))
 
 
 def _rotate_and_store(batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> None:

@@ -12,7 +12,7 @@ from outrider.models.linear_weight import LinearWeight, WeightFormat
 
 class TritonPacker(TorchPacker):
     formats: Mapping[WeightFormat, Callable[[Sequence[LinearWeight], TorchPacker], TorchLinear]] = {
-        WeightFormat.DENSE: DenseLinear  # cuBLAS
+        WeightFormat.DENSE: DenseLinear.pack
     }
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -23,7 +23,9 @@ class TritonPacker(TorchPacker):
         self._tensors.append(super().place(tensor, dtype, copy=copy))
         return self._tensors[-1]
 
-    def overwrite_with(self, other: Self) -> bool:
+    def can_overwrite_with(self, other: Self) -> bool:
         """CUDA graphs hold the weights' addresses, so a copy in place saves capturing them again."""
+        return [each.shape for each in self._tensors] == [each.shape for each in other._tensors]
+
+    def overwrite_with(self, other: Self) -> None:
         torch._foreach_copy_(self._tensors, other._tensors)
-        return True

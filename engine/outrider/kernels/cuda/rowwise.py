@@ -28,8 +28,7 @@ def gated_silu(gate_and_up, output, WIDTH: tl.constexpr, PIECE: tl.constexpr):
     tl.store(output + row * WIDTH + columns, gate * tl.sigmoid(gate) * value, inside)
 
 
-# The alignment of these views varies with the batch size.
-@triton.jit(do_not_specialize_on_alignment=["positions", "slot_mapping"])
+@triton.jit
 def rotate_and_store(
     qkv,
     cache,
@@ -69,7 +68,7 @@ def rotate_and_store(
 
     tl.store(source, low, inside & (heads < HEADS))
     tl.store(source + HALF, high, inside & (heads < HEADS))
-    slot = cache + (tl.load(slot_mapping + row).to(tl.int64) * 2 * KV_HEADS - HEADS) * 2 * HALF + places
+    slot = cache + (tl.load(slot_mapping + row) * 2 * KV_HEADS - HEADS) * 2 * HALF + places
     tl.store(slot, low, inside & (heads >= HEADS))
     tl.store(slot + HALF, high, inside & (heads >= HEADS))
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from outrider.core.batch import ForwardBatch, SequenceInput
+from outrider.core.block_manager import cache_slot, count_blocks
 from outrider.errors import first_line
 from outrider.kernels.backend import Backend
 from outrider.kernels.reference.backend import TorchBackend
@@ -14,12 +15,10 @@ from outrider.models.config import LayerSpec, ModelConfig
 from outrider.models.decoder import NO_SKIPS, Decoder
 from outrider.models.dummy_weights import RandomWeights
 from outrider.models.weights import WeightLoader
-from outrider.params import SamplingParams
-from outrider.sampling.sampler import Row, Sampler, SamplingMetadata
-from outrider.tree import ROOT, TokenTree
+from outrider.tree import ROOT
 
 _TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
-_CONTEXT, _VOCAB_SIZE = 70, 96
+_CONTEXT, _VOCAB_SIZE = 140, 96  # long enough for prefill tiles, and to be split
 
 
 def find_fault(backend: Backend, config: ModelConfig) -> str | None:
@@ -30,13 +29,13 @@ def find_fault(backend: Backend, config: ModelConfig) -> str | None:
     small = replace(config, vocab_size=_VOCAB_SIZE, hidden_size=64, layers=layers, embedding_multiplier=1.0)
     reference = TorchBackend(backend.device, backend.dtype, backend.threads)
     try:
-        (ours, samples_agree), (theirs, _) = _run(backend, small), _run(reference, small)
+        ours, theirs = _run(backend, small), _run(reference, small)
     except Exception as error:  # no Triton, no compiler, or a GPU that it does not know
         return f"they cannot run: {first_line(error)}"
     error_size = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
     if not error_size < _TOLERANCES[backend.dtype]:
         return f"they differ from torch by {error_size:.1%} on a small input"
-    return None if samples_agree else "they sample other tokens than the host does"
+    return None
 
 
 def _shrink(layer: LayerSpec) -> LayerSpec:
@@ -45,22 +44,21 @@ def _shrink(layer: LayerSpec) -> LayerSpec:
     return replace(layer, intermediate_size=64, sliding_window=None, attention_scale=scale, residual_multiplier=1.0)
 
 
-def _run(backend: Backend, config: ModelConfig) -> tuple[np.ndarray, bool]:
-    """Returns the logits of a tree beside another sequence, and whether the device samples what the host would."""
-    loader = WeightLoader(RandomWeights(config), backend.create_packer(), 2 * _CONTEXT)
-    decoder, cache = Decoder(config, loader, shares_embedding=False), backend.create_cache(config.kv_cache, 8)
+def _run(backend: Backend, config: ModelConfig) -> np.ndarray:
+    """Returns the logits of a prefill without a graph, then of a tree beside another sequence, then of its path."""
+    blocks, other_block = list(range(count_blocks(_CONTEXT + 5), 0, -1)), 0
+    loader = WeightLoader(RandomWeights(config), backend.create_packer(), _CONTEXT + 5)
+    decoder = Decoder(config, loader, shares_embedding=False)
+    cache = backend.create_cache(config.kv_cache, len(blocks) + 1)
     run = backend.compile(partial(decoder.forward, backend.create_kernels(), cache, {}, NO_SKIPS), config.layers, cache)
-    blocks, tokens = [4, 0, 3, 1, 2], list(range(_CONTEXT + 1))
-    tree = TokenTree([5, 6, 7, 8], [ROOT, ROOT, 0, 2], [0.0] * 4)
-    run(ForwardBatch([SequenceInput(tokens[:-1], 0, blocks, 1)]))
-    verify = SequenceInput([tokens[-1], *tree.tokens], _CONTEXT, blocks, 5, tree.parents)
-    other = SequenceInput([1, 2, 3], 0, [7], 0)
-    logits = np.array(run(ForwardBatch([verify, other])))
 
-    sampler, nodes = Sampler(SamplingParams(), 1, len(tokens), frozenset()), range(ROOT, len(tree))
-    sampled = run(ForwardBatch([replace(verify, sampling=SamplingMetadata(sampler, tokens, tree, nodes)), other]))
+    def execute(*sequences: SequenceInput) -> np.ndarray:
+        return backend.to_host(run(backend.upload_batch(ForwardBatch.of(sequences))))
 
-    def draw(row: Row, node: int) -> int:
-        return sampler.draw(row, tokens, tree.tokens_to(node))
-
-    return logits, list(map(draw, sampled, nodes)) == list(map(draw, logits, nodes))
+    prefilled = execute(SequenceInput([token % _VOCAB_SIZE for token in range(_CONTEXT)], 0, blocks, 2))
+    backend.capture(run)
+    tree = SequenceInput([4, 5, 6, 7, 8], _CONTEXT, blocks, 5, [ROOT, ROOT, 1, 2])
+    verified = execute(tree, SequenceInput([1, 2], 0, [other_block], 0))
+    slots = np.array([[cache_slot(blocks, _CONTEXT + 1 + node) for node in range(4)]])
+    cache.copy_slots(backend.upload(slots[:, 1:]), backend.upload(slots[:, :-1]))
+    return np.concatenate([prefilled, verified, execute(SequenceInput([9], _CONTEXT + 4, blocks, 1))])

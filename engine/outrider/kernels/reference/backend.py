@@ -38,14 +38,7 @@ class TorchBackend(Backend):
     def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> TorchKVCache:
         return TorchKVCache(specs, num_blocks, self.device, self.dtype)
 
-    def compile(
-        self,
-        forward: Forward,
-        layers: Sequence[LayerSpec],
-        cache: KVCache,
-        shard: Shard = WHOLE,
-        is_reused: bool = True,
-    ) -> CompiledForward:
+    def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
         def run(batch: ForwardBatch) -> Logits:
             with torch.no_grad():
                 logits: Logits = forward(TorchBatch(batch, self.device)).cpu().numpy()

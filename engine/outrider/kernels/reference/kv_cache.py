@@ -14,7 +14,7 @@ from outrider.models.kv_cache import HiddenStateCache, KVCache
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
     """Copies an array to the device without waiting for it, which a copy from ordinary memory would do."""
-    tensor = torch.from_numpy(values)
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 

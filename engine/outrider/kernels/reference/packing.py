@@ -1,7 +1,8 @@
 """Weights as torch tensors on the device, and the table of formats that torch multiplies by."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
@@ -16,19 +17,24 @@ class TorchLinear(Protocol):
         """[tokens, in_features] -> [tokens, out_features], in the model's dtype."""
 
 
+@dataclass(frozen=True, eq=False)
 class DenseLinear:
-    def __init__(self, parts: Sequence[LinearWeight], packer: "TorchPacker") -> None:
+    matrix: Tensor  # [out_features, in_features]
+    bias: Tensor | None = None
+
+    @classmethod
+    def pack(cls, parts: Sequence[LinearWeight], packer: "TorchPacker") -> Self:
         biases = [part.bias for part in parts if part.bias is not None]
-        self._matrix = packer.place(torch.cat([part.data for part in parts]))
-        self._bias = packer.place(torch.cat(biases)) if biases else None
+        matrix = packer.place(torch.cat([part.data for part in parts]))
+        return cls(matrix, packer.place(torch.cat(biases)) if biases else None)
 
     def multiply(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self._matrix.dtype), self._matrix, self._bias)
+        return functional.linear(x.to(self.matrix.dtype), self.matrix, self.bias)
 
 
 class TorchPacker(WeightPacker):
     formats: Mapping[WeightFormat, Callable[[Sequence[LinearWeight], "TorchPacker"], TorchLinear]] = {
-        WeightFormat.DENSE: DenseLinear
+        WeightFormat.DENSE: DenseLinear.pack
     }
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -40,6 +46,9 @@ class TorchPacker(WeightPacker):
 
     def pack_embedding(self, table: Tensor) -> Tensor:
         return self.place(table, copy=True)
+
+    def tie_linear(self, embedding: Tensor) -> TorchLinear:
+        return DenseLinear(embedding)
 
     def pack_floats(self, values: Tensor) -> Tensor:
         return self.place(values, torch.float32, copy=True)

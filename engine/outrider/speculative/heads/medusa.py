@@ -1,7 +1,5 @@
 """Medusa's parallel heads. From the target's last hidden state at position i, head j predicts token i + j + 2."""
 
-from functools import reduce
-
 from outrider.kernels.backend import CompiledForward
 from outrider.models.decoder import project
 from outrider.models.kv_cache import HiddenStateCache
@@ -28,7 +26,7 @@ class MedusaNetwork:
         """Returns [tokens that need logits, heads * draft_vocab_size]."""
         hidden = ops.select_logit_rows(batch, ops.embed(batch, target_states.tensor))
         updates = (project(ops, ops.gated_silu(project(ops, hidden, gate_up)), down) for gate_up, down in self._mlps)
-        return reduce(ops.concat, (self._output.forward(ops, ops.add(hidden, update)) for update in updates))
+        return self._output.forward(ops, *(ops.add(hidden, update) for update in updates))
 
 
 class MedusaRunner(HeadRunner):

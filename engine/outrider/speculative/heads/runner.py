@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 from outrider.core.batch import Array, ForwardBatch, SequenceInput
@@ -13,6 +13,7 @@ from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.ops import Activations, Kernels
 from outrider.models.weights import Loader, Packed, WeightLoader
+from outrider.runner.capture import capture_or_warn
 from outrider.runner.model_runner import execute
 from outrider.sampling.sampler import Logits
 from outrider.speculative.heads.checkpoint import HeadWeights
@@ -25,9 +26,13 @@ class OutputLayer:
         self._norm = load.norm("norm", head.model.hidden_size)
         self._lm_head = load.linear({"lm_head": head.draft_vocab_size}, head.model.hidden_size)
 
-    def forward(self, ops: Kernels, hidden: Activations) -> Activations:
-        """[tokens, hidden_size] -> [tokens, draft_vocab_size]."""
-        return project(ops, ops.rms_norm(hidden, self._norm, self._epsilon), self._lm_head)
+    def forward(self, ops: Kernels, *hidden: Activations) -> Activations:
+        """Each [tokens, hidden_size] -> [tokens, draft_vocab_size], side by side."""
+        normed = [ops.rms_norm(each, self._norm, self._epsilon) for each in hidden]
+        return ops.output_layer(partial(self._compute_logits, ops), *normed)
+
+    def _compute_logits(self, ops: Kernels, *normed: Activations) -> Activations:
+        return reduce(ops.concat, (project(ops, each, self._lm_head) for each in normed))
 
 
 class HeadRunner(ABC):
@@ -48,6 +53,8 @@ class HeadRunner(ABC):
         self._quantization = quantization
         self._cache = backend.create_cache(weights.head.kv_cache, num_blocks)
         self._load(weights, lambda: None)
+        for forward in self._passes:
+            backend.capture(forward)
 
     def submit(self, batch: ForwardBatch) -> Array:
         """The logits' columns stand for the tokens in `vocabulary`."""
@@ -59,25 +66,37 @@ class HeadRunner(ABC):
     def execute(self, sequences: Sequence[SequenceInput], width: int | None = None) -> list[Logits]:
         return execute(self, self._backend, sequences, width)
 
-    def with_weights(self, weights: HeadWeights, on_progress: Callable[[float], None]) -> Self:
+    def with_weights(
+        self, weights: HeadWeights, on_progress: Callable[[float], None], *, is_additional: bool = False
+    ) -> Self:
         replacement = copy.copy(self)
         replacement._load(weights, partial(on_progress, 0.0))
+        if is_additional or not self._packer.can_overwrite_with(replacement._packer):
+            for forward in replacement._passes:
+                capture_or_warn(self._backend, forward)
         return replacement
 
     def swap_weights(self, replacement: Self) -> tuple[Self, Self]:
-        """Never in place: two versions may differ in their vocabulary, and in whether they have an embedding."""
-        return replacement, self
+        """Not always in place on a GPU either: one of two versions may have an embedding of its own."""
+        if not self._packer.can_overwrite_with(replacement._packer):
+            return replacement, self
+        self._packer.overwrite_with(replacement._packer)
+        self.vocabulary = replacement.vocabulary
+        return self, replacement
 
     @abstractmethod
     def _build(self, weights: HeadWeights, load: Loader) -> CompiledForward:
         """Loads the head's network. Returns its forward pass, which gives logits over the head's own vocabulary."""
 
     def _load(self, weights: HeadWeights, pause: Callable[[], None]) -> None:
-        packer, num_positions = self._backend.create_packer(pause), weights.config.max_positions
+        self._packer = self._backend.create_packer(pause)
+        self._passes: list[CompiledForward] = []
         self.vocabulary = self._backend.upload(weights.read_vocabulary().long().numpy())
-        self._forward = self._build(weights, WeightLoader(weights, packer, num_positions, self._quantization, pause))
+        loader = WeightLoader(weights, self._packer, weights.config.max_positions, self._quantization, pause)
+        self._forward = self._build(weights, loader)
 
     def _compile(self, forward: Callable[..., Activations], *arguments: Any) -> CompiledForward:
         """`forward` takes the kernels, these arguments, and the batch."""
         bound = partial(forward, self._backend.create_kernels(), *arguments)
-        return self._backend.compile(bound, self._head.model.layers, self._cache)
+        self._passes.append(self._backend.compile(bound, self._head.model.layers, self._cache))
+        return self._passes[-1]

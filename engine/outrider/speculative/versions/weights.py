@@ -50,12 +50,13 @@ class DraftWeights:
             return LoadedDraft(self._name, domain, version, None)
         if domain not in self.versions and len(self.versions) > self._max_domains:
             raise StartupError(f"no room for the domain {domain}: domain_memory_gb holds {self._max_domains} drafts")
-        runner = self._shared_runner.with_weights(self._open_replacement(Path(folder)), on_progress)
+        weights, old = self._open_replacement(Path(folder)), self._find_runner(domain)
+        runner = (old or self._shared_runner).with_weights(weights, on_progress, is_additional=old is None)
         return LoadedDraft(self._name, domain, version, runner, read_routing(Path(folder), tenants) if domain else {})
 
     def swap(self, draft: LoadedDraft) -> None:
         domain, runner = draft.domain, draft.runner
-        old = self._drafter.runners.get(domain) if domain else self._shared_runner
+        old = self._find_runner(domain)
         if runner and old:
             runner, draft.replaced = old.swap_weights(runner)
         self._drafter.swap(runner, domain)
@@ -68,3 +69,6 @@ class DraftWeights:
         elif domain and not runner:
             draft.replaced = old
             del self.versions[domain]
+
+    def _find_runner(self, domain: str) -> SwappableRunner | None:
+        return self._drafter.runners.get(domain) if domain else self._shared_runner
