@@ -24,6 +24,8 @@ from outrider_services.gateway.http.sites import AllowedHosts
 _RUNTIME_OPTIONS = {"device", "dtype", "draft_precision", "threads"}
 _ENGINE_OPTIONS = _RUNTIME_OPTIONS | {
     "quantize",
+    "deterministic",
+    "overlap",
     "kv_cache_gb",
     "max_model_len",
     "learn",
@@ -73,7 +75,12 @@ class ResolvedSettings:
         gpus, kv_cache_gb = self.settings.draft_gpus, self.settings.draft_kv_cache_gb
         device, owns_gpu = self._device(gpus), self._owns_gpu(gpus)
         return replace(
-            self.target_config, kv_cache_gb=kv_cache_gb, max_model_len=None, device=device, owns_gpu=owns_gpu
+            self.target_config,
+            kv_cache_gb=kv_cache_gb,
+            max_model_len=None,
+            device=device,
+            owns_gpu=owns_gpu,
+            deterministic=False,  # only the target's bits decide a reply
         )
 
     def find_learning(self, target: ModelFacts) -> LearningSetup:

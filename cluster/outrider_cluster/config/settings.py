@@ -72,6 +72,10 @@ class Settings(BaseSettings):
     max_model_len: int | None = Field(None, ge=2, description="The most tokens in a prompt and its reply together.")
     kv_cache_gb: float | None = Field(None, gt=0, description="Memory for the KV cache.")
     draft_precision: Literal["auto", "exact"] = Field("auto", description="'exact' runs the draft unquantised.")
+    deterministic: bool = Field(
+        False, description="On a GPU, give a request the same bits in any batch or tree. It is slower."
+    )
+    overlap: bool = Field(True, description="Prepare a step while the GPU runs the one before. Turn it off to debug.")
     threads: int | None = Field(
         None, ge=1, le=4096, description="CPU threads for the models. Default: every usable core."
     )
