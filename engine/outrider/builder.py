@@ -32,10 +32,15 @@ from outrider.speculative.remote.client import RemoteDrafter
 from outrider.speculative.remote.server import DraftServer
 from outrider.speculative.versions.store import DraftStore
 from outrider.speculative.versions.weights import DraftWeights
+from outrider.step.kernels import StepKernels
+from outrider.step.tables import TableWriter
 from outrider.text.tokenizer import Tokenizer
 
 Progress = Callable[[str, float], None]  # a model's role, and how much of it is loaded
 _STORED_BYTES_PER_PARAMETER = 2
+# By device: the most batch tokens, drafts aside, and running requests. A larger batch gains nothing and stalls streams.
+BATCH_LIMITS = {"cpu": (288, 128), "cuda": (2048, 256)}
+_TARGETS_PER_DRAFT = 2  # a draft replica has rows for the running requests of so many targets
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,14 @@ class EngineParts:
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
     runner: ModelRunner
+    kernels: StepKernels
     blocks: BlockManager
+    writer: TableWriter  # of the target's block tables
+    max_batch_tokens: int
     drafters: dict[str, Drafter]  # in the order that they are asked
     controller: Controller
     drafts: DraftStore
     remote: RemoteDrafter | None = None
-    clock: Callable[[], float] = time.perf_counter
 
 
 def build_engine_parts(
@@ -81,11 +88,14 @@ def build_engine_parts(
     models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
 
     runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
-    profiler = Profiler(backend.describe(), size.max_model_len, config.state_dir)
+    profiler = Profiler(backend.describe(), size.max_model_len, config.state_dir, backend.padded_sizes)
     identity = f"{target.shard} {config.quantize}"
     target_cost = profiler.profile(runner, target.config, target.num_parameters, identity, is_drafter=False)
     embedding = cache(partial(_whole_embedding, target, runner, backend))
-    context = BuildContext(backend, models, choose_quantization(config, is_draft=True), profiler, blocks, embedding)
+    max_batch_tokens, max_running = BATCH_LIMITS[backend.device.type]
+    kernels = backend.create_step_kernels(max_running, size.max_model_len, target.config.vocab_size)
+    writer, quantization = TableWriter(kernels), choose_quantization(config, is_draft=True)
+    context = BuildContext(backend, models, quantization, profiler, kernels, blocks, writer, embedding)
 
     drafters: dict[str, Drafter] = {}
     costs: dict[str, CostModel | None] = {}
@@ -116,24 +126,29 @@ def build_engine_parts(
         source=name_source(target.folder),
     )
     end_tokens = target.config.end_tokens | (set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id})
-    controller, drafts = Controller(target_cost, costs), DraftStore(weights, main, runner)
-    return EngineParts(config, info, tokenizer, end_tokens, runner, blocks, drafters, controller, drafts, remote)
+    controller, drafts = Controller(target_cost, costs, max_running), DraftStore(weights, main, runner)
+    target_parts = runner, kernels, blocks, writer, max_batch_tokens
+    return EngineParts(config, info, tokenizer, end_tokens, *target_parts, drafters, controller, drafts, remote)
 
 
 def build_draft_server(
     name: str | Path,
     target_dtype: str,
     target_vocab_size: int,
+    target_max_model_len: int,
     config: EngineConfig,
     on_progress: Progress | None = None,
 ) -> DraftServer:
     """For a replica that runs only the draft model. `target_dtype` is as safetensors names it."""
     draft, backend = Checkpoint(name), choose_backend(config, FLOAT_TYPES[target_dtype])
     models = load_models({DRAFT: draft}, backend, config, Reservation(), on_progress)
-    profiler = Profiler(backend.describe(), models.size.max_model_len, config.state_dir)
+    profiler = Profiler(backend.describe(), models.size.max_model_len, config.state_dir, backend.padded_sizes)
     quantization = choose_quantization(config, is_draft=True)
-    drafter, cost, swappable = build_model_drafter(draft, models, quantization, profiler, target_vocab_size)
-    return DraftServer(drafter, cost, DraftWeights(MODEL, swappable), backend.processors(), time.perf_counter)
+    num_rows = _TARGETS_PER_DRAFT * BATCH_LIMITS[backend.device.type][1]
+    kernels = backend.create_step_kernels(num_rows, target_max_model_len, target_vocab_size)
+    drafter, cost, swappable = build_model_drafter(draft, models, quantization, profiler, kernels)
+    weights = DraftWeights(MODEL, swappable)
+    return DraftServer(drafter, kernels, target_max_model_len, cost, weights, backend.processors(), time.perf_counter)
 
 
 def _count_parameters(plan: DrafterPlan) -> int:

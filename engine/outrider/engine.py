@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from outrider.builder import EngineParts, Progress, build_engine_parts
 from outrider.config import EngineConfig
-from outrider.core.block_manager import BLOCK_SIZE
 from outrider.core.reply import ReplyBuilder
 from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest, Scheduler
@@ -28,18 +27,14 @@ from outrider.sampling.grammar.trial_cache import TrialCache
 from outrider.speculation_params import parse_speculation
 from outrider.speculative.commit import Committer
 from outrider.speculative.remote.client import RemoteDrafter
-from outrider.speculative.speculator import SpeculationStep, Speculator
-from outrider.speculative.verification import Verified, verify_batch
+from outrider.speculative.speculator import Speculator
+from outrider.speculative.verification import QueuedStep, TargetPass
 from outrider.speculative.versions.weights import LoadedDraft
-from outrider.tree import TokenTree
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from outrider.sampling.grammar.compiler import GrammarCompiler
-
-# By device: the most batch tokens, drafts aside, and running requests. A larger batch gains nothing and stalls streams.
-_BATCH_LIMITS = {"cpu": (288, 128), "cuda": (2048, 256)}
 
 
 class Engine:
@@ -62,6 +57,8 @@ class Engine:
         max_model_len: int | None = None,
         draft_precision: str = "auto",
         quantize: str = "none",
+        deterministic: bool = False,
+        overlap: bool = True,
         threads: int | None = None,
         state_dir: str | Path | None = None,
         learn: bool = True,
@@ -75,6 +72,8 @@ class Engine:
             device=device,
             dtype=dtype,
             quantize=quantize,
+            deterministic=deterministic,
+            overlap=overlap,
             draft_precision=draft_precision,
             threads=threads,
             kv_cache_gb=kv_cache_gb,
@@ -104,9 +103,14 @@ class Engine:
         self._remote = parts.remote
         self._blocks = parts.blocks
         self._stats = EngineStats()
-        self._speculator = Speculator(parts.drafters, parts.controller, parts.clock)
-        self._scheduler = Scheduler(self._blocks, *_BATCH_LIMITS[self.info.device], on_preempt=self._speculator.suspend)
-        self._committer = Committer(self._runner, self._blocks, self._speculator, self._drafts, self._stats)
+        self._kernels = kernels = parts.kernels
+        self._speculator = speculator = Speculator(parts.drafters, parts.controller, kernels, self.info.vocab_size)
+        self._scheduler = Scheduler(self._blocks, parts.max_batch_tokens, kernels.num_rows, on_stop=self._stop)
+        self._target = TargetPass(self._runner, kernels, self._blocks, parts.writer, speculator, self.info.vocab_size)
+        self._committer = Committer(kernels, self._blocks, speculator, parts.controller, self._drafts, self._stats)
+        self._overlaps = kernels.is_asynchronous and parts.config.overlap
+        self._queued: QueuedStep | None = None
+        self._on_host: set[Request] = set()  # those that cannot be scheduled or sampled without their latest tokens
         self._requests: dict[str, Request] = {}
         self._trials = TrialCache()
         self._forgotten_at: dict[str, float] = {}  # by tenant
@@ -200,6 +204,8 @@ class Engine:
         self._requests[request_id] = request
         self._scheduler.add(request, tenant)
         self._speculator.add(request)
+        if request.needs_host:
+            self._on_host.add(request)
         return request_id
 
     def compile_grammar(
@@ -220,14 +226,23 @@ class Engine:
         return bool(self._requests)
 
     def step(self) -> list[Output]:
-        """Runs one forward pass of the target. Returns what that added to each request."""
-        scheduled = self._schedule()
-        if not scheduled:
-            return []
-        speculation = self._speculator.draft(scheduled)
-        trees = self._budget(scheduled, speculation)
-        verified = verify_batch(self._runner, scheduled, trees)
-        return self._commit(verified, speculation)
+        """Runs one forward pass of the target. Returns what that added to each request.
+
+        A GPU's pass is only queued, and the outputs are those of the pass before. So the host prepares and detokenizes
+        while the GPU works.
+        """
+        self._committer.begin()
+        # Each running request can need one block more once its tokens are known, and nobody may be preempted for that.
+        if (is_short_of_blocks := self._blocks.num_free < len(self._scheduler.running)) or self._on_host:
+            self._receive(trims=is_short_of_blocks)
+        done, queued = self._queued, None
+        if scheduled := self._schedule():
+            drafts = self._speculator.draft(scheduled, self._receive)
+            selection = self._target.budget(scheduled, drafts)
+            queued = self._target.verify(scheduled, drafts, selection)
+            queued.is_ahead = done is not None and done.tokens is None
+        done, self._queued = (done, queued) if self._overlaps else (queued, None)
+        return self._commit(done) if done else []
 
     def load_draft(
         self,
@@ -298,37 +313,39 @@ class Engine:
 
     def _schedule(self) -> list[ScheduledRequest]:
         scheduled = self._scheduler.schedule()
-        # Copies of one prompt share its full blocks. The last, partial block is copied, since each reply goes on in it.
-        for item in scheduled:
-            if item.copied_block is not None:
-                table = item.request.table
-                index, num_slots = divmod(table.num_computed, BLOCK_SIZE)
-                # Seen as one sequence of two blocks, the copy moves the second's slots to the start of the first.
-                slots = range(BLOCK_SIZE, BLOCK_SIZE + num_slots)
-                self._runner.compact_kv([table.blocks[index], item.copied_block], 0, slots)
+        if started := self._scheduler.started:
+            self._target.start(started, scheduled)
+            started.clear()
         if scheduled:
             self._refresh()
         return scheduled
 
-    def _budget(self, scheduled: list[ScheduledRequest], speculation: SpeculationStep) -> list[TokenTree]:
-        """Returns each request's tree, cut to the KV cache's free blocks: nobody is preempted for draft tokens."""
-        chosen, trees = self._speculator.budget(speculation), []
-        for item in scheduled:
-            request = item.request
-            room = self._blocks.reachable_slots(request.table) - len(request.tokens)
-            trees.append(chosen.get(request.id, TokenTree()).prefix(room))
-            self._blocks.reserve(request.table, len(request.tokens) + len(trees[-1]))
-        return trees
+    def _receive(self, *, trims: bool = False) -> None:
+        if self._queued:
+            self._committer.receive(self._queued, trims=trims)
 
-    def _commit(self, verified: list[Verified], speculation: SpeculationStep) -> list[Output]:
-        outputs = self._committer.commit(verified, speculation, self.info.draft_version)
+    def _commit(self, step: QueuedStep) -> list[Output]:
+        self._committer.receive(step, trims=not self._overlaps)
+        outputs = self._committer.commit(step, self._is_unfinished, self.info.draft_version)
         for output in outputs:
             if output.finish_reason:
                 self._remove(self._requests[output.request_id], is_complete=output.finish_reason != "error")
+        self._on_host = {request for request in self._on_host if request.needs_host}
         return outputs
+
+    def _is_unfinished(self, request: Request) -> bool:
+        return self._requests.get(request.id) is request
+
+    def _stop(self, request: Request) -> None:
+        self._kernels.clear_request(request.row)
+        self._speculator.stop(request)
 
     def _remove(self, request: Request, *, is_complete: bool) -> None:
         del self._requests[request.id]
+        self._on_host.discard(request)
         self._scheduler.remove(request)
         may_keep = self._config.learn and request.params.store and not request.table.is_forgotten
         self._speculator.remove(request, remember=is_complete and may_keep)
+        if not self._requests:  # a step that is still queued can only be for requests that have ended
+            self._queued = None
+            self._committer.pause()

@@ -43,12 +43,6 @@ class TokenTree:
             node = self.parents[node]
         return tokens[::-1]
 
-    def depth(self) -> int:
-        depths = {ROOT: 0}
-        for node, parent in enumerate(self.parents):
-            depths[node] = depths[parent] + 1
-        return max(depths.values())
-
     def follow(self, tokens: Sequence[int]) -> list[int]:
         """Returns the nodes that spell the longest prefix of `tokens`."""
         path: list[int] = []
@@ -58,14 +52,3 @@ class TokenTree:
             if token == tokens[len(path)] and parent == (path[-1] if path else ROOT):
                 path.append(node)
         return path
-
-    def first_choice_hits(self, tokens: Sequence[int]) -> list[bool]:
-        """Returns, for as many of `tokens` as the tree reaches, whether the first child proposed was that token."""
-        first_children = (self.children(node)[:1] for node in (ROOT, *self.follow(tokens)))
-        return [self.tokens[first[0]] == token for first, token in zip(first_children, tokens, strict=False) if first]
-
-    def copy(self) -> "TokenTree":
-        return self.prefix(len(self))
-
-    def prefix(self, count: int) -> "TokenTree":
-        return TokenTree(self.tokens[:count], self.parents[:count], self.confidences[:count], self.draft_probs)

@@ -128,7 +128,8 @@ class Replicas:
 
     async def add_draft(self, processors=None):
         draft = self._models[1]
-        service = await asyncio.to_thread(build_draft_server, draft, "BF16", tiny.VOCAB_SIZE, EngineConfig(**OPTIONS))
+        target = "BF16", tiny.VOCAB_SIZE, 8192
+        service = await asyncio.to_thread(build_draft_server, draft, *target, EngineConfig(**OPTIONS))
         service._processors = processors or service._processors
         await self._add(
             "draft", DraftWorker(lambda: service, DraftLearning(self._storage, bases_of(draft)), self.identity())

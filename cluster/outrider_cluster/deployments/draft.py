@@ -26,7 +26,8 @@ class Draft:
             from outrider.builder import build_draft_server
 
             folder, config = str(setup.bases[MODEL]), resolved.draft_config
-            return build_draft_server(folder, target.model.dtype, target.vocab_size, config, events.report_progress)
+            sizes = target.vocab_size, target.max_model_len
+            return build_draft_server(folder, target.model.dtype, *sizes, config, events.report_progress)
 
         with events.reporting_errors("the draft"):
             identity = replica.set_up(DRAFTING, resolved.settings.state_dir)

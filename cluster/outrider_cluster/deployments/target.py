@@ -72,7 +72,8 @@ class Target:
         return self._host.address()
 
     async def facts(self) -> TargetFacts:
-        return TargetFacts(self._model, self._host.info.vocab_size, self._host.info.max_domains)
+        info = self._host.info
+        return TargetFacts(self._model, info.vocab_size, info.max_model_len, info.max_domains)
 
     async def status(self) -> dict[str, Any]:
         return replica.with_errors(await self._host.status(), self._binding_error.message, self._discovery.error)

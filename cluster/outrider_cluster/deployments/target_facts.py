@@ -14,6 +14,7 @@ class TargetFacts:
 
     model: ModelFacts
     vocab_size: int
+    max_model_len: int
     max_domains: int
 
 

@@ -1,5 +1,6 @@
 """One forward pass: the arrays that kernels read, and a plain record from which the host can build them."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -121,6 +122,12 @@ class ForwardBatch(NamedTuple):
             max((sequence.end_slot for sequence in sequences), default=0),
             BatchShape.of_arrays(table[:, SequenceField.NUM_TOKENS], table[:, SequenceField.FIRST_SLOT]),
         )
+
+
+def pad_size(padded_sizes: Sequence[int], num_tokens: int) -> int:
+    """Returns how many batch tokens a pass of so many runs with. Beyond the largest size, nothing is padded."""
+    index = bisect_left(padded_sizes, num_tokens)
+    return padded_sizes[index] if index < len(padded_sizes) else num_tokens
 
 
 def find_slots(block_tables: Ints, rows: Ints | int, slots: Ints) -> Ints:

@@ -31,6 +31,8 @@ class BlockTable:
     num_computed: int = 0  # tokens whose keys and values are in the cache
     # Of the full blocks. Each hash covers the scope and all tokens up to its block's end.
     block_hashes: list[bytes] = field(default_factory=list)
+    first_token: int = 0  # the index of the request's token that its first slot holds
+    num_written: int = 0  # how many of its blocks the device has been told
     is_forgotten: bool = False  # its tenant was purged, so none of its blocks is offered for reuse
 
 
@@ -49,7 +51,7 @@ class BlockManager:
 
     def reuse_prefix(self, table: BlockTable, tokens: Sequence[int]) -> None:
         """Starts an empty table on cached blocks. The last token is always left to compute, for its logits."""
-        while table.num_computed + BLOCK_SIZE < len(tokens):
+        while table.first_token + table.num_computed + BLOCK_SIZE < len(tokens):
             block_hash = _next_block_hash(table, tokens)
             block = self._block_by_hash.get(block_hash)
             if block is None:
@@ -74,6 +76,8 @@ class BlockManager:
 
     def reserve(self, table: BlockTable, num_slots: int, keep_free: int = 0) -> bool:
         """Grows the table to hold this many slots, or leaves it as it is and returns False."""
+        if num_slots <= len(table.blocks) * BLOCK_SIZE and not keep_free:
+            return True
         if num_slots + keep_free * BLOCK_SIZE > self.reachable_slots(table):
             return False
         while len(table.blocks) * BLOCK_SIZE < num_slots:
@@ -86,10 +90,12 @@ class BlockManager:
             table.blocks.append(block)
         return True
 
-    def commit(self, table: BlockTable, tokens: Sequence[int], num_computed: int) -> None:
-        """Records progress, frees the blocks that only rejected draft tokens used, and caches the full blocks."""
-        table.num_computed = num_computed
-        self._shrink(table, count_blocks(len(tokens)))
+    def trim(self, table: BlockTable, num_slots: int) -> None:
+        """Frees the blocks beyond so many slots, which only rejected draft tokens used."""
+        self._shrink(table, count_blocks(num_slots))
+
+    def cache_full_blocks(self, table: BlockTable, tokens: Sequence[int], num_computed: int) -> None:
+        """Offers them for reuse. A pass that is only queued counts as computed, since any reader is queued after it."""
         while len(table.block_hashes) < num_computed // BLOCK_SIZE:
             block, block_hash = table.blocks[len(table.block_hashes)], _next_block_hash(table, tokens)
             table.block_hashes.append(block_hash)
@@ -119,9 +125,10 @@ class BlockManager:
                     self._reusable[block] = None
                 else:
                     self._empty.append(block)
+        table.num_written = min(table.num_written, num_blocks)
 
 
 def _next_block_hash(table: BlockTable, tokens: Sequence[int]) -> bytes:
-    start = len(table.block_hashes) * BLOCK_SIZE
+    start = table.first_token + len(table.block_hashes) * BLOCK_SIZE
     before = table.block_hashes[-1] if table.block_hashes else table.scope
     return hash_tokens(before, tokens[start : start + BLOCK_SIZE])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from outrider.core.tracer import Tracer
 from outrider.outputs import FinishReason, Output, Resumption, SpeculationReport, TokenLogprob, Usage
 from outrider.params import SamplingParams
-from outrider.sampling.sampler import Row, read_logprob
+from outrider.sampling.sampler import Logits, read_logprob
 from outrider.text.detokenizer import ReplyTextBuffer
 from outrider.text.tokenizer import Tokenizer
 
@@ -35,43 +35,43 @@ class ReplyBuilder:
         self._tokens: list[int] = []
         self._text = ReplyTextBuffer(tokenizer, prompt, params)
         self._prompt_logprobs: list[TokenLogprob] = []
+        self._num_unscored = 0 if params.prompt_logprobs is None else len(prompt) - 1
 
     @property
     def first_unscored(self) -> int | None:
         """The first position whose logits are still needed for the prompt's logprobs, or None if none are wanted."""
-        is_scoring = self._params.prompt_logprobs is not None and not self._tokens
-        return len(self._prompt_logprobs) if is_scoring else None
+        return len(self._prompt_logprobs) if self._num_unscored else None
 
-    def score_prompt(self, logits: Sequence[Row]) -> None:
+    def score_prompt(self, logits: Logits) -> None:
         """Takes a row of logits for each position from `first_unscored` on, and keeps only its top logprobs."""
         for row in logits:
             token = self._prompt[len(self._prompt_logprobs) + 1]
             self._prompt_logprobs.append(read_logprob(row, token, self._params.prompt_logprobs or 0))
+        self._num_unscored -= len(logits)
 
     def resume(self, earlier: Resumption) -> None:
         """Continues a reply that another engine began. Its text so far has been sent, and is not repeated."""
         for token in earlier.token_ids:
             self._append(token)
+        self._num_unscored = 0
         self.report.steps = earlier.steps
         self.report.drafted = self.report.accepted = len(earlier.token_ids) - earlier.steps
 
-    def emit(self, tokens: Sequence[int], logits: Sequence[Row]) -> Output:
-        """Takes one step's tokens one at a time, as plain decoding would, and drops those after the reply's end."""
-        output = Output(self._request_id, prompt_logprobs=self._prompt_logprobs)
+    def emit(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob]) -> Output:
+        """Takes one step's tokens as plain decoding would, one at a time, and drops those after the reply's end."""
+        output = Output(self._request_id, "", [], [], prompt_logprobs=self._prompt_logprobs)
         self._prompt_logprobs = []
         if not self.max_tokens:
             return self.finish(output, "length")
-        for token, row in zip(tokens, logits, strict=True):
-            output.text += self._append(token)
-            output.token_ids.append(token)
-            if self._params.logprobs is not None:
-                output.logprobs.append(read_logprob(row, token, self._params.logprobs))
-            if self.tracer:
-                self.tracer.add_token(row)
-            is_stopped = token in self.end_tokens or self._text.is_stopped
-            if is_stopped or self.usage.completion_tokens == self.max_tokens:
-                self.finish(output, "stop" if is_stopped else "length")
-                break
+        may_end = self._text.has_stops or self.usage.completion_tokens + len(tokens) >= self.max_tokens
+        if may_end or not self.end_tokens.isdisjoint(tokens):
+            self._emit_until_end(output, tokens)
+        else:
+            output.text = self._text.push_all(tokens)
+            output.token_ids += tokens
+            self._tokens += tokens
+            self.usage.completion_tokens += len(tokens)
+        output.logprobs += logprobs[: len(output.token_ids)]
         self.report.steps += 1
         self.report.accepted += len(output.token_ids) - 1
         return output
@@ -87,6 +87,15 @@ class ReplyBuilder:
             self.usage.rejected_prediction_tokens = len(self.prediction) - accepted
         output.finish_reason, output.usage, output.speculation = reason, self.usage, self.report
         return output
+
+    def _emit_until_end(self, output: Output, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            output.text += self._append(token)
+            output.token_ids.append(token)
+            is_stopped = token in self.end_tokens or self._text.is_stopped
+            if is_stopped or self.usage.completion_tokens == self.max_tokens:
+                self.finish(output, "stop" if is_stopped else "length")
+                return
 
     def _append(self, token: int) -> str:
         self._tokens.append(token)

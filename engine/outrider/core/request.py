@@ -8,13 +8,11 @@ from outrider.core.block_manager import BlockTable
 from outrider.core.reply import ReplyBuilder
 from outrider.core.scope import name_scope
 from outrider.names import SHARED
-from outrider.outputs import Output, Resumption
+from outrider.outputs import Output, Resumption, TokenLogprob
 from outrider.params import SamplingParams
 from outrider.sampling.grammar.constraint import Constraint
-from outrider.sampling.sampler import Row, Sampler, SamplingMetadata
+from outrider.sampling.sampler import Sampler
 from outrider.speculation_params import Speculation, Verifier
-from outrider.trace import NUM_TOP
-from outrider.tree import ROOT, TokenTree
 
 
 class Request:
@@ -35,6 +33,12 @@ class Request:
         self.speculation = speculation
         self.domain = domain
         self.tokens = list(prompt)  # the prompt, then the reply so far
+        self.num_prompt_tokens = len(prompt)
+        self.max_length = len(prompt) + reply.max_tokens
+        # The steps that are queued for it and emit, and the most tokens that they may add to `tokens`.
+        self.num_in_flight = self.max_pending = 0
+        self.row = 0  # of the device's state, while it runs
+        self.num_stops = 0  # how often it has left its row; a step that was queued before that no longer counts
         self.table = BlockTable(name_scope(tenant, params.cache_salt))
         self.reply = reply
         self.usage = reply.usage
@@ -43,31 +47,33 @@ class Request:
         self.draft_sampler = replace(self.sampler, constraint=constraint and constraint.for_drafting())
 
     @property
-    def num_uncomputed(self) -> int:
-        """1 while decoding; more for a new prompt, or after a preemption."""
-        return len(self.tokens) - self.table.num_computed
+    def min_length(self) -> int:
+        """How many tokens it will have at least, once the queued steps have run."""
+        return len(self.tokens) + self.num_in_flight
 
     @property
-    def num_tokens_left(self) -> int:
-        return self.reply.max_tokens - self.usage.completion_tokens
+    def num_slots(self) -> int:
+        """How many it may have by then."""
+        return min(len(self.tokens) + self.max_pending, self.max_length)
 
-    def sampling_metadata(self, tree: TokenTree) -> SamplingMetadata | None:
-        """Returns None where the host needs whole rows of logits: for rejection, a grammar or prompt logprobs."""
-        if (
-            self.speculation.verifier is not Verifier.COUPLED
-            or self.sampler.constraint
-            or self.reply.first_unscored is not None
-        ):
-            return None
-        num_top = max(self.params.logprobs or 0, NUM_TOP if self.reply.tracer else 0)
-        return SamplingMetadata(self.sampler, self.tokens, tree, range(ROOT, len(tree)), num_top=num_top)
+    @property
+    def num_uncomputed(self) -> int:
+        """1 while decoding; more for a new prompt, or after a preemption."""
+        return len(self.tokens) + self.num_in_flight - self.table.num_computed
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether it cannot be scheduled or sampled until the host has all of its tokens."""
+        has_rule = self.speculation.verifier is not Verifier.COUPLED or self.sampler.constraint is not None
+        return has_rule or self.reply.first_unscored is not None
 
     def resume(self, earlier: Resumption) -> None:
         self.reply.resume(earlier)
         self.tokens += earlier.token_ids
 
-    def emit(self, tokens: Sequence[int], logits: Sequence[Row]) -> Output:
-        """Appends as many of a step's tokens as the reply takes. `logits` has the row that each was drawn from."""
-        output = self.reply.emit(tokens, logits)
-        self.tokens += output.token_ids
+    def emit(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob]) -> Output:
+        """Gives the reply a step's tokens, which `tokens` has already. Those after the reply's end are dropped."""
+        output = self.reply.emit(tokens, logprobs)
+        if output.finish_reason:
+            del self.tokens[self.num_prompt_tokens + self.usage.completion_tokens :]
         return output

@@ -5,6 +5,8 @@ prefix hit, a preempted request and a decoding one are all the same case.
 
 Decoding requests come first. Tenants take turns at the rest of the token budget, and the tenant with the most running
 requests is the one that is preempted. Requests with the same prompt share one prefill.
+
+The step before may still be queued. Its tokens then count as computed, and room is kept for the most that it can emit.
 """
 
 import secrets
@@ -20,13 +22,19 @@ from outrider.core.scope import name_owner
 _MAX_SCORED_TOKENS = 128  # tokens in a forward pass that give prompt logprobs, since each needs a whole row of logits
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ScheduledRequest:
     request: Request
+    num_stops: int  # the request's, at the time
     num_tokens: int
     emits: bool  # whether the forward pass reaches the request's last token, and so yields a new one
     num_scored: int = 0  # tokens whose logits give prompt logprobs; they come last, or just before one that emits
     copied_block: int | None = None  # to copy into the request's last, partial block first, for a shared prefill
+
+    @property
+    def is_current(self) -> bool:
+        """False once the request has ended or been preempted."""
+        return self.num_stops == self.request.num_stops
 
 
 @dataclass(eq=False)
@@ -51,9 +59,11 @@ class _BatchInProgress:
 
 class Scheduler:
     def __init__(
-        self, blocks: BlockManager, max_batch_tokens: int, max_running: int, on_preempt: Callable[[Request], None]
+        self, blocks: BlockManager, max_batch_tokens: int, max_running: int, on_stop: Callable[[Request], None]
     ) -> None:
-        self._on_preempt = on_preempt
+        """`on_stop` is called when a running request is preempted or removed."""
+        self._on_stop = on_stop
+        self._free_rows = list(range(max_running))[::-1]
         self._blocks = blocks
         self._max_batch_tokens = max_batch_tokens
         self._max_running = max_running
@@ -63,6 +73,7 @@ class Scheduler:
         self._unstarted: dict[bytes, set[Request]] = {}  # by prompt hash: the requests that can share its prefill
         self._num_passes = 0
         self.running: list[Request] = []  # oldest first
+        self.started: list[Request] = []  # by the latest call of `schedule`, for the caller to empty
         self.num_preemptions = 0
 
     @property
@@ -88,14 +99,13 @@ class Scheduler:
         tenant = self._tenant_of.pop(request)
         if request in tenant.running:
             tenant.running.remove(request)
-            self.running.remove(request)
+            self._stop(request)
         else:
             tenant.waiting.remove(request)
         if not tenant.running and not tenant.waiting:
             del self._tenants[tenant.name]
         self._end_sharing(request)
         del self._prompt_hashes[request]
-        self._blocks.release(request.table)
 
     def forget(self, tenant: str) -> None:
         """Drops a tenant's cached prefixes. Its present requests add none, and share prefills only with each other."""
@@ -113,15 +123,16 @@ class Scheduler:
         batch = _BatchInProgress(self._max_batch_tokens)
         self._reserve_for_running()
         for request in self.running:
-            if request.num_uncomputed == 1:
-                self._schedule_chunk(batch, request)
+            if request.num_uncomputed == 1 and batch.budget and not _is_ending(request):
+                batch.scheduled[request] = ScheduledRequest(request, request.num_stops, 1, True)
+                batch.budget -= 1
         self._take_turns(batch)
         return list(batch.scheduled.values())
 
     def _reserve_for_running(self) -> None:
         """The oldest request is never preempted and always fits, so some request always advances."""
         for request in list(self.running):
-            while request.table.blocks and not self._blocks.reserve(request.table, len(request.tokens)):
+            while request.table.blocks and not self._blocks.reserve(request.table, request.num_slots):
                 self._preempt(self._busiest_tenant())
 
     def _take_turns(self, batch: _BatchInProgress) -> None:
@@ -164,7 +175,9 @@ class Scheduler:
         if num_tokens:
             emits = num_tokens == request.num_uncomputed
             num_scored = 0 if unscored is None else max(0, request.table.num_computed + num_tokens - emits - unscored)
-            batch.scheduled[request] = ScheduledRequest(request, num_tokens, emits, num_scored, copied_block)
+            batch.scheduled[request] = ScheduledRequest(
+                request, request.num_stops, num_tokens, emits, num_scored, copied_block
+            )
             batch.budget -= num_tokens
         return num_tokens
 
@@ -192,7 +205,7 @@ class Scheduler:
             if len((busiest := self._busiest_tenant()).running) <= len(tenant.running) + 1:
                 return False
             batch.scheduled.pop(self._preempt(busiest), None)
-        if not request.usage.completion_tokens:
+        if len(request.tokens) == request.num_prompt_tokens:
             request.usage.cached_tokens = request.table.num_computed
         if source:
             request.table.num_computed = len(request.tokens) - 1
@@ -200,6 +213,8 @@ class Scheduler:
         tenant.waiting.remove(request)
         tenant.running.append(request)
         self.running.append(request)
+        self.started.append(request)
+        request.row = self._free_rows.pop()
         return True
 
     def _next_of_smaller_tenants(self, tenant: _Tenant) -> list[Request]:
@@ -235,9 +250,24 @@ class Scheduler:
 
     def _preempt(self, tenant: _Tenant) -> Request:
         youngest = tenant.running.pop()
-        self.running.remove(youngest)
-        self._blocks.release(youngest.table)
+        self._stop(youngest)
         tenant.waiting.appendleft(youngest)
         self.num_preemptions += 1
-        self._on_preempt(youngest)
         return youngest
+
+    def _stop(self, request: Request) -> None:
+        """What its queued steps emit is dropped. After a preemption, the same tokens are drawn again."""
+        self.running.remove(request)
+        self._blocks.release(request.table)
+        self._free_rows.append(request.row)
+        request.num_in_flight = request.max_pending = 0
+        request.num_stops += 1
+        if request in self.started:
+            self.started.remove(request)
+        else:
+            self._on_stop(request)
+
+
+def _is_ending(request: Request) -> bool:
+    """Whether the steps that are queued or received already give it its last token."""
+    return request.max_length <= request.min_length > request.num_prompt_tokens

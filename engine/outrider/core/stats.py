@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from outrider.tree import TokenTree
+from outrider.core.batch import Ints
 
 _MAX_POSITIONS = 16
 
@@ -18,15 +18,16 @@ class EngineStats:
     def add_prompt(self, num_tokens: int) -> None:
         self._totals["prompt_tokens"] += num_tokens
 
-    def add_step(self, tree: TokenTree, num_emitted: int) -> None:
-        """Counts one request's part in a step."""
-        self._totals["steps"] += 1
-        self._totals["completion_tokens"] += num_emitted
-        if tree:
-            self._totals["drafted"] += len(tree)
-            self._totals["accepted"] += num_emitted - 1
-            self._depths[tree.depth()] += 1
-            self._runs[num_emitted - 1] += 1
+    def add_step(self, num_emitted: Ints, num_nodes: Ints, depths: Ints) -> None:
+        """Takes each request's emitted tokens, and the size and depth of the tree that was verified for it."""
+        self._totals["steps"] += int((num_emitted > 0).sum())
+        self._totals["completion_tokens"] += int(num_emitted.sum())
+        if (has_tree := (num_emitted > 0) & (num_nodes > 0)).any():
+            runs = (num_emitted[has_tree] - 1).tolist()
+            self._totals["drafted"] += int(num_nodes @ has_tree)
+            self._totals["accepted"] += sum(runs)
+            self._depths.update(depths[has_tree].tolist())
+            self._runs.update(runs)
 
     def describe(self) -> dict[str, Any]:
         return {

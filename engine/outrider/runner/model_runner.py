@@ -15,8 +15,8 @@ from outrider.models.config import SkippedLayers
 from outrider.models.decoder import NO_SKIPS, Decoder
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.weights import Packed, WeightLoader, WeightSource
-from outrider.sampling.sampler import Logits
 from outrider.runner.base import ModelRunner
+from outrider.sampling.sampler import Logits
 
 
 class LocalModelRunner:

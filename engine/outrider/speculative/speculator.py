@@ -1,51 +1,47 @@
-"""Asks the drafters for a step's draft trees, and gathers them. Every decision is the controller's."""
+"""Asks the drafters for a step's draft trees, and gathers them on the device. Every decision is the controller's."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from outrider.core.batch import SequenceInput
+from outrider.core.batch import Ints
 from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest
 from outrider.errors import RequestError
-from outrider.outputs import Output
-from outrider.sampling.sampler import Row
 from outrider.speculation_params import Speculation, Verifier
-from outrider.speculative.drafters.base import Drafter, DraftJob, RemembersReplies, UsesSpareTokens
+from outrider.speculative.drafters.base import DraftContext, Drafter, DraftJob, RemembersReplies, UsesSpareTokens
 from outrider.speculative.drafters.guard import DrafterFaultGuard
 from outrider.speculative.goodput.controller import Controller
-from outrider.speculative.goodput.pacing import Pacing
-from outrider.speculative.goodput.policy import StepPolicy
+from outrider.speculative.goodput.policy import Offer, StepPolicy
 from outrider.speculative.goodput.stats import Fallback
-from outrider.speculative.goodput.timing import StepTimer
 from outrider.speculative.registry import main_drafter
-from outrider.tree import TokenTree
+from outrider.speculative.step_drafts import StepDrafts
+from outrider.step.kernels import StepKernels, as_ints
+from outrider.step.records import Accepted
 
 # The rejection rule needs a fixed shape: pruning its tree would depend on the tokens drawn, and so bias them.
 _REJECTION_SHAPE = (1,) * 4
 
 
-@dataclass(slots=True)
-class SpeculationStep:
-    timer: StepTimer
-    policy: StepPolicy
-    drafted: dict[str, dict[str, TokenTree]] = field(default_factory=dict)  # by drafter, then request; before pruning
-    fixed: dict[str, TokenTree] = field(default_factory=dict)  # the trees of requests that chose their own shape
-    expected_accepted: float = 0.0
-
-
 class Speculator:
-    def __init__(self, drafters: Mapping[str, Drafter], controller: Controller, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, drafters: Mapping[str, Drafter], controller: Controller, kernels: StepKernels, vocab_size: int
+    ) -> None:
         self.is_on = True
         self._drafters = drafters
         self._with_memory = {name: each for name, each in drafters.items() if isinstance(each, RemembersReplies)}
         self._with_spare_tokens = {name: each for name, each in drafters.items() if isinstance(each, UsesSpareTokens)}
         self._main = main_drafter(drafters) or list(drafters)[-1]
         self._controller = controller
+        self._kernels = kernels
+        self._vocab_size = vocab_size
         self._fallbacks = controller.stats.fallbacks
-        self._clock = clock
         self._guard = DrafterFaultGuard(self._count_fault)
+        self._jobs: dict[Request, DraftJob] = {}
+        # The numbers of the drafters whose first choices the query log records.
+        names = [name for name, each in drafters.items() if name == self._main or each.uses_main_weights]
+        self.main_numbers = [controller.numbers[name] for name in names]
 
     def resolve(self, wanted: Speculation, is_greedy: bool) -> Speculation:
         """Fills in what a request left open, or refuses what these drafters cannot do."""
@@ -63,72 +59,55 @@ class Speculator:
         verifier = Verifier.COUPLED if is_greedy else wanted.verifier
         return replace(wanted, drafter=name, shape=wanted.shape or _REJECTION_SHAPE, verifier=verifier)
 
-    def draft(self, scheduled: Sequence[ScheduledRequest]) -> SpeculationStep:
-        timer = StepTimer(self._controller, self._clock)
+    def draft(self, scheduled: Sequence[ScheduledRequest], wait_for_tokens: Callable[[], None]) -> StepDrafts:
+        """`wait_for_tokens` returns once the host has the tokens of the step before."""
         self._guard.begin_step()
+        is_on = self.is_on
+        policy = StepPolicy(self._controller, scheduled, is_on)
+        step = StepDrafts(self._controller, policy, self._kernels, self._vocab_size)
         wanted = [name for name, drafter in self._drafters.items() if self._guard.call(name, drafter.is_wanted)]
-        # A request's first token is never drafted, so that it does not wait for a draft's prefill.
-        decoding = [item.request for item in scheduled if item.emits and item.request.usage.completion_tokens]
-        if not self.is_on:
-            for name in wanted:
-                self._fallbacks[name][Fallback.SWITCHED_OFF] += len(decoding)
-            decoding = []
-        step = SpeculationStep(timer, StepPolicy(self._controller, scheduled, decoding))
-        jobs = {request.id: _create_job(request, shape) for request, shape in step.policy.shapes}
-        uncomputed = {name: counts for name in wanted if (counts := self._offer(name, list(jobs.values())))}
-        for name in step.policy.order_drafters(uncomputed):
-            self._guard.call(name, self._ask, step, name, jobs, uncomputed[name])
-            self._recover(name, list(uncomputed[name]))
-            step.policy.record_answers(name, step.drafted.get(name, ()))
+        for name in () if is_on else wanted:
+            self._fallbacks[name][Fallback.SWITCHED_OFF] += int(policy.is_decoding.sum())
+        jobs = self._update_jobs(scheduled, policy)
+        offers = {name: offer for name in wanted if (offer := self._offer(name, jobs))}
+        for name in policy.order_drafters(offers):
+            self._ask(step, name, jobs, offers[name], wait_for_tokens)
+        for name, drafter in self._with_spare_tokens.items():
+            if name in step.drafting:
+                self._guard.call(name, self._add_spare_trees, step, name, drafter, jobs)
         for name, drafter in self._drafters.items():
             self._guard.call(name, drafter.flush)
         return step
 
-    def budget(self, step: SpeculationStep) -> dict[str, TokenTree]:
-        """Returns, by request id, the draft tokens that are worth their place in the target's forward pass."""
-        selection = self._controller.select_nodes(step.policy.budget)
-        step.expected_accepted = selection.expected_accepted
-        trees = selection.trees | step.fixed
-        for name, drafter in self._with_spare_tokens.items():
-            if name in step.drafted:
-                self._guard.call(name, drafter.add_spare_tokens, trees, selection.num_spare_tokens)
-        step.timer.begin_verify()
-        return trees
+    def keep_accepted(self, step: StepDrafts, accepted: Accepted) -> list[Callable[[], object]]:
+        """Returns what to call once the host has the step's tokens."""
+        hooks = {name: self._guard.call(name, self._drafters[name].keep_accepted, accepted) for name in step.asked}
+        return [partial(self._guard.call, name, hook) for name, hook in hooks.items() if hook]
 
-    def show_logits(self, step: SpeculationStep, request_id: str, logits: Sequence[Row]) -> None:
-        for name, drafter in self._with_spare_tokens.items():
-            if name in step.drafted:
-                self._guard.call(name, drafter.read_logits, request_id, logits)
-
-    def learn(self, step: SpeculationStep, sequences: Sequence[SequenceInput], outputs: Sequence[Output]) -> None:
-        """Tells the controller how long the target's forward pass took, up to this call, and what it emitted."""
-        emitted = {output.request_id: output.token_ids for output in outputs if output.token_ids}
-        is_predicted = step.policy.budget.candidates and not step.fixed
-        expected_tokens = len(emitted) + step.expected_accepted if is_predicted else None
-        step.timer.end_verify(sequences, sum(map(len, emitted.values())), expected_tokens)
-        self._controller.learn_acceptance(step.policy.budget, step.drafted, emitted)
-        step.timer.end_step()
-
-    def main_hits(self, step: SpeculationStep, output: Output) -> list[bool]:
-        """Returns, for the step's first tokens, whether each was the main drafter's first choice, pruned or not."""
-        for name, trees in step.drafted.items():
-            if (name == self._main or self._drafters[name].uses_main_weights) and output.request_id in trees:
-                return trees[output.request_id].first_choice_hits(output.token_ids)
-        return []
+    def show_predictions(self, step: StepDrafts, predictions: Ints, places: Ints) -> None:
+        for name, by_request in step.read_predictions(predictions, places).items():
+            self._guard.call(name, self._with_spare_tokens[name].read_predictions, by_request)
 
     def add(self, request: Request) -> None:
-        self._controller.add(request)
+        options = request.draft_sampler, request.speculation, (), request.table, request.domain
+        self._jobs[request] = DraftJob(
+            request.id, request.tokens, request.reply.prediction, request.table.scope, *options
+        )
 
-    def suspend(self, request: Request) -> None:
+    def start(self, request: Request) -> None:
+        self._jobs[request].row = request.row
+        self._controller.start(request)
+
+    def stop(self, request: Request) -> None:
         for name, drafter in self._drafters.items():
             self._guard.call(name, drafter.release, request.id)
 
     def remove(self, request: Request, *, remember: bool) -> None:
-        self.suspend(request)
+        job = self._jobs.pop(request)
         self._controller.remove(request)
         for name, drafter in self._with_memory.items() if remember else ():
             if not self._guard.is_backing_off(name):
-                self._guard.call(name, drafter.remember, _create_job(request, ()))
+                self._guard.call(name, drafter.remember, job)
 
     def forget_replies(self) -> None:
         for name, drafter in self._with_memory.items():
@@ -150,62 +129,84 @@ class Speculator:
         own = {"speculation": self.is_on, "drafters": drafters, "error": self._guard.error}
         return own | {"controller": self._controller.describe()}
 
-    def _offer(self, name: str, jobs: Sequence[DraftJob]) -> dict[str, int]:
-        """Returns the requests that a drafter can serve, each with how many tokens it would have to prefill."""
-        jobs = [job for job in jobs if job.speculation.drafter in (None, name)]
-        if not jobs:
-            return {}
+    def _update_jobs(self, scheduled: Sequence[ScheduledRequest], policy: StepPolicy) -> dict[int, DraftJob]:
+        """Returns the jobs of the requests to draft for, by their index in the step."""
+        jobs, shape, tokens_left = {}, policy.budget.shape, policy.tokens_left.tolist()
+        for index in (*policy.fixed_shapes, *policy.is_adaptive.nonzero()[0].tolist()):
+            item = scheduled[index]
+            request = item.request
+            job = jobs[index] = self._jobs[request]
+            job.index, job.num_tokens_left, job.is_forgotten = index, tokens_left[index], request.table.is_forgotten
+            job.shape = policy.fixed_shapes.get(index) or shape[: tokens_left[index] - 1]
+            job.min_length, job.max_length = request.max_length - tokens_left[index], request.num_slots
+            job.target_is_current = item.num_tokens == 1
+        return jobs
+
+    def _offer(self, name: str, jobs: Mapping[int, DraftJob]) -> Offer | None:
+        own = [job for job in jobs.values() if job.speculation.drafter in (None, name)]
+        if not own:
+            return None
         if self._guard.is_backing_off(name):
-            self._fallbacks[name][Fallback.FAILED] += len(jobs)
-            return {}
-        uncomputed = self._guard.call(name, self._prepare, name, jobs)
-        self._recover(name, [job.request_id for job in jobs])
-        return uncomputed or {}
+            self._fallbacks[name][Fallback.FAILED] += len(own)
+            return None
+        offer = self._guard.call(name, self._prepare, name, own)
+        self._recover(name, own)
+        return offer
 
-    def _prepare(self, name: str, jobs: Sequence[DraftJob]) -> dict[str, int]:
+    def _prepare(self, name: str, jobs: list[DraftJob]) -> Offer | None:
         drafter = self._drafters[name]
-        jobs = list(filter(drafter.serves, jobs))
-        if jobs and not drafter.is_available():
+        if not (jobs := list(filter(drafter.serves, jobs))):
+            return None
+        if not drafter.is_available():
             self._fallbacks[name][Fallback.UNAVAILABLE] += len(jobs)
-            return {}
-        for job in jobs:
-            drafter.prepare(job)
-        return {job.request_id: drafter.num_uncomputed(job) for job in jobs}
+            return None
+        return as_ints([job.index for job in jobs]), as_ints(drafter.prepare(jobs))
 
-    def _ask(self, step: SpeculationStep, name: str, jobs: Mapping[str, DraftJob], uncomputed: dict[str, int]) -> None:
-        drafter, budget = self._drafters[name], step.policy.budget
-        chosen = [jobs[request_id] for request_id in step.policy.choose_requests(name, uncomputed)]
-        trees = self._run(step, name, chosen) if chosen else {}
-        if num_unanswered := len(chosen) - len(trees):
-            self._fallbacks[name][Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE] += (
-                num_unanswered
-            )
-        budget.merge(name, trees, is_modelled=drafter.uses_main_weights or self._controller.drafters[name] is not None)
-        step.fixed |= {key: tree for key, tree in trees.items() if key not in budget.candidates}
-        # A token that was drawn at random says nothing about how good the drafter's first choices are.
-        step.drafted[name] = {key: tree for key, tree in trees.items() if not tree.draft_probs}
+    def _ask(
+        self,
+        step: StepDrafts,
+        name: str,
+        jobs: Mapping[int, DraftJob],
+        offer: Offer,
+        wait_for_tokens: Callable[[], None],
+    ) -> None:
+        indices = step.policy.choose_requests(name, *offer)
+        chosen, answered = [jobs[index] for index in indices.tolist()], None
+        if chosen:
+            started = self._kernels.mark()
+            if self._guard.call(name, self._drafters[name].needs_tokens, chosen):
+                wait_for_tokens()  # outside the guard: an error of the device is no drafter's fault
+            if not self._guard.is_backing_off(name):
+                answered = self._guard.call(name, self._run, step, name, chosen, indices, started)
+            self._recover(name, [jobs[index] for index in offer[0].tolist()])
+        step.policy.record_trees(name, indices[:0] if answered is None else answered)
 
-    def _run(self, step: SpeculationStep, name: str, jobs: list[DraftJob]) -> dict[str, TokenTree]:
-        drafter = self._drafters[name]
-        pacing = Pacing(step.policy.budget, name, self._controller.drafters[name], self._clock)
-        started = self._clock()
-        drafter.submit(jobs, pacing)
-        output = drafter.collect()
-        step.timer.add_drafting(name, output.passes, self._clock() - started - pacing.seconds)
-        return output.trees
+    def _run(self, step: StepDrafts, name: str, jobs: list[DraftJob], indices: Ints, started: object) -> Ints:
+        drafter, policy = self._drafters[name], step.policy
+        plan = policy.plan(name, indices) if self._controller.drafters[name] else None
+        step.asked.append(name)
+        drafter.submit(
+            jobs, DraftContext(plan, step.offered() if drafter.uses_offered else None, policy.budget.pass_seconds)
+        )
+        answered = step.add(
+            name, jobs, drafter.collect(), started, is_modelled=drafter.uses_main_weights or plan is not None
+        )
+        if num_unanswered := len(jobs) - len(answered):
+            reason = Fallback.NO_GUESS if drafter.is_available() else Fallback.UNAVAILABLE
+            self._fallbacks[name][reason] += num_unanswered
+        return answered
 
-    def _recover(self, name: str, request_ids: Sequence[str]) -> None:
+    def _add_spare_trees(
+        self, step: StepDrafts, name: str, drafter: UsesSpareTokens, jobs: Mapping[int, DraftJob]
+    ) -> None:
+        step.add_spare(name, list(jobs.values()), drafter.spare_trees(step.policy.budget.count_spare_tokens()))
+
+    def _recover(self, name: str, jobs: Sequence[DraftJob]) -> None:
         """If the drafter has just failed, it may have left its state for these requests half updated."""
         if self._guard.is_backing_off(name):
-            self._fallbacks[name][Fallback.FAILED] += len(request_ids) - 1  # the fault itself has counted for one
-            for request_id in request_ids:
-                self._guard.call(name, self._drafters[name].release, request_id)
+            self._fallbacks[name][Fallback.FAILED] += len(jobs) - 1  # the fault itself has counted for one
+            for job in jobs:
+                self._guard.call(name, self._drafters[name].release, job.request_id)
 
     def _count_fault(self, name: str) -> None:
         self._fallbacks[name][Fallback.FAILED] += 1
-
-
-def _create_job(request: Request, shape: tuple[int, ...]) -> DraftJob:
-    table = request.table
-    options = request.draft_sampler, request.speculation, shape, table, request.domain, request.num_tokens_left
-    return DraftJob(request.id, request.tokens, request.reply.prediction, table.scope, *options, table.is_forgotten)

@@ -1,71 +1,138 @@
-"""The target's half of a step: one forward pass over every request's tree, then the acceptance rule for each."""
+"""The target's half of a step: queues one forward pass over every request's tree, and the rule that accepts its tokens."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from outrider.core.batch import SequenceInput
+import numpy as np
+
+from outrider.core.batch import PADDING, BatchShape, Floats, Ints, pad_size
+from outrider.core.block_manager import BLOCK_SIZE, BlockManager
+from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest
-from outrider.errors import RequestError, first_line
-from outrider.outputs import Output
 from outrider.runner.base import ModelRunner
-from outrider.sampling.sampler import Row
-from outrider.sampling.verify import verify
-from outrider.tree import ROOT, TokenTree
+from outrider.speculative.speculator import Speculator
+from outrider.speculative.step_drafts import StepDrafts
+from outrider.step.kernels import Mark, StepKernels, as_ints
+from outrider.step.records import NO_LOGPROBS, Accepted, SamplingOptions, Sequences
+from outrider.step.tables import TableWriter
+from outrider.step.trees import CachedTrees, TreeBatch
+from outrider.trace import NUM_TOP
 
-logger = logging.getLogger(__name__)
+
+class _Moves(NamedTuple):
+    sources: Ints
+    destinations: Ints
+
+
+class Selection(NamedTuple):
+    """The nodes that a step verifies."""
+
+    trees: TreeBatch
+    cached: CachedTrees
+    max_emitted: Ints  # for each request
+    started: Mark
 
 
 @dataclass(slots=True)
-class Verified:
-    """What the target's forward pass gave one request. The request itself is unchanged until this is committed."""
+class QueuedStep:
+    """A step on its way through the device. The arrays are on the host, and may be read once `ended` is reached."""
 
-    scheduled: ScheduledRequest
-    sequence: SequenceInput
-    tree: TokenTree
-    prompt_logits: Sequence[Row]  # for the prompt's logprobs, if those were asked for
-    logits: Sequence[Row]  # after the last committed token, then after each node; none in the middle of a prefill
-    path: list[int] = field(default_factory=list)  # the accepted nodes
-    tokens: list[int] = field(default_factory=list)  # theirs, and then the target's own next token
-    failure: Output | None = None
-
-    @property
-    def path_logits(self) -> list[Row]:
-        """The row that each of `tokens` was drawn from."""
-        return [self.logits[node - ROOT] for node in (ROOT, *self.path)]
-
-
-def verify_batch(
-    runner: ModelRunner, scheduled: Sequence[ScheduledRequest], trees: Sequence[TokenTree]
-) -> list[Verified]:
-    sequences = [_build_input(item, tree) for item, tree in zip(scheduled, trees, strict=True)]
-    results = []
-    for item, sequence, tree, rows in zip(scheduled, sequences, trees, runner.execute(sequences), strict=True):
-        request, result = item.request, Verified(item, sequence, tree, rows[: item.num_scored], rows[item.num_scored :])
-        results.append(result)
-        if item.emits:
-            try:
-                result.path, token = verify(
-                    tree, result.logits, request.tokens, request.sampler, request.speculation.verifier
-                )
-                result.tokens = [*(tree.tokens[node] for node in result.path), token]
-            except Exception as error:
-                result.failure = describe_failure(request.id, error)
-    return results
+    scheduled: Sequence[ScheduledRequest]
+    drafts: StepDrafts
+    shape: BatchShape
+    max_emitted: list[int]
+    started: Mark  # after its drafting
+    ended: Mark
+    accepted: Accepted
+    tree_ints: Ints
+    tree_floats: Floats
+    on_received: list[Callable[[], object]]
+    is_ahead: bool = False  # whether it was queued before the step before had been received
+    tokens: list[list[int] | None] | None = None  # once it is received: each request's, or None where it does not count
 
 
-def describe_failure(request_id: str, error: Exception) -> Output:
-    """One request's error, such as logits that are not finite, must not end the others in its batch."""
-    if isinstance(error, RequestError):
-        return Output(request_id, error=str(error), error_param=error.param)
-    logger.error("request %s failed", request_id, exc_info=error)
-    return Output(request_id, error=first_line(error))
+@dataclass
+class TargetPass:
+    runner: ModelRunner
+    kernels: StepKernels
+    blocks: BlockManager
+    writer: TableWriter
+    speculator: Speculator
+    vocab_size: int
+
+    def start(self, requests: Sequence[Request], scheduled: Sequence[ScheduledRequest]) -> None:
+        """Gives the device the requests that have just started."""
+        for request in requests:
+            options = request.sampler, request.draft_sampler, request.speculation.verifier, request.max_length
+            self.kernels.start_request(request.row, request.tokens, SamplingOptions(*options))
+            self.speculator.start(request)
+        self.writer.write([(request.row, request.table) for request in requests])
+        # Copies of one prompt share its full blocks. The last, partial block is copied, since each reply goes on in it.
+        if copies := [
+            (item.copied_block, table.blocks[table.num_computed // BLOCK_SIZE], table.num_computed % BLOCK_SIZE)
+            for item in scheduled
+            if item.copied_block is not None
+            for table in [item.request.table]
+        ]:
+            sources, destinations, counts = as_ints(copies).T[:, :, None]
+            slots = np.arange(BLOCK_SIZE)
+            moves = (np.where(slots < counts, each * BLOCK_SIZE + slots, PADDING) for each in (sources, destinations))
+            self.runner.copy_slots(*self.kernels.upload(_Moves(*moves)).device)
+
+    def budget(self, scheduled: Sequence[ScheduledRequest], drafts: StepDrafts) -> Selection:
+        """Trees are cut to the KV cache's free blocks: nobody is preempted for draft tokens."""
+        quota, rooms, max_depths = drafts.budget()
+        for index, room in zip(rooms.nonzero()[0].tolist(), rooms[rooms > 0].tolist(), strict=True):
+            table, num_slots = scheduled[index].request.table, scheduled[index].request.num_slots
+            if not self.blocks.reserve(table, num_slots + room):
+                rooms[index] = self.blocks.reachable_slots(table) - num_slots
+                self.blocks.reserve(table, self.blocks.reachable_slots(table))
+        started = self.kernels.mark()
+        self.writer.write([(item.request.row, item.request.table) for item in scheduled])
+        trees = drafts.join()
+        cached = self.kernels.select_nodes(trees, rooms, max_depths, drafts.policy.rows, quota)
+        return Selection(trees, cached, (np.minimum(rooms, trees.max_depth) + 1) * drafts.policy.emits, started)
+
+    def verify(self, scheduled: Sequence[ScheduledRequest], drafts: StepDrafts, selection: Selection) -> QueuedStep:
+        kernels, policy, (trees, cached, max_emitted, started) = self.kernels, drafts.policy, selection
+        num_scored, max_lengths, num_top = as_ints(
+            [(item.num_scored, item.request.num_slots, _count_top(item.request)) for item in scheduled]
+        ).T.copy()
+        indices, num_committed = np.arange(len(scheduled)), int(policy.num_tokens.sum())
+        sequences = kernels.upload(
+            Sequences(indices, policy.rows, indices * 0, policy.num_tokens, num_scored, max_lengths)
+        )
+        plain = BatchShape.of_arrays(policy.num_tokens, policy.first_slots)
+        size = pad_size(kernels.padded_sizes, num_committed + cached.num_new)
+        bound = BatchShape(size, plain.num_slots, plain.num_pairs + cached.num_new * plain.num_slots // len(scheduled))
+        tables = self.writer.tables
+        packed = kernels.pack(tables, sequences, cached, bound, max_committed=num_committed, vocab_size=self.vocab_size)
+        accepted = kernels.verify(trees, cached, sequences, packed, self.runner.submit(packed.batch), num_top)
+        self.runner.copy_slots(*kernels.keep_accepted(tables, sequences, cached, accepted))
+        on_received = self.speculator.keep_accepted(drafts, accepted)
+
+        tree_ints, tree_floats, *arrays = kernels.download(trees.ints, trees.floats, *accepted.arrays())
+        pending = max_emitted.tolist()
+        for item, count in zip(scheduled, pending, strict=True):
+            request = item.request
+            request.table.num_computed += item.num_tokens
+            request.num_in_flight += item.emits
+            request.max_pending += count
+        return QueuedStep(
+            scheduled,
+            drafts,
+            packed.batch.shape,
+            pending,
+            started,
+            kernels.mark(),
+            accepted.with_arrays(arrays),
+            tree_ints,
+            tree_floats,
+            on_received,
+        )
 
 
-def _build_input(item: ScheduledRequest, tree: TokenTree) -> SequenceInput:
-    request, table = item.request, item.request.table
-    tokens = request.tokens[table.num_computed : table.num_computed + item.num_tokens] + tree.tokens
-    num_logits = item.num_scored + item.emits + len(tree)
-    return SequenceInput(
-        tokens, table.num_computed, table.blocks, num_logits, tree.parents, request.sampling_metadata(tree)
-    )
+def _count_top(request: Request) -> int:
+    wanted = NO_LOGPROBS if request.params.logprobs is None else request.params.logprobs
+    return max(wanted, NUM_TOP) if request.reply.tracer else wanted

@@ -23,6 +23,7 @@ Mark: TypeAlias = Any  # a point in the queue of operations
 
 class StepKernels(ABC):
     num_rows: int
+    padded_sizes: tuple[int, ...] = ()  # as the back end's
     is_asynchronous = False  # whether its operations run beside the host
 
     # The queue.
@@ -182,5 +183,5 @@ class StepKernels(ABC):
         """
 
 
-def as_ints(values: Sequence[int]) -> Ints:
+def as_ints(values: Sequence[int] | Sequence[Sequence[int]]) -> Ints:
     return np.array(values, np.int64)

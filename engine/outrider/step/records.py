@@ -1,5 +1,6 @@
 """The arrays that describe a step's requests, its forward passes and its outcome."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -76,3 +77,20 @@ class Accepted:
     # On the host, by the request's index.
     errors: dict[int, Exception] = field(default_factory=dict)
     prompt_logits: dict[int, Logits] = field(default_factory=dict)  # [num_scored, vocab_size]
+
+    def arrays(self) -> tuple[Array, ...]:
+        return (
+            self.counts,
+            self.tokens,
+            self.logprobs,
+            self.top_ids,
+            self.top_logprobs,
+            self.is_broken,
+            self.predictions,
+        )
+
+    def with_arrays(self, arrays: Sequence[Array]) -> "Accepted":
+        counts, tokens, logprobs, top_ids, top_logprobs, is_broken, predictions = arrays
+        return Accepted(
+            counts, tokens, logprobs, top_ids, top_logprobs, is_broken, predictions, self.errors, self.prompt_logits
+        )

@@ -51,6 +51,7 @@ class ReplyTextBuffer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
         self.is_stopped = False
+        self.has_stops = bool(params.stop_strings)
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, params)
         controls = tokenizer.stops_with_control_tokens(params) if params.stop_strings else []
@@ -77,6 +78,10 @@ class ReplyTextBuffer:
             self._exempt_end = end
         cut = self._control_stops.find(text, range(self._length, end), 0 if may_stop else len(text))
         return self._release(text, cut, is_last=False)
+
+    def push_all(self, tokens: Sequence[int]) -> str:
+        """For a reply without stop strings, which holds nothing back. No token may be an end token."""
+        return "".join(map(self._detokenizer.push, tokens))
 
     def finish(self) -> str:
         """Returns the rest of the reply. A stop string may yet be found in text that could have become a tool call."""

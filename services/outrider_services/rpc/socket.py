@@ -58,11 +58,8 @@ class Peer:
         return 0 if self._writer.is_closing() else self._writer.transport.get_write_buffer_size()
 
     def send(self, message: object) -> None:
-        self.send_packed(pack(message))
-
-    def send_packed(self, frame: bytes) -> None:
         if not self._writer.is_closing():
-            self._writer.write(frame)
+            self._writer.write(pack(message))
 
     async def receive(self) -> Any:
         try:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from outrider.speculative.remote.messages import DraftCall, Swapped
+from outrider.speculative.remote.codec import decode, encode
+from outrider.speculative.remote.messages import MAX_UNANSWERED, DraftCall, Message, Swapped
 from outrider_learning.serving.hooks import DraftLearning
-from outrider_services.rpc.socket import Address, Listener, Peer, pack
+from outrider_services.rpc.socket import Address, Listener, Peer
 from outrider_services.workers.model_thread import ModelThread
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 EXPIRY_S = 120.0  # a silent target's requests are dropped after this long
 _MAX_FAILURES = 3  # in a row; after a fatal CUDA error every call fails, and only a new process helps
+_MAX_UNSENT_BYTES = 16 << 20  # for a target that does not read its answers
 
 
 class DraftWorker:
@@ -57,11 +59,14 @@ class DraftWorker:
 
     async def _serve(self, target: Peer) -> None:
         self._thread.post(partial(self._send_handshake, target))
-        expiry = None
+        expiry, room = None, asyncio.Semaphore(MAX_UNANSWERED + 1)
         try:
             while True:
-                call = await target.receive()
-                self._thread.post(partial(self._answer, target, call, time.perf_counter()))
+                await room.acquire()  # further calls wait in the socket, and then at the target
+                call = decode(await target.receive())
+                if target.unsent_bytes > _MAX_UNSENT_BYTES:
+                    return
+                self._thread.post(partial(self._answer, target, call, time.perf_counter(), room))
                 if expiry:
                     expiry.cancel()
                 expiry = self._loop.call_later(EXPIRY_S, self._thread.post, partial(self._expire, target))
@@ -91,7 +96,8 @@ class DraftWorker:
         self._targets.add(target)
         self._send(target, self._server.handshake(self._identity["replica"]))
 
-    def _answer(self, target: Peer, call: DraftCall, arrived: float) -> None:
+    def _answer(self, target: Peer, call: DraftCall, arrived: float, room: asyncio.Semaphore) -> None:
+        self._loop.call_soon_threadsafe(room.release)
         if target not in self._targets:
             return
         self._learning.set_busy(True)
@@ -120,8 +126,8 @@ class DraftWorker:
         self._targets.discard(target)
         self._server.forget(target)
 
-    def _send(self, target: Peer, message: object) -> None:
-        self._loop.call_soon_threadsafe(target.send_packed, pack(message))  # pickled now: its trees may grow later
+    def _send(self, target: Peer, message: Message) -> None:
+        self._loop.call_soon_threadsafe(target.send, encode(message))
 
     def _describe(self) -> dict[str, Any]:
         own = {"role": "draft", **self._identity, "targets": len(self._targets)}

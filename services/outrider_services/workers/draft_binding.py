@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from outrider.errors import first_line
 from outrider.speculative.remote.client import RemoteDrafter
+from outrider.speculative.remote.codec import ProtocolError, decode
 from outrider.speculative.remote.messages import Handshake
 from outrider_learning.last_error import LastError
 from outrider_services.background import keep_running
@@ -27,14 +28,21 @@ async def keep_draft_connected(
 
 async def _follow_drafts(remote: RemoteDrafter, discovery: Discovery, rank: Callable[[], int]) -> None:
     replica, peer = None, None
+    refused: set[str] = set()  # during an upgrade, some replicas may speak another version
     while True:
-        if addresses := await discovery.ask("draft", "address", _DISCOVERY_PERIOD_S):
+        running = await discovery.ask("draft", "address", _DISCOVERY_PERIOD_S)
+        refused &= {address.replica for address in running}
+        if addresses := [address for address in running if address.replica not in refused]:
             wanted = sorted(addresses, key=lambda address: address.replica)[rank() % len(addresses)]
             if wanted.replica != replica or peer is None or peer.is_closed:
                 try:
                     replica, peer = wanted.replica, await asyncio.to_thread(_bind, remote, wanted)
-                except BadMessage:  # unlike a draft replica that is down, this would show nowhere else
-                    raise
+                except (BadMessage, ProtocolError) as error:
+                    refusal = ProtocolError(f"refused the draft {wanted.replica}: {error}")
+                    if len(addresses) == 1:  # unlike a draft replica that is down, this would show nowhere else
+                        raise refusal from error
+                    logger.warning("%s", refusal)
+                    refused.add(wanted.replica)
                 except OSError as error:
                     logger.warning("cannot reach the draft %s: %s", wanted.replica, first_line(error))
         await asyncio.sleep(_DISCOVERY_PERIOD_S if peer and not peer.is_closed else _EAGER_DISCOVERY_PERIOD_S)
@@ -43,11 +51,11 @@ async def _follow_drafts(remote: RemoteDrafter, discovery: Discovery, rank: Call
 def _bind(remote: RemoteDrafter, address: Address) -> BlockingPeer:
     peer = BlockingPeer(address)
     try:
-        if (handshake := peer.receive(_HANDSHAKE_S)) is None:
+        if (greeting := peer.receive(_HANDSHAKE_S)) is None:
             raise TimeoutError("it sent no greeting")
-        if not isinstance(handshake, Handshake):
+        if not isinstance(handshake := decode(greeting), Handshake):
             raise BadMessage(f"it sent a {type(handshake).__name__} in place of a greeting")
-    except OSError:
+    except BaseException:
         peer.close()
         raise
     remote.bind(peer, handshake)

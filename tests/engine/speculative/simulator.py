@@ -1,7 +1,8 @@
-"""The real engine on a simulated clock: its models are tables, and their passes take the time that a formula says."""
+"""The real engine on a simulated clock: its models are tables, and their passes take the time that a formula says.
 
-import pickle
-import time
+A simulated GPU has a queue and a clock of its own, and pads its passes. The host's work takes the measured times.
+"""
+
 from collections import deque
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from outrider import Engine, SamplingParams
-from outrider.builder import EngineParts
+from outrider.builder import BATCH_LIMITS, EngineParts
 from outrider.config import EngineConfig
-from outrider.core.batch import BatchShape
+from outrider.core.batch import BatchShape, ForwardBatch, pad_size
 from outrider.core.block_manager import BlockManager
+from outrider.kernels.cuda.graphs import BUCKETS
+from outrider.kernels.host.step import HostStepKernels
 from outrider.outputs import EngineInfo
 from outrider.speculative.drafters.draft_model import ModelDrafter
 from outrider.speculative.drafters.ngram import NgramDrafter
@@ -21,11 +24,14 @@ from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.profiler import measure_curve
 from outrider.speculative.remote.client import RemoteDrafter
+from outrider.speculative.remote.codec import decode, encode
 from outrider.speculative.remote.server import DraftServer
 from outrider.speculative.versions.store import DraftStore
+from outrider.step.tables import TableWriter
+from tests.engine.speculative.host_phases import HOST_SECONDS, wrap_phases
 
 # A reply stays within one topic, a block of token ids, which decides how well the draft predicts it.
-TOPIC_SIZE, PERIOD, NUM_BLOCKS = 128, 101, 16384
+TOPIC_SIZE, PERIOD, NUM_BLOCKS, MAX_LENGTH = 128, 101, 16384, 8192
 DEADLINE = 0.25
 ORDINARY, EASY, HARD, HOPELESS = range(4)
 VOCAB_SIZE = 4 * TOPIC_SIZE
@@ -60,6 +66,8 @@ CPU = Machine(Speed(0.088, 0.0048, 5e-6, 4.4e-7), Speed(0.0044, 0.00055, 4e-7, 2
 # Llama 8B and 70B on H100s: the fits in SmartSpec's reference code, whose draft takes 0.45 ms a pass and 0.45 a step.
 H100_8B = Machine(Speed(0.00694, 1.84e-5, 4.86e-8, corner=1), Speed(0.00045, 1e-6, 2e-9, corner=1), "cuda", 0.00045)
 H100_70B = Machine(Speed(0.01835, 6.4e-5, 6.24e-8, corner=1), Speed(0.00045, 1e-6, 2e-9, corner=1), "cuda", 0.00045)
+# With the draft that people have, Llama 1B: an eighth of the arithmetic, and a quarter of the KV cache.
+H100_8B_1B = replace(H100_8B, draft=Speed(0.0012, 2.3e-6, 1.2e-8, corner=1), hop=0.0)
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,77 @@ DRAFT_TOKENS, DRAFT_PROBS, TRUTH = _build_tables()
 OBSCURITY = np.random.default_rng(1).random(TRUTH.shape)
 
 
+class SimulatedCpu(HostStepKernels):
+    def __init__(self, simulation, num_rows):
+        super().__init__(num_rows, MAX_LENGTH, VOCAB_SIZE, lambda: simulation.now)
+        self._simulation = simulation
+
+    def run(self, seconds):
+        self._simulation.now += seconds
+
+
+class SimulatedGpu(SimulatedCpu):
+    """Its operations are worked out at once, but the host is told only what it would know of a real one's: bounds."""
+
+    is_asynchronous, padded_sizes = True, BUCKETS
+    free_at = busy_seconds = 0.0
+
+    def run(self, seconds):
+        self.free_at, self.busy_seconds = self.mark() + seconds, self.busy_seconds + seconds
+
+    def mark(self):
+        return max(self.free_at, self._simulation.now)
+
+    def wait(self, mark):
+        self._simulation.now = max(self._simulation.now, mark)
+
+    def choose_frontier(self, trees, cached, growth, quota, min_depth=1):
+        assert quota.prices is None
+        super().choose_frontier(trees, cached, growth, quota, min_depth)
+        cached.num_new = quota.num_fixed + quota.count
+
+    def grow(self, trees, *arguments, **options):
+        max_depth = trees.max_depth + 1
+        super().grow(trees, *arguments, **options)
+        trees.width, trees.max_depth = trees.ints.shape[2], max_depth
+
+    def select_nodes(self, trees, rooms, max_depths, rows, quota):
+        assert quota.prices is None
+        cached = super().select_nodes(trees, rooms, max_depths, rows, quota)
+        cached.num_new = quota.num_fixed + quota.count
+        return cached
+
+    def pack(self, tables, sequences, cached, bound, **options):
+        packed = super().pack(tables, sequences, cached, bound, **options)
+        assert len(packed.batch.tokens) <= bound.num_tokens
+        self.true_shape = packed.batch.shape._replace(num_tokens=bound.num_tokens)
+        packed.batch = packed.batch._replace(shape=bound)
+        return packed
+
+
+class TableRunner:
+    """`logits_at` takes the positions and the tokens of the rows that need logits."""
+
+    def __init__(self, simulation, device, speed, logits_at):
+        self._simulation, self._device, self._speed, self._logits_at = simulation, device, speed, logits_at
+
+    def submit(self, batch):
+        self._run(getattr(self._device, "true_shape", batch.shape))
+        return self._logits_at(self._device, batch.positions[batch.logit_rows] % PERIOD, batch.tokens[batch.logit_rows], batch)
+
+    def copy_slots(self, sources, destinations):
+        pass
+
+    def execute(self, sequences, width):
+        """For the profile."""
+        shape = ForwardBatch.of(sequences).shape
+        self._run(shape._replace(num_tokens=pad_size(self._device.padded_sizes, shape.num_tokens)))
+        self._device.wait(self._device.mark())
+
+    def _run(self, shape):
+        self._device.run(self._speed()(shape) * self._simulation.draw_noise())
+
+
 class SimulatedChannel:
     """To a draft on another device. A call is worked out at once, and its answers are held until they are due."""
 
@@ -107,14 +186,14 @@ class SimulatedChannel:
         self._free_at, self._answers = 0.0, deque()
         self.calls, self.delay, self.is_broken = [], 0.0, False
 
-    def send(self, call, timeout):
+    def send(self, message, timeout):
         if self.is_broken:
             raise ConnectionError("broken on purpose")
         simulation, sent = self._simulation, self._simulation.now
-        self.calls.append(call)
+        self.calls.append(call := decode(message))
         simulation.now = max(self._free_at, sent + self._one_way) + self.delay
-        for answer in self.service.answer(self, pickle.loads(pickle.dumps(call)), sent + self._one_way, lambda: False):
-            self._answers.append((simulation.now + self._one_way, pickle.dumps(answer)))
+        for answer in self.service.answer(self, call, sent + self._one_way, lambda: False):
+            self._answers.append((simulation.now + self._one_way, encode(answer)))
         self._free_at, simulation.now = simulation.now, sent
 
     def receive(self, timeout):
@@ -122,7 +201,7 @@ class SimulatedChannel:
         if self._answers and self._answers[0][0] <= simulation.now + timeout:
             due, answer = self._answers.popleft()
             simulation.now = max(simulation.now, due)
-            return pickle.loads(answer)
+            return answer
         simulation.now += timeout
         return None
 
@@ -131,52 +210,66 @@ class SimulatedChannel:
 
 
 class Simulation:
-    def __init__(self, machine, noise=0.03, count_real_time=False, split=False, rivals=()):
-        """With `count_real_time`, the clock runs on while the engine's own Python does. If `split`, call `bind`."""
+    def __init__(self, machine, noise=0.03, split=False, rivals=(), max_running=None, overlap=True, tokenizer=None):
+        """If `split`, call `bind`."""
         self.now, self.machine, self._noise, self._rng = 0.0, machine, noise, np.random.default_rng(0)
-        self.draft_passes = []
-        target = SimpleNamespace(execute=self._run_target, compact_kv=lambda *_: None)
-        draft = SimpleNamespace(execute=self._run_draft, compact_kv=lambda *_: None)
-        self.drafters = drafters = {
-            "lookup": NgramDrafter(1024),
-            "model": ModelDrafter(draft, BlockManager(NUM_BLOCKS), 8192, *[VOCAB_SIZE] * 2),
-        }
-        self._hop_is_paid = True
-        costs = [self._profile(target, machine.target), self._profile(draft, machine.draft)]
-        self._draft, self._draft_cost, draft_costs = draft, costs[1], {"lookup": None, "model": costs[1]}
+        self.draft_passes, self._hop_is_paid = [], True
+        max_batch_tokens, default_running = BATCH_LIMITS[machine.device]
+        self.device = device = self.create_device(max_running or default_running)
+        target = self.create_runner(device, lambda: self.machine.target, self._target_logits)
+        self.drafters, costs = {"lookup": NgramDrafter(1024)}, {"lookup": None}
+        self.drafters["model"], self._draft_cost = self._create_drafter(device, lambda: self.machine.draft, self._draft_logits)
+        costs["model"] = self._draft_cost
         for rival in rivals:
-            runner = SimpleNamespace(execute=partial(self._run_rival, rival), compact_kv=lambda *_: None)
-            drafters[rival.name] = ModelDrafter(runner, BlockManager(NUM_BLOCKS), 8192, *[VOCAB_SIZE] * 2)
-            draft_costs[rival.name] = self._profile(runner, rival.speed(machine))
+            speed, logits_at = partial(rival.speed, machine), partial(_rival_logits, rival)
+            self.drafters[rival.name], costs[rival.name] = self._create_drafter(device, speed, logits_at, False)
         self.remote = RemoteDrafter(DEADLINE, lambda: self.now) if split else None
         if self.remote:
-            del drafters["model"], draft_costs["model"]
-            self.remote.attach(frozenset({"target's"}), drafters, draft_costs)
-        self.controller = Controller(costs[0], draft_costs)
-        info = EngineInfo("table", None, machine.device, "", 8192, VOCAB_SIZE, NUM_BLOCKS * 16, 0, (*drafters,), "base")
-        tokenizer = SimpleNamespace(token_bytes=lambda token: b"x", control_tokens=(), special_markers={})
-        clock = (lambda: self.now + time.perf_counter()) if count_real_time else (lambda: self.now)
-        parts = EngineParts(
-            EngineConfig(),
-            info,
-            tokenizer,
-            frozenset(),
-            target,
-            BlockManager(NUM_BLOCKS),
-            drafters,
-            self.controller,
-            DraftStore({}, None, None),
-            self.remote,
-            clock,
+            del self.drafters["model"], costs["model"]
+            self.remote.attach(frozenset({"target's"}), self.drafters, costs)
+        self.controller = Controller(self._profile(device, target, machine.target, False), costs, device.num_rows)
+        sizes = MAX_LENGTH, VOCAB_SIZE, NUM_BLOCKS * 16, 0
+        self.engine = Engine.from_parts(
+            EngineParts(
+                EngineConfig(overlap=overlap),
+                EngineInfo("table", None, machine.device, "", *sizes, (*self.drafters,), "base"),
+                tokenizer or SimpleNamespace(token_bytes=lambda token: b"x", control_tokens=(), special_markers={}),
+                frozenset(),
+                target,
+                device,
+                BlockManager(NUM_BLOCKS),
+                TableWriter(device),
+                max_batch_tokens,
+                self.drafters,
+                self.controller,
+                DraftStore({}, None, None),
+                self.remote,
+            )
         )
-        self.engine = Engine.from_parts(parts)
+        wrap_phases(self.engine, self.run_phase)
+
+    def create_device(self, num_rows):
+        return (SimulatedGpu if self.machine.device == "cuda" else SimulatedCpu)(self, num_rows)
+
+    def create_runner(self, device, speed, logits_at):
+        return TableRunner(self, device, speed, logits_at)
+
+    def run_phase(self, phase, count, work):
+        fixed, each = HOST_SECONDS[phase]
+        self.now += fixed + each * count
+        return work()
+
+    def draw_noise(self):
+        return self._rng.lognormal(0, self._noise)
 
     def bind(self, hop, processor="draft's"):
         """To a new draft replica."""
-        drafter = ModelDrafter(self._draft, BlockManager(NUM_BLOCKS), 8192, VOCAB_SIZE, VOCAB_SIZE)
-        service = DraftServer(drafter, self._draft_cost, None, frozenset({processor}), lambda: self.now)
+        device = self.create_device(2 * self.device.num_rows)
+        drafter, cost = self._create_drafter(device, lambda: self.machine.draft, self._draft_logits)
+        service = DraftServer(drafter, device, MAX_LENGTH, cost, None, frozenset({processor}), lambda: self.now)
+        wrap_phases(service, self.run_phase)
         channel = SimulatedChannel(self, service, hop)
-        self.remote.bind(channel, pickle.loads(pickle.dumps(service.handshake("simulated"))))
+        self.remote.bind(channel, decode(encode(service.handshake("simulated"))))
         return channel
 
     def add(self, seed, speculation="auto", topic=ORDINARY, prompt_length=100, max_tokens=None):
@@ -211,42 +304,40 @@ class Simulation:
             latencies |= {output.request_id: self.now - arrived[output.request_id] for output in self.finished()}
         return [latencies[request_id] for request_id in arrived]
 
-    def _profile(self, runner, speed):
+    def _create_drafter(self, device, speed, logits_at, has_call_overhead=True):
+        runner = self.create_runner(device, speed, logits_at)
+        cost = self._profile(device, runner, speed(), has_call_overhead)
+        return ModelDrafter(runner, device, NUM_BLOCKS, MAX_LENGTH, VOCAB_SIZE), cost
+
+    def _profile(self, device, runner, speed, has_call_overhead):
         # As on real hardware, attention starts from a rough estimate and the round trip is unknown.
-        curve = measure_curve(runner, 8192, lambda: self.now)
+        curve = measure_curve(runner, MAX_LENGTH, lambda: self.now)
         per_pair = max(speed.per_pair * 0.7, speed.per_slot / 100)
-        return CostModel(curve, speed.per_slot * 1.4, per_pair, has_call_overhead=speed is self.machine.draft)
+        cost = CostModel(curve, speed.per_slot * 1.4, per_pair, has_call_overhead=has_call_overhead)
+        cost.padded_sizes = device.padded_sizes
+        return cost
 
-    def _pass(self, sequences, speed):
-        shape = BatchShape.of_sequences(sequences)
-        self.now += speed(shape) * self._rng.lognormal(0, self._noise)
-        for sequence in sequences:
-            rows = slice(len(sequence.tokens) - sequence.num_logits, None)
-            where = np.array(sequence.positions()[rows], int) % PERIOD, np.array(sequence.tokens[rows], int)
-            yield where, np.full((sequence.num_logits, VOCAB_SIZE), -30, np.float32)
-
-    def _run_target(self, sequences):
+    def _target_logits(self, device, positions, tokens, batch):
         self._hop_is_paid = False
-        results = list(self._pass(sequences, self.machine.target))
-        for where, logits in results:
-            logits[np.arange(len(logits)), TRUTH[where]] = 0
-        return [logits for _, logits in results]
+        logits = np.full((len(tokens), VOCAB_SIZE), -30, np.float32)
+        logits[np.arange(len(logits)), TRUTH[positions, tokens]] = 0
+        return logits
 
-    def _run_draft(self, sequences):
-        self.now += 0 if self._hop_is_paid or not hasattr(self, "engine") else self.machine.hop
+    def _draft_logits(self, device, positions, tokens, batch):
+        device.run(0 if self._hop_is_paid else self.machine.hop)
         self._hop_is_paid = True
-        self.draft_passes.append(sum(len(sequence.tokens) for sequence in sequences))
-        return [_draft_logits(where, logits) for where, logits in self._pass(sequences, self.machine.draft)]
-
-    def _run_rival(self, rival, sequences):
-        results = []
-        for where, logits in self._pass(sequences, rival.speed(self.machine)):
-            is_lost = OBSCURITY[where] < np.array(rival.lost_share)[where[1] // TOPIC_SIZE]
-            results.append(_draft_logits(((where[0] + is_lost) % PERIOD, where[1]), logits))
-        return results
+        self.draft_passes.append(len(batch.tokens))
+        return _table_logits(positions, tokens)
 
 
-def _draft_logits(where, logits):
-    logits[:] = np.log(np.maximum(1 - DRAFT_PROBS[where].sum(1, keepdims=True), 1e-9) / VOCAB_SIZE)
-    np.put_along_axis(logits, DRAFT_TOKENS[where], np.log(DRAFT_PROBS[where]), 1)
+def _rival_logits(rival, device, positions, tokens, batch):
+    is_lost = OBSCURITY[positions, tokens] < np.array(rival.lost_share)[tokens // TOPIC_SIZE]
+    return _table_logits((positions + is_lost) % PERIOD, tokens)
+
+
+def _table_logits(positions, tokens):
+    probs = DRAFT_PROBS[positions, tokens]
+    logits = np.empty((len(tokens), VOCAB_SIZE), np.float32)
+    logits[:] = np.log(np.maximum(1 - probs.sum(1, keepdims=True), 1e-9) / VOCAB_SIZE)
+    logits[np.arange(len(tokens))[:, None], DRAFT_TOKENS[positions, tokens]] = np.log(probs)
     return logits

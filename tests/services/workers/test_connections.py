@@ -159,7 +159,7 @@ def test_binding_outlives_a_handshake_that_does_not_unpickle():
 
         async def handshake(peer):
             callers.append(peer)
-            peer.send_packed(NONSENSE)
+            peer._writer.write(NONSENSE)
             await peer.receive()
 
         listener = Listener(handshake)

@@ -15,7 +15,7 @@ from outrider.models.decoder import NO_SKIPS, Decoder
 from outrider.models.dummy_weights import RandomWeights
 from outrider.models.weights import WeightLoader
 from outrider.params import SamplingParams
-from outrider.sampling.sampler import Row, Sampler, SamplingMetadata
+from outrider.sampling.sampler import Sampler
 from outrider.tree import ROOT, TokenTree
 
 _TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
@@ -60,7 +60,7 @@ def _run(backend: Backend, config: ModelConfig) -> tuple[np.ndarray, bool]:
     sampler, nodes = Sampler(SamplingParams(), 1, len(tokens), frozenset()), range(ROOT, len(tree))
     sampled = run(ForwardBatch([replace(verify, sampling=SamplingMetadata(sampler, tokens, tree, nodes)), other]))
 
-    def draw(row: Row, node: int) -> int:
+    def draw(row: np.ndarray, node: int) -> int:
         return sampler.draw(row, tokens, tree.tokens_to(node))
 
     return logits, list(map(draw, sampled, nodes)) == list(map(draw, logits, nodes))

@@ -1,16 +1,19 @@
 """The interface of a drafter: the job that it is given for each request, and the trees that it returns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from outrider.core.batch import BatchShape
-from outrider.core.block_manager import BlockTable, cache_slot
+from outrider.core.block_manager import BlockTable
 from outrider.names import SHARED
-from outrider.sampling.sampler import Row, Sampler
+from outrider.sampling.sampler import Sampler
 from outrider.speculation_params import Speculation
-from outrider.speculative.goodput.pacing import Pacing
+from outrider.speculative.drafters.host_trees import HostTrees
+from outrider.speculative.goodput.plan import DraftPlan
+from outrider.step.records import Accepted
+from outrider.step.trees import TreeBatch
 from outrider.tree import TokenTree
 
 
@@ -19,7 +22,7 @@ class DraftJob:
     """All that a drafter needs for one request: whatever else it keeps, it can rebuild from this."""
 
     request_id: str
-    tokens: Sequence[int]  # the prompt, then the reply so far
+    tokens: Sequence[int]  # the prompt, then the reply as far as the host has it
     prediction: Sequence[int]  # what the client expects the reply to be
     scope: bytes  # nothing learned from a request may serve another scope
     sampler: Sampler
@@ -29,36 +32,38 @@ class DraftJob:
     domain: str = SHARED
     num_tokens_left: int = 0
     is_forgotten: bool = False  # its tenant was purged, so nothing of it may be kept after it ends
+    index: int = 0  # in the step
+    row: int = 0  # of the device's state
+    # Bounds on how many tokens the device has of it. They differ while the step before is still running.
+    min_length: int = 0
+    max_length: int = 0
+    # Whether the target's cache holds all but the last token, which it does not just after a preemption.
+    target_is_current: bool = False
 
     @property
     def is_adaptive(self) -> bool:
         """Whether the controller decides how much of the shape is filled. If not, all of it is."""
         return self.speculation.shape is None
 
-    def target_slot(self, position: int) -> int:
-        assert self.target is not None
-        return cache_slot(self.target.blocks, position)
 
-    @property
-    def target_is_current(self) -> bool:
-        """Whether the target's cache holds all but the last token, which it does not just after a preemption."""
-        return self.target is not None and self.target.num_computed == len(self.tokens) - 1
+@dataclass(frozen=True, slots=True)
+class DraftContext:
+    """What a drafter is told of the step."""
+
+    plan: DraftPlan | None = None  # for a drafter with a cost model
+    offered: TreeBatch | None = None  # the trees that were drafted on the host before it, on the device
+    pass_seconds: float = 0.0  # that the target's forward pass is expected to take
 
 
 @dataclass(slots=True)
 class DraftOutput:
-    trees: dict[str, TokenTree] = field(default_factory=dict)  # by request id; a request may be left out
+    """A drafter fills in one of the first three. A request may be left out."""
+
+    trees: dict[str, TokenTree] = field(default_factory=dict)  # by request id
+    arrays: HostTrees | None = None
+    batches: list[TreeBatch] = field(default_factory=list)  # on the device
+    indices: list[int] = field(default_factory=list)  # of the requests that get a tree in `batches`
     passes: list[BatchShape] = field(default_factory=list)  # the forward passes that they took
-
-
-class ExpansionPolicy(Protocol):
-    def __call__(
-        self, trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], num_other_tokens: int
-    ) -> Mapping[str, list[int]]:
-        """Returns, by request id, the leaves of the adaptive trees that the next draft pass should expand.
-
-        `num_other_tokens` are in that pass already, for requests with a fixed shape.
-        """
 
 
 class Drafter(ABC):
@@ -66,6 +71,7 @@ class Drafter(ABC):
 
     samples = False  # whether it can draw its tokens from a distribution, as the rejection rule needs
     uses_main_weights = False  # whether its tokens come from the main drafter's weights, under another name
+    uses_offered = False  # whether it reads `DraftContext.offered`
 
     def __init__(self) -> None:
         self._output = DraftOutput()
@@ -86,17 +92,20 @@ class Drafter(ABC):
         """False while it has no weights or no connection. Its requests are then counted as `unavailable`."""
         return True
 
-    def prepare(self, job: DraftJob) -> None:
-        """Brings its state for a request up to date with the tokens that were accepted. It runs no forward pass."""
-        return
+    def prepare(self, jobs: Sequence[DraftJob]) -> list[int]:
+        """Returns about how many tokens of each request it must prefill before it can draft. It runs no forward pass."""
+        return [0] * len(jobs)
 
-    def num_uncomputed(self, job: DraftJob) -> int:
-        """How many of the request's tokens it must prefill before it can draft. It changes nothing."""
-        return 0
+    def needs_tokens(self, jobs: Sequence[DraftJob]) -> bool:
+        """Whether the step must first wait for the one before, so that the jobs have all of their tokens.
+
+        If not, a tree from the host is matched on the device against the tokens that the host lacked.
+        """
+        return True
 
     @abstractmethod
-    def submit(self, jobs: Sequence[DraftJob], pacing: Pacing) -> None:
-        """Starts drafting for the prepared jobs that the controller chose. A local drafter finishes here too."""
+    def submit(self, jobs: Sequence[DraftJob], context: DraftContext) -> None:
+        """Starts drafting for the prepared jobs that the controller chose."""
 
     def collect(self) -> DraftOutput:
         return self._output
@@ -104,6 +113,10 @@ class Drafter(ABC):
     def flush(self) -> None:
         """Called when every drafter has been asked, just before the target's forward pass."""
         return
+
+    def keep_accepted(self, accepted: Accepted | None) -> Callable[[], None] | None:
+        """Called once the target's pass is queued. What it returns is called when the host has that pass's tokens."""
+        return None
 
     def release(self, request_id: str) -> None:
         """Drops its state for a request, which it may never have seen."""
@@ -129,12 +142,12 @@ class RemembersReplies(Drafter):
 
 
 class UsesSpareTokens(Drafter):
-    """A drafter that adds tokens to the target's forward pass in order to read their logits."""
+    """A drafter that adds tokens to the target's forward pass in order to read the target's token after them."""
 
     @abstractmethod
-    def add_spare_tokens(self, trees: dict[str, TokenTree], num_spare: int) -> None:
-        """Appends nodes to the trees to verify. `num_spare` more tokens would hardly slow the forward pass."""
+    def spare_trees(self, num_spare: int) -> dict[str, TokenTree]:
+        """Returns the nodes to add, by request id. `num_spare` more tokens would hardly slow the forward pass."""
 
     @abstractmethod
-    def read_logits(self, request_id: str, logits: Sequence[Row]) -> None:
-        """Takes the target's logits after the request's last token, then after each node that was verified."""
+    def read_predictions(self, predictions: Mapping[str, Sequence[int | None]]) -> None:
+        """Takes, by request id, the target's token after each of those nodes, or None where it had no room."""

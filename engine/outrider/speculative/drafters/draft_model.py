@@ -1,20 +1,24 @@
 """Drafts with a small model that shares the target's tokenizer, and has a paged KV cache of its own."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from outrider.core.batch import Ints
 from outrider.core.block_manager import BlockManager, BlockTable
 from outrider.errors import StartupError
 from outrider.names import MODEL
 from outrider.runner.base import SwappableRunner
-from outrider.speculative.drafters.autoregressive import AutoregressiveDrafter, DraftCache
+from outrider.speculative.drafters.autoregressive import AutoregressiveDrafter, DraftCache, Run
 from outrider.speculative.drafters.base import DraftJob
 from outrider.speculative.drafters.context_window import limit_window, window_start
 from outrider.speculative.drafters.spec import BuildContext, BuiltDrafter, DrafterPlan, DrafterSpec, PlanContext
 from outrider.speculative.drafters.trained import Swappable
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.profiler import Profiler
-from outrider.tree import TokenTree
+from outrider.step.kernels import StepKernels
+from outrider.step.records import Accepted
+from outrider.step.tables import TableWriter
 
 if TYPE_CHECKING:
     from outrider.models.checkpoint import Checkpoint
@@ -28,30 +32,42 @@ DRAFT = "draft"  # its role among the loaded models
 class ModelDrafter(AutoregressiveDrafter):
     """After a swap, running requests keep the old weights' keys and values, which are close enough for drafting."""
 
+    keeps_nodes = True  # whether an accepted node's keys and values stay in the cache
+
     def __init__(
-        self, runner: SwappableRunner | None, blocks: BlockManager, window: int, vocab_size: int, target_vocab_size: int
+        self, runner: SwappableRunner | None, kernels: StepKernels, num_blocks: int, window: int, vocab_size: int
     ) -> None:
-        super().__init__(runner, blocks, window, vocab_size, target_vocab_size)
+        super().__init__(runner, kernels, BlockManager(num_blocks), TableWriter(kernels), window, vocab_size)
         self._caches: dict[str, DraftCache] = {}
 
-    def prepare(self, job: DraftJob) -> None:
-        """Starts a new request on a cached prefix. For a running one, keeps its accepted draft tokens cached."""
-        cache, start = self._caches.get(job.request_id), self._window_start(job)
-        tokens = job.tokens[start:] if start else job.tokens
-        if cache is None or cache.start != start:
-            if cache:
-                self._blocks.release(cache.table)
-            table = BlockTable(job.scope + self.name_weights(job), is_forgotten=job.is_forgotten)
-            cache = self._caches[job.request_id] = DraftCache(table, start, tokens)
-            self._blocks.reuse_prefix(table, tokens)
-        cache.tokens = tokens
-        if cache.draft_tokens:
-            self._blocks.commit(cache.table, tokens, cache.table.num_computed + self._keep_accepted(job, cache))
-            cache.draft_tokens = TokenTree()
+    def prepare(self, jobs: Sequence[DraftJob]) -> list[int]:
+        """Starts a new request on a cached prefix, and one that has outgrown its context window on the next."""
+        counts = []
+        for job in jobs:
+            cache = self._caches.get(job.request_id)
+            if cache is None or job.max_length - cache.table.first_token > self.window:
+                self.release(job.request_id)
+                table = BlockTable(job.scope + self.name_weights(job), is_forgotten=job.is_forgotten)
+                table.first_token = self._window_start(job)
+                cache = self._caches[job.request_id] = DraftCache(table)
+                self._blocks.reuse_prefix(table, job.tokens)
+            counts.append(cache.num_uncomputed(job))
+        return counts
+
+    def keep_accepted(self, accepted: Accepted | None) -> Callable[[], None] | None:
+        """A draft replica has no `accepted`. It computes those tokens again when it is told them."""
+        runs, self._runs = self._runs, []
+        for run in runs if accepted and self.keeps_nodes else ():
+            assert accepted is not None
+            growing = run.growing
+            run.runner.copy_slots(
+                *self._kernels.keep_accepted(self._tables, growing.sequences, growing.cached, accepted)
+            )
+        return partial(self._note_progress, runs, *self._kernels.download(self._tables.num_computed)) if runs else None
 
     def num_computed(self, request_id: str) -> int:
-        cache = self._caches[request_id]
-        return cache.start + cache.table.num_computed
+        cache = self._caches.get(request_id)
+        return cache.table.first_token + cache.table.num_computed if cache else 0
 
     def release(self, request_id: str) -> None:
         if cache := self._caches.pop(request_id, None):
@@ -66,21 +82,27 @@ class ModelDrafter(AutoregressiveDrafter):
     def stats(self) -> dict[str, int]:
         return {"free_blocks": self._blocks.num_free, "total_blocks": self._blocks.num_blocks}
 
-    def _cache_of(self, job: DraftJob) -> DraftCache:
-        return self._caches[job.request_id]
-
-    def _after_prefill(self, cache: DraftCache, num_computed: int) -> None:
-        self._blocks.commit(cache.table, cache.tokens, num_computed)
+    def _caches_of(self, jobs: Sequence[DraftJob]) -> list[DraftCache]:
+        return [self._caches[job.request_id] for job in jobs]
 
     def _window_start(self, job: DraftJob) -> int:
-        return window_start(len(job.tokens), self.window)
+        return window_start(job.max_length, self.window)
 
-    def _keep_accepted(self, job: DraftJob, cache: DraftCache) -> int:
-        """Returns how many of the cached draft tokens now count as computed."""
-        table = cache.table
-        path = cache.draft_tokens.follow(cache.tokens[table.num_computed : -1])
-        self.runner_for(job).compact_kv(table.blocks, table.num_computed, path)
-        return len(path)
+    def _note_progress(self, runs: list[Run], num_computed: Ints) -> None:
+        counts, rewound = num_computed.tolist(), {}
+        for run in runs:
+            for job, cache in zip(run.jobs, run.caches, strict=True):
+                if self._caches.get(job.request_id) is not cache:
+                    continue
+                table, num_slots = cache.table, len(job.tokens) - cache.table.first_token
+                table.num_computed = counts[job.row]
+                self._blocks.cache_full_blocks(table, job.tokens, table.num_computed)
+                if 0 < num_slots == table.num_computed:  # the last token must run again, for its logits
+                    table.num_computed = cache.num_queued = rewound[job.row] = num_slots - 1
+                if not self._kernels.is_asynchronous:  # or a later step may be using them
+                    self._blocks.trim(table, num_slots)
+        if rewound:
+            self._writer.write_computed(rewound)
 
 
 def build_model_drafter(
@@ -88,14 +110,14 @@ def build_model_drafter(
     models: "LoadedModels",
     quantization: "WeightFormat | None",
     profiler: Profiler,
-    target_vocab_size: int,
+    kernels: StepKernels,
 ) -> tuple[ModelDrafter, CostModel, Swappable]:
     from outrider.models.checkpoint import open_replacement
 
     runner, config = models.runners[DRAFT], draft.config
     cost = profiler.profile(runner, config, draft.num_parameters, f"{MODEL} {quantization}", is_drafter=True)
     window = limit_window(cost, min(config.max_positions, models.size.max_model_len))
-    drafter = ModelDrafter(runner, BlockManager(models.size.num_blocks), window, config.vocab_size, target_vocab_size)
+    drafter = ModelDrafter(runner, kernels, models.size.num_blocks, window, config.vocab_size)
     return drafter, cost, Swappable(drafter, runner, partial(open_replacement, config=config))
 
 
@@ -103,12 +125,12 @@ def _plan(setup: PlanContext) -> DrafterPlan:
     from outrider.models.checkpoint import Checkpoint
 
     assert setup.folder is not None
-    draft, vocab_size = Checkpoint(setup.folder), setup.target.config.vocab_size
+    draft = Checkpoint(setup.folder)
     _check_same_vocabulary(setup.tokenizer, draft)
 
     def build(context: BuildContext) -> BuiltDrafter:
         return BuiltDrafter(
-            *build_model_drafter(draft, context.models, context.quantization, context.profiler, vocab_size)
+            *build_model_drafter(draft, context.models, context.quantization, context.profiler, context.kernels)
         )
 
     return DrafterPlan(build, models={DRAFT: draft})

@@ -3,23 +3,22 @@
 `eagle` reads three of the target's layers. `mtp` is the same head on the last hidden state alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from outrider.core.batch import SequenceInput
-from outrider.core.block_manager import BlockManager
+from outrider.core.batch import Array
 from outrider.models.config import ModelConfig
 from outrider.models.head_layout import AUX_LAYERS_KEY, default_aux_layers, is_head
 from outrider.runner.base import SwappableRunner
-from outrider.sampling.sampler import Row
-from outrider.speculative.drafters.autoregressive import DraftCache
 from outrider.speculative.drafters.base import DraftJob
 from outrider.speculative.drafters.context_window import limit_window, window_start
 from outrider.speculative.drafters.draft_model import ModelDrafter
 from outrider.speculative.drafters.head import plan_head
 from outrider.speculative.drafters.spec import BuildContext, DrafterSpec
 from outrider.speculative.goodput.cost_model import CostModel
+from outrider.step.kernels import StepKernels
+from outrider.step.records import BlockTables, PackedBatch
 
 if TYPE_CHECKING:
     from outrider.speculative.heads.config import HeadConfig
@@ -29,30 +28,31 @@ EAGLE, MTP = "eagle", "mtp"
 
 
 class EagleDrafter(ModelDrafter):
+    keeps_nodes = False  # accepted tokens are computed again, from the target's hidden states in place of the head's
+
+    def __init__(
+        self,
+        runner: SwappableRunner | None,
+        kernels: StepKernels,
+        num_blocks: int,
+        window: int,
+        vocab_size: int,
+        target_tables: BlockTables,
+    ) -> None:
+        super().__init__(runner, kernels, num_blocks, window, vocab_size)
+        self._previous_tables = target_tables
+
     def serves(self, job: DraftJob) -> bool:
         return job.target_is_current and super().serves(job)
 
     def _window_start(self, job: DraftJob) -> int:
-        return 1 + window_start(len(job.tokens) - 1, self.window)
+        return 1 + window_start(job.max_length - 1, self.window)
 
-    def _keep_accepted(self, job: DraftJob, cache: DraftCache) -> int:
-        """Keeps none: accepted tokens are computed again, from the target's hidden states in place of the head's."""
-        return 0
-
-    def _run_pass(
-        self, runner: SwappableRunner, jobs: list[DraftJob], sequences: list[SequenceInput]
-    ) -> list[Sequence[Row]]:
-        if not sequences[0].tree_parents:
-            cast("EagleRunner", runner).fuse(
-                [self._with_target_slots(job, sequence) for job, sequence in zip(jobs, sequences, strict=True)]
-            )
-        return runner.execute(sequences)
-
-    def _with_target_slots(self, job: DraftJob, sequence: SequenceInput) -> SequenceInput:
-        """Returns the input of `fuse`: each token is replaced by the target's cache slot of the token before it."""
-        offset = self._caches[job.request_id].start - 1
-        slots = [job.target_slot(offset + slot) for slot in range(sequence.first_slot, sequence.end_slot)]
-        return SequenceInput(slots, sequence.first_slot, sequence.blocks, 0)
+    def _forward(self, runner: SwappableRunner, packed: PackedBatch, *, is_first: bool) -> tuple[Array, Array]:
+        head = cast("EagleRunner", runner)
+        set_states = head.fuse if is_first else head.inherit_states
+        set_states(packed.batch, packed.previous_slots)
+        return head.submit(packed.batch), head.vocabulary
 
 
 def _design(name: str, target: ModelConfig) -> "HeadConfig":
@@ -64,7 +64,7 @@ def _design(name: str, target: ModelConfig) -> "HeadConfig":
 def _create(head: "HeadConfig", runner: SwappableRunner | None, cost: CostModel, context: BuildContext) -> EagleDrafter:
     size, vocab_size = context.models.size, head.model.vocab_size
     window = limit_window(cost, min(head.model.max_positions, size.max_model_len))
-    return EagleDrafter(runner, BlockManager(size.num_blocks), window, vocab_size, vocab_size)
+    return EagleDrafter(runner, context.kernels, size.num_blocks, window, vocab_size, context.target_writer.tables)
 
 
 def _reads_one_layer(config: Mapping[str, Any]) -> bool:

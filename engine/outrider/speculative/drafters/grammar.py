@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from outrider.speculative.drafters.base import Drafter, DraftJob, DraftOutput, ExpansionPolicy
+from outrider.speculative.drafters.base import DraftContext, Drafter, DraftJob, DraftOutput
 from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
 
@@ -11,7 +11,7 @@ class GrammarDrafter(Drafter):
     def serves(self, job: DraftJob) -> bool:
         return job.sampler.constraint is not None
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
+    def submit(self, jobs: Sequence[DraftJob], context: DraftContext) -> None:
         self._output = DraftOutput()
         for job in jobs:
             if job.sampler.constraint and (tokens := job.sampler.constraint.forced(job.tokens)[: len(job.shape)]):

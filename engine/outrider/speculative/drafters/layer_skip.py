@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from outrider.core.batch import SequenceInput
-from outrider.core.block_manager import BLOCK_SIZE, BlockManager, BlockTable
+from outrider.core.block_manager import BLOCK_SIZE, BlockTable
 from outrider.errors import StartupError
 from outrider.models.config import ModelConfig, SkippedLayers
 from outrider.sampling.sampler import log_softmax
 from outrider.speculative.drafters.autoregressive import AutoregressiveDrafter, DraftCache
-from outrider.speculative.drafters.base import DraftJob, ExpansionPolicy
+from outrider.speculative.drafters.base import DraftContext, DraftJob
 from outrider.speculative.drafters.spec import BuildContext, BuiltDrafter, DrafterPlan, DrafterSpec, PlanContext
+from outrider.step.records import Accepted
 
 if TYPE_CHECKING:
     from outrider.runner.model_runner import LocalModelRunner
@@ -38,13 +39,13 @@ def initial_skips(num_layers: int) -> SkippedLayers:
 
 
 class LayerSkipDrafter(AutoregressiveDrafter):
-    def __init__(
-        self, target: "LocalModelRunner", blocks: BlockManager, config: ModelConfig, max_model_len: int, *, learns: bool
-    ) -> None:
+    def __init__(self, target: "LocalModelRunner", context: BuildContext, config: ModelConfig, *, learns: bool) -> None:
         self._target = target
         self._skips = initial_skips(config.num_layers)
         self.runner = target.with_skipped_layers(self._skips)
-        super().__init__(self.runner, blocks, max_model_len, config.vocab_size, config.vocab_size)
+        sizes = context.models.size.max_model_len, config.vocab_size
+        super().__init__(self.runner, context.kernels, context.target_blocks, context.target_writer, *sizes)
+        self._tables = self._tables._replace(num_computed=None)  # only the target's own pass computes a token
         self._skippable = frozenset(range(config.num_layers - 1))
         self._trials_left = _MAX_FRUITLESS_TRIALS if learns else 0
         self._num_trials = self._calls_since_trial = 0
@@ -54,8 +55,11 @@ class LayerSkipDrafter(AutoregressiveDrafter):
     def serves(self, job: DraftJob) -> bool:
         return job.target_is_current
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
-        super().submit(jobs, pacing)
+    def prepare(self, jobs: Sequence[DraftJob]) -> list[int]:
+        return [1] * len(jobs)
+
+    def submit(self, jobs: Sequence[DraftJob], context: DraftContext, *extension: Any) -> None:
+        super().submit(jobs, context)
         self._calls_since_trial += 1
         if self._trials_left and self._calls_since_trial >= _CALLS_PER_TRIAL:
             self._trial_job = next(filter(_suits_trial, jobs), None)
@@ -70,14 +74,15 @@ class LayerSkipDrafter(AutoregressiveDrafter):
             finally:
                 self._blocks.release(scratch)
 
+    def keep_accepted(self, accepted: Accepted | None) -> None:
+        self._runs = []
+
     def stats(self) -> dict[str, Any]:
         skipped = {block: sorted(layers) for block, layers in self._skips._asdict().items()}
         return {"skipped": skipped, "trials": self._num_trials}
 
-    def _cache_of(self, job: DraftJob) -> DraftCache:
-        """Returns the target's own cache. Only the target's forward pass marks a slot of it as computed."""
-        assert job.target is not None
-        return DraftCache(job.target, 0, job.tokens)
+    def _caches_of(self, jobs: Sequence[DraftJob]) -> list[DraftCache]:
+        return [DraftCache(job.target) for job in jobs if job.target]
 
     def _try_other_skips(self, job: DraftJob, scratch: BlockTable) -> None:
         """Scores new skips against the present ones on the reply's last full block, recomputed in a scratch block."""
@@ -89,7 +94,7 @@ class LayerSkipDrafter(AutoregressiveDrafter):
         )
 
         def score(runner: "LocalModelRunner") -> float:
-            logits = np.asarray(runner.execute([sequence])[0])
+            [logits] = runner.execute([sequence])
             return float(np.mean([log_softmax(row)[token] for row, token in zip(logits, tokens[1:], strict=True)]))
 
         skips = self._vary()
@@ -126,10 +131,7 @@ def _plan(setup: PlanContext) -> DrafterPlan:
         raise StartupError("the self drafter needs a target of two layers or more, without tensor parallelism")
 
     def build(context: BuildContext) -> BuiltDrafter:
-        runner, max_model_len = context.models.runners[TARGET], context.models.size.max_model_len
-        drafter = LayerSkipDrafter(
-            runner, context.target_blocks, target.config, max_model_len, learns=setup.config.learn
-        )
+        drafter = LayerSkipDrafter(context.models.runners[TARGET], context, target.config, learns=setup.config.learn)
         identity = f"{SELF} {setup.config.quantize}"
         cost = context.profiler.profile(drafter.runner, target.config, target.num_parameters, identity, is_drafter=True)
         return BuiltDrafter(drafter, cost)

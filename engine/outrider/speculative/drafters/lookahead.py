@@ -4,11 +4,10 @@ The Jacobi window has columns of three tokens. The first tokens of all columns f
 two hang from the first. The target's token after a column completes a 4-gram, and the column moves up by one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from outrider.sampling.sampler import Row, SampledRow
-from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy, UsesSpareTokens
+from outrider.speculative.drafters.base import DraftContext, DraftJob, DraftOutput, UsesSpareTokens
 from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
 
@@ -26,7 +25,6 @@ _STEPS_PER_HIT, _MAX_CREDIT = 25, 128
 class _Window:
     columns: list[tuple[int, ...]]
     grams: dict[int, list[tuple[int, ...]]] = field(default_factory=dict)  # what followed each token, latest first
-    tips: list[int] = field(default_factory=list)  # the last node of each column in the present forward pass
     num_known: int = 0  # how many tokens the request had when it was last drafted for
 
 
@@ -37,7 +35,7 @@ class LookaheadDrafter(UsesSpareTokens):
         self._jobs: Sequence[DraftJob] = ()
         self._num_steps = self._credit = 0
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
+    def submit(self, jobs: Sequence[DraftJob], context: DraftContext) -> None:
         self._update_credit(jobs)
         self._jobs, self._output = jobs, DraftOutput()
         for job in jobs:
@@ -48,24 +46,24 @@ class LookaheadDrafter(UsesSpareTokens):
             if grams := window.grams.get(job.tokens[-1]):
                 self._output.trees[job.request_id] = _merge(grams, job.shape)
 
-    def add_spare_tokens(self, trees: dict[str, TokenTree], num_spare: int) -> None:
+    def spare_trees(self, num_spare: int) -> dict[str, TokenTree]:
+        trees: dict[str, TokenTree] = {}
         adaptive = [job for job in self._jobs if job.is_adaptive]
         if adaptive and self._credit:
             self._hang_columns(adaptive, trees, num_spare // _HEIGHT, max(1, num_spare // _HEIGHT // len(adaptive)))
         fixed = [job for job in self._jobs if not job.is_adaptive]
         self._hang_columns(fixed, trees, _MAX_FIXED_TOKENS // _HEIGHT, _FIXED_COLUMNS)
+        return trees
 
-    def read_logits(self, request_id: str, logits: Sequence[Row]) -> None:
-        if window := self._windows.get(request_id):
-            for index, tip in enumerate(tip for tip in window.tips if tip - ROOT < len(logits)):
-                row, (first, *rest) = logits[tip - ROOT], window.columns[index]
-                gram = window.columns[index] = (
-                    *rest,
-                    row.choices[0] if isinstance(row, SampledRow) else int(row.argmax()),
-                )
-                earlier = [other for other in window.grams.get(first, ()) if other != gram]
-                window.grams[first] = [gram, *earlier][:_GRAMS_PER_TOKEN]
-            window.tips = []
+    def read_predictions(self, predictions: Mapping[str, Sequence[int | None]]) -> None:
+        for request_id in predictions.keys() & self._windows.keys():
+            window = self._windows[request_id]
+            for index, token in enumerate(predictions[request_id][_HEIGHT - 1 :: _HEIGHT]):
+                if token is not None:
+                    first, *rest = window.columns[index]
+                    gram = window.columns[index] = (*rest, token)
+                    earlier = [other for other in window.grams.get(first, ()) if other != gram]
+                    window.grams[first] = [gram, *earlier][:_GRAMS_PER_TOKEN]
 
     def release(self, request_id: str) -> None:
         self._windows.pop(request_id, None)
@@ -78,13 +76,12 @@ class LookaheadDrafter(UsesSpareTokens):
             # No token may lie beyond the positions that the reply can reach.
             count = max(0, min(share, room, _MAX_COLUMNS, job.num_tokens_left - _HEIGHT))
             room -= count
-            tree = trees[job.request_id] = trees.get(job.request_id, TokenTree()).copy()
-            window, first = self._windows[job.request_id], ROOT
-            for column in window.columns[:count]:
+            first = ROOT
+            for column in self._windows[job.request_id].columns[:count]:
+                tree = trees.setdefault(job.request_id, TokenTree())
                 node = first = tree.add(column[0], first, 0.0)
                 for token in column[1:]:
                     node = tree.add(token, node, 0.0)
-                window.tips.append(node)
 
     def _update_credit(self, jobs: Sequence[DraftJob]) -> None:
         hits = sum(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outrider.speculation_params import MAX_TREE_NODES
-from outrider.speculative.drafters.base import DraftJob, DraftOutput, ExpansionPolicy, RemembersReplies
+from outrider.speculative.drafters.base import DraftContext, DraftJob, DraftOutput, RemembersReplies
 from outrider.speculative.drafters.ngram_index import LONGEST_MATCH, Match, ReplyMemory, as_text, find_matches
 from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
@@ -29,7 +29,11 @@ class NgramDrafter(RemembersReplies):
         self._memory = ReplyMemory(memory_tokens)
         self._texts: dict[str, _Texts] = {}
 
-    def submit(self, jobs: Sequence[DraftJob], pacing: ExpansionPolicy) -> None:
+    def needs_tokens(self, jobs: Sequence[DraftJob]) -> bool:
+        """An adaptive tree is drafted a step ahead, longer by what that step may emit. A fixed one must keep its shape."""
+        return any(job.speculation.shape for job in jobs)
+
+    def submit(self, jobs: Sequence[DraftJob], context: DraftContext) -> None:
         self._output = DraftOutput({job.request_id: tree for job in jobs if (tree := self._propose(job))})
 
     def remember(self, job: DraftJob) -> None:
@@ -75,10 +79,10 @@ def _grow(job: DraftJob, matches: list[Match], context: str) -> TokenTree:
         if token not in longest or length > longest[token][0]:
             longest[token] = match
     total = sum(votes.values())
-    tree = TokenTree()
+    tree, num_pending, is_adaptive = TokenTree([], [], []), max(0, job.max_length - len(context)), job.is_adaptive
     for token in sorted(votes, key=votes.__getitem__, reverse=True)[: job.shape[0]]:
         length, text, end = longest[token]
-        depth = min(len(job.shape), 2 * length) if job.is_adaptive else len(job.shape)
+        depth = min(len(job.shape), 2 * length) + min(num_pending, 2 * length) if is_adaptive else len(job.shape)
         continuation = text[end : end + depth]
         if len(continuation) < depth and text is context:
             continuation = (continuation * depth)[:depth]  # it reached the context's end, so the text is looping

@@ -18,6 +18,8 @@ from outrider.speculative.drafters.base import Drafter
 from outrider.speculative.drafters.trained import Swappable
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.profiler import Profiler
+from outrider.step.kernels import StepKernels
+from outrider.step.tables import TableWriter
 
 if TYPE_CHECKING:
     from outrider.kernels.backend import Backend
@@ -44,14 +46,16 @@ class BuildContext:
     models: "LoadedModels"
     quantization: "WeightFormat | None"  # for the drafter's own weights
     profiler: Profiler
+    kernels: StepKernels
     target_blocks: BlockManager
+    target_writer: TableWriter
     target_embedding: "Callable[[], Packed]"  # all of it, even under tensor parallelism
 
 
 @dataclass(frozen=True)
 class BuiltDrafter:
     drafter: Drafter
-    cost: CostModel | None = None  # None if drafting takes no time worth weighing
+    cost: CostModel | None = None  # None if drafting runs on the host, and takes little time
     swappable: Swappable | None = None
 
 

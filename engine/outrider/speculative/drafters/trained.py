@@ -1,13 +1,11 @@
 """What drafters with weights have in common: one set of weights for all traffic, and perhaps one for each domain."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider.core.batch import BatchShape, SequenceInput
 from outrider.names import SHARED
 from outrider.runner.base import SwappableRunner
-from outrider.sampling.sampler import Row
 from outrider.speculative.drafters.base import Drafter, DraftJob
 
 
@@ -22,7 +20,11 @@ class TrainedDrafter(Drafter):
         return bool(self.runners)
 
     def serves(self, job: DraftJob) -> bool:
-        return self._domain(job) in self.runners or not self.runners  # with no weights yet, it is `unavailable`
+        # With no weights yet, it is `unavailable`.
+        return SHARED in self.runners or job.domain in self.runners or not self.runners
+
+    def needs_tokens(self, jobs: Sequence[DraftJob]) -> bool:
+        return False  # it reads them on the device
 
     def swap(self, runner: SwappableRunner | None, domain: str = SHARED) -> None:
         self._num_swaps += 1
@@ -30,29 +32,18 @@ class TrainedDrafter(Drafter):
         if runner:
             self.runners[domain] = runner
 
-    def runner_for(self, job: DraftJob) -> SwappableRunner:
-        return self.runners[self._domain(job)]
-
     def name_weights(self, job: DraftJob) -> bytes:
         """Returns a cache key that differs between any two sets of weights, so that they share no cached prefixes."""
         return f"{self._num_swaps}/{self._domain(job)}".encode()
 
-    def execute(self, jobs: Sequence[DraftJob], sequences: Sequence[SequenceInput]) -> list[Sequence[Row]]:
-        """Runs one forward pass for each set of weights that the jobs use. Returns each sequence's logits."""
+    def group_by_weights(
+        self, jobs: Sequence[DraftJob], places: Iterable[int]
+    ) -> list[tuple[SwappableRunner, list[int]]]:
+        """Splits some of the jobs, by their places in the list. Each group needs forward passes of its own."""
         groups: dict[str, list[int]] = {}
-        for index, job in enumerate(jobs):
-            groups.setdefault(self._domain(job), []).append(index)
-        logits: dict[int, Sequence[Row]] = {}
-        for domain, indices in groups.items():
-            own_jobs, own_sequences = [jobs[index] for index in indices], [sequences[index] for index in indices]
-            self._output.passes.append(BatchShape.of_sequences(own_sequences))
-            logits |= zip(indices, self._run_pass(self.runners[domain], own_jobs, own_sequences), strict=True)
-        return [logits[index] for index in range(len(jobs))]
-
-    def _run_pass(
-        self, runner: SwappableRunner, jobs: list[DraftJob], sequences: list[SequenceInput]
-    ) -> list[Sequence[Row]]:
-        return runner.execute(sequences)
+        for place in places:
+            groups.setdefault(jobs[place].domain if jobs[place].domain in self.runners else SHARED, []).append(place)
+        return [(self.runners[domain], group) for domain, group in groups.items()]
 
     def _domain(self, job: DraftJob) -> str:
         return job.domain if job.domain in self.runners else SHARED

@@ -1,140 +1,147 @@
 """Estimates how likely a draft token is to be accepted, from the draft tokens that were tested.
 
-A draft token is tested when the target emits a token after its parent, whether or not it was itself verified. So draft
-tokens beyond a rejection count neither way, and neither pruning nor the length of a draft biases an estimate.
+Each drafter's confidences are mapped to the acceptance rates that were measured for them, over all requests. A request's
+own recent record then shifts that. Drafters go by their number, and requests by their row of the device's state.
 """
 
-import math
-from bisect import bisect
-from collections.abc import Sequence
+import numpy as np
 
-from outrider.tree import ROOT, TokenTree
+from outrider.core.batch import Floats, Ints
+from outrider.speculative.goodput.outcomes import Tests
+from outrider.step.trees import CONFIDENCE_EDGES, LOG_ODDS_EDGES
 
-# Confidences are binned by their log-odds, since 0.02 against 0.08 matters as much as 0.92 against 0.98.
-_LOG_ODDS = [step / 2 for step in range(-9, 10)]
-_EDGES = [1 / (1 + math.exp(-log_odds)) for log_odds in _LOG_ODDS]
-_CENTRES = [1 / (1 + math.exp(0.25 - log_odds)) for log_odds in (*_LOG_ODDS, 5.0)]
+_CENTRES = 1 / (1 + np.exp(0.25 - np.append(LOG_ODDS_EDGES, 5.0)))
 
-_BIN_PRIOR, _BIN_MEMORY = 6, 400  # in tested tokens: the raw confidence's weight, and how far back a bin looks
-_MEAN_PRIOR, _MEAN_MEMORY, _INITIAL_MEAN = 2, 800, 0.7
+_BIN_PRIOR, _BIN_MEMORY = 6.0, 400  # in tested tokens: the raw confidence's weight, and how far back a bin looks
+_MEAN_PRIOR, _MEAN_MEMORY, _INITIAL_MEAN = 2.0, 800, 0.7
 _INITIAL_RUNNER_UP, _RUNNER_UP_MAX_COST = 0.15, 0.4  # few runners-up are verified once a node costs that much
+_MAX_RUNNER_UP = 0.5
 _LOOSE_WEIGHT = 16  # in tested tokens: what an estimate's weight drops to when it may be out of date
 _OPTIMISM, _LUCK = 0.4, 0.8  # one test's standard deviation is at most 0.5
 _IDLE_FADE = 0.998  # for each step
 _REQUEST_PRIOR, _ODDS_PRIOR = 8, 4
 _REQUEST_FADE = 0.97  # for each step; a reply moves between easy and hard passages
-_TRUST_EDGES = (0.6, 0.8, 0.95)  # of a draft token's own probability: a long match may know what no model does
+_TRUST_EDGES = np.array(
+    [0.6, 0.8, 0.95]
+)  # of a draft token's own probability: a long match may know what no model does
 _TRUST_PRIOR, _TRUST_MEMORY = 2.0, 40.0  # in probability that was at stake
 _TRUST_SLACK = 0.5  # beyond 0 and 1, so that luck evens out but a long streak is soon unlearned
 _CEILING = 0.999  # keeps a child's path probability below its parent's
-
-
-class Calibration:
-    """Maps one drafter's confidences to the acceptance rates that were measured for them, over all requests."""
-
-    def __init__(self) -> None:
-        self.probabilities = list(_CENTRES)  # [bins]: the acceptance rate
-        self.weights = [_BIN_PRIOR] * len(_CENTRES)  # [bins]: how many tests each rate stands on
-        self.mean = _INITIAL_MEAN  # how often its first choice is right
-        self.mean_weight: float = _MEAN_PRIOR
-        self.runner_up = _INITIAL_RUNNER_UP  # how often another of its choices is, where it offers several
-        self.trusts = [1.0] * (len(_TRUST_EDGES) + 1)  # of what it claims beyond a model, the share that comes true
-        self.trust_weights = [_TRUST_PRIOR] * len(self.trusts)
-
-    def loosen(self) -> None:
-        """Keeps the estimates but lowers their weights, so that a few tests can move them."""
-        self.weights = [min(weight, _LOOSE_WEIGHT) for weight in self.weights]
-        self.mean_weight = min(self.mean_weight, _LOOSE_WEIGHT)
-
-    def age(self) -> None:
-        """Lowers the mean's weight after a step without this drafter, since the traffic may have changed."""
-        if self.mean_weight > _LOOSE_WEIGHT:
-            self.mean_weight *= _IDLE_FADE
+UNCALIBRATED = _CEILING * _CENTRES  # [bins]: a confidence, taken at its word
 
 
 class Acceptance:
-    """One request's estimates for one drafter: the shared calibration, shifted by the request's own recent record."""
+    def __init__(self, num_drafters: int, num_rows: int) -> None:
+        # Confidences mean something else when sampling, so each drafter has a group of estimates for sampled requests,
+        # and then one for greedy requests.
+        num_groups = 2 * num_drafters
+        self._rates = np.tile(_CENTRES, (num_groups, 1))  # [groups, bins]
+        self._rate_weights = np.full_like(self._rates, _BIN_PRIOR)  # how many tests each rate stands on
+        self._means = np.full(num_groups, _INITIAL_MEAN)  # how often its first choice is right
+        self._mean_weights = np.full(num_groups, _MEAN_PRIOR)
+        self._runners_up = np.full(num_groups, _INITIAL_RUNNER_UP)  # how often another of its choices is
+        self._trusts = np.ones((num_groups, len(_TRUST_EDGES) + 1))
+        self._trust_weights = np.full_like(self._trusts, _TRUST_PRIOR)
+        self._is_greedy = np.zeros(num_rows, np.int64)
+        # Each request's record with each drafter: of all tested tokens, and of first choices.
+        self._records = np.zeros((5, num_drafters, num_rows))
+        self._tests, self._hits, self._expected_hits, self._first_tests, self._first_hits = self._records
 
-    def __init__(self, calibration: Calibration) -> None:
-        self._calibration = calibration
-        self._odds_factor = 1.0
-        self._hits = self._expected_hits = self._tests = 0.0
-        self._first_choice_hits = self._first_choice_tests = 0.0
-        self._update_mean()
+    def start(self, row: int, is_greedy: bool) -> None:
+        self._is_greedy[row], self._records[:, :, row] = is_greedy, 0
 
-    def probabilities(self, confidences: Sequence[float]) -> list[float]:
-        """Returns the probability that each draft token is accepted, given that its parent is."""
-        table, factor = self._calibration.probabilities, self._odds_factor
-        shared = [table[bisect(_EDGES, confidence)] for confidence in confidences]
-        return [_CEILING * factor * chance / (factor * chance + 1 - chance) for chance in shared]
+    def calibration(self, drafter: int, rows: Ints) -> Floats:
+        """Returns [rows, bins]: by a draft token's confidence, the chance that it is accepted if its parent is."""
+        tests, hits, expected = self._records[:3, drafter, rows]
+        hit_ratio = (hits + _ODDS_PRIOR) / (expected + _ODDS_PRIOR)
+        miss_ratio = (tests - hits + _ODDS_PRIOR) / (tests - expected + _ODDS_PRIOR)
+        rates = self._rates[self._group(drafter, rows)]
+        shifted = rates * (hit_ratio / miss_ratio)[:, None]
+        probabilities: Floats = _CEILING * shifted / (shifted + 1 - rates)
+        return probabilities
 
-    def optimistic_acceptance(self, node_cost: float) -> float:
-        """Returns the chance that a level of its tree has the right token, raised to explore if tests are few.
+    def probabilities(self, drafter: int, rows: Ints, confidences: Floats) -> Floats:
+        """Looks up [rows, nodes] confidences."""
+        bins = CONFIDENCE_EDGES.searchsorted(confidences, "right")
+        return self.calibration(drafter, rows)[np.arange(len(rows))[:, None], bins]
 
-        Drafters are compared by this, so the request's own record counts only beyond what luck explains.
+    def trusts(self, drafter: int, rows: Ints, probabilities: Floats) -> Floats:
+        """Returns, for [rows, nodes] probabilities, the share of what they claim beyond a model's that comes true."""
+        return self._trusts.clip(0, 1)[self._group(drafter, rows)[:, None], _TRUST_EDGES.searchsorted(probabilities)]
+
+    def means(self, drafter: int, rows: Ints) -> Floats:
+        """Returns the chance that each request's next first choice is right, before its confidence is known."""
+        tests, hits = self._records[3:, drafter, rows]
+        means: Floats = (hits + _REQUEST_PRIOR * self._means[self._group(drafter, rows)]) / (tests + _REQUEST_PRIOR)
+        return _CEILING * means
+
+    def runner_up(self, drafter: int, rows: Ints) -> float:
+        return min(max(float(self._runners_up[self._group(drafter, rows)].mean()), 0.0), _MAX_RUNNER_UP)
+
+    def optimistic(self, drafter: int, rows: Ints, node_cost: float) -> Floats:
+        """Returns the chance that a level of each request's tree has the right token, raised if tests are few.
+
+        Drafters are compared by this, so a request's own record counts only beyond what luck explains.
         """
-        shared, tests = self._calibration, self._first_choice_tests
-        surplus = self._first_choice_hits - shared.mean * tests
-        shift = math.copysign(max(0.0, abs(surplus) - _LUCK * math.sqrt(tests)), surplus) / (tests + _REQUEST_PRIOR)
-        optimism = _OPTIMISM / math.sqrt(shared.mean_weight + tests)
-        runner_up = shared.runner_up * max(0.0, 1 - node_cost / _RUNNER_UP_MAX_COST)
-        return min(shared.mean + runner_up + shift + optimism, _CEILING)
+        groups, (tests, hits) = self._group(drafter, rows), self._records[3:, drafter, rows]
+        surplus = hits - self._means[groups] * tests
+        shift = np.sign(surplus) * (abs(surplus) - _LUCK * np.sqrt(tests)).clip(0) / (tests + _REQUEST_PRIOR)
+        optimism = _OPTIMISM / np.sqrt(self._mean_weights[groups] + tests)
+        runner_up = self._runners_up[groups] * max(0.0, 1 - node_cost / _RUNNER_UP_MAX_COST)
+        chances: Floats = np.minimum(self._means[groups] + runner_up + shift + optimism, _CEILING)
+        return chances
 
-    def trust(self, probability: float) -> float:
-        return min(max(self._calibration.trusts[bisect(_TRUST_EDGES, probability)], 0.0), 1.0)
+    def describe(self, drafter: int) -> dict[str, float]:
+        return {"greedy": float(self._means[2 * drafter + 1]), "sampled": float(self._means[2 * drafter])}
 
-    def observe_dispute(self, probability: float, claimed: float, gained: float) -> None:
-        """`claimed` and `gained` are measured from the probability that a model gave the draft token."""
-        shared, index = self._calibration, bisect(_TRUST_EDGES, probability)
-        weight = shared.trust_weights[index] = min(shared.trust_weights[index] + claimed, _TRUST_MEMORY)
-        trust = shared.trusts[index] + (gained - claimed * shared.trusts[index]) / weight
-        shared.trusts[index] = min(max(trust, -_TRUST_SLACK), 1 + _TRUST_SLACK)
+    def loosen(self, drafter: int) -> None:
+        """Keeps the estimates but lowers their weights, so that a few tests can move them."""
+        for weights in (self._rate_weights, self._mean_weights):
+            weights[2 * drafter : 2 * drafter + 2].clip(max=_LOOSE_WEIGHT, out=weights[2 * drafter : 2 * drafter + 2])
 
-    def fade(self) -> None:
-        """Decays the request's own record. Idle steps do so too, so that a drafter that did badly is tried again."""
-        self._first_choice_hits *= _REQUEST_FADE
-        self._first_choice_tests *= _REQUEST_FADE
-        self._update_mean()
+    def age(self, drafter: int) -> None:
+        """Lowers the means' weights after a step without this drafter, since the traffic may have changed."""
+        for group in (2 * drafter, 2 * drafter + 1):
+            if self._mean_weights[group] > _LOOSE_WEIGHT:
+                self._mean_weights[group] *= _IDLE_FADE
 
-    def observe(self, tree: TokenTree, emitted: Sequence[int]) -> None:
-        """Updates the request's estimates and the shared ones, from an unpruned tree and the tokens of its step."""
-        self._hits *= _REQUEST_FADE
-        self._expected_hits *= _REQUEST_FADE
-        self._tests *= _REQUEST_FADE
-        shared = self._calibration
-        probabilities, weights = shared.probabilities, shared.weights
-        depth_of = {ROOT: 0}  # the nodes after which a token was emitted
-        tested_children: dict[int, int] = {}
-        for node, parent in enumerate(tree.parents):
-            if parent not in depth_of:
-                continue
-            depth = depth_of[parent]
-            hit = tree.tokens[node] == emitted[depth]
-            if hit and depth + 1 < len(emitted):
-                depth_of[node] = depth + 1
+    def fade(self, drafter: int, rows: Ints) -> None:
+        """Decays the records of requests that went without a drafter, so that one that did badly is tried again."""
+        self._records[3:, drafter, rows] *= _REQUEST_FADE
 
-            index = bisect(_EDGES, tree.confidences[node])
-            self._tests += 1
-            self._hits += hit
-            self._expected_hits += probabilities[index]
-            weights[index] += weights[index] < _BIN_MEMORY
-            probabilities[index] += (hit - probabilities[index]) / weights[index]
+    def observe(self, tests: Tests, rows: Ints) -> None:
+        """`rows` has the row of each request of the step."""
+        rows = rows[tests.indices]
+        groups, hits, firsts = self._group(tests.drafters, rows), tests.hits, tests.ranks == 0
+        bins = groups * len(_CENTRES) + CONFIDENCE_EDGES.searchsorted(tests.confidences, "right")
 
-            if parent not in tested_children:  # siblings are listed best first
-                self._first_choice_tests += 1
-                self._first_choice_hits += hit
-                shared.mean_weight += shared.mean_weight < _MEAN_MEMORY
-                shared.mean += (hit - shared.mean) / shared.mean_weight
-            else:
-                shared.runner_up += (hit - shared.runner_up * (tested_children[parent] == 1)) / shared.mean_weight
-            tested_children[parent] = tested_children.get(parent, 0) + 1
+        records, own = self._records.reshape(5, -1), tests.drafters * len(self._is_greedy) + rows
+        records[:3, own] *= _REQUEST_FADE
+        for record, values in zip(records, (1, hits, self._rates.ravel()[bins], firsts, firsts & hits), strict=True):
+            np.add.at(record, own, np.float64(1) * values)
+        records[3:, own] *= _REQUEST_FADE
 
-        hit_ratio = (self._hits + _ODDS_PRIOR) / (self._expected_hits + _ODDS_PRIOR)
-        miss_ratio = (self._tests - self._hits + _ODDS_PRIOR) / (self._tests - self._expected_hits + _ODDS_PRIOR)
-        self._odds_factor = hit_ratio / miss_ratio
-        self.fade()
+        _average(self._rates, self._rate_weights, bins, np.ones(len(bins)), hits, _BIN_MEMORY)
+        _average(self._means, self._mean_weights, groups, firsts, firsts & hits, _MEAN_MEMORY)
+        # Only a node with several children tests the runners-up.
+        errors = (hits & ~firsts) - self._runners_up[groups] * (tests.ranks == 1)
+        num_tests = np.bincount(groups, firsts, len(self._means))
+        self._runners_up += np.bincount(groups, errors, len(self._means)) / np.maximum(self._mean_weights, num_tests)
+        if tests.excesses.any():
+            bins = groups * self._trusts.shape[1] + _TRUST_EDGES.searchsorted(tests.probabilities)
+            gained = (hits - tests.modelled) * (tests.excesses > 0)
+            _average(self._trusts, self._trust_weights, bins, tests.excesses, gained, _TRUST_MEMORY)
+            self._trusts.clip(-_TRUST_SLACK, 1 + _TRUST_SLACK, out=self._trusts)
 
-    def _update_mean(self) -> None:
-        hits = self._first_choice_hits + _REQUEST_PRIOR * self._calibration.mean
-        # The chance that the next first choice is right, before its confidence is known.
-        self.mean = _CEILING * hits / (self._first_choice_tests + _REQUEST_PRIOR)
+    def _group(self, drafter: Ints | int, rows: Ints) -> Ints:
+        return 2 * drafter + self._is_greedy[rows]
+
+
+def _average(
+    averages: Floats, weights: Floats, bins: Ints, stakes: np.ndarray, outcomes: np.ndarray, memory: float
+) -> None:
+    """Moves running averages of outcomes over stakes, in place. `bins` index them as flat arrays."""
+    averages, weights = averages.ravel(), weights.ravel()
+    added = np.bincount(bins, stakes, len(averages))
+    np.minimum(weights + added, memory, out=weights)
+    averages += (np.bincount(bins, outcomes, len(averages)) - added * averages) / np.maximum(weights, added)

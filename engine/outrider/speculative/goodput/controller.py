@@ -1,163 +1,69 @@
-"""The controller's state between steps: the cost models, the acceptance estimates, and the time saved up for probes."""
+"""The controller's state between steps: the cost models, the acceptance estimates, and what the latest steps were like."""
 
-import random
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from outrider.core.batch import BatchShape
 from outrider.core.request import Request
-from outrider.core.scheduler import ScheduledRequest
-from outrider.speculative.goodput.acceptance import Acceptance, Calibration
-from outrider.speculative.goodput.budget import Baseline, NodeSelection, StepBudget
-from outrider.speculative.goodput.candidates import CandidateTree
+from outrider.speculative.goodput.acceptance import Acceptance
+from outrider.speculative.goodput.budget import Recent
 from outrider.speculative.goodput.cost_model import CostModel
+from outrider.speculative.goodput.forecast import Forecast
+from outrider.speculative.goodput.host_drafters import HostDrafterRecord
+from outrider.speculative.goodput.probes import Probes
 from outrider.speculative.goodput.stats import ControllerStats
-from outrider.tree import TokenTree
 
-ORDINARY_UNCOMPUTED = 8  # tokens that a draft may lag by after a normal step; more than this counts as a prefill
-_PROBE_STEPS = 4
-_PROBE_SHARE, _ALL_PROBES_SHARE = 0.005, 0.01  # of the time of steps without a drafter: to probe it, and all of them
 _INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
-_TYPICAL_ACCEPTANCE = 0.7  # only to estimate what the requests with a fixed shape emit
-_MAX_SPEED_UP = 2.5  # so that one lucky step cannot make every node of the next look too costly
-_MAX_OBSERVED_REQUESTS = 8  # for each drafter in a step; sampling a larger batch bounds the time of learning
+_STEP_MEMORY = 8
 
 
 class Controller:
-    def __init__(self, target: CostModel, drafters: dict[str, CostModel | None]) -> None:
-        """A drafter without a cost is free, and is always asked."""
+    def __init__(self, target: CostModel, drafters: dict[str, CostModel | None], num_rows: int) -> None:
+        """A drafter without a cost model runs on the host, and takes little time."""
         self.target = target
         self.drafters = drafters
+        self.numbers = {name: number for number, name in enumerate(drafters)}
         self.stats = ControllerStats()
-        # Confidences mean something else when sampling, so greedy requests are calibrated apart.
-        self._calibrations = {is_greedy: {name: Calibration() for name in drafters} for is_greedy in (False, True)}
-        self._acceptance: dict[str, dict[str, Acceptance]] = {}  # by request id, then drafter
-        self._probe_seconds = dict.fromkeys(drafters, 0.0)  # by drafter: saved up for its next probe
-        self._passed_over: set[str] = set()  # the drafters that got no request in this step
-        self._probes: dict[str, tuple[str, int]] = {}  # by drafter: the request, and the steps that it has left
-        self._reply_length = float(_INITIAL_REPLY_LENGTH)
-        self._speed_up = 1.0
-        self._random = random.Random(0)
+        self.acceptance = Acceptance(len(drafters), num_rows)
+        self.forecast = Forecast(len(drafters))
+        self.records = {name: HostDrafterRecord() for name in drafters}
+        self.probes = Probes()
+        self.reply_length = float(_INITIAL_REPLY_LENGTH)
+        self.host_seconds = 0.0  # that the device waits for the host between two steps
+        self.idle_seconds = 0.0  # the part of that in which the host was working ahead, and could not keep up
+        self._tokens = self._seconds = 1.0  # of a step, over those of its baseline
+        self._num_nodes, self._num_adaptive = 0.0, 1.0
 
-    def add(self, request: Request) -> None:
-        calibrations = self._calibrations[request.params.is_greedy]
-        self._acceptance[request.id] = {name: Acceptance(shared) for name, shared in calibrations.items()}
+    def start(self, request: Request) -> None:
+        self.acceptance.start(request.row, request.params.is_greedy)
 
     def remove(self, request: Request) -> None:
-        del self._acceptance[request.id]
         if request.usage.completion_tokens:
-            self._reply_length += (request.usage.completion_tokens - self._reply_length) / _REPLY_MEMORY
+            self.reply_length += (request.usage.completion_tokens - self.reply_length) / _REPLY_MEMORY
 
     def reconsider(self, drafter: str) -> None:
         """Called after a swap, so that the acceptance rate of the old weights does not keep better ones idle."""
-        for calibrations in self._calibrations.values():
-            calibrations[drafter].loosen()
+        self.acceptance.loosen(self.numbers[drafter])
 
-    def open_budget(
-        self,
-        scheduled: Sequence[ScheduledRequest],
-        adaptive: Sequence[Request],
-        fixed_nodes: Mapping[str, int],
-        max_nodes: int,
-    ) -> StepBudget:
-        """`fixed_nodes` has the size of the tree of each request with a fixed shape, by request id."""
-        sequences = [
-            (item.num_tokens + fixed_nodes.get(item.request.id, 0), item.request.table.num_computed)
-            for item in scheduled
-        ]
-        whole = decoding = BatchShape.of(sequences)
-        if adaptive and any(item.num_tokens > 1 for item in scheduled):
-            decoding = BatchShape.of(
-                (1 + fixed_nodes.get(item.request.id, 0), len(item.request.tokens)) for item in scheduled if item.emits
-            )
-        odds = _TYPICAL_ACCEPTANCE / (1 - _TYPICAL_ACCEPTANCE)
-        tokens = sum([item.emits for item in scheduled]) + sum(
-            odds * (1 - _TYPICAL_ACCEPTANCE**nodes) for nodes in fixed_nodes.values()
-        )
-        candidates = {}
-        for request in adaptive:
-            horizon = min(request.num_tokens_left, max(self._reply_length, request.usage.completion_tokens))
-            candidates[request.id] = CandidateTree(len(request.tokens), horizon, self._acceptance[request.id])
-        return StepBudget(candidates, Baseline(whole, decoding, tokens), self.target, max_nodes, self._speed_up)
+    def recent(self, num_adaptive: int) -> Recent:
+        # The number of nodes that is best hardly grows with the load, since the other batch tokens take their room.
+        num_nodes = self._num_nodes * min(1.0, num_adaptive / self._num_adaptive)
+        return Recent(max(1.0, self._tokens / self._seconds), round(num_nodes), self.host_seconds)
 
-    def choose_requests(
-        self, budget: StepBudget, drafter: str, uncomputed: Mapping[str, int], num_other_tokens: int
-    ) -> list[str]:
-        """Returns the ids of the adaptive requests that a drafter should serve in this step."""
-        cost = self.drafters[drafter]
-        if cost is None or not uncomputed:
-            return list(uncomputed)
-        offered = {
-            key: num_uncomputed
-            for key, num_uncomputed in uncomputed.items()
-            if budget.candidates[key].is_open_to(drafter)
-        }
-        chosen = budget.choose_requests(drafter, cost, offered, num_other_tokens) if offered else []
-        if chosen or num_other_tokens:
-            self._probe_seconds[drafter] = 0.0
-        else:
-            self._passed_over.add(drafter)
-            for calibrations in self._calibrations.values():
-                calibrations[drafter].age()
-            chosen = self._probe(budget, drafter, cost, uncomputed)
-        for request_id in uncomputed.keys() - chosen:
-            budget.candidates[request_id].acceptance[drafter].fade()
-            self.stats.fallbacks[drafter][
-                budget.explain_fallback(drafter, cost, request_id, uncomputed[request_id])
-            ] += 1
-        return chosen
+    def learn_step(self, tokens: float, seconds: float, num_nodes: int, num_adaptive: int) -> None:
+        """Takes a step's expected tokens and its time, each over its baseline's, and its verified adaptive nodes."""
+        self._tokens += (tokens - self._tokens) / _STEP_MEMORY
+        self._seconds += (seconds - self._seconds) / _STEP_MEMORY
+        self._num_nodes += (num_nodes - self._num_nodes) / _STEP_MEMORY
+        self._num_adaptive += (num_adaptive - self._num_adaptive) / _STEP_MEMORY
 
-    def select_nodes(self, budget: StepBudget) -> NodeSelection:
-        if not budget.candidates:
-            return NodeSelection({}, 0.0, 1.0)
-        result = budget.select_nodes()
-        self._speed_up = min(max(1.0, result.speed_up), _MAX_SPEED_UP)
-        return result
-
-    def learn_acceptance(
-        self, budget: StepBudget, drafted: Mapping[str, Mapping[str, TokenTree]], emitted: Mapping[str, list[int]]
-    ) -> None:
-        """`drafted` has the whole trees, before any pruning, by drafter and then request id."""
-        for drafter, trees in drafted.items():
-            for request_id in self._sample_requests(trees, emitted):
-                self._acceptance[request_id][drafter].observe(trees[request_id], emitted[request_id])
-        for request_id in self._sample_requests(budget.candidates, emitted):
-            budget.candidates[request_id].settle_disputes(emitted[request_id])
-
-    def learn_target_time(self, shape: BatchShape, seconds: float) -> None:
-        self.target.observe([shape], seconds)
-        # Only these steps earn probes, or the few requests that can be probed would pay a share of everyone's time.
-        for drafter in self._passed_over:
-            self._probe_seconds[drafter] += seconds * min(_PROBE_SHARE, _ALL_PROBES_SHARE / len(self._passed_over))
-        self._passed_over.clear()
+    def learn_host_time(self, seconds: float, is_ahead: bool) -> None:
+        self.host_seconds += (seconds - self.host_seconds) / _STEP_MEMORY
+        self.idle_seconds = self.host_seconds if is_ahead else 0.0
 
     def describe(self) -> dict[str, Any]:
-        costs = {"target": self.target} | {name: cost for name, cost in self.drafters.items() if cost}
+        costs: Mapping[str, CostModel | None] = {"target": self.target} | self.drafters
         return self.stats.describe() | {
-            "acceptance": {
-                name: {"greedy": self._calibrations[True][name].mean, "sampled": self._calibrations[False][name].mean}
-                for name in self.drafters
-            },
-            "costs": {name: cost.describe() for name, cost in costs.items()},
+            "probes": self.probes.num_begun,
+            "acceptance": {name: self.acceptance.describe(number) for name, number in self.numbers.items()},
+            "costs": {name: cost.describe() for name, cost in costs.items() if cost},
         }
-
-    def _sample_requests(self, request_ids: Iterable[str], emitted: Container[str]) -> list[str]:
-        tested = [request_id for request_id in request_ids if request_id in emitted]
-        return self._random.sample(tested, _MAX_OBSERVED_REQUESTS) if len(tested) > _MAX_OBSERVED_REQUESTS else tested
-
-    def _probe(self, budget: StepBudget, drafter: str, cost: CostModel, uncomputed: Mapping[str, int]) -> list[str]:
-        """Now and then returns one request for an idle drafter, whose estimates could otherwise never improve."""
-        request_id, steps_left = self._probes.pop(drafter, ("", 0))
-        if not steps_left or request_id not in uncomputed:
-            request_id, steps_left = min(uncomputed, key=uncomputed.__getitem__), _PROBE_STEPS
-            context = int(min(budget.candidates[request_id].context, cost.window))
-            seconds = _PROBE_STEPS * (cost.per_call + cost.predict(BatchShape(1, context, context)))
-            if seconds + cost.prefill_seconds(uncomputed[request_id] - 1, context) > self._probe_seconds[drafter]:
-                return []
-            self._probe_seconds[drafter] = 0.0
-            self.stats.num_probes += 1
-        # The steps of a long prefill test no draft token, so they do not count towards the probe.
-        self._probes[drafter] = (request_id, steps_left - (uncomputed[request_id] <= ORDINARY_UNCOMPUTED))
-        if not budget.candidates[request_id].is_open_to(drafter):
-            budget.candidates[request_id].probed_drafters.add(drafter)
-        return [request_id]

@@ -3,14 +3,13 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from outrider.core.batch import BatchShape
+from outrider.core.batch import BatchShape, Floats, pad_size
 
-Floats: TypeAlias = NDArray[np.float64]
+Amount = TypeVar("Amount", float, Floats)
 
 # The curve is linear between these batch sizes, in tokens. They are densest where memory-bound turns compute-bound.
 KNOTS = (1, 2, 4, 8, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)
@@ -31,6 +30,12 @@ _NOISE = 0.06
 _MAX_SURPRISE = 2.5  # deviations; a stall must not bend the curve
 
 
+def _locate(num_tokens: int) -> tuple[int, float]:
+    """Returns the knot above so many tokens, and how far they are on the way to it from the one below."""
+    upper = min(bisect_right(KNOTS, num_tokens, 1), len(KNOTS) - 1)
+    return upper, (num_tokens - KNOTS[upper - 1]) / (KNOTS[upper] - KNOTS[upper - 1])
+
+
 class CostModel:
     """seconds = curve(batch tokens) + per_slot * slots read + per_pair * (token, slot) pairs, plus per_call a step.
 
@@ -39,6 +44,7 @@ class CostModel:
 
     window: float = math.inf  # the most tokens of a context that the model attends to
     parallel_levels = 0  # if not 0, a drafter's one pass a step gives so many levels of a tree
+    padded_sizes: tuple[int, ...] = ()  # the numbers of batch tokens that its back end pads a pass to
 
     def __init__(
         self, curve: Sequence[float], per_slot: float, per_pair: float, *, has_call_overhead: bool = False
@@ -52,21 +58,30 @@ class CostModel:
         self._publish()
         self._covariance = self._spread(_INITIAL_SPEEDS, _INITIAL_SHAPE, _INITIAL_EXTRAS, _INITIAL_CALL_DEVIATION)
 
-    def predict_curve(self, first: int, count: int, context: float) -> Floats:
+    def pad(self, num_tokens: int) -> int:
+        return pad_size(self.padded_sizes, num_tokens)
+
+    def predict_curve(self, first: int, count: int, context: float, *, pads: bool = False) -> Floats:
         """Returns [count + 1] seconds: for `first` batch tokens, and for each added one that sees `context` slots."""
         added = np.arange(count + 1.0)
-        seconds: Floats = np.interp(added + first, _KNOTS, self._curve, left=0)
+        sizes = added + first
+        if pads and first <= self.padded_sizes[-1]:
+            padded = np.array(self.padded_sizes)
+            sizes = np.maximum(sizes, padded[padded[:-1].searchsorted(sizes)])
+        seconds: Floats = np.interp(sizes, _KNOTS, self._curve, left=0)
         return seconds + added * (min(context, self.window) * self.per_pair)
 
     def attention(self, shape: BatchShape) -> float:
         return shape.num_slots * self.per_slot + shape.num_pairs * self.per_pair
 
     def predict(self, shape: BatchShape) -> float:
-        return float(np.interp(shape.num_tokens, _KNOTS, self._curve)) + self.attention(shape)
+        upper, share = _locate(self.pad(shape.num_tokens))
+        return self.curve[upper - 1] * (1 - share) + self.curve[upper] * share + self.attention(shape)
 
-    def prefill_seconds(self, num_tokens: int, context: int) -> float:
+    def prefill_seconds(self, num_tokens: Amount, context: Amount) -> Amount:
         """Returns the time to prefill the last `num_tokens` of a context."""
-        return num_tokens * (self._per_prefill_token + self.per_pair * (min(context, self.window) - num_tokens / 2))
+        seconds: Amount = self._per_prefill_token + self.per_pair * (np.minimum(context, self.window) - num_tokens / 2)
+        return num_tokens * seconds
 
     def max_cheap_tokens(self) -> int:
         """Returns the most batch tokens in a forward pass that takes little longer than one token's."""
@@ -76,8 +91,7 @@ class CostModel:
         """Learns from the time that one step's passes took together."""
         features = np.zeros(len(self._values))
         for shape in passes:
-            upper = min(bisect_right(KNOTS, shape.num_tokens), len(KNOTS) - 1)
-            share = (shape.num_tokens - KNOTS[upper - 1]) / (KNOTS[upper] - KNOTS[upper - 1])
+            upper, share = _locate(shape.num_tokens)
             features[upper - 1] += 1 - share
             features[upper] += share
             features[_PER_SLOT] += shape.num_slots
@@ -100,7 +114,7 @@ class CostModel:
 
     def describe(self) -> dict[str, object]:
         return {
-            "seconds_by_rows": dict(zip(map(str, KNOTS), self._curve.tolist(), strict=True)),
+            "seconds_by_rows": dict(zip(map(str, KNOTS), self.curve, strict=True)),
             "per_slot": self.per_slot,
             "per_pair": self.per_pair,
             "per_call": self.per_call,
@@ -109,6 +123,7 @@ class CostModel:
     def _publish(self) -> None:
         # The curve must never fall. Where knots disagree the larger batches win, since they are the ones being run.
         self._curve = self._values[: len(KNOTS)] = np.minimum.accumulate(self._values[len(KNOTS) - 1 :: -1])[::-1]
+        self.curve: list[float] = self._curve.tolist()
         self.per_slot: float = float(self._values[_PER_SLOT])
         self.per_pair: float = float(self._values[_PER_PAIR])
         self.per_call: float = float(self._values[_PER_CALL])

@@ -1,86 +1,225 @@
-"""The controller's decisions before drafting: the shape of each request's tree, and which drafters it is sent to."""
+"""The controller's decisions in one step: the shape of each request's tree, and which drafters draft how much of it.
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+A request is adaptive if it leaves its tree to the controller (`auto`), and fixed if it states a shape. Requests go by
+their index in the step.
+"""
 
-from outrider.core.request import Request
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from outrider.core.batch import BatchShape, Floats, Ints
 from outrider.core.scheduler import ScheduledRequest
-from outrider.speculation_params import count_nodes
-from outrider.speculative.goodput.controller import ORDINARY_UNCOMPUTED, Controller
-from outrider.speculative.goodput.selection import select_drafters
+from outrider.speculation_params import MAX_TREE_NODES, count_nodes
+from outrider.speculative.goodput.budget import Baseline, Levels, StepBudget
+from outrider.speculative.goodput.controller import Controller
+from outrider.speculative.goodput.cost_model import CostModel
+from outrider.speculative.goodput.fallbacks import count_fallbacks
+from outrider.speculative.goodput.forecast import MAX_DEPTH
+from outrider.speculative.goodput.plan import DraftPlan
+from outrider.speculative.goodput.probes import ORDINARY_UNCOMPUTED
+from outrider.speculative.goodput.selection import Competitor, select_drafters
 from outrider.speculative.goodput.stats import Fallback
+from outrider.step.trees import CLOSING_POWER
 
 _MAX_STEP_NODES = 1024  # over all requests, so that no set of fixed trees can make one step huge
 _MIN_ADAPTIVE_NODES = 256  # on top of them if need be, so that fixed trees cannot crowd out `auto`
 # While a first token is pending, drafts may prefill for this share of the step. With none, steady arrivals starve them.
 _PREFILL_SHARE = 0.02
+_TYPICAL_ACCEPTANCE = 0.7  # only to estimate what the requests with a fixed shape emit
+_ANY = -1  # as the drafter that a request is assigned to
+
+# For a drafter: the requests that it can serve, and how many tokens it would first have to prefill for each.
+Offer = tuple[Ints, Ints]
 
 
 class StepPolicy:
-    """A request is adaptive if it leaves its tree to the controller (`auto`), and fixed if it states a shape."""
-
-    def __init__(
-        self, controller: Controller, scheduled: Sequence[ScheduledRequest], decoding: Sequence[Request]
-    ) -> None:
-        """`decoding` are the scheduled requests that may speculate."""
-        self._controller = controller
-        self._is_first_token_pending = not all(item.request.usage.completion_tokens for item in scheduled)
-        self._competitors: list[str] = []
+    def __init__(self, controller: Controller, scheduled: Sequence[ScheduledRequest], is_on: bool) -> None:
+        self._controller, self._scheduled = controller, scheduled
+        table = np.array(
+            [
+                (each.row, each.min_length, each.num_prompt_tokens, each.max_length, item.num_tokens, item.emits)
+                for item in scheduled
+                for each in [item.request]
+            ],
+            np.int64,
+        )
+        self.rows, self.lengths, prompt_lengths, max_lengths, self.num_tokens, self.emits = table.T.copy()
+        self.first_slots = np.array([item.request.table.num_computed for item in scheduled], np.int64)
+        self.tokens_left, num_generated = max_lengths - self.lengths, self.lengths - prompt_lengths
+        self._horizons = np.minimum(self.tokens_left, np.maximum(controller.reply_length, num_generated))
+        self._is_first_token_pending = not num_generated.all()
+        # A request's first token is never drafted, so that it does not wait for a draft's prefill.
+        self.is_decoding = (self.emits > 0) & (num_generated > 0)
         # A forward pass emits one token beyond the draft tokens that it accepts.
-        decoding = [request for request in decoding if request.num_tokens_left > 1]
-        adaptive = [request for request in decoding if request.speculation.shape is None]
-        fixed = self._admit_fixed(decoding)
-        fixed_nodes = {request.id: count_nodes(shape) for request, shape in fixed}
-        max_nodes = max(_MIN_ADAPTIVE_NODES, _MAX_STEP_NODES - sum(fixed_nodes.values()))
-        self.budget = controller.open_budget(scheduled, adaptive, fixed_nodes, max_nodes)
-        # Each request to draft for, with the most children that a node may have at each depth.
-        self.shapes = fixed + [(request, self.budget.shape[: request.num_tokens_left - 1]) for request in adaptive]
-        self._context_lengths = {request.id: len(request.tokens) for request, _ in self.shapes}
+        may_draft = self.is_decoding & (self.tokens_left > 1) & is_on
+        self.is_adaptive = may_draft & np.array([item.request.speculation.shape is None for item in scheduled])
+        self.num_adaptive = int(self.is_adaptive.sum())
+        self.fixed_shapes = self._admit_fixed(np.flatnonzero(may_draft & ~self.is_adaptive).tolist())
+        self.fixed_nodes = np.zeros(len(scheduled), np.int64)
+        self.fixed_nodes[list(self.fixed_shapes)] = list(map(count_nodes, self.fixed_shapes.values()))
+        self.baseline = self._find_baseline()
+        max_nodes = max(_MIN_ADAPTIVE_NODES, _MAX_STEP_NODES - int(self.fixed_nodes.sum()))
+        max_nodes = min(max_nodes, self.num_adaptive * MAX_TREE_NODES)
+        self.budget = StepBudget(self.baseline, controller.target, max_nodes, controller.recent(self.num_adaptive))
 
-    def order_drafters(self, uncomputed: Mapping[str, Mapping[str, int]]) -> list[str]:
-        """Returns the order to ask the drafters in. Where several cost time, each request is assigned to one of them.
+        self.passed_over: list[str] = []  # the drafters with a cost model that got no request
+        # By drafter: how many adaptive trees it drafted, and how deep they could get.
+        self.num_trees, self.max_depths = np.zeros((2, len(controller.drafters)), np.int64)
+        self._competitors: list[str] = []
+        self._assigned = np.full(len(scheduled), _ANY)  # of the drafters that cost time, the only one to be asked
+        self._covered = np.zeros((2, len(scheduled)))  # the chance that a root's child is right: looked up, modelled
+        self._levels: dict[str, Levels] = {}
 
-        `uncomputed` has, by drafter and then request, how many tokens the drafter would first have to prefill.
-        """
-        costs = {name: cost for name in uncomputed if (cost := self._controller.drafters[name])}
-        competitors = {}
-        for name, cost in costs.items() if len(costs) > 1 else ():
-            if adaptive := {key: count for key, count in uncomputed[name].items() if key in self.budget.candidates}:
-                competitors[name] = cost, adaptive
-        self._competitors = select_drafters(self.budget, competitors) if len(competitors) > 1 else []
-        return [name for name in uncomputed if name not in self._competitors] + self._competitors
+    def order_drafters(self, offers: Mapping[str, Offer]) -> list[str]:
+        """Returns the order to ask the drafters in. Where several cost time, each request is assigned to one of them."""
+        controller, competitors = self._controller, {}
+        costs = {name: cost for name in offers if (cost := controller.drafters[name])}
+        if len(costs) > 1 and self.num_adaptive:
+            node_cost = self.budget.node_cost(self.num_adaptive)
+            for name, cost in costs.items():
+                indices, uncomputed = (each[self.is_adaptive[offers[name][0]]] for each in offers[name])
+                if len(indices):
+                    rates = controller.acceptance.optimistic(controller.numbers[name], self.rows[indices], node_cost)
+                    competitors[name] = Competitor(
+                        cost, indices, rates, self._spread_prefill(cost, indices, uncomputed)
+                    )
+        if len(competitors) > 1:
+            self._competitors, won = select_drafters(self.budget, competitors, len(self.rows), node_cost)
+            for name, indices in won.items():
+                self._assigned[indices] = controller.numbers[name]
+        return [name for name in offers if name not in self._competitors] + self._competitors
 
-    def choose_requests(self, drafter: str, uncomputed: Mapping[str, int]) -> list[str]:
-        """Returns the ids of the requests that are worth this drafter's time."""
-        fixed, adaptive = [], {}
-        cost = self._controller.drafters[drafter]
-        allowance = self.budget.plain_seconds * _PREFILL_SHARE if self._is_first_token_pending else math.inf
-        for request_id, count in uncomputed.items():
-            if cost and count > ORDINARY_UNCOMPUTED:
-                if (seconds := cost.prefill_seconds(count, self._context_lengths[request_id])) > allowance:
-                    self._controller.stats.fallbacks[drafter][Fallback.FIRST_TOKEN_PENDING] += 1
-                    continue
-                allowance -= seconds
-            if request_id in self.budget.candidates:
-                adaptive[request_id] = count
+    def choose_requests(self, drafter: str, indices: Ints, uncomputed: Ints) -> Ints:
+        """Returns the requests that are worth this drafter's time."""
+        if (cost := self._controller.drafters[drafter]) is None:
+            return self._choose_on_host(drafter, indices)
+        if self._is_first_token_pending:
+            indices, uncomputed = self._limit_prefill(drafter, cost, indices, uncomputed)
+        is_adaptive = self.is_adaptive[indices]
+        fixed = indices[~is_adaptive]
+        if len(fixed) == len(indices):
+            return fixed
+        chosen = self._choose_adaptive(drafter, cost, indices[is_adaptive], uncomputed[is_adaptive], len(fixed))
+        return np.concatenate([fixed, chosen])
+
+    def plan(self, drafter: str, indices: Ints) -> DraftPlan:
+        """For a drafter with a cost model, and the requests that `choose_requests` gave it."""
+        controller, budget = self._controller, self.budget
+        number, cost, rows = controller.numbers[drafter], controller.drafters[drafter], self.rows[indices]
+        assert cost is not None
+        # A probe beside the assigned drafter is scored, but not verified.
+        probabilities = controller.acceptance.calibration(number, rows) * self._is_open_to(number, indices)[:, None]
+        num_trees, prices = int(self.is_adaptive[indices].sum()), None
+        sizes = self._levels[drafter].sizes if drafter in self._levels else ()
+        if num_trees and not cost.padded_sizes:
+            sizes, prices = budget.price_passes(cost, num_trees, int(self.fixed_nodes.sum()))
+        self.max_depths[number] = 1 + len(sizes)
+        means = controller.acceptance.means(number, rows)
+        return DraftPlan(probabilities, means, sizes, budget.min_path_probability, prices, budget.node_price)
+
+    def record_trees(self, drafter: str, indices: Ints) -> None:
+        """Takes the requests that a drafter gave a tree. Any other that was assigned to it is open to the next drafter."""
+        controller, number = self._controller, self._controller.numbers[drafter]
+        indices = indices[
+            self.is_adaptive[indices] & (self._is_open_to(number, indices) | (not controller.drafters[drafter]))
+        ]
+        if drafter in self._competitors:
+            self._assigned[self._assigned == number] = _ANY
+            self._assigned[indices] = number
+        if not controller.drafters[drafter]:
+            self.max_depths[number] = MAX_DEPTH
+        self.num_trees[number] = len(indices)
+        if len(indices):
+            self.budget.expect(controller.forecast.nodes[number, : self.max_depths[number]].sum(0) * len(indices))
+        else:
+            self.max_depths[number] = 0
+
+    def record_coverage(self, indices: Ints, covered: Floats, *, is_modelled: bool) -> None:
+        """Takes the chance that one of the root's children in each of a drafter's trees is right."""
+        self._covered[int(is_modelled), indices] += covered
+
+    def _choose_on_host(self, drafter: str, indices: Ints) -> Ints:
+        is_adaptive, budget = self.is_adaptive[indices], self.budget
+        count, record = int(is_adaptive.sum()), self._controller.records[drafter]
+        if not count or record.is_worth_asking(count, budget.plain_seconds, budget.tokens_per_second):
+            return indices
+        self._controller.stats.fallbacks[drafter][Fallback.LOAD] += count
+        return indices[~is_adaptive]
+
+    def _choose_adaptive(self, drafter: str, cost: CostModel, indices: Ints, uncomputed: Ints, num_fixed: int) -> Ints:
+        controller, budget, number = self._controller, self.budget, self._controller.numbers[drafter]
+        rows, is_open = self.rows[indices], self._is_open_to(number, indices)
+        means, (looked_up, modelled) = controller.acceptance.means(number, rows), self._covered[:, indices].clip(max=1)
+        openness = np.minimum(1 - looked_up**CLOSING_POWER, 1 - modelled)
+        is_chosen, offered = np.zeros(len(indices), bool), np.flatnonzero(is_open)
+        if len(offered):
+            # The prefill is paid once, so its time is spread over the steps that the request has left.
+            prefill = self._spread_prefill(cost, indices, uncomputed) * (1 + means)
+            best, gain = budget.choose_first_level(cost, openness[offered], means[offered], prefill[offered], num_fixed)
+            best, call_cost = offered[best], 0 if num_fixed else cost.per_call * budget.tokens_per_second
+            if gain > 0:
+                runner_up, leaves = controller.acceptance.runner_up(number, rows), controller.forecast.leaves[number]
+                levels = budget.plan_levels(cost, leaves, len(best), float(means[best].mean()), runner_up)
+                if gain + levels.net_gain * openness[best].mean() > call_cost:
+                    is_chosen[best], self._levels[drafter] = True, levels
+        if num_fixed or is_chosen.any():
+            controller.probes.reset(drafter)
+        else:
+            self.passed_over.append(drafter)
+            controller.acceptance.age(number)
+            ids = [self._scheduled[index].request.id for index in indices.tolist()]
+            requests = dict(
+                zip(ids, zip(uncomputed.tolist(), self.lengths[indices].tolist(), strict=True), strict=True)
+            )
+            if (probed := controller.probes.choose(drafter, cost, requests)) is not None:
+                is_chosen[ids.index(probed)] = True
+        if not is_chosen.all():
+            left = ~is_chosen
+            controller.acceptance.fade(number, rows[left])
+            is_behind = uncomputed[left] > self._horizons[indices[left]]
+            reasons = count_fallbacks(budget, cost, is_open[left], openness[left], means[left], is_behind)
+            controller.stats.fallbacks[drafter].update(reasons)
+        return indices[is_chosen]
+
+    def _limit_prefill(self, drafter: str, cost: CostModel, indices: Ints, uncomputed: Ints) -> Offer:
+        allowance, is_kept = self.budget.pass_seconds * _PREFILL_SHARE, np.ones(len(indices), bool)
+        for place in np.flatnonzero(uncomputed > ORDINARY_UNCOMPUTED).tolist():
+            if (seconds := cost.prefill_seconds(uncomputed[place], self.lengths[indices[place]])) > allowance:
+                self._controller.stats.fallbacks[drafter][Fallback.FIRST_TOKEN_PENDING] += 1
+                is_kept[place] = False
             else:
-                fixed.append(request_id)
-        return fixed + self._controller.choose_requests(self.budget, drafter, adaptive, len(fixed))
+                allowance -= seconds
+        return indices[is_kept], uncomputed[is_kept]
 
-    def record_answers(self, drafter: str, answered: Collection[str]) -> None:
-        """A request that its drafter gave no tree is open to the next drafter."""
-        for request_id, candidates in self.budget.candidates.items() if drafter in self._competitors else ():
-            if candidates.is_open_to(drafter):
-                candidates.assigned_drafter = drafter if request_id in answered else None
+    def _spread_prefill(self, cost: CostModel, indices: Ints, uncomputed: Ints) -> Floats:
+        return cost.prefill_seconds(uncomputed - 1.0, self.lengths[indices] * 1.0) / self._horizons[indices]
 
-    def _admit_fixed(self, decoding: Sequence[Request]) -> list[tuple[Request, tuple[int, ...]]]:
-        admitted, room = [], _MAX_STEP_NODES
-        for request in decoding:
-            if request.speculation.shape:
-                shape = request.speculation.shape[: request.num_tokens_left - 1]
+    def _is_open_to(self, number: int, indices: Ints) -> np.ndarray:
+        assigned = self._assigned[indices]
+        is_open: np.ndarray = (assigned == _ANY) | (assigned == number)
+        return is_open
+
+    def _find_baseline(self) -> Baseline:
+        whole = decoding = BatchShape.of_arrays(self.num_tokens + self.fixed_nodes, self.first_slots)
+        if self.num_adaptive and self.num_tokens.max() > 1:
+            decoding = BatchShape.of_arrays((1 + self.fixed_nodes) * self.emits, self.lengths)
+        tokens = float(self.emits.sum())
+        if self.fixed_shapes:
+            tokens += (
+                (1 - _TYPICAL_ACCEPTANCE**self.fixed_nodes).sum() * _TYPICAL_ACCEPTANCE / (1 - _TYPICAL_ACCEPTANCE)
+            )
+        return Baseline(whole, decoding, tokens, float(self.lengths @ self.is_adaptive) / max(1, self.num_adaptive))
+
+    def _admit_fixed(self, indices: list[int]) -> dict[int, tuple[int, ...]]:
+        admitted, room = {}, _MAX_STEP_NODES
+        for index in indices:
+            speculation = self._scheduled[index].request.speculation
+            if speculation.shape:
+                shape = speculation.shape[: self.tokens_left[index] - 1]
                 if count_nodes(shape) <= room:
-                    admitted.append((request, shape))
+                    admitted[index] = shape
                     room -= count_nodes(shape)
                 else:
-                    self._controller.stats.fallbacks[str(request.speculation.drafter)][Fallback.BATCH_FULL] += 1
+                    self._controller.stats.fallbacks[str(speculation.drafter)][Fallback.BATCH_FULL] += 1
         return admitted

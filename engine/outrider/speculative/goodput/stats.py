@@ -33,7 +33,6 @@ class ControllerStats:
     fallbacks: defaultdict[str, Counter[Fallback]] = field(default_factory=lambda: defaultdict(Counter))
     plain_seconds: float = 0.0  # predicted for the same tokens without speculation
     num_steps: int = 0
-    num_probes: int = 0
     _recent: list[float] = field(default_factory=lambda: [0.0] * 4)
 
     def compare(self, predicted_tokens: float, predicted_seconds: float, tokens: int, seconds: float) -> None:
@@ -53,5 +52,4 @@ class ControllerStats:
                 drafter: {reason.value: count for reason, count in reasons.items()}
                 for drafter, reasons in self.fallbacks.items()
             },
-            "probes": self.num_probes,
         }

@@ -1,99 +1,78 @@
 """Pre-drafting: drafts for the next step while the target verifies this one (PEARL, with Saguaro's several outcomes).
 
-The pending tree is the one being verified. A step's outcome is the tokens that it emits: a path through the pending
-tree, then one token that is not in it. A continuation is the tree to offer in the next step, after one outcome.
+The draft simply goes on growing each tree, likeliest nodes first, for as long as the target's pass lasts. The tokens
+that the pass emits are then a path in the larger tree, if all goes well, and what hangs below that path is the next
+step's tree.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from heapq import nlargest
-from typing import TypeAlias
+from collections.abc import Sequence
 
-from outrider.speculative.goodput.budget import ExpectedPass
-from outrider.tree import ROOT, TokenTree
+import numpy as np
 
-Continuations: TypeAlias = dict[tuple[int, ...], TokenTree]  # by outcome
+from outrider.core.batch import BatchShape, Ints
+from outrider.speculative.drafters.base import DraftJob
+from outrider.speculative.drafters.host_trees import HostTrees
+from outrider.speculative.goodput.acceptance import UNCALIBRATED
+from outrider.speculative.goodput.budget import MAX_DEPTH
+from outrider.speculative.goodput.cost_model import CostModel
+from outrider.speculative.goodput.plan import DraftPlan
+from outrider.step.kernels import as_ints
+from outrider.step.trees import Kind, OfferedTrees
 
+MAX_ROOM = 128  # the nodes of one tree that may get children, which bounds its share of the cache
+MAX_CONTINUATION = 96  # the nodes that are kept of what follows a path
 _MIN_CHANCE = 0.001
-_MAX_EXPANDED = 512  # nodes of one request, which bounds its share of the cache
 
 
-class _OutcomeTracker:
-    """Follows one request's tree as it grows, and splits it into a continuation for each outcome."""
-
-    def __init__(self, pending: TokenTree, min_path_probability: float) -> None:
-        self._pending = pending
-        self._pending_edges = {
-            edge: node for node, edge in enumerate(zip(pending.parents, pending.tokens, strict=True))
-        }
-        self._min_path_probability = min_path_probability
-        self._as_pending = {ROOT: ROOT}  # by node of the growing tree: the same node in the pending tree
-        self._matched: set[int] = set()
-        self._chances = {ROOT: 1.0}  # that a node is emitted; nodes that are too unlikely are left out
-        # By node: its continuation, its node in that, and its path probability from that one's root.
-        self._places: dict[int, tuple[TokenTree, int, float]] = {}
-        self._num_seen = self._num_expanded = 0
-        self.continuations: Continuations = {}
-
-    def merge(self, tree: TokenTree) -> None:
-        for node in range(self._num_seen, len(tree)):
-            parent, token, confidence = tree.parents[node], tree.tokens[node], tree.confidences[node]
-            if parent in self._places:
-                continuation, own_parent, path_probability = self._places[parent]
-                if path_probability * confidence >= self._min_path_probability:
-                    own = continuation.add(token, own_parent, confidence)
-                    self._places[node] = continuation, own, path_probability * confidence
-                    self._chances[node] = self._chances[parent] * confidence
-            elif parent in self._as_pending:
-                pending_node = self._pending_edges.get((self._as_pending[parent], token))
-                if pending_node is None:
-                    continuation = self.continuations.setdefault(tuple(tree.tokens_to(node)), TokenTree())
-                    self._places[node] = continuation, ROOT, 1.0
-                    self._chances[node] = self._chances[parent] * confidence
-                elif pending_node not in self._matched:  # the draft may repeat a token that came from another drafter
-                    self._matched.add(pending_node)
-                    self._as_pending[node] = pending_node
-                    self._chances[node] = self._chances[parent] * self._pending.confidences[pending_node]
-        self._num_seen = len(tree)
-
-    def choose(self, leaves: Iterable[int], count: int) -> list[int]:
-        """Returns the leaves to expand: all pending ones, as the step may end after any, and the likeliest others."""
-        known = [node for node in leaves if node in self._chances]
-        others = [node for node in known if node in self._places and self._chances[node] > _MIN_CHANCE]
-        best = nlargest(min(count, _MAX_EXPANDED - self._num_expanded), others, key=self._chances.__getitem__)
-        self._num_expanded += len(best)
-        return [node for node in known if node in self._as_pending] + best
+def plan_predraft(cost: CostModel, num_trees: int, context: int, seconds: float) -> DraftPlan | None:
+    """Plans as many cheap passes as there is time for."""
+    size = max(2 * num_trees, min(cost.max_cheap_tokens(), MAX_ROOM * num_trees // 4))
+    num_passes = min(MAX_DEPTH, int(seconds / cost.predict(BatchShape(size, num_trees * context, size * context))))
+    if not num_passes:
+        return None
+    # The first pass takes the nodes that the tree starts with.
+    sizes = size, *[min(size, max(2, MAX_ROOM * 3 // 4 // num_passes) * num_trees)] * (num_passes - 1)
+    return DraftPlan(np.tile(UNCALIBRATED, (num_trees, 1)), np.zeros(num_trees), sizes, _MIN_CHANCE)
 
 
-class PreDrafter:
-    """An ExpansionPolicy that grows trees for as long as the target's forward pass lasts, since that time is free."""
+def continue_trees(trees: HostTrees, request_ids: Sequence[str], jobs: Sequence[DraftJob]) -> HostTrees | None:
+    """Returns what follows the jobs' present tokens in trees that were drafted earlier, for these requests."""
+    places = {request_ids[index]: place for place, index in enumerate(trees.indices.tolist())}
+    if not (jobs := [job for job in jobs if job.request_id in places]):
+        return None
+    trees = trees.take(as_ints([places[job.request_id] for job in jobs]))
+    later = [
+        job.tokens[start : start + MAX_DEPTH + 1] for job, start in zip(jobs, trees.num_known.tolist(), strict=True)
+    ]
+    lengths = as_ints(list(map(len, later)))
+    paths = np.zeros((len(jobs), lengths.max()), np.int64)
+    paths[np.arange(paths.shape[1]) < lengths[:, None]] = [token for tokens in later for token in tokens]
+    return trees._replace(indices=as_ints([job.index for job in jobs])).subtrees(paths, lengths, MAX_CONTINUATION)
 
-    def __init__(self, expected_pass: ExpectedPass, max_tokens: int, has_time: Callable[[], bool]) -> None:
-        self._expected_pass = expected_pass
-        self._max_tokens = max_tokens
-        self._has_time = has_time
-        self._trackers: dict[str, _OutcomeTracker] = {}
 
-    def __call__(
-        self, trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], num_other_tokens: int
-    ) -> Mapping[str, list[int]]:
-        if not self._has_time():
-            return {}
-        count = max(2, self._max_tokens // len(trees))
-        return {key: self._update(key, tree).choose(leaves[key], count) for key, tree in trees.items()}
+def seed_trees(parts: Sequence[HostTrees], jobs: Sequence[DraftJob]) -> OfferedTrees | None:
+    """Returns a row for each job, from the last of the parts that has a tree for it."""
+    if not parts:
+        return None
+    indices, rows, lengths = as_ints([(job.index, job.row, len(job.tokens)) for job in jobs]).T.copy()
+    places: Ints = np.zeros(indices.max() + 1, np.int64)
+    places[indices] = np.arange(len(jobs))
+    shape = len(jobs), max(part.tokens.shape[1] for part in parts)
+    (kinds, tokens, parents), confidences = np.zeros((3, *shape), np.int64), np.zeros(shape)
+    for part in parts:
+        where = places[part.indices], slice(part.tokens.shape[1])
+        kinds[where[0]] = Kind.NONE
+        kinds[where], tokens[where] = part.is_node * Kind.MODELLED, part.tokens
+        parents[where], confidences[where] = part.parents, part.confidences
+    probabilities = confidences.clip(max=UNCALIBRATED[-1])
+    return OfferedTrees(indices, rows, lengths, kinds, tokens, parents, confidences, probabilities, confidences * 0)
 
-    def continuations(self, trees: Mapping[str, TokenTree]) -> dict[str, Continuations]:
-        return {
-            key: {
-                outcome: continuation
-                for outcome, continuation in self._update(key, tree).continuations.items()
-                if continuation
-            }
-            for key, tree in trees.items()
-        }
 
-    def _update(self, request_id: str, tree: TokenTree) -> _OutcomeTracker:
-        if request_id not in self._trackers:
-            pending = self._expected_pass.trees.get(request_id, TokenTree())
-            self._trackers[request_id] = _OutcomeTracker(pending, self._expected_pass.min_path_probability)
-        self._trackers[request_id].merge(tree)
-        return self._trackers[request_id]
+def drop_request(
+    trees: HostTrees, request_ids: Sequence[str], request_id: str
+) -> tuple[HostTrees, Sequence[str]] | None:
+    """Returns the trees without that request's, of whose text nothing may be left."""
+    if request_id not in request_ids:
+        return trees, request_ids
+    others = trees.indices != request_ids.index(request_id)
+    return (trees.take(others), request_ids) if others.any() else None

@@ -1,80 +1,108 @@
 """The draft's end: one draft model that answers the calls of any number of targets. Use it from one thread."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from outrider.core.batch import Ints
 from outrider.core.scope import owner_of
 from outrider.names import MODEL
 from outrider.outputs import BASE_VERSION
-from outrider.speculative.drafters.base import DraftJob, ExpansionPolicy
+from outrider.speculative.drafters.autoregressive import Extension
+from outrider.speculative.drafters.base import DraftContext, DraftJob
 from outrider.speculative.drafters.draft_model import ModelDrafter
-from outrider.speculative.goodput.budget import ExpectedPass
+from outrider.speculative.drafters.host_trees import HostTrees
 from outrider.speculative.goodput.cost_model import CostModel
-from outrider.speculative.goodput.pacing import Pacing
-from outrider.speculative.remote.messages import DraftCall, Drafted, Handshake, PreDrafted
-from outrider.speculative.remote.predraft import PreDrafter
+from outrider.speculative.goodput.plan import DraftPlan
+from outrider.speculative.remote import predraft
+from outrider.speculative.remote.messages import DraftCall, Drafted, Handshake, PreDrafted, Work
+from outrider.speculative.remote.requests import RemoteRequests
 from outrider.speculative.versions.weights import DraftWeights, LoadedDraft
-from outrider.tree import TokenTree
+from outrider.step.kernels import StepKernels, as_ints
+from outrider.step.trees import FloatField, IntField
 
 _DEADLINE_SHARE = 0.5  # after which trees stop growing
 _PASS_SHARE = 0.9  # of the target's predicted forward pass, for pre-drafting; a late answer is useless
+
+
+@dataclass
+class _Target:
+    jobs: dict[str, DraftJob] = field(default_factory=dict)
+    owners: set[bytes] = field(default_factory=set)  # whose requests it has sent
+    predrafted: tuple[HostTrees, Sequence[str]] | None = None  # its last trees, and the requests of that call
 
 
 class DraftServer:
     def __init__(
         self,
         drafter: ModelDrafter,
+        kernels: StepKernels,
+        max_length: int,
         cost: CostModel,
         weights: DraftWeights | None,
         processors: frozenset[str],
         clock: Callable[[], float],
     ) -> None:
+        """The kernels hold requests of up to `max_length` tokens."""
         self.version = BASE_VERSION
         self.busy_seconds = 0.0  # leaving out pre-drafting, which fills whatever time there is
         self._drafter = drafter
+        self._kernels = kernels
+        self._requests = RemoteRequests(kernels, max_length)
         self._cost = cost
         self._weights = weights
         self._processors = processors
         self._clock = clock
-        self._jobs: dict[Hashable, dict[str, DraftJob]] = {}  # by target, then request
-        self._owners: dict[Hashable, set[bytes]] = {}  # by target: whose requests it has sent
+        self._targets: dict[Hashable, _Target] = {}
         self._num_calls = 0
 
     def handshake(self, replica: str) -> Handshake:
-        return Handshake(replica, self.version, self._drafter.window, self._processors, self._cost)
+        cost = self._cost
+        costs = tuple(cost.curve), cost.per_slot, cost.per_pair, cost.padded_sizes
+        return Handshake(replica, self.version, self._drafter.window, tuple(self._processors), *costs)
 
     def answer(
         self, target: Hashable, call: DraftCall, arrived: float, others_wait: Callable[[], bool]
     ) -> Iterator[Drafted | PreDrafted]:
         """Each answer should be sent as it is yielded. After an error, `forget` the target."""
-        started = self._clock()
-        jobs = self._apply(target, call)
-        if call.pacing is None:
+        started, own, work = self._clock(), self._targets.setdefault(target, _Target()), call.work
+        if call.forgotten:
+            self._drafter.forget(call.forgotten)
+            for job in own.jobs.values():
+                job.is_forgotten |= job.scope.startswith(call.forgotten)
+        for request_id in call.released:
+            self._release(own, request_id)
+        if work is None:
             return
         self._num_calls += 1
-        trees: dict[str, TokenTree] = {}
-        if call.now:
-            policy = _until(call.pacing, self._clock, arrived + call.deadline * _DEADLINE_SHARE)
-            self._drafter.submit(self._prepare([jobs[key] for key in call.now]), policy)
-            output, spent = self._drafter.collect(), call.pacing.budget.committed_seconds
-            yield Drafted(call.step, self.version, self._progress(call.now), output, self._clock() - arrived, spent)
-            trees = output.trees
+        own.owners.update(owner_of(request.scope) for request in work.new)
+        jobs, trees, end = self._requests.update(own.jobs, work), None, arrived
+        if work.plan:
+            plan, deadline = DraftPlan(*work.plan), arrived + work.deadline * _DEADLINE_SHARE
+            places = as_ints([job.index for job in jobs[: len(plan.means)] if self._requests.has_row(job)])
+            trees = self._draft(
+                [jobs[place] for place in places], plan.part(places), Extension(lambda: self._clock() < deadline)
+            )
+            passes, end = as_ints(self._drafter.collect().passes if len(places) else []), self._clock()
+            yield Drafted(call.step, self.version, self._progress(jobs), trees, passes, end - arrived)
         self.busy_seconds += self._clock() - started
-        if call.ahead and not others_wait():
-            expected_pass = call.pacing.expected_pass(trees)
-            # A target that waited starts its pass when the first answer arrives, as late as the second will.
-            end = (self._clock() if call.now else arrived - call.round_trip) + expected_pass.seconds * _PASS_SHARE
-            yield self._predraft(call, [jobs[key] for key in call.ahead], expected_pass, end, others_wait)
+        if len(work.ahead):
+            trees = None if others_wait() else self._predraft(own, work, jobs, trees, end, others_wait)
+            own.predrafted = trees and (trees, work.request_ids)
+            yield PreDrafted(call.step, self.version, self._progress(jobs), trees)
 
     def serves(self, target: Hashable) -> bool:
-        return bool(self._jobs.get(target))
+        return target in self._targets and bool(self._targets[target].jobs)
 
     def forget(self, target: Hashable) -> None:
         """Drops a target's requests. Its tenants' cached prefixes go too, since it can no longer report a purge."""
-        for request_id in self._jobs.pop(target, ()):
-            self._drafter.release(request_id)
-        for owner in self._owners.pop(target, ()):
+        own = self._targets.pop(target, _Target())
+        for request_id in list(own.jobs):
+            self._release(own, request_id)
+        for owner in own.owners:
             self._drafter.forget(owner)
 
     def load_draft(
@@ -92,62 +120,57 @@ class DraftServer:
         assert self._weights is not None
         self._weights.swap(draft)
         self.version = draft.version
+        for own in self._targets.values():
+            own.predrafted = None
 
     def stats(self) -> dict[str, Any]:
-        load = {"requests": sum(map(len, self._jobs.values())), "calls": self._num_calls}
+        load = {"requests": sum(len(own.jobs) for own in self._targets.values()), "calls": self._num_calls}
         versions = {"draft_version": self.version, "draft_versions": {MODEL: self.version}}
         return versions | {"busy_seconds": self.busy_seconds} | load | self._drafter.stats()
 
-    def _apply(self, target: Hashable, call: DraftCall) -> dict[str, DraftJob]:
-        jobs = self._jobs.setdefault(target, {})
-        self._owners.setdefault(target, set()).update(owner_of(job.scope) for job in call.new)
-        if call.forgotten:
-            self._drafter.forget(call.forgotten)
-            for job in jobs.values():
-                job.is_forgotten |= job.scope.startswith(call.forgotten)
-        for request_id in call.released:
-            del jobs[request_id]
-            self._drafter.release(request_id)
-        jobs |= {job.request_id: job for job in call.new}
-        for update in call.updates:
-            job = jobs[update.request_id]
-            job.tokens, job.shape = [*job.tokens, *update.new_tokens], update.shape
-        return jobs
+    def _release(self, own: _Target, request_id: str) -> None:
+        self._requests.release(own.jobs.pop(request_id))
+        self._drafter.release(request_id)
+        own.predrafted = own.predrafted and predraft.drop_request(*own.predrafted, request_id)
 
     def _predraft(
         self,
-        call: DraftCall,
+        own: _Target,
+        work: Work,
         jobs: list[DraftJob],
-        expected_pass: ExpectedPass,
-        end: float,
+        drafted: HostTrees | None,
+        start: float,
         others_wait: Callable[[], bool],
-    ) -> PreDrafted:
-        last = self._clock()
+    ) -> HostTrees | None:
+        jobs = [jobs[place] for place in work.ahead.tolist() if self._requests.has_row(jobs[place])]
+        end = start + work.ahead_seconds * _PASS_SHARE
+        context = min(self._drafter.window, sum(job.max_length for job in jobs) // max(1, len(jobs)))
+        if not jobs or not (plan := predraft.plan_predraft(self._cost, len(jobs), context, end - self._clock())):
+            return None
+        earlier = [own.predrafted, drafted and (drafted, work.request_ids)]
+        parts = [part for each in earlier if each and (part := predraft.continue_trees(*each, jobs))]
+        seeds = predraft.seed_trees(parts, jobs)
+        return self._draft(
+            jobs, plan, Extension(lambda: self._clock() < end and not others_wait(), seeds, predraft.MAX_ROOM)
+        )
 
-        def has_time() -> bool:
-            nonlocal last
-            last, latest_pass = self._clock(), self._clock() - last
-            return last + latest_pass < end and not others_wait()
+    def _draft(self, jobs: list[DraftJob], plan: DraftPlan, extension: Extension) -> HostTrees | None:
+        """Queues all of its passes, and then waits for the device once."""
+        if not jobs:
+            return None
+        self._drafter.prepare(jobs)
+        self._drafter.submit(jobs, DraftContext(plan), extension)
+        note_progress = self._drafter.keep_accepted(None)
+        if note_progress is None:  # the cache has room for none of them
+            return None
+        [trees] = self._drafter.collect().batches
+        indices, ints, floats = self._kernels.download(trees.indices, trees.ints, trees.floats)
+        self._kernels.wait(self._kernels.mark())
+        note_progress()
+        lengths = {job.index: len(job.tokens) for job in jobs}
+        arrays = ints[IntField.TOKEN], ints[IntField.PARENT], floats[FloatField.CONFIDENCE]
+        whole = HostTrees(indices, as_ints([lengths[index] for index in indices.tolist()]), indices * 0, *arrays)
+        return whole.keep(ints[IntField.KIND] > 0)
 
-        predrafter = PreDrafter(expected_pass, self._cost.max_cheap_tokens(), has_time)
-        # A tree from this call's `submit` still has its draft tokens in the cache, which `prepare` would drop.
-        self._prepare([job for job in jobs if not (call.now and job.request_id in self._drafter.collect().trees)])
-        trees = self._drafter.grow_beyond(jobs, expected_pass.trees, predrafter, resume=bool(call.now))
-        return PreDrafted(call.step, self.version, self._progress(call.ahead), predrafter.continuations(trees))
-
-    def _prepare(self, jobs: list[DraftJob]) -> list[DraftJob]:
-        for job in jobs:
-            self._drafter.prepare(job)
-        return jobs
-
-    def _progress(self, request_ids: Iterable[str]) -> dict[str, int]:
-        return {request_id: self._drafter.num_computed(request_id) for request_id in request_ids}
-
-
-def _until(pacing: Pacing, clock: Callable[[], float], end: float) -> ExpansionPolicy:
-    def expand_in_time(
-        trees: Mapping[str, TokenTree], leaves: Mapping[str, Iterable[int]], num_other_tokens: int
-    ) -> Mapping[str, list[int]]:
-        return pacing(trees, leaves, num_other_tokens) if clock() < end else {}
-
-    return expand_in_time
+    def _progress(self, jobs: Sequence[DraftJob]) -> Ints:
+        return np.array([self._drafter.num_computed(job.request_id) for job in jobs], np.int64)

@@ -1,0 +1,66 @@
+"""Trees as NumPy arrays on the host: the form in which they are uploaded, and in which a draft replica sends them."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from outrider.core.batch import Floats, Ints
+from outrider.tree import ROOT, TokenTree
+
+
+class HostTrees(NamedTuple):
+    indices: Ints  # [trees]: each request's index in the step
+    num_known: Ints  # [trees]: how many of its tokens the tree follows
+    sizes: Ints  # [trees]
+    tokens: Ints  # [trees, columns], as are the rest
+    parents: Ints
+    confidences: Floats
+
+    @classmethod
+    def of(cls, indices: Sequence[int], num_known: Sequence[int], trees: Sequence[TokenTree]) -> "HostTrees":
+        sizes = np.array([len(tree.tokens) for tree in trees], np.int64)
+        is_node, count = np.arange(sizes.max()) < sizes[:, None], int(sizes.sum())
+        (tokens, parents), confidences = np.zeros((2, *is_node.shape), np.int64), np.zeros(is_node.shape)
+        tokens[is_node] = np.fromiter(chain.from_iterable([tree.tokens for tree in trees]), np.int64, count)
+        parents[is_node] = np.fromiter(chain.from_iterable([tree.parents for tree in trees]), np.int64, count)
+        confidences[is_node] = np.fromiter(chain.from_iterable([tree.confidences for tree in trees]), float, count)
+        return cls(np.array(indices, np.int64), np.array(num_known, np.int64), sizes, tokens, parents, confidences)
+
+    @property
+    def is_node(self) -> np.ndarray:
+        is_node: np.ndarray = np.arange(self.tokens.shape[1]) < self.sizes[:, None]
+        return is_node
+
+    def take(self, trees: np.ndarray) -> "HostTrees":
+        return HostTrees(*(array[trees] for array in self))
+
+    def check(self, vocab_size: int) -> None:
+        """A node that names no token or no earlier parent would make the device read outside its arrays."""
+        is_sound = (self.tokens >= 0) & (self.tokens < vocab_size) & (self.confidences >= 0)
+        is_sound &= (self.parents >= ROOT) & (self.parents < np.arange(self.tokens.shape[1]))
+        if not (is_sound | ~self.is_node).all():
+            raise ValueError("a draft token is outside the vocabulary, or its parent or its confidence is impossible")
+
+    def subtrees(self, paths: Ints, lengths: Ints, max_nodes: int) -> "HostTrees":
+        """Returns what follows the first `lengths` tokens of each row of `paths`. A tree without that path is empty."""
+        rows, is_node = np.arange(len(paths))[:, None], self.is_node
+        roots, is_found = np.full(len(paths), ROOT), np.ones(len(paths), bool)
+        for depth in range(int(lengths.max())):
+            matches = is_node & (self.parents == roots[:, None]) & (self.tokens == paths[:, depth, None])
+            is_found &= matches.any(1) | (depth >= lengths)
+            roots = np.where(depth < lengths, matches.argmax(1), roots)
+        is_below = is_node & is_found[:, None] & (self.parents == roots[:, None])
+        while (deeper := is_node & ~is_below & is_below[rows, self.parents] & (self.parents != ROOT)).any():
+            is_below |= deeper
+        return self._replace(num_known=self.num_known + lengths).keep(is_below & (is_below.cumsum(1) <= max_nodes))
+
+    def keep(self, is_kept: np.ndarray) -> "HostTrees":
+        """Returns only these nodes, in the first columns. One whose parent is not among them hangs from the root."""
+        rows, sizes = np.arange(len(is_kept))[:, None], is_kept.sum(1)
+        numbers = np.full((len(is_kept), is_kept.shape[1] + 1), ROOT)  # the last column is the root's
+        numbers[:, :-1] += is_kept.cumsum(1) * is_kept
+        kept = rows, np.argsort(~is_kept, 1, kind="stable")[:, : max(1, sizes.max())]
+        parents = numbers[rows, self.parents[kept]]
+        return HostTrees(self.indices, self.num_known, sizes, self.tokens[kept], parents, self.confidences[kept])

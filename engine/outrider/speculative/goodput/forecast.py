@@ -1,0 +1,42 @@
+"""Predicts a step's draft tokens before they exist, from histograms of those of the latest steps."""
+
+import numpy as np
+
+from outrider.core.batch import Floats, Ints
+from outrider.speculative.goodput.outcomes import StepNodes
+from outrider.step.trees import FloatField, Kind
+
+MAX_DEPTH = 16  # deeper nodes count as this deep
+_NUM_BINS = 24
+CENTRES = ((np.arange(_NUM_BINS, 0, -1) - 0.5) / _NUM_BINS) ** 2  # of the bins of probabilities, highest first
+_MEMORY = 24  # in trees
+_INITIAL_FIRST, _INITIAL_OTHER = 0.7, 0.1  # the probabilities of a node's children, until some have been seen
+
+
+def _find_bins(probabilities: Floats) -> Ints:
+    return _NUM_BINS - 1 - (np.sqrt(probabilities) * _NUM_BINS).astype(np.int64).clip(max=_NUM_BINS - 1)
+
+
+class Forecast:
+    def __init__(self, num_drafters: int) -> None:
+        # Each is [drafters, depths, bins]: the nodes in one tree, by path probability and by priority.
+        self._histograms = np.zeros((2, num_drafters, MAX_DEPTH, _NUM_BINS))
+        self.nodes, self.leaves = self._histograms
+        depths = np.arange(MAX_DEPTH)
+        self._histograms[..., depths, _find_bins(_INITIAL_FIRST ** (depths + 1.0))] += 1
+        self._histograms[..., depths, _find_bins(_INITIAL_FIRST**depths * _INITIAL_OTHER)] += 1
+
+    def observe(self, nodes: StepNodes, num_trees: Ints, max_depths: Ints) -> None:
+        """Takes, by drafter, how many adaptive trees it drafted, and how deep it was allowed to go."""
+        places = (nodes.drafters * MAX_DEPTH + np.minimum(nodes.depths, MAX_DEPTH) - 1) * _NUM_BINS
+        weights = (np.arange(MAX_DEPTH) < max_depths[:, None]) / (num_trees[:, None] + _MEMORY)
+        for histogram, field in zip(self._histograms, (FloatField.PATH_PROBABILITY, FloatField.PRIORITY), strict=True):
+            values = nodes.floats[field]
+            counts = np.bincount(places + _find_bins(values), (values > 0) & (nodes.kinds < Kind.FIXED), histogram.size)
+            histogram += (counts.reshape(histogram.shape) - num_trees[:, None, None] * histogram) * weights[:, :, None]
+
+
+def expected_accepted(histogram: Floats, max_nodes: int) -> Floats:
+    """Returns [max_nodes + 1]: how many tokens the likeliest so many nodes of a histogram are expected to bring."""
+    counts, tokens = np.append(0, histogram.cumsum()), np.append(0, (histogram * CENTRES).cumsum())
+    return np.interp(np.arange(max_nodes + 1), counts, tokens)

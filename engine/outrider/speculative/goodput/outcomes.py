@@ -1,0 +1,72 @@
+"""What became of a step's draft tokens, read from the copy of its trees that comes back with its result.
+
+A draft token is tested when the target emits a token after its parent, whether or not it was itself verified. So draft
+tokens beyond a rejection count neither way, and neither pruning nor the length of a draft biases an estimate.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.core.batch import Floats, Ints
+from outrider.step.trees import FloatField, IntField, Kind
+from outrider.tree import ROOT
+
+
+class Tests(NamedTuple):
+    """Each array has an entry for each tested draft token."""
+
+    indices: Ints  # of its request in the step
+    drafters: Ints
+    depths: Ints
+    ranks: Ints  # among the children that its drafter gave the same node, from 0
+    hits: NDArray[np.bool_]
+    confidences: Floats
+    probabilities: Floats
+    modelled: Floats
+    excesses: Floats
+
+
+class StepNodes:
+    """All nodes of a step, as flat arrays."""
+
+    def __init__(self, ints: Ints, floats: Floats, drafter_by_column: Ints) -> None:
+        """Takes the two arrays of the joined TreeBatch."""
+        self.num_requests, self._width = ints.shape[1:]
+        self._flat = np.flatnonzero(ints[IntField.KIND])
+        self.indices, columns = np.divmod(self._flat, self._width or 1)
+        self.drafters = drafter_by_column[columns]
+        self._ints = ints.reshape(len(IntField), -1).take(self._flat, 1)
+        self.floats = floats.reshape(len(FloatField), -1).take(self._flat, 1)
+        self.kinds, self.depths = self._ints[IntField.KIND], self._ints[IntField.DEPTH]
+        self.is_verified = self._ints[IntField.PLACE] > 0
+
+    def verified(self) -> tuple[Ints, Ints]:
+        """Returns how many nodes each request had verified, and the depth of the deepest."""
+        indices, depths = self.indices[self.is_verified], np.zeros(self.num_requests, np.int64)
+        np.maximum.at(depths, indices, self.depths[self.is_verified])
+        return np.bincount(indices, minlength=self.num_requests), depths
+
+    def tests(self, emitted: Ints, counts: Ints) -> Tests:
+        """`emitted` is [requests, depth + 1], and the first `counts` of each row are to be learned from."""
+        nodes = np.flatnonzero((self.depths <= counts[self.indices]) & (self.kinds != Kind.SPARE))
+        indices, depths, parents = self.indices[nodes], self.depths[nodes], self._ints[IntField.PARENT, nodes]
+        hits = self._ints[IntField.TOKEN, nodes] == emitted[indices, depths - 1]
+        # A node is tested if all of its ancestors are hits. Each round doubles the levels that have been checked.
+        above = np.append(
+            np.where(parents == ROOT, ROOT, self._flat[nodes].searchsorted(indices * self._width + parents)), ROOT
+        )
+        is_tested = np.append(hits, True)[above]
+        for _ in range(max(0, int(counts.max()) - 2).bit_length()):
+            is_tested, above = is_tested & is_tested[above], above[above]
+        is_tested = is_tested[:-1]
+        nodes, indices, depths = nodes[is_tested], indices[is_tested], depths[is_tested]
+
+        drafters = self.drafters[nodes]
+        families = (drafters * self.num_requests + indices) * (emitted.shape[1] + 1) + depths
+        order = families.argsort(kind="stable")  # siblings are listed best first
+        ranks, families = np.empty_like(order), families[order]
+        ranks[order] = np.arange(len(order)) - families.searchsorted(families)
+        confidences, probabilities, _, _, _, modelled, excesses = self.floats.take(nodes, 1)
+        return Tests(indices, drafters, depths, ranks, hits[is_tested], confidences, probabilities, modelled, excesses)
