@@ -1,5 +1,7 @@
 """The CUDA back end, on a GPU if there is one and under Triton's interpreter if not."""
 
+from unittest import mock
+
 import numpy as np
 import torch
 
@@ -17,6 +19,11 @@ def both_runners(folder, dtype=torch.float32, deterministic=False, **options):
     """Triton's, and the reference in fp32 on the CPU."""
     backends = TritonBackend(DEVICE, dtype, 1, deterministic), TorchBackend(torch.device("cpu"), torch.float32, 1)
     return [LocalModelRunner(Checkpoint(folder), backend, 40, 512, **options) for backend in backends]
+
+
+def round_rows_alike():
+    """The interpreter multiplies with BLAS, which rounds two equal rows differently. A GPU's instructions do not."""
+    return mock.patch.object(np, "matmul", lambda left, right, dtype: np.einsum("ik,kj->ij", left, right, dtype=dtype))
 
 
 def random_tree(rng, size):

@@ -12,15 +12,18 @@ from outrider.kernels.select import choose_backend
 from outrider.tree import ROOT
 from tests import tiny
 from tests.engine.rig import NATIVE
-from tests.gpu.rig import DEVICE, both_runners, keep_path
+from tests.gpu.rig import DEVICE, both_runners, keep_path, round_rows_alike
 
 CONTEXT, TOKENS = 189, [11, 52, 93, 134, 175]  # these cross from one tile of keys, and one split, into the next
+SIZES = {"num_key_value_heads": 1, "num_hidden_layers": 1}
 BLOCKS, OTHER_BLOCKS = list(range(13)), list(range(13, 40))
 
 
 @pytest.fixture(autouse=True)
 def small_splits(monkeypatch):
     monkeypatch.setattr(tiling, "FIXED_SPLIT", 64)
+    with round_rows_alike():
+        yield
 
 
 def compute_in_every_way(folder, dtype, deterministic):
@@ -51,16 +54,16 @@ def compute_in_every_way(folder, dtype, deterministic):
 
 @pytest.mark.parametrize(
     ("dtype", "window"),
-    [(torch.float32, None), pytest.param(torch.bfloat16 if DEVICE.type == "cuda" else torch.float16, 70)],
+    [(torch.float32, None), (torch.bfloat16 if DEVICE.type == "cuda" else torch.float16, 70)],
 )
 def test_logits_have_the_same_bits_alone_in_a_batch_in_chunks_and_in_a_tree(tmp_path, dtype, window):
-    folder = tiny.write_checkpoint(tmp_path, "mistral", sliding_window=window, num_key_value_heads=1)
+    folder = tiny.write_checkpoint(tmp_path, "mistral", sliding_window=window, **SIZES)
     ways = compute_in_every_way(folder, dtype, deterministic=True)
     assert [name for name, logits in ways.items() if logits.tobytes() != ways["alone"].tobytes()] == []
 
 
 def test_without_the_flag_they_differ_by_rounding(tmp_path):
-    folder = tiny.write_checkpoint(tmp_path, num_key_value_heads=1, num_hidden_layers=1)
+    folder = tiny.write_checkpoint(tmp_path, **SIZES)
     alone, *others = compute_in_every_way(folder, torch.float32, deterministic=False).values()
     for logits in others:
         np.testing.assert_allclose(logits, alone, atol=2e-4)

@@ -19,6 +19,8 @@ from outrider.kernels.cuda.backend import TritonBackend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import Shard
 from outrider.runner.tensor_parallel import Ranks, TensorParallelRunner, follow
+from tests.gpu.rig import round_rows_alike
+round_rows_alike().start()
 work, folder, device, rank = sys.argv[1:]
 ranks = Ranks(2, Path(work, "meeting"))
 if rank == "1":
@@ -34,6 +36,7 @@ np.save(Path(work, "logits.npy"), [np.concatenate([tree[[0, 2]], after]), chain]
 """
 
 
+@pytest.mark.full
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
 def test_two_deterministic_ranks_match_transformers_and_give_a_tree_a_chains_bits(target, tmp_path):
     first, second = (

@@ -36,8 +36,8 @@ def attend(
     KEYS: tl.constexpr,
 ):
     task = tasks + tl.program_id(1) * TASK_FIELDS
-    num_tokens, first_token, first_slot, tree_start, blocks, split, num_splits, first_part = load_task(task)
-    if num_tokens > 0:
+    if tl.load(task) > 0:
+        num_tokens, first_token, first_slot, tree_start, blocks, split, num_splits, first_part = load_task(task)
         steps, heads, query = load_queries(qkv, first_token, num_tokens, HEADS, KV_HEADS, DIM, PADDED_DIM, QUERIES)
         tokens, own_slots, end_slot = first_token + steps, first_slot + steps, first_slot + num_tokens
         # Slots rise along a path as positions do, so a window is a first slot, even if that is an ancestor's.

@@ -19,6 +19,7 @@ from outrider.tree import ROOT
 
 _TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
 _CONTEXT, _VOCAB_SIZE = 140, 96  # long enough for prefill tiles, and to be split
+_INTERPRETED_CONTEXT = 24  # the interpreter takes a while for each token
 
 
 def find_fault(backend: Backend, config: ModelConfig) -> str | None:
@@ -46,8 +47,9 @@ def _shrink(layer: LayerSpec) -> LayerSpec:
 
 def _run(backend: Backend, config: ModelConfig) -> np.ndarray:
     """Returns the logits of a prefill without a graph, then of a tree beside another sequence, then of its path."""
-    blocks, other_block = list(range(count_blocks(_CONTEXT + 5), 0, -1)), 0
-    loader = WeightLoader(RandomWeights(config), backend.create_packer(), _CONTEXT + 5)
+    context = _CONTEXT if backend.device.type == "cuda" else min(_CONTEXT, _INTERPRETED_CONTEXT)
+    blocks, other_block = list(range(count_blocks(context + 5), 0, -1)), 0
+    loader = WeightLoader(RandomWeights(config), backend.create_packer(), context + 5)
     decoder = Decoder(config, loader, shares_embedding=False)
     cache = backend.create_cache(config.kv_cache, len(blocks) + 1)
     run = backend.compile(partial(decoder.forward, backend.create_kernels(), cache, {}, NO_SKIPS), config.layers, cache)
@@ -55,10 +57,10 @@ def _run(backend: Backend, config: ModelConfig) -> np.ndarray:
     def execute(*sequences: SequenceInput) -> np.ndarray:
         return backend.to_host(run(backend.upload_batch(ForwardBatch.of(sequences))))
 
-    prefilled = execute(SequenceInput([token % _VOCAB_SIZE for token in range(_CONTEXT)], 0, blocks, 2))
+    prefilled = execute(SequenceInput([token % _VOCAB_SIZE for token in range(context)], 0, blocks, 2))
     backend.capture(run)
-    tree = SequenceInput([4, 5, 6, 7, 8], _CONTEXT, blocks, 5, [ROOT, ROOT, 1, 2])
+    tree = SequenceInput([4, 5, 6, 7, 8], context, blocks, 5, [ROOT, ROOT, 1, 2])
     verified = execute(tree, SequenceInput([1, 2], 0, [other_block], 0))
-    slots = np.array([[cache_slot(blocks, _CONTEXT + 1 + node) for node in range(4)]])
+    slots = np.array([[cache_slot(blocks, context + 1 + node) for node in range(4)]])
     cache.copy_slots(backend.upload(slots[:, 1:]), backend.upload(slots[:, :-1]))
-    return np.concatenate([prefilled, verified, execute(SequenceInput([9], _CONTEXT + 4, blocks, 1))])
+    return np.concatenate([prefilled, verified, execute(SequenceInput([9], context + 4, blocks, 1))])

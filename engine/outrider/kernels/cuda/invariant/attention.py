@@ -42,8 +42,8 @@ def attend_by_position(
     SPLIT_SIZE: tl.constexpr,
 ):
     task = tasks + tl.program_id(1) * TASK_FIELDS
-    num_tokens, first_token, _, tree_start, blocks, split, num_splits, first_part = load_task(task)
-    if num_tokens > 0:
+    if tl.load(task) > 0:
+        num_tokens, first_token, _, tree_start, blocks, split, num_splits, first_part = load_task(task)
         steps, heads, query = load_queries(qkv, first_token, num_tokens, HEADS, KV_HEADS, DIM, PADDED_DIM, QUERIES)
         position = tl.load(positions + first_token + steps).to(tl.int32)
         begin, end = tl.maximum(tl.min(position) - window + 1, 0) // KEYS * KEYS, tl.max(position) + 1
