@@ -1,6 +1,8 @@
 """Helpers that the engine's tests share."""
 
+from contextlib import ExitStack
 from functools import cache
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -9,6 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider import Engine, SamplingParams
+from outrider.core.batch import find_slots
+from outrider.kernels.backend import Backend
 from outrider.kernels.cpu.backend import NativeBackend
 from outrider.kernels.cpu.library import INSTRUCTION_SETS, load_library
 from outrider.kernels.reference.backend import TorchBackend
@@ -16,6 +20,9 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.linear_weight import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
+from outrider.step.trees import FloatField, IntField
+from outrider.tree import TokenTree
+from tests.engine.queued_kernels import QueuedKernels
 
 NATIVE = [name for name in INSTRUCTION_SETS if (library := load_library(name)) and library.is_supported]
 native_backends = pytest.mark.parametrize("backend", NATIVE)
@@ -40,6 +47,12 @@ def create_runner(folder, backend, dtype=torch.float32, num_blocks=80):
     )
 
 
+def keep_path(runner, blocks, tree_start, path):
+    """Moves these nodes of a tree to the slots that a chain's would have."""
+    moves = np.array([path, range(len(path))]) + tree_start
+    runner.copy_slots(*(runner._backend.upload(slots[None]) for slots in find_slots(np.array([blocks]), 0, moves)))
+
+
 class SteadyCost(CostModel):
     """A large model's costs, whatever the clock says, so that `auto` speculates, and does the same in every run."""
 
@@ -50,13 +63,27 @@ class SteadyCost(CostModel):
         pass
 
 
-def create_engine(target, draft=None, **options):
-    """On torch, only fp32 is precise enough for replies to be equal; the native kernels are exact in bf16."""
+def create_engine(target, draft=None, *, queued=False, **options):
+    """On torch, only fp32 is precise enough for replies to be equal; the native kernels are exact in bf16.
+
+    If `queued`, the engine plans and overlaps its steps as it does on a GPU.
+    """
     threads = 1 if "dtype" in options else None  # at this size, torch's threads only wait for each other
-    with mock.patch("outrider.speculative.profiler.initial_cost", SteadyCost):
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch("outrider.speculative.profiler.initial_cost", SteadyCost))
+        if queued:
+            stack.enter_context(
+                mock.patch.object(Backend, "create_step_kernels", lambda _, *sizes: QueuedKernels(*sizes))
+            )
+            stack.enter_context(mock.patch.object(Backend, "padded_sizes", QueuedKernels.padded_sizes))
         engine = Engine(target, draft, **{"device": "cpu", "draft_precision": "exact", "threads": threads} | options)
     if engine.info.backend == "torch" and "dtype" not in options:
-        return create_engine(target, draft, dtype="float32", **options)
+        return create_engine(target, draft, queued=queued, dtype="float32", **options)
+    # Nor may the host's real time count.
+    controller = engine._speculator._controller
+    controller.learn_host_time = lambda *_: None
+    record = SimpleNamespace(observe=lambda *_: None, is_worth_asking=lambda *_: True)
+    controller.records = dict.fromkeys(controller.records, record)
     return engine
 
 
@@ -86,10 +113,17 @@ def record_drafts(engine, name):
     drafter, seen = engine._speculator._drafters[name], []
     submit = drafter.submit
 
-    def recording(jobs, pacing):
-        submit(jobs, pacing)
-        trees = drafter.collect().trees
-        seen.extend((list(job.tokens), trees[job.request_id]) for job in jobs if job.request_id in trees)
+    def recording(jobs, context):
+        submit(jobs, context)
+        output, kernels = drafter.collect(), engine._kernels
+        trees = {job.index: output.trees[job.request_id] for job in jobs if job.request_id in output.trees}
+        for batch in output.batches:
+            indices, ints, floats = kernels.download(batch.indices, batch.ints, batch.floats)
+            kernels.wait(kernels.mark())
+            for row, index in enumerate(indices):
+                fields = ints[IntField.TOKEN], ints[IntField.PARENT], floats[FloatField.CONFIDENCE]
+                trees[index] = TokenTree(*(field[row, ints[IntField.KIND, row] > 0].tolist() for field in fields))
+        seen.extend((list(job.tokens), trees[job.index]) for job in jobs if trees.get(job.index))
 
     drafter.submit = recording
     return seen

@@ -6,6 +6,7 @@ from functools import partial
 from operator import is_not
 from types import FunctionType, ModuleType
 
+import numpy as np
 import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -32,20 +33,26 @@ def send(engine, tenant, prompt=SECRET, **options):
 def cached_by_draft(drafter, tenant):
     """How much of SECRET a new request would not have to prefill."""
     job = DraftJob("probe", SECRET, (), name_scope(tenant, None), None, None, (1,))
-    drafter.prepare(job)
-    num_uncomputed = drafter.num_uncomputed(job)
+    job.min_length = job.max_length = len(SECRET)
+    [num_uncomputed] = drafter.prepare([job])
     drafter.release("probe")
     return (len(SECRET) - num_uncomputed) // 16 * 16
 
 
 def holds(root, tokens):
-    """Whether any list or string that can be reached from the root has this run of tokens."""
+    """Whether any list, array or string that can be reached from the root has this run of tokens."""
     needle, seen, queue = as_text(tokens), set(), [root]
     while queue:
         item = queue.pop()
         if id(item) in seen or isinstance(item, type | ModuleType | FunctionType):
             continue
         seen.add(id(item))
+        if (
+            isinstance(item, np.ndarray)
+            and item.dtype.kind == "i"
+            and np.array(tokens, item.dtype).tobytes() in item.tobytes()
+        ):
+            return True
         if isinstance(item, list | tuple) and item and all(type(token) is int and 0 <= token < 1024 for token in item):
             item = as_text(item)
         if isinstance(item, str) and needle in item:

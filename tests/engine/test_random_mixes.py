@@ -50,7 +50,7 @@ OTHER_DRAFTERS = [
 ]
 
 
-def random_request(rng, speculations):
+def random_request(rng, speculations, sampling):
     prefix = rng.choice([b"", b"a prefix longer than a block"])
     prompt = [*prefix, *rng.choices(b"abc", k=rng.randint(1, 20))]
     return prompt, params(
@@ -60,26 +60,30 @@ def random_request(rng, speculations):
         prediction=rng.choice([None, "a", "".join(rng.choices("abc", k=60))]),
         cache_salt=rng.choice([None, "salt"]),
         store=rng.random() < 0.7,
-        **rng.choice(OPTIONS),
+        **rng.choice(sampling),
     )
 
 
 @pytest.mark.parametrize("kv_cache_gb", [2e-4, 2e-3], ids=["tight", "roomy"])
 @pytest.mark.parametrize("draft", ["target", "noisy_draft", "wrong_draft"])
+@pytest.mark.parametrize("queued", [False, True], ids=["in turn", "overlapped"])
 @pytest.mark.matrix
-def test_any_mix_equals_plain_decoding(request, target, student, draft, kv_cache_gb):
+def test_any_mix_equals_plain_decoding(request, target, student, queued, draft, kv_cache_gb):
     rng = random.Random(f"{draft} {kv_cache_gb}")
-    engine = create_engine(target, request.getfixturevalue(draft), kv_cache_gb=kv_cache_gb, max_model_len=128)
+    engine = create_engine(
+        target, request.getfixturevalue(draft), queued=queued, kv_cache_gb=kv_cache_gb, max_model_len=128
+    )
     swaps = [("model", student), ("model", request.getfixturevalue(draft))]
     check_a_mix(rng, engine, target, SPECULATIONS, swaps)
     assert engine.info.draft_version != "base"
 
 
 @pytest.mark.parametrize("kv_cache_gb", [4e-4, 4e-3], ids=["tight", "roomy"])
-def test_so_does_any_mix_of_all_drafters(tmp_path, target, student, noisy_draft, kv_cache_gb):
+@pytest.mark.parametrize("queued", [False, True], ids=["in turn", "overlapped"])
+def test_so_does_any_mix_of_all_drafters(tmp_path, target, student, noisy_draft, queued, kv_cache_gb):
     heads = {name: write_own_head(tmp_path / name, name, target) for name in HEADS}
     drafts = [noisy_draft, *heads.values(), "self", "lookahead"]
-    engine = create_engine(target, drafts, kv_cache_gb=kv_cache_gb, max_model_len=128)
+    engine = create_engine(target, drafts, queued=queued, kv_cache_gb=kv_cache_gb, max_model_len=128)
     swaps = [
         *heads.items(),
         *heads.items(),
@@ -92,11 +96,25 @@ def test_so_does_any_mix_of_all_drafters(tmp_path, target, student, noisy_draft,
     assert {f"draft_{name}" for name in engine.info.drafters} <= engine.stats()["controller"]["seconds"].keys()
 
 
-def check_a_mix(rng, engine, target, speculations, swaps):
+@pytest.mark.parametrize("kv_cache_gb", [3e-4, 4e-3], ids=["tight", "roomy"])
+def test_so_does_a_mix_in_which_the_host_stays_a_step_ahead(tmp_path, target, student, noisy_draft, kv_cache_gb):
+    """One request with a grammar, say, makes every step wait for the one before. Here there is none."""
+    heads = {name: write_own_head(tmp_path / name, name, target) for name in ("eagle", "medusa")}
+    drafts = [noisy_draft, *heads.values(), "self"]
+    engine = create_engine(target, drafts, queued=True, kv_cache_gb=kv_cache_gb, max_model_len=128)
+    speculations = [*["auto"] * 3, "off", 3, {"tree": [3, 2]}, {"drafter": "lookup"}, {"drafter": "model"}]
+    speculations += [{"drafter": name} | shape for name in (*heads, "self") for shape in ({}, {"length": 3})]
+    steps, verify = [], engine._target.verify
+    engine._target.verify = lambda *arguments: steps.append(verify(*arguments)) or steps[-1]
+    check_a_mix(random.Random(kv_cache_gb), engine, target, speculations, [("model", student)], OPTIONS[:-2])
+    assert sum(step.is_ahead for step in steps) > (0.9 * len(steps) if kv_cache_gb > 1e-3 else 10)
+
+
+def check_a_mix(rng, engine, target, speculations, swaps, sampling=OPTIONS):
     sent, outputs = {}, defaultdict(list)
     while len(sent) < 40 or engine.has_work:
         for _ in range(rng.choice([0, 0, 0, 1, 6]) if len(sent) < 40 else 0):
-            prompt, options = random_request(rng, speculations)
+            prompt, options = random_request(rng, speculations, sampling)
             sent[engine.add_request(prompt, options, tenant=rng.choice("ab"))] = prompt, options
         if sent and rng.random() < 0.1:
             engine.abort(rng.choice(list(sent)))

@@ -26,13 +26,13 @@ def prompt_of(length, seed=0):
 
 def count_tokens(engine, monkeypatch):
     """A list that gains the number of tokens in each pass of the target."""
-    counts, execute = [], engine._runner.execute
+    counts, submit = [], engine._runner.submit
 
-    def counting(sequences):
-        counts.append(sum(len(sequence.tokens) for sequence in sequences))
-        return execute(sequences)
+    def counting(batch):
+        counts.append(len(batch.tokens))
+        return submit(batch)
 
-    monkeypatch.setattr(engine._runner, "execute", counting)
+    monkeypatch.setattr(engine._runner, "submit", counting)
     return counts
 
 

@@ -14,7 +14,7 @@ from outrider.core.batch import SequenceInput
 from outrider.kernels import select
 from outrider.tree import ROOT, TokenTree
 from tests import tiny
-from tests.engine.rig import NATIVE, assert_same_reply, create_runner, native_backends, reply
+from tests.engine.rig import NATIVE, assert_same_reply, create_runner, keep_path, native_backends, reply
 
 all_backends = pytest.mark.parametrize("backend", ["torch", *NATIVE, *(f"{name} int8" for name in NATIVE)])
 
@@ -91,7 +91,7 @@ def test_tree_nodes_equal_their_paths(model, backend, context_length):
     path = [len(tree) - 1]
     while tree.parents[path[0]] != ROOT:
         path.insert(0, tree.parents[path[0]])
-    runner.compact_kv(blocks, context_length, path)
+    keep_path(runner, blocks, context_length, path)
     after = runner.execute([SequenceInput([9], context_length + len(path), blocks, 1)])[0].copy()
     assert_same(backend, after, prefill(runner, [*context, *tree.tokens_to(path[-1]), 9])[-1:])
 

@@ -8,7 +8,7 @@ from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
 from outrider.models.dummy_weights import RandomWeights
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.tree import ROOT
-from tests.engine.rig import NATIVE, create_backend
+from tests.engine.rig import NATIVE, create_backend, keep_path
 
 
 def layer(num_kv_heads, head_dim):
@@ -30,7 +30,7 @@ def test_an_accepted_path_is_kept_in_every_group_of_layers(backend):
     runner = create_runner(backend)
     expected = np.array(runner.execute(chain)[0])
     runner.execute([SequenceInput([*context, 20, 21, 22, 23], 0, blocks, 0, [ROOT, ROOT, 0, 1])])
-    runner.compact_kv(blocks, len(context), [1, 3])
+    keep_path(runner, blocks, len(context), [1, 3])
     [logits] = runner.execute([SequenceInput([9], len(context) + 2, blocks, 1)])
 
     np.testing.assert_allclose(logits, expected, atol=1e-4 if backend == "torch" else 0)

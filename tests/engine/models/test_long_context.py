@@ -39,13 +39,13 @@ def test_prompt_logprobs_are_read_from_a_few_rows_at_a_time(engine):
 
 def test_the_draft_sees_only_its_window(engine, monkeypatch):
     drafter = engine._speculator._drafters["model"]
-    execute, rows = drafter.runners[""].execute, []
+    submit, rows = drafter.runners[""].submit, []
 
-    def counting(sequences):
-        rows.extend(len(sequence.tokens) for sequence in sequences)
-        return execute(sequences)
+    def counting(batch):
+        rows.append(len(batch.tokens))
+        return submit(batch)
 
-    monkeypatch.setattr(drafter.runners[""], "execute", counting)
+    monkeypatch.setattr(drafter.runners[""], "submit", counting)
     output = reply(engine, PROMPT, speculation=3)
     assert_same_reply(engine, output, reply(engine, PROMPT, speculation="off"))
     assert output.speculation.drafted > 0

@@ -56,7 +56,7 @@ def enumeration_error(rule, shape, max_nodes=99):
                 probs = tree.draft_probs[node] = draft(tree.tokens_to(node))
                 children = draw_children(probs, width, rule == "with replacement", chance)
                 level += [tree.add(token, node, 0) for token in children]
-        tree = tree.prefix(max_nodes)
+        del tree.tokens[max_nodes:], tree.parents[max_nodes:]
         if rule == "coupled":
             path, last = verify_coupled(tree, lambda node: chance.choose(target(tree.tokens_to(node))))
         else:

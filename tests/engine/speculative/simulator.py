@@ -13,9 +13,8 @@ import numpy as np
 from outrider import Engine, SamplingParams
 from outrider.builder import BATCH_LIMITS, EngineParts
 from outrider.config import EngineConfig
-from outrider.core.batch import BatchShape, ForwardBatch, pad_size
+from outrider.core.batch import ForwardBatch, pad_size
 from outrider.core.block_manager import BlockManager
-from outrider.kernels.cuda.graphs import BUCKETS
 from outrider.kernels.host.step import HostStepKernels
 from outrider.outputs import EngineInfo
 from outrider.speculative.drafters.draft_model import ModelDrafter
@@ -28,6 +27,7 @@ from outrider.speculative.remote.codec import decode, encode
 from outrider.speculative.remote.server import DraftServer
 from outrider.speculative.versions.store import DraftStore
 from outrider.step.tables import TableWriter
+from tests.engine.queued_kernels import QueuedKernels
 from tests.engine.speculative.host_phases import HOST_SECONDS, wrap_phases
 
 # A reply stays within one topic, a block of token ids, which decides how well the draft predicts it.
@@ -116,43 +116,18 @@ class SimulatedCpu(HostStepKernels):
         self._simulation.now += seconds
 
 
-class SimulatedGpu(SimulatedCpu):
-    """Its operations are worked out at once, but the host is told only what it would know of a real one's: bounds."""
-
-    is_asynchronous, padded_sizes = True, BUCKETS
+class SimulatedGpu(SimulatedCpu, QueuedKernels):
     free_at = busy_seconds = 0.0
 
     def run(self, seconds):
-        self.free_at, self.busy_seconds = self.mark() + seconds, self.busy_seconds + seconds
+        self.free_at, self.busy_seconds = self.finish_time() + seconds, self.busy_seconds + seconds
 
-    def mark(self):
+    def finish_time(self):
         return max(self.free_at, self._simulation.now)
 
     def wait(self, mark):
-        self._simulation.now = max(self._simulation.now, mark)
-
-    def choose_frontier(self, trees, cached, growth, quota, min_depth=1):
-        assert quota.prices is None
-        super().choose_frontier(trees, cached, growth, quota, min_depth)
-        cached.num_new = quota.num_fixed + quota.count
-
-    def grow(self, trees, *arguments, **options):
-        max_depth = trees.max_depth + 1
-        super().grow(trees, *arguments, **options)
-        trees.width, trees.max_depth = trees.ints.shape[2], max_depth
-
-    def select_nodes(self, trees, rooms, max_depths, rows, quota):
-        assert quota.prices is None
-        cached = super().select_nodes(trees, rooms, max_depths, rows, quota)
-        cached.num_new = quota.num_fixed + quota.count
-        return cached
-
-    def pack(self, tables, sequences, cached, bound, **options):
-        packed = super().pack(tables, sequences, cached, bound, **options)
-        assert len(packed.batch.tokens) <= bound.num_tokens
-        self.true_shape = packed.batch.shape._replace(num_tokens=bound.num_tokens)
-        packed.batch = packed.batch._replace(shape=bound)
-        return packed
+        super().wait(mark)
+        self._simulation.now = max(self._simulation.now, mark[1])
 
 
 class TableRunner:
@@ -163,7 +138,9 @@ class TableRunner:
 
     def submit(self, batch):
         self._run(getattr(self._device, "true_shape", batch.shape))
-        return self._logits_at(self._device, batch.positions[batch.logit_rows] % PERIOD, batch.tokens[batch.logit_rows], batch)
+        return self._logits_at(
+            self._device, batch.positions[batch.logit_rows] % PERIOD, batch.tokens[batch.logit_rows], batch
+        )
 
     def copy_slots(self, sources, destinations):
         pass
@@ -218,7 +195,9 @@ class Simulation:
         self.device = device = self.create_device(max_running or default_running)
         target = self.create_runner(device, lambda: self.machine.target, self._target_logits)
         self.drafters, costs = {"lookup": NgramDrafter(1024)}, {"lookup": None}
-        self.drafters["model"], self._draft_cost = self._create_drafter(device, lambda: self.machine.draft, self._draft_logits)
+        self.drafters["model"], self._draft_cost = self._create_drafter(
+            device, lambda: self.machine.draft, self._draft_logits
+        )
         costs["model"] = self._draft_cost
         for rival in rivals:
             speed, logits_at = partial(rival.speed, machine), partial(_rival_logits, rival)

@@ -12,7 +12,7 @@ from outrider.tree import ROOT, TokenTree
 
 
 class RepeatDrafter(Drafter):
-    def submit(self, jobs, pacing):
+    def submit(self, jobs, context):
         self._output = DraftOutput({job.request_id: TokenTree([job.tokens[-1]], [ROOT], [0.5]) for job in jobs})
 
 

@@ -43,10 +43,10 @@ def test_one_call_a_step_carries_each_token_once_and_the_text_is_that_of_plain_d
         replies.append([join_outputs(outputs[request_id]) for request_id in ids])
     assert [reply.token_ids for reply in replies[0]] == [reply.token_ids for reply in replies[1]]
     assert all(reply.speculation.accepted > reply.speculation.steps / 2 for reply in replies[0])
-    assert sum(bool(call.pacing) for call in channel.calls) < simulation.engine.stats()["controller"]["steps"]
-    assert any(call.ahead for call in channel.calls) == (processor == "draft's")
-    sent = [len(job.tokens) for call in channel.calls for job in call.new]
-    sent += [len(update.new_tokens) for call in channel.calls for update in call.updates]
+    works = [call.work for call in channel.calls if call.work]
+    assert len(works) < simulation.engine.stats()["controller"]["steps"]
+    assert any(len(work.ahead) for work in works) == (processor == "draft's")
+    sent = [len(work.tokens) for work in works]
     assert sum(sent) < sum(reply.usage.prompt_tokens + reply.usage.completion_tokens for reply in replies[0])
     left = channel.service.stats()
     assert (left["requests"], left["free_blocks"]) == (0, left["total_blocks"])

@@ -70,7 +70,7 @@ def test_lookahead_stops_adding_tokens_while_its_drafts_are_rejected(target, mon
     assert first.speculation.drafted > second.speculation.drafted == 0
 
 
-@pytest.mark.parametrize("hook", ["flush", "add_spare_tokens", "read_logits"])
+@pytest.mark.parametrize("hook", ["flush", "spare_trees", "read_predictions"])
 def test_a_fault_around_the_targets_pass_ends_no_request(target, hook):
     engine = create_engine(target, "lookahead")
     setattr(engine._speculator._drafters["lookahead"], hook, lambda *_: 1 / 0)
