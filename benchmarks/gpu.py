@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,20 +21,19 @@ from dummy_models import LLAMA_8B, llama_config  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
 from outrider.config import EngineConfig  # noqa: E402
-from outrider.core.batch import SequenceInput  # noqa: E402
+from outrider.core.batch import ForwardBatch, SequenceInput  # noqa: E402
 from outrider.core.block_manager import count_blocks  # noqa: E402
 from outrider.kernels.backend import Backend  # noqa: E402
 from outrider.kernels.select import choose_backend  # noqa: E402
 from outrider.models.config import ModelConfig  # noqa: E402
 from outrider.models.config_reader import read_config  # noqa: E402
 from outrider.models.dummy_weights import RandomWeights  # noqa: E402
-from outrider.params import SamplingParams  # noqa: E402
 from outrider.runner.model_runner import LocalModelRunner  # noqa: E402
-from outrider.sampling.sampler import Sampler, SamplingMetadata  # noqa: E402
-from outrider.tree import ROOT, TokenTree  # noqa: E402
+from outrider.tree import ROOT  # noqa: E402
 
 MODEL = LLAMA_8B if ON_GPU else llama_config(64, 32, 32, 1, 2, 1)
 CONTEXTS, REPEATS, READ_BYTES = ((512, 8192), 30, 2 << 30) if ON_GPU else ((4,), 1, 1 << 20)
+CHUNK = 512 if ON_GPU else 4  # of a prefill
 
 
 def median_seconds(work: Callable[[], object]) -> float:
@@ -52,19 +52,21 @@ def measure_bandwidth(device: torch.device) -> float:
 
 
 def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int], float]:
-    """Returns the seconds of a forward pass with its greedy sampling, by context length and batch tokens."""
-    length = CONTEXTS[-1] + 16
-    blocks, sampler = range(count_blocks(length)), Sampler(SamplingParams(temperature=0), 0, 0, frozenset())
+    """Returns the seconds of a forward pass, by context length and batch tokens."""
+    length = CONTEXTS[-1] + max(16, CHUNK)
+    blocks, seconds = range(count_blocks(length)), {}
     runner = LocalModelRunner(RandomWeights(config, backend.device), backend, len(blocks), length)
-    for start in range(0, CONTEXTS[-1], 512):
-        runner.execute([SequenceInput([1] * min(512, CONTEXTS[-1]), start, blocks, 0)])
-    sampling, seconds = SamplingMetadata(sampler, [], TokenTree(), []), {}
+    for start in range(0, CONTEXTS[-1], CHUNK):
+        runner.execute([SequenceInput([1] * CHUNK, start, blocks, 0)])
+
+    def run(batch: ForwardBatch) -> None:
+        backend.to_host(runner.submit(batch)[:, :1])
+
     for context in CONTEXTS:
-        for num_tokens in (1, 8):
-            sequence = SequenceInput(
-                [1] * num_tokens, context, blocks, num_tokens, range(ROOT, num_tokens - 2), sampling
-            )
-            seconds[context, num_tokens] = median_seconds(lambda sequence=sequence: runner.execute([sequence]))
+        trees = [SequenceInput([1] * count, context, blocks, count, range(ROOT, count - 2)) for count in (1, 8)]
+        for sequence in (*trees, SequenceInput([1] * CHUNK, context, blocks, 1)):
+            batch = backend.upload_batch(ForwardBatch.of([sequence]))
+            seconds[context, len(sequence.tokens)] = median_seconds(partial(run, batch))
     return seconds
 
 
@@ -91,6 +93,8 @@ def main() -> None:
     print(f"{device}; {backend.name} kernels, {backend.dtype}")
     bandwidth = measure_bandwidth(backend.device)
     seconds = time_outrider(config, backend)
+    invariant = choose_backend(EngineConfig(threads=1, deterministic=True), torch.bfloat16)
+    invariant_seconds = time_outrider(config, invariant)
     their_seconds, weight_bytes = time_transformers(backend)
     print(f"A plain read: {bandwidth / 1e9:.0f} GB/s")
     print(f"transformers at {CONTEXTS[0]} tokens: {1000 * their_seconds:.2f} ms a token")
@@ -101,6 +105,9 @@ def main() -> None:
             f"Outrider at {context} tokens: {1000 * one:.2f} ms a token, {share:.0%} of that read (aim: 75%)", end="; "
         )
         print(f"8 tokens cost {eight / one:.2f} times as much (aim: 1.15)")
+        print(f"  A prefill runs at {CHUNK / seconds[context, CHUNK]:.0f} tokens a second")
+        ratios = (f"{invariant_seconds[context, n] / seconds[context, n]:.2f} for {n}" for n in (1, 8, CHUNK))
+        print(f"  --deterministic multiplies the time by {', '.join(ratios)} tokens")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ from outrider.text.tokenizer import Tokenizer
 
 Progress = Callable[[str, float], None]  # a model's role, and how much of it is loaded
 _STORED_BYTES_PER_PARAMETER = 2
+_DOMAINS_WITH_ROOM_FOR_GRAPHS = 8  # a small draft could have thousands; the rest use what the cache leaves free
 # By device: the most batch tokens, drafts aside, and running requests. A larger batch gains nothing and stalls streams.
 BATCH_LIMITS = {"cpu": (288, 128), "cuda": (2048, 256)}
 _TARGETS_PER_DRAFT = 2  # a draft replica has rows for the running requests of so many targets
@@ -84,7 +85,7 @@ def build_engine_parts(
     max_domains = int(config.domain_memory_gb * GIB // domain_bytes) if domain_bytes else 0
     backend = choose_backend(config, target.dtype, target.shard.size)
     checkpoints = {TARGET: target} | {role: model for plan in plans.values() for role, model in plan.models.items()}
-    reserved = _reserve(plans.values(), backend, max_domains * domain_bytes)
+    reserved = _reserve(plans.values(), backend, max_domains, domain_bytes)
     models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
 
     runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
@@ -155,14 +156,15 @@ def _count_parameters(plan: DrafterPlan) -> int:
     return plan.num_parameters + sum(model.num_parameters for model in plan.models.values())
 
 
-def _reserve(plans: Collection[DrafterPlan], backend: Backend, domain_bytes: int) -> Reservation:
+def _reserve(plans: Collection[DrafterPlan], backend: Backend, max_domains: int, domain_bytes: int) -> Reservation:
     return Reservation(
         aux_layers=sorted({layer for plan in plans for layer in plan.aux_layers}),
         bytes_per_token=sum(
             backend.cache_bytes_per_token(plan.kv_cache) + 2 * plan.hidden_state_width for plan in plans
         ),
         weight_bytes=backend.dtype.itemsize * sum(plan.num_parameters for plan in plans),
-        domain_bytes=domain_bytes,
+        domain_bytes=max_domains * domain_bytes,
+        num_graphed=sum(plan.num_graphed for plan in plans) + min(max_domains, _DOMAINS_WITH_ROOM_FOR_GRAPHS),
     )
 
 

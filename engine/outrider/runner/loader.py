@@ -28,7 +28,7 @@ class Reservation:
     bytes_per_token: int = 0  # of their own caches
     weight_bytes: int = 0
     domain_bytes: int = 0
-    num_graphed: int = 0  # how many of their forward passes may have CUDA graphs at once
+    num_graphed: int = 0  # how many of their versions may have CUDA graphs at once
 
 
 @dataclass(frozen=True)

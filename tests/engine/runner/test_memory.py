@@ -1,7 +1,14 @@
+from unittest import mock
+
 import pytest
+import torch
 
 from outrider import Engine, StartupError
+from outrider.config import EngineConfig
+from outrider.kernels.reference.backend import TorchBackend
+from outrider.models.checkpoint import Checkpoint
 from outrider.resources import available_cores, available_memory
+from outrider.runner.loader import TARGET, Reservation, load_models
 from outrider.runner.memory import GIB, size_cache
 
 
@@ -35,6 +42,16 @@ def test_default_grows_for_a_context_that_was_asked_for():
 def test_what_does_not_fit_is_refused(options, message):
     with pytest.raises(StartupError, match=message):
         size(**options)
+
+
+def test_a_gpus_cache_leaves_room_for_the_graphs_of_drafters(target):
+    cpu = TorchBackend(torch.device("cpu"), torch.float32, 1)
+    figures = {"free_memory": lambda: 4 * GIB, "measure_memory": lambda work: GIB, "capture": lambda forward: GIB}
+    gpu = mock.Mock(wraps=cpu, device=torch.device("cuda"), **figures)
+    arguments = {TARGET: Checkpoint(target)}, gpu, EngineConfig(kv_cache_gb=0.01)
+    load_models(*arguments, Reservation(num_graphed=2))
+    with pytest.raises(StartupError, match=r"working space 4\.0"):
+        load_models(*arguments, Reservation(num_graphed=3))
 
 
 @pytest.mark.parametrize("option", ["device", "dtype", "draft_precision"])

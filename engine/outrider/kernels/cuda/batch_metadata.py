@@ -51,9 +51,8 @@ class TritonBatch:
         self.tiling = tiling
 
         tiles, counts = zip(*tiling.count_tasks(size), strict=True)
-        self.tasks: list[tuple[Tile, Tensor]] = list(
-            zip(tiles, buffers.tasks[: sum(counts)].split(counts), strict=True)
-        )  # type: ignore[no-untyped-call]
+        tasks = buffers.tasks[: sum(counts)].split_with_sizes(counts)
+        self.tasks: list[tuple[Tile, Tensor]] = list(zip(tiles, tasks, strict=True))
         self.num_parts = sum(tile.count_parts(size) for tile in tiles)
 
         has_prefill, prefill = len(tiles) > 1, tiling.prefill or tiling.decode

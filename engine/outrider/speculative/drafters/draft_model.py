@@ -133,7 +133,7 @@ def _plan(setup: PlanContext) -> DrafterPlan:
             *build_model_drafter(draft, context.models, context.quantization, context.profiler, context.kernels)
         )
 
-    return DrafterPlan(build, models={DRAFT: draft})
+    return DrafterPlan(build, models={DRAFT: draft}, num_graphed=1)
 
 
 def _check_same_vocabulary(tokenizer: "Tokenizer", draft: "Checkpoint") -> None:

@@ -42,4 +42,5 @@ def plan_head(create_drafter: CreateDrafter, setup: PlanContext) -> DrafterPlan:
         kv_cache=head.kv_cache,
         hidden_state_width=0 if head.num_parallel else head.model.hidden_size,
         aux_layers=head.aux_layers,
+        num_graphed=2,
     )

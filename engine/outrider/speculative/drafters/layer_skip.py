@@ -99,12 +99,10 @@ class LayerSkipDrafter(AutoregressiveDrafter):
 
         skips = self._vary()
         self._num_trials, self._calls_since_trial, self._trials_left = self._num_trials + 1, 0, self._trials_left - 1
-        if score(self._target.with_skipped_layers(skips, is_reused=False)) > score(self.runner) + _MIN_GAIN:
-            self._skips, self.runner, self._trials_left = (
-                skips,
-                self._target.with_skipped_layers(skips),
-                _MAX_FRUITLESS_TRIALS,
-            )
+        runner = self._target.with_skipped_layers(skips, is_reused=False)
+        if score(runner) > score(self.runner) + _MIN_GAIN:
+            self._skips, self.runner, self._trials_left = skips, runner, _MAX_FRUITLESS_TRIALS
+            runner.capture_in_background()
             self.swap(self.runner)
 
     def _vary(self) -> SkippedLayers:
@@ -136,7 +134,7 @@ def _plan(setup: PlanContext) -> DrafterPlan:
         cost = context.profiler.profile(drafter.runner, target.config, target.num_parameters, identity, is_drafter=True)
         return BuiltDrafter(drafter, cost)
 
-    return DrafterPlan(build)
+    return DrafterPlan(build, num_graphed=2)
 
 
 DRAFTERS = (DrafterSpec(name=SELF, order=80, plan=_plan),)

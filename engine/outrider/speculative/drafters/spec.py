@@ -68,6 +68,7 @@ class DrafterPlan:
     kv_cache: Sequence[KVCacheSpec] = ()
     hidden_state_width: int = 0
     aux_layers: Sequence[int] = ()  # the target's layers whose inputs it reads
+    num_graphed: int = 0  # its versions with CUDA graphs at once, beside those of `models`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,6 +36,8 @@ class OutputLayer:
 
 
 class HeadRunner(ABC):
+    vocabulary: Array  # the target's token id for each column of the logits
+
     def __init__(
         self,
         weights: HeadWeights,
@@ -57,7 +59,6 @@ class HeadRunner(ABC):
             backend.capture(forward)
 
     def submit(self, batch: ForwardBatch) -> Array:
-        """The logits' columns stand for the tokens in `vocabulary`."""
         return self._forward(batch)
 
     def copy_slots(self, sources: Array, destinations: Array) -> None:
