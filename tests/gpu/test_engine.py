@@ -1,7 +1,8 @@
 """The whole engine through the CUDA back end's code."""
 
 import contextlib
-import warnings
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from outrider import StartupError
 from outrider.config import EngineConfig
 from outrider.kernels.cuda import self_check
+from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.cuda.kernels import TritonKernels
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.kernels.reference.kernels import TorchKernels
@@ -28,9 +30,9 @@ from tests.heads import write_own_head
 PROMPT = list(b"Once")
 
 
-def create_engines(target, draft):
+def create_engines(target, draft, **options):
     """Triton's, and torch's on the CPU."""
-    options = {"dtype": "float32", "kv_cache_gb": 0.01}
+    options |= {"dtype": "float32", "kv_cache_gb": 0.01}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(profiler, "measure_curve", lambda *_: [1.0] * len(KNOTS))  # the interpreter's speed says nothing
         patch.setenv("OUTRIDER_KERNELS", "triton")
@@ -68,7 +70,7 @@ def test_a_mixed_batch_has_torchs_text_logprobs_and_traces(engines):
 
 def test_heads_and_skipped_layers_draft_as_they_do_on_torch(tmp_path, target):
     heads = [write_own_head(tmp_path / name, name, target) for name in ("eagle", "medusa")]
-    engines = create_engines(target, [*heads, "self"])
+    engines = create_engines(target, [*heads, "self"], overlap=False)  # so that the host has the tokens of each tree
     for name in ("eagle", "medusa", "self"):
         seen = [record_drafts(engine, name) for engine in engines]
         for engine in engines:
@@ -89,26 +91,81 @@ def test_a_swap_keeps_the_graphs_and_changes_the_weights(engines, wrong_draft, t
         assert graphs in (None, forward.graphs)
 
 
-def test_a_pass_waits_for_the_device_once(engines, monkeypatch):
-    """A GPU reports each wait. On a CPU the copies to the host stand for them."""
-    engine, copies = engines[0], []
-    engine.add_request(PROMPT, params(speculation="off", temperature=1, top_k=5, repetition_penalty=1.1))
-    engine.step()
-    with warnings.catch_warnings(record=True) as waits, contextlib.ExitStack() as stack:
-        warnings.simplefilter("always")
-        if DEVICE.type == "cuda":
-            torch.cuda.set_sync_debug_mode("warn")
-            stack.callback(torch.cuda.set_sync_debug_mode, "default")
-        else:
-            monkeypatch.setattr(
-                torch.Tensor,
-                "numpy",
-                lambda tensor, numpy=torch.Tensor.numpy: copies.append(tensor.numel()) or numpy(tensor),
-            )
-        [output] = engine.step()
-    engine.abort(output.request_id)
-    assert len(copies) + sum("called a synchronizing" in str(wait.message) for wait in waits) == 1
-    assert all(size < 16 for size in copies)
+@contextlib.contextmanager
+def watching(engine):
+    """Yields the marks that are waited for and the arrays that are downloaded. Any other wait is an error."""
+    queue, seen = engine._kernels.queue, SimpleNamespace(waits=[], downloads=[])
+    wait, download = queue.wait, queue.download
+
+    def watch(call, argument):
+        with forbidding_waits(False):
+            return call(argument)
+
+    with pytest.MonkeyPatch.context() as patch, forbidding_waits(True):
+        patch.setattr(queue, "wait", lambda mark: seen.waits.append(mark) or watch(wait, mark))
+        patch.setattr(queue, "download", lambda arrays: seen.downloads.extend(arrays) or download(arrays))
+        patch.setattr(TritonBackend, "to_host", None)
+        yield seen
+
+
+@contextlib.contextmanager
+def forbidding_waits(forbids):
+    """A GPU reports each wait. On a CPU, the calls that would wait on a GPU stand for them."""
+    if DEVICE.type == "cuda":
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error" if forbids else "default")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    else:
+        with mock.patch.multiple(torch.Tensor, cpu=None, item=None, tolist=None, nonzero=None, __bool__=None):
+            yield
+
+
+@pytest.fixture(scope="module")
+def eagle_engines(tmp_path_factory, target):
+    return create_engines(target, write_own_head(tmp_path_factory.mktemp("heads") / "eagle", "eagle", target))
+
+
+@pytest.mark.parametrize("drafter", ["model", "eagle"])
+def test_a_step_waits_for_the_device_once(drafter, request):
+    """Greedy and sampled requests, under `auto` and with a fixed tree, share the steps."""
+    engine, on_torch = request.getfixturevalue("engines" if drafter == "model" else "eagle_engines")
+    sampled = {"temperature": 1, "seed": 1, "top_k": 5, "repetition_penalty": 1.1}
+    requests = [
+        params(max_tokens=6, logprobs=None, speculation={"drafter": drafter, **shape}, **options)
+        for shape in ({}, {"tree": [2, 1]})
+        for options in ({}, sampled)
+    ]
+    ids, outputs, waits = [engine.add_request(PROMPT, each) for each in requests], [], []
+    with watching(engine) as seen:
+        while engine.has_work:
+            outputs += engine.step()
+            waits.append(len(seen.waits))
+    assert waits == list(range(len(waits)))  # the first step has none before it to wait for
+    assert not any(array.shape[-1] == engine.info.vocab_size for array in seen.downloads)
+    for request_id, expected in zip(ids, on_torch.generate([PROMPT] * 4, requests), strict=True):
+        ours = join_outputs([output for output in outputs if output.request_id == request_id])
+        assert ours.token_ids == expected.token_ids and ours.speculation.drafted > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "most_rows"),
+    [
+        ({"grammar": "start: /[a-f]+/", "ignore_eos": False, "speculation": 1}, 0),
+        ({"speculation": {"verifier": "rejection", "length": 1}}, 2),
+    ],
+)
+def test_a_request_that_needs_the_host_fetches_no_others_logits(engines, options, most_rows):
+    if "grammar" in options:
+        pytest.importorskip("llguidance")
+    requests = [params(max_tokens=3, speculation=2), params(max_tokens=3, temperature=1, seed=2, **options)]
+    with watching(engines[0]) as seen:
+        ours = engines[0].generate([PROMPT] * 2, requests)
+    fetched = [len(array) for array in seen.downloads if array.shape[1:] == (engines[0].info.vocab_size,)]
+    assert max(fetched, default=0) == most_rows
+    assert [each.token_ids for each in ours] == [each.token_ids for each in engines[1].generate([PROMPT] * 2, requests)]
 
 
 @pytest.mark.parametrize("fault", ["differ from torch", "cannot run"])

@@ -37,7 +37,7 @@ def _probe(source, width, lanes, rest, pivot, top, scale, goal, LANES: tl.conste
     """Returns the weight from the pivot up, or at least `goal` of it, and the nearest scores on either side."""
     weights, above, below = _split(lanes, pivot, top, scale)
     weight, lowest, highest = tl.sum(weights), tl.min(above), tl.maximum(tl.max(below), rest)
-    if (weight < goal) & (pivot <= rest):
+    if pivot <= tl.where(weight >= goal, -INFINITY, rest):
         weights = tl.zeros([LANES], tl.float32)
         for first in range(0, width, LANES):
             scores, _ids = read_scores(source, first + tl.arange(0, LANES))
