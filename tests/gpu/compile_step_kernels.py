@@ -1,5 +1,6 @@
 """Compiles each launch of the step's start-up check at Llama 3's vocabulary, in place of running it."""
 
+import sys
 from unittest import mock
 
 import torch
@@ -23,16 +24,14 @@ def note_launch(kernel, *values, grid, warmup, **options):
     variants[repr((kernel.__name__, signature, constants))] = ASTSource(kernel, signature, constants), options
 
 
-def main():
+def main(architecture):
     with mock.patch.object(JITFunction, "run", note_launch):
         kernels = TritonStepKernels(torch.device("cpu"), 64, 16, VOCAB_SIZE)
         check.run_step(kernels, torch.zeros(8, VOCAB_SIZE, dtype=torch.bfloat16), 2, 8)
     assert {source.fn for source, _ in variants.values()} == set(jit._KERNELS)
     for source, options in variants.values():
-        for number in (80, 90):
-            compiled = triton.compile(source, GPUTarget("cuda", number, 32), options)
-            assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY
-            print(f"{source.name}:sm_{number}")
+        compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY
 
 
-main()
+main(int(sys.argv[1]))

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from outrider.core.batch import PADDING, BatchShape, SequenceField
-from outrider.kernels.cuda.step import kernels as triton_kernels
+from outrider.kernels.cuda.step import sampler
+from outrider.kernels.cuda.step.kernels import TritonStepKernels
 from outrider.kernels.host.step import HostStepKernels
 from outrider.params import SamplingParams
 from outrider.sampling.sampler import Sampler
@@ -15,15 +16,15 @@ from outrider.step.kernels import as_ints
 from outrider.step.records import SamplingOptions, Sequences
 from outrider.step.trees import CONFIDENCE_EDGES, Growth, IntField, Kind, OfferedTrees
 from outrider.tree import ROOT
+from tests.gpu.rig import DEVICE
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 VOCAB_SIZE, NUM_ROWS, MAX_LENGTH = 150, 12, 700
 
 
 def create_triton(vocab_size=VOCAB_SIZE):
     """With a row of logits in several pieces, and more tokens than lanes."""
-    with mock.patch.multiple(triton_kernels, _PIECE=128, _LANES=64):
-        return triton_kernels.TritonStepKernels(DEVICE, NUM_ROWS, MAX_LENGTH, vocab_size)
+    with mock.patch.multiple(sampler, _PIECE=128, _LANES=64):
+        return TritonStepKernels(DEVICE, NUM_ROWS, MAX_LENGTH, vocab_size)
 
 
 def options(num_prompt_tokens, seed=0, end_tokens=(), verifier=Verifier.COUPLED, max_length=MAX_LENGTH, **params):

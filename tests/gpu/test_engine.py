@@ -1,18 +1,22 @@
 """The whole engine through the CUDA back end's code."""
 
 import contextlib
+import inspect
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from triton.runtime.jit import mangle_type
 
 from outrider import StartupError
 from outrider.config import EngineConfig
 from outrider.kernels.cuda import self_check
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.cuda.kernels import TritonKernels
+from outrider.kernels.cuda.step import check, jit
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.kernels.reference.kernels import TorchKernels
 from outrider.kernels.select import choose_backend
@@ -123,13 +127,30 @@ def forbidding_waits(forbids):
             yield
 
 
+@contextlib.contextmanager
+def noting_variants(runs=True):
+    """Yields what the step's launches would be compiled for."""
+    variants = set()
+
+    def note(kernel, run, *values, **options):
+        is_constant = [each.annotation is not each.empty for each in inspect.signature(kernel.fn).parameters.values()]
+        arguments = zip(values, is_constant, strict=True)
+        variants.add((kernel, *(each if constant else mangle_type(each) for each, constant in arguments)))
+        return runs and run(*values, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for kernel in jit._KERNELS:
+            patch.setattr(kernel, "run", partial(note, kernel, kernel.run))
+        yield variants
+
+
 @pytest.fixture(scope="module")
 def eagle_engines(tmp_path_factory, target):
     return create_engines(target, write_own_head(tmp_path_factory.mktemp("heads") / "eagle", "eagle", target))
 
 
 @pytest.mark.parametrize("drafter", ["model", "eagle"])
-def test_a_step_waits_for_the_device_once(drafter, request):
+def test_a_step_waits_for_the_device_once_and_compiles_nothing(drafter, request):
     """Greedy and sampled requests, under `auto` and with a fixed tree, share the steps."""
     engine, on_torch = request.getfixturevalue("engines" if drafter == "model" else "eagle_engines")
     sampled = {"temperature": 1, "seed": 1, "top_k": 5, "repetition_penalty": 1.1}
@@ -139,7 +160,7 @@ def test_a_step_waits_for_the_device_once(drafter, request):
         for options in ({}, sampled)
     ]
     ids, outputs, waits = [engine.add_request(PROMPT, each) for each in requests], [], []
-    with watching(engine) as seen:
+    with watching(engine) as seen, noting_variants() as served:
         while engine.has_work:
             outputs += engine.step()
             waits.append(len(seen.waits))
@@ -148,6 +169,10 @@ def test_a_step_waits_for_the_device_once(drafter, request):
     for request_id, expected in zip(ids, on_torch.generate([PROMPT] * 4, requests), strict=True):
         ours = join_outputs([output for output in outputs if output.request_id == request_id])
         assert ours.token_ids == expected.token_ids and ours.speculation.drafted > 0
+
+    with noting_variants(runs=False) as compiled:
+        check.run_step(engine._kernels, torch.zeros(8, engine.info.vocab_size, device=DEVICE), 2, 8)
+    assert served <= compiled
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,15 @@ import triton
 import triton.language as tl
 
 from outrider import RequestError, StartupError
-from outrider.kernels.cuda.step import requests
+from outrider.kernels.cuda.step import rows as request_rows
 from outrider.kernels.cuda.step.check import check_sampling
 from outrider.kernels.cuda.step.scores import gumbel_noise
 from outrider.sampling import sampler
 from outrider.speculation_params import Verifier
 from outrider.step.kernels import as_ints
 from outrider.step.trees import Kind, Quota
-from tests.gpu.step_rig import DEVICE, VOCAB_SIZE, compare, create_triton, fake_logits, growth_of, options
+from tests.gpu.rig import DEVICE
+from tests.gpu.step_rig import VOCAB_SIZE, compare, create_triton, fake_logits, growth_of, options
 
 TOKENS = [3, 9, 4, 4, 140, 9, 9, 1]  # the first five are the prompt
 TRUNCATIONS = [
@@ -220,25 +221,25 @@ def test_the_noise_is_the_hosts_out_to_its_tails():
     kernels, size = create_triton(), 1 << (12 if DEVICE.type == "cuda" else 17)
     kernels.start_request(0, TOKENS, options(5, 2**63 + 2**31))
     noise = torch.empty(size, device=DEVICE)
-    write_noise[(1,)](kernels._state, noise, size)
+    write_noise[(1,)](kernels._rows.state, noise, size)
     np.testing.assert_allclose(noise.cpu(), sampler.gumbel_noise(2**63 + 2**31, 10, np.arange(size)), atol=4e-6)
 
 
 def test_the_check_at_start_up_refuses_other_noise(monkeypatch):
     check_sampling(create_triton(), DEVICE, torch.float32, 16, VOCAB_SIZE)
-    describe = requests.describe_request
+    describe = request_rows.describe_request
 
     def with_another_seed(row, tokens, each, vocab_size):
         return describe(row, tokens, each._replace(sampler=replace(each.sampler, seed=5)), vocab_size)
 
-    monkeypatch.setattr(requests, "describe_request", with_another_seed)
+    monkeypatch.setattr(request_rows, "describe_request", with_another_seed)
     with pytest.raises(StartupError, match="sample other tokens"):
         check_sampling(create_triton(), DEVICE, torch.float32, 16, VOCAB_SIZE)
 
 
-def test_every_kernel_compiles_for_a100_and_h100(tmp_path):
+@pytest.mark.parametrize("architecture", ["90", pytest.param("80", marks=pytest.mark.full)])
+def test_every_kernel_compiles(architecture, tmp_path):
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_step_kernels.py")
-    done = subprocess.run([sys.executable, script], env=variables, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, architecture], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(":sm_80") == done.stdout.count(":sm_90") == 17  # two kernels have two forms

@@ -139,4 +139,4 @@ def test_a_cleared_row_holds_nothing():
         driver.pack(driver.create_tables(), driver.sequences(ROWS[:1]), None, 79)
         driver.kernels.clear_request(ROWS[0])
 
-    assert not compare(scenario).kernels._state.any()
+    assert not compare(scenario).kernels._rows.state.any()

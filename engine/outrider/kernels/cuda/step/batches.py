@@ -184,3 +184,11 @@ def keep_accepted(
     end = tl.maximum(tl.minimum(start + tl.sum(is_kept.to(tl.int32)), last), 0)
     tl.debug_barrier()
     tl.store(num_computed + row, end)
+
+
+@kernel
+def scatter(table, news, count, SIZE: tl.constexpr):
+    """`news` has `count` offsets into the table, and then their values."""
+    entries = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    inside = entries < count
+    tl.store(table + tl.load(news + entries, inside, 0), tl.load(news + count + entries, inside, 0), inside)

@@ -1,7 +1,6 @@
 """Launches the step's kernels. Each launch, allocation and view costs the host microseconds, so there are few."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,61 +10,21 @@ from torch import Tensor
 
 from outrider.core.batch import Array, BatchShape, ForwardBatch, Ints, SequenceField
 from outrider.core.block_manager import count_blocks
-from outrider.kernels.cuda.step import batches, logprobs, ranking, requests
-from outrider.kernels.cuda.step.constants import LENGTH, MARKS, NEEDS_HOST, SAMPLES, TILE, TRUNCATES
-from outrider.kernels.cuda.step.growth import append_children
-from outrider.kernels.cuda.step.on_host import Snapshot, direct_draft, direct_target
-from outrider.kernels.cuda.step.sampling import rank_pieces
+from outrider.kernels.cuda.step import batches, ranking
+from outrider.kernels.cuda.step.constants import NEEDS_HOST, TILE
+from outrider.kernels.cuda.step.rows import RequestRows
+from outrider.kernels.cuda.step.sampler import DeviceBatch, DeviceSampler
 from outrider.kernels.cuda.step.transfers import CudaQueue, InterpreterQueue
 from outrider.kernels.cuda.step.trees import join, reroot
-from outrider.kernels.cuda.step.truncation import find_floors
-from outrider.kernels.cuda.step.verification import walk
+from outrider.kernels.cuda.step.workspace import Workspace, cdiv, power_of_two
 from outrider.kernels.host.trees import join_draft_probs
 from outrider.step.kernels import Mark, StepKernels
-from outrider.step.records import (
-    NO_LOGPROBS,
-    Accepted,
-    BlockTables,
-    PackedBatch,
-    Record,
-    SamplingOptions,
-    Sequences,
-    Uploaded,
-)
-from outrider.step.trees import (
-    CONFIDENCE_EDGES,
-    CachedTrees,
-    FloatField,
-    Growth,
-    IntField,
-    OfferedTrees,
-    Quota,
-    TreeBatch,
-)
+from outrider.step.records import Accepted, BlockTables, PackedBatch, Record, SamplingOptions, Sequences, Uploaded
+from outrider.step.trees import CachedTrees, Growth, OfferedTrees, Quota, TreeBatch
 from outrider.tree import MAX_CACHED_NODES
 
-_PIECE = 4096  # of a row of logits, for one program
-_LANES = 8192  # of the search for a row's floor
 _TILE: int = TILE.value
-_DEPTHS = 8  # of an accepted path, for one program
-_NUM_INTS, _NUM_FLOATS, _SEQUENCE_SIZE = len(IntField), len(FloatField), len(SequenceField)
-
-
-@dataclass(slots=True)
-class DeviceBatch(PackedBatch):
-    origins: Tensor  # as `batches.pack` describes them
-    num_logits: int
-    max_roots: int  # of one sequence: 0 or 1
-    flags: int  # that any of its requests has
-    snapshot: Snapshot | None  # if the host has a part in sampling it
-
-
-def _cdiv(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def _power_of_two(count: int) -> int:
-    return max(2, 1 << (count - 1).bit_length())
+_SEQUENCE_SIZE = len(SequenceField)
 
 
 class TritonStepKernels(StepKernels):
@@ -75,21 +34,11 @@ class TritonStepKernels(StepKernels):
         """`vocab_size` is the target's."""
         self.num_rows = num_rows
         self.queue = CudaQueue(device) if device.type == "cuda" else InterpreterQueue(device)
-        self._device, self._max_length, self._vocab_size = device, max_length, vocab_size
-        self._first_token: int = MARKS.value + vocab_size
-        self._stride = _cdiv(self._first_token + max_length + 1, 32) * 32
-        self._state = torch.zeros((num_rows, self._stride), dtype=torch.int32, device=device)
-        self._options: dict[int, SamplingOptions] = {}
-        self._flags = np.zeros(num_rows, np.int64)
-
-        self._padded_rows = _power_of_two(num_rows)
-        self._piece, self._lanes = min(_PIECE, _power_of_two(vocab_size)), min(_LANES, _power_of_two(vocab_size))
-        self._padded_pieces = _power_of_two(_cdiv(vocab_size, self._piece))
-        self._edges = torch.tensor(CONFIDENCE_EDGES, dtype=torch.float32, device=device)
-        self._padded_bins = _power_of_two(len(CONFIDENCE_EDGES))
-        self._indices = torch.arange(num_rows, device=device)  # it also stands in for an array that is not read
+        self._memory = Workspace(device, num_rows)
+        self._rows = RequestRows(self.queue, num_rows, max_length, vocab_size)
+        self._sampler = DeviceSampler(self.queue, self._memory, self._rows)
+        self._max_length, self._padded_rows = max_length, power_of_two(num_rows)
         self._no_nodes: dict[int, CachedTrees] = {}
-        self._scratch: dict[str, tuple[int, Tensor]] = {}
 
     def mark(self) -> Mark:
         return self.queue.mark()
@@ -114,24 +63,16 @@ class TritonStepKernels(StepKernels):
         return self.queue.download(arrays)
 
     def zeros(self, shape: tuple[int, ...], kind: type[int] | type[float]) -> Array:
-        return torch.zeros(shape, dtype=torch.int64 if kind is int else torch.float32, device=self._device)
+        return torch.zeros(shape, dtype=torch.int64 if kind is int else torch.float32, device=self._memory.device)
 
     def start_request(self, row: int, tokens: Sequence[int], options: SamplingOptions) -> None:
-        size = self._first_token + len(tokens)
-        staged = self.queue.stage(size, torch.int32)
-        self._flags[row] = requests.describe_request(staged.numpy(), tokens, options, self._vocab_size)
-        self._state[row, :size].copy_(staged, non_blocking=True)
-        self._options[row] = options
+        self._rows.start(row, tokens, options)
 
     def append_tokens(self, rows: Ints, counts: Ints, tokens: Ints) -> None:
-        if len(tokens):
-            news = self.queue.upload(rows, counts, counts.cumsum() - counts, tokens)
-            requests.append_tokens[(len(rows),)](self._state, self._stride, self._vocab_size, news)
+        self._rows.append(rows, counts, tokens)
 
     def clear_request(self, row: int) -> None:
-        self._state[row].zero_()
-        self._flags[row] = 0
-        del self._options[row]
+        self._rows.clear(row)
 
     def create_tables(self) -> BlockTables:
         num_blocks = count_blocks(self._max_length + 1 + MAX_CACHED_NODES)
@@ -146,9 +87,9 @@ class TritonStepKernels(StepKernels):
     def upload_trees(self, offered: OfferedTrees, max_depth: int, num_columns: int = 0) -> TreeBatch:
         (num_trees, width), news = offered.kinds.shape, self.queue.upload(*offered)
         capacity = max(num_columns, width)
-        trees = self._allocate_trees(news[:num_trees], num_trees, capacity, width, min(max_depth, width))
-        reroot[num_trees, max(1, _cdiv(capacity, _TILE))](
-            *(self._state, self._stride, self._vocab_size, news, width, int(max_depth)),
+        trees = self._memory.allocate_trees(news[:num_trees], num_trees, capacity, width, min(max_depth, width))
+        reroot[num_trees, max(1, cdiv(capacity, _TILE))](
+            *(*self._rows.arguments, self._rows.vocab_size, news, width, int(max_depth)),
             *(trees.ints, trees.floats, trees.sizes, int(capacity)),
             num_warps=2,
         )
@@ -157,12 +98,12 @@ class TritonStepKernels(StepKernels):
     def join_trees(self, parts: Sequence[TreeBatch], num_requests: int) -> TreeBatch:
         total, first = sum(part.width for part in parts), 0
         if not total:
-            return self.create_trees(self._indices[:num_requests], 0)
+            return self.create_trees(self._memory.indices[:num_requests], 0)
         max_depth = max(part.max_depth for part in parts)
-        joined = self._allocate_trees(self._indices[:num_requests], num_requests, total, total, max_depth)
+        joined = self._memory.allocate_trees(self._memory.indices[:num_requests], num_requests, total, total, max_depth)
         for part in parts:
             if part.width:
-                join[num_requests, _cdiv(part.width, _TILE)](
+                join[num_requests, cdiv(part.width, _TILE)](
                     *(part.indices, part.ints, part.floats, *part.ints.shape[1:], part.width),
                     *(joined.ints, joined.floats, joined.sizes, first, total, self._padded_rows),
                 )
@@ -190,40 +131,8 @@ class TritonStepKernels(StepKernels):
         shares_logits: bool = False,
     ) -> None:
         assert isinstance(packed, DeviceBatch)
-        widths, tables = growth.host.widths, growth.device
-        (num_trees, num_depths), size = widths.shape, int(widths.max())
-        if not size or not packed.num_logits:
-            return
-        directives, proposals = None, self._borrow("proposals", packed.num_logits * size)
-        if packed.snapshot:
-            snapshot = self._take_snapshot(sequences.host, cached, packed.origins) if shares_logits else packed.snapshot
-            on_host, indices = list(snapshot.read(self.queue, shares_logits)), sequences.host.indices
-            own = logits[: packed.num_logits]
-            said, given = direct_draft(self.queue, on_host, own, vocabulary, self._vocab_size, widths, indices, trees)
-            directives, proposals = self.queue.upload(said.rows, *said.masks), self.queue.upload(given)
-        lists, num_pieces = self._rank_logits(
-            cached, sequences, packed, logits, directives, tables.widths, num_depths, size, vocabulary, shares_logits
-        )
-        max_nodes, capacity = cached.nodes.shape[2], trees.ints.shape[2]
-        others, (_, num_others, other_width) = offered or trees, offered.ints.shape if offered else (0, 0, 0)
-        append_children[(num_trees,)](
-            *(self._state, self._stride, sequences.device.rows, packed.origins),
-            *(cached.nodes, cached.starts, cached.ends, max_nodes, int(shares_logits), *self._optional(directives)),
-            *(lists, size, num_pieces, proposals, tables.kinds, tables.widths, num_depths),
-            *(tables.probabilities, self._edges, growth.host.probabilities.shape[1], float(min_path_probability)),
-            *(trees.indices, trees.ints, trees.floats, trees.sizes, capacity),
-            *(
-                others.ints,
-                others.floats,
-                num_others * other_width,
-                other_width,
-                self._padded_pieces,
-                self._padded_bins,
-            ),
-        )
-        num_parents = min(cached.num_new, max_nodes) + (0 if shares_logits else packed.max_roots)
-        trees.width = min(capacity, trees.width + num_parents * size)
-        trees.max_depth += trees.max_depth < num_depths - 1
+        options = float(min_path_probability), offered, vocabulary, shares_logits
+        self._sampler.grow(trees, cached, sequences, growth, packed, logits, *options)
 
     def select_nodes(self, trees: TreeBatch, rooms: Ints, max_depths: Ints, rows: Ints, quota: Quota) -> CachedTrees:
         if not trees.width:
@@ -249,10 +158,13 @@ class TritonStepKernels(StepKernels):
         num_scored, max_nodes = int(host.num_scored.sum()), cached.nodes.shape[2]
         num_logits = min(num_tokens, count * max_roots + num_scored + cached.num_new)
         sizes = [num_tokens] * 4 + [num_logits, count * _SEQUENCE_SIZE, 2 * (count + num_logits)]
-        output = self._empty(sum(sizes))
+        output = self._memory.empty(sum(sizes))
         batches.pack[(1,)](
-            *(self._state, self._stride, self._vocab_size, tables.blocks, tables.blocks.shape[1]),
-            *(*self._optional(tables.num_computed), *self._optional(previous_tables and previous_tables.blocks)),
+            *(*self._rows.arguments, self._rows.vocab_size, tables.blocks, tables.blocks.shape[1]),
+            *(
+                *self._memory.optional(tables.num_computed),
+                *self._memory.optional(previous_tables and previous_tables.blocks),
+            ),
             *(device.rows, device.offsets, device.limits, device.num_scored, count),
             *(cached.nodes, cached.starts, cached.ends, max_nodes, int(max_committed), vocab_size),
             *(output, num_tokens, num_logits, self._padded_rows, 512),
@@ -264,8 +176,10 @@ class TritonStepKernels(StepKernels):
         batch = ForwardBatch(
             tokens, positions, slots, logit_rows, table, cached.nodes[1], tables.blocks, max_slots, bound
         )
-        flags = int(np.bitwise_or.reduce(self._flags[host.rows]))
-        snapshot = self._take_snapshot(host, cached, origins) if num_scored or flags & NEEDS_HOST.value else None
+        flags = int(np.bitwise_or.reduce(self._rows.flags[host.rows]))
+        snapshot = (
+            self._sampler.take_snapshot(host, cached, origins) if num_scored or flags & NEEDS_HOST.value else None
+        )
         return DeviceBatch(batch, previous_slots, origins, num_logits, max_roots, flags, snapshot)
 
     def verify(
@@ -278,43 +192,15 @@ class TritonStepKernels(StepKernels):
         num_top: Ints,
     ) -> Accepted:
         assert isinstance(packed, DeviceBatch)
-        count, path_size = len(num_top), min(trees.max_depth + 1, MAX_CACHED_NODES)
-        max_top, capacity = min(int(num_top.max()), self._vocab_size), trees.ints.shape[2]
-        accepted = self._allocate_accepted(count, path_size, max_top, trees.width)
-        directives = None
-        if packed.snapshot:
-            own, num_scored = logits[: packed.num_logits], sequences.host.num_scored
-            said = direct_target(self.queue, packed.snapshot, own, num_scored, trees, accepted)
-            directives = self.queue.upload(said.rows, *said.masks)
-        lists, num_pieces = self._rank_logits(cached, sequences, packed, logits, directives, trees.ints, capacity)
-        path = self._borrow("path", count * path_size)
-        walk[(count,)](
-            *(self._state, self._stride, self._vocab_size, sequences.device.rows, packed.origins),
-            *(cached.nodes, cached.ends, cached.nodes.shape[2], *self._optional(directives), lists, num_pieces),
-            *(trees.ints, capacity, trees.width, accepted.counts, accepted.tokens, path, path_size),
-            *(accepted.is_broken, accepted.predictions, self._padded_pieces),
-        )
-        if max_top != NO_LOGPROBS:
-            size, wanted, stride = max(1, max_top), self.queue.upload(num_top), logits.stride(0)
-            lists = self._borrow("lists", packed.num_logits * num_pieces * (size + 1))
-            logprobs.list_likeliest[packed.num_logits, num_pieces](
-                *(logits, stride, min(logits.shape[1], self._vocab_size), packed.origins, count),
-                *(path, path_size, wanted, lists, size, self._piece),
-                num_warps=8,
-            )
-            logprobs.write_logprobs[count, _cdiv(path_size, _DEPTHS)](
-                *(logits, stride, path, path_size, wanted, lists, size, num_pieces, accepted.tokens),
-                *(accepted.logprobs, accepted.top_ids, accepted.top_logprobs, max_top, _DEPTHS, self._padded_pieces),
-            )
-        return accepted
+        return self._sampler.verify(trees, cached, sequences, packed, logits, num_top)
 
     def keep_accepted(
         self, tables: BlockTables, sequences: Uploaded[Sequences], cached: CachedTrees, accepted: Accepted
     ) -> tuple[Array, Array]:
         count, path_size, device = len(sequences.host.rows), accepted.tokens.shape[1], sequences.device
-        sources, destinations = self._empty(count, path_size - 1), self._empty(count, path_size - 1)
+        sources, destinations = self._memory.empty(count, path_size - 1), self._memory.empty(count, path_size - 1)
         batches.keep_accepted[(count,)](
-            *(self._state, self._stride, tables.blocks, tables.blocks.shape[1], tables.num_computed),
+            *(*self._rows.arguments, tables.blocks, tables.blocks.shape[1], tables.num_computed),
             *(device.indices, device.rows, device.offsets, cached.nodes, cached.ends, cached.nodes.shape[2]),
             *(accepted.counts, accepted.tokens, path_size, sources, destinations),
         )
@@ -327,102 +213,25 @@ class TritonStepKernels(StepKernels):
         width, count = trees.width, int(quota.count)
         list_size = min(count, max_nodes, width)
         is_contested = count < num_trees * list_size
-        scratch = self._borrow("ranks", 1 + num_trees * (list_size + 2 * width))
+        scratch = self._memory.borrow("ranks", 1 + num_trees * (list_size + 2 * width))
         shared = (
-            trees.ints,
-            trees.sizes,
-            trees.ints.shape[2],
-            width,
-            cached.nodes,
-            cached.starts,
-            cached.ends,
-            max_nodes,
+            *(trees.ints, trees.sizes, trees.ints.shape[2], width),
+            *(cached.nodes, cached.starts, cached.ends, max_nodes, rooms, scratch, list_size),
         )
         ranking.rank_nodes[(num_trees,)](
-            *(*shared, rooms, scratch, list_size, trees.floats, self._borrow("floats", 2 * num_trees * width)),
-            *(self._state, self._stride, min_depth, int(is_contested), for_target),
+            *(*shared, trees.floats, self._memory.borrow("floats", 2 * num_trees * width)),
+            *(*self._rows.arguments, min_depth, int(is_contested), for_target),
         )
         if is_contested:
             ranking.find_cutoff[(1,)](scratch, num_trees * list_size, count, 4096, num_warps=16)
-            ranking.place_nodes[(num_trees,)](*shared, rooms, scratch, list_size)
+            ranking.place_nodes[(num_trees,)](*shared)
         cached.num_new = min(int(quota.num_fixed) + count, num_trees * min(max_nodes, width))
-
-    def _rank_logits(
-        self,
-        cached: CachedTrees,
-        sequences: Uploaded[Sequences],
-        packed: DeviceBatch,
-        logits: Tensor,
-        directives: Tensor | None,
-        table: Array,
-        table_width: int,
-        num_children: int = 0,
-        vocabulary: Tensor | None = None,
-        shares_logits: bool = False,
-    ) -> tuple[Tensor, int]:
-        """Returns the lists of `rank_pieces`, and the number of pieces. Only a draft has `num_children`."""
-        width, size, is_draft = min(logits.shape[1], self._vocab_size), max(1, num_children), num_children > 0
-        num_pieces = _cdiv(width, self._piece)
-        lists = self._borrow("lists", packed.num_logits * num_pieces * (size + 1))
-        shared = (
-            *(logits, logits.stride(0), width, *self._optional(vocabulary), self._state, self._stride),
-            *(sequences.device.rows, packed.origins, cached.nodes, cached.starts, cached.ends, *cached.nodes.shape[1:]),
-            *(int(shares_logits), *self._optional(directives), self._borrow("floats", packed.num_logits)),
-        )
-        if packed.flags & (SAMPLES if is_draft else TRUNCATES).value:
-            find_floors[(packed.num_logits,)](*shared, int(is_draft), self._lanes, num_warps=16)
-        rank_pieces[packed.num_logits, num_pieces](
-            *shared, table, table_width, lists, size, is_draft, self._piece, num_warps=8
-        )
-        return lists, num_pieces
-
-    def _take_snapshot(self, sequences: Sequences, cached: CachedTrees, origins: Tensor) -> Snapshot:
-        on_host = {}
-        for tree in np.flatnonzero(self._flags[sequences.rows] & NEEDS_HOST.value).tolist():
-            row, most = int(sequences.rows[tree]), int(sequences.offsets[tree] + sequences.max_lengths[tree])
-            state = self._state[row]
-            length, tokens = self.download(state[LENGTH.value], state[self._first_token : self._first_token + most])
-            on_host[tree] = self._options[row], length, tokens
-        pairs, nodes, starts, ends = self.download(origins, cached.nodes, cached.starts, cached.ends)
-        return Snapshot(self.mark(), pairs, nodes, starts, ends, on_host)
 
     def _scatter(self, table: Tensor | None, offsets: Ints, values: Ints) -> None:
         if count := len(offsets):
-            requests.scatter[(_cdiv(count, 256),)](table, self.queue.upload(offsets, values), count, 256)
-
-    def _optional(self, array: Tensor | None) -> tuple[Tensor, int]:
-        """Returns an array and whether to read it, since passing None would compile another kernel."""
-        return (self._indices, 0) if array is None else (array, 1)
+            batches.scatter[(cdiv(count, 256),)](table, self.queue.upload(offsets, values), count, 256)
 
     def _without_nodes(self, num_trees: int) -> CachedTrees:
         if num_trees not in self._no_nodes:
             self._no_nodes[num_trees] = self.create_cached(num_trees, 1)
         return self._no_nodes[num_trees]
-
-    def _borrow(self, name: str, size: int) -> Tensor:
-        """Returns working memory that lasts until the next operation. It holds integers, unless it is "floats"."""
-        if self._scratch.get(name, (-1,))[0] < size:
-            dtype = torch.float32 if name == "floats" else torch.int64
-            self._scratch[name] = 2 * size, self._empty(2 * size + 1, dtype=dtype)
-        return self._scratch[name][1]
-
-    def _empty(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._device)
-
-    def _allocate_trees(self, indices: Tensor, count: int, capacity: int, width: int, max_depth: int) -> TreeBatch:
-        floats = self._empty(_NUM_FLOATS, count, capacity, dtype=torch.float32)
-        return TreeBatch(
-            indices, self._empty(_NUM_INTS, count, capacity), floats, self._empty(count), width, int(max_depth)
-        )
-
-    def _allocate_accepted(self, count: int, path_size: int, max_top: int, width: int) -> Accepted:
-        top_shape = count, path_size, max(0, max_top)
-        return Accepted(
-            counts=self._empty(count),
-            tokens=self._empty(count, path_size),
-            logprobs=self._empty(count, path_size, dtype=torch.float32),
-            top_ids=self._empty(*top_shape),
-            top_logprobs=self._empty(*top_shape, dtype=torch.float32),
-            is_broken=self._empty(count),
-            predictions=self._empty(count, width),
-        )
