@@ -22,6 +22,7 @@ BLOCKS, OTHER_BLOCKS = list(range(13)), list(range(13, 40))
 @pytest.fixture(autouse=True)
 def small_splits(monkeypatch):
     monkeypatch.setattr(tiling, "FIXED_SPLIT", 64)
+    monkeypatch.setattr(tiling, "Tile", lambda *shape, tile=tiling.Tile: tile(*shape)._replace(extra_splits=8))
     with round_rows_alike():
         yield
 
@@ -39,10 +40,15 @@ def compute_in_every_way(folder, dtype, deterministic):
     def run(sequence, *before):
         return runner.execute([*before, sequence])[-1]
 
+    def count_splits(token):
+        return runner._forward._batches[-1].num_splits[token]
+
     ways = {"alone": [run(chunk(index, index + 1)) for index in range(5)]}
     ways["in chunks"] = [run(chunk(0, 2)), run(chunk(2, 5))]
-    # The other sequence takes all the splits that the pass has, so one program takes the whole context.
+    assert count_splits(0) > 1
+    # The other sequence leaves too few of the fixed splits, so one program takes the whole context.
     ways["in a batch"] = [run(chunk(0, 5), SequenceInput([1, 2, 3], 420, OTHER_BLOCKS, 1))]
+    assert count_splits(3) == 1 or not deterministic
     tree = SequenceInput(
         [TOKENS[0], 7, TOKENS[1], 8, 9, TOKENS[2], TOKENS[3]], CONTEXT, BLOCKS, 7, [ROOT, ROOT, 0, 1, 1, 4]
     )
