@@ -17,6 +17,7 @@ from outrider.models.kv_cache import KVCache
 from outrider.models.linear_weight import WeightFormat
 from outrider.models.ops import Kernels
 from outrider.models.sharding import WHOLE, Shard
+from outrider.step.kernels import StepKernels
 
 # Beyond the last, a pass is long enough to hide the launching of its kernels.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
@@ -45,6 +46,16 @@ class TritonBackend(Backend):
         """Half precision comes back as float32, since NumPy has no bfloat16."""
         host = values.cpu()
         return (host.float() if host.is_floating_point() and host.itemsize < 4 else host).numpy()
+
+    def create_step_kernels(self, num_rows: int, max_length: int, vocab_size: int) -> StepKernels:
+        from outrider.kernels.cuda.step.check import check_sampling
+        from outrider.kernels.cuda.step.kernels import TritonStepKernels
+
+        kernels = TritonStepKernels(self.device, num_rows, max_length, vocab_size)
+        kernels.padded_sizes = self.padded_sizes
+        if self.device.type == "cuda":  # the interpreter compiles nothing
+            check_sampling(kernels, self.device, self.dtype, max_length, vocab_size)
+        return kernels
 
     def create_kernels(self, shard: Shard = WHOLE) -> Kernels:
         from outrider.kernels.cuda.invariant.kernels import InvariantKernels
