@@ -20,7 +20,7 @@ from outrider.models.sharding import WHOLE, Shard
 from outrider.step.kernels import StepKernels
 
 # Beyond the last, a pass is long enough to hide the launching of its kernels.
-GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 
 
 @dataclass(frozen=True)
