@@ -41,10 +41,12 @@ class QueuedKernels(HostStepKernels):
         super().choose_frontier(trees, cached, growth, quota, min_depth)
         cached.num_new = _bound(trees, cached, quota)
 
-    def grow(self, trees, *arguments, **options):
-        max_depth = trees.max_depth + 1
-        super().grow(trees, *arguments, **options)
-        trees.width, trees.max_depth = trees.ints.shape[2], max_depth
+    def grow(self, trees, cached, sequences, growth, packed, *arguments, **options):
+        widths, width, max_depth = growth.host.widths, trees.width, trees.max_depth
+        super().grow(trees, cached, sequences, growth, packed, *arguments, **options)
+        num_parents = (self._has_roots and not options["shares_logits"]) + min(cached.num_new, cached.nodes.shape[2])
+        trees.width = min(trees.ints.shape[2], width + num_parents * int(widths.max()))
+        trees.max_depth = max_depth + (max_depth < widths.shape[1] - 1)
 
     def select_nodes(self, trees, rooms, max_depths, rows, quota):
         assert quota.prices is None
@@ -55,6 +57,7 @@ class QueuedKernels(HostStepKernels):
     def pack(self, tables, sequences, cached, bound, **options):
         packed = super().pack(tables, sequences, cached, bound, **options)
         assert len(packed.batch.tokens) <= bound.num_tokens
+        self._has_roots = options["max_committed"] > 0
         self.true_shape = packed.batch.shape._replace(num_tokens=bound.num_tokens)
         packed.batch = packed.batch._replace(shape=bound)
         return packed

@@ -119,7 +119,7 @@ class Prices(NamedTuple):
 
     batch: Floats  # [count + 1]: of a forward pass with so many nodes, beyond its fixed ones
     # For a draft pass, whose nodes gain only through their children:
-    node: float = 0.0  # of verifying one child
+    nodes: Floats | None = None  # of the target's verifying its first node, its second, and so on
     means: Floats | None = None  # [trees]: the chance that a node's first child is right
 
 

@@ -137,7 +137,7 @@ class TableRunner:
         self._simulation, self._device, self._speed, self._logits_at = simulation, device, speed, logits_at
 
     def submit(self, batch):
-        self._run(getattr(self._device, "true_shape", batch.shape))
+        self.run(getattr(self._device, "true_shape", batch.shape))
         return self._logits_at(
             self._device, batch.positions[batch.logit_rows] % PERIOD, batch.tokens[batch.logit_rows], batch
         )
@@ -148,10 +148,10 @@ class TableRunner:
     def execute(self, sequences, width):
         """For the profile."""
         shape = ForwardBatch.of(sequences).shape
-        self._run(shape._replace(num_tokens=pad_size(self._device.padded_sizes, shape.num_tokens)))
+        self.run(shape._replace(num_tokens=pad_size(self._device.padded_sizes, shape.num_tokens)))
         self._device.wait(self._device.mark())
 
-    def _run(self, shape):
+    def run(self, shape):
         self._device.run(self._speed()(shape) * self._simulation.draw_noise())
 
 
@@ -166,7 +166,10 @@ class SimulatedChannel:
     def send(self, message, timeout):
         if self.is_broken:
             raise ConnectionError("broken on purpose")
-        simulation, sent = self._simulation, self._simulation.now
+        self.work_out(message, self._simulation.now)
+
+    def work_out(self, message, sent):
+        simulation = self._simulation
         self.calls.append(call := decode(message))
         simulation.now = max(self._free_at, sent + self._one_way) + self.delay
         for answer in self.service.answer(self, call, sent + self._one_way, lambda: False):
@@ -187,14 +190,14 @@ class SimulatedChannel:
 
 
 class Simulation:
-    def __init__(self, machine, noise=0.03, split=False, rivals=(), max_running=None, overlap=True, tokenizer=None):
+    def __init__(self, machine, noise=0.03, split=False, rivals=(), max_running=None, num_blocks=NUM_BLOCKS, overlap=True):
         """If `split`, call `bind`."""
         self.now, self.machine, self._noise, self._rng = 0.0, machine, noise, np.random.default_rng(0)
-        self.draft_passes, self._hop_is_paid = [], True
+        self.draft_passes, self._hop_is_paid, self._num_blocks = [], True, num_blocks
         max_batch_tokens, default_running = BATCH_LIMITS[machine.device]
         self.device = device = self.create_device(max_running or default_running)
         target = self.create_runner(device, lambda: self.machine.target, self._target_logits)
-        self.drafters, costs = {"lookup": NgramDrafter(1024)}, {"lookup": None}
+        self.drafters, costs = {"lookup": NgramDrafter(1 << 16)}, {"lookup": None}
         self.drafters["model"], self._draft_cost = self._create_drafter(
             device, lambda: self.machine.draft, self._draft_logits
         )
@@ -207,16 +210,16 @@ class Simulation:
             del self.drafters["model"], costs["model"]
             self.remote.attach(frozenset({"target's"}), self.drafters, costs)
         self.controller = Controller(self._profile(device, target, machine.target, False), costs, device.num_rows)
-        sizes = MAX_LENGTH, VOCAB_SIZE, NUM_BLOCKS * 16, 0
+        sizes = MAX_LENGTH, VOCAB_SIZE, num_blocks * 16, 0
         self.engine = Engine.from_parts(
             EngineParts(
                 EngineConfig(overlap=overlap),
                 EngineInfo("table", None, machine.device, "", *sizes, (*self.drafters,), "base"),
-                tokenizer or SimpleNamespace(token_bytes=lambda token: b"x", control_tokens=(), special_markers={}),
+                SimpleNamespace(token_bytes=lambda token: b"x", control_tokens=(), special_markers={}),
                 frozenset(),
                 target,
                 device,
-                BlockManager(NUM_BLOCKS),
+                BlockManager(num_blocks),
                 TableWriter(device),
                 max_batch_tokens,
                 self.drafters,
@@ -286,7 +289,7 @@ class Simulation:
     def _create_drafter(self, device, speed, logits_at, has_call_overhead=True):
         runner = self.create_runner(device, speed, logits_at)
         cost = self._profile(device, runner, speed(), has_call_overhead)
-        return ModelDrafter(runner, device, NUM_BLOCKS, MAX_LENGTH, VOCAB_SIZE), cost
+        return ModelDrafter(runner, device, self._num_blocks, MAX_LENGTH, VOCAB_SIZE), cost
 
     def _profile(self, device, runner, speed, has_call_overhead):
         # As on real hardware, attention starts from a rough estimate and the round trip is unknown.

@@ -7,6 +7,14 @@ from outrider.step.trees import CachedTrees, Kind, Quota, TreeBatch, expected_su
 from outrider.tree import ROOT
 
 
+def _price_children(trees: TreeBatch, prices: Floats, count: int) -> Floats:
+    """A child takes a new token of the target's batch or displaces a node that would be verified, whichever costs less."""
+    ranked = np.sort(trees.path_probabilities[:, : trees.width], axis=None)[::-1][: len(prices)]
+    num_verified = int(np.count_nonzero(ranked > prices[: len(ranked)]))
+    options = np.concatenate((prices[num_verified : num_verified + count], ranked[:num_verified], np.ones(count)))
+    return np.sort(options)[:count]
+
+
 def place_best(trees: TreeBatch, cached: CachedTrees, scores: Floats, rooms: Ints, quota: Quota) -> None:
     """Appends the nodes of highest score to `cached`. `scores` is [trees, width], and 0 where a node cannot be chosen.
 
@@ -19,13 +27,14 @@ def place_best(trees: TreeBatch, cached: CachedTrees, scores: Floats, rooms: Int
     if trees.width > rooms.min():
         scores *= np.argsort(np.argsort(-scores, 1, kind="stable"), 1) < rooms[:, None]
     rows, columns = np.nonzero(scores)
-    gains = scores[rows, columns]
-    if quota.prices and quota.prices.means is not None:
-        gains = expected_surplus(gains, quota.prices.means[rows], quota.prices.node)
-    order = np.argsort(-gains, kind="stable")[: quota.count]
-    if quota.prices:
-        costs = quota.prices.batch[: len(order) + 1]
-        order = order[: int((np.append(0, gains[order].cumsum()) - costs).argmax())]
+    order = np.argsort(-scores[rows, columns], kind="stable")[: quota.count]
+    if quota.prices and len(order):
+        gains = scores[rows[order], columns[order]]
+        if quota.prices.nodes is not None and quota.prices.means is not None:
+            node_prices = _price_children(trees, quota.prices.nodes, len(order))
+            gains = expected_surplus(gains, quota.prices.means[rows[order]], node_prices)
+        net = gains.cumsum() - quota.prices.batch[1 : len(order) + 1]
+        order = order[: int(net.argmax()) + 1 if net.max() > 0 else 0]
     is_chosen[rows[order], columns[order]] = True
     if is_spare.any():
         is_chosen |= is_spare & (is_spare.cumsum(1) <= (rooms - is_chosen.sum(1))[:, None])

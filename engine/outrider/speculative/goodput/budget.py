@@ -95,7 +95,7 @@ class StepBudget:
         For each, it takes the chance that no child of its root is right yet, the chance that the drafter's first is,
         and the seconds that it alone costs. `num_fixed` requests are in the pass already.
         """
-        first = min(int(self._expected[self.node_price < CENTRES].sum()), self._max_nodes)
+        first = self._count_expected()
         seconds = self._seconds[first : first + len(means) + 1]
         node_costs = (seconds[1:] - seconds[:-1]) * self.tokens_per_second
         own_costs = (own_seconds + min(self.context, cost.window) * cost.per_slot) * self.tokens_per_second
@@ -121,12 +121,18 @@ class StepBudget:
         sizes = np.ceil(counts + 2 * np.sqrt(counts)).astype(np.int64)  # the counts vary from step to step
         return Levels(tuple(sizes.tolist()), float(totals.max()))
 
-    def price_passes(self, cost: CostModel, num_trees: int, num_fixed: int) -> tuple[tuple[int, ...], Floats]:
-        """Returns generous level sizes, and the price of a draft pass by its number of nodes."""
+    def price_passes(self, cost: CostModel, num_trees: int, num_fixed: int) -> tuple[tuple[int, ...], Floats, Floats]:
+        """Returns generous level sizes, and the two lists of prices of a DraftPlan."""
         size = min(num_trees * _MAX_LEVEL_NODES, self._max_nodes)
         seconds = cost.predict_curve(0, size + num_fixed, self.context)
         seconds += np.arange(len(seconds)) * (min(self.context, cost.window) * cost.per_slot)
-        return (size,) * (MAX_DEPTH - 1), seconds * self.tokens_per_second
+        verifying = self._seconds[self._count_expected() :][: 2 * size + _COST_SPAN]
+        prices = seconds * self.tokens_per_second, (verifying[1:] - verifying[:-1]) * self.tokens_per_second
+        return (size,) * (MAX_DEPTH - 1), *prices
+
+    def _count_expected(self) -> int:
+        """Returns how many of the nodes that have been drafted so far are likely to be verified."""
+        return min(int(self._expected @ (self.node_price < CENTRES)), self._max_nodes)
 
     def count_spare_tokens(self) -> int:
         """Returns how many tokens could be added to the forward pass at almost no cost."""

@@ -9,9 +9,9 @@ from outrider.core.batch import BatchShape, Ints
 from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.outcomes import StepNodes
 from outrider.speculative.goodput.policy import StepPolicy
+from outrider.speculative.goodput.probes import ORDINARY_UNCOMPUTED
 from outrider.step.trees import FloatField, Kind
 
-_MAX_SLOW_DOWN = 4.0  # of a step over its baseline; a longer one has a draft's prefill in it, which says little
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
     is_adaptive = nodes.is_verified & (nodes.kinds < Kind.FIXED)
     is_unique = is_adaptive & (nodes.floats[FloatField.MODELLED] == 0)
     gains = np.bincount(nodes.drafters, (paths - budget.node_price).clip(0) * is_unique, len(controller.drafters))
-    draft_seconds = predicted_draft_seconds = 0.0
+    draft_seconds = predicted_draft_seconds = prefill_seconds = 0.0
     for name, drafting in times.drafting.items():
         stats.seconds[f"draft_{name}"] += drafting.seconds
         draft_seconds += drafting.seconds
@@ -56,6 +56,9 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
             controller.records[name].observe(drafting.num_requests, seconds, gains[controller.numbers[name]])
         elif drafting.passes:
             predicted_draft_seconds += cost.per_call + sum(map(cost.predict, drafting.passes))
+            first, ordinary = drafting.passes[0], ORDINARY_UNCOMPUTED // 2 * drafting.num_requests
+            if first.num_tokens > 2 * ordinary:
+                prefill_seconds += cost.predict(first) - cost.predict(BatchShape(ordinary, 0, 0))
             cost.observe(drafting.passes, drafting.seconds)
 
     if policy.num_adaptive:
@@ -64,8 +67,9 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
         verified = decoding._replace(
             num_tokens=decoding.num_tokens + num_nodes, num_pairs=decoding.num_pairs + int(num_nodes * budget.context)
         )
-        seconds = target.predict(verified) + predicted_draft_seconds + controller.host_seconds
-        slow_down = min(seconds / budget.plain_seconds, _MAX_SLOW_DOWN)
+        # A draft's prefill is left out, as the target's is.
+        seconds = target.predict(verified) + predicted_draft_seconds - prefill_seconds + controller.host_seconds
+        slow_down = seconds / budget.plain_seconds
         controller.learn_step(1 + expected / policy.baseline.tokens, slow_down, num_nodes, policy.num_adaptive)
         if policy.num_trees.any():
             controller.forecast.observe(nodes, policy.num_trees, policy.max_depths)

@@ -16,7 +16,7 @@ class DraftPlan:
     # A back end that pads its passes pays for the level sizes in any case. Any other is given generous ones, and stops
     # where nodes cost more than they gain. Both of these are in tokens.
     pass_prices: Floats | None = None  # of a draft pass, by its number of nodes
-    node_price: float = 0.0  # of verifying a node
+    node_prices: Floats | None = None  # of the target's verifying its first node, its second, and so on
 
     def part(self, jobs: Ints) -> "DraftPlan":
         """Returns the plan for some of the jobs, in this order."""
@@ -30,4 +30,4 @@ class DraftPlan:
         if self.pass_prices is None or not count:
             return Quota(num_fixed, count)
         prices = self.pass_prices[num_fixed:] - self.pass_prices[num_fixed]
-        return Quota(num_fixed, min(count, len(prices) - 1), Prices(prices, self.node_price, self.means))
+        return Quota(num_fixed, min(count, len(prices) - 1), Prices(prices, self.node_prices, self.means))

@@ -110,13 +110,13 @@ class StepPolicy:
         assert cost is not None
         # A probe beside the assigned drafter is scored, but not verified.
         probabilities = controller.acceptance.calibration(number, rows) * self._is_open_to(number, indices)[:, None]
-        num_trees, prices = int(self.is_adaptive[indices].sum()), None
+        num_trees, pass_prices, node_prices = int(self.is_adaptive[indices].sum()), None, None
         sizes = self._levels[drafter].sizes if drafter in self._levels else ()
         if num_trees and not cost.padded_sizes:
-            sizes, prices = budget.price_passes(cost, num_trees, int(self.fixed_nodes.sum()))
+            sizes, pass_prices, node_prices = budget.price_passes(cost, num_trees, int(self.fixed_nodes.sum()))
         self.max_depths[number] = 1 + len(sizes)
         means = controller.acceptance.means(number, rows)
-        return DraftPlan(probabilities, means, sizes, budget.min_path_probability, prices, budget.node_price)
+        return DraftPlan(probabilities, means, sizes, budget.min_path_probability, pass_prices, node_prices)
 
     def record_trees(self, drafter: str, indices: Ints) -> None:
         """Takes the requests that a drafter gave a tree. Any other that was assigned to it is open to the next drafter."""

@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     level_sizes: tuple[int, ...]
     min_path_probability: float
     pass_prices: Floats | None
-    node_price: float
+    node_prices: Floats | None
 
 
 class Work(NamedTuple):
