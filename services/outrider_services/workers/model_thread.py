@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,8 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _HUNG_AFTER_S = 300  # far beyond any step
+# Each torch call gives up the GIL. To get it back from a busy thread takes this long, which by default is 5 ms.
+_SWITCH_INTERVAL_S = 0.0002
 
 
 class ModelThread:
@@ -28,6 +31,7 @@ class ModelThread:
 
     async def start(self, load: Callable[[], None], work: Callable[[], None], on_end: Callable[[], None]) -> None:
         """Returns after `load`, or raises what it raised. `work` should then loop on `run_job`."""
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         loop = asyncio.get_running_loop()
         loaded: Future[None] = Future()
 
