@@ -7,7 +7,7 @@ own process never looks like the other's failure.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from outrider.outputs import Output, Resumption
@@ -69,3 +69,18 @@ class TargetHeartbeat:
 
 
 Updates = list[Output | RequestRejected]
+# Most outputs hold only an id, text and tokens. As tuples they take under half the time to pickle and unpickle.
+CompactUpdates = list[Output | RequestRejected | tuple[str, str, list[int]]]
+
+
+def compact(updates: Updates) -> CompactUpdates:
+    return [
+        update
+        if isinstance(update, RequestRejected) or update.finish_reason or update.logprobs or update.prompt_logprobs
+        else (update.request_id, update.text, update.token_ids)
+        for update in updates
+    ]
+
+
+def expand(updates: CompactUpdates) -> Iterator[Output | RequestRejected]:
+    return (Output(*update) if isinstance(update, tuple) else update for update in updates)

@@ -13,7 +13,15 @@ from outrider.errors import RequestError
 from outrider_learning.last_error import first_error
 from outrider_learning.serving.hooks import TargetLearning
 from outrider_services.background import is_stopping, until_first_ends
-from outrider_services.rpc.messages import HEARTBEAT_S, Abort, RequestRejected, Submit, TargetHeartbeat, Updates
+from outrider_services.rpc.messages import (
+    HEARTBEAT_S,
+    Abort,
+    RequestRejected,
+    Submit,
+    TargetHeartbeat,
+    Updates,
+    compact,
+)
 from outrider_services.rpc.socket import Address, Listener, Peer
 from outrider_services.workers.grammar_threads import GrammarThreads
 from outrider_services.workers.model_thread import ModelThread
@@ -153,7 +161,7 @@ class TargetWorker:
     def _deliver(self, updates: Mapping[Peer, Updates]) -> None:
         for gateway, message in updates.items():
             try:
-                gateway.send(message)
+                gateway.send(compact(message))
             except Exception:  # its requests would otherwise wait for ever, or go on with a gap
                 logger.exception("hanging up on a gateway, whose replies could not be sent")
                 gateway.abort()

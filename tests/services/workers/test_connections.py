@@ -69,7 +69,8 @@ def generate_with_pauses(rig, pause):
         tokens, allowed[0] = [], 1
         prompt = replace(SUBMIT.prompts[0], params=replace(SUBMIT.prompts[0].params, speculation="off"))
         async with connected(FixedDiscovery(rig.host.address())) as pool:
-            async with aclosing(pool.generate(replace(SUBMIT, prompts=[prompt]))) as outputs:
+            deadline = asyncio.get_running_loop().time() + 600
+            async with aclosing(pool.generate(replace(SUBMIT, prompts=[prompt]), deadline)) as outputs:
                 async for _, output in outputs:
                     tokens += output.token_ids
                     if len(tokens) in (3, 6):

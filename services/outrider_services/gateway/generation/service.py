@@ -43,7 +43,7 @@ class Generation:
         )
 
     async def stream(self) -> AsyncIterator[tuple[int, list[Event]]]:
-        """Yields a choice's index with the events that one engine step gave it, if it gave any."""
+        """Yields a choice's index with its new events, if any: one engine step's, or more if it is behind."""
         async for index, output in self._outputs:
             self._count(index, output)
             if events := self._readers[index].read(output):
@@ -117,8 +117,8 @@ class GenerationService:
                 submit = Submit(
                     prepared.prompts, tenant.name, tenant.is_logged, prepared.grammar_source, record.arrived
                 )
-                async with aclosing(self._targets.generate(submit)) as outputs:
-                    yield Generation(prepared, choices_per_prompt, record.measure(self._until(deadline, outputs)))
+                async with aclosing(self._targets.generate(submit, deadline)) as outputs:
+                    yield Generation(prepared, choices_per_prompt, record.measure(self._explain_timeout(outputs)))
 
     async def tokenize(
         self, source: str | Conversation, tenant: Tenant, *, max_tokens: int, add_special_tokens: bool
@@ -137,14 +137,10 @@ class GenerationService:
     def _admit(self, tenant: Tenant, num_slots: int = 1, param: str = "prompt") -> AbstractContextManager[None]:
         return self._admission.reserve(num_slots, param, tenant.name, is_shared=self._access.is_shared)
 
-    async def _until(self, deadline: float, outputs: Outputs) -> Outputs:
-        while True:
-            try:
-                async with asyncio.timeout_at(deadline):
-                    item = await anext(outputs, None)
-            except TimeoutError:
-                message = f"the request was not finished within {self._timeout_seconds:g} s"
-                raise ApiError(408, message, code="request_timeout") from None
-            if item is None:
-                return
-            yield item
+    async def _explain_timeout(self, outputs: Outputs) -> Outputs:
+        try:
+            async for item in outputs:
+                yield item
+        except TimeoutError:
+            message = f"the request was not finished within {self._timeout_seconds:g} s"
+            raise ApiError(408, message, code="request_timeout") from None

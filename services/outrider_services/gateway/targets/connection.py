@@ -4,11 +4,11 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
 
 from outrider.outputs import EngineInfo, Output
 from outrider_services.background import until_first_ends
+from outrider_services.gateway.targets.inbox import ConnectionLost, Inbox
+from outrider_services.gateway.targets.pacer import Pacer
 from outrider_services.rpc.messages import (
     HEARTBEAT_S,
     Abort,
@@ -16,6 +16,7 @@ from outrider_services.rpc.messages import (
     RequestRejected,
     Submit,
     TargetHeartbeat,
+    expand,
 )
 from outrider_services.rpc.socket import Peer
 
@@ -23,21 +24,12 @@ _SILENCE_S = 15  # a node that vanishes closes no socket
 _PAUSE_S = 5  # a longer gap in our own heartbeats is a pause; a target waits at least twice as long to disconnect
 
 
-@dataclass(frozen=True)
-class ConnectionLost:
-    """Put in the inbox of each unfinished request when the connection ends."""
-
-    pause_ended: float  # when this gateway woke from a pause that may have made the target disconnect, or -inf
-
-
-Inbox: TypeAlias = asyncio.Queue[Output | RequestRejected | ConnectionLost]
-
-
 class TargetConnection:
-    def __init__(self, replica: str, peer: Peer, info: EngineInfo) -> None:
+    def __init__(self, replica: str, peer: Peer, info: EngineInfo, pacer: Pacer) -> None:
         self.replica = replica
         self.info = info
         self._peer = peer
+        self._pacer = pacer
         self._inboxes: dict[str, Inbox] = {}  # of unfinished requests, by id
         self._target_heartbeat = TargetHeartbeat(0, is_draining=False)
         self._silent_seconds = 0.0
@@ -53,7 +45,7 @@ class TargetConnection:
 
     def submit(self, submit: Submit) -> Inbox:
         self._peer.send(submit)
-        inbox: Inbox = asyncio.Queue()
+        inbox = Inbox(self._pacer)
         self._inboxes.update({prompt.request_id: inbox for prompt in submit.prompts})
         return inbox
 
@@ -69,7 +61,7 @@ class TargetConnection:
             self._detect_own_pause()
             is_recent = self._last_heartbeat - self._pause_ended < _SILENCE_S
             for inbox in set(self._inboxes.values()):
-                inbox.put_nowait(ConnectionLost(self._pause_ended if is_recent else -math.inf))
+                inbox.end(ConnectionLost(self._pause_ended if is_recent else -math.inf))
             self._inboxes.clear()
 
     async def _read(self) -> None:
@@ -79,8 +71,9 @@ class TargetConnection:
             if isinstance(message, TargetHeartbeat):
                 self._target_heartbeat = message
             else:
-                for update in message:
+                for update in expand(message):
                     self._dispatch(update)
+                self._pacer.release()
 
     async def _send_heartbeats(self) -> None:
         while self._silent_seconds <= _SILENCE_S:
@@ -98,6 +91,10 @@ class TargetConnection:
     def _dispatch(self, update: Output | RequestRejected) -> None:
         if (inbox := self._inboxes.get(update.request_id)) is None:
             return  # its client has left
-        inbox.put_nowait(update)
-        if isinstance(update, RequestRejected) or update.finish_reason:
-            del self._inboxes[update.request_id]
+        if isinstance(update, RequestRejected) or update.finish_reason == "error":
+            inbox.end(update)
+        else:
+            inbox.put(update)
+            if not update.finish_reason:
+                return
+        del self._inboxes[update.request_id]

@@ -12,8 +12,10 @@ from outrider.outputs import EngineInfo, Output, Resumption
 from outrider_learning.last_error import LastError
 from outrider_services.background import keep_running
 from outrider_services.gateway.errors import ApiError, not_ready
-from outrider_services.gateway.targets.connection import ConnectionLost, TargetConnection
+from outrider_services.gateway.targets.connection import TargetConnection
+from outrider_services.gateway.targets.inbox import ConnectionLost, Unread
 from outrider_services.gateway.targets.load_balancer import LoadBalancer
+from outrider_services.gateway.targets.pacer import Pacer
 from outrider_services.rpc.discovery import Discovery
 from outrider_services.rpc.messages import RequestRejected, Submit
 from outrider_services.rpc.socket import Address, BadMessage, Peer
@@ -37,6 +39,7 @@ class TargetPool:
         self._connections: dict[str, TargetConnection] = {}
         self._connected = asyncio.Condition()
         self._load_balancer = LoadBalancer()
+        self._pacer = Pacer()
         self._discovery_error, self._connection_error = (
             LastError("looking for targets"),
             LastError("reading from a target"),
@@ -66,8 +69,11 @@ class TargetPool:
                 await self._connected.wait_for(self._available)
         return bool(self._available())
 
-    async def generate(self, submit: Submit) -> AsyncGenerator[tuple[int, Output], None]:
-        """Yields each output with its prompt's index. Closing the generator aborts whatever has not finished."""
+    async def generate(self, submit: Submit, deadline: float) -> AsyncGenerator[tuple[int, Output], None]:
+        """Yields a prompt's index, and all of its outputs since the last time joined into one.
+
+        Raises TimeoutError at `deadline`, on the loop's clock. Closing the generator aborts whatever has not finished.
+        """
         self.require_ready()
         unfinished = {prompt.request_id: index for index, prompt in enumerate(submit.prompts)}
         delivered = [Resumption() for _ in submit.prompts]
@@ -75,25 +81,31 @@ class TargetPool:
         while True:
             connection = self._choose(submit)
             inbox, submitted = connection.submit(submit), time.monotonic()
+            expiry = asyncio.get_running_loop().call_at(deadline, inbox.end, TimeoutError())
             try:
-                while unfinished and not isinstance(update := await inbox.get(), ConnectionLost):
-                    output, index = _require_output(update, submit), unfinished[update.request_id]
+                while isinstance(update := await inbox.take(), Unread):
+                    output, index = update.output, unfinished[update.output.request_id]
                     delivered[index].token_ids += output.token_ids
-                    delivered[index].steps += 1
+                    delivered[index].steps += update.steps
                     if output.finish_reason:
                         del unfinished[output.request_id]
                     yield index, output
+                    if not unfinished:
+                        return
             finally:
+                expiry.cancel()
                 connection.abort(list(unfinished))
             if not isinstance(update, ConnectionLost):
-                return
+                raise update if isinstance(update, TimeoutError) else _failure(update, submit)
             if submitted < update.pause_ended:  # the fault is ours, and the target is probably well
                 seconds = max(self._failover_seconds, _RECONNECT_S)
             elif has_lost_target:  # so that a request which kills its target cannot kill them all
                 raise _lost("on a second replica too")
             else:
                 seconds, has_lost_target = self._failover_seconds, True
-            if not await self.wait_until_ready(seconds):
+            async with asyncio.timeout_at(deadline):
+                is_ready = await self.wait_until_ready(seconds)
+            if not is_ready:
                 raise _lost(f"and no other replica came within {seconds:g} s")
             self.num_resumed += 1
             logger.warning("resuming a request of %s", connection.replica, extra={"prompt_ids": list(unfinished)})
@@ -131,7 +143,7 @@ class TargetPool:
         try:
             peer = await Peer.connect(address)
             async with PeerTimeout(_DISCOVERY_PERIOD_S).waiting():
-                connection = TargetConnection(address.replica, peer, await peer.receive())
+                connection = TargetConnection(address.replica, peer, await peer.receive(), self._pacer)
             async with self._connected:
                 self._connections[address.replica] = connection
                 self._connected.notify_all()
@@ -148,15 +160,12 @@ class TargetPool:
                 peer.abort()
 
 
-def _require_output(update: Output | RequestRejected, submit: Submit) -> Output:
-    if isinstance(update, RequestRejected):
-        raise ApiError(update.status, update.message, update.param, update.code)
-    if update.error_param:
-        rejection = submit.reject_grammar(str(update.error))
-        raise ApiError(rejection.status, rejection.message, rejection.param, rejection.code)
-    if update.finish_reason == "error":
-        raise ApiError(500, f"generation failed: {update.error}")
-    return update
+def _failure(update: Output | RequestRejected, submit: Submit) -> ApiError:
+    if isinstance(update, Output):
+        if not update.error_param:
+            return ApiError(500, f"generation failed: {update.error}")
+        update = submit.reject_grammar(str(update.error))
+    return ApiError(update.status, update.message, update.param, update.code)
 
 
 def _lost(detail: str) -> ApiError:

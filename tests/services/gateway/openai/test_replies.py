@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 from dataclasses import fields
+from itertools import accumulate
 
 import pytest
 
@@ -50,7 +51,9 @@ def test_stream_is_plain_server_sent_events_with_running_usage(rig):
     assert response.headers["content-type"].startswith("text/event-stream")
     assert (done, rest) == ("data: [DONE]", "")
     assert {chunk["object"] for chunk in chunks} == {"text_completion"}
-    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3]
+    lengths = accumulate(len(chunk["choices"][0]["text"]) for chunk in chunks)  # a letter is a token
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(lengths)
+    assert chunks[-1]["usage"]["completion_tokens"] == 3
 
 
 def test_all_four_prompt_shapes(rig):
