@@ -1,9 +1,13 @@
 """Measures the host's time in a step on a GPU, under `auto`. It needs no GPU: run `python -m benchmarks.host_time`.
 
-Each case runs twice on the tests' simulated H100. The first run works the step out in NumPy, and records what comes back
-from the device. The second runs the Triton back end's own Python, with kernels that return at once, and replays the
-recording. Its time is the thread's CPU time, and includes detokenizing, the query log's records and the delivery.
+Each case runs twice on the tests' simulated H100. The first run works the step out in NumPy, and records what the device
+returns. The second runs the Triton back end's own Python, with kernels that return at once, and replays the recording.
+Its time is the thread's CPU time, and includes detokenizing, the query log's records and the delivery.
 """
+
+import os
+
+os.environ["TRITON_INTERPRET"] = "0"  # before Triton is imported; the tests would turn it on
 
 import argparse
 import gc
@@ -31,10 +35,10 @@ from outrider_learning.log import record
 from outrider_services.rpc.messages import compact
 from outrider_services.rpc.socket import pack
 from tests.engine.speculative import simulator
-from tests.engine.speculative.simulator import EASY, H100_8B_1B, MAX_LENGTH, ORDINARY, TOPIC_SIZE, VOCAB_SIZE
+from tests.engine.speculative.simulator import H100_8B_1B, MAX_LENGTH, ORDINARY, TOPIC_SIZE, VOCAB_SIZE
 
 PASS_SECONDS = 0.007
-PROMPT_TOKENS, REPLY_TOKENS = 256, (200, 600)
+PROMPT_TOKENS, REPLY_TOKENS = 256, (100, 200)  # the tables' longer replies only repeat themselves
 HOP = 0.0003
 CPU = torch.device("cpu")
 
@@ -55,8 +59,12 @@ class Recorder(simulator.Simulation):
         download, pack_batch = device.download, device.pack
 
         def record_download(*arrays: np.ndarray) -> Any:
-            self.tape.downloads.append([array.astype(np.float32 if array.dtype.kind == "f" else np.int64) for array in arrays])
-            return download(*(array.astype(each.dtype) for array, each in zip(arrays, self.tape.downloads[-1], strict=True)))
+            self.tape.downloads.append(
+                [array.astype(np.float32 if array.dtype.kind == "f" else np.int64) for array in arrays]
+            )
+            return download(
+                *(array.astype(each.dtype) for array, each in zip(arrays, self.tape.downloads[-1], strict=True))
+            )
 
         def record_shape(*arguments: Any, **options: Any) -> Any:
             packed = pack_batch(*arguments, **options)
@@ -179,10 +187,10 @@ class Clients:
     def step(self) -> None:
         engine = self._simulation.engine
         for _ in range(self._missing):
-            # Easy replies soon repeat themselves, which gives the lookup drafter long matches to follow.
-            topic = EASY if self._num_sent % 4 == 3 else ORDINARY
-            prompt = (topic * TOPIC_SIZE + self._rng.integers(TOPIC_SIZE, size=PROMPT_TOKENS)).tolist()
-            options = SamplingParams(temperature=0, max_tokens=int(self._rng.integers(*REPLY_TOKENS)))
+            prompt = (ORDINARY * TOPIC_SIZE + self._rng.integers(TOPIC_SIZE, size=PROMPT_TOKENS)).tolist()
+            # The replies are all alike, so without a salt the lookup drafter would soon know each of them.
+            max_tokens, salt = int(self._rng.integers(*REPLY_TOKENS)), str(self._num_sent)
+            options = SamplingParams(temperature=0, max_tokens=max_tokens, cache_salt=salt)
             engine.add_request(prompt, options, request_id=f"{self._num_sent:032x}", trace=True)
             self._num_sent += 1
         outputs = engine.step()
@@ -198,7 +206,7 @@ class Clients:
 def measure(num_requests: int, is_split: bool, num_steps: int, launches: Counter[str]) -> None:
     # Batch tokens get cheaper as the load grows, or `auto` would stop drafting, and leave the host little to do.
     speeds = [getattr(H100_8B_1B, name) for name in ("target", "draft")]
-    scale = min(1.0, 32 / num_requests)
+    scale = min(1.0, 40 / num_requests)
     target, draft = (replace(each, per_token=each.per_token * scale, per_slot=each.per_slot * scale) for each in speeds)
     machine, tape = replace(H100_8B_1B, target=target, draft=draft), Tape()
     for kind in (Recorder, Replayer):
@@ -256,7 +264,8 @@ def main() -> None:
     with mock.patch.object(JITFunction, "run", launch):
         for placement in arguments.placement:
             for count in arguments.requests:
-                measure(count, placement == "split", max(40, min(600, 10_000 // count)), launches)
+                measure(count, placement == "split", max(40, min(400, 6400 // count)), launches)
+    gc.unfreeze()
     print_phases()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -42,8 +43,10 @@ def captured(monkeypatch):
     return seen
 
 
-def test_the_profiler_measures_every_size_of_graph():
-    assert set(GRAPH_SIZES) <= set(KNOTS)
+def test_small_graphs_are_profiled_and_large_ones_waste_little():
+    """Beyond 128 tokens the cost curve is close to a line, so padding costs in proportion."""
+    assert {size for size in GRAPH_SIZES if size <= 128} <= set(KNOTS)
+    assert all(3 * larger <= 4 * size for size, larger in pairwise(GRAPH_SIZES) if size >= 128)
 
 
 def test_a_draft_is_captured_as_it_loads_unless_it_is_copied_in_place(target, wrong_draft, tmp_path, captured):

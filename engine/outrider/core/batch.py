@@ -13,8 +13,9 @@ from outrider.core.block_manager import BLOCK_SIZE
 from outrider.tree import ROOT
 
 Array: TypeAlias = Any  # in the back end's own form: a tensor on its device for Triton, and NumPy's for the others
-Ints: TypeAlias = NDArray[np.int64]
-Floats: TypeAlias = NDArray[np.float64]
+# NumPy's stubs lose the element type in most arithmetic, so these two tell it only to the reader.
+Ints: TypeAlias = NDArray[Any]  # of int64
+Floats: TypeAlias = NDArray[Any]
 
 PADDING = -1  # as a cache slot: nothing is read or written
 
@@ -33,7 +34,7 @@ class BatchShape(NamedTuple):
 
     @classmethod
     def of_arrays(cls, counts: Ints, contexts: Ints) -> "BatchShape":
-        return cls(int(counts.sum()), int(contexts @ (counts > 0)), int(counts @ (contexts + counts // 2)))
+        return cls(sum(counts.tolist()), int(contexts.dot(counts > 0)), int(counts.dot(contexts + counts // 2)))
 
 
 class SequenceField(IntEnum):

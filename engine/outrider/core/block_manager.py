@@ -97,6 +97,8 @@ class BlockManager:
     def cache_full_blocks(self, table: BlockTable, tokens: Sequence[int], num_computed: int) -> None:
         """Offers them for reuse. A pass that is only queued counts as computed, since any reader is queued after it."""
         while len(table.block_hashes) < num_computed // BLOCK_SIZE:
+            if table.first_token + (len(table.block_hashes) + 1) * BLOCK_SIZE > len(tokens):
+                return  # the host has yet to see its last tokens, or the reply has ended before them
             block, block_hash = table.blocks[len(table.block_hashes)], _next_block_hash(table, tokens)
             table.block_hashes.append(block_hash)
             if not table.is_forgotten and self._block_by_hash.setdefault(block_hash, block) == block:

@@ -54,7 +54,8 @@ class Request:
     @property
     def num_slots(self) -> int:
         """How many it may have by then."""
-        return min(len(self.tokens) + self.max_pending, self.max_length)
+        num_slots = len(self.tokens) + self.max_pending
+        return num_slots if num_slots < self.max_length else self.max_length
 
     @property
     def num_uncomputed(self) -> int:

@@ -20,14 +20,14 @@ class EngineStats:
 
     def add_step(self, num_emitted: Ints, num_nodes: Ints, depths: Ints) -> None:
         """Takes each request's emitted tokens, and the size and depth of the tree that was verified for it."""
-        self._totals["steps"] += int((num_emitted > 0).sum())
-        self._totals["completion_tokens"] += int(num_emitted.sum())
-        if (has_tree := (num_emitted > 0) & (num_nodes > 0)).any():
-            runs = (num_emitted[has_tree] - 1).tolist()
-            self._totals["drafted"] += int(num_nodes @ has_tree)
-            self._totals["accepted"] += sum(runs)
-            self._depths.update(depths[has_tree].tolist())
-            self._runs.update(runs)
+        emitted = num_emitted.tolist()
+        self._totals["steps"] += len(emitted) - emitted.count(0)
+        self._totals["completion_tokens"] += sum(emitted)
+        has_tree = (num_emitted * num_nodes).nonzero()[0]
+        self._totals["drafted"] += sum(num_nodes[has_tree].tolist())
+        self._totals["accepted"] += sum(runs := (num_emitted[has_tree] - 1).tolist())
+        self._depths.update(depths[has_tree].tolist())
+        self._runs.update(runs)
 
     def describe(self) -> dict[str, Any]:
         return {

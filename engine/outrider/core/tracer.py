@@ -15,7 +15,7 @@ def pack_records(top_ids: NDArray[np.int64], top_logprobs: NDArray[np.float32], 
     """Takes a row for each token that a step emitted. A request's share of the result is a slice."""
     records = np.empty(len(verdicts), TOKEN_RECORD)
     records["ids"], records["verdict"] = top_ids[:, :NUM_TOP], verdicts
-    records["logprobs"] = top_logprobs[:, :NUM_TOP].clip(min=-1e4)
+    records["logprobs"] = np.maximum(top_logprobs[:, :NUM_TOP], -1e4)
     return records.tobytes()
 
 

@@ -31,6 +31,8 @@ from outrider.trace import Verdict
 
 logger = logging.getLogger(__name__)
 
+_VERDICTS = np.array([Verdict.REJECTED, Verdict.ACCEPTED])  # by whether a first choice was right
+
 
 class Committer:
     def __init__(
@@ -93,7 +95,7 @@ class Committer:
         # A token that was drawn at random says nothing about how good the drafter's first choices are.
         learns = [item.is_current and item.request.speculation.verifier is Verifier.COUPLED for item in step.scheduled]
         tests = nodes.tests(accepted.tokens, accepted.counts * learns) if len(nodes.indices) else None
-        num_nodes, depths = nodes.verified()
+        num_nodes, depths = nodes.num_verified, nodes.verified_depths()
         records, ends = self._pack_trace_records(step, tests), accepted.counts.cumsum() * TOKEN_RECORD.itemsize
         errors = accepted.errors | {
             int(index): FloatingPointError(NOT_FINITE) for index in accepted.is_broken.nonzero()[0]
@@ -115,7 +117,7 @@ class Committer:
                 outputs.append(output := self._emit(request, tokens, accepted, index, errors.get(index)))
                 num_emitted[index] = len(output.token_ids)
             if index not in errors:
-                self._blocks.cache_full_blocks(table, request.tokens, min(table.num_computed, len(request.tokens) - 1))
+                self._blocks.cache_full_blocks(table, request.tokens, table.num_computed)
 
         counts = as_ints(num_emitted)
         self._stats.add_step(counts, num_nodes, depths)
@@ -150,9 +152,7 @@ class Committer:
         for number in self._speculator.main_numbers[::-1] if tests else ():
             assert tests is not None
             own = (tests.drafters == number) & (tests.ranks == 0)
-            verdicts[tests.indices[own], tests.depths[own] - 1] = np.where(
-                tests.hits[own], Verdict.ACCEPTED, Verdict.REJECTED
-            )
+            verdicts[tests.indices[own], tests.depths[own] - 1] = _VERDICTS.take(tests.hits[own])
         emitted: tuple[Ints, ...] = np.nonzero(np.arange(accepted.tokens.shape[1]) < accepted.counts[:, None])
         return pack_records(accepted.top_ids[emitted], accepted.top_logprobs[emitted], verdicts[emitted])
 

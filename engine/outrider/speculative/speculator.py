@@ -72,9 +72,9 @@ class Speculator:
         offers = {name: offer for name in wanted if (offer := self._offer(name, jobs))}
         for name in policy.order_drafters(offers):
             self._ask(step, name, jobs, offers[name], wait_for_tokens)
-        for name, drafter in self._with_spare_tokens.items():
+        for name in self._with_spare_tokens:
             if name in step.drafting:
-                self._guard.call(name, self._add_spare_trees, step, name, drafter, jobs)
+                self._guard.call(name, self._add_spare_trees, step, name, jobs)
         for name, drafter in self._drafters.items():
             self._guard.call(name, drafter.flush)
         return step
@@ -196,10 +196,9 @@ class Speculator:
             self._fallbacks[name][reason] += num_unanswered
         return answered
 
-    def _add_spare_trees(
-        self, step: StepDrafts, name: str, drafter: UsesSpareTokens, jobs: Mapping[int, DraftJob]
-    ) -> None:
-        step.add_spare(name, list(jobs.values()), drafter.spare_trees(step.policy.budget.count_spare_tokens()))
+    def _add_spare_trees(self, step: StepDrafts, name: str, jobs: Mapping[int, DraftJob]) -> None:
+        trees = self._with_spare_tokens[name].spare_trees(step.policy.budget.count_spare_tokens())
+        step.add_spare(name, list(jobs.values()), trees)
 
     def _recover(self, name: str, jobs: Sequence[DraftJob]) -> None:
         """If the drafter has just failed, it may have left its state for these requests half updated."""

@@ -46,6 +46,7 @@ class StepDrafts:
         self._parts: list[_Part] = []
         self._offered: TreeBatch | None = None  # the first parts, joined
         self._num_offered = 0
+        self._is_whole = False  # whether the latest trees from the host have a row for each request, in order
         self._max_nodes = np.zeros(len(policy.rows), np.int64)  # a bound on each request's nodes, spare ones aside
         self._num_spare = np.zeros(len(policy.rows), np.int64)
         self._spares: list[_Spare] = []
@@ -60,7 +61,8 @@ class StepDrafts:
         for trees in output.batches:
             if trees.width:
                 self._parts.append(_Part(number, trees))
-        self._max_nodes[output.indices] += max([trees.width for trees in output.batches], default=0)
+        if output.batches:
+            self._max_nodes[indices] += max(trees.width for trees in output.batches)
         self.drafting[name] = DraftingSpan(len(jobs), output.passes, started, self._kernels.mark())
         return indices
 
@@ -73,6 +75,8 @@ class StepDrafts:
 
     def offered(self) -> TreeBatch | None:
         """Returns the trees so far, joined."""
+        if len(self._parts) == 1 and self._is_whole:
+            return self._parts[0].trees
         if self._num_offered < len(self._parts):
             self._offered, self._num_offered = self.join(), len(self._parts)
         return self._offered
@@ -88,7 +92,7 @@ class StepDrafts:
         policy = self.policy
         nodes = np.minimum(self._max_nodes, np.where(policy.is_adaptive, MAX_TREE_NODES, policy.fixed_nodes))
         num_adaptive = int(nodes @ policy.is_adaptive)
-        num_fixed, num_spare = int(nodes.sum()) - num_adaptive, int(self._num_spare.sum())
+        num_fixed, num_spare = sum(nodes.tolist()) - num_adaptive, sum(self._num_spare.tolist())
         quota = policy.budget.quota(num_fixed, num_spare, num_adaptive, self._controller.idle_seconds)
         nodes = np.where(policy.is_adaptive, np.minimum(nodes, quota.count), nodes)
         return quota, nodes + self._num_spare, np.where(policy.is_adaptive, MAX_DEPTH, MAX_TREE_NODES)
@@ -106,7 +110,7 @@ class StepDrafts:
         }
 
     def _upload(self, number: int, host: HostTrees, kind: Kind) -> Ints:
-        if not host.sizes.all():
+        if np.count_nonzero(host.sizes) < len(host.sizes):
             host = host.take(host.sizes > 0)
         if not len(host.sizes):
             return host.indices
@@ -123,7 +127,7 @@ class StepDrafts:
             kinds = is_node * int(kind)
         else:
             self._max_nodes[host.indices] += host.sizes
-            kinds = is_node * np.where(is_adaptive, kind, Kind.FIXED)[:, None]
+            kinds = is_node * np.where(is_adaptive, int(kind), int(Kind.FIXED))[:, None]
             covered = (probabilities * (host.parents == ROOT)).sum(1)
             policy.record_coverage(host.indices, covered, is_modelled=kind is Kind.MODELLED)
         trusts = acceptance.trusts(number, rows, probabilities)
@@ -138,7 +142,8 @@ class StepDrafts:
             probabilities,
             trusts,
         )
-        max_depth = MAX_DEPTH if is_adaptive.all() else MAX_TREE_NODES
+        max_depth = MAX_DEPTH if not policy.fixed_shapes or is_adaptive.all() else MAX_TREE_NODES
+        self._is_whole = host.indices.tolist() == list(range(len(policy.rows)))
         self._parts.append(_Part(number, self._kernels.upload_trees(offered, max_depth)))
         return host.indices
 

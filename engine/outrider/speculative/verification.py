@@ -1,4 +1,4 @@
-"""The target's half of a step: queues one forward pass over every request's tree, and the rule that accepts its tokens."""
+"""The target's half of a step: queues one forward pass over every request's tree, and its acceptance rule."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -99,11 +99,10 @@ class TargetPass:
         num_scored, max_lengths, num_top = as_ints(
             [(item.num_scored, item.request.num_slots, _count_top(item.request)) for item in scheduled]
         ).T.copy()
-        indices, num_committed = np.arange(len(scheduled)), int(policy.num_tokens.sum())
+        indices, plain, num_committed = np.arange(len(scheduled)), policy.plain_shape, policy.plain_shape.num_tokens
         sequences = kernels.upload(
             Sequences(indices, policy.rows, indices * 0, policy.num_tokens, num_scored, max_lengths)
         )
-        plain = BatchShape.of_arrays(policy.num_tokens, policy.first_slots)
         size = pad_size(kernels.padded_sizes, num_committed + cached.num_new)
         bound = BatchShape(size, plain.num_slots, plain.num_pairs + cached.num_new * plain.num_slots // len(scheduled))
         tables = self.writer.tables

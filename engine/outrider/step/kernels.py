@@ -92,7 +92,7 @@ class StepKernels(ABC):
 
     @abstractmethod
     def join_trees(self, parts: Sequence[TreeBatch], num_requests: int) -> TreeBatch:
-        """Returns a row for each request of the step, with `width` columns of each part side by side. None is placed."""
+        """Returns a row for each request of the step, with `width` columns of each part side by side, unplaced."""
 
     @abstractmethod
     def choose_frontier(

@@ -123,7 +123,8 @@ class Prices(NamedTuple):
     means: Floats | None = None  # [trees]: the chance that a node's first child is right
 
 
-class Quota(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Quota:
     """How many nodes a forward pass takes, over all trees."""
 
     num_fixed: int  # a bound on the FIXED and SPARE ones, all of which it takes

@@ -38,6 +38,12 @@ class Detokenizer:
                 piece = piece[1:]
         return self._utf8.decode(piece)
 
+    def push_all(self, tokens: Sequence[int]) -> str:
+        is_plain = self._hidden_markers.isdisjoint(tokens) and self._tokenizer.control_tokens.isdisjoint(tokens)
+        if is_plain and not self._is_at_start:
+            return self._utf8.decode(b"".join(map(self._tokenizer.token_bytes, tokens)))
+        return "".join(map(self.push, tokens))
+
     def finish(self) -> str:
         return self._utf8.decode(b"", final=True)
 
@@ -81,7 +87,7 @@ class ReplyTextBuffer:
 
     def push_all(self, tokens: Sequence[int]) -> str:
         """For a reply without stop strings, which holds nothing back. No token may be an end token."""
-        return "".join(map(self._detokenizer.push, tokens))
+        return self._detokenizer.push_all(tokens)
 
     def finish(self) -> str:
         """Returns the rest of the reply. A stop string may yet be found in text that could have become a tool call."""

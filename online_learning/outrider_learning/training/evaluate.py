@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.core.batch import SequenceInput
+from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.core.block_manager import count_blocks
 from outrider.kernels.backend import Backend
+from outrider.kernels.host.sampling import widen
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.linear_weight import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
@@ -78,12 +79,12 @@ def run_draft_head(
             states.tensor[: len(trace.tokens) - 1] = read_layer(trace, layer)
         slots, num_predicted = range(len(trace.tokens) - 2), len(trace.verdicts)
         if isinstance(runner, EagleRunner):
-            runner.fuse([SequenceInput(slots, 0, blocks, 0)])
-            logits = runner.execute([SequenceInput(trace.tokens[1:-1].tolist(), 0, blocks, num_predicted)])[0]
+            sequences = [SequenceInput(trace.tokens[1:-1].tolist(), 0, blocks, num_predicted)]
+            runner.fuse(backend.upload_batch(ForwardBatch.of(sequences)), backend.upload(np.array(slots)))
         else:
             sequences = [SequenceInput([slot], 0, [0], 1) for slot in slots[-num_predicted:]]
-            logits = [by_head[0] for by_head in runner.execute(sequences)]
-        yield DraftLogits(np.asarray(logits), trace)
+        own = np.concatenate(runner.execute(sequences, len(runner.vocabulary)))  # of parallel heads, the first
+        yield DraftLogits(widen(own, backend.to_host(runner.vocabulary), head.model.vocab_size), trace)
 
 
 def _count_accepted(logits: Logits, trace: Trace) -> float:

@@ -1,4 +1,4 @@
-"""The parts of a step that take the host's time. benchmarks/host_time.py measures them, and the simulator charges them."""
+"""The host's parts of a step. benchmarks/host_time.py measures them, and the simulator charges them."""
 
 from functools import partial
 

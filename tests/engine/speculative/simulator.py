@@ -190,7 +190,9 @@ class SimulatedChannel:
 
 
 class Simulation:
-    def __init__(self, machine, noise=0.03, split=False, rivals=(), max_running=None, num_blocks=NUM_BLOCKS, overlap=True):
+    def __init__(
+        self, machine, noise=0.03, split=False, rivals=(), max_running=None, num_blocks=NUM_BLOCKS, overlap=True
+    ):
         """If `split`, call `bind`."""
         self.now, self.machine, self._noise, self._rng = 0.0, machine, noise, np.random.default_rng(0)
         self.draft_passes, self._hop_is_paid, self._num_blocks = [], True, num_blocks
@@ -215,7 +217,7 @@ class Simulation:
             EngineParts(
                 EngineConfig(overlap=overlap),
                 EngineInfo("table", None, machine.device, "", *sizes, (*self.drafters,), "base"),
-                SimpleNamespace(token_bytes=lambda token: b"x", control_tokens=(), special_markers={}),
+                SimpleNamespace(token_bytes=lambda token: b"x", control_tokens=frozenset(), special_markers={}),
                 frozenset(),
                 target,
                 device,

@@ -79,7 +79,7 @@ class ReplayedForward:
         sequences[:, 5] = np.arange(len(sequences)) * batch.parents.shape[1]
         columns = batch.tokens, batch.positions, batch.slot_mapping, batch.logit_rows
         arrays = [np.ascontiguousarray(each, np.int64) for each in (*columns, batch.block_tables, batch.parents)]
-        addresses = [each.ctypes.data for each in (*arrays, sequences, self._scores)]
+        addresses = [*(each.ctypes.data for each in arrays), sequences.ctypes.data, self._scores.ctypes.data]
         if len(batch.tokens):
             counts = len(batch.tokens), len(batch.logit_rows), len(sequences)
             self._library.replay(self._calls, CBatch(*counts, *addresses, self._scores.shape[2]))

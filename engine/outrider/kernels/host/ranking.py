@@ -8,7 +8,7 @@ from outrider.tree import ROOT
 
 
 def _price_children(trees: TreeBatch, prices: Floats, count: int) -> Floats:
-    """A child takes a new token of the target's batch or displaces a node that would be verified, whichever costs less."""
+    """A child takes a new token of the target's batch or displaces a chosen node, whichever costs less."""
     ranked = np.sort(trees.path_probabilities[:, : trees.width], axis=None)[::-1][: len(prices)]
     num_verified = int(np.count_nonzero(ranked > prices[: len(ranked)]))
     options = np.concatenate((prices[num_verified : num_verified + count], ranked[:num_verified], np.ones(count)))

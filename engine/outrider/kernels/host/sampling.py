@@ -34,11 +34,11 @@ class RequestView(NamedTuple):
 
 
 def widen(logits: Logits, vocabulary: Ints | None, vocab_size: int) -> Logits:
-    """Returns a draft's row of logits by the target's token ids."""
+    """Returns a draft's logits, or one row of them, by the target's token ids."""
     if vocabulary is None:
-        return logits[:vocab_size]
-    widened = np.full(vocab_size, _UNKNOWN, np.float32)
-    widened[vocabulary] = logits
+        return logits[..., :vocab_size]
+    widened = np.full((*logits.shape[:-1], vocab_size), _UNKNOWN, np.float32)
+    widened[..., vocabulary] = logits
     return widened
 
 

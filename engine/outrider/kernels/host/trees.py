@@ -78,11 +78,12 @@ def join_draft_probs(part: TreeBatch, joined: TreeBatch, first: int) -> None:
 
 
 def openness(offered: TreeBatch, indices: Ints, keys: Ints) -> Floats:
-    """Returns, for nodes with these keys in these requests' trees, the chance that a model can add to their children."""
+    """Returns, for the nodes of these requests and keys, the chance that a model can add to their children."""
     parent_keys = offered.keys - hash_step(offered.tokens, offered.depths)
     looked_up = offered.probabilities * (offered.kinds == Kind.LOOKED_UP)
     covered: Floats = (looked_up[indices] * (parent_keys[indices] == keys[:, None])).sum(1)
-    return 1 - np.minimum(covered, 1) ** CLOSING_POWER
+    chances: Floats = 1 - np.minimum(covered, 1) ** CLOSING_POWER
+    return chances
 
 
 def merge(trees: TreeBatch) -> None:

@@ -34,7 +34,13 @@ class DraftCache:
     num_queued: int = 0  # the tokens that it has at least, once the queued steps have run
 
     def num_uncomputed(self, job: DraftJob) -> int:
-        return max(1, job.min_length - self.table.first_token - max(self.table.num_computed, self.num_queued))
+        table = self.table
+        count = (
+            job.min_length
+            - table.first_token
+            - (table.num_computed if table.num_computed > self.num_queued else self.num_queued)
+        )
+        return count if count > 1 else 1
 
 
 class Run(NamedTuple):
@@ -164,7 +170,7 @@ class AutoregressiveDrafter(TrainedDrafter):
                 is_any_ready = True
         num_committed += min(max(0, uncertain), int(num_committed * _SLACK_SHARE) + _SLACK_TOKENS)
 
-        quotas, context = growing.quotas(), int(sequences.max_lengths.mean())
+        quotas, context = growing.quotas(), sum(sequences.max_lengths.tolist()) // len(limits)
         if extension.seeds is not None and (quota := next(quotas, None)):
             growing.choose_frontier(quota)
         self._pass(run, num_committed, context)
@@ -178,9 +184,8 @@ class AutoregressiveDrafter(TrainedDrafter):
         """The padding of a pass is free, so it may as well hold nodes."""
         if not quota.count:
             return quota
-        return quota._replace(
-            count=pad_size(self._kernels.padded_sizes, quota.num_fixed + quota.count) - quota.num_fixed
-        )
+        size = pad_size(self._kernels.padded_sizes, quota.num_fixed + quota.count)
+        return Quota(quota.num_fixed, size - quota.num_fixed, quota.prices)
 
     def _pass(self, run: Run, num_committed: int, context: int) -> None:
         growing = run.growing

@@ -22,7 +22,7 @@ class DraftJob:
     """All that a drafter needs for one request: whatever else it keeps, it can rebuild from this."""
 
     request_id: str
-    tokens: Sequence[int]  # the prompt, then the reply as far as the host has it
+    tokens: list[int]  # the prompt, then the reply as far as the host has it
     prediction: Sequence[int]  # what the client expects the reply to be
     scope: bytes  # nothing learned from a request may serve another scope
     sampler: Sampler
@@ -93,7 +93,7 @@ class Drafter(ABC):
         return True
 
     def prepare(self, jobs: Sequence[DraftJob]) -> list[int]:
-        """Returns about how many tokens of each request it must prefill before it can draft. It runs no forward pass."""
+        """Returns about how many tokens of each request it must first prefill. It runs no forward pass."""
         return [0] * len(jobs)
 
     def needs_tokens(self, jobs: Sequence[DraftJob]) -> bool:

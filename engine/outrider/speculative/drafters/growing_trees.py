@@ -49,30 +49,30 @@ class GrowingTrees:
         indices, rows, max_lengths = as_ints([(job.index, job.row, job.max_length) for job in jobs]).T.copy()
         self.sequences = kernels.upload(Sequences(indices, rows, offsets, limits, limits * 0, max_lengths - offsets))
 
-        kinds, (depths, first_widths) = (
-            np.full(len(jobs), Kind.MODELLED),
-            as_ints([(len(job.shape), job.shape[0]) for job in jobs]).T,
-        )
-        widths = np.repeat(first_widths[:, None], depths.max() + 1, 1)
-        self._fixed_sizes = np.zeros(depths.max() + 1, np.int64)  # for each level, the nodes of the fixed shapes
-        num_columns = int(first_widths.max()) + _COLUMNS_PER_NODE * int(rooms.max())
+        shapes = [job.shape for job in jobs]
+        depths, first_widths, max_room = list(map(len, shapes)), [shape[0] for shape in shapes], max(rooms.tolist())
+        kinds, num_depths = np.full(len(jobs), int(Kind.MODELLED)), max(depths) + 1
+        is_open = np.arange(num_depths) < np.minimum(depths, max_depths)[:, None]
+        widths = is_open * as_ints(first_widths)[:, None]
+        self._fixed_sizes = [0] * num_depths  # for each level, the nodes of the fixed shapes
+        num_columns = max(first_widths) + _COLUMNS_PER_NODE * max_room
         for place, job in enumerate(jobs):
             if job.speculation.shape is not None:
-                kinds[place], widths[place, : len(job.shape)] = Kind.FIXED, job.shape
-                self._fixed_sizes[: len(job.shape) - 1] += as_ints(list(accumulate(job.shape[:-1], mul)))
+                kinds[place], widths[place, : len(job.shape)] = Kind.FIXED, job.shape * is_open[place, : len(job.shape)]
+                for level, size in enumerate(accumulate(job.shape[:-1], mul)):
+                    self._fixed_sizes[level] += size
                 num_columns = max(num_columns, count_nodes(job.shape))
-        widths *= np.arange(widths.shape[1]) < np.minimum(depths, max_depths)[:, None]
         self._growth = kernels.upload(Growth(kinds, widths, rooms, plan.probabilities))
 
-        self.cached = kernels.create_cached(len(jobs), int(rooms.max()))
+        self.cached = kernels.create_cached(len(jobs), max_room)
         if seeds is None:
             self.trees = kernels.create_trees(self.sequences.device.indices, num_columns)
         else:
-            self.trees = kernels.upload_trees(seeds, int(depths.max()) - 1, num_columns + seeds.kinds.shape[1])
+            self.trees = kernels.upload_trees(seeds, num_depths - 2, num_columns + seeds.kinds.shape[1])
 
     def quotas(self) -> Iterator[Quota]:
         """Yields one for each level that is planned."""
-        fixed_sizes = self._fixed_sizes.tolist()
+        fixed_sizes = self._fixed_sizes
         for level in count():
             quota = self._plan.quota(level, fixed_sizes[level] if level < len(fixed_sizes) else 0)
             if not quota.num_fixed + quota.count:

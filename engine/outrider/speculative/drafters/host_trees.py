@@ -20,8 +20,8 @@ class HostTrees(NamedTuple):
 
     @classmethod
     def of(cls, indices: Sequence[int], num_known: Sequence[int], trees: Sequence[TokenTree]) -> "HostTrees":
-        sizes = np.array([len(tree.tokens) for tree in trees], np.int64)
-        is_node, count = np.arange(sizes.max()) < sizes[:, None], int(sizes.sum())
+        sizes = np.array(counts := [len(tree.tokens) for tree in trees], np.int64)
+        is_node, count = np.arange(max(counts)) < sizes[:, None], sum(counts)
         (tokens, parents), confidences = np.zeros((2, *is_node.shape), np.int64), np.zeros(is_node.shape)
         tokens[is_node] = np.fromiter(chain.from_iterable([tree.tokens for tree in trees]), np.int64, count)
         parents[is_node] = np.fromiter(chain.from_iterable([tree.parents for tree in trees]), np.int64, count)
@@ -40,7 +40,7 @@ class HostTrees(NamedTuple):
         """A node that names no token or no earlier parent would make the device read outside its arrays."""
         is_sound = (self.tokens >= 0) & (self.tokens < vocab_size) & (self.confidences >= 0)
         is_sound &= (self.parents >= ROOT) & (self.parents < np.arange(self.tokens.shape[1]))
-        if not (is_sound | ~self.is_node).all():
+        if np.count_nonzero(self.is_node & ~is_sound):
             raise ValueError("a draft token is outside the vocabulary, or its parent or its confidence is impossible")
 
     def subtrees(self, paths: Ints, lengths: Ints, max_nodes: int) -> "HostTrees":

@@ -18,7 +18,7 @@ from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.plan import DraftPlan
 from outrider.step.kernels import StepKernels, as_ints
 from outrider.step.records import BlockTables
-from outrider.step.trees import TreeBatch
+from outrider.step.trees import Quota, TreeBatch
 
 if TYPE_CHECKING:
     from outrider.speculative.heads.config import HeadConfig
@@ -71,7 +71,7 @@ class MedusaDrafter(TrainedDrafter):
         logits, width = runner.submit(packed.batch._replace(tokens=packed.previous_slots)), len(runner.vocabulary)
         growing.grow(packed, logits[:, :width], runner.vocabulary)
         for depth, quota in zip(range(1, self._num_heads), growing.quotas(), strict=False):
-            if not growing.choose_frontier(quota._replace(prices=None), depth):
+            if not growing.choose_frontier(Quota(quota.num_fixed, quota.count), depth):
                 break
             growing.grow(packed, logits[:, depth * width : (depth + 1) * width], runner.vocabulary, shares_logits=True)
         self._output.batches.append(growing.trees)

@@ -30,7 +30,7 @@ class NgramDrafter(RemembersReplies):
         self._texts: dict[str, _Texts] = {}
 
     def needs_tokens(self, jobs: Sequence[DraftJob]) -> bool:
-        """An adaptive tree is drafted a step ahead, longer by what that step may emit. A fixed one must keep its shape."""
+        """An adaptive tree is drafted a step ahead, and longer to make up for that. A fixed one keeps its shape."""
         return any(job.speculation.shape for job in jobs)
 
     def submit(self, jobs: Sequence[DraftJob], context: DraftContext) -> None:
@@ -78,20 +78,24 @@ def _grow(job: DraftJob, matches: list[Match], context: str) -> TokenTree:
         votes[token] = votes.get(token, 0) + length * length
         if token not in longest or length > longest[token][0]:
             longest[token] = match
-    total = sum(votes.values())
-    tree, num_pending, is_adaptive = TokenTree([], [], []), max(0, job.max_length - len(context)), job.is_adaptive
-    for token in sorted(votes, key=votes.__getitem__, reverse=True)[: job.shape[0]]:
+    total, max_depth, is_adaptive = sum(votes.values()), len(job.shape), job.speculation.shape is None
+    num_pending = max(0, job.max_length - len(context))
+    tokens: list[int] = []
+    parents: list[int] = []
+    confidences: list[float] = []
+    for token in sorted(votes, key=votes.__getitem__, reverse=True)[: job.shape[0]] if len(votes) > 1 else votes:
         length, text, end = longest[token]
-        depth = min(len(job.shape), 2 * length) + min(num_pending, 2 * length) if is_adaptive else len(job.shape)
+        depth = min(max_depth, 2 * length) + min(num_pending, 2 * length) if is_adaptive else max_depth
         continuation = text[end : end + depth]
         if len(continuation) < depth and text is context:
             continuation = (continuation * depth)[:depth]  # it reached the context's end, so the text is looping
-        first = len(tree.tokens)
-        tree.tokens += map(ord, continuation)
-        tree.parents += (ROOT, *range(first, first + len(continuation) - 1))
-        tree.confidences += _CONFIDENCES[length : length + len(continuation)]
-        tree.confidences[first] *= votes[token] / total
-    return tree
+        first, size = len(tokens), len(continuation)
+        tokens += map(ord, continuation)
+        parents += range(first - 1, first + size - 1)
+        confidences += _CONFIDENCES[length : length + size]
+        parents[first] = ROOT
+        confidences[first] *= votes[token] / total
+    return TokenTree(tokens, parents, confidences)
 
 
 DRAFTERS = (DrafterSpec(name="lookup", order=20, plan=without_weights(NgramDrafter), is_always_on=True),)

@@ -4,8 +4,10 @@ Token sequences are held as strings of one character a token, so that the search
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 LONGEST_MATCH = _MATCH_LENGTHS[-1]
@@ -61,15 +63,16 @@ class ReplyMemory:
     def add(self, scope: bytes, text: str, start: int) -> None:
         """Remembers text[start:]. What comes before it can be matched, but is never proposed."""
         reply = _Reply(scope, text, self._num_positions - start)
-        self._num_held += self._count_vacant(min(len(text) - start, self._capacity))
-        for end in range(start, len(text)):
-            position = reply.first_position + end
-            self._replies[position % self._capacity] = reply
-            for length in _KEY_LENGTHS:
-                bucket = hash((scope, text[max(0, end - length) : end])) % self._capacity
-                self._previous[length][position % self._capacity] = self._latest[length][bucket]
-                self._latest[length][bucket] = position
+        ends = range(max(start, len(text) - self._capacity), len(text))
         self._num_positions += len(text) - start
+        first = (reply.first_position + ends.start) % self._capacity
+        before_wrap = min(len(ends), self._capacity - first)
+        for part in (slice(first, first + before_wrap), slice(0, len(ends) - before_wrap)):
+            self._num_held += self._replies[part].count(None)
+            self._replies[part] = [reply] * (part.stop - part.start)
+        for length in _KEY_LENGTHS if ends else ():
+            hashes = [hash((scope, text[end - length if end > length else 0 : end])) for end in ends]
+            self._link(length, np.array(hashes) % self._capacity, reply.first_position + ends.start)
 
     def forget(self, owner: bytes) -> None:
         """Drops the replies of every scope that starts with `owner`. The hash chains stay, since tenants share them."""
@@ -79,29 +82,36 @@ class ReplyMemory:
         self._num_held = self._capacity - self._replies.count(None)
 
     def find_matches(self, scope: bytes, latest: str) -> list[Match]:
-        for length in _KEY_LENGTHS if self._num_positions else ():
-            if matches := list(self._follow_chain(scope, latest, length)):
-                return matches
-        return []
+        matches: list[Match] = []
+        capacity = self._capacity
+        oldest = max(0, self._num_positions - capacity)
+        for length in _KEY_LENGTHS if self._num_held else ():
+            key = latest[-length:]
+            position = self._latest[length][hash((scope, key)) % capacity]
+            for _ in range(_OCCURRENCES_PER_KEY):
+                if position < oldest:
+                    break
+                reply = self._replies[position % capacity]
+                if (
+                    reply
+                    and reply.scope == scope
+                    and reply.text.endswith(key, 0, end := position - reply.first_position)
+                ):
+                    matches.append((_measure(reply.text, end, latest, len(key)), reply.text, end))
+                position = self._previous[length][position % capacity]
+            if matches:
+                break
+        return matches
 
-    def _count_vacant(self, count: int) -> int:
-        """Returns how many of the ring's next `count` entries are empty."""
-        first = self._num_positions % self._capacity
-        return (self._replies[first : first + count] + self._replies[: max(0, first + count - self._capacity)]).count(
-            None
-        )
-
-    def _follow_chain(self, scope: bytes, latest: str, key_length: int) -> Iterator[Match]:
-        key = latest[-key_length:]
-        position = self._latest[key_length][hash((scope, key)) % self._capacity]
-        for _ in range(_OCCURRENCES_PER_KEY):
-            if position < max(0, self._num_positions - self._capacity):
-                return
-            if reply := self._replies[position % self._capacity]:
-                end = position - reply.first_position
-                if reply.scope == scope and reply.text.endswith(key, 0, end):  # hashes collide
-                    yield _measure(reply.text, end, latest, len(key)), reply.text, end
-            position = self._previous[key_length][position % self._capacity]
+    def _link(self, key_length: int, buckets: np.ndarray, first_position: int) -> None:
+        """Puts consecutive positions at the heads of their buckets' chains."""
+        latest, previous = (np.frombuffer(table[key_length], np.int64) for table in (self._latest, self._previous))
+        order = buckets.argsort(kind="stable")
+        buckets, positions = buckets[order], first_position + order
+        repeats, before = buckets[1:] == buckets[:-1], latest[buckets]
+        before[1:][repeats] = positions[:-1][repeats]
+        previous[positions % self._capacity] = before
+        np.maximum.at(latest, buckets, positions)
 
 
 def _measure(text: str, end: int, latest: str, known: int) -> int:

@@ -1,7 +1,7 @@
 """Estimates how likely a draft token is to be accepted, from the draft tokens that were tested.
 
-Each drafter's confidences are mapped to the acceptance rates that were measured for them, over all requests. A request's
-own recent record then shifts that. Drafters go by their number, and requests by their row of the device's state.
+Each drafter's confidences are mapped to the acceptance rates that were measured for them, over all requests.
+A request's own recent record then shifts that. Drafters go by their number, and requests by their row on the device.
 """
 
 import numpy as np
@@ -43,16 +43,17 @@ class Acceptance:
         self._trusts = np.ones((num_groups, len(_TRUST_EDGES) + 1))
         self._trust_weights = np.full_like(self._trusts, _TRUST_PRIOR)
         self._is_greedy = np.zeros(num_rows, np.int64)
-        # Each request's record with each drafter: of all tested tokens, and of first choices.
+        # Each request's record with each drafter: its tested tokens, their hits and expected hits, and its tested first
+        # choices and their hits.
         self._records = np.zeros((5, num_drafters, num_rows))
-        self._tests, self._hits, self._expected_hits, self._first_tests, self._first_hits = self._records
+        self._record_starts = np.arange(5)[:, None] * num_drafters * num_rows
 
     def start(self, row: int, is_greedy: bool) -> None:
         self._is_greedy[row], self._records[:, :, row] = is_greedy, 0
 
     def calibration(self, drafter: int, rows: Ints) -> Floats:
         """Returns [rows, bins]: by a draft token's confidence, the chance that it is accepted if its parent is."""
-        tests, hits, expected = self._records[:3, drafter, rows]
+        tests, hits, expected = self._records[:3, drafter].take(rows, 1)
         hit_ratio = (hits + _ODDS_PRIOR) / (expected + _ODDS_PRIOR)
         miss_ratio = (tests - hits + _ODDS_PRIOR) / (tests - expected + _ODDS_PRIOR)
         rates = self._rates[self._group(drafter, rows)]
@@ -63,15 +64,18 @@ class Acceptance:
     def probabilities(self, drafter: int, rows: Ints, confidences: Floats) -> Floats:
         """Looks up [rows, nodes] confidences."""
         bins = CONFIDENCE_EDGES.searchsorted(confidences, "right")
-        return self.calibration(drafter, rows)[np.arange(len(rows))[:, None], bins]
+        probabilities: Floats = self.calibration(drafter, rows)[np.arange(len(rows))[:, None], bins]
+        return probabilities
 
     def trusts(self, drafter: int, rows: Ints, probabilities: Floats) -> Floats:
         """Returns, for [rows, nodes] probabilities, the share of what they claim beyond a model's that comes true."""
-        return self._trusts.clip(0, 1)[self._group(drafter, rows)[:, None], _TRUST_EDGES.searchsorted(probabilities)]
+        return np.maximum(np.minimum(self._trusts, 1), 0)[
+            self._group(drafter, rows)[:, None], _TRUST_EDGES.searchsorted(probabilities)
+        ]
 
     def means(self, drafter: int, rows: Ints) -> Floats:
         """Returns the chance that each request's next first choice is right, before its confidence is known."""
-        tests, hits = self._records[3:, drafter, rows]
+        tests, hits = self._records[3:, drafter].take(rows, 1)
         means: Floats = (hits + _REQUEST_PRIOR * self._means[self._group(drafter, rows)]) / (tests + _REQUEST_PRIOR)
         return _CEILING * means
 
@@ -117,21 +121,22 @@ class Acceptance:
 
         records, own = self._records.reshape(5, -1), tests.drafters * len(self._is_greedy) + rows
         records[:3, own] *= _REQUEST_FADE
-        for record, values in zip(records, (1, hits, self._rates.ravel()[bins], firsts, firsts & hits), strict=True):
-            np.add.at(record, own, np.float64(1) * values)
+        ones, first_hits = np.ones(len(own)), firsts & hits
+        added = np.concatenate((ones, hits, self._rates.take(bins), firsts, first_hits))
+        np.add.at(records.ravel(), (self._record_starts + own).ravel(), added)
         records[3:, own] *= _REQUEST_FADE
 
-        _average(self._rates, self._rate_weights, bins, np.ones(len(bins)), hits, _BIN_MEMORY)
-        _average(self._means, self._mean_weights, groups, firsts, firsts & hits, _MEAN_MEMORY)
+        _average(self._rates, self._rate_weights, bins, ones, hits, _BIN_MEMORY)
+        _average(self._means, self._mean_weights, groups, firsts, first_hits, _MEAN_MEMORY)
         # Only a node with several children tests the runners-up.
         errors = (hits & ~firsts) - self._runners_up[groups] * (tests.ranks == 1)
         num_tests = np.bincount(groups, firsts, len(self._means))
         self._runners_up += np.bincount(groups, errors, len(self._means)) / np.maximum(self._mean_weights, num_tests)
-        if tests.excesses.any():
+        if np.count_nonzero(tests.excesses):
             bins = groups * self._trusts.shape[1] + _TRUST_EDGES.searchsorted(tests.probabilities)
             gained = (hits - tests.modelled) * (tests.excesses > 0)
             _average(self._trusts, self._trust_weights, bins, tests.excesses, gained, _TRUST_MEMORY)
-            self._trusts.clip(-_TRUST_SLACK, 1 + _TRUST_SLACK, out=self._trusts)
+            self._trusts = np.maximum(np.minimum(self._trusts, 1 + _TRUST_SLACK), -_TRUST_SLACK)
 
     def _group(self, drafter: Ints | int, rows: Ints) -> Ints:
         return 2 * drafter + self._is_greedy[rows]

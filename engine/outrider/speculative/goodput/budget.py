@@ -107,7 +107,7 @@ class StepBudget:
         return order[: best + 1], float(net[best])
 
     def plan_levels(self, cost: CostModel, leaves: Floats, num_trees: int, mean: float, runner_up: float) -> Levels:
-        """`leaves` is the forecast for one tree, as [depths, bins]. A pass takes the leaves that gain more than a token's time."""
+        """`leaves` is the forecast for one tree, as [depths, bins]. A pass takes those that pay for their place."""
         one, many = cost.predict_curve(num_trees, _COST_SPAN, self.context)[[0, -1]] * self.tokens_per_second
         leaf_cost = (many - one) / _COST_SPAN
         gains = expected_surplus(CENTRES, mean, self.node_price) + expected_surplus(CENTRES, runner_up, self.node_price)
@@ -140,7 +140,7 @@ class StepBudget:
         return int(np.searchsorted(seconds, seconds[0] * (1 + _SPARE_SHARE))) - 1
 
     def quota(self, num_fixed: int, num_spare: int, num_drafted: int, idle_seconds: float) -> Quota:
-        """`num_drafted` is a bound on the adaptive nodes. For `idle_seconds` the device would only wait for the host."""
+        """`num_drafted` bounds the adaptive nodes. For `idle_seconds` the device would only wait for the host."""
         count = min(num_drafted, self._max_nodes)
         if not self._target.padded_sizes:
             prices = (self._seconds[: count + 1] - self._seconds[0]) * self.tokens_per_second

@@ -1,11 +1,12 @@
-"""The controller's state between steps: the cost models, the acceptance estimates, and what the latest steps were like."""
+"""The controller's state between steps: the cost models, the acceptance estimates, and the latest steps' figures."""
 
+import random
 from collections.abc import Mapping
 from typing import Any
 
 from outrider.core.request import Request
 from outrider.speculative.goodput.acceptance import Acceptance
-from outrider.speculative.goodput.budget import Recent
+from outrider.speculative.goodput.budget import Levels, Recent
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.forecast import Forecast
 from outrider.speculative.goodput.host_drafters import HostDrafterRecord
@@ -14,6 +15,9 @@ from outrider.speculative.goodput.stats import ControllerStats
 
 _INITIAL_REPLY_LENGTH, _REPLY_MEMORY = 128, 32
 _STEP_MEMORY = 8
+# Costs and forecasts change slowly, so where steps are short, only some are learned from. This is in seconds.
+_REFIT_PERIOD = 0.04
+_EAGER_STEPS = 32  # after the start, all of which are
 
 
 class Controller:
@@ -30,6 +34,8 @@ class Controller:
         self.reply_length = float(_INITIAL_REPLY_LENGTH)
         self.host_seconds = 0.0  # that the device waits for the host between two steps
         self.idle_seconds = 0.0  # the part of that in which the host was working ahead, and could not keep up
+        self.levels: dict[str, tuple[int, Levels]] = {}  # by drafter: planned since the last refit, for so many trees
+        self._random = random.Random(0)
         self._tokens = self._seconds = 1.0  # of a step, over those of its baseline
         self._num_nodes, self._num_adaptive = 0.0, 1.0
 
@@ -55,6 +61,13 @@ class Controller:
         self._seconds += (seconds - self._seconds) / _STEP_MEMORY
         self._num_nodes += (num_nodes - self._num_nodes) / _STEP_MEMORY
         self._num_adaptive += (num_adaptive - self._num_adaptive) / _STEP_MEMORY
+
+    def is_due_to_refit(self, step_seconds: float) -> bool:
+        """Steps are drawn at random, or a pattern in the load could hide some kind of step for ever."""
+        if self.stats.num_steps > _EAGER_STEPS and self._random.random() * _REFIT_PERIOD > step_seconds:
+            return False
+        self.levels.clear()
+        return True
 
     def learn_host_time(self, seconds: float, is_ahead: bool) -> None:
         self.host_seconds += (seconds - self.host_seconds) / _STEP_MEMORY

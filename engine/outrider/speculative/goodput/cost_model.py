@@ -75,7 +75,7 @@ class CostModel:
         return shape.num_slots * self.per_slot + shape.num_pairs * self.per_pair
 
     def predict(self, shape: BatchShape) -> float:
-        upper, share = _locate(self.pad(shape.num_tokens))
+        upper, share = _locate(pad_size(self.padded_sizes, shape.num_tokens))
         return self.curve[upper - 1] * (1 - share) + self.curve[upper] * share + self.attention(shape)
 
     def prefill_seconds(self, num_tokens: Amount, context: Amount) -> Amount:

@@ -4,7 +4,7 @@ import numpy as np
 
 from outrider.core.batch import Floats, Ints
 from outrider.speculative.goodput.outcomes import StepNodes
-from outrider.step.trees import FloatField, Kind
+from outrider.step.trees import FloatField
 
 MAX_DEPTH = 16  # deeper nodes count as this deep
 _NUM_BINS = 24
@@ -14,7 +14,8 @@ _INITIAL_FIRST, _INITIAL_OTHER = 0.7, 0.1  # the probabilities of a node's child
 
 
 def _find_bins(probabilities: Floats) -> Ints:
-    return _NUM_BINS - 1 - (np.sqrt(probabilities) * _NUM_BINS).astype(np.int64).clip(max=_NUM_BINS - 1)
+    bins: Ints = np.maximum(_NUM_BINS - 1 - (np.sqrt(probabilities) * _NUM_BINS).astype(np.int64), 0)
+    return bins
 
 
 class Forecast:
@@ -32,11 +33,12 @@ class Forecast:
         weights = (np.arange(MAX_DEPTH) < max_depths[:, None]) / (num_trees[:, None] + _MEMORY)
         for histogram, field in zip(self._histograms, (FloatField.PATH_PROBABILITY, FloatField.PRIORITY), strict=True):
             values = nodes.floats[field]
-            counts = np.bincount(places + _find_bins(values), (values > 0) & (nodes.kinds < Kind.FIXED), histogram.size)
+            counts = np.bincount(places + _find_bins(values), (values > 0) & nodes.is_adaptive, histogram.size)
             histogram += (counts.reshape(histogram.shape) - num_trees[:, None, None] * histogram) * weights[:, :, None]
 
 
 def expected_accepted(histogram: Floats, max_nodes: int) -> Floats:
     """Returns [max_nodes + 1]: how many tokens the likeliest so many nodes of a histogram are expected to bring."""
-    counts, tokens = np.append(0, histogram.cumsum()), np.append(0, (histogram * CENTRES).cumsum())
+    counts, tokens = np.zeros((2, _NUM_BINS + 1))
+    counts[1:], tokens[1:] = histogram.cumsum(), (histogram * CENTRES).cumsum()
     return np.interp(np.arange(max_nodes + 1), counts, tokens)

@@ -10,8 +10,7 @@ from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.outcomes import StepNodes
 from outrider.speculative.goodput.policy import StepPolicy
 from outrider.speculative.goodput.probes import ORDINARY_UNCOMPUTED
-from outrider.step.trees import FloatField, Kind
-
+from outrider.step.trees import FloatField
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +35,15 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
     """`counts` are how many tokens each request emitted."""
     stats, target, budget = controller.stats, controller.target, policy.budget
     stats.num_steps += 1
+    refits = controller.is_due_to_refit(times.verifying) or policy.has_probe
     stats.seconds["verify"] += times.verifying
     stats.seconds["control"] += times.control
-    num_verified = np.bincount(nodes.indices[nodes.is_verified], minlength=len(counts))
+    num_verified = nodes.num_verified
     stats.lengths.update(num_verified[policy.emits > 0].tolist())
     stats.plain_seconds += times.verifying * _plain_ratio(controller, policy, times.shape, counts, num_verified)
 
     paths = nodes.floats[FloatField.PATH_PROBABILITY]
-    is_adaptive = nodes.is_verified & (nodes.kinds < Kind.FIXED)
+    is_adaptive = nodes.is_verified & nodes.is_adaptive
     is_unique = is_adaptive & (nodes.floats[FloatField.MODELLED] == 0)
     gains = np.bincount(nodes.drafters, (paths - budget.node_price).clip(0) * is_unique, len(controller.drafters))
     draft_seconds = predicted_draft_seconds = prefill_seconds = 0.0
@@ -59,7 +59,8 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
             first, ordinary = drafting.passes[0], ORDINARY_UNCOMPUTED // 2 * drafting.num_requests
             if first.num_tokens > 2 * ordinary:
                 prefill_seconds += cost.predict(first) - cost.predict(BatchShape(ordinary, 0, 0))
-            cost.observe(drafting.passes, drafting.seconds)
+            if refits:
+                cost.observe(drafting.passes, drafting.seconds)
 
     if policy.num_adaptive:
         expected, num_nodes = float(paths @ is_adaptive), int(is_adaptive.sum())
@@ -71,21 +72,22 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
         seconds = target.predict(verified) + predicted_draft_seconds - prefill_seconds + controller.host_seconds
         slow_down = seconds / budget.plain_seconds
         controller.learn_step(1 + expected / policy.baseline.tokens, slow_down, num_nodes, policy.num_adaptive)
-        if policy.num_trees.any():
+        if refits and policy.num_trees.any():
             controller.forecast.observe(nodes, policy.num_trees, policy.max_depths)
         if not policy.fixed_shapes:
             predicted = np.count_nonzero(counts) + expected, target.predict(times.shape) + predicted_draft_seconds
             stats.compare(*predicted, int(counts.sum()), times.verifying + draft_seconds)
     controller.learn_host_time(min(times.control, budget.plain_seconds), times.is_ahead)
     controller.probes.save(policy.passed_over, times.verifying)
-    target.observe([times.shape], times.verifying)
+    if refits:
+        target.observe([times.shape], times.verifying)
 
 
 def _plain_ratio(controller: Controller, policy: StepPolicy, shape: BatchShape, counts: Ints, verified: Ints) -> float:
     """The predicted time of the plain steps that would emit as many tokens, over that of this forward pass."""
-    if not verified.any():
+    if not np.count_nonzero(verified):
         return 1.0
-    first = BatchShape.of_arrays(policy.num_tokens, policy.first_slots)
-    further = BatchShape.of_arrays(policy.emits, policy.lengths)
+    first, num_slots = policy.plain_shape, int(policy.lengths.dot(policy.emits))
+    further = BatchShape(int(np.count_nonzero(policy.emits)), num_slots, num_slots)
     num_further, predict = max(0.0, float(counts.sum()) / further.num_tokens - 1), controller.target.predict
     return (predict(first) + num_further * predict(further)) / predict(shape)

@@ -34,30 +34,31 @@ class StepNodes:
     def __init__(self, ints: Ints, floats: Floats, drafter_by_column: Ints) -> None:
         """Takes the two arrays of the joined TreeBatch."""
         self.num_requests, self._width = ints.shape[1:]
-        self._flat = np.flatnonzero(ints[IntField.KIND])
+        self._flat = ints[IntField.KIND].ravel().nonzero()[0]
         self.indices, columns = np.divmod(self._flat, self._width or 1)
         self.drafters = drafter_by_column[columns]
         self._ints = ints.reshape(len(IntField), -1).take(self._flat, 1)
         self.floats = floats.reshape(len(FloatField), -1).take(self._flat, 1)
         self.kinds, self.depths = self._ints[IntField.KIND], self._ints[IntField.DEPTH]
-        self.is_verified = self._ints[IntField.PLACE] > 0
+        self.is_verified, self.is_adaptive = self._ints[IntField.PLACE] > 0, self.kinds < int(Kind.FIXED)
+        self.num_verified = np.bincount(self.indices[self.is_verified], minlength=self.num_requests)
 
-    def verified(self) -> tuple[Ints, Ints]:
-        """Returns how many nodes each request had verified, and the depth of the deepest."""
-        indices, depths = self.indices[self.is_verified], np.zeros(self.num_requests, np.int64)
-        np.maximum.at(depths, indices, self.depths[self.is_verified])
-        return np.bincount(indices, minlength=self.num_requests), depths
+    def verified_depths(self) -> Ints:
+        """Returns the depth of the deepest node that each request had verified."""
+        depths = np.zeros(self.num_requests, np.int64)
+        np.maximum.at(depths, self.indices, self.depths * self.is_verified)
+        return depths
 
     def tests(self, emitted: Ints, counts: Ints) -> Tests:
         """`emitted` is [requests, depth + 1], and the first `counts` of each row are to be learned from."""
-        nodes = np.flatnonzero((self.depths <= counts[self.indices]) & (self.kinds != Kind.SPARE))
+        nodes = ((self.depths <= counts[self.indices]) & (self.kinds != int(Kind.SPARE))).nonzero()[0]
         indices, depths, parents = self.indices[nodes], self.depths[nodes], self._ints[IntField.PARENT, nodes]
         hits = self._ints[IntField.TOKEN, nodes] == emitted[indices, depths - 1]
         # A node is tested if all of its ancestors are hits. Each round doubles the levels that have been checked.
-        above = np.append(
-            np.where(parents == ROOT, ROOT, self._flat[nodes].searchsorted(indices * self._width + parents)), ROOT
-        )
-        is_tested = np.append(hits, True)[above]
+        above, is_hit = np.full(len(nodes) + 1, ROOT), np.ones(len(nodes) + 1, bool)  # the last entry is the root's
+        above[:-1] += (self._flat[nodes].searchsorted(indices * self._width + parents) + 1) * (parents != ROOT)
+        is_hit[:-1] = hits
+        is_tested = is_hit[above]
         for _ in range(max(0, int(counts.max()) - 2).bit_length()):
             is_tested, above = is_tested & is_tested[above], above[above]
         is_tested = is_tested[:-1]

@@ -1,6 +1,6 @@
 """What the controller tells a drafter that runs a model, before it starts. A draft replica is sent the same numbers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 
 from outrider.core.batch import Floats, Ints
@@ -23,7 +23,8 @@ class DraftPlan:
         sizes = self.level_sizes
         if len(jobs) < len(self.means) and self.pass_prices is None:
             sizes = tuple(ceil(size * len(jobs) / len(self.means)) for size in sizes)
-        return replace(self, probabilities=self.probabilities[jobs], means=self.means[jobs], level_sizes=sizes)
+        prices = self.pass_prices, self.node_prices
+        return DraftPlan(self.probabilities[jobs], self.means[jobs], sizes, self.min_path_probability, *prices)
 
     def quota(self, level: int, num_fixed: int) -> Quota:
         count = self.level_sizes[level] if level < len(self.level_sizes) else 0

@@ -27,6 +27,7 @@ _MIN_ADAPTIVE_NODES = 256  # on top of them if need be, so that fixed trees cann
 # While a first token is pending, drafts may prefill for this share of the step. With none, steady arrivals starve them.
 _PREFILL_SHARE = 0.02
 _TYPICAL_ACCEPTANCE = 0.7  # only to estimate what the requests with a fixed shape emit
+_LOAD_CHANGE = 0.1
 _ANY = -1  # as the drafter that a request is assigned to
 
 # For a drafter: the requests that it can serve, and how many tokens it would first have to prefill for each.
@@ -48,21 +49,25 @@ class StepPolicy:
         self.first_slots = np.array([item.request.table.num_computed for item in scheduled], np.int64)
         self.tokens_left, num_generated = max_lengths - self.lengths, self.lengths - prompt_lengths
         self._horizons = np.minimum(self.tokens_left, np.maximum(controller.reply_length, num_generated))
-        self._is_first_token_pending = not num_generated.all()
+        self._is_first_token_pending = np.count_nonzero(num_generated) < len(scheduled)
         # A request's first token is never drafted, so that it does not wait for a draft's prefill.
         self.is_decoding = (self.emits > 0) & (num_generated > 0)
         # A forward pass emits one token beyond the draft tokens that it accepts.
         may_draft = self.is_decoding & (self.tokens_left > 1) & is_on
         self.is_adaptive = may_draft & np.array([item.request.speculation.shape is None for item in scheduled])
-        self.num_adaptive = int(self.is_adaptive.sum())
-        self.fixed_shapes = self._admit_fixed(np.flatnonzero(may_draft & ~self.is_adaptive).tolist())
+        self.num_adaptive = int(np.count_nonzero(self.is_adaptive))
+        self.fixed_shapes = self._admit_fixed((may_draft & ~self.is_adaptive).nonzero()[0].tolist())
         self.fixed_nodes = np.zeros(len(scheduled), np.int64)
-        self.fixed_nodes[list(self.fixed_shapes)] = list(map(count_nodes, self.fixed_shapes.values()))
+        for index, shape in self.fixed_shapes.items():
+            self.fixed_nodes[index] = count_nodes(shape)
+        self._num_fixed_nodes = sum(self.fixed_nodes.tolist())
+        self.plain_shape = BatchShape.of_arrays(self.num_tokens, self.first_slots)  # of the pass without any nodes
         self.baseline = self._find_baseline()
-        max_nodes = max(_MIN_ADAPTIVE_NODES, _MAX_STEP_NODES - int(self.fixed_nodes.sum()))
+        max_nodes = max(_MIN_ADAPTIVE_NODES, _MAX_STEP_NODES - self._num_fixed_nodes)
         max_nodes = min(max_nodes, self.num_adaptive * MAX_TREE_NODES)
         self.budget = StepBudget(self.baseline, controller.target, max_nodes, controller.recent(self.num_adaptive))
 
+        self.has_probe = False
         self.passed_over: list[str] = []  # the drafters with a cost model that got no request
         # By drafter: how many adaptive trees it drafted, and how deep they could get.
         self.num_trees, self.max_depths = np.zeros((2, len(controller.drafters)), np.int64)
@@ -72,7 +77,7 @@ class StepPolicy:
         self._levels: dict[str, Levels] = {}
 
     def order_drafters(self, offers: Mapping[str, Offer]) -> list[str]:
-        """Returns the order to ask the drafters in. Where several cost time, each request is assigned to one of them."""
+        """Returns the order to ask the drafters in. Where several cost time, each request is assigned to one."""
         controller, competitors = self._controller, {}
         costs = {name: cost for name in offers if (cost := controller.drafters[name])}
         if len(costs) > 1 and self.num_adaptive:
@@ -97,7 +102,7 @@ class StepPolicy:
         if self._is_first_token_pending:
             indices, uncomputed = self._limit_prefill(drafter, cost, indices, uncomputed)
         is_adaptive = self.is_adaptive[indices]
-        fixed = indices[~is_adaptive]
+        fixed: Ints = indices[~is_adaptive]
         if len(fixed) == len(indices):
             return fixed
         chosen = self._choose_adaptive(drafter, cost, indices[is_adaptive], uncomputed[is_adaptive], len(fixed))
@@ -110,16 +115,16 @@ class StepPolicy:
         assert cost is not None
         # A probe beside the assigned drafter is scored, but not verified.
         probabilities = controller.acceptance.calibration(number, rows) * self._is_open_to(number, indices)[:, None]
-        num_trees, pass_prices, node_prices = int(self.is_adaptive[indices].sum()), None, None
+        num_trees, pass_prices, node_prices = int(np.count_nonzero(self.is_adaptive[indices])), None, None
         sizes = self._levels[drafter].sizes if drafter in self._levels else ()
         if num_trees and not cost.padded_sizes:
-            sizes, pass_prices, node_prices = budget.price_passes(cost, num_trees, int(self.fixed_nodes.sum()))
+            sizes, pass_prices, node_prices = budget.price_passes(cost, num_trees, self._num_fixed_nodes)
         self.max_depths[number] = 1 + len(sizes)
         means = controller.acceptance.means(number, rows)
         return DraftPlan(probabilities, means, sizes, budget.min_path_probability, pass_prices, node_prices)
 
     def record_trees(self, drafter: str, indices: Ints) -> None:
-        """Takes the requests that a drafter gave a tree. Any other that was assigned to it is open to the next drafter."""
+        """Takes the requests that a drafter gave a tree. Any other of its own is open to the next drafter."""
         controller, number = self._controller, self._controller.numbers[drafter]
         indices = indices[
             self.is_adaptive[indices] & (self._is_open_to(number, indices) | (not controller.drafters[drafter]))
@@ -141,29 +146,31 @@ class StepPolicy:
 
     def _choose_on_host(self, drafter: str, indices: Ints) -> Ints:
         is_adaptive, budget = self.is_adaptive[indices], self.budget
-        count, record = int(is_adaptive.sum()), self._controller.records[drafter]
+        count, record = int(np.count_nonzero(is_adaptive)), self._controller.records[drafter]
         if not count or record.is_worth_asking(count, budget.plain_seconds, budget.tokens_per_second):
             return indices
         self._controller.stats.fallbacks[drafter][Fallback.LOAD] += count
-        return indices[~is_adaptive]
+        return indices.compress(~is_adaptive)
 
     def _choose_adaptive(self, drafter: str, cost: CostModel, indices: Ints, uncomputed: Ints, num_fixed: int) -> Ints:
         controller, budget, number = self._controller, self.budget, self._controller.numbers[drafter]
         rows, is_open = self.rows[indices], self._is_open_to(number, indices)
-        means, (looked_up, modelled) = controller.acceptance.means(number, rows), self._covered[:, indices].clip(max=1)
+        means, (looked_up, modelled) = (
+            controller.acceptance.means(number, rows),
+            np.minimum(self._covered[:, indices], 1),
+        )
         openness = np.minimum(1 - looked_up**CLOSING_POWER, 1 - modelled)
-        is_chosen, offered = np.zeros(len(indices), bool), np.flatnonzero(is_open)
+        is_chosen, offered = np.zeros(len(indices), bool), is_open.nonzero()[0]
         if len(offered):
             # The prefill is paid once, so its time is spread over the steps that the request has left.
             prefill = self._spread_prefill(cost, indices, uncomputed) * (1 + means)
             best, gain = budget.choose_first_level(cost, openness[offered], means[offered], prefill[offered], num_fixed)
             best, call_cost = offered[best], 0 if num_fixed else cost.per_call * budget.tokens_per_second
             if gain > 0:
-                runner_up, leaves = controller.acceptance.runner_up(number, rows), controller.forecast.leaves[number]
-                levels = budget.plan_levels(cost, leaves, len(best), float(means[best].mean()), runner_up)
-                if gain + levels.net_gain * openness[best].mean() > call_cost:
+                levels = self._plan_levels(drafter, cost, rows[best], means[best])
+                if gain + levels.net_gain * sum(openness[best].tolist()) / len(best) > call_cost:
                     is_chosen[best], self._levels[drafter] = True, levels
-        if num_fixed or is_chosen.any():
+        if num_fixed or np.count_nonzero(is_chosen):
             controller.probes.reset(drafter)
         else:
             self.passed_over.append(drafter)
@@ -173,14 +180,24 @@ class StepPolicy:
                 zip(ids, zip(uncomputed.tolist(), self.lengths[indices].tolist(), strict=True), strict=True)
             )
             if (probed := controller.probes.choose(drafter, cost, requests)) is not None:
-                is_chosen[ids.index(probed)] = True
-        if not is_chosen.all():
+                is_chosen[ids.index(probed)] = self.has_probe = True
+        if np.count_nonzero(is_chosen) < len(indices):
             left = ~is_chosen
             controller.acceptance.fade(number, rows[left])
             is_behind = uncomputed[left] > self._horizons[indices[left]]
             reasons = count_fallbacks(budget, cost, is_open[left], openness[left], means[left], is_behind)
             controller.stats.fallbacks[drafter].update(reasons)
         return indices[is_chosen]
+
+    def _plan_levels(self, drafter: str, cost: CostModel, rows: Ints, means: Floats) -> Levels:
+        """The plan of the step before stands, unless the forecast or the number of trees has changed much since."""
+        controller, number = self._controller, self._controller.numbers[drafter]
+        num_trees, levels = controller.levels.get(drafter, (0, None))
+        if levels is None or abs(len(rows) - num_trees) > _LOAD_CHANGE * num_trees:
+            runner_up, leaves = controller.acceptance.runner_up(number, rows), controller.forecast.leaves[number]
+            levels = self.budget.plan_levels(cost, leaves, len(rows), float(means.mean()), runner_up)
+            controller.levels[drafter] = len(rows), levels
+        return levels
 
     def _limit_prefill(self, drafter: str, cost: CostModel, indices: Ints, uncomputed: Ints) -> Offer:
         allowance, is_kept = self.budget.pass_seconds * _PREFILL_SHARE, np.ones(len(indices), bool)
@@ -193,7 +210,8 @@ class StepPolicy:
         return indices[is_kept], uncomputed[is_kept]
 
     def _spread_prefill(self, cost: CostModel, indices: Ints, uncomputed: Ints) -> Floats:
-        return cost.prefill_seconds(uncomputed - 1.0, self.lengths[indices] * 1.0) / self._horizons[indices]
+        seconds: Floats = cost.prefill_seconds(uncomputed - 1, self.lengths[indices]) / self._horizons[indices]
+        return seconds
 
     def _is_open_to(self, number: int, indices: Ints) -> np.ndarray:
         assigned = self._assigned[indices]
@@ -201,10 +219,12 @@ class StepPolicy:
         return is_open
 
     def _find_baseline(self) -> Baseline:
-        whole = decoding = BatchShape.of_arrays(self.num_tokens + self.fixed_nodes, self.first_slots)
-        if self.num_adaptive and self.num_tokens.max() > 1:
+        whole = decoding = self.plain_shape
+        if self.fixed_shapes:
+            whole = decoding = BatchShape.of_arrays(self.num_tokens + self.fixed_nodes, self.first_slots)
+        if self.num_adaptive and self.plain_shape.num_tokens > len(self.rows):
             decoding = BatchShape.of_arrays((1 + self.fixed_nodes) * self.emits, self.lengths)
-        tokens = float(self.emits.sum())
+        tokens = float(np.count_nonzero(self.emits))
         if self.fixed_shapes:
             tokens += (
                 (1 - _TYPICAL_ACCEPTANCE**self.fixed_nodes).sum() * _TYPICAL_ACCEPTANCE / (1 - _TYPICAL_ACCEPTANCE)

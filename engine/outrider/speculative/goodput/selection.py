@@ -33,7 +33,7 @@ class _ExpectedGain(NamedTuple):
 def select_drafters(
     budget: StepBudget, competitors: Mapping[str, Competitor], num_requests: int, node_cost: float
 ) -> tuple[list[str], dict[str, Ints]]:
-    """Returns the order to ask the drafters in, and the requests that each one wins. A later entry overrides an earlier."""
+    """Returns the order to ask the drafters in, and the requests that each one wins. The last winner counts."""
     expected = {name: _estimate_gain(budget, each, num_requests, node_cost) for name, each in competitors.items()}
     ranking = sorted(expected, key=lambda name: expected[name].overhead - expected[name].gains.sum())
     best, won = np.zeros(num_requests), {}

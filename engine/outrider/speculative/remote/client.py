@@ -174,13 +174,14 @@ class RemoteDrafter(Drafter):
             return
         cost, deadline = self._bound.cost, self._base_deadline
         if now:
-            uncomputed, lengths = as_ints(self.prepare(now)) * 1.0, as_ints([job.min_length for job in now]) * 1.0
+            uncomputed, lengths = as_ints(self.prepare(now)), as_ints([job.min_length for job in now])
             prefill_seconds = float(cost.prefill_seconds(uncomputed, lengths).sum())
             deadline += _PREFILL_MARGIN * min(prefill_seconds, cost.prefill_seconds(1024, 8192))
         jobs, new = self._admit({job.request_id: job for job in (*now, *ahead)})
         places = {job.request_id: place for place, job in enumerate(jobs)}
         admitted = as_ints([place for place, job in enumerate(now) if job.request_id in places])
-        counts, tokens = [], []
+        counts: list[int] = []
+        tokens: list[int] = []
         for job in jobs:
             sent = self._sent[job.request_id]
             tokens += job.tokens[sent.num_tokens :]
@@ -195,7 +196,7 @@ class RemoteDrafter(Drafter):
             depths=as_ints([len(job.shape) for job in jobs]),
             width=next((job.shape[0] for job in jobs if job.is_adaptive), 1),
             fixed_shapes={place: job.shape for place, job in enumerate(jobs) if job.speculation.shape is not None},
-            plan=plan and Plan(*[getattr(plan, name) for name in Plan._fields]),
+            plan=Plan(*[getattr(plan, name) for name in Plan._fields]) if plan else None,
             deadline=deadline,
             ahead=as_ints([places[job.request_id] for job in ahead if job.request_id in places]),
             # A target that waited starts its pass when the first answer arrives, as late as the second will.

@@ -49,7 +49,7 @@ class RemoteRequests:
         rows, counts, appended = [], [], []
         for index, (job, count, depth) in enumerate(zip(own, work.counts.tolist(), work.depths.tolist(), strict=True)):
             added, end = tokens[end : end + count], end + count
-            job.tokens += added  # type: ignore[operator]
+            job.tokens += added
             job.index, job.min_length, job.max_length = index, len(job.tokens), len(job.tokens)
             job.shape = work.fixed_shapes.get(index) or (work.width,) * depth
             job.speculation = Speculation(shape=job.shape) if index in work.fixed_shapes else _ADAPTIVE
