@@ -158,7 +158,7 @@ class StepKernels(ABC):
         The uncomputed tokens are taken in order, `max_committed` at most, and are then counted as computed. Logits are
         given for scored tokens, for a request's last token and for the nodes. A token past `vocab_size` becomes 0.
         `bound` has the size that a GPU pads to. With `previous_tables`, the `previous_slots` of committed tokens are
-        those of that cache, whose offsets are 0.
+        those of that cache, whose offsets are 0. Its arrays are valid until the next call.
         """
 
     @abstractmethod

@@ -1,14 +1,14 @@
 """Launches the step's kernels. Each launch, allocation and view costs the host microseconds, so there are few."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.core.batch import Array, BatchShape, ForwardBatch, Ints, SequenceField
+from outrider.core.batch import Array, BatchShape, ForwardBatch, Ints
 from outrider.core.block_manager import count_blocks
 from outrider.kernels.cuda.step import batches, ranking
 from outrider.kernels.cuda.step.constants import NEEDS_HOST, TILE
@@ -24,7 +24,13 @@ from outrider.step.trees import CachedTrees, Growth, OfferedTrees, Quota, TreeBa
 from outrider.tree import MAX_CACHED_NODES
 
 _TILE: int = TILE.value
-_SEQUENCE_SIZE = len(SequenceField)
+
+
+class _Summary(NamedTuple):
+    of: Uploaded[Sequences]
+    num_scored: int
+    max_length: int
+    flags: int
 
 
 class TritonStepKernels(StepKernels):
@@ -39,6 +45,7 @@ class TritonStepKernels(StepKernels):
         self._sampler = DeviceSampler(self.queue, self._memory, self._rows)
         self._max_length, self._padded_rows = max_length, power_of_two(num_rows)
         self._no_nodes: dict[int, CachedTrees] = {}
+        self._summary: _Summary | None = None
 
     def mark(self) -> Mark:
         return self.queue.mark()
@@ -67,6 +74,7 @@ class TritonStepKernels(StepKernels):
 
     def start_request(self, row: int, tokens: Sequence[int], options: SamplingOptions) -> None:
         self._rows.start(row, tokens, options)
+        self._summary = None
 
     def append_tokens(self, rows: Ints, counts: Ints, tokens: Ints) -> None:
         self._rows.append(rows, counts, tokens)
@@ -155,10 +163,14 @@ class TritonStepKernels(StepKernels):
         host, device = sequences.host, sequences.device
         count, num_tokens, max_roots = len(host.rows), int(bound.num_tokens), int(max_committed > 0)
         cached = cached or self._without_nodes(count)
-        num_scored, max_nodes = int(host.num_scored.sum()), cached.nodes.shape[2]
+        if self._summary is None or self._summary.of is not sequences:  # a draft's levels share their sequences
+            flags = int(np.bitwise_or.reduce(self._rows.flags[host.rows]))
+            self._summary = _Summary(sequences, int(host.num_scored.sum()), int(host.max_lengths.max()), flags)
+        (_, num_scored, max_length, flags), max_nodes = self._summary, cached.nodes.shape[2]
         num_logits = min(num_tokens, count * max_roots + num_scored + cached.num_new)
-        sizes = [num_tokens] * 4 + [num_logits, count * _SEQUENCE_SIZE, 2 * (count + num_logits)]
-        output = self._memory.empty(sum(sizes))
+        output, tokens, positions, slots, previous_slots, logit_rows, table, origins = self._memory.borrow_batch(
+            count, num_tokens, num_logits
+        )
         batches.pack[(1,)](
             *(*self._rows.arguments, self._rows.vocab_size, tables.blocks, tables.blocks.shape[1]),
             *(
@@ -170,13 +182,10 @@ class TritonStepKernels(StepKernels):
             *(output, num_tokens, num_logits, self._padded_rows, 512),
             num_warps=8,
         )
-        tokens, positions, slots, previous_slots, logit_rows, table, origins = output.split_with_sizes(sizes)
-        max_slots = int(host.max_lengths.max()) + (max_nodes if cached.num_new else 0)
-        table = table.view(count, _SEQUENCE_SIZE)
+        max_slots = max_length + (max_nodes if cached.num_new else 0)
         batch = ForwardBatch(
             tokens, positions, slots, logit_rows, table, cached.nodes[1], tables.blocks, max_slots, bound
         )
-        flags = int(np.bitwise_or.reduce(self._rows.flags[host.rows]))
         snapshot = (
             self._sampler.take_snapshot(host, cached, origins) if num_scored or flags & NEEDS_HOST.value else None
         )

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from outrider.core.batch import SequenceField
 from outrider.step.records import Accepted
 from outrider.step.trees import FloatField, IntField, TreeBatch
 
-_NUM_INTS, _NUM_FLOATS = len(IntField), len(FloatField)
+_NUM_INTS, _NUM_FLOATS, _SEQUENCE_SIZE = len(IntField), len(FloatField), len(SequenceField)
+_MAX_BATCHES = 128  # shapes of a forward pass whose arrays are kept
 
 
 def cdiv(count: int, size: int) -> int:
@@ -23,6 +25,7 @@ class Workspace:
         self.device = device
         self.indices = torch.arange(num_rows, device=device)
         self._scratch: dict[str, tuple[int, Tensor]] = {}
+        self._batches: dict[tuple[int, int, int], tuple[Tensor, ...]] = {}
 
     def optional(self, array: Tensor | None) -> tuple[Tensor, int]:
         """Returns an array and whether to read it, since passing None would compile another kernel."""
@@ -34,6 +37,17 @@ class Workspace:
             dtype = torch.float32 if name == "floats" else torch.int64
             self._scratch[name] = 2 * size, self.empty(2 * size + 1, dtype=dtype)
         return self._scratch[name][1]
+
+    def borrow_batch(self, num_sequences: int, num_tokens: int, num_logits: int) -> tuple[Tensor, ...]:
+        """Returns the `output` of `batches.pack`, and then its seven parts. They last until the next call."""
+        if (shape := (num_sequences, num_tokens, num_logits)) not in self._batches:
+            if len(self._batches) == _MAX_BATCHES:
+                self._batches.clear()
+            sizes = [num_tokens] * 4 + [num_logits, num_sequences * _SEQUENCE_SIZE, 2 * (num_sequences + num_logits)]
+            output = self.empty(sum(sizes))
+            *parts, table, origins = output.split_with_sizes(sizes)
+            self._batches[shape] = output, *parts, table.view(num_sequences, _SEQUENCE_SIZE), origins
+        return self._batches[shape]
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
