@@ -1,6 +1,6 @@
 """Measures the host's time in a step on a GPU, under `auto`. It needs no GPU: run `python -m benchmarks.host_time`.
 
-Each case runs twice on the tests' simulated H100. The first run works the step out in NumPy, and records what the device
+Each case runs twice on the simulated H100. The first run works the step out in NumPy, and records what the device
 returns. The second runs the Triton back end's own Python, with kernels that return at once, and replays the recording.
 Its time is the thread's CPU time, and includes detokenizing, the query log's records and the delivery.
 """

@@ -1,13 +1,14 @@
 """A drafter that fails, in any hook, costs speed and nothing else."""
 
 import logging
-import pickle
 
 import pytest
 
 from outrider import Engine
 from outrider.outputs import join_outputs
-from outrider.speculative.drafters.base import Drafter
+from outrider.speculative.drafters.base import Drafter, DraftOutput
+from outrider.speculative.remote.messages import PROTOCOL_VERSION
+from outrider.tree import ROOT, TokenTree
 from tests.engine.rig import assert_idle, assert_same_reply, create_engine, reply, run_to_end
 from tests.engine.speculative.simulator import H100_8B, Simulation
 
@@ -42,6 +43,19 @@ def test_a_fault_in_any_hook_changes_no_reply_and_is_logged_once(target, hook, c
     assert [record.levelno for record in caplog.records if record.exc_info] == [logging.ERROR]
     if hook != "release":
         assert_idle(engine)
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [([10**6], [ROOT], [0.5]), ([-1], [ROOT], [0.5]), ([1, 2], [ROOT, 1], [0.5, 0.5]), ([1], [ROOT], [float("nan")])],
+)
+def test_an_impossible_tree_never_reaches_the_device(target, tree):
+    engine = create_engine(target)
+    engine._speculator._drafters["lookup"].collect = lambda: DraftOutput(
+        dict.fromkeys(engine._requests, TokenTree(*tree))
+    )
+    assert_same_reply(engine, reply(engine), reply(engine, speculation="off"))
+    assert "outside the vocabulary" in engine.stats()["error"]
 
 
 def test_a_drafter_that_cannot_remember_a_reply_ends_no_request(target):
@@ -80,12 +94,13 @@ def test_a_drafter_that_cannot_forget_never_drafts_again(target, hook, forget):
 
 
 @pytest.mark.parametrize(
-    "receive", [lambda timeout: pickle.loads(b"nonsense"), lambda timeout: "no message"], ids=["bytes", "object"]
+    "message", [bytes([PROTOCOL_VERSION]) + b"nonsense", b"\xff", "no message"], ids=["bytes", "version", "object"]
 )
-def test_a_draft_replica_that_sends_nonsense_is_dropped_and_another_is_used(receive):
+def test_a_draft_replica_that_sends_nonsense_is_dropped_and_another_is_used(message):
     simulation = Simulation(H100_8B, split=True)
     simulation.add(0, 4, max_tokens=1000)
-    simulation.bind(0.003).receive = receive
+    simulation.bind(0.003).receive = lambda timeout: message
+    simulation.engine.step()  # a GPU's outputs come a step later
     assert [len(simulation.engine.step()[0].token_ids) for _ in range(5)] == [1] * 5
     assert simulation.engine.stats()["drafters"]["model"]["lost_connections"] == 1
     simulation.bind(0.003)

@@ -13,11 +13,10 @@ import pytest
 
 from outrider import Engine
 from outrider.core.batch import BatchShape
-from outrider.speculative.goodput.acceptance import Acceptance, Calibration
-from outrider.speculative.goodput.candidates import CandidateTree
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
 from outrider.speculative.profiler import cached_curve
 from outrider.tree import ROOT, TokenTree
+from tests.engine.speculative.one_request import MODEL, ROW, Merged, create_acceptance
 from tests.engine.speculative.simulator import CPU, Simulation
 
 CURVE = [CPU.target(BatchShape(rows, 0, 0)) for rows in KNOTS]
@@ -140,34 +139,46 @@ def test_engine_keeps_a_profile_for_each_model_and_starts_without_a_writable_fol
 @pytest.mark.parametrize("confidence", [0.2, 0.99])
 def test_acceptance_is_not_biased_by_the_cut_off_at_a_rejection(confidence):
     """Accepted over drafted would read 0.39 here."""
-    calibration, rng = Calibration(), np.random.default_rng(0)
+    acceptance, rng, step = create_acceptance(), np.random.default_rng(0), Merged(model=chain([1] * 5, confidence))
     means, probabilities = [], []
     for _ in range(60):
-        acceptance = Acceptance(calibration)
+        acceptance.start(0, is_greedy=False)
         for _ in range(40):
-            accepted = min(5, rng.geometric(0.3) - 1)
-            acceptance.observe(chain([1] * 5, confidence), [1] * accepted + [2])
-        means.append(acceptance.mean)
-        probabilities.append(acceptance.probabilities([confidence])[0])
+            step.teach(acceptance, [1] * min(5, rng.geometric(0.3) - 1) + [2])
+        means.append(acceptance.means(MODEL, ROW))
+        probabilities.append(acceptance.probabilities(MODEL, ROW, np.array([[confidence]])))
     assert np.mean(means[10:]) == pytest.approx(0.7, abs=0.03)
     assert np.mean(probabilities[10:]) == pytest.approx(0.7, abs=0.03)
 
 
 def test_a_requests_own_record_shifts_its_estimate():
-    calibration = Calibration()
-    lucky, unlucky = Acceptance(calibration), Acceptance(calibration)
+    acceptance, step = create_acceptance(num_rows=2), Merged(model=chain([1], 0.5))
     for _ in range(20):
-        lucky.observe(chain([1], 0.5), [1, 1])
-        unlucky.observe(chain([1], 0.5), [2])
-    assert lucky.probabilities([0.5])[0] > 0.75
-    assert unlucky.probabilities([0.5])[0] < 0.25
+        step.teach(acceptance, [1, 1], row=0)
+        step.teach(acceptance, [2], row=1)
+    [lucky], [unlucky] = acceptance.probabilities(MODEL, np.arange(2), np.full((2, 1), 0.5))
+    assert lucky > 0.75
+    assert unlucky < 0.25
+
+
+def test_a_right_token_below_a_wrong_one_is_not_tested():
+    tree = TokenTree([1, 2, 3, 4, 5], [ROOT, 0, 1, 2, 3], [0.5] * 5)
+    taught = [Merged(model=tree).teach(create_acceptance(), [7, *later]) for later in ([], [2, 3, 4, 5, 6])]
+    assert taught[0].describe(MODEL) == taught[1].describe(MODEL) != create_acceptance().describe(MODEL)
 
 
 def test_two_drafters_trees_merge_into_one():
-    candidate = CandidateTree(100, 50, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
-    candidate.merge("lookup", chain([5, 6, 7], 0.55), min_path_probability=0.02)
-    alone = list(candidate.path_probabilities)
-    candidate.merge("model", TokenTree([5, 8, 9, 4, 3], [ROOT, ROOT, 0, ROOT, 3], [0.9, 0.06, 0.3, 0.001, 0.9]), 0.02)
-    tree = candidate.subtree(list(range(len(candidate.path_probabilities))))
-    assert [tree.tokens_to(node) for node in range(len(tree))] == [[5], [5, 6], [5, 6, 7], [8], [5, 9]]
-    np.testing.assert_allclose(np.divide(candidate.path_probabilities[:3], alone), 0.9 / 0.56, rtol=0.02)
+    lookup = chain([5, 6, 7], 0.55)
+    merged = Merged(lookup, TokenTree([5, 8, 9], [ROOT, ROOT, 0], [0.9, 0.06, 0.3]))
+    assert merged.paths == [[5], [5, 6], [5, 6, 7], [8], [5, 9]]
+    # The model is surer of 5. It also doubts 6, which brings that from 0.56 down to 0.47.
+    ratios = np.divide(merged.path_probabilities[:3], Merged(lookup).path_probabilities)
+    np.testing.assert_allclose(ratios, np.array([1, 0.47 / 0.56, 0.47 / 0.56]) * 0.9 / 0.56, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("since", "paths"), [([5], [[6], [6, 7], [9]]), ([5, 6], [[7]]), ([8], [[6]]), ([5, 6, 7], []), ([4, 6], [])]
+)
+def test_a_tree_that_was_drafted_a_step_ahead_goes_on_from_what_that_step_emitted(since, paths):
+    tree = TokenTree([5, 6, 7, 9, 8, 6], [ROOT, 0, 1, 0, ROOT, 4], [0.5] * 6)
+    assert Merged(tree, since=since).paths == paths

@@ -72,6 +72,7 @@ def test_a_slow_draft_costs_one_deadline_and_is_used_again_once_it_is_fast():
 def test_without_a_draft_decoding_goes_on_and_a_new_one_rebuilds_the_state():
     simulation = Simulation(H100_8B, split=True)
     simulation.add(0, 4, max_tokens=1000)
+    simulation.engine.step()  # a GPU's outputs come a step later
     for _ in range(2):
         assert [step(simulation)[1] for _ in range(5)] == [1] * 5
         assert simulation.engine.info.draft_version is None
@@ -79,6 +80,7 @@ def test_without_a_draft_decoding_goes_on_and_a_new_one_rebuilds_the_state():
         assert sum(step(simulation)[1] for _ in range(10)) > 20
         assert simulation.engine.info.draft_version == "base"
         channel.is_broken = True
+        simulation.engine.step()
     assert step(simulation)[0] < DEADLINE / 4
 
 

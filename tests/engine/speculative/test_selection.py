@@ -2,11 +2,12 @@
 
 from itertools import count
 
+import numpy as np
 import pytest
 
-from outrider.speculative.goodput.acceptance import Acceptance, Calibration
-from outrider.speculative.goodput.candidates import CandidateTree
+from outrider.speculative.goodput.learning import learn_step
 from outrider.tree import ROOT, TokenTree
+from tests.engine.speculative.one_request import LOOKUP, ROW, Merged, create_acceptance
 from tests.engine.speculative.simulator import CPU, EASY, H100_8B, ORDINARY, Rival, Simulation
 
 
@@ -67,7 +68,7 @@ def test_drafters_that_do_not_pay_stay_idle():
 def test_a_request_that_the_best_drafter_gets_wrong_gets_another_drafter():
     simulation = warmed_up(CPU, [Rival("eagle", 0.1, (1, 0, 1, 1))], topic=EASY)
     fallbacks = simulation.engine.stats()["controller"]["fallbacks"]
-    assert fallbacks["model"]["outbid"] > fallbacks["eagle"].get("outbid", 0)
+    assert fallbacks["model"]["outbid"] > fallbacks.get("eagle", {}).get("outbid", 0)
     _, [output] = simulation.closed_loop(1, 1, max_tokens=128)
     assert output.speculation.accepted > output.speculation.steps
 
@@ -105,70 +106,62 @@ def test_parallel_heads_are_not_valued_beyond_their_depth():
     assert wins(2) < 20 < wins(12)
 
 
-@pytest.mark.parametrize(("confidence", "is_modelled", "is_open"), [(0.93, 0, 1), (0.999, 0, 0), (0.7, 1, 0)])
-def test_a_doubtful_lookup_leaves_its_place_open_to_a_model(confidence, is_modelled, is_open):
-    candidate = CandidateTree(10, 10, {"first": Acceptance(Calibration())})
-    candidate.merge("first", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=is_modelled)
-    assert (candidate.open_probability > 0.5) == is_open
+@pytest.mark.parametrize(("confidence", "is_open"), [(0.93, True), (0.999, False)])
+def test_a_doubtful_lookup_leaves_its_place_open_to_a_model(confidence, is_open):
+    assert (Merged(TokenTree([5], [ROOT], [confidence])).root_openness() > 0.5) == is_open
 
 
 @pytest.mark.parametrize(("token", "confidence", "low", "high"), [(6, 0.95, 0, 0.2), (6, 0.05, 0.9, 1), (5, 0.5, 1, 1)])
 def test_a_lookups_path_probability_falls_the_surer_a_model_is_of_another_token(token, confidence, low, high):
-    candidate = CandidateTree(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
-    candidate.merge("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.9]), 0.01, is_modelled=False)
-    before = list(candidate.path_probabilities)
-    candidate.merge("model", TokenTree([token], [ROOT], [confidence]), 0.01)
-    assert all(low <= new / old <= high for new, old in zip(candidate.path_probabilities[:2], before, strict=True))
+    lookup = TokenTree([5, 7], [ROOT, 0], [0.7, 0.9])
+    before, after = (
+        Merged(lookup, model).path_probabilities for model in (None, TokenTree([token], [ROOT], [confidence]))
+    )
+    assert all(low <= round(new / old, 9) <= high for new, old in zip(after[:2], before, strict=True))
 
 
-def disputed(calibration, confidence, model_token):
+def disputed(acceptance, confidence, model_token):
     """Lookup proposes 5, to which the model gives little or nothing."""
-    candidate = CandidateTree(10, 10, {"lookup": Acceptance(calibration), "model": Acceptance(Calibration())})
-    candidate.merge("lookup", TokenTree([5], [ROOT], [confidence]), 0.01, is_modelled=False)
-    candidate.merge("model", TokenTree([6, model_token], [ROOT, ROOT], [0.3, 0.1]), 0.01)
-    return candidate
+    model = TokenTree([6, model_token], [ROOT, ROOT], [0.3, 0.1])
+    return Merged(TokenTree([5], [ROOT], [confidence]), model, acceptance)
+
+
+def trust(acceptance, probability):
+    return acceptance.trusts(LOOKUP, ROW, np.array([[probability]])).item()
 
 
 @pytest.mark.parametrize(("model_token", "period"), [(5, 5), (5, 3), (7, 50), (7, 3)])
 def test_a_disputed_lookups_path_probability_converges_on_how_often_it_is_right(model_token, period):
-    calibration = Calibration()
+    acceptance = create_acceptance()
     for step in range(600):
-        disputed(calibration, 0.7, model_token).settle_disputes([6 if step % period else 5])
-    assert disputed(calibration, 0.7, model_token).path_probabilities[0] == pytest.approx(1 / period, abs=0.02)
-    assert disputed(calibration, 0.99, model_token).path_probabilities[0] > 0.95  # a long match has a record of its own
+        disputed(acceptance, 0.7, model_token).teach(acceptance, [6 if step % period else 5])
+    assert disputed(acceptance, 0.7, model_token).path_probabilities[0] == pytest.approx(1 / period, abs=0.02)
+    assert disputed(acceptance, 0.99, model_token).path_probabilities[0] > 0.95  # a long match has a record of its own
 
 
 def test_a_dispute_beyond_a_rejection_teaches_nothing():
     def trust_after(emitted):
-        candidate = CandidateTree(10, 10, {name: Acceptance(Calibration()) for name in ("lookup", "model")})
-        candidate.merge("lookup", TokenTree([5, 7], [ROOT, 0], [0.7, 0.7]), 0.01, is_modelled=False)
-        candidate.merge("model", TokenTree([5, 8], [ROOT, 0], [0.9, 0.5]), 0.01)
-        candidate.settle_disputes(emitted)
-        return candidate.acceptance["lookup"].trust(0.7)
+        merged = Merged(TokenTree([5, 7], [ROOT, 0], [0.7, 0.7]), TokenTree([5, 8], [ROOT, 0], [0.9, 0.5]))
+        return trust(merged.teach(create_acceptance(), emitted), 0.7)
 
     assert trust_after([6]) == trust_after([5]) == 1 > trust_after([5, 8])
 
 
 def test_auto_learns_to_distrust_a_lookup_that_the_model_keeps_correcting():
-    simulation = warmed_up(CPU, [], prompt_length=1000, steps=600)
-    request_id = simulation.add(0)
-    assert simulation.controller._acceptance[request_id]["lookup"].trust(0.1) < 0.9
+    assert trust(warmed_up(CPU, [], prompt_length=1000, steps=600).controller.acceptance, 0.1) < 0.9
 
 
 def test_a_drafter_probed_beside_the_assigned_one_is_scored_but_not_verified(monkeypatch):
     simulation = warmed_up(CPU, [Rival("eagle", 0.2, (0.9,) * 4)])
-    learn, probed = simulation.controller.learn_acceptance, []
+    numbers, probed = simulation.controller.numbers, []
 
-    def check(budget, drafted, emitted):
-        for request_id, candidate in budget.candidates.items():
-            if candidate.assigned_drafter == "model" and request_id in drafted.get("eagle", ()):
-                others = [trees[request_id] for name, trees in drafted.items() if name != "eagle" and trees]
-                first_tokens = candidate.subtree(list(range(len(candidate.path_probabilities))))
-                for node in first_tokens.children(ROOT):
-                    probed.append(any(tree.follow([first_tokens.tokens[node]]) for tree in others))
-        learn(budget, drafted, emitted)
+    def check(controller, policy, times, nodes, counts):
+        if {"model", "eagle"} <= times.drafting.keys() and policy.has_probe:
+            is_eagles = nodes.drafters == numbers["eagle"]
+            probed.append(is_eagles.any() and not nodes.is_verified[is_eagles].any())
+        learn_step(controller, policy, times, nodes, counts)
 
-    monkeypatch.setattr(simulation.controller, "learn_acceptance", check)
+    monkeypatch.setattr("outrider.speculative.commit.learn_step", check)
     before = simulation.engine.stats()["controller"]["acceptance"]["eagle"]
     simulation.closed_loop(1, 16)
     assert len(probed) > 20

@@ -13,7 +13,7 @@ from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.base import DraftContext, DraftJob, DraftOutput
 from outrider.speculative.drafters.growing_trees import MAX_ROOM, GrowingTrees, count_fixed_room, count_room
 from outrider.speculative.drafters.trained import TrainedDrafter
-from outrider.speculative.goodput.budget import MAX_DEPTH
+from outrider.speculative.goodput.forecast import MAX_DEPTH
 from outrider.speculative.goodput.plan import DraftPlan
 from outrider.step.kernels import StepKernels, as_ints
 from outrider.step.records import BlockTables, PackedBatch

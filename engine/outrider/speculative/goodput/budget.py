@@ -18,10 +18,9 @@ import numpy as np
 
 from outrider.core.batch import BatchShape, Floats, Ints
 from outrider.speculative.goodput.cost_model import CostModel
-from outrider.speculative.goodput.forecast import CENTRES, expected_accepted
+from outrider.speculative.goodput.forecast import CENTRES, MAX_DEPTH, expected_accepted
 from outrider.step.trees import Prices, Quota, expected_surplus
 
-MAX_DEPTH = 32
 _MAX_WIDTH = 5
 _MIN_PATH_PROBABILITY = 0.01
 _MAX_LEVEL_NODES = 16  # for each tree, where prices decide

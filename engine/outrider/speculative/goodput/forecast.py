@@ -6,10 +6,11 @@ from outrider.core.batch import Floats, Ints
 from outrider.speculative.goodput.outcomes import StepNodes
 from outrider.step.trees import FloatField
 
-MAX_DEPTH = 16  # deeper nodes count as this deep
+MAX_DEPTH = 32  # of an adaptive tree
 _NUM_BINS = 24
 CENTRES = ((np.arange(_NUM_BINS, 0, -1) - 0.5) / _NUM_BINS) ** 2  # of the bins of probabilities, highest first
 _MEMORY = 24  # in trees
+_MAX_SHARE = 0.95  # of a level's probability that the next is assumed to keep
 _INITIAL_FIRST, _INITIAL_OTHER = 0.7, 0.1  # the probabilities of a node's children, until some have been seen
 
 
@@ -35,6 +36,14 @@ class Forecast:
             values = nodes.floats[field]
             counts = np.bincount(places + _find_bins(values), (values > 0) & nodes.is_adaptive, histogram.size)
             histogram += (counts.reshape(histogram.shape) - num_trees[:, None, None] * histogram) * weights[:, :, None]
+        for drafter in ((max_depths > 0) & (max_depths < MAX_DEPTH)).nonzero()[0].tolist():
+            self._extrapolate(drafter, int(max_depths[drafter]))
+
+    def _extrapolate(self, drafter: int, depth: int) -> None:
+        """The levels that were not drafted are taken to thin out as the last one that was did."""
+        above, last = (1.0, *(self.leaves[drafter, :depth] @ CENTRES).tolist())[-2:]
+        shares = (min(last / above, _MAX_SHARE) if above else 0.0) ** np.arange(1.0, MAX_DEPTH - depth + 1)
+        self._histograms[:, drafter, depth:] = self._histograms[:, drafter, depth - 1, None] * shares[:, None]
 
 
 def expected_accepted(histogram: Floats, max_nodes: int) -> Floats:
