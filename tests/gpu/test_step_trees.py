@@ -132,6 +132,19 @@ def test_a_replica_grows_seeded_trees_without_repeating_their_nodes():
     compare(scenario)
 
 
+def test_a_node_that_ends_the_reply_gets_no_children():
+    def scenario(driver):
+        kernels, logits = driver.kernels, fake_logits(as_ints([[6, 2]]))
+        kernels.start_request(2, [4, 5, 6], options(3, end_tokens=[int(logits.argmax())], temperature=0))
+        sequences, growth = driver.sequences([2]), kernels.upload(growth_of([Kind.MODELLED], [[2, 2, 0]], [6]))
+        trees, cached = kernels.create_trees(sequences.device.indices, 2), kernels.create_cached(1, 6)
+        packed, _ = driver.pack(driver.create_tables(), sequences, cached, 3)
+        kernels.grow(trees, cached, sequences, growth, packed, driver.put(logits), min_path_probability=0)
+        assert (driver.read(trees.priorities)[0] > 0).tolist() == [[False, True]]
+
+    compare(scenario)
+
+
 def test_a_cleared_row_holds_nothing():
     def scenario(driver):
         start(driver, [9], presence_penalty=1)
