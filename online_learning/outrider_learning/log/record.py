@@ -9,7 +9,6 @@ import math
 import zlib
 from dataclasses import dataclass, replace
 
-import msgpack
 import numpy as np
 
 from outrider.names import SHARED, is_domain
@@ -70,6 +69,8 @@ def encode(record: Record, max_bytes: int) -> bytes:
 
 
 def decode(payload: bytes) -> Record:
+    import msgpack  # here and below, so that training needs no more libraries than the engine
+
     if len(payload) < _HEADER_BYTES or not payload.startswith(_MAGIC):
         raise BadRecord("not a query record")
     if payload[3] != FORMAT_VERSION:
@@ -87,6 +88,8 @@ def decode(payload: bytes) -> Record:
 
 
 def _pack(record: Record, trace: Trace) -> bytes:
+    import msgpack
+
     id_bytes = 2 if max(trace.tokens.max(), trace.top_ids.max()) < 1 << 16 else 4
     fields = {
         "id": record.id,
@@ -108,6 +111,8 @@ def _pack(record: Record, trace: Trace) -> bytes:
 
 
 def _unpack(body: bytes) -> Record:
+    import msgpack
+
     fields = msgpack.unpackb(body)
     id_type = {2: "<u2", 4: "<u4"}[fields["id_bytes"]]
     verdicts = np.frombuffer(fields["verdicts"], np.uint8)

@@ -14,13 +14,12 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, PreTrainedConfig
 
 from outrider.kernels.select import is_fast_at_bf16
-from outrider.model_files.layout import without_file_names
+from outrider.model_files.layout import CONFIG, SINGLE_FILE, without_file_names
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config_reader import read_hf_config
 from outrider.models.decoder import OUTPUT_LAYER
 from outrider.trace import Trace, Verdict
 from outrider_learning.config import Loss
-from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE
 from outrider_learning.training.loop import train_loop
 from outrider_learning.training.losses import divergence, draft_buckets, target_buckets, teacher_temperature
 
@@ -66,10 +65,10 @@ class Student:
             for key, tensor in self._model.state_dict().items()
             if key != OUTPUT_LAYER or not self._checkpoint.shares_embedding
         }
-        save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
+        save_file(weights, folder / SINGLE_FILE, {"format": "pt"})
         config, _ = PreTrainedConfig.get_config_dict(self._checkpoint.folder)
         config.pop("_commit_hash", None)
-        (folder / CONFIG_FILE).write_text(json.dumps(without_file_names(config), indent=2))
+        (folder / CONFIG).write_text(json.dumps(without_file_names(config), indent=2))
 
     def _loss(self, batch: Sequence[Trace], loss: Loss) -> Tensor:
         def joined(arrays: Iterator[Any], dtype: torch.dtype) -> Tensor:

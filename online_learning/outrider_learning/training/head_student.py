@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from outrider.kernels.select import is_fast_at_bf16
+from outrider.model_files.layout import CONFIG, SINGLE_FILE
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.head_layout import FORMAT_KEY
 from outrider.speculative.heads.checkpoint import EMBEDDING, HeadCheckpoint, HeadWeights
@@ -18,7 +19,6 @@ from outrider.trace import Trace
 from outrider_learning.config import Loss
 from outrider_learning.errors import LearningError
 from outrider_learning.log.record import Record
-from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE
 from outrider_learning.training.head_batch import HeadBatch
 from outrider_learning.training.head_networks import HeadNetwork
 from outrider_learning.training.loop import train_loop
@@ -78,8 +78,8 @@ class HeadStudent:
         tensors = {key: weight.to("cpu", torch.bfloat16).contiguous() for key, weight in weights.items()}
         tensors["d2t"] = self._vocabulary - torch.arange(len(self._vocabulary))
         tensors["t2d"] = self._draft_ids.cpu() < len(self._vocabulary)
-        save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
-        (folder / CONFIG_FILE).write_text(json.dumps(self._head.content))
+        save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
+        (folder / CONFIG).write_text(json.dumps(self._head.content))
 
     def _prepare(self, records: Sequence[Record], sample: HeadBatch) -> None:
         # Some hidden dimensions are a hundred times the size of others. `save` folds the scales into the weights.
