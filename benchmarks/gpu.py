@@ -17,6 +17,7 @@ ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     os.environ |= {"TRITON_INTERPRET": "1", "OUTRIDER_KERNELS": "triton"}  # before transformers imports Triton
 
+from bandwidth import count_bytes_read, measure_bandwidth  # noqa: E402
 from dummy_models import LLAMA_8B, llama_config  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
@@ -32,7 +33,7 @@ from outrider.runner.model_runner import LocalModelRunner  # noqa: E402
 from outrider.tree import ROOT  # noqa: E402
 
 MODEL = LLAMA_8B if ON_GPU else llama_config(64, 32, 32, 1, 2, 1)
-CONTEXTS, REPEATS, READ_BYTES = ((512, 8192), 30, 2 << 30) if ON_GPU else ((4,), 1, 1 << 20)
+CONTEXTS, REPEATS = ((512, 8192), 30) if ON_GPU else ((4,), 1)
 CHUNK = 512 if ON_GPU else 4  # of a prefill
 
 
@@ -44,11 +45,6 @@ def median_seconds(work: Callable[[], object]) -> float:
         work()
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:])
-
-
-def measure_bandwidth(device: torch.device) -> float:
-    buffer = torch.ones(READ_BYTES // 4, device=device)
-    return READ_BYTES / median_seconds(lambda: buffer.sum().item())
 
 
 def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int], float]:
@@ -70,8 +66,8 @@ def time_outrider(config: ModelConfig, backend: Backend) -> dict[tuple[int, int]
     return seconds
 
 
-def time_transformers(backend: Backend) -> tuple[float, int]:
-    """Seconds a token at the first context, and the bytes of weights that a pass reads."""
+def time_transformers(backend: Backend) -> float:
+    """Seconds a token at the first context."""
     with backend.device:
         model = AutoModelForCausalLM.from_config(MODEL, dtype=backend.dtype).eval()
     prompt, times = torch.ones(1, CONTEXTS[0], dtype=torch.long, device=backend.device), []
@@ -80,7 +76,7 @@ def time_transformers(backend: Backend) -> tuple[float, int]:
         options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
         model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).cpu()
         times.append(time.perf_counter() - started)
-    return (times[2] - times[1]) / (2 * REPEATS), model.num_parameters(exclude_embeddings=True) * backend.dtype.itemsize
+    return (times[2] - times[1]) / (2 * REPEATS)
 
 
 def main() -> None:
@@ -95,12 +91,12 @@ def main() -> None:
     seconds = time_outrider(config, backend)
     invariant = choose_backend(EngineConfig(threads=1, deterministic=True), torch.bfloat16)
     invariant_seconds = time_outrider(config, invariant)
-    their_seconds, weight_bytes = time_transformers(backend)
+    their_seconds = time_transformers(backend)
     print(f"A plain read: {bandwidth / 1e9:.0f} GB/s")
     print(f"transformers at {CONTEXTS[0]} tokens: {1000 * their_seconds:.2f} ms a token")
     for context in CONTEXTS:
         one, eight = seconds[context, 1], seconds[context, 8]
-        share = (weight_bytes + context * backend.cache_bytes_per_token(config.kv_cache)) / one / bandwidth
+        share = count_bytes_read(MODEL, context) / one / bandwidth
         print(
             f"Outrider at {context} tokens: {1000 * one:.2f} ms a token, {share:.0%} of that read (aim: 75%)", end="; "
         )
