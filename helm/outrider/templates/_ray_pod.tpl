@@ -62,6 +62,7 @@ spec:
         - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
         - {name: RAY_SERVE_ENABLE_DIRECT_INGRESS, value: "0"}
         - {name: RAY_SERVE_USE_GRPC_BY_DEFAULT, value: "0"}
+        - {name: RAY_SERVE_PROXY_USE_GRPC, value: "1"}
         - {name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1"}
         - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
         - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: outrider_cluster.proxy.middlewares}
