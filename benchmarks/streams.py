@@ -23,7 +23,7 @@ from paced_engine import TOKENS_A_STEP
 
 from outrider_services.tools.terminal import print_table
 
-SETTLING_S, MEASURED_S, ROUNDS = 1, 3, 3
+SETTLING_S, MEASURED_S = 1, 3
 ADMIN_KEY = "the-benchmarks-admin-key"
 CHAT = json.dumps({"messages": [{"role": "user", "content": "1"}], "stream": True})
 REQUEST = f"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(CHAT)}\r\n\r\n{CHAT}".encode()
@@ -53,11 +53,15 @@ class Stream(asyncio.Protocol):
                 yield [arrived - int(stamp) / 1e6 for stamp in re.search(rb'"content":"(.*?)"', event)[1].split()]
 
 
+def _is_proxy(process: psutil.Process) -> bool:
+    return process.name().startswith(("ray::Proxy", "ray::HAProxy", "haproxy"))
+
+
 class Server:
     def __init__(self, url: httpx.URL, launcher: psutil.Process) -> None:
         self._url = url
         self._processes = {role: [psutil.Process(replica["pid"])] for role, replica in self._replicas().items()}
-        self._processes["proxy"] = [each for each in launcher.children(True) if "proxy" in each.name().lower()]
+        self._processes["proxy"] = [each for each in launcher.children(True) if _is_proxy(each)]
 
     async def measure(self, count: int) -> list[float]:
         """Returns a row of COLUMNS, for a time when all `count` streams are running."""
@@ -125,8 +129,7 @@ def paced_server(max_requests: int) -> Iterator[Server]:
 
 def main(counts: list[int]) -> None:
     with paced_server(max(counts)) as server:
-        rounds = [[asyncio.run(server.measure(count)) for count in counts] for _ in range(ROUNDS)]
-    rows = np.median(rounds, axis=0)
+        rows = [asyncio.run(server.measure(count)) for count in counts]
     print_table(COLUMNS, [[f"{value:,.0f}" if value >= 10 else f"{value:.2g}" for value in row] for row in rows])
 
 
