@@ -146,7 +146,7 @@ class Replayer(simulator.Simulation):
 
         def time_replica(message: bytes, sent: float) -> None:
             started = time.thread_time()
-            self._measure("replica", 0, lambda: answer(message, sent))
+            self._measure("replica", self.device.num_rows, lambda: answer(message, sent))
             self.replica_seconds += time.thread_time() - started
 
         channel.work_out = time_replica
@@ -206,7 +206,7 @@ class Clients:
 def measure(num_requests: int, is_split: bool, num_steps: int, launches: Counter[str]) -> None:
     # Batch tokens get cheaper as the load grows, or `auto` would stop drafting, and leave the host little to do.
     speeds = [getattr(H100_8B_1B, name) for name in ("target", "draft")]
-    scale = min(1.0, 40 / num_requests)
+    scale = min(1.0, 16 / num_requests)
     target, draft = (replace(each, per_token=each.per_token * scale, per_slot=each.per_slot * scale) for each in speeds)
     machine, tape = replace(H100_8B_1B, target=target, draft=draft), Tape()
     for kind in (Recorder, Replayer):

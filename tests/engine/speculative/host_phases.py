@@ -4,19 +4,20 @@ from functools import partial
 
 from outrider import Engine
 
-# Seconds for each call, and for each request in it.
+# Seconds for each call, and for each request in it, as measured on a Zen 2 core. The benchmark's kernels return at once,
+# so 10 µs are added for each launch.
 HOST_SECONDS = {
-    "schedule": (10e-6, 1.5e-6),
-    "plan": (150e-6, 3e-6),
-    "lookup": (120e-6, 10e-6),
-    "draft": (150e-6, 4e-6),
-    "draft pass": (80e-6, 0),
-    "verify": (200e-6, 3e-6),
-    "receive": (10e-6, 1e-6),
-    "commit": (350e-6, 15e-6),
-    "ahead": (200e-6, 4e-6),
-    "call": (150e-6, 3e-6),
-    "answer": (150e-6, 4e-6),
+    "schedule": (18e-6, 3.8e-6),
+    "plan": (785e-6, 10.5e-6),
+    "lookup": (13e-6, 10.6e-6),
+    "draft": (235e-6, 3.6e-6),
+    "draft pass": (160e-6, 0),
+    "verify": (410e-6, 1.9e-6),
+    "receive": (13e-6, 0.8e-6),
+    "commit": (705e-6, 29e-6),  # with the delivery
+    "ahead": (280e-6, 9.4e-6),
+    "call": (90e-6, 1.5e-6),
+    "answer": (600e-6, 25e-6),  # with the rest of the draft replica's work
 }
 
 

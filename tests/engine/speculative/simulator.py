@@ -3,6 +3,7 @@
 A simulated GPU has a queue and a clock of its own, and pads its passes. The host's work takes the measured times.
 """
 
+import random
 from collections import deque
 from dataclasses import dataclass, replace
 from functools import partial
@@ -191,10 +192,18 @@ class SimulatedChannel:
 
 class Simulation:
     def __init__(
-        self, machine, noise=0.03, split=False, rivals=(), max_running=None, num_blocks=NUM_BLOCKS, overlap=True
+        self,
+        machine,
+        noise=0.03,
+        split=False,
+        rivals=(),
+        max_running=None,
+        num_blocks=NUM_BLOCKS,
+        overlap=True,
+        counts_host=True,
     ):
         """If `split`, call `bind`."""
-        self.now, self.machine, self._noise, self._rng = 0.0, machine, noise, np.random.default_rng(0)
+        self.now, self.machine, self._noise, self._random = 0.0, machine, noise, random.Random(0)
         self.draft_passes, self._hop_is_paid, self._num_blocks = [], True, num_blocks
         max_batch_tokens, default_running = BATCH_LIMITS[machine.device]
         self.device = device = self.create_device(max_running or default_running)
@@ -230,6 +239,7 @@ class Simulation:
                 self.remote,
             )
         )
+        self._counts_host = counts_host
         wrap_phases(self.engine, self.run_phase)
 
     def create_device(self, num_rows):
@@ -240,11 +250,11 @@ class Simulation:
 
     def run_phase(self, phase, count, work):
         fixed, each = HOST_SECONDS[phase]
-        self.now += fixed + each * count
+        self.now += (fixed + each * count) * self._counts_host
         return work()
 
     def draw_noise(self):
-        return self._rng.lognormal(0, self._noise)
+        return self._random.lognormvariate(0, self._noise)
 
     def bind(self, hop, processor="draft's"):
         """To a new draft replica."""

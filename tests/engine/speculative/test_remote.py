@@ -9,14 +9,14 @@ from tests.engine.speculative.simulator import DEADLINE, H100_8B, Simulation
 HOP = 0.003  # a Ray call's, which is ten times the real link's on one machine
 
 
-def split(processor="draft's"):
-    simulation = Simulation(H100_8B, split=True)
+def split(processor="draft's", **options):
+    simulation = Simulation(H100_8B, split=True, **options)
     return simulation, simulation.bind(HOP, processor)
 
 
 def goodput(simulation):
     simulation.closed_loop(4, 8, first_seed=1000)
-    seconds, outputs = simulation.closed_loop(4, 12)
+    seconds, outputs = simulation.closed_loop(4, 28)
     return sum(output.usage.completion_tokens for output in outputs) / seconds
 
 
@@ -28,9 +28,10 @@ def step(simulation):
 
 
 def test_drafting_during_the_targets_pass_hides_the_round_trip():
-    colocated = goodput(Simulation(H100_8B))
-    assert goodput(split("target's")[0]) < 0.85 * colocated
-    assert goodput(split()[0]) > 0.95 * colocated
+    """The host's time is left out, since only a colocated draft can hide that too."""
+    colocated = goodput(Simulation(H100_8B, counts_host=False))
+    assert goodput(split("target's", counts_host=False)[0]) < 0.85 * colocated
+    assert goodput(split(counts_host=False)[0]) > 0.95 * colocated
 
 
 @pytest.mark.parametrize("processor", ["draft's", "target's"])

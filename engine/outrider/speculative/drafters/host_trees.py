@@ -45,22 +45,30 @@ class HostTrees(NamedTuple):
 
     def subtrees(self, paths: Ints, lengths: Ints, max_nodes: int) -> "HostTrees":
         """Returns what follows the first `lengths` tokens of each row of `paths`. A tree without that path is empty."""
-        rows, is_node = np.arange(len(paths))[:, None], self.is_node
-        roots, is_found = np.full(len(paths), ROOT), np.ones(len(paths), bool)
-        for depth in range(int(lengths.max())):
-            matches = is_node & (self.parents == roots[:, None]) & (self.tokens == paths[:, depth, None])
-            is_found &= matches.any(1) | (depth >= lengths)
-            roots = np.where(depth < lengths, matches.argmax(1), roots)
-        is_below = is_node & is_found[:, None] & (self.parents == roots[:, None])
-        while (deeper := is_node & ~is_below & is_below[rows, self.parents] & (self.parents != ROOT)).any():
-            is_below |= deeper
+        is_node, roots, is_found = self.is_node, np.full(len(paths), ROOT), np.ones(len(paths), bool)
+        walking, depth = lengths.nonzero()[0], 0
+        while len(walking):
+            matches = is_node[walking] & (self.parents[walking] == roots[walking, None])
+            matches &= self.tokens[walking] == paths[walking, depth, None]
+            roots[walking], is_found[walking], depth = matches.argmax(1), matches.any(1), depth + 1
+            walking = walking[is_found[walking] & (lengths[walking] > depth)]
+        # Only a node in a later column than the new root can be below it. Each round finds one more level.
+        rows, columns = (is_node & is_found[:, None] & (self.parents >= roots[:, None])).nonzero()
+        parents, is_below = self.parents[rows, columns], np.zeros_like(is_node)
+        joins = parents == roots[rows]
+        while np.count_nonzero(joins):
+            is_below[rows[joins], columns[joins]] = True
+            rows, columns, parents = rows[~joins], columns[~joins], parents[~joins]
+            joins = is_below[rows, parents]
         return self._replace(num_known=self.num_known + lengths).keep(is_below & (is_below.cumsum(1) <= max_nodes))
 
     def keep(self, is_kept: np.ndarray) -> "HostTrees":
         """Returns only these nodes, in the first columns. One whose parent is not among them hangs from the root."""
-        rows, sizes = np.arange(len(is_kept))[:, None], is_kept.sum(1)
+        (rows, columns), sizes = is_kept.nonzero(), np.count_nonzero(is_kept, 1)
         numbers = np.full((len(is_kept), is_kept.shape[1] + 1), ROOT)  # the last column is the root's
-        numbers[:, :-1] += is_kept.cumsum(1) * is_kept
-        kept = rows, np.argsort(~is_kept, 1, kind="stable")[:, : max(1, sizes.max())]
-        parents = numbers[rows, self.parents[kept]]
-        return HostTrees(self.indices, self.num_known, sizes, self.tokens[kept], parents, self.confidences[kept])
+        numbers[rows, columns] = places = np.arange(len(rows)) - (sizes.cumsum() - sizes)[rows]
+        shape = len(sizes), max(1, sizes.max())
+        (tokens, parents), confidences = np.zeros((2, *shape), np.int64), np.zeros(shape)
+        tokens[rows, places], confidences[rows, places] = self.tokens[rows, columns], self.confidences[rows, columns]
+        parents[rows, places] = numbers[rows, self.parents[rows, columns]]
+        return HostTrees(self.indices, self.num_known, sizes, tokens, parents, confidences)

@@ -3,11 +3,12 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
 
-from outrider.core.batch import BatchShape, Floats, pad_size
+from outrider.core.batch import BatchShape, Floats, Ints, pad_size
 
 Amount = TypeVar("Amount", float, Floats)
 
@@ -28,6 +29,11 @@ _INITIAL_CALL, _INITIAL_CALL_DEVIATION = 0.02, 4.0  # a call's overhead and its 
 _CHEAP = 1.25
 _NOISE = 0.06
 _MAX_SURPRISE = 2.5  # deviations; a stall must not bend the curve
+
+
+@cache
+def _tabulate_padding(padded_sizes: tuple[int, ...], count: int) -> Ints:
+    return np.array([pad_size(padded_sizes, num_tokens) for num_tokens in range(count)])
 
 
 def _locate(num_tokens: int) -> tuple[int, float]:
@@ -64,11 +70,15 @@ class CostModel:
     def predict_curve(self, first: int, count: int, context: float, *, pads: bool = False) -> Floats:
         """Returns [count + 1] seconds: for `first` batch tokens, and for each added one that sees `context` slots."""
         added = np.arange(count + 1.0)
-        sizes = added + first
-        if pads and first <= self.padded_sizes[-1]:
-            padded = np.array(self.padded_sizes)
-            sizes = np.maximum(sizes, padded[padded[:-1].searchsorted(sizes)])
-        seconds: Floats = np.interp(sizes, _KNOTS, self._curve, left=0)
+        if first + count >= len(self._by_size):
+            self._by_size = np.interp(
+                np.arange(1 << max(first + count, *self.padded_sizes, 0).bit_length()), _KNOTS, self._curve, left=0
+            )
+        seconds: Floats = self._by_size[first : first + count + 1]
+        if pads:
+            seconds = self._by_size.take(
+                _tabulate_padding(self.padded_sizes, len(self._by_size))[first : first + count + 1], mode="clip"
+            )
         return seconds + added * (min(context, self.window) * self.per_pair)
 
     def attention(self, shape: BatchShape) -> float:
@@ -123,6 +133,7 @@ class CostModel:
     def _publish(self) -> None:
         # The curve must never fall. Where knots disagree the larger batches win, since they are the ones being run.
         self._curve = self._values[: len(KNOTS)] = np.minimum.accumulate(self._values[len(KNOTS) - 1 :: -1])[::-1]
+        self._by_size: Floats = np.empty(0)  # the curve at every number of tokens, filled in when it is needed
         self.curve: list[float] = self._curve.tolist()
         self.per_slot: float = float(self._values[_PER_SLOT])
         self.per_pair: float = float(self._values[_PER_PAIR])

@@ -113,8 +113,9 @@ class StepPolicy:
         controller, budget = self._controller, self.budget
         number, cost, rows = controller.numbers[drafter], controller.drafters[drafter], self.rows[indices]
         assert cost is not None
-        # A probe beside the assigned drafter is scored, but not verified.
-        probabilities = controller.acceptance.calibration(number, rows) * self._is_open_to(number, indices)[:, None]
+        probabilities = controller.acceptance.calibration(number, rows)
+        if self._competitors:  # a probe beside the assigned drafter is scored, but not verified
+            probabilities *= self._is_open_to(number, indices)[:, None]
         num_trees, pass_prices, node_prices = int(np.count_nonzero(self.is_adaptive[indices])), None, None
         sizes = self._levels[drafter].sizes if drafter in self._levels else ()
         if num_trees and not cost.padded_sizes:
@@ -126,9 +127,9 @@ class StepPolicy:
     def record_trees(self, drafter: str, indices: Ints) -> None:
         """Takes the requests that a drafter gave a tree. Any other of its own is open to the next drafter."""
         controller, number = self._controller, self._controller.numbers[drafter]
-        indices = indices[
-            self.is_adaptive[indices] & (self._is_open_to(number, indices) | (not controller.drafters[drafter]))
-        ]
+        indices = indices[self.is_adaptive[indices]]
+        if self._competitors and controller.drafters[drafter]:
+            indices = indices[self._is_open_to(number, indices)]
         if drafter in self._competitors:
             self._assigned[self._assigned == number] = _ANY
             self._assigned[indices] = number
