@@ -138,7 +138,7 @@ class CostModel:
         self.per_slot: float = float(self._values[_PER_SLOT])
         self.per_pair: float = float(self._values[_PER_PAIR])
         self.per_call: float = float(self._values[_PER_CALL])
-        self._per_prefill_token = float(self._curve[KNOTS.index(256)]) / 256
+        self._per_prefill_token = self.curve[KNOTS.index(1024)] / 1024  # a draft prefills so many in one pass
 
     def _spread(self, speeds: float, shape: float, extras: float, call: float) -> Floats:
         """Returns the covariance of a change in the values, as [values, values]."""
