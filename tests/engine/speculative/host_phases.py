@@ -4,8 +4,8 @@ from functools import partial
 
 from outrider import Engine
 
-# Seconds for each call, and for each request in it, as measured on a Zen 2 core. The benchmark's kernels return at once,
-# so 10 µs are added for each launch.
+# Seconds for each call, and for each request in it, as measured on a Zen 2 core. The benchmark's kernels return at
+# once, so 10 µs are added for each launch.
 HOST_SECONDS = {
     "schedule": (18e-6, 3.8e-6),
     "plan": (785e-6, 10.5e-6),

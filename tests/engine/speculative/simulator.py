@@ -324,6 +324,18 @@ class Simulation:
         return _table_logits(positions, tokens)
 
 
+PLACEMENTS = {"colocated": None, "split, 0.3 ms": 0.0003, "split, 3 ms": 0.003}  # with the round trip
+
+
+def tokens_per_second(machine, placement, clients, speculation):
+    """In a closed loop, from a cold start."""
+    simulation = Simulation(machine, split=PLACEMENTS[placement] is not None)
+    if simulation.remote:
+        simulation.bind(PLACEMENTS[placement])
+    seconds, outputs = simulation.closed_loop(clients, max(10, 2 * clients), speculation=speculation)
+    return sum(output.usage.completion_tokens for output in outputs) / seconds
+
+
 def _rival_logits(rival, device, positions, tokens, batch):
     is_lost = OBSCURITY[positions, tokens] < np.array(rival.lost_share)[tokens // TOPIC_SIZE]
     return _table_logits((positions + is_lost) % PERIOD, tokens)

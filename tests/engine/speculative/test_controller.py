@@ -102,13 +102,17 @@ def test_speculation_stops_under_load_and_returns_at_once():
 
 @every_machine
 def test_a_predictable_request_gets_a_longer_speculation_in_the_same_batch(machine):
-    simulation = Simulation(machine)
+    simulation, depths = Simulation(machine), []
+    simulation.engine._stats.add_step = lambda emitted, nodes, depth: depths.append(depth)
     options = {"speculation": {"drafter": "model"}, "max_tokens": 2000}
     requests = [simulation.add(seed, topic=topic, **options) for seed in range(3) for topic in (EASY, HARD)]
     for _ in range(30):
         simulation.engine.step()
     drafted = [simulation.engine._requests[request_id].reply.report.drafted for request_id in requests]
-    assert min(drafted[::2]) > 2 * max(drafted[1::2])
+    depths = np.sum([each for each in depths if len(each) == len(requests)], axis=0)
+    assert min(depths[::2]) > 3 * max(depths[1::2])
+    # A GPU fills its padding with the next best nodes, which widens the other requests' trees at no cost.
+    assert min(drafted[::2]) > (1 if machine.device == "cuda" else 2) * max(drafted[1::2])
 
 
 def test_a_request_with_its_own_length_keeps_it_beside_auto():

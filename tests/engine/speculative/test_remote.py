@@ -3,6 +3,8 @@
 import pytest
 
 from outrider.outputs import join_outputs
+from outrider.speculative.remote.codec import encode
+from outrider.speculative.remote.messages import MAX_UNANSWERED
 from tests.engine.rig import run_to_end
 from tests.engine.speculative.simulator import DEADLINE, H100_8B, Simulation
 
@@ -83,6 +85,19 @@ def test_without_a_draft_decoding_goes_on_and_a_new_one_rebuilds_the_state():
         channel.is_broken = True
         simulation.engine.step()
     assert step(simulation)[0] < DEADLINE / 4
+
+
+def test_calls_are_small_and_never_pile_up_at_a_draft_that_has_stopped_answering():
+    simulation, channel = split()
+    for seed in range(8):
+        simulation.add(seed, max_tokens=1000)
+    for _ in range(20):
+        step(simulation)
+    assert max(len(encode(call)) for call in channel.calls[5:]) < 2000
+    channel.calls, channel.delay = [], 1000
+    for _ in range(100):
+        step(simulation)
+    assert len(channel.calls) <= MAX_UNANSWERED + 1
 
 
 def test_the_rejection_rule_is_refused():
