@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,15 @@ _PASS_SHARE = 0.9  # of the target's predicted forward pass, for pre-drafting; a
 
 @dataclass
 class _Target:
+    # Of its requests' ids here. After a failover or a reconnection, two targets may hold a request with one id.
+    prefix: str
     jobs: dict[str, DraftJob] = field(default_factory=dict)
     owners: set[bytes] = field(default_factory=set)  # whose requests it has sent
     predrafted: tuple[HostTrees, Sequence[str]] | None = None  # its last trees, and the requests of that call
+
+    def rename(self, work: Work) -> Work:
+        new = tuple(request._replace(request_id=self.prefix + request.request_id) for request in work.new)
+        return work._replace(new=new, request_ids=tuple(map(self.prefix.__add__, work.request_ids)))
 
 
 class DraftServer:
@@ -57,6 +64,7 @@ class DraftServer:
         self._processors = processors
         self._clock = clock
         self._targets: dict[Hashable, _Target] = {}
+        self._numbers = count()
         self._num_calls = 0
 
     def handshake(self, replica: str) -> Handshake:
@@ -68,15 +76,18 @@ class DraftServer:
         self, target: Hashable, call: DraftCall, arrived: float, others_wait: Callable[[], bool]
     ) -> Iterator[Drafted | PreDrafted]:
         """Each answer should be sent as it is yielded. After an error, `forget` the target."""
-        started, own, work = self._clock(), self._targets.setdefault(target, _Target()), call.work
+        if target not in self._targets:
+            self._targets[target] = _Target(f"{next(self._numbers)}/")
+        started, own = self._clock(), self._targets[target]
         if call.forgotten:
             self._drafter.forget(call.forgotten)
             for job in own.jobs.values():
                 job.is_forgotten |= job.scope.startswith(call.forgotten)
         for request_id in call.released:
-            self._release(own, request_id)
-        if work is None:
+            self._release(own, own.prefix + request_id)
+        if call.work is None:
             return
+        work = own.rename(call.work)
         self._num_calls += 1
         own.owners.update(owner_of(request.scope) for request in work.new)
         jobs, trees, end = self._requests.update(own.jobs, work), None, arrived
@@ -99,7 +110,7 @@ class DraftServer:
 
     def forget(self, target: Hashable) -> None:
         """Drops a target's requests. Its tenants' cached prefixes go too, since it can no longer report a purge."""
-        own = self._targets.pop(target, _Target())
+        own = self._targets.pop(target, _Target(""))
         for request_id in list(own.jobs):
             self._release(own, request_id)
         for owner in own.owners:
