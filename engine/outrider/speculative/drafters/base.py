@@ -121,6 +121,7 @@ class Drafter(ABC):
     def release(self, request_id: str) -> None:
         """Drops its state for a request, which it may never have seen."""
         self._output.trees.pop(request_id, None)
+        self._output.batches.clear()  # they may spell part of its reply, and their step is queued already
 
     def forget(self, owner: bytes) -> None:
         """Drops what it keeps for a tenant's scopes. The tenant's running requests must add nothing more."""
