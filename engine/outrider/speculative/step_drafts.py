@@ -9,8 +9,8 @@ from outrider.core.batch import BatchShape, Ints
 from outrider.speculation_params import MAX_TREE_NODES
 from outrider.speculative.drafters.base import DraftJob, DraftOutput
 from outrider.speculative.drafters.host_trees import HostTrees
-from outrider.speculative.goodput.forecast import MAX_DEPTH
 from outrider.speculative.goodput.controller import Controller
+from outrider.speculative.goodput.forecast import MAX_DEPTH
 from outrider.speculative.goodput.policy import StepPolicy
 from outrider.step.kernels import Mark, StepKernels, as_ints
 from outrider.step.trees import Kind, OfferedTrees, Quota, TreeBatch

@@ -13,8 +13,8 @@ from outrider.core.batch import BatchShape, Ints
 from outrider.speculative.drafters.base import DraftJob
 from outrider.speculative.drafters.host_trees import HostTrees
 from outrider.speculative.goodput.acceptance import UNCALIBRATED
-from outrider.speculative.goodput.forecast import MAX_DEPTH
 from outrider.speculative.goodput.cost_model import CostModel
+from outrider.speculative.goodput.forecast import MAX_DEPTH
 from outrider.speculative.goodput.plan import DraftPlan
 from outrider.step.kernels import as_ints
 from outrider.step.trees import Kind, OfferedTrees
