@@ -52,6 +52,8 @@ class CostModel:
     parallel_levels = 0  # if not 0, a drafter's one pass a step gives so many levels of a tree
     padded_sizes: tuple[int, ...] = ()  # the numbers of batch tokens that its back end pads a pass to
 
+    _by_size: Floats
+
     def __init__(
         self, curve: Sequence[float], per_slot: float, per_pair: float, *, has_call_overhead: bool = False
     ) -> None:
@@ -133,7 +135,7 @@ class CostModel:
     def _publish(self) -> None:
         # The curve must never fall. Where knots disagree the larger batches win, since they are the ones being run.
         self._curve = self._values[: len(KNOTS)] = np.minimum.accumulate(self._values[len(KNOTS) - 1 :: -1])[::-1]
-        self._by_size: Floats = np.empty(0)  # the curve at every number of tokens, filled in when it is needed
+        self._by_size = np.empty(0)  # the curve at every number of tokens, filled in when it is needed
         self.curve: list[float] = self._curve.tolist()
         self.per_slot: float = float(self._values[_PER_SLOT])
         self.per_pair: float = float(self._values[_PER_PAIR])
