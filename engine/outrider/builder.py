@@ -18,7 +18,7 @@ from outrider.names import MODEL
 from outrider.outputs import BASE_VERSION, EngineInfo
 from outrider.runner.base import ModelRunner
 from outrider.runner.loader import TARGET, Reservation, choose_quantization, load_models
-from outrider.runner.memory import GIB
+from outrider.runner.memory import GIB, count_request_bytes
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.runner.tensor_parallel import Ranks
 from outrider.speculative.drafters.base import Drafter
@@ -85,7 +85,7 @@ def build_engine_parts(
     max_domains = int(config.domain_memory_gb * GIB // domain_bytes) if domain_bytes else 0
     backend = choose_backend(config, target.dtype, target.shard.size)
     checkpoints = {TARGET: target} | {role: model for plan in plans.values() for role, model in plan.models.items()}
-    reserved = _reserve(plans.values(), backend, max_domains, domain_bytes)
+    reserved = _reserve(plans.values(), backend, target.config.vocab_size, max_domains, domain_bytes)
     models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
 
     runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
@@ -142,10 +142,12 @@ def build_draft_server(
 ) -> DraftServer:
     """For a replica that runs only the draft model. `target_dtype` is as safetensors names it."""
     draft, backend = Checkpoint(name), choose_backend(config, FLOAT_TYPES[target_dtype])
-    models = load_models({DRAFT: draft}, backend, config, Reservation(), on_progress)
+    num_rows = _TARGETS_PER_DRAFT * BATCH_LIMITS[backend.device.type][1]
+    request_bytes = count_request_bytes(num_rows, target_vocab_size, 1, target_max_model_len)
+    reserved = Reservation(request_bytes=lambda max_model_len: request_bytes)  # its own context may be shorter
+    models = load_models({DRAFT: draft}, backend, config, reserved, on_progress)
     profiler = Profiler(backend.describe(), models.size.max_model_len, config.state_dir, backend.padded_sizes)
     quantization = choose_quantization(config, is_draft=True)
-    num_rows = _TARGETS_PER_DRAFT * BATCH_LIMITS[backend.device.type][1]
     kernels = backend.create_step_kernels(num_rows, target_max_model_len, target_vocab_size)
     drafter, cost, swappable = build_model_drafter(draft, models, quantization, profiler, kernels)
     weights = DraftWeights(MODEL, swappable)
@@ -156,7 +158,10 @@ def _count_parameters(plan: DrafterPlan) -> int:
     return plan.num_parameters + sum(model.num_parameters for model in plan.models.values())
 
 
-def _reserve(plans: Collection[DrafterPlan], backend: Backend, max_domains: int, domain_bytes: int) -> Reservation:
+def _reserve(
+    plans: Collection[DrafterPlan], backend: Backend, vocab_size: int, max_domains: int, domain_bytes: int
+) -> Reservation:
+    num_caches = 1 + sum(len(plan.models) + bool(plan.kv_cache) for plan in plans)
     return Reservation(
         aux_layers=sorted({layer for plan in plans for layer in plan.aux_layers}),
         bytes_per_token=sum(
@@ -165,6 +170,7 @@ def _reserve(plans: Collection[DrafterPlan], backend: Backend, max_domains: int,
         weight_bytes=backend.dtype.itemsize * sum(plan.num_parameters for plan in plans),
         domain_bytes=max_domains * domain_bytes,
         num_graphed=sum(plan.num_graphed for plan in plans) + min(max_domains, _DOMAINS_WITH_ROOM_FOR_GRAPHS),
+        request_bytes=partial(count_request_bytes, BATCH_LIMITS[backend.device.type][1], vocab_size, num_caches),
     )
 
 

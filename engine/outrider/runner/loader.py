@@ -22,13 +22,14 @@ _MOST_TOKENS, _MOST_LOGITS = 3584, 1536
 
 @dataclass(frozen=True)
 class Reservation:
-    """What to provide for drafters that are loaded after the caches are sized."""
+    """What to provide for the drafters and the requests' rows, which are allocated after the caches are sized."""
 
     aux_layers: Sequence[int] = ()  # the target's layers whose inputs they read
     bytes_per_token: int = 0  # of their own caches
     weight_bytes: int = 0
     domain_bytes: int = 0
     num_graphed: int = 0  # how many of their versions may have CUDA graphs at once
+    request_bytes: Callable[[int], int] = lambda max_model_len: 0  # on a GPU, for all running requests
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,10 @@ def load_models(
         # The graphs of these runners already hold their memory. No drafter's take more than the first model's.
         working_bytes += reserved.num_graphed * next(iter(runners.values())).graph_bytes
         later_bytes = 2 * reserved.weight_bytes + reserved.domain_bytes
-        size = fit_cache(free_bytes=backend.free_memory(), weight_bytes=later_bytes, working_bytes=working_bytes)
+        fit_cache = partial(fit_cache, free_bytes=backend.free_memory(), weight_bytes=later_bytes)
+        # The rows depend on the context length, which making room for them can only shorten.
+        working_bytes += reserved.request_bytes(fit_cache(working_bytes=working_bytes).max_model_len)
+        size = fit_cache(working_bytes=working_bytes)
         for runner in runners.values():
             runner.resize_cache(size.num_blocks)
     return LoadedModels(runners, size, bytes_per_token)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from outrider.core.block_manager import BLOCK_SIZE, count_blocks
 from outrider.errors import StartupError
+from outrider.params import MAX_BIASED_TOKENS
+from outrider.tree import MAX_CACHED_NODES
 
 GIB = 1 << 30
 _WORKING_MEMORY = GIB // 2  # activations, and one layer's weights while they are packed
@@ -11,12 +13,20 @@ _DEFAULT_CPU_CACHE = 4 * GIB
 _DEFAULT_CPU_SHARE, _DEFAULT_GPU_SHARE = 0.25, 0.5  # of what the weights leave; the rest is for training and neighbours
 _OWN_GPU_SHARE = 0.9
 _DEFAULT_MAX_CONTEXTS = 256  # a small model needs no more than this many full contexts
+_ROW_OPTIONS = 64  # words of a request's row, with its padding
 
 
 @dataclass(frozen=True)
 class CacheSize:
     num_blocks: int
     max_model_len: int
+
+
+def count_request_bytes(num_rows: int, vocab_size: int, num_caches: int, max_length: int) -> int:
+    """Returns a bound on what a GPU holds for its running requests: their rows, and a block table for each cache."""
+    row = 4 * (_ROW_OPTIONS + MAX_BIASED_TOKENS + vocab_size + max_length)
+    table = 8 * (count_blocks(max_length + 1 + MAX_CACHED_NODES) + 1)
+    return num_rows * (row + num_caches * table)
 
 
 def size_cache(
