@@ -12,7 +12,7 @@ import torch
 
 from outrider import StartupError
 from outrider.core.batch import SequenceInput
-from outrider.kernels.cuda import graphs
+from outrider.kernels.cuda import graphs, packing
 from outrider.kernels.cuda.backend import GRAPH_SIZES
 from outrider.kernels.cuda.forward import GraphedForward
 from outrider.models.checkpoint import Checkpoint
@@ -129,3 +129,13 @@ def test_graphs_that_are_dropped_during_a_capture_outlive_it_and_share_no_stream
     assert streams[0] is streams[2] is not streams[1]
     del new, third
     assert events.count("destroy") == 3
+
+
+def test_weights_are_copied_on_their_own_stream_after_the_queued_steps(monkeypatch):
+    calls = mock.MagicMock()
+    monkeypatch.setattr(packing, "_loading_stream", lambda device: calls.loading)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "serving")
+    monkeypatch.setattr(torch.cuda, "stream", calls.switch)
+    placed = packing._copy_aside(torch.arange(3.0), torch.device("cpu"), torch.bfloat16)
+    assert (placed.tolist(), placed.dtype) == ([0, 1, 2], torch.bfloat16)
+    assert calls.mock_calls[:2] == [mock.call.loading.wait_stream("serving"), mock.call.switch(calls.loading)]
