@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+from collections import deque
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -12,11 +14,13 @@ import torch
 from triton.runtime.jit import mangle_type
 
 from outrider import StartupError
+from outrider.builder import build_draft_server
 from outrider.config import EngineConfig
 from outrider.kernels.cuda import self_check
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.cuda.kernels import TritonKernels
 from outrider.kernels.cuda.step import check, jit
+from outrider.kernels.cuda.step.kernels import TritonStepKernels
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.kernels.reference.kernels import TorchKernels
 from outrider.kernels.select import choose_backend
@@ -24,14 +28,26 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import WHOLE
 from outrider.outputs import join_outputs
 from outrider.runner import loader
+from outrider.runner.memory import GIB, count_request_bytes
 from outrider.speculative import profiler
 from outrider.speculative.goodput.cost_model import KNOTS
+from outrider.speculative.remote.client import RemoteDrafter
+from outrider.speculative.remote.codec import decode, encode
 from tests import tiny
 from tests.engine.rig import assert_idle, create_engine, params, record_drafts, reply, run_to_end
 from tests.gpu.rig import DEVICE
 from tests.heads import write_own_head
 
 PROMPT = list(b"Once")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def poisoned_memory():
+    """`torch.empty` then holds NaNs and huge integers. A CPU's fresh memory is mostly zeros, which hide a bad read."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(before or DEVICE.type == "cpu")
+    yield
+    torch.use_deterministic_algorithms(before)
 
 
 def create_engines(target, draft, **options):
@@ -193,6 +209,53 @@ def test_a_request_that_needs_the_host_fetches_no_others_logits(engines, options
     assert [each.token_ids for each in ours] == [each.token_ids for each in engines[1].generate([PROMPT] * 2, requests)]
 
 
+class DirectChannel:
+    """A draft replica that answers each call at once."""
+
+    def __init__(self, server):
+        self.server, self._answers = server, deque()
+
+    def send(self, message, timeout):
+        self._answers += map(encode, self.server.answer(self, decode(message), 0.0, lambda: False))
+
+    def receive(self, timeout):
+        return self._answers.popleft() if self._answers else None
+
+    def close(self):
+        self.server.forget(self)
+
+
+@pytest.mark.full
+def test_a_split_draft_drafts_and_predrafts(target, engines, monkeypatch):
+    """The draft is the target itself, so its first choices are right. The clock stands still."""
+    monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
+    monkeypatch.setattr(profiler, "measure_curve", lambda *_: [0.003 * max(8, size) for size in KNOTS])
+    options, remote = {"device": DEVICE.type, "dtype": "float32", "kv_cache_gb": 0.01}, RemoteDrafter(1.0, lambda: 0.0)
+    engine = create_engine(target, target, remote=remote, **options)
+    sizes = engine.info.vocab_size, engine.info.max_model_len
+    server = build_draft_server(target, "F32", *sizes, EngineConfig(threads=1, **options))
+    server._clock = lambda: 0.0
+    remote.bind(DirectChannel(server), server.handshake("draft")._replace(processors=("another",)))
+
+    requests = [
+        params(max_tokens=8, speculation={"drafter": "ahead"}),
+        params(max_tokens=6, speculation={"drafter": "model", "tree": [2, 1]}, temperature=1, seed=1, top_k=5),
+    ]
+    with noting_variants() as served:
+        replies = engine.generate([PROMPT] * 2, requests)
+    plain = engines[1].generate([PROMPT] * 2, [replace(each, speculation=0) for each in requests])
+    assert [each.token_ids for each in replies] == [each.token_ids for each in plain]
+    assert all(each.speculation.accepted >= 2 for each in replies)
+    stats = server.stats()
+    assert (remote.stats()["lost_connections"], stats["requests"]) == (0, 0)
+    assert stats["free_blocks"] == stats["total_blocks"] and not server._kernels._rows.state.any()
+
+    with noting_variants(runs=False) as compiled:
+        for kernels in (engine._kernels, server._kernels):
+            check.run_step(kernels, torch.zeros(8, engine.info.vocab_size, device=DEVICE), 2, 8)
+    assert served <= compiled
+
+
 @pytest.mark.parametrize("fault", ["differ from torch", "cannot run"])
 def test_kernels_that_fail_the_check_are_refused_unless_torch_is_asked_for(target, fault, monkeypatch):
     def broken(self, gate_and_up):
@@ -240,3 +303,21 @@ def test_the_pass_that_sizes_the_cache_runs(engines, monkeypatch):
     monkeypatch.setattr(loader, "_MOST_TOKENS", 8)
     monkeypatch.setattr(loader, "_MOST_LOGITS", 4)
     assert [len(rows) for rows in engines[0]._runner.execute(loader.largest_pass(4))] == [4, 0]
+
+
+@pytest.mark.parametrize(("vocab_size", "max_length"), [(263, 2), (128256, 131072), (262144, 8191)])
+def test_the_reservation_covers_the_requests_rows_and_tables(vocab_size, max_length):
+    kernels = TritonStepKernels(DEVICE, 2, max_length, vocab_size)
+    arrays = kernels._rows.state, *kernels.create_tables(), *kernels.create_tables()
+    assert 0 <= count_request_bytes(2, vocab_size, 2, max_length) - sum(each.nbytes for each in arrays) < 1024
+
+
+def test_the_cache_leaves_room_for_the_requests_at_the_context_that_it_holds(target):
+    figures = {"free_memory": lambda: GIB, "measure_memory": lambda work: 0}
+    gpu = mock.Mock(wraps=TorchBackend(torch.device("cpu"), torch.float32, 1), device=torch.device("cuda"), **figures)
+    arguments = {loader.TARGET: Checkpoint(target)}, gpu, EngineConfig(kv_cache_gb=1e-4)
+    length = loader.load_models(*arguments, loader.Reservation()).size.max_model_len
+    assert length < Checkpoint(target).config.max_positions
+    loader.load_models(*arguments, loader.Reservation(request_bytes=lambda tokens: tokens * GIB // (length + 1)))
+    with pytest.raises(StartupError, match=r"working space 1\.0"):
+        loader.load_models(*arguments, loader.Reservation(request_bytes=lambda tokens: tokens * GIB // length))
