@@ -1,7 +1,7 @@
 """One forward pass: the arrays that kernels read, and a plain record from which the host can build them."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
@@ -28,12 +28,8 @@ class BatchShape(NamedTuple):
     num_pairs: int  # of a token and a slot that it attends to
 
     @classmethod
-    def of(cls, sequences: Iterable[tuple[int, int]]) -> "BatchShape":
-        """Takes each sequence's number of batch tokens, and the number of slots before them."""
-        return cls.of_arrays(*np.array(list(sequences), np.int64).reshape(-1, 2).T)
-
-    @classmethod
     def of_arrays(cls, counts: Ints, contexts: Ints) -> "BatchShape":
+        """Takes each sequence's number of batch tokens, and the number of slots before them."""
         return cls(sum(counts.tolist()), int(contexts.dot(counts > 0)), int(counts.dot(contexts + counts // 2)))
 
 

@@ -22,6 +22,10 @@ from tests.engine.speculative.simulator import CPU, Simulation
 CURVE = [CPU.target(BatchShape(rows, 0, 0)) for rows in KNOTS]
 
 
+def shape_of(sequences):
+    return BatchShape.of_arrays(*np.array(sequences).T)
+
+
 def chain(tokens, confidence):
     return TokenTree(list(tokens), list(range(ROOT, len(tokens) - 1)), [confidence] * len(tokens))
 
@@ -34,7 +38,7 @@ def test_profile_is_flat_and_then_linear(rows):
 
 def test_live_steps_correct_a_wrong_profile():
     cost, rng = CostModel([1.5 * seconds for seconds in CURVE], per_slot=3e-6, per_pair=8e-7), np.random.default_rng(0)
-    shapes = [BatchShape.of([(rng.integers(1, 9), rng.integers(3000))] * rng.integers(1, 9)) for _ in range(600)]
+    shapes = [shape_of([(rng.integers(1, 9), rng.integers(3000))] * rng.integers(1, 9)) for _ in range(600)]
     for shape in shapes[:500]:
         cost.observe([shape], CPU.target(shape) * rng.lognormal(0, 0.03))
     predicted = [cost.predict(shape) for shape in shapes[500:]]
@@ -44,9 +48,9 @@ def test_live_steps_correct_a_wrong_profile():
 def test_what_no_step_measures_does_not_wander_off():
     cost, rng = CostModel(CURVE, CPU.target.per_slot, CPU.target.per_pair), np.random.default_rng(0)
     for step in range(40_000):
-        shape = BatchShape.of([(1, 100 + step % 100)] if step % 100 else [(100, 0)])
+        shape = shape_of([(1, 100 + step % 100)] if step % 100 else [(100, 0)])
         cost.observe([shape], CPU.target(shape) * rng.lognormal(0, 0.05) * (3 if rng.random() < 0.01 else 1))
-    shapes = [BatchShape.of([sequence]) for sequence in ((1, 0), (1, 4000), (16, 0), (32, 100), (4096, 0))]
+    shapes = [shape_of([sequence]) for sequence in ((1, 0), (1, 4000), (16, 0), (32, 100), (4096, 0))]
     np.testing.assert_allclose([cost.predict(shape) for shape in shapes], list(map(CPU.target, shapes)), rtol=0.3)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from outrider.outputs import join_outputs
 from outrider.speculative.remote.codec import encode
-from outrider.speculative.remote.messages import MAX_UNANSWERED
+from outrider.speculative.remote.messages import MAX_UNANSWERED, PreDrafted
 from tests.engine.rig import run_to_end
 from tests.engine.speculative.simulator import DEADLINE, H100_8B, Simulation
 
@@ -98,6 +98,21 @@ def test_calls_are_small_and_never_pile_up_at_a_draft_that_has_stopped_answering
     for _ in range(100):
         step(simulation)
     assert len(channel.calls) <= MAX_UNANSWERED + 1
+
+
+def test_pre_drafting_gives_way_to_another_target_within_two_passes():
+    simulation, channel = split(counts_host=False)
+    answer, delays = channel.service.answer, []
+
+    def interrupted(target, call, arrived, _):
+        answers = list(answer(target, call, arrived, lambda: simulation.now > arrived + 0.001))
+        if list(map(type, answers)) == [PreDrafted]:
+            delays.append(simulation.now - arrived - 0.001)
+        return answers
+
+    channel.service.answer = interrupted
+    simulation.closed_loop(2, 2)
+    assert delays and max(delays) < 3 * H100_8B.draft.memory
 
 
 def test_the_rejection_rule_is_refused():

@@ -63,7 +63,11 @@ class ModelDrafter(AutoregressiveDrafter):
             run.runner.copy_slots(
                 *self._kernels.keep_accepted(self._tables, growing.sequences, growing.cached, accepted)
             )
-        return partial(self._note_progress, runs, *self._kernels.download(self._tables.num_computed)) if runs else None
+        if not runs:
+            return None
+        # A target's next step is queued by the time that this one comes back, and may be using the spare blocks.
+        trims = accepted is None or not self._kernels.is_asynchronous
+        return partial(self._note_progress, runs, trims, *self._kernels.download(self._tables.num_computed))
 
     def num_computed(self, request_id: str) -> int:
         cache = self._caches.get(request_id)
@@ -88,7 +92,7 @@ class ModelDrafter(AutoregressiveDrafter):
     def _window_start(self, job: DraftJob) -> int:
         return window_start(job.max_length, self.window)
 
-    def _note_progress(self, runs: list[Run], num_computed: Ints) -> None:
+    def _note_progress(self, runs: list[Run], trims: bool, num_computed: Ints) -> None:
         counts, rewound = num_computed.tolist(), {}
         for run in runs:
             for job, cache in zip(run.jobs, run.caches, strict=True):
@@ -99,7 +103,7 @@ class ModelDrafter(AutoregressiveDrafter):
                 self._blocks.cache_full_blocks(table, job.tokens, table.num_computed)
                 if 0 < num_slots == table.num_computed:  # the last token must run again, for its logits
                     table.num_computed = cache.num_queued = rewound[job.row] = num_slots - 1
-                if not self._kernels.is_asynchronous:  # or a later step may be using them
+                if trims:
                     self._blocks.trim(table, num_slots)
         if rewound:
             self._writer.write_computed(rewound)

@@ -161,12 +161,18 @@ class DraftServer:
         earlier = [own.predrafted, drafted and (drafted, work.request_ids)]
         parts = [part for each in earlier if each and (part := predraft.continue_trees(*each, jobs))]
         seeds = predraft.seed_trees(parts, jobs)
-        return self._draft(
-            jobs, plan, Extension(lambda: self._clock() < end and not others_wait(), seeds, predraft.MAX_ROOM)
-        )
+        queued = self._kernels.mark()
+
+        def has_time() -> bool:
+            """It lets only one pass be queued behind the one that runs, or another target would wait for them all."""
+            nonlocal queued
+            earlier, queued = queued, self._kernels.mark()
+            self._kernels.wait(earlier)
+            return self._clock() < end and not others_wait()
+
+        return self._draft(jobs, plan, Extension(has_time, seeds, predraft.MAX_ROOM))
 
     def _draft(self, jobs: list[DraftJob], plan: DraftPlan, extension: Extension) -> HostTrees | None:
-        """Queues all of its passes, and then waits for the device once."""
         if not jobs:
             return None
         self._drafter.prepare(jobs)
