@@ -1,5 +1,7 @@
 """A draft in another replica, on a simulated clock."""
 
+import math
+
 import pytest
 
 from outrider.outputs import join_outputs
@@ -105,14 +107,16 @@ def test_pre_drafting_gives_way_to_another_target_within_two_passes():
     answer, delays = channel.service.answer, []
 
     def interrupted(target, call, arrived, _):
-        answers = list(answer(target, call, arrived, lambda: simulation.now > arrived + 0.001))
-        if list(map(type, answers)) == [PreDrafted]:
-            delays.append(simulation.now - arrived - 0.001)
-        return answers
+        other_call = math.inf if call.work and call.work.plan else arrived + 0.001
+        for message in answer(target, call, arrived, lambda: simulation.now > other_call):  # noqa: B023
+            if isinstance(message, PreDrafted):
+                delays.append(simulation.now - other_call)
+            other_call = simulation.now + 0.001
+            yield message
 
     channel.service.answer = interrupted
     simulation.closed_loop(2, 2)
-    assert delays and max(delays) < 3 * H100_8B.draft.memory
+    assert 0 < max(delays) < 3 * H100_8B.draft.memory
 
 
 def test_the_rejection_rule_is_refused():
