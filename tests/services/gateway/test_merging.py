@@ -31,7 +31,7 @@ def deliver_together(rig, monkeypatch, last=lambda output: output.finish_reason,
 
 
 def test_merged_completions_hold_what_the_whole_reply_does(rig, monkeypatch):
-    options = {"prompt": ["Once", "A"], "logprobs": 2, "echo": True, "speculation": "off"}
+    options = {"prompt": ["Once", "A"], "echo": True, "speculation": "off"}
     rig.complete(**options)  # so that both of the next find the same prefixes cached
     whole = rig.complete(**options)
     deliver_together(rig, monkeypatch, count=2)
@@ -40,9 +40,9 @@ def test_merged_completions_hold_what_the_whole_reply_does(rig, monkeypatch):
     assert (last.usage, last.speculation) == (whole.usage, whole.speculation)
 
 
-def test_a_merged_chat_holds_the_same_reasoning_content_calls_and_logprobs(target, monkeypatch):
+def test_a_merged_chat_holds_the_same_reasoning_content_and_calls(target, monkeypatch):
     call = '<tool_call>\n{"name": "go", "arguments": {"a": true}}\n</tool_call>'
-    options = {"model": MODEL, "messages": USER, "tools": [tool("go")], "logprobs": True, "temperature": 0}
+    options = {"model": MODEL, "messages": USER, "tools": [tool("go")], "temperature": 0}
     options["extra_body"] = {"speculation": "off"}
     with serving(target, template=templates.HERMES, timeout=60) as rig:
         force_reply(rig, monkeypatch, f"<think>Hm.</think>Off.{call}{call}")
@@ -54,7 +54,16 @@ def test_a_merged_chat_holds_the_same_reasoning_content_calls_and_logprobs(targe
     state.handle_chunk(chunk)
     merged = state.current_completion_snapshot.choices[0]
     assert summary(merged) == summary(whole) == ("Hm.", "Off.", [("go", '{"a": true}')] * 2, "tool_calls")
-    assert chunk.choices[0].logprobs.model_dump() == whole.logprobs.model_dump()
+
+
+def test_a_stream_with_logprobs_keeps_a_chunk_for_each_step_however_far_behind(rig, monkeypatch):
+    options = {"prompt": ["Once", "A"], "logprobs": 0, "max_tokens": 5, "speculation": "off"}
+    whole = rig.complete(**options)
+    deliver_together(rig, monkeypatch, count=2)
+    chunks = [chunk.choices[0] for chunk in rig.complete(stream=True, **options)]
+    for choice in whole.choices:
+        by_chunk = [chunk.logprobs.tokens for chunk in chunks if chunk.index == choice.index]
+        assert by_chunk == [[token] for token in choice.logprobs.tokens]
 
 
 def test_a_stream_that_keeps_up_gets_a_chunk_for_each_step(rig, monkeypatch):
@@ -69,10 +78,10 @@ def test_a_stream_that_keeps_up_gets_a_chunk_for_each_step(rig, monkeypatch):
         rig.run(release()).result()
 
     first = rig.run(asyncio.to_thread(release_one))
-    stream = rig.complete(stream=True, max_tokens=4, logprobs=0, speculation="off")
+    stream = rig.complete(stream=True, max_tokens=4, logit_bias={ord("a"): 100}, speculation="off")
     first.result()
     for _ in range(3):
-        assert len(next(stream).choices[0].logprobs.tokens) == 1
+        assert next(stream).choices[0].text == "a"
         release_one()
     assert [chunk.choices[0].finish_reason for chunk in stream] == ["length"]
 

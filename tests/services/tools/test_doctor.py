@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from outrider.config import EngineConfig
-from outrider.core.batch import BatchShape
 from outrider.trace import Trace
 from outrider_learning.training.evaluate import DraftLogits
 from outrider_services.tools.bench.workload import read_workload
@@ -73,13 +72,8 @@ def test_one_long_chain_predicts_other_lengths_and_loads(length, clients):
 def forecast_under_stalls(machine, stall):
     """Other processes take the core about five times for each second of work."""
     probe, rng = Simulation(machine), np.random.default_rng(0)
-    run_pass = probe._pass
-
-    def run_stalled(sequences, speed):
-        probe.now += stall * (rng.random() < 5 * speed(BatchShape.of_sequences(sequences)))
-        return run_pass(sequences, speed)
-
-    probe._pass = run_stalled
+    run = probe.device.run
+    probe.device.run = lambda seconds: run(seconds + stall * (rng.random() < 5 * seconds))
     probe.closed_loop(1, 8, speculation=8, prompt_length=60, max_tokens=64)
     return Forecaster(probe.engine.stats(), "model", 8, 92).forecast()
 

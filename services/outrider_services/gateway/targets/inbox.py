@@ -1,6 +1,7 @@
 """What a target has sent for one HTTP request, until the request's task reads it."""
 
 import asyncio
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -34,13 +35,12 @@ class Unread:
         else:
             self.output.text += output.text
             self.output.token_ids += output.token_ids
-            self.output.logprobs += output.logprobs
 
 
 class Inbox:
     def __init__(self, pacer: Pacer) -> None:
         self._pacer = pacer
-        self._unread: dict[str, Unread] = {}  # by the prompt's id
+        self._unread: OrderedDict[object, Unread] = OrderedDict()  # by the prompt's id, if later ones may join it
         self._end: End | None = None
         self._has_news = asyncio.Event()
         self._has_begun = False
@@ -48,13 +48,16 @@ class Inbox:
     def put(self, output: Output) -> None:
         if self._end:
             return
-        if unread := self._unread.get(output.request_id):
+        # Clients that ask for logprobs, such as the playground and `bench`, read each step's tokens off its chunk.
+        if output.logprobs:
+            self._unread[object()] = Unread(output)
+        elif unread := self._unread.get(output.request_id):
             unread.add(output)
         else:
             self._unread[output.request_id] = Unread(output)
-        if self._has_begun and not output.finish_reason:
+        if self._has_begun and not (output.finish_reason or output.logprobs):
             self._pacer.hold(self._has_news)
-        else:  # holding these would add to the time to the first token, and to the last
+        else:  # holding these would add to the time to the first token, and to the last, or merge nothing
             self._has_begun = True
             self._has_news.set()
 
@@ -70,4 +73,4 @@ class Inbox:
                 return self._end
             self._has_news.clear()
             await self._has_news.wait()
-        return self._unread.pop(next(iter(self._unread)))
+        return self._unread.popitem(last=False)[1]

@@ -110,5 +110,7 @@ def format_milliseconds(seconds: Percentiles | None) -> str:
 def format_ratio(ratio: Ratio | None) -> Text:
     if ratio is None:
         return Text("-")
-    interval = "" if ratio.low is None else f" {short_number(ratio.low)}-{short_number(ratio.high)}"
+    # Two noisy rounds can give a bound in the millions, which would not fit in its column.
+    high = "999+" if (ratio.high or 0) > 999 else short_number(ratio.high)
+    interval = "" if ratio.low is None else f" {short_number(ratio.low)}-{high}"
     return Text.assemble((short_number(ratio.value), "bold"), (interval, "dim"))
