@@ -82,6 +82,12 @@ class Acceptance:
     def runner_up(self, drafter: int, rows: Ints) -> float:
         return min(max(float(self._runners_up[self._group(drafter, rows)].mean()), 0.0), _MAX_RUNNER_UP)
 
+    def add_runners_up(self, drafter: int, rows: Ints, means: Floats, node_cost: float) -> Floats:
+        """From the chance that a first choice is right, returns the chance that any verified choice is."""
+        share = max(0.0, 1 - node_cost / _RUNNER_UP_MAX_COST)
+        chances: Floats = np.minimum(means + self._runners_up[self._group(drafter, rows)] * share, _CEILING)
+        return chances
+
     def optimistic(self, drafter: int, rows: Ints, node_cost: float) -> Floats:
         """Returns the chance that a level of each request's tree has the right token, raised if tests are few.
 
@@ -91,9 +97,7 @@ class Acceptance:
         surplus = hits - self._means[groups] * tests
         shift = np.sign(surplus) * (abs(surplus) - _LUCK * np.sqrt(tests)).clip(0) / (tests + _REQUEST_PRIOR)
         optimism = _OPTIMISM / np.sqrt(self._mean_weights[groups] + tests)
-        runner_up = self._runners_up[groups] * max(0.0, 1 - node_cost / _RUNNER_UP_MAX_COST)
-        chances: Floats = np.minimum(self._means[groups] + runner_up + shift + optimism, _CEILING)
-        return chances
+        return self.add_runners_up(drafter, rows, self._means[groups] + shift + optimism, node_cost)
 
     def describe(self, drafter: int) -> dict[str, float]:
         return {"greedy": float(self._means[2 * drafter + 1]), "sampled": float(self._means[2 * drafter])}

@@ -91,7 +91,7 @@ class StepBudget:
     ) -> tuple[Ints, float]:
         """Returns which requests are worth a place in a drafter's first pass, and the pass's net gain.
 
-        For each, it takes the chance that no child of its root is right yet, the chance that the drafter's first is,
+        For each, it takes the chance that no child of its root is right yet, the chance that one of the drafter's is,
         and the seconds that it alone costs. `num_fixed` requests are in the pass already.
         """
         first = self._count_expected()

@@ -163,9 +163,13 @@ class StepPolicy:
         openness = np.minimum(1 - looked_up**CLOSING_POWER, 1 - modelled)
         is_chosen, offered = np.zeros(len(indices), bool), is_open.nonzero()[0]
         if len(offered):
-            # The prefill is paid once, so its time is spread over the steps that the request has left.
-            prefill = self._spread_prefill(cost, indices, uncomputed) * (1 + means)
-            best, gain = budget.choose_first_level(cost, openness[offered], means[offered], prefill[offered], num_fixed)
+            # The prefill is paid once, so its time is spread over the steps that the request has left. The cheaper
+            # nodes are, the more of it is repaid by deeper levels.
+            prefill = self._spread_prefill(cost, indices, uncomputed) * (1 + means * min(budget.node_price, 1))
+            chances = controller.acceptance.add_runners_up(number, rows, means, budget.node_price)
+            best, gain = budget.choose_first_level(
+                cost, openness[offered], chances[offered], prefill[offered], num_fixed
+            )
             best, call_cost = offered[best], 0 if num_fixed else cost.per_call * budget.tokens_per_second
             if gain > 0:
                 levels = self._plan_levels(drafter, cost, rows[best], means[best])
