@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 Probs: TypeAlias = NDArray[np.float64]  # [vocab_size]
 ROOT = -1  # the request's last committed token, as a parent index
-MAX_CACHED_NODES = 256  # of one request, in any model's cache
 
 
 @dataclass(slots=True)

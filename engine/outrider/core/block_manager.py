@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 BLOCK_SIZE = 16
+MAX_CACHED_NODES = 256  # of one request's tree, in any model's cache
 
 
 def count_blocks(num_slots: int) -> int:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from outrider.core.block_manager import BLOCK_SIZE, count_blocks
+from outrider.core.block_manager import BLOCK_SIZE, MAX_CACHED_NODES, count_blocks
 from outrider.errors import StartupError
 from outrider.params import MAX_BIASED_TOKENS
-from outrider.tree import MAX_CACHED_NODES
 
 GIB = 1 << 30
 _WORKING_MEMORY = GIB // 2  # activations, and one layer's weights while they are packed

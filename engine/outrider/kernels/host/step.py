@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.core.batch import Array, BatchShape, Ints
-from outrider.core.block_manager import count_blocks
+from outrider.core.block_manager import MAX_CACHED_NODES, count_blocks
 from outrider.kernels.host import batches, sampling
 from outrider.kernels.host.growth import append_children
 from outrider.kernels.host.ranking import place_best
@@ -26,7 +26,7 @@ from outrider.step.records import (
     Uploaded,
 )
 from outrider.step.trees import CachedTrees, Growth, Kind, OfferedTrees, Quota, TreeBatch
-from outrider.tree import MAX_CACHED_NODES, ROOT
+from outrider.tree import ROOT
 
 
 class HostStepKernels(StepKernels):

@@ -105,6 +105,8 @@ class TorchKernels(TensorKernels):
 
     def attention(self, batch: TorchBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> Tensor:
         spec = layer.spec
+        if not len(qkv):
+            return qkv[:, : spec.num_heads * spec.head_dim]
         heads = qkv.view(len(qkv), -1, spec.head_dim)
         _norm_and_rotate(heads[:, : spec.num_heads + spec.num_kv_heads], layer, batch.positions)
         heads = heads.to(cache.dtype)

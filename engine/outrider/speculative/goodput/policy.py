@@ -73,7 +73,7 @@ class StepPolicy:
         self.num_trees, self.max_depths = np.zeros((2, len(controller.drafters)), np.int64)
         self._competitors: list[str] = []
         self._assigned = np.full(len(scheduled), _ANY)  # of the drafters that cost time, the only one to be asked
-        self._covered = np.zeros((2, len(scheduled)))  # the chance that a root's child is right: looked up, modelled
+        self._covered = np.zeros(len(scheduled))  # the chance that a child of the root is right
         self._levels: dict[str, Levels] = {}
 
     def order_drafters(self, offers: Mapping[str, Offer]) -> list[str]:
@@ -143,7 +143,10 @@ class StepPolicy:
 
     def record_coverage(self, indices: Ints, covered: Floats, *, is_modelled: bool) -> None:
         """Takes the chance that one of the root's children in each of a drafter's trees is right."""
-        self._covered[int(is_modelled), indices] += covered
+        if is_modelled:  # asked again, the draft model would mostly repeat what it has drafted ahead
+            self._covered[indices] = 1
+        else:
+            self._covered[indices] += covered
 
     def _choose_on_host(self, drafter: str, indices: Ints) -> Ints:
         is_adaptive, budget = self.is_adaptive[indices], self.budget
@@ -156,11 +159,8 @@ class StepPolicy:
     def _choose_adaptive(self, drafter: str, cost: CostModel, indices: Ints, uncomputed: Ints, num_fixed: int) -> Ints:
         controller, budget, number = self._controller, self.budget, self._controller.numbers[drafter]
         rows, is_open = self.rows[indices], self._is_open_to(number, indices)
-        means, (looked_up, modelled) = (
-            controller.acceptance.means(number, rows),
-            np.minimum(self._covered[:, indices], 1),
-        )
-        openness = np.minimum(1 - looked_up**CLOSING_POWER, 1 - modelled)
+        means = controller.acceptance.means(number, rows)
+        openness = 1 - np.minimum(self._covered[indices], 1) ** CLOSING_POWER
         is_chosen, offered = np.zeros(len(indices), bool), is_open.nonzero()[0]
         if len(offered):
             # The prefill is paid once, so its time is spread over the steps that the request has left. The cheaper

@@ -16,7 +16,7 @@ def _constants(*values: int) -> list[tl.constexpr]:
 
 INFINITY = tl.constexpr(float("inf"))
 DRAFT_RANGE = tl.constexpr(sampler.DRAFT_RANGE)
-ROOT, MAX_NODES, PADDING = _constants(tree.ROOT, tree.MAX_CACHED_NODES, batch.PADDING)
+ROOT, MAX_NODES, PADDING = _constants(tree.ROOT, block_manager.MAX_CACHED_NODES, batch.PADDING)
 BLOCK_SIZE, CLOSING_POWER = _constants(block_manager.BLOCK_SIZE, trees.CLOSING_POWER)
 NONE, LOOKED_UP, MODELLED, FIXED, SPARE = _constants(*Kind)
 KIND, TOKEN, PARENT, DEPTH, KEY, PLACE, NUM_INTS = _constants(*IntField, len(IntField))

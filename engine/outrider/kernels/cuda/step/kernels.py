@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.core.batch import Array, BatchShape, ForwardBatch, Ints
-from outrider.core.block_manager import count_blocks
+from outrider.core.block_manager import MAX_CACHED_NODES, count_blocks
 from outrider.kernels.cuda.step import batches, ranking
 from outrider.kernels.cuda.step.constants import NEEDS_HOST, TILE
 from outrider.kernels.cuda.step.rows import RequestRows
@@ -21,7 +21,6 @@ from outrider.kernels.host.trees import join_draft_probs
 from outrider.step.kernels import Mark, StepKernels
 from outrider.step.records import Accepted, BlockTables, PackedBatch, Record, SamplingOptions, Sequences, Uploaded
 from outrider.step.trees import CachedTrees, Growth, OfferedTrees, Quota, TreeBatch
-from outrider.tree import MAX_CACHED_NODES
 
 _TILE: int = TILE.value
 

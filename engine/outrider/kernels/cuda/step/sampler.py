@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from outrider.core.batch import Array, Ints
+from outrider.core.block_manager import MAX_CACHED_NODES
 from outrider.kernels.cuda.step import logprobs
 from outrider.kernels.cuda.step.constants import LENGTH, NEEDS_HOST, SAMPLES, TRUNCATES
 from outrider.kernels.cuda.step.growth import append_children
@@ -19,7 +20,6 @@ from outrider.kernels.cuda.step.verification import walk
 from outrider.kernels.cuda.step.workspace import Workspace, cdiv, power_of_two
 from outrider.step.records import NO_LOGPROBS, Accepted, PackedBatch, Sequences, Uploaded
 from outrider.step.trees import CONFIDENCE_EDGES, CachedTrees, Growth, TreeBatch
-from outrider.tree import MAX_CACHED_NODES
 
 _PIECE = 4096  # of a row of logits, for one program
 _LANES = 8192  # of the search for a row's floor
