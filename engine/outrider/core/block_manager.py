@@ -91,6 +91,13 @@ class BlockManager:
             table.blocks.append(block)
         return True
 
+    def reserve_room(self, table: BlockTable, num_slots: int, room: int) -> int:
+        """Reserves up to `room` slots for draft tokens after the first `num_slots`. Returns how many there are."""
+        if not self.reserve(table, num_slots + room):
+            room = self.reachable_slots(table) - num_slots
+            self.reserve(table, num_slots + room)
+        return room
+
     def trim(self, table: BlockTable, num_slots: int) -> None:
         """Frees the blocks beyond so many slots, which only rejected draft tokens used."""
         self._shrink(table, count_blocks(num_slots))

@@ -73,7 +73,7 @@ class Committer:
         step.tokens = [row[:count] for row, count in zip(rows, counts, strict=True)]
         for index, (item, tokens, bound) in enumerate(zip(step.scheduled, step.tokens, step.max_emitted, strict=True)):
             request = item.request
-            if item.num_stops != request.num_stops:
+            if not item.is_current:
                 step.tokens[index] = None
             elif item.emits:
                 request.tokens += tokens or ()

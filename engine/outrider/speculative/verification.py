@@ -84,10 +84,8 @@ class TargetPass:
         """Trees are cut to the KV cache's free blocks: nobody is preempted for draft tokens."""
         quota, rooms, max_depths = drafts.budget()
         for index, room in zip(rooms.nonzero()[0].tolist(), rooms[rooms > 0].tolist(), strict=True):
-            table, num_slots = scheduled[index].request.table, scheduled[index].request.num_slots
-            if not self.blocks.reserve(table, num_slots + room):
-                rooms[index] = self.blocks.reachable_slots(table) - num_slots
-                self.blocks.reserve(table, self.blocks.reachable_slots(table))
+            request = scheduled[index].request
+            rooms[index] = self.blocks.reserve_room(request.table, request.num_slots, room)
         started = self.kernels.mark()
         self.writer.write([(item.request.row, item.request.table) for item in scheduled])
         trees = drafts.join()

@@ -138,9 +138,7 @@ class AutoregressiveDrafter(TrainedDrafter):
         for job, cache in zip(jobs, caches, strict=True):
             num_slots = job.max_length - cache.table.first_token
             room = wanted if job.speculation.shape is None else count_fixed_room(job)
-            if not self._blocks.reserve(cache.table, num_slots + room):
-                room = self._blocks.reachable_slots(cache.table) - num_slots
-                self._blocks.reserve(cache.table, num_slots + room)
+            room = self._blocks.reserve_room(cache.table, num_slots, room)
             rooms.append((room, cache.table.first_token, self.window - num_slots + 1))
         self._writer.write([(job.row, cache.table) for job, cache in zip(jobs, caches, strict=True)])
         room_column, offsets, max_depths = as_ints(rooms).T.copy()
