@@ -8,7 +8,7 @@ from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import count_blocks
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.linear_weight import WeightFormat
+from outrider.models.weight_format import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.tree import ROOT
 from outrider_cluster.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET

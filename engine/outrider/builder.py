@@ -10,9 +10,11 @@ from outrider.config import EngineConfig
 from outrider.core.block_manager import BLOCK_SIZE, BlockManager
 from outrider.kernels.backend import Backend
 from outrider.kernels.select import choose_backend
-from outrider.models.checkpoint import FLOAT_TYPES, Checkpoint
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.hub import name_source
+from outrider.models.linear_weight import LinearWeight
 from outrider.models.sharding import Shard
+from outrider.models.tensor_files import FLOAT_TYPES
 from outrider.models.weights import Packed
 from outrider.names import MODEL
 from outrider.outputs import BASE_VERSION, EngineInfo
@@ -177,4 +179,4 @@ def _reserve(
 def _whole_embedding(target: Checkpoint, runner: LocalModelRunner, backend: Backend) -> Packed:
     if target.shard.size == 1:
         return runner.embedding
-    return backend.create_packer().pack_embedding(target.read_embedding())
+    return backend.create_packer().pack_embedding(LinearWeight.dense(target.read_embedding()))

@@ -17,7 +17,7 @@ from outrider.kernels.cpu.backend import NativeBackend
 from outrider.kernels.cpu.library import INSTRUCTION_SETS, load_library
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.linear_weight import WeightFormat
+from outrider.models.weight_format import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
 from outrider.step.trees import FloatField, IntField

@@ -13,9 +13,9 @@ from outrider.kernels.host.step import HostStepKernels
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
-from outrider.models.linear_weight import WeightFormat
 from outrider.models.ops import Activations, BatchMetadata, Kernels
 from outrider.models.sharding import WHOLE, Shard
+from outrider.models.weight_format import WeightFormat
 from outrider.models.weights import WeightPacker
 from outrider.resources import available_memory, core_names, processor_name
 from outrider.step.kernels import StepKernels

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from outrider.errors import StartupError
 from outrider.models.config import LayerSpec, ModelConfig
+from outrider.models.linear_weight import LinearWeight
 
 # The axis of a [out_features, in_features] matrix that the ranks share, by Megatron's names.
 COLUMN_PARALLEL, ROW_PARALLEL = 0, 1
@@ -31,6 +32,15 @@ class Shard:
         length = -(-width // self.size)
         start, end = min(width, self.rank * length), min(width, (self.rank + 1) * length)
         return slice(start, end), length - (end - start)
+
+    def narrow_weight(self, weight: LinearWeight, split: int | None) -> LinearWeight:
+        """This rank's part of a whole matrix, in the same format."""
+        if split is None or self.size == 1:
+            return weight
+        if split == ROW_PARALLEL:
+            return weight.select_inputs(*self.piece(weight.in_features))
+        features, padding = self.piece(weight.out_features)
+        return LinearWeight.stack([weight.select_outputs(features)], padding)
 
 
 WHOLE = Shard()

@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any, Protocol, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
-from outrider.models.linear_weight import QUANTIZERS, LinearWeight, WeightFormat
+from outrider.models.linear_weight import LinearWeight
+from outrider.models.quantizers import QUANTIZERS
 from outrider.models.rope import rope_table
 from outrider.models.sharding import ROW_PARALLEL, WHOLE, Shard
+from outrider.models.weight_format import WeightFormat
 
 Packed: TypeAlias = Any  # a weight in a back end's own layout, which a model only passes on to that back end's kernels
 
@@ -29,7 +30,7 @@ class WeightSource(ABC):
         """`shape` is that of the whole tensor. With `split`, only this rank's part of that axis is returned."""
 
     def read_linear(self, module: str, out_features: int, in_features: int, split: int | None) -> LinearWeight:
-        """One matrix without its bias, in the format that it is stored in."""
+        """One matrix or embedding without its bias, in the format that it is stored in."""
         return LinearWeight.dense(self.read(f"{module}.weight", out_features, in_features, split=split))
 
 
@@ -37,14 +38,19 @@ class WeightPacker(ABC):
     """Copies one model's weights into a back end's memory, so that none depends on its file staying as it is."""
 
     formats: Collection[WeightFormat]  # those that the back end has a matrix product for
+    dtype: torch.dtype  # that it keeps dense weights in
+
+    def supports(self, weight_format: WeightFormat, group_size: int) -> bool:
+        """Whether it keeps such a matrix packed. Any other is dequantized as it loads."""
+        return weight_format in self.formats
 
     @abstractmethod
     def pack_linear(self, parts: Sequence[LinearWeight]) -> Packed:
-        """Stacks projections of one input, all in one of `formats`, so that they take one matrix product."""
+        """Stacks projections of one input, so that they take one matrix product. It `supports` them all."""
 
     @abstractmethod
-    def pack_embedding(self, table: Tensor) -> Packed:
-        """`table` is [vocab_size, hidden_size]."""
+    def pack_embedding(self, table: LinearWeight) -> Packed:
+        """`table` has an output feature for each token, and is in any format."""
 
     @abstractmethod
     def pack_floats(self, values: Tensor) -> Packed:
@@ -109,16 +115,17 @@ class WeightLoader(Loader):
         is_tied = first in self._embeddings and not (others or bias)
         if is_tied and (tied := self._packer.tie_linear(self._embeddings[first])):
             return [tied]
-        parts = []
+        runs: list[list[LinearWeight]] = []
         for module, width in out_features.items():
             weight = self._choose_format(self._source.read_linear(module, width, in_features, split))
-            parts.append(replace(weight, bias=self._read_bias(module, width, split)) if bias else weight)
-        return [self._packer.pack_linear(list(run)) for _, run in groupby(parts, key=lambda part: part.format)]
+            weight = replace(weight, bias=self._read_bias(module, width, split)) if bias else weight
+            if not (runs and runs[-1][0].can_stack(weight)):
+                runs.append([])
+            runs[-1].append(weight)
+        return [self._packer.pack_linear(run) for run in runs]
 
     def embedding(self, module: str, vocab_size: int, width: int) -> Packed:
-        table = self._packer.pack_embedding(
-            self._source.read(f"{module}.weight", vocab_size, width, split=ROW_PARALLEL)
-        )
+        table = self._packer.pack_embedding(self._source.read_linear(module, vocab_size, width, ROW_PARALLEL))
         if self._source.shard.size == 1:  # ranks split an embedding by columns, and an output layer by rows
             self._embeddings[module] = table
         return table
@@ -138,8 +145,8 @@ class WeightLoader(Loader):
         return self._rope_tables[rope]
 
     def _choose_format(self, weight: LinearWeight) -> LinearWeight:
-        if weight.format not in self._packer.formats:
-            weight = weight.dequantize()
+        if not self._packer.supports(weight.format, weight.group_size):
+            weight = weight.dequantize(self._packer.dtype)
         return self._quantize(weight, self._pause) if self._quantize and weight.format is WeightFormat.DENSE else weight
 
     def _read_bias(self, module: str, width: int, split: int | None) -> Tensor:

@@ -10,7 +10,7 @@ from outrider.core.block_manager import BLOCK_SIZE
 from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.linear_weight import WeightFormat
+from outrider.models.weight_format import WeightFormat
 from outrider.runner.memory import CacheSize, size_cache
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.runner.tensor_parallel import Ranks, TensorParallelRunner

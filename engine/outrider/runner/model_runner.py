@@ -14,7 +14,7 @@ from outrider.core.block_manager import cache_slot
 from outrider.kernels.backend import Backend
 from outrider.models.config import SkippedLayers
 from outrider.models.decoder import NO_SKIPS, Decoder
-from outrider.models.linear_weight import WeightFormat
+from outrider.models.weight_format import WeightFormat
 from outrider.models.weights import Packed, WeightLoader, WeightSource
 from outrider.runner.base import ModelRunner
 from outrider.runner.capture import capture_or_warn

@@ -12,7 +12,8 @@ from outrider.core.block_manager import count_blocks
 from outrider.kernels.backend import Backend
 from outrider.kernels.host.sampling import widen
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.linear_weight import WeightFormat
+from outrider.models.linear_weight import LinearWeight
+from outrider.models.weight_format import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.sampling.sampler import Logits, log_softmax
 from outrider.speculative.heads.checkpoint import HeadCheckpoint, HeadWeights
@@ -70,7 +71,7 @@ def run_draft_head(
     head, blocks = weights.head, range(count_blocks(max(len(trace.tokens) for trace in traces)))
     target_cache, packed_embedding = (
         backend.create_cache([], len(blocks)),
-        backend.create_packer().pack_embedding(embedding),
+        backend.create_packer().pack_embedding(LinearWeight.dense(embedding)),
     )
     aux_states = {layer: target_cache.allocate_hidden_states(head.target_width) for layer in head.aux_layers}
     runner = runner_type(head)(weights, backend, len(blocks), aux_states, packed_embedding, quantization)

@@ -17,7 +17,7 @@ from transformers.utils.logging import disable_progress_bar
 from outrider.errors import StartupError, first_line
 from outrider.kernels.select import choose_backend
 from outrider.model_files.json_files import read_json
-from outrider.models.checkpoint import FLOAT_TYPES
+from outrider.models.tensor_files import FLOAT_TYPES
 from outrider.names import split_lineage
 from outrider.runner.memory import GIB
 from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing

@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from outrider import StartupError
 from outrider.core.batch import SequenceInput
 from outrider.model_files.generation_config import read_sampling_defaults
-from outrider.models.checkpoint import FLOAT_TYPES, Checkpoint
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import Shard
+from outrider.models.tensor_files import FLOAT_TYPES
 from outrider_learning.storage.fingerprint import inspect_model
 from outrider_learning.training.distill import Student
 from tests import tiny

@@ -6,7 +6,8 @@ import torch
 
 from outrider.core.batch import SequenceInput
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.linear_weight import LinearWeight, quantize_int8
+from outrider.models.linear_weight import LinearWeight
+from outrider.models.quantizers import quantize_int8
 from outrider.runner.model_runner import LocalModelRunner
 from tests import tiny
 from tests.engine.rig import NATIVE, create_backend
@@ -38,9 +39,9 @@ def test_int8_is_within_half_a_step_of_each_weight_and_leaves_the_original_alone
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     original = matrix.clone()
     rounded = quantize_int8(LinearWeight.dense(matrix))
-    steps = rounded.scales.float().expand(rounded.data.shape).flatten(1)[:, : shape[1]]
+    steps = rounded.scales.float()[..., None].expand(rounded.data.shape).flatten(1)[:, : shape[1]]
     assert ((rounded.dequantize().data - matrix).abs() <= steps * 0.51).all()
-    assert (rounded.data.abs().amax(2) >= 126).all()
+    assert ((rounded.data.int() - 128).abs().amax(2) >= 126).all()
     assert torch.equal(matrix, original)
 
 

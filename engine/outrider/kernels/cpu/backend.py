@@ -13,8 +13,8 @@ from outrider.kernels.cpu.packing import NativePacker
 from outrider.kernels.cpu.recording import ReplayedForward
 from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
-from outrider.models.linear_weight import WeightFormat
 from outrider.models.sharding import WHOLE, Shard
+from outrider.models.weight_format import WeightFormat
 
 
 @dataclass(frozen=True)

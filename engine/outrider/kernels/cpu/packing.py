@@ -12,8 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.kernels.cpu.memory import Arena, padded
-from outrider.models.linear_weight import INT8_GROUP_SIZE, LinearWeight, WeightFormat, feature_slices
+from outrider.models.linear_weight import LinearWeight, feature_slices
+from outrider.models.weight_format import WeightFormat
 from outrider.models.weights import WeightPacker
+
+INT8_GROUP_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ def _pack_bf16(weight: LinearWeight, features: slice, panels: Tensor) -> None:
 
 def _pack_int8(weight: LinearWeight, features: slice, panels: Tensor) -> None:
     assert weight.scales is not None
-    unsigned = weight.data[features].view(torch.uint8) ^ 128  # adds 128: the dot product takes one side unsigned
+    unsigned = weight.data[features]  # adds 128: the dot product takes one side unsigned
     num_panels, width, num_groups = len(panels), len(unsigned) // len(panels), unsigned.shape[1]
     quads = unsigned.view(torch.int32).view(num_panels, width, num_groups, -1)
     scales = weight.scales[features].view(num_panels, 2, width // 2, num_groups)
@@ -55,6 +58,8 @@ class NativePacker(WeightPacker):
         WeightFormat.DENSE: NativeFormat("linear_bf16", 2, 32, _pack_bf16),
         WeightFormat.INT8: NativeFormat("linear_int8", 1 + 2 / INT8_GROUP_SIZE, INT8_GROUP_SIZE, _pack_int8),
     }
+
+    dtype = torch.bfloat16
 
     def __init__(self, panel_width: int, pause: Callable[[], None]) -> None:
         self._panel_width = panel_width
@@ -79,8 +84,9 @@ class NativePacker(WeightPacker):
             native.kernel, panels, out_features, pad(torch.cat(biases), (0, padding)) if biases else None
         )
 
-    def pack_embedding(self, table: Tensor) -> Tensor:
-        return self._arena.zeros(tuple(table.shape), torch.bfloat16).copy_(table)
+    def pack_embedding(self, table: LinearWeight) -> Tensor:
+        dense = table.dequantize(self.dtype).data
+        return self._arena.zeros(tuple(dense.shape), torch.bfloat16).copy_(dense)
 
     def pack_floats(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)

@@ -14,9 +14,9 @@ from outrider.kernels.cuda.self_check import find_fault
 from outrider.kernels.reference.kv_cache import upload
 from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
-from outrider.models.linear_weight import WeightFormat
 from outrider.models.ops import Kernels
 from outrider.models.sharding import WHOLE, Shard
+from outrider.models.weight_format import WeightFormat
 from outrider.step.kernels import StepKernels
 
 # Beyond the last, a pass is long enough to hide the launching of its kernels.

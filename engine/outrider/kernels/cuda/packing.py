@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from outrider.kernels.reference.packing import DenseLinear, TorchLinear, TorchPacker
-from outrider.models.linear_weight import LinearWeight, WeightFormat
+from outrider.models.linear_weight import LinearWeight
+from outrider.models.weight_format import WeightFormat
 
 
 class TritonPacker(TorchPacker):
@@ -22,7 +23,7 @@ class TritonPacker(TorchPacker):
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None, *, copy: bool = False) -> Tensor:
         if self._device.type == "cuda" and not tensor.is_cuda:
-            self._tensors.append(_copy_aside(tensor, self._device, dtype or self._dtype))
+            self._tensors.append(_copy_aside(tensor, self._device, dtype or self.dtype))
         else:
             self._tensors.append(super().place(tensor, dtype, copy=copy))
         return self._tensors[-1]

@@ -12,8 +12,8 @@ from outrider.kernels.reference.kv_cache import TorchKVCache
 from outrider.kernels.reference.packing import TorchPacker
 from outrider.models.config import KVCacheSpec, LayerSpec
 from outrider.models.kv_cache import KVCache
-from outrider.models.linear_weight import WeightFormat
 from outrider.models.sharding import WHOLE, Shard
+from outrider.models.weight_format import WeightFormat
 from outrider.sampling.sampler import Logits
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.models.linear_weight import LinearWeight, WeightFormat
+from outrider.models.linear_weight import LinearWeight
+from outrider.models.weight_format import WeightFormat
 from outrider.models.weights import WeightPacker
 
 
@@ -39,13 +40,13 @@ class TorchPacker(WeightPacker):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
-        self._dtype = dtype
+        self.dtype = dtype
 
     def pack_linear(self, parts: Sequence[LinearWeight]) -> TorchLinear:
         return self.formats[parts[0].format](parts, self)
 
-    def pack_embedding(self, table: Tensor) -> Tensor:
-        return self.place(table, copy=True)
+    def pack_embedding(self, table: LinearWeight) -> Tensor:
+        return self.place(table.dequantize(self.dtype).data, copy=True)
 
     def tie_linear(self, embedding: Tensor) -> TorchLinear:
         return DenseLinear(embedding)
@@ -55,4 +56,4 @@ class TorchPacker(WeightPacker):
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None, *, copy: bool = False) -> Tensor:
         """Moves a tensor to the device, by default in the model's dtype. Every weight passes through here."""
-        return tensor.to(self._device, dtype or self._dtype, copy=copy)
+        return tensor.to(self._device, dtype or self.dtype, copy=copy)

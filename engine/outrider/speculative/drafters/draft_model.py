@@ -22,7 +22,7 @@ from outrider.step.tables import TableWriter
 
 if TYPE_CHECKING:
     from outrider.models.checkpoint import Checkpoint
-    from outrider.models.linear_weight import WeightFormat
+    from outrider.models.weight_format import WeightFormat
     from outrider.runner.loader import LoadedModels
     from outrider.text.tokenizer import Tokenizer
 

@@ -24,7 +24,7 @@ from outrider.step.tables import TableWriter
 if TYPE_CHECKING:
     from outrider.kernels.backend import Backend
     from outrider.models.checkpoint import Checkpoint
-    from outrider.models.linear_weight import WeightFormat
+    from outrider.models.weight_format import WeightFormat
     from outrider.models.weights import Packed
     from outrider.runner.loader import LoadedModels
     from outrider.speculative.heads.config import HeadConfig

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from outrider.errors import StartupError
-from outrider.models.checkpoint import TensorFiles
 from outrider.models.config import ModelConfig
 from outrider.models.dummy_weights import RandomWeights
+from outrider.models.tensor_files import TensorFiles
 from outrider.models.weights import WeightSource
 from outrider.speculative.heads.config import HeadConfig, read_head_config
 

@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 
 from outrider.errors import StartupError
 from outrider.model_files.layout import SINGLE_FILE, shard_index, weight_files
-from outrider.models.checkpoint import TensorFiles
 from outrider.models.head_layout import AUX_LAYERS_KEY, OUTER_KEYS, to_original_layout
+from outrider.models.tensor_files import TensorFiles
 from outrider.speculative.drafters.eagle import EAGLE
 from outrider.speculative.heads.checkpoint import original_name
 from outrider.speculative.registry import find_drafts
