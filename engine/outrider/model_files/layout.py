@@ -20,6 +20,8 @@ from outrider.model_files.json_files import (
 CONFIG, SINGLE_FILE, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 TOKENIZER, TOKENIZER_CONFIG, ADAPTER_CONFIG = "tokenizer.json", "tokenizer_config.json", "adapter_config.json"
 _WEIGHTS_KEY = "transformers_weights"
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")  # the second is early compressed-tensors'
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # early AutoGPTQ and AutoAWQ wrote only these
 
 # The following are patterns, which mean the same to the hub's client and to Path.glob.
 CONFIG_FILES = (CONFIG, "config.*.json")

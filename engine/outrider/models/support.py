@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
+from outrider.model_files.quantization import read_quantization
 from outrider.models.families.base import find_family
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
@@ -28,6 +29,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 def check_support(folder: Path, config: Mapping[str, Any]) -> None:
     if feature := _find_unsupported(config):
         raise unsupported(folder, feature)
+    read_quantization(folder, config)
 
 
 def unsupported(folder: Path, feature: str) -> StartupError:
@@ -36,9 +38,6 @@ def unsupported(folder: Path, feature: str) -> StartupError:
 
 def _find_unsupported(config: Mapping[str, Any]) -> str | None:
     """A value of the wrong type is left for transformers to name."""
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        return f"{method or 'quantized'} weights (quantization_config)"
     if isinstance(quantization := config.get("quantization"), dict) and "bits" in quantization:
         return "MLX's quantized weights (quantization)"
     if config.get("is_causal") is False:

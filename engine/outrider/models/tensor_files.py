@@ -16,7 +16,7 @@ from outrider.models.hub import fetch_model
 from outrider.models.sharding import WHOLE, Shard
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_READABLE_TYPES = (*FLOAT_TYPES, "F64")
+READABLE_TYPES = (*FLOAT_TYPES, "F64")
 
 
 class TensorFiles:
@@ -33,7 +33,7 @@ class TensorFiles:
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         """Returns the tensor, which must have this shape. With `split`, only this rank's part of that axis is read."""
         self._check(key, shape)
-        tensor = self._take_share(self._map([key])[key], split)
+        tensor = self._take_share(self.read_stored(key), split)
         if tensor.dtype == torch.float64:
             tensor = tensor.float()
         if self._require_finite and not tensor.sum(dtype=torch.float32).isfinite():
@@ -43,7 +43,17 @@ class TensorFiles:
     def read_integers(self, key: str, length: int) -> torch.Tensor:
         if self._find(key, (length,)) not in ("I32", "I64"):
             raise StartupError(f"{self.name}: {key} must hold integers of 32 or 64 bits")
-        return self._map([key])[key].long()
+        return self.read_stored(key).long()
+
+    def describe(self, key: str) -> tuple[str, tuple[int, ...]]:
+        """Returns the tensor's type, as safetensors names it, and its shape."""
+        if key not in self._pieces:
+            raise StartupError(f"{self.name} has no tensor {key:.200}")
+        return self._pieces[key][0].dtype, _measure(self._pieces[key])
+
+    def read_stored(self, key: str) -> torch.Tensor:
+        """The whole tensor, in the type that it is stored in. Its file stays mapped only as long as it lasts."""
+        return self._map([key])[key]
 
     def read_all(self) -> dict[str, torch.Tensor]:
         """Every tensor, in the type that it is stored in."""
@@ -84,17 +94,15 @@ class TensorFiles:
         return pad(tensor[(slice(None),) * split + (piece,)], (0, 0) * (tensor.ndim - 1 - split) + (0, padding))
 
     def _find(self, key: str, shape: tuple[int, ...]) -> str:
-        if key not in self._pieces:
-            raise StartupError(f"{self.name} has no tensor {key}")
-        pieces = self._pieces[key]
-        if (found := _measure(pieces)) != shape:
-            hint = "; a rank's file may be missing" if pieces[0].corner else ""
+        dtype, found = self.describe(key)
+        if found != shape:
+            hint = "; a rank's file may be missing" if self._pieces[key][0].corner else ""
             raise StartupError(f"{self.name}: {key} has shape {found}, but config.json implies {shape}{hint}")
-        return pieces[0].dtype
+        return dtype
 
     def _check(self, key: str, shape: tuple[int, ...]) -> None:
-        if key in self._pieces and (dtype := self._pieces[key][0].dtype) not in _READABLE_TYPES:
-            raise StartupError(f"{self.name}: {key} is stored as {dtype}; supported are {', '.join(_READABLE_TYPES)}")
+        if key in self._pieces and (dtype := self._pieces[key][0].dtype) not in READABLE_TYPES:
+            raise StartupError(f"{self.name}: {key} is stored as {dtype}; supported are {', '.join(READABLE_TYPES)}")
         self._find(key, shape)
 
 

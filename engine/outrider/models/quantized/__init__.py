@@ -1,0 +1,1 @@
+"""Readers of quantized safetensors checkpoints, one for each layout."""

@@ -1,0 +1,65 @@
+"""Finds the quantized matrices among a checkpoint's tensors.
+
+The tensors say which modules are quantized, and the settings say how. So any module may be left in floats.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from outrider.errors import StartupError
+from outrider.model_files.quantization import ACTIVATION_SCALES, read_quantization
+from outrider.model_files.quantization_scheme import Method, Scheme
+from outrider.models.quantized.awq import AWQMatrix
+from outrider.models.quantized.compressed_integers import CompressedIntegerMatrix
+from outrider.models.quantized.fp4 import MXFP4Matrix, NVFP4Matrix
+from outrider.models.quantized.fp8 import FP8Matrix
+from outrider.models.quantized.gptq import GPTQMatrix
+from outrider.models.quantized.stored_matrix import StoredMatrix
+from outrider.models.tensor_files import READABLE_TYPES, TensorFiles
+
+_CODES_SUFFIXES = {
+    Method.AWQ: (".qweight",),
+    Method.GPTQ: (".qweight",),
+    Method.COMPRESSED_TENSORS: (".weight_packed", ".weight"),
+    Method.FP8: (".weight",),
+    Method.MXFP4: ("_blocks",),
+}
+
+
+def find_quantized_matrices(config: Mapping[str, Any], files: TensorFiles) -> dict[str, StoredMatrix]:
+    """By module. `config` is the content of config.json."""
+    if (quantization := read_quantization(files.folder, config)) is None:
+        if packed := next((key for key in files if key.endswith((".qweight", ".weight_packed"))), None):
+            raise StartupError(f"{files.name} has the quantized tensor {packed:.200}, but no quantization_config")
+        return {}
+    matrices = {}
+    for key in files:
+        suffix = next(filter(key.endswith, _CODES_SUFFIXES[quantization.method]), None)
+        if suffix is None or (suffix == ".weight" and files.describe(key)[0] in READABLE_TYPES):
+            continue
+        module = key.removesuffix(suffix)
+        if suffix != ".weight" and f"{module}.weight" in files:
+            raise StartupError(f"{files.name} has both {key:.200} and {module:.200}.weight")
+        if (scheme := quantization.find_scheme(module)) is None:
+            raise StartupError(f"{files.name}: {key:.200} is quantized, but the quantization settings leave it out")
+        matrices[module] = _choose_reader(quantization.method, scheme)(files, module, scheme)
+    return matrices
+
+
+def find_needless_tensors(unread: Iterable[str], files: TensorFiles, modules: Collection[str]) -> set[str]:
+    """Of the tensors that the decoder does not read, those that change no logit. `modules` are the quantized ones."""
+
+    def is_zero_bias(key: str) -> bool:  # AutoGPTQ gives one to every layer that has none
+        module, _, kind = key.rpartition(".")
+        is_bias = kind == "bias" and module in modules and files.describe(key)[0] in READABLE_TYPES
+        return is_bias and not files.read_stored(key).any()
+
+    return {key for key in unread if ACTIVATION_SCALES.search(key) or is_zero_bias(key)}
+
+
+def _choose_reader(method: Method, scheme: Scheme) -> type[StoredMatrix]:
+    if not scheme.is_float:
+        return {Method.AWQ: AWQMatrix, Method.GPTQ: GPTQMatrix}.get(method, CompressedIntegerMatrix)
+    if scheme.bits == 8:
+        return FP8Matrix
+    return MXFP4Matrix if scheme.group_size == 32 else NVFP4Matrix
