@@ -9,7 +9,7 @@ from outrider_services.tools.errors import CommandError, exiting_on_error
 
 
 def fetch(models: Annotated[list[str], typer.Argument(help="Hub names, as --target and --draft take them.")]) -> None:
-    """Download models into the cache (HF_HOME), for a server that cannot reach the hub. Prints their folders."""
+    """Download models into the cache (HF_HOME), for a server that cannot reach the hub. Prints their paths."""
     from outrider.models.hub import fetch_model
     from outrider.speculative.registry import BUILT_IN
 

@@ -1,14 +1,13 @@
 """The settings as the deployments receive them: with files read, models located, and keys reduced to digests."""
 
 import hashlib
-import os
 import socket
 import time
 from dataclasses import dataclass, field, replace
 
 from outrider.config import EngineConfig
 from outrider.errors import StartupError
-from outrider.models.hub import fetch_model
+from outrider.models.hub import fetch_model, is_local
 from outrider.names import MODEL
 from outrider.runner.memory import GIB
 from outrider.speculative.registry import BUILT_IN, TRAINED, find_drafts
@@ -50,7 +49,7 @@ class ResolvedSettings:
     settings: Settings  # without the API and admin keys
     access: Access
     chat_template: str | None
-    # Each a folder, or a hub name for every node to fetch.
+    # Each a path, or a hub name for every node to fetch.
     target: str
     drafts: tuple[str, ...]  # or a drafter's name
     stored_key: StoredKey | None = None  # on one machine, if it needs an admin key and was given none
@@ -156,7 +155,7 @@ def _combine_fingerprints(fingerprints: list[str]) -> str:
 
 
 def _make_absolute(model: str) -> str:
-    return str(fetch_model(model)) if os.path.isdir(os.path.expanduser(model)) else model  # noqa: PTH111, PTH112
+    return str(fetch_model(model)) if is_local(model) else model
 
 
 def _make_access(settings: Settings, *, loopback_only: bool) -> Access:

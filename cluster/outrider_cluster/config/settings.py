@@ -9,7 +9,8 @@ from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_va
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from outrider.config import EngineConfig
-from outrider.models.hub import split_revision
+from outrider.models.gguf.hub import HubName
+from outrider.models.hub import default_name
 from outrider_cluster.config.addresses import (
     check_brokers,
     check_hosts,
@@ -33,7 +34,10 @@ _SPLIT_OPTIONS = ("draft_replicas", "draft_max_replicas", "draft_gpus", "draft_k
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, extra="forbid", frozen=True, allow_inf_nan=False)
 
-    target: _Name = Field(DEFAULT_TARGET, description="The model to serve: a folder, a hub name, or NAME@REVISION.")
+    target: _Name = Field(
+        DEFAULT_TARGET,
+        description="The model to serve: a folder, a GGUF file, or a hub name as NAME[:GGUF_TAG][@REVISION].",
+    )
     draft: Annotated[tuple[_Name, ...] | None, NoDecode] = Field(
         None,
         min_length=1,
@@ -288,12 +292,13 @@ class Settings(BaseSettings):
 
     @property
     def model_name(self) -> str:
-        return self.served_model_name or split_revision(self.target)[0]
+        return self.served_model_name or default_name(self.target)
 
     @property
     def drafts(self) -> tuple[str, ...]:
         if self.draft is None:
-            return (DEFAULT_DRAFT,) if split_revision(self.target)[0] == DEFAULT_TARGET else ()
+            is_default = HubName.parse(self.target).repository in (DEFAULT_TARGET, f"{DEFAULT_TARGET}-GGUF")
+            return (DEFAULT_DRAFT,) if is_default else ()
         return () if self.draft[0].lower() == "none" else self.draft
 
     @property

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import RequestError, StartupError
+from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.json_files import read_json
 from outrider.params import SamplingParams
 
@@ -16,6 +17,8 @@ _FIELDS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "re
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
+    if is_gguf(folder):
+        return dict(open_gguf(folder).generation_config)
     return read_json(folder / _FILE) if os.path.lexists(folder / _FILE) else {}
 
 
@@ -34,6 +37,7 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
             SamplingParams(**option)
         except RequestError as error:
             cause = str(error).replace(name, key, 1)
-            raise StartupError(f"{folder / _FILE}: {cause:.200}; mend it, or use --generation-config none") from None
+            source = folder if is_gguf(folder) else folder / _FILE
+            raise StartupError(f"{source}: {cause:.200}; mend it, or use --generation-config none") from None
         defaults[name] = value
     return defaults

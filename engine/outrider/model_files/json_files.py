@@ -20,7 +20,7 @@ _POINTER_START = b"version https://git-lfs.github.com/spec/"
 class StoredTensor:
     path: Path
     name: str
-    dtype: str  # as safetensors names it
+    dtype: str  # as its file format names it
     shape: tuple[int, ...]
     start: int  # in the file
     end: int
@@ -107,7 +107,7 @@ def _find_damage(path: Path) -> str | None:
     if start.startswith(b"PK\x03\x04"):
         return "is a zip archive, as torch.save writes them; only safetensors weights are loaded"
     if start.startswith(b"GGUF"):
-        return "is a GGUF file; only safetensors weights are loaded"
+        return "is a GGUF file; give its own path as the model"
     if start.lower().startswith((b"<!doctype", b"<html")):
         return "is a web page that was saved in the file's place; download it again"
     if size < 10 or (start.endswith(b"{") and size < 8 + int.from_bytes(start[:8], "little")):

@@ -1,12 +1,17 @@
-"""Which of a folder's files make up its model, by transformers' rules. It imports neither torch nor transformers."""
+"""Which of a folder's files make up its model, by transformers' rules. It imports neither torch nor transformers.
+
+A function that takes a `model` also takes a GGUF file.
+"""
 
 import codecs
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
 from outrider.errors import StartupError
+from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.json_files import (
     MAX_SETTINGS_BYTES,
     MAX_VOCABULARY_BYTES,
@@ -40,6 +45,11 @@ _VERSIONED = {
 _RANK_FILES = "shard-{0}-model-{0}-of-{0}.safetensors".format("[0-9]" * 5)
 
 
+def read_stated_config(model: Path) -> dict[str, Any]:
+    """The content of config.json, before transformers fills in its defaults."""
+    return copy.deepcopy(open_gguf(model).config) if is_gguf(model) else read_json(model / CONFIG)
+
+
 def named_weights(folder: Path) -> Path | None:
     """Returns the path of the weights or their index, if the config names one."""
     if (name := read_json(folder / CONFIG).get(_WEIGHTS_KEY)) is None:
@@ -62,31 +72,38 @@ def shard_index(folder: Path) -> Path | None:
     return entry if entry.suffix == ".json" else None
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(model: Path) -> list[Path]:
     """Returns the files that should hold the weights. They need not exist."""
-    if (index := shard_index(folder)) is None:
-        entry = _find_entry(folder)
-        return [entry] if os.path.lexists(entry) else sorted(folder.glob(_RANK_FILES)) or [entry]
+    if is_gguf(model):
+        return list(open_gguf(model).parts)
+    if (index := shard_index(model)) is None:
+        entry = _find_entry(model)
+        return [entry] if os.path.lexists(entry) else sorted(model.glob(_RANK_FILES)) or [entry]
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise StartupError(f"{index} has no weight_map")
-    return [_inside(folder, name, index) for name in sorted(set(map(str, weight_map.values())))]
+    return [_inside(model, name, index) for name in sorted(set(map(str, weight_map.values())))]
 
 
-def find_tensors(folder: Path) -> dict[str, list[StoredTensor]]:
+def find_tensors(model: Path) -> dict[str, list[StoredTensor]]:
     """Returns each tensor's pieces: several only in a distributed checkpoint. Of two copies, the later file's wins."""
+    if is_gguf(model):
+        return {name: [tensor] for name, tensor in open_gguf(model).tensors.items()}
     found: dict[str, dict[tuple[int, ...] | None, StoredTensor]] = {}
-    for path in weight_files(folder):
+    for path in weight_files(model):
         for tensor in list_tensors(path):
             found.setdefault(tensor.name, {})[tensor.corner] = tensor
     return {name: list(pieces.values()) for name, pieces in found.items()}
 
 
-def choose_dtype(config: Mapping[str, Any], tensors: Mapping[str, Sequence[StoredTensor]]) -> str:
+def choose_dtype(model: Path, tensors: Mapping[str, Sequence[StoredTensor]]) -> str:
     """Returns the type to run a model in, as safetensors names it: its embedding's.
 
     A config's float32 counts only if a matrix is stored so. Widening 16-bit weights would double them for nothing.
     """
+    if is_gguf(model):
+        return open_gguf(model).dtype
+    config = read_json(model / CONFIG)
     matrices = {name: pieces[0].dtype for name, pieces in tensors.items() if len(pieces[0].shape) == 2}
     if (config.get("dtype") or config.get("torch_dtype")) == "float32" and "F32" in matrices.values():
         return "F32"

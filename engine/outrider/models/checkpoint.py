@@ -1,19 +1,24 @@
 """A model's files: its config, and its tensors read one at a time."""
 
 import logging
-from dataclasses import fields, is_dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from math import prod
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
 from outrider.errors import StartupError
-from outrider.model_files.json_files import read_json
+from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.layout import CONFIG, choose_dtype
 from outrider.models.config import ModelConfig
 from outrider.models.config_reader import read_config
 from outrider.models.decoder import EMBEDDING, OUTPUT_LAYER, Decoder
 from outrider.models.families.base import registered_families
+from outrider.models.gguf.tensors import GgufTensor
 from outrider.models.hub import fetch_model
+from outrider.models.linear_weight import LinearWeight
 from outrider.models.sharding import WHOLE, Shard
 from outrider.models.tensor_files import FLOAT_TYPES, TensorFiles
 from outrider.models.weight_format import MatrixHeader, WeightFormat
@@ -22,14 +27,37 @@ from outrider.models.weights import TensorNames, WeightSource
 logger = logging.getLogger(__name__)
 
 
+class QuantizedMatrix(Protocol):
+    """One module's matrix, in any file format."""
+
+    @property
+    def header(self) -> MatrixHeader: ...
+
+    @property
+    def tensor_names(self) -> Collection[str]:
+        """The stored tensors that it is made of."""
+
+    def read(self) -> LinearWeight:
+        """The whole matrix."""
+
+
 class Checkpoint(TensorFiles, WeightSource):
-    """A whole model. Its tensors go by the names of transformers' causal model, whichever class saved them."""
+    """A whole model. Its tensors go by the names of transformers' causal model, whichever class saved them.
+
+    A quantized matrix counts as one tensor, MODULE.weight, which reads as its dequantized values.
+    """
 
     def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
         self.config = read_config(fetch_model(name))
         family = registered_families()[self.config.model_type]
         super().__init__(name, require_finite=require_finite, shard=shard)
-        self.dtype = FLOAT_TYPES[choose_dtype(read_json(self.folder / CONFIG), self._pieces)]
+        self.dtype = FLOAT_TYPES[choose_dtype(self.folder, self._pieces)]
+        # Both go by the name that a tensor's piece has, which no renaming changes.
+        self._quantized: dict[str, QuantizedMatrix] = {}
+        self._gguf_tensors: dict[str, GgufTensor] = {}
+        if is_gguf(self.folder):
+            self._open_gguf()
+        self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
         # A tensor that is stored under the name that it is read by comes last, and so wins.
         stored = sorted(self._pieces.items(), key=lambda item: item[0] == family.rename_tensor(item[0]))
         self._pieces = {used: pieces for key, pieces in stored if (used := family.rename_tensor(key))}
@@ -52,23 +80,76 @@ class Checkpoint(TensorFiles, WeightSource):
             logger.warning("%s has no %s; as in transformers, missing biases are 0 and norms 1", self.name, key)
         return self._take_share(torch.full(shape, float(not key.endswith(".bias")), dtype=self.dtype), split)
 
+    def read_linear(self, module: str, out_features: int, in_features: int, split: int | None) -> LinearWeight:
+        if (matrix := self._find_quantized(key := f"{module}.weight")) is None:
+            return super().read_linear(module, out_features, in_features, split)
+        self._check(key, (out_features, in_features))
+        weight = matrix.read()
+        if self._require_finite:
+            parts = (weight.data, weight.scales, weight.block_scales, weight.block_mins)
+            if not all(
+                part.float().isfinite().all() for part in parts if part is not None and part.is_floating_point()
+            ):
+                raise StartupError(f"{self.name}: {key} holds NaN or infinity")
+        return self.shard.narrow_weight(weight, split)
+
     @property
     def matrices(self) -> dict[str, MatrixHeader]:
         """By module, with the embedding's."""
-        shapes = {key.removesuffix(".weight"): pieces[0].shape for key, pieces in self._pieces.items()}
-        return {key: MatrixHeader(*shape, WeightFormat.DENSE) for key, shape in shapes.items() if len(shape) == 2}
+        headers = {}
+        for key, (piece, *_) in self._pieces.items():
+            if matrix := self._find_quantized(key):
+                headers[key.removesuffix(".weight")] = matrix.header
+            elif len(piece.shape) == 2:
+                headers[key.removesuffix(".weight")] = MatrixHeader(*piece.shape, WeightFormat.DENSE)
+        return headers
 
     def read_embedding(self) -> torch.Tensor:
-        return self.read(EMBEDDING, self.config.vocab_size, self.config.hidden_size)
+        return self._read_token_matrix(EMBEDDING)
 
     def read_output_layer(self) -> torch.Tensor:
         """Returns the [vocab_size, hidden_size] matrix from the last hidden state to logits, multiplier included."""
-        name = EMBEDDING if self.shares_embedding else OUTPUT_LAYER
-        weight, multiplier = (
-            self.read(name, self.config.vocab_size, self.config.hidden_size),
-            self.config.logits_multiplier,
-        )
-        return weight if multiplier == 1 else weight * multiplier
+        weight = self._read_token_matrix(EMBEDDING if self.shares_embedding else OUTPUT_LAYER)
+        return weight if self.config.logits_multiplier == 1 else weight * self.config.logits_multiplier
+
+    def _read_token_matrix(self, key: str) -> torch.Tensor:
+        """These are the largest matrices, so a quantized one comes in the model's dtype and not in float32."""
+        if matrix := self._find_quantized(key):
+            self._check(key, (self.config.vocab_size, self.config.hidden_size))
+            return matrix.read().dequantize(self.dtype).data.to(self.dtype)
+        return self.read(key, self.config.vocab_size, self.config.hidden_size)
+
+    def _open_gguf(self) -> None:
+        model, matrices = open_gguf(self.folder), {}
+        for key, stored in model.tensors.items():
+            if (tensor := GgufTensor(model, stored)).is_quantized_matrix:
+                matrices[key.removesuffix(".weight")] = tensor
+            else:
+                self._gguf_tensors[stored.name] = tensor
+                self._pieces[key] = [stored if stored.dtype in FLOAT_TYPES else replace(stored, dtype="F32")]
+        self._add_quantized(matrices)
+
+    def _add_quantized(self, matrices: Mapping[str, QuantizedMatrix]) -> None:
+        """Replaces the stored tensors of each module's matrix with one entry of the matrix's own shape."""
+        keys = {pieces[0].name: key for key, pieces in self._pieces.items()}
+        for module, matrix in matrices.items():
+            first, *_ = [self._pieces.pop(keys[name])[0] for name in matrix.tensor_names]
+            self._pieces[f"{module}.weight"] = [replace(first, dtype="F32", shape=matrix.header[:2], corner=None)]
+            self._quantized[first.name] = matrix
+
+    def _find_quantized(self, key: str) -> QuantizedMatrix | None:
+        return self._quantized.get(self._pieces[key][0].name) if key in self else None
+
+    def _map(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+        tensors, mapped = {}, []
+        for key in keys:
+            if matrix := self._find_quantized(key):
+                tensors[key] = matrix.read().dequantize().data
+            elif tensor := self._gguf_tensors.get(self._pieces[key][0].name):
+                tensors[key] = tensor.read_floats()
+            else:
+                mapped.append(key)
+        return tensors | super()._map(mapped)
 
     def _refuse_unread_tensors(self) -> None:
         """Such a tensor is part of a computation that the decoder would leave out, and the logits would be wrong."""

@@ -10,8 +10,8 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from outrider.errors import StartupError
 from outrider.model_files.generation_config import read_generation_config
-from outrider.model_files.json_files import read_json
-from outrider.model_files.layout import CONFIG, check_companions
+from outrider.model_files.gguf.model import is_gguf
+from outrider.model_files.layout import CONFIG, check_companions, read_stated_config
 from outrider.models.config import LayerSpec, ModelConfig
 from outrider.models.families.base import Family, find_family
 from outrider.models.rope import count_positions, read_rope
@@ -42,24 +42,25 @@ _FIELDS_WITHOUT_EFFECT = (
 
 def read_hf_config(folder: Path, content: Mapping[str, Any] | None = None) -> Any:
     """Returns transformers' config, which fills in defaults and older spellings. `content` stands in for the file."""
-    stated = read_json(folder / CONFIG) if content is None else content
+    stated = read_stated_config(folder) if content is None else content
+    is_on_disk = content is None and not is_gguf(folder)
     for name in (*_SIZES, "num_labels"):
         value, low, high = stated.get(name), int(name != "num_labels"), _LIMITS.get(name, _MAX_SIZE)
         if isinstance(value, int) and not low <= value <= high:
-            raise StartupError(f"{folder / CONFIG}: {name} must be from {low} to {high}, not {value!r:.100}")
+            raise StartupError(f"{_config_file(folder)}: {name} must be from {low} to {high}, not {value!r:.100}")
     try:
-        if content is None:
+        if is_on_disk:
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        return AutoConfig.for_model(**content)
+        return AutoConfig.for_model(**stated)
     except Exception as error:  # its validators raise many kinds
-        if content is None:
+        if is_on_disk:
             check_companions(folder, thoroughly=True)
-        raise StartupError(f"cannot read {folder / CONFIG}: {' '.join(str(error).split()):.500}") from error
+        raise StartupError(f"cannot read {_config_file(folder)}: {' '.join(str(error).split()):.500}") from error
 
 
 def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> ModelConfig:
     """`content` stands in for the folder's file."""
-    stated = read_json(folder / CONFIG) if content is None else content
+    stated = read_stated_config(folder) if content is None else content
     check_support(folder, stated)
     hf_config = read_hf_config(folder, content)
     check_support(folder, hf_config.to_dict())  # transformers may have read another file, named in configuration_files
@@ -69,7 +70,7 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
         if getattr(hf_config, name) != default:
             raise unsupported(folder, f"{name} in a {hf_config.model_type} model")
     if not hf_config.rms_norm_eps >= 0:
-        raise StartupError(f"{folder / CONFIG}: rms_norm_eps must not be negative or NaN")
+        raise StartupError(f"{_config_file(folder)}: rms_norm_eps must not be negative or NaN")
     config = ModelConfig(
         vocab_size=hf_config.vocab_size,
         hidden_size=hf_config.hidden_size,
@@ -83,7 +84,7 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
     try:
         return family.adapt_model(config, hf_config)
     except ValueError as error:
-        raise StartupError(f"{folder / CONFIG}: {error}") from error
+        raise StartupError(f"{_config_file(folder)}: {error}") from error
 
 
 def unread_fields(config_class: type[PreTrainedConfig], family: Family) -> dict[str, Any]:
@@ -109,14 +110,14 @@ def _read_layers(folder: Path, hf_config: Any, family: Family) -> tuple[LayerSpe
         head_dim=head_dim,
         intermediate_size=hf_config.intermediate_size,
         attention_scale=1 / math.sqrt(head_dim),
-        rope=read_rope(hf_config, head_dim, folder / CONFIG),
+        rope=read_rope(hf_config, head_dim, _config_file(folder)),
     )
     layers = []
     for index in range(hf_config.num_hidden_layers):
         try:
             layer = family.adapt_layer(plain, hf_config, index)
         except ValueError as error:
-            raise StartupError(f"{folder / CONFIG}: {error}") from error
+            raise StartupError(f"{_config_file(folder)}: {error}") from error
         if layer.sliding_window is not None:
             _require_positive(folder, "sliding_window", layer.sliding_window)
             layer = replace(layer, sliding_window=min(layer.sliding_window, _MAX_SIZE - 1))
@@ -124,9 +125,13 @@ def _read_layers(folder: Path, hf_config: Any, family: Family) -> tuple[LayerSpe
     return tuple(layers)
 
 
+def _config_file(folder: Path) -> Path:
+    return folder if is_gguf(folder) else folder / CONFIG
+
+
 def _require_positive(folder: Path, name: str, value: object) -> None:
     if type(value) is not int or value < 1:
-        raise StartupError(f"{folder / CONFIG}: {name} must be a positive integer, not {value!r:.100}")
+        raise StartupError(f"{_config_file(folder)}: {name} must be a positive integer, not {value!r:.100}")
 
 
 def _read_end_tokens(stated: Mapping[str, Any], folder: Path) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""Turns a model's name into a local folder. Imports neither torch nor transformers, so a launcher can call it early."""
+"""Turns a model's name into a local path. Imports neither torch nor transformers, so a launcher can call it early."""
 
 import glob
 import logging
@@ -13,9 +13,13 @@ from huggingface_hub import errors, snapshot_download
 
 from outrider.errors import StartupError, first_line
 from outrider.model_files import layout
+from outrider.model_files.gguf.model import is_gguf, open_gguf
+from outrider.model_files.gguf.names import SUFFIX, find_tag, model_stem
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, weight_files
 from outrider.models.families.base import find_family, registered_families
+from outrider.models.gguf import hub as gguf_hub
+from outrider.models.gguf.hub import HubName
 from outrider.models.head_layout import check_head_support, is_head, to_original_layout
 from outrider.models.support import check_support
 
@@ -23,16 +27,14 @@ _warn_once = cache(logging.getLogger(__name__).warning)  # a process looks for o
 
 
 def fetch_model(name: str | Path, *, complete_cache: bool = False) -> Path:
-    """The folder of a supported checkpoint, downloaded with a progress bar unless what is on disk can serve.
+    """The folder of a supported checkpoint, or the first part of a GGUF model.
 
+    It is downloaded with a progress bar unless what is on disk can serve.
     `complete_cache` also fetches the files that a cached copy can serve without.
     """
     name = str(name)
-    folder = (
-        _find_local(name)
-        or _find_cached(name, with_weights=True, complete=complete_cache)
-        or _download(name, with_weights=True)
-    )
+    if is_gguf(folder := _locate(name, with_weights=True, complete=complete_cache)):
+        return folder
     layout.check_weights(folder, name)
     if leftovers := layout.find_leftovers(folder):
         loaded = layout.shard_index(folder) or weight_files(folder)[0]
@@ -42,21 +44,36 @@ def fetch_model(name: str | Path, *, complete_cache: bool = False) -> Path:
 
 
 def fetch_tokenizer(name: str | Path) -> Path:
-    """A folder with all of a model but its weights."""
-    name = str(name)
-    return _find_local(name) or _find_cached(name, with_weights=False) or _download(name, with_weights=False)
+    """A folder with all of a model but its weights. A GGUF model comes whole."""
+    return _locate(str(name), with_weights=False)
+
+
+def is_local(name: str) -> bool:
+    """Whether the name is a path on this machine, with or without a tag."""
+    return os.path.exists(os.path.expanduser(name)) or _split_folder(name) is not None  # noqa: PTH110, PTH111
+
+
+def default_name(name: str) -> str:
+    """What to call a model in the API: its name without a revision, or a GGUF file's without folder and suffix."""
+    if name.lower().endswith(SUFFIX) and ":" not in name:
+        return model_stem(Path(name).name)
+    return split_revision(name)[0]
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """A hub name may end in @ and a branch, tag or commit. A folder's name is kept whole."""
+    """A hub name may end in @ and a branch, tag or commit. A path is kept whole."""
     repository, _, revision = name.partition("@")
-    return (repository, revision) if revision and not os.path.isdir(os.path.expanduser(name)) else (name, None)  # noqa: PTH111, PTH112
+    return (repository, revision) if revision and not is_local(name) else (name, None)
 
 
-def name_source(folder: Path) -> str:
-    """The hub name of a folder in the hub's cache, and the path of any other."""
-    kind, _, repository = folder.parent.parent.name.partition("--")
-    return repository.replace("--", "/") if (kind, folder.parent.name) == ("models", "snapshots") else str(folder)
+def name_source(model: Path) -> str:
+    """The hub name of a model in the hub's cache, and the path of any other."""
+    for folder in model.parents if is_gguf(model) else [model]:
+        kind, _, repository = folder.parent.parent.name.partition("--")
+        if (kind, folder.parent.name) == ("models", "snapshots"):
+            tag = f":{find_tag(model.relative_to(folder).as_posix())}" if is_gguf(model) else ""
+            return repository.replace("--", "/") + tag
+    return str(model)
 
 
 class _Snapshot:
@@ -81,15 +98,39 @@ class _Snapshot:
         return False
 
 
+def _locate(name: str, *, with_weights: bool, complete: bool = False) -> Path:
+    hub_name = HubName.parse(name)
+    path = (
+        _find_local(name)
+        or gguf_hub.find_cached(hub_name)
+        or _find_cached(name, with_weights=with_weights, complete=complete)
+        or _download(name, hub_name, with_weights=with_weights)
+    )
+    return path if path.is_dir() else open_gguf(path).parts[0]
+
+
+def _split_folder(name: str) -> tuple[str, str] | None:
+    """Returns the two halves of FOLDER:TAG."""
+    folder, _, tag = name.rpartition(":")
+    return (folder, tag) if tag and os.path.isdir(os.path.expanduser(folder)) else None  # noqa: PTH111, PTH112
+
+
 def _find_local(name: str) -> Path | None:
-    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on odd names)
-    if os.path.isfile(path):  # noqa: PTH113
-        raise StartupError(f"{name} is a file; a model is a folder with {CONFIG} and safetensors weights")
+    path, tag = os.path.expanduser(name), None  # noqa: PTH111 (pathlib raises on odd names)
+    if not os.path.lexists(path) and (halves := _split_folder(name)):
+        name, tag = halves
+        path = os.path.expanduser(name)  # noqa: PTH111
     if not os.path.isdir(path):  # noqa: PTH112
+        if os.path.isfile(path) or (os.path.lexists(path) and name.lower().endswith(SUFFIX)):  # noqa: PTH113
+            return Path(path).parent.resolve() / Path(path).name  # in the hub's cache, only a link has the name
+        if name.lower().endswith(SUFFIX) and ":" not in name and (name.count("/") != 1 or is_local(name.split("/")[0])):
+            raise StartupError(f"there is no file {name}; a GGUF model on the hub is named REPOSITORY:TAG")
         return None
     folder = Path(path).resolve()
     if not os.access(folder, os.X_OK):
         raise StartupError(f"cannot read {name}: Permission denied")
+    if file := gguf_hub.find_in_folder(folder, name, tag):
+        return file
     _check_metadata(folder, name)
     return folder
 
@@ -127,9 +168,13 @@ def _find_cached(name: str, *, with_weights: bool, complete: bool = False) -> Pa
     return folder
 
 
-def _download(name: str, *, with_weights: bool) -> Path:
+def _download(name: str, hub_name: HubName, *, with_weights: bool) -> Path:
     with _explaining_errors(name, f"{name} is not a folder"):
+        if hub_name.tag:
+            return gguf_hub.download(hub_name)
         folder = _call_hub(*split_revision(name), [*layout.USUAL_FILES, layout.SHARD_INDEX, layout.ADAPTER_CONFIG])
+        if gguf_hub.is_gguf_repository(hub_name):
+            return gguf_hub.download(hub_name)
         snapshot = _Snapshot(name, folder)
         if not (folder / layout.TOKENIZER).is_file():
             snapshot.fetch(layout.RARE_VOCABULARIES)

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from outrider.errors import StartupError
-from outrider.model_files.json_files import read_json
-from outrider.model_files.layout import CONFIG
+from outrider.model_files.layout import read_stated_config
 from outrider.models.hub import fetch_model
 from outrider.speculative import drafters
 from outrider.speculative.drafters.spec import DrafterSpec
@@ -45,5 +44,5 @@ def main_drafter(loaded: Collection[str]) -> str | None:
 
 
 def _identify(folder: Path) -> str:
-    config = read_json(folder / CONFIG)
+    config = read_stated_config(folder)
     return next(name for name, spec in DRAFTERS.items() if spec.matches and spec.matches(config))

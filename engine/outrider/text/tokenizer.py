@@ -9,34 +9,22 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from outrider.errors import RequestError, StartupError, first_line
-from outrider.model_files.layout import check_companions
+from outrider.errors import RequestError
 from outrider.params import SamplingParams
 from outrider.reply_format import MARKERS
 from outrider.text.chat_prompt import ChatTemplate, check_unicode, encode_plainly, match_any
+from outrider.text.loading import load_hf_tokenizer
 
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model*", "tekken.json", "tiktoken.model")
 _BYTE_OF_CHARACTER = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _NEVER_MERGED = "\x02"
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        if not any(file.is_file() for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
-            raise StartupError(f"{folder} has no tokenizer.json")
-        try:
-            # Where mistral-common is installed, transformers would prefer its class, which has no chat template.
-            self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, mistral_format=False
-            )
-            self._backend = self._hf_tokenizer.backend_tokenizer
-        except Exception as error:  # tokenizers raises bare Exceptions
-            check_companions(folder, thoroughly=True)  # It names the file, if one is damaged.
-            raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
+    def __init__(self, model: Path, chat_template: str | None = None) -> None:
+        self._hf_tokenizer, self._backend = load_hf_tokenizer(model)
         _keep_no_words(self._backend)
         self.eos_token_id: int | None = self._hf_tokenizer.eos_token_id
         self._added_tokens = self._backend.get_added_tokens_decoder()

@@ -1,9 +1,14 @@
 """A version as a model folder in the hub's format: its own weights and config, and the base draft's other files."""
 
+import io
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
+from outrider.model_files.gguf.model import GgufModel, is_gguf, open_gguf
+from outrider.model_files.gguf.names import SUFFIX
 from outrider.model_files.layout import CONFIG_FILES, companion_files, shard_index, weight_files
 from outrider.names import MODEL, split_lineage
 from outrider.speculative.versions.domains import CONFIG_KEY
@@ -11,6 +16,8 @@ from outrider_learning.config import Bases
 from outrider_learning.errors import NotFound
 from outrider_learning.registry.checkpoints import CONFIG_FILE, FILES, WEIGHTS_FILE
 from outrider_learning.registry.registry import Registry
+
+_build_companions = lru_cache(maxsize=1)(GgufModel.build_companions)  # each piece of a download is a new Export
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,8 @@ class Export:
         if self._version and name in FILES:
             file = self._store.open(self._version.version, name)
         elif name in self._base_files:
-            file = self._base_files[name].open("rb")
+            source = self._base_files[name]
+            file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
         else:
             raise NotFound(f"the draft has no file {name!r:.100}")
         with file:
@@ -59,7 +67,12 @@ def _without_routing(config: bytes) -> bytes:
     return json.dumps({key: value for key, value in json.loads(config).items() if key != CONFIG_KEY}).encode()
 
 
-def _list_base_files(base: Path, *, with_weights: bool) -> dict[str, Path]:
+def _list_base_files(base: Path, *, with_weights: bool) -> Mapping[str, Path | bytes]:
+    if is_gguf(base):
+        model = open_gguf(base)
+        if with_weights:  # a folder's model is found by the suffix
+            return {part.name.removesuffix(SUFFIX) + SUFFIX: part for part in model.parts}
+        return _build_companions(model)
     files = companion_files(base)
     if with_weights:
         files += filter(None, [shard_index(base), *weight_files(base)])

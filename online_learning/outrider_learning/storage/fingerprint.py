@@ -7,7 +7,10 @@ from math import prod
 from pathlib import Path
 
 from outrider.errors import StartupError
-from outrider.model_files.json_files import StoredTensor, read_json
+from outrider.model_files.gguf.model import is_gguf, open_gguf
+from outrider.model_files.gguf.tensors import ROPE_FACTORS
+from outrider.model_files.gguf.vocabulary import MERGES, SCORES, TOKENS
+from outrider.model_files.json_files import StoredTensor
 from outrider.model_files.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors
 
 # Stored state is named by fingerprints, so a change to these lists must keep existing models' fingerprints.
@@ -29,11 +32,9 @@ def inspect_model(folder: Path) -> ModelFacts:
     """Hashes only the ends of each tensor: any training changes them, and a whole 70B model would take minutes."""
     tensors = find_tensors(folder)
     shards = [shard for own in tensors.values() for shard in own]
-    has_usual_vocabulary = any((folder / name).is_file() for name in _VOCABULARY_FILES)
-    names = (CONFIG, *_TEMPLATE_FILES, *(_VOCABULARY_FILES if has_usual_vocabulary else RARE_VOCABULARIES))
     try:
         samples = {_label(shard): _sample(shard) for shard in shards}
-        samples |= {name: _digest(folder / name) for name in names if (folder / name).is_file()}
+        samples |= _digest_metadata(folder) if is_gguf(folder) else _digest_companions(folder)
     except OSError as error:
         raise StartupError(f"cannot read {error.filename or folder}: {error.strerror}") from error
 
@@ -42,8 +43,33 @@ def inspect_model(folder: Path) -> ModelFacts:
         return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
 
     fingerprints = without(), without(CONFIG, *_TEMPLATE_FILES), without(*_TEMPLATE_FILES)
-    dtype = choose_dtype(read_json(folder / CONFIG), tensors)
+    dtype = choose_dtype(folder, tensors)
     return ModelFacts(*fingerprints, dtype, sum(prod(shard.shape) for shard in shards))
+
+
+def _digest_companions(folder: Path) -> dict[str, str]:
+    has_usual_vocabulary = any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    names = (CONFIG, *_TEMPLATE_FILES, *(_VOCABULARY_FILES if has_usual_vocabulary else RARE_VOCABULARIES))
+    return {name: _digest(folder / name) for name in names if (folder / name).is_file()}
+
+
+def _digest_metadata(path: Path) -> dict[str, str]:
+    """Groups a GGUF file's keys by the file that a folder would have them in. Names and splits count for nothing."""
+    model = open_gguf(path)
+    architecture = model.metadata.get("general.architecture", str)
+    digests = {name: hashlib.sha256() for name in (CONFIG, _VOCABULARY_FILES[0], _TEMPLATE_FILES[0])}
+    for key, value in sorted(model.metadata.values.items()):
+        if key.startswith(f"{architecture}."):
+            name = CONFIG
+        elif key.startswith("tokenizer."):
+            name = _VOCABULARY_FILES[0] if key in (TOKENS, MERGES, SCORES) else _TEMPLATE_FILES[0]
+        else:
+            continue
+        content = repr(value).encode() if isinstance(value, int | float | str) else bytes(value.data)
+        digests[name].update(f"{key} {len(content)} ".encode() + content)
+    if factors := model.stored.get(ROPE_FACTORS):
+        digests[CONFIG].update(_sample(factors).encode())
+    return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
 def _label(shard: StoredTensor) -> str:

@@ -14,7 +14,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, PreTrainedConfig
 
 from outrider.kernels.select import is_fast_at_bf16
-from outrider.model_files.layout import CONFIG, SINGLE_FILE, without_file_names
+from outrider.model_files.gguf.model import is_gguf
+from outrider.model_files.layout import CONFIG, SINGLE_FILE, read_stated_config, without_file_names
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config_reader import read_hf_config
 from outrider.models.decoder import OUTPUT_LAYER
@@ -66,7 +67,8 @@ class Student:
             if key != OUTPUT_LAYER or not self._checkpoint.shares_embedding
         }
         save_file(weights, folder / SINGLE_FILE, {"format": "pt"})
-        config, _ = PreTrainedConfig.get_config_dict(self._checkpoint.folder)
+        source = self._checkpoint.folder
+        config = read_stated_config(source) if is_gguf(source) else PreTrainedConfig.get_config_dict(source)[0]
         config.pop("_commit_hash", None)
         (folder / CONFIG).write_text(json.dumps(without_file_names(config), indent=2))
 

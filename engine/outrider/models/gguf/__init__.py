@@ -1,0 +1,1 @@
+"""Finds a GGUF model on the hub, and reads its tensors."""
