@@ -107,11 +107,14 @@ def choose_dtype(model: Path, tensors: Mapping[str, Sequence[StoredTensor]]) -> 
         return open_gguf(model).dtype
     config = read_json(model / CONFIG)
     matrices = {name: pieces[0].dtype for name, pieces in tensors.items() if len(pieces[0].shape) == 2}
-    if (config.get("dtype") or config.get("torch_dtype")) == "float32" and "F32" in matrices.values():
+    has_float32 = any(dtype == "F32" and "scale" not in name for name, dtype in matrices.items())
+    if (config.get("dtype") or config.get("torch_dtype")) == "float32" and has_float32:
         return "F32"
     # With tied weights, the output layer may be stored in the embedding's place.
     endings = ("embed_tokens.weight", "lm_head.weight")
     stored = next((dtype for ending in endings for name, dtype in matrices.items() if name.endswith(ending)), None)
+    if stored not in ("BF16", "F16", "F32", "F64") and (norm := tensors.get("model.norm.weight")):
+        stored = norm[0].dtype  # the embedding is quantized
     return stored if stored in ("BF16", "F16") else "F32"
 
 

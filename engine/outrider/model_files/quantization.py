@@ -9,12 +9,10 @@ from typing import Any
 
 from outrider.errors import StartupError
 from outrider.model_files.json_files import StoredTensor, read_json
-from outrider.model_files.layout import CONFIG, QUANTIZATION_FILES, QUANTIZATION_KEYS
+from outrider.model_files.layout import QUANTIZATION_FILES, QUANTIZATION_KEYS, read_stated_config
 from outrider.model_files.quantization_methods import BITS_NAMES, RULE_READERS
 from outrider.model_files.quantization_scheme import Method, Quantization, UnsupportedSettingError
 
-# These scale the activations and the KV cache in other servers. Here both keep the model's own type.
-ACTIVATION_SCALES = re.compile(r"\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
 _PACKED_CODES = re.compile(r"(\.qweight|\.weight_packed|_blocks)$")
 _NOT_WEIGHTS = re.compile(r"(\.(qzeros|g_idx|weight_(?!packed)\w+)|[._]scales)$")
 
@@ -41,12 +39,12 @@ def read_quantization(folder: Path, config: Mapping[str, Any]) -> Quantization |
 
 def count_parameters(folder: Path, tensors: Iterable[StoredTensor]) -> int:
     """Counts a quantized matrix as its weights, however they are packed, and leaves out its scales."""
-    quantization, total = read_quantization(folder, read_json(folder / CONFIG)), 0
+    quantization, total = read_quantization(folder, read_stated_config(folder)), 0
     for tensor in tensors:
         module, is_packed = _PACKED_CODES.subn("", tensor.name)
         if quantization and is_packed and (scheme := quantization.find_scheme(module)):
             total += 8 * (tensor.end - tensor.start) // scheme.bits
-        elif not (quantization and (_NOT_WEIGHTS.search(tensor.name) or ACTIVATION_SCALES.search(tensor.name))):
+        elif not (quantization and _NOT_WEIGHTS.search(tensor.name)):
             total += prod(tensor.shape)
     return total
 

@@ -11,7 +11,7 @@ import torch
 
 from outrider.errors import StartupError
 from outrider.model_files.gguf.model import is_gguf, open_gguf
-from outrider.model_files.layout import CONFIG, choose_dtype
+from outrider.model_files.layout import CONFIG, choose_dtype, read_stated_config
 from outrider.models.config import ModelConfig
 from outrider.models.config_reader import read_config
 from outrider.models.decoder import EMBEDDING, OUTPUT_LAYER, Decoder
@@ -19,6 +19,7 @@ from outrider.models.families.base import registered_families
 from outrider.models.gguf.tensors import GgufTensor
 from outrider.models.hub import fetch_model
 from outrider.models.linear_weight import LinearWeight
+from outrider.models.quantized.matrices import find_needless_tensors, find_quantized_matrices
 from outrider.models.sharding import WHOLE, Shard
 from outrider.models.tensor_files import FLOAT_TYPES, TensorFiles
 from outrider.models.weight_format import MatrixHeader, WeightFormat
@@ -57,6 +58,8 @@ class Checkpoint(TensorFiles, WeightSource):
         self._gguf_tensors: dict[str, GgufTensor] = {}
         if is_gguf(self.folder):
             self._open_gguf()
+        else:  # The readers get their own view of the files, in which each stored tensor stays as it is.
+            self._add_quantized(find_quantized_matrices(read_stated_config(self.folder), TensorFiles(self.folder)))
         self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
         # A tensor that is stored under the name that it is read by comes last, and so wins.
         stored = sorted(self._pieces.items(), key=lambda item: item[0] == family.rename_tensor(item[0]))
@@ -155,6 +158,9 @@ class Checkpoint(TensorFiles, WeightSource):
         """Such a tensor is part of a computation that the decoder would leave out, and the logits would be wrong."""
         names = TensorNames()
         Decoder(self.config, names, shares_embedding=self.shares_embedding)
+        quantized = {module for module, header in self.matrices.items() if header.quantized_as}
+        for key in find_needless_tensors(self._pieces.keys() - names.seen, self, quantized):
+            del self._pieces[key]
         if unread := self._pieces.keys() - names.seen:
             first = self._pieces[min(unread)][0].name
             others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""

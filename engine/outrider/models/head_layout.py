@@ -6,7 +6,7 @@ from typing import Any
 
 from outrider.errors import StartupError
 from outrider.model_files.json_files import read_json
-from outrider.model_files.layout import CONFIG, without_file_names
+from outrider.model_files.layout import CONFIG, QUANTIZATION_KEYS, without_file_names
 from outrider.models.families.base import find_family
 from outrider.models.support import check_support, unsupported
 
@@ -65,6 +65,8 @@ def _find_unsupported(content: Mapping[str, Any]) -> str | None:
         return "the layout of the published Medusa heads"
     if not find_family(content.get("model_type", "llama")):
         return f"a layer of the type {content['model_type']!r}"
+    if key := next((key for key in QUANTIZATION_KEYS if content.get(key)), None):
+        return f"quantized weights in a head ({key})"
     nested = content.get("eagle_config") or {}
     if not isinstance(nested, dict):
         return "an eagle_config that is not an object"

@@ -151,7 +151,7 @@ def _find_cached(name: str, *, with_weights: bool, complete: bool = False) -> Pa
     if not has_weights and (with_weights or not snapshot.find_missing(["*.safetensors"])):
         return None
 
-    essential, wanted = [*layout.ESSENTIAL_FILES], [*layout.ALWAYS_READ]
+    essential, wanted = [*layout.ESSENTIAL_FILES], [*layout.ALWAYS_READ, *layout.QUANTIZATION_FILES]
     if not (folder / layout.TOKENIZER).is_file():
         essential += layout.USUAL_VOCABULARIES
         wanted += [*layout.USUAL_VOCABULARIES, *layout.RARE_VOCABULARIES]
@@ -172,7 +172,8 @@ def _download(name: str, hub_name: HubName, *, with_weights: bool) -> Path:
     with _explaining_errors(name, f"{name} is not a folder"):
         if hub_name.tag:
             return gguf_hub.download(hub_name)
-        folder = _call_hub(*split_revision(name), [*layout.USUAL_FILES, layout.SHARD_INDEX, layout.ADAPTER_CONFIG])
+        patterns = [*layout.USUAL_FILES, *layout.QUANTIZATION_FILES, layout.SHARD_INDEX, layout.ADAPTER_CONFIG]
+        folder = _call_hub(*split_revision(name), patterns)
         if gguf_hub.is_gguf_repository(hub_name):
             return gguf_hub.download(hub_name)
         snapshot = _Snapshot(name, folder)

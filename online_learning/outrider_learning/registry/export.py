@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from outrider.model_files.gguf.model import GgufModel, is_gguf, open_gguf
 from outrider.model_files.gguf.names import SUFFIX
-from outrider.model_files.layout import CONFIG_FILES, companion_files, shard_index, weight_files
+from outrider.model_files.layout import CONFIG_FILES, QUANTIZATION_FILES, companion_files, shard_index, weight_files
 from outrider.names import MODEL, split_lineage
 from outrider.speculative.versions.domains import CONFIG_KEY
 from outrider_learning.config import Bases
@@ -76,6 +76,7 @@ def _list_base_files(base: Path, *, with_weights: bool) -> Mapping[str, Path | b
     files = companion_files(base)
     if with_weights:
         files += filter(None, [shard_index(base), *weight_files(base)])
+        files += filter(Path.is_file, (base / name for name in QUANTIZATION_FILES))
     else:
         files = [file for file in files if not any(map(file.match, CONFIG_FILES))]
     return {file.relative_to(base).as_posix(): file for file in files}

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 
 from outrider.errors import StartupError
@@ -12,6 +11,7 @@ from outrider.model_files.gguf.tensors import ROPE_FACTORS
 from outrider.model_files.gguf.vocabulary import MERGES, SCORES, TOKENS
 from outrider.model_files.json_files import StoredTensor
 from outrider.model_files.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors
+from outrider.model_files.quantization import count_parameters
 
 # Stored state is named by fingerprints, so a change to these lists must keep existing models' fingerprints.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -44,7 +44,7 @@ def inspect_model(folder: Path) -> ModelFacts:
 
     fingerprints = without(), without(CONFIG, *_TEMPLATE_FILES), without(*_TEMPLATE_FILES)
     dtype = choose_dtype(folder, tensors)
-    return ModelFacts(*fingerprints, dtype, sum(prod(shard.shape) for shard in shards))
+    return ModelFacts(*fingerprints, dtype, count_parameters(folder, shards))
 
 
 def _digest_companions(folder: Path) -> dict[str, str]:

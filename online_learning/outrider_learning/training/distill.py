@@ -15,7 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, PreTra
 
 from outrider.kernels.select import is_fast_at_bf16
 from outrider.model_files.gguf.model import is_gguf
-from outrider.model_files.layout import CONFIG, SINGLE_FILE, read_stated_config, without_file_names
+from outrider.model_files.layout import CONFIG, QUANTIZATION_KEYS, SINGLE_FILE, read_stated_config, without_file_names
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config_reader import read_hf_config
 from outrider.models.decoder import OUTPUT_LAYER
@@ -36,6 +36,8 @@ class Student:
         self._device = device
         AttentionInterface.register("outrider_packed", _attend_within_requests)
         config = read_hf_config(checkpoint.folder)
+        for key in QUANTIZATION_KEYS:  # it trains the dequantized weights
+            vars(config).pop(key, None)
         family: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         # It starts from the tensors that serve, and so never looks for files by rules of its own.
         self._model = family.from_pretrained(
@@ -69,7 +71,8 @@ class Student:
         save_file(weights, folder / SINGLE_FILE, {"format": "pt"})
         source = self._checkpoint.folder
         config = read_stated_config(source) if is_gguf(source) else PreTrainedConfig.get_config_dict(source)[0]
-        config.pop("_commit_hash", None)
+        for key in ("_commit_hash", *QUANTIZATION_KEYS):
+            config.pop(key, None)
         (folder / CONFIG).write_text(json.dumps(without_file_names(config), indent=2))
 
     def _loss(self, batch: Sequence[Trace], loss: Loss) -> Tensor:

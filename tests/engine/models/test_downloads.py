@@ -12,10 +12,12 @@ from huggingface_hub import constants, snapshot_download
 
 from outrider import StartupError
 from outrider.models import hub
+from outrider.models.checkpoint import Checkpoint
 from outrider.text.tokenizer import Tokenizer
 from outrider_learning.storage.fingerprint import inspect_model
 from tests import tiny
 from tests.engine.models import test_folders as layouts
+from tests.engine.models.quantized.archive import extract
 from tests.heads import write_eagle
 from tests.mock_hub import NAME, MockHub
 
@@ -144,9 +146,18 @@ def test_a_tokenizer_comes_with_its_only_vocabulary_and_no_weights(remote, sourc
     assert not downloaded_weights(remote)
 
 
+def test_quantization_settings_in_a_file_of_their_own_are_fetched(remote, tmp_path):
+    remote.push(extract(tmp_path / "cases") / "autogptq-desc-act")
+    assert Checkpoint(NAME).matrices["model.layers.0.mlp.up_proj"].quantized_as == "GPTQ 4-bit"
+
+
 def only_an_adapter(folder):
     (folder / "adapter_config.json").write_text("{}")
     (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+
+
+def quantized_head(folder):
+    tiny.edit_config(write_eagle(folder), quantization_config={"quant_method": "fp8"})
 
 
 def unsupported_head(folder):
@@ -156,7 +167,9 @@ def unsupported_head(folder):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (partial(tiny.edit_config, quantization_config={"quant_method": "awq"}), "awq"),
+        (partial(tiny.edit_config, quantization_config={"quant_method": "bitsandbytes"}), "bitsandbytes"),
+        (lambda folder: (folder / "quant_config.json").write_text('{"w_bit": 4, "version": "GEMV"}'), "gemv"),
+        (quantized_head, "quantized weights in a head"),
         (partial(tiny.edit_config, quantization={"bits": 4, "group_size": 64}), "MLX"),
         (partial(tiny.edit_config, hidden_act="gelu"), "gelu"),
         (partial(tiny.edit_config, is_causal=False), "is_causal"),

@@ -113,7 +113,7 @@ def test_older_spelling_of_rope(tmp_path):
     [
         ({"model_type": "gemma2"}, "gemma2"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         (rope("mrope"), "mrope"),
         (rope("longrope", short_factor=[1.0] * 3, long_factor=[2.0] * 8), "longrope"),

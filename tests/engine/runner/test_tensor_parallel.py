@@ -30,6 +30,21 @@ print(json.dumps([reply.token_ids, [entry.logprob for entry in reply.logprobs], 
 """
 
 
+def run_two_ranks(folder, meeting):
+    """Returns a reply's tokens, their logprobs, and how many were accepted drafts."""
+    first, second = (
+        subprocess.Popen([sys.executable, "-c", RANK, meeting, folder, rank, str(PROMPT)], stdout=subprocess.PIPE)
+        for rank in "01"
+    )
+    try:
+        result = json.loads(first.communicate(timeout=180)[0])
+        assert second.wait(60) != 0  # it notices that rank 0 has gone
+    finally:
+        first.kill()
+        second.kill()
+    return result
+
+
 @pytest.mark.parametrize(
     ("family", "settings"), [("llama", {}), pytest.param("granite", tiny.GRANITE, marks=pytest.mark.full)]
 )
@@ -37,18 +52,7 @@ def test_two_ranks_match_transformers_with_biases_and_widths_that_do_not_divide(
     sizes = {"intermediate_size": 97, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
     folder = tiny.write_checkpoint(tmp_path / "model", family, **sizes | settings)
     assert tiny.VOCAB_SIZE % 2
-    first, second = (
-        subprocess.Popen(
-            [sys.executable, "-c", RANK, tmp_path / "meeting", folder, rank, str(PROMPT)], stdout=subprocess.PIPE
-        )
-        for rank in "01"
-    )
-    try:
-        tokens, logprobs, accepted = json.loads(first.communicate(timeout=180)[0])
-        assert second.wait(60) != 0  # it notices that rank 0 has gone
-    finally:
-        first.kill()
-        second.kill()
+    tokens, logprobs, accepted = run_two_ranks(folder, tmp_path / "meeting")
     expected = torch.tensor(oracle_logits(folder, PROMPT + tokens)[len(PROMPT) - 1 : -1]).log_softmax(1)
     assert (tokens, accepted) == (expected.argmax(1).tolist(), 17)
     np.testing.assert_allclose(logprobs, expected.amax(1), atol=1e-4)

@@ -15,6 +15,7 @@ from outrider_services.tools.doctor.examination import Examiner
 from outrider_services.tools.doctor.forecast import Forecaster
 from outrider_services.tools.doctor.verdict import judge
 from tests import tiny
+from tests.engine.models.quantized.archive import extract
 from tests.engine.speculative.simulator import CPU, Simulation, Speed
 from tests.heads import write_own_head
 from tests.services.rig import outrider
@@ -109,6 +110,14 @@ def test_drafts_are_checked_measured_and_ranked(tmp_path, target, noisy_draft, w
     assert 30 > found["head"]["agreement"]["kl"] > found["noisy"]["agreement"]["kl"] > 0
     speed_ups = [one["forecast"]["speed_up"] for one in ranked[:-2]]
     assert speed_ups == sorted(speed_ups, reverse=True) and not any(one["changed_lines"] for one in ranked)
+
+
+@pytest.mark.full
+def test_quantized_checkpoints_are_examined(tmp_path, prompts):
+    cases = extract(tmp_path / "cases")
+    flags = ["--target", cases / "compressed-w8a8", "--draft", cases / "autogptq-desc-act", "--workload", prompts]
+    [found] = json.JSONDecoder().raw_decode(outrider(None, "doctor", *flags, "--json"))[0]["drafts"]
+    assert found["agreement"]["top"]["4"] > 0.5 and not found["changed_lines"]
 
 
 def test_a_changed_reply_is_reported(monkeypatch, capsys, target, wrong_draft, prompts):

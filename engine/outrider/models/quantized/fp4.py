@@ -1,11 +1,9 @@
 """E2M1 weights, of which a byte holds two neighbours, the first in its low bits."""
 
-from dataclasses import replace
-
 import torch
 
 from outrider.models.linear_weight import LinearWeight
-from outrider.models.quantized.packing import unpack_bits
+from outrider.models.quantized.packing import group_codes, unpack_bits
 from outrider.models.quantized.stored_matrix import EXPONENT_TYPES, SCALE_TYPES, StoredMatrix
 from outrider.models.weight_format import WeightFormat
 
@@ -41,11 +39,12 @@ class NVFP4Matrix(StoredMatrix):
         self._describe(out_features, 2 * num_bytes, WeightFormat.DENSE, "NVFP4")
         self._check_block_shape(".weight_scale", ("F8_E4M3",))
         self._check(_GLOBAL_SCALE, SCALE_TYPES, (1,), ())
+        self.header = self.header._replace(group_size=0)
 
     def read(self) -> LinearWeight:
         scales = self._repeat_blocks(self._read_scales(".weight_scale")).float() / self._read_scales(_GLOBAL_SCALE)
         if not scales.isfinite().all():
             raise self._error(_GLOBAL_SCALE, "is too close to 0 to divide by")
-        packed = self._read(".weight_packed")
-        codes = self._build(lambda rows: unpack_bits(packed[rows], 4, self.header.in_features), scales)
-        return replace(codes, format=WeightFormat.MXFP4).dequantize(torch.bfloat16)
+        packed, width = self._read(".weight_packed"), self.header.in_features
+        codes = group_codes(lambda rows: unpack_bits(packed[rows], 4, width), (len(scales), self._num_groups, 16))
+        return LinearWeight(WeightFormat.MXFP4, width, codes, scales).dequantize(torch.bfloat16)

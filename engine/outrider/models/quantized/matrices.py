@@ -3,11 +3,13 @@
 The tensors say which modules are quantized, and the settings say how. So any module may be left in floats.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from outrider.errors import StartupError
-from outrider.model_files.quantization import ACTIVATION_SCALES, read_quantization
+from outrider.model_files.layout import read_stated_config
+from outrider.model_files.quantization import read_quantization
 from outrider.model_files.quantization_scheme import Method, Scheme
 from outrider.models.quantized.awq import AWQMatrix
 from outrider.models.quantized.compressed_integers import CompressedIntegerMatrix
@@ -17,6 +19,8 @@ from outrider.models.quantized.gptq import GPTQMatrix
 from outrider.models.quantized.stored_matrix import StoredMatrix
 from outrider.models.tensor_files import READABLE_TYPES, TensorFiles
 
+# Other servers quantize activations and the KV cache with these. Here neither is quantized their way.
+_ACTIVATION_SCALES = re.compile(r"\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
 _CODES_SUFFIXES = {
     Method.AWQ: (".qweight",),
     Method.GPTQ: (".qweight",),
@@ -46,15 +50,17 @@ def find_quantized_matrices(config: Mapping[str, Any], files: TensorFiles) -> di
     return matrices
 
 
-def find_needless_tensors(unread: Iterable[str], files: TensorFiles, modules: Collection[str]) -> set[str]:
-    """Of the tensors that the decoder does not read, those that change no logit. `modules` are the quantized ones."""
+def find_needless_tensors(unread: Collection[str], files: TensorFiles, modules: Collection[str]) -> set[str]:
+    """Of the tensors that the decoder does not read, those that may be left out. `modules` are the quantized ones."""
 
     def is_zero_bias(key: str) -> bool:  # AutoGPTQ gives one to every layer that has none
         module, _, kind = key.rpartition(".")
         is_bias = kind == "bias" and module in modules and files.describe(key)[0] in READABLE_TYPES
         return is_bias and not files.read_stored(key).any()
 
-    return {key for key in unread if ACTIVATION_SCALES.search(key) or is_zero_bias(key)}
+    if not (unread and read_quantization(files.folder, read_stated_config(files.folder))):
+        return set()
+    return {key for key in unread if _ACTIVATION_SCALES.search(key) or is_zero_bias(key)}
 
 
 def _choose_reader(method: Method, scheme: Scheme) -> type[StoredMatrix]:
