@@ -38,4 +38,4 @@ class _GgufTokenizer(TokenizersBackend):
     def __init__(self, path: Path) -> None:
         vocabulary = open_gguf(path).vocabulary
         self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(vocabulary.build_tokenizer()))
-        super().__init__(**vocabulary.build_settings())
+        super().__init__(**vocabulary.build_settings())  # type: ignore[no-untyped-call]

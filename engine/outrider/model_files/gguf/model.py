@@ -40,7 +40,7 @@ class GgufModel:
         is_quantized = any(tensor.dtype not in DENSE_TYPES for tensor in self.tensors.values())
         self.dtype = "BF16" if is_quantized else self.stored[EMBEDDING].dtype  # as safetensors names it
         tokens = {"bos_token_id": self.vocabulary.ids["bos"], "eos_token_id": self.vocabulary.end_tokens or None}
-        self.config = config | tokens | {"pad_token_id": None, "dtype": DENSE_TYPES[self.dtype]}
+        self.config: dict[str, Any] = config | tokens | {"pad_token_id": None, "dtype": DENSE_TYPES[self.dtype]}
         sampling = {
             name: self.metadata.find(f"general.sampling.{key}", kind) for name, (key, kind) in _SAMPLING_KEYS.items()
         }

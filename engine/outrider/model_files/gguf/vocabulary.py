@@ -43,7 +43,7 @@ class Vocabulary:
         """The content of tokenizer_config.json."""
         ids = {f"{role}_token": self.ids[name] for role, name in _SPECIAL_TOKENS.items()}
         # transformers would make a control token of an ordinary one that had such a role.
-        settings: dict[str, Any] = {role: self._pieces[token] for role, token in ids.items() if token in self._added}  # type: ignore[index]
+        settings: dict[str, Any] = {role: self._pieces[token] for role, token in ids.items() if token in self._added}
         keys = [key for key in self._metadata.values if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")]
         templates = {key[len(_TEMPLATE) + 1 :] or "default": self._metadata.get(key, str) for key in keys}
         if templates:
