@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 
 SOURCE_FOLDER = Path("engine/outrider/kernels/cpu/csrc")
 AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512vnni", "-mfma"]
-INSTRUCTION_SETS = {"avx512": [*AVX512, "-mavx512bf16"], "avx512vnni": AVX512, "avx2": ["-mavx2", "-mfma"]}
+INSTRUCTION_SETS = {"avx512": [*AVX512, "-mavx512bf16"], "avx512vnni": AVX512, "avx2": ["-mavx2", "-mfma", "-mf16c"]}
 # Without contraction, the compiler cannot round one row's sums differently from another's.
 COMMON_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 

@@ -92,12 +92,12 @@ def build_engine_parts(
 
     runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
     profiler = Profiler(backend.describe(), size.max_model_len, config.state_dir, backend.padded_sizes)
-    identity = f"{target.shard} {config.quantize}"
+    identity = f"{target.shard} {models.weights[TARGET]}"
     target_cost = profiler.profile(runner, target.config, target.num_parameters, identity, is_drafter=False)
     embedding = cache(partial(_whole_embedding, target, runner, backend))
     max_batch_tokens, max_running = BATCH_LIMITS[backend.device.type]
     kernels = backend.create_step_kernels(max_running, size.max_model_len, target.config.vocab_size)
-    writer, quantization = TableWriter(kernels), choose_quantization(config, is_draft=True)
+    writer, quantization = TableWriter(kernels), choose_quantization(config, backend, is_draft=True)
     context = BuildContext(backend, models, quantization, profiler, kernels, blocks, writer, embedding)
 
     drafters: dict[str, Drafter] = {}
@@ -118,6 +118,7 @@ def build_engine_parts(
         device=backend.device.type,
         dtype=str(backend.dtype).removeprefix("torch."),
         quantize=config.quantize,
+        weights=models.weights[TARGET],
         tensor_parallel=target.shard.size,
         max_model_len=size.max_model_len,
         vocab_size=target.config.vocab_size,
@@ -149,9 +150,8 @@ def build_draft_server(
     reserved = Reservation(request_bytes=lambda max_model_len: request_bytes)  # its own context may be shorter
     models = load_models({DRAFT: draft}, backend, config, reserved, on_progress)
     profiler = Profiler(backend.describe(), models.size.max_model_len, config.state_dir, backend.padded_sizes)
-    quantization = choose_quantization(config, is_draft=True)
     kernels = backend.create_step_kernels(num_rows, target_max_model_len, target_vocab_size)
-    drafter, cost, swappable = build_model_drafter(draft, models, quantization, profiler, kernels)
+    drafter, cost, swappable = build_model_drafter(draft, models, profiler, kernels)
     weights = DraftWeights(MODEL, swappable)
     return DraftServer(drafter, kernels, target_max_model_len, cost, weights, backend.processors(), time.perf_counter)
 

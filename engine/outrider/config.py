@@ -8,8 +8,8 @@ from outrider.errors import StartupError
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", "bfloat16", "float16", "float32"),
-    "draft_precision": ("auto", "exact"),
-    "quantize": ("none", "int8"),
+    "draft_precision": ("auto", "exact", "int8", "int4"),
+    "quantize": ("none", "int8", "int4"),
 }
 
 
@@ -20,7 +20,7 @@ class EngineConfig:
     device: str = "auto"
     dtype: str = "auto"
     quantize: str = "none"  # of the target's weights
-    draft_precision: str = "auto"  # "auto" lets a draft's weights be rounded to int8, where there are kernels for that
+    draft_precision: str = "auto"  # "auto" lets a draft's weights be rounded where that is known to pay
     deterministic: bool = False  # whether a GPU's kernels must give a token the same bits in any batch or tree
     overlap: bool = True  # whether the host prepares a step while a GPU runs the one before
     threads: int | None = None

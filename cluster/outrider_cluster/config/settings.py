@@ -52,8 +52,8 @@ class Settings(BaseSettings):
         description="Where logs, logged requests and learned drafts are kept. Default: ~/.local/state/outrider.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field("auto", description="The weights' precision.")
-    quantize: Literal["none", "int8"] = Field(
-        "none", description="'int8' rounds the target's weights: faster on a CPU, but it changes replies slightly."
+    quantize: Literal["none", "int8", "int4"] = Field(
+        "none", description="Rounds the target's unquantised weights: faster and smaller, but it changes replies."
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where the models run.")
     api_key: Annotated[tuple[SecretStr, ...] | None, NoDecode] = Field(
@@ -71,7 +71,9 @@ class Settings(BaseSettings):
     cors_origins: _Name | None = Field(None, description="Web origins that may call the API (URL,...), or '*'.")
     max_model_len: int | None = Field(None, ge=2, description="The most tokens in a prompt and its reply together.")
     kv_cache_gb: float | None = Field(None, gt=0, description="Memory for the KV cache.")
-    draft_precision: Literal["auto", "exact"] = Field("auto", description="'exact' runs the draft unquantised.")
+    draft_precision: Literal["auto", "exact", "int8", "int4"] = Field(
+        "auto", description="What the draft's unquantised weights are rounded to. 'exact' leaves them as they are."
+    )
     deterministic: bool = Field(
         False, description="On a GPU, give a request the same bits in any batch or tree. It is slower."
     )

@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from numpy.typing import NDArray
 
 from outrider.core.batch import Array, ForwardBatch
 from outrider.kernels.host.step import HostStepKernels
-from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
 from outrider.models.ops import Activations, BatchMetadata, Kernels
@@ -33,8 +32,6 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of the weights and the KV cache
     threads: int
-
-    ties_embedding: ClassVar[bool] = True  # whether a tied output layer can use the embedding's memory
 
     @property
     @abstractmethod
@@ -93,7 +90,7 @@ class Backend(ABC):
         return 0
 
     @abstractmethod
-    def supports(self, weight_format: WeightFormat) -> bool:
+    def supports(self, weight_format: WeightFormat, group_size: int) -> bool:
         """Whether it has a matrix product for the format. Weights in any other are dequantized as they load."""
 
     def check(self, configs: Iterable[ModelConfig]) -> None:
@@ -103,17 +100,9 @@ class Backend(ABC):
     def cache_bytes_per_token(self, specs: Iterable[KVCacheSpec]) -> int:
         return sum(2 * spec.num_kv_heads * spec.head_dim * self.dtype.itemsize for spec in specs)
 
-    def bytes_per_weight(self, quantization: WeightFormat | None) -> float:
+    def bytes_per_weight(self, weight_format: WeightFormat, group_size: int) -> float:
+        """Of a format that it supports, with its scales."""
         return self.dtype.itemsize
-
-    def weight_bytes(self, checkpoint: Checkpoint, quantization: WeightFormat | None = None) -> int:
-        """The memory that one rank's share of the weights will take."""
-        embedding = checkpoint.config.vocab_size * checkpoint.config.hidden_size
-        matrices = checkpoint.num_parameters - embedding
-        if checkpoint.shares_embedding and not (self.ties_embedding and checkpoint.shard.size == 1):
-            matrices += embedding
-        total = matrices * self.bytes_per_weight(quantization) + embedding * self.dtype.itemsize
-        return int(total) // checkpoint.shard.size
 
     def describe(self) -> str:
         """Everything about this machine that the time of a forward pass depends on."""

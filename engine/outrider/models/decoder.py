@@ -9,8 +9,8 @@ from outrider.models.ops import Activations, AttentionLayer, BatchMetadata, Kern
 from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL, WHOLE, Shard
 from outrider.models.weights import Loader, Packed
 
-_EMBEDDING_MODULE, _OUTPUT_MODULE = "model.embed_tokens", "lm_head"
-EMBEDDING, OUTPUT_LAYER = f"{_EMBEDDING_MODULE}.weight", f"{_OUTPUT_MODULE}.weight"
+EMBEDDING_MODULE, OUTPUT_MODULE = "model.embed_tokens", "lm_head"
+EMBEDDING, OUTPUT_LAYER = f"{EMBEDDING_MODULE}.weight", f"{OUTPUT_MODULE}.weight"
 NO_SKIPS = SkippedLayers()
 
 
@@ -86,9 +86,9 @@ class Decoder:
         for index, spec in enumerate(config.layers):
             on_progress(index / config.num_layers)
             self._layers.append(DecoderLayer(config, spec, load, f"model.layers.{index}", config.hidden_size, shard))
-        self.embedding = load.embedding(_EMBEDDING_MODULE, config.vocab_size, config.hidden_size)
-        output_module = _EMBEDDING_MODULE if shares_embedding else _OUTPUT_MODULE
-        self._lm_head = load.linear({output_module: config.vocab_size}, config.hidden_size, split=COLUMN_PARALLEL)
+        self.embedding = load.embedding(EMBEDDING_MODULE, config.vocab_size, config.hidden_size)
+        output_module = EMBEDDING_MODULE if shares_embedding else OUTPUT_MODULE
+        self._lm_head = load.output_layer(output_module, config.vocab_size, config.hidden_size, split=COLUMN_PARALLEL)
         self._final_norm = load.norm("model.norm", config.hidden_size)
         on_progress(1.0)
 

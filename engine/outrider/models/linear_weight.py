@@ -70,6 +70,10 @@ class LinearWeight:
         if self.format is WeightFormat.DENSE:
             return self.dense(pad(self.data[:, features], (0, padding)), self.bias)
         num_groups, size = self.data.shape[1:]
+        if num_groups == 1 and self.input_order is None and CODES[self.format].group_size is None:
+            data = pad(self.data[..., features], (0, padding))  # the one group shrinks to the range
+            order = pad(torch.arange(width), (0, padding), value=-1) if padding else None
+            return replace(self, in_features=width + padding, data=data, input_order=order)
         order = self.input_order if self.input_order is not None else torch.arange(num_groups * size)
         order = torch.where((features.start <= order) & (order < features.stop), order - features.start, -1)
         # A group or a block is kept whole if any of its weights is kept.

@@ -1,27 +1,78 @@
-"""Rounds dense weights as they are loaded."""
+"""Rounds dense weights to the nearest as they are loaded, for `quantize` and `draft_precision`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.models.linear_weight import LinearWeight, feature_slices
-from outrider.models.weight_format import WeightFormat
+from outrider.models.weight_format import BLOCK_WEIGHTS, WeightFormat
 
-_INT8_GROUP_SIZE = 64
+QUANTIZATIONS = {"int8": WeightFormat.INT8, "int4": WeightFormat.Q4_K}  # by the options' values
+GROUP_SIZES = {WeightFormat.INT8: 64, WeightFormat.Q4_K: 32, WeightFormat.UINT4: 32}
+_LARGEST_CODE, _LARGEST_GROUP_SCALE = 15, 63
+_TINY = 1e-30
 
 
-def quantize_int8(weight: LinearWeight, pause: Callable[[], None] = lambda: None) -> LinearWeight:
-    """Rounds to the nearest, with a bfloat16 scale for each group."""
-    padding = -weight.in_features % _INT8_GROUP_SIZE
-    num_groups = (weight.in_features + padding) // _INT8_GROUP_SIZE
-    data = torch.empty(weight.out_features, num_groups, _INT8_GROUP_SIZE, dtype=torch.uint8)
-    scales = torch.empty(weight.out_features, num_groups, dtype=torch.bfloat16)
+def choose_rounding(wanted: WeightFormat, in_features: int, *, is_output_layer: bool) -> WeightFormat:
+    """The output layer's errors go straight into the logits, so it keeps 8 bits. Q4_K's blocks must fill a row."""
+    if wanted is WeightFormat.INT8 or is_output_layer:
+        return WeightFormat.INT8
+    return WeightFormat.UINT4 if in_features % BLOCK_WEIGHTS else WeightFormat.Q4_K
+
+
+def quantize(weight: LinearWeight, rounding: WeightFormat, pause: Callable[[], None] = lambda: None) -> LinearWeight:
+    """`rounding` is what `choose_rounding` returned."""
+    size = GROUP_SIZES[rounding]
+    padding, fields = -weight.in_features % size, dict[str, Tensor]()
     for piece in feature_slices(weight, pause):
-        groups = pad(weight.data[piece].float(), (0, padding)).view(-1, num_groups, _INT8_GROUP_SIZE)  # a copy
-        scales[piece] = groups.abs().amax(dim=-1).clamp_(min=1e-30) / 127
-        data[piece] = groups.div_(scales[piece, :, None]).round_().clamp_(-127, 127).add_(128)
-    return LinearWeight(WeightFormat.INT8, weight.in_features, data, scales, bias=weight.bias)
+        values = pad(weight.data[piece], (0, padding)) if padding else weight.data[piece]
+        for name, part in _ROUNDERS[rounding](values.to(torch.float32, copy=True).unflatten(1, (-1, size))).items():
+            if name not in fields:
+                dtype = torch.uint8 if name == "data" else part.dtype
+                fields[name] = torch.empty(weight.out_features, *part.shape[1:], dtype=dtype)
+            fields[name][piece] = part
+    return replace(weight, format=rounding, **fields)  # type: ignore[arg-type]
 
 
-QUANTIZERS = {WeightFormat.INT8: quantize_int8}
+# Each of the following overwrites [out_features, groups, group_size] values with their codes, and returns the fields.
+
+
+def _round_int8(groups: Tensor) -> dict[str, Tensor]:
+    scales = (groups.abs().amax(2).clamp_(min=_TINY) / 127).bfloat16()
+    return {"data": groups.div_(scales.float()[..., None]).round_().clamp_(-127, 127).add_(128), "scales": scales}
+
+
+def _round_uint4(groups: Tensor) -> dict[str, Tensor]:
+    depths, heights = _measure(groups)
+    scales = ((depths + heights).clamp_(min=_TINY) / _LARGEST_CODE).bfloat16()
+    zeros = (depths / scales).round_().clamp_(max=_LARGEST_CODE)
+    codes = groups.div_(scales.float()[..., None]).round_().add_(zeros[..., None]).clamp_(0, _LARGEST_CODE)
+    return {"data": codes, "scales": scales, "zeros": zeros.byte()}
+
+
+def _round_q4_k(groups: Tensor) -> dict[str, Tensor]:
+    depths, heights = _measure(groups)
+    mins, block_mins, depths = _round_by_block(depths)
+    scales, block_scales, steps = _round_by_block((depths + heights) / _LARGEST_CODE)
+    codes = groups.add_(depths[..., None]).div_(steps.clamp_(min=_TINY)[..., None]).round_().clamp_(0, _LARGEST_CODE)
+    return {"data": codes, "scales": scales, "mins": mins, "block_scales": block_scales, "block_mins": block_mins}
+
+
+def _measure(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each group reaches below zero, and above it."""
+    return groups.amin(2).neg_().clamp_(min=0), groups.amax(2).clamp_(min=0)
+
+
+def _round_by_block(by_group: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each group's integer of 6 bits, each block's scale, and their products."""
+    blocks = by_group.unflatten(1, (-1, BLOCK_WEIGHTS // GROUP_SIZES[WeightFormat.Q4_K]))
+    scales = (blocks.amax(2, keepdim=True) / _LARGEST_GROUP_SCALE).half()
+    integers = (blocks / scales.float().clamp_(min=_TINY)).round_().clamp_(max=_LARGEST_GROUP_SCALE)
+    integers[(integers == 0) & (blocks > 0)] = 1  # beside an outlier, a group must not lose all its weights
+    return integers.flatten(1).byte(), scales.squeeze(2), (integers * scales).flatten(1)
+
+
+_ROUNDERS = {WeightFormat.INT8: _round_int8, WeightFormat.UINT4: _round_uint4, WeightFormat.Q4_K: _round_q4_k}

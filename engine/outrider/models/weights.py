@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
 from outrider.models.linear_weight import LinearWeight
-from outrider.models.quantizers import QUANTIZERS
+from outrider.models.quantizers import choose_rounding, quantize
 from outrider.models.rope import rope_table
 from outrider.models.sharding import ROW_PARALLEL, WHOLE, Shard
 from outrider.models.weight_format import WeightFormat
@@ -37,7 +37,7 @@ class WeightSource(ABC):
 class WeightPacker(ABC):
     """Copies one model's weights into a back end's memory, so that none depends on its file staying as it is."""
 
-    formats: Collection[WeightFormat]  # those that the back end has a matrix product for
+    formats: Collection[WeightFormat] = ()  # those that the back end has a matrix product for
     dtype: torch.dtype  # that it keeps dense weights in
 
     def supports(self, weight_format: WeightFormat, group_size: int) -> bool:
@@ -78,6 +78,9 @@ class Loader(Protocol):
 
     def embedding(self, module: str, vocab_size: int, width: int) -> Packed: ...
 
+    def output_layer(self, module: str, vocab_size: int, width: int, *, split: int | None = None) -> list[Packed]:
+        """As `linear`. If the module is that of an embedding, the two share their memory where they can."""
+
     def norm(self, module: str, width: int) -> Packed: ...
 
     def qk_norm(self, query_module: str, key_module: str, layer: LayerSpec) -> Packed:
@@ -96,25 +99,21 @@ class WeightLoader(Loader):
         quantization: WeightFormat | None = None,
         pause: Callable[[], None] = lambda: None,
     ) -> None:
-        """Dense matrices are rounded to `quantization` if the back end has a kernel for it.
+        """Dense matrices are rounded to `quantization`, which the back end must have kernels for.
 
         `pause` is called now and then during long work, so that a load beside a running engine can give way to it.
         """
         self._source = source
         self._packer = packer
         self._num_positions = num_positions
-        self._quantize = QUANTIZERS[quantization] if quantization and quantization in packer.formats else None
+        self._quantization = quantization
         self._pause = pause
         self._rope_tables: dict[RopeSpec, Packed] = {}
-        self._embeddings: dict[str, Packed] = {}  # those that are whole, by module
+        self._embeddings: dict[str, Packed] = {}  # those that an output layer could use, by module
 
     def linear(
         self, out_features: Mapping[str, int], in_features: int, *, bias: bool = False, split: int | None = None
     ) -> list[Packed]:
-        first, *others = out_features
-        is_tied = first in self._embeddings and not (others or bias)
-        if is_tied and (tied := self._packer.tie_linear(self._embeddings[first])):
-            return [tied]
         runs: list[list[LinearWeight]] = []
         for module, width in out_features.items():
             weight = self._choose_format(self._source.read_linear(module, width, in_features, split))
@@ -125,10 +124,18 @@ class WeightLoader(Loader):
         return [self._packer.pack_linear(run) for run in runs]
 
     def embedding(self, module: str, vocab_size: int, width: int) -> Packed:
-        table = self._packer.pack_embedding(self._source.read_linear(module, vocab_size, width, ROW_PARALLEL))
-        if self._source.shard.size == 1:  # ranks split an embedding by columns, and an output layer by rows
+        weight = self._source.read_linear(module, vocab_size, width, ROW_PARALLEL)
+        table = self._packer.pack_embedding(weight)
+        is_rounded = self._quantization and not self._stays_quantized(weight)  # as an output layer
+        if self._source.shard.size == 1 and not is_rounded:  # ranks split the two along different axes
             self._embeddings[module] = table
         return table
+
+    def output_layer(self, module: str, vocab_size: int, width: int, *, split: int | None = None) -> list[Packed]:
+        if module in self._embeddings and (tied := self._packer.tie_linear(self._embeddings[module])):
+            return [tied]
+        weight = self._source.read_linear(module, vocab_size, width, split)
+        return [self._packer.pack_linear([self._choose_format(weight, is_output_layer=True)])]
 
     def norm(self, module: str, width: int) -> Packed:
         return self._packer.pack_floats(self._source.read(f"{module}.weight", width))
@@ -144,10 +151,17 @@ class WeightLoader(Loader):
             self._rope_tables[rope] = self._packer.pack_floats(rope_table(rope, self._num_positions))
         return self._rope_tables[rope]
 
-    def _choose_format(self, weight: LinearWeight) -> LinearWeight:
-        if not self._packer.supports(weight.format, weight.group_size):
-            weight = weight.dequantize(self._packer.dtype)
-        return self._quantize(weight, self._pause) if self._quantize and weight.format is WeightFormat.DENSE else weight
+    def _stays_quantized(self, weight: LinearWeight) -> bool:
+        return weight.format is not WeightFormat.DENSE and self._packer.supports(weight.format, weight.group_size)
+
+    def _choose_format(self, weight: LinearWeight, *, is_output_layer: bool = False) -> LinearWeight:
+        if self._stays_quantized(weight):
+            return weight
+        weight = weight.dequantize(self._packer.dtype)
+        if self._quantization is None:
+            return weight
+        rounding = choose_rounding(self._quantization, weight.in_features, is_output_layer=is_output_layer)
+        return quantize(weight, rounding, self._pause)
 
     def _read_bias(self, module: str, width: int, split: int | None) -> Tensor:
         if split == ROW_PARALLEL:  # every rank adds the bias to its term of the sum
@@ -169,6 +183,9 @@ class TensorNames(Loader):
 
     def embedding(self, module: str, vocab_size: int, width: int) -> None:
         self.seen.add(f"{module}.weight")
+
+    def output_layer(self, module: str, vocab_size: int, width: int, *, split: int | None = None) -> list[Packed]:
+        return self.linear({module: vocab_size}, width)
 
     def norm(self, module: str, width: int) -> None:
         self.seen.add(f"{module}.weight")

@@ -9,8 +9,11 @@ from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
+from outrider.kernels.cpu.backend import NativeBackend
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.quantizers import GROUP_SIZES, QUANTIZATIONS
 from outrider.models.weight_format import WeightFormat
+from outrider.runner.footprint import count_weight_bytes, describe_weights
 from outrider.runner.memory import CacheSize, size_cache
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.runner.tensor_parallel import Ranks, TensorParallelRunner
@@ -35,14 +38,19 @@ class Reservation:
 @dataclass(frozen=True)
 class LoadedModels:
     runners: Mapping[str, LocalModelRunner]  # by role; every cache has the same number of blocks
+    weights: Mapping[str, str]  # by role, the formats that they have in memory
     size: CacheSize
     bytes_per_token: int  # over all caches
 
 
-def choose_quantization(config: EngineConfig, *, is_draft: bool) -> WeightFormat | None:
-    if is_draft:
-        return WeightFormat.INT8 if config.draft_precision == "auto" else None
-    return None if config.quantize == "none" else WeightFormat(config.quantize)
+def choose_quantization(config: EngineConfig, backend: Backend, *, is_draft: bool) -> WeightFormat | None:
+    """The format that a model's dense matrices are rounded to as they load."""
+    option = "draft_precision" if is_draft else "quantize"
+    if (value := getattr(config, option)) == "auto":  # a gain on a GPU has not been measured
+        return WeightFormat.INT8 if isinstance(backend, NativeBackend) else None
+    if (wanted := QUANTIZATIONS.get(value)) and not backend.supports(wanted, GROUP_SIZES[wanted]):
+        raise StartupError(f"{option} {value} needs the native CPU kernels or a GPU's, but {backend.fallback_reason}")
+    return wanted
 
 
 def load_models(
@@ -54,10 +62,7 @@ def load_models(
     ranks: Ranks | None = None,
 ) -> LoadedModels:
     """`checkpoints` go by role, and the first sets the context length. If they cannot fit, no weight is read."""
-    formats = {role: choose_quantization(config, is_draft=role != TARGET) for role in checkpoints}
-    if (wanted := formats.get(TARGET)) and not backend.supports(wanted):
-        reason = backend.fallback_reason or "this is a GPU"
-        raise StartupError(f"quantize {wanted} needs the native CPU kernels, but {reason}")
+    formats = {role: choose_quantization(config, backend, is_draft=role != TARGET) for role in checkpoints}
     models = [checkpoint.shard.narrow(checkpoint.config) for checkpoint in checkpoints.values()]
     backend.check(models)
 
@@ -74,7 +79,7 @@ def load_models(
         kv_cache_gb=config.kv_cache_gb,
         max_model_len=config.max_model_len,
     )
-    weight_bytes = {role: backend.weight_bytes(checkpoint, formats[role]) for role, checkpoint in checkpoints.items()}
+    weight_bytes = {role: count_weight_bytes(each, backend, formats[role]) for role, each in checkpoints.items()}
     free_bytes = backend.free_memory() // (ranks.size if ranks and not on_gpu else 1)
     size = fit_cache(free_bytes=free_bytes, weight_bytes=sum(weight_bytes.values()) + reserved.weight_bytes)
 
@@ -107,7 +112,8 @@ def load_models(
         size = fit_cache(working_bytes=working_bytes)
         for runner in runners.values():
             runner.resize_cache(size.num_blocks)
-    return LoadedModels(runners, size, bytes_per_token)
+    weights = {role: describe_weights(each, backend, formats[role]) for role, each in checkpoints.items()}
+    return LoadedModels(runners, weights, size, bytes_per_token)
 
 
 def largest_pass(num_positions: int) -> list[SequenceInput]:

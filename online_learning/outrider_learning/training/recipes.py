@@ -51,7 +51,7 @@ class _RecipeBase:
         backend.check([config])
         self._backend = backend
         self._training = worker_config.training
-        self._quantization = choose_quantization(worker_config.training.runtime.engine_config, is_draft=True)
+        self._quantization = choose_quantization(self._training.runtime.engine_config, backend, is_draft=True)
 
 
 class _ModelRecipe(_RecipeBase):

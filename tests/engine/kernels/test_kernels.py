@@ -104,9 +104,10 @@ def test_int8_stays_close_at_widths_that_fill_no_group_or_panel(model, backend):
 
 
 @native_backends
-def test_speculation_changes_no_bit_of_a_quantised_target(target, noisy_draft, backend, monkeypatch):
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_speculation_changes_no_bit_of_a_quantised_target(target, noisy_draft, backend, precision, monkeypatch):
     monkeypatch.setenv("OUTRIDER_KERNELS", backend)
-    engine = Engine(target, noisy_draft, device="cpu", quantize="int8")
+    engine = Engine(target, noisy_draft, device="cpu", quantize=precision, draft_precision=precision)
     plain, speculated = (reply(engine, speculation=speculation) for speculation in ("off", {"tree": [3, 2]}))
     assert_same_reply(engine, speculated, plain)
     assert speculated.speculation.accepted > 5
@@ -116,8 +117,8 @@ def test_speculation_changes_no_bit_of_a_quantised_target(target, noisy_draft, b
 def test_quantising_is_refused_where_it_would_be_ignored(target):
     with pytest.raises(StartupError, match="quantize int8 needs the native CPU kernels"):
         Engine(target, device="cpu", dtype="float32", quantize="int8")
-    with pytest.raises(StartupError, match="quantize must be none or int8"):
-        Engine(target, quantize="int4")
+    with pytest.raises(StartupError, match="quantize must be none, int8 or int4"):
+        Engine(target, quantize="int2")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cc"), reason="needs x86-64 and a compiler")

@@ -61,11 +61,11 @@ def describe_server(
     key = "" if resolved.access.is_keyless else f' -H "Authorization: Bearer ${variable_name("api_key")}"'
     learned = "" if info["draft_version"] in (None, BASE_VERSION) else f", learned version {info['draft_version']}"
     place = ", in replicas of its own" if resolved.is_split else ""
-    precision = info["dtype"] if info["quantize"] == "none" else info["quantize"]
     lines = [
         f"  Target   {settings.target}",
         f"  Draft    {', '.join(settings.drafts) or 'none'}{learned}{place}",
-        f"  Runs on  {info['device']}, {info['backend']} kernels, {precision}",
+        f"  Runs on  {info['device']}, {info['backend']} kernels, {info['dtype']}",
+        *([f"  Weights  {info['weights']}"] if info["weights"] != info["dtype"] else []),
         f"  Context  {info['max_model_len']:,} tokens; the KV cache holds {info['kv_cache_tokens']:,}"
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
         f"  Logs     {logs}",

@@ -7,6 +7,7 @@ from outrider.errors import StartupError
 from outrider.kernels.backend import Backend, CompiledForward, Forward
 from outrider.kernels.cpu.kernels import NativeKernels
 from outrider.kernels.cpu.kv_cache import NativeKVCache
+from outrider.kernels.cpu.layouts import find_layout
 from outrider.kernels.cpu.library import MAX_HEAD_DIM, Library
 from outrider.kernels.cpu.memory import padded
 from outrider.kernels.cpu.packing import NativePacker
@@ -20,8 +21,6 @@ from outrider.models.weight_format import WeightFormat
 @dataclass(frozen=True)
 class NativeBackend(Backend):
     library: Library
-
-    ties_embedding = False  # a matrix is packed into panels
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -44,8 +43,8 @@ class NativeBackend(Backend):
     def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
         return ReplayedForward(forward, self.library, self.threads)
 
-    def supports(self, weight_format: WeightFormat) -> bool:
-        return weight_format in NativePacker.formats
+    def supports(self, weight_format: WeightFormat, group_size: int) -> bool:
+        return find_layout(weight_format, group_size) is not None
 
     def check(self, configs: Iterable[ModelConfig]) -> None:
         _check_head_dims(spec for config in configs for spec in config.kv_cache)
@@ -53,8 +52,10 @@ class NativeBackend(Backend):
     def cache_bytes_per_token(self, specs: Iterable[KVCacheSpec]) -> int:
         return super().cache_bytes_per_token(replace(spec, head_dim=padded(spec.head_dim)) for spec in specs)
 
-    def bytes_per_weight(self, quantization: WeightFormat | None) -> float:
-        return NativePacker.formats[quantization or WeightFormat.DENSE].bytes_per_weight
+    def bytes_per_weight(self, weight_format: WeightFormat, group_size: int) -> float:
+        layout = find_layout(weight_format, group_size)
+        assert layout is not None
+        return layout.unit_bytes / layout.unit_depth
 
 
 def _check_head_dims(specs: Iterable[KVCacheSpec]) -> None:

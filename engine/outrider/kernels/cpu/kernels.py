@@ -11,23 +11,27 @@ from outrider.kernels.cpu.recording import Buffer, Recording
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.ops import AttentionLayer, Kernels
 
-_STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/tiles.h
+_STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/layout.h
 
 
 def _apply(kernel: str, x: Buffer, output_width: int, **fields: Any) -> Buffer:
     return x.recording.record(kernel, x, x.recording.allocate(output_width, x.logit_rows_only), **fields)
 
 
+def _describe(recording: Recording, matrix: PackedMatrix) -> dict[str, Any]:
+    layout = recording.library.address(f"layout_{matrix.layout.name}")
+    return {"weights": matrix.panels, "layout": layout, "depth": matrix.depth}
+
+
 class NativeKernels(Kernels):
-    def embed(self, batch: Recording, table: Tensor) -> Buffer:
-        output = batch.allocate(table.shape[1])
-        return batch.record("embed", output, output, weights=table)
+    def embed(self, batch: Recording, table: PackedMatrix) -> Buffer:
+        output = batch.allocate(table.in_features)
+        return batch.record("embed", output, output, **_describe(batch, table))
 
     def linear(self, x: Buffer, weight: PackedMatrix) -> Buffer:
-        staging = x.recording.allocate(padded(x.width, _STAGING_MULTIPLE))
-        return _apply(
-            weight.kernel, x, weight.out_features, weights=weight.panels, bias=weight.bias, staging=staging.tensor
-        )
+        staging = x.recording.allocate(padded(weight.depth, _STAGING_MULTIPLE))
+        fields = _describe(x.recording, weight) | {"bias": weight.bias, "input_order": weight.input_order}
+        return _apply("linear", x, weight.out_features, staging=staging.tensor, **fields)
 
     def add(self, residual: Buffer, update: Buffer) -> Buffer:
         return _apply("add", residual, residual.width, other=update.tensor)

@@ -23,9 +23,9 @@ class CBatch(ctypes.Structure):
 
 class CCall(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "kernel input other output weights bias staging keys values"),
-        *_fields(c_int64, "input_width output_width logit_rows_only num_heads num_kv_heads head_dim window"),
-        ("extent_size", c_int64),
+        *_fields(c_void_p, "kernel input other output weights bias staging layout input_order keys values"),
+        *_fields(c_int64, "input_width output_width depth logit_rows_only"),
+        *_fields(c_int64, "num_heads num_kv_heads head_dim window extent_size"),
         *_fields(c_float, "epsilon scale"),
     )
 
@@ -43,7 +43,7 @@ class Library:
     def start_threads(self, wanted: int) -> int:
         return int(self._code.start_threads(wanted))
 
-    def kernel_address(self, name: str) -> int | None:
+    def address(self, name: str) -> int | None:
         return ctypes.cast(self._code[name], c_void_p).value
 
     def replay(self, calls: ctypes.Array[CCall], batch: CBatch) -> None:

@@ -30,7 +30,7 @@ class Recording:
 
     def __init__(self, library: Library, max_tokens: int) -> None:
         self.calls: list[CCall] = []
-        self._library = library
+        self.library = library
         self._max_tokens = max_tokens
         self._arena = Arena()
         self._unused: defaultdict[int, list[Tensor]] = defaultdict(list)  # by width; this also keeps them allocated
@@ -45,7 +45,7 @@ class Recording:
     def record(self, kernel: str, x: Buffer, output: Buffer, **fields: Tensor | float | None) -> Buffer:
         """Adds a call, and returns its output. `fields` are those of `Call` in csrc/kernels.h."""
         call = CCall(
-            kernel=self._library.kernel_address(kernel),
+            kernel=self.library.address(kernel),
             input=x.tensor.data_ptr(),
             output=output.tensor.data_ptr(),
             input_width=x.width,

@@ -46,5 +46,5 @@ class TorchBackend(Backend):
 
         return run
 
-    def supports(self, weight_format: WeightFormat) -> bool:
+    def supports(self, weight_format: WeightFormat, group_size: int) -> bool:
         return weight_format in TorchPacker.formats

@@ -22,7 +22,6 @@ from outrider.step.tables import TableWriter
 
 if TYPE_CHECKING:
     from outrider.models.checkpoint import Checkpoint
-    from outrider.models.weight_format import WeightFormat
     from outrider.runner.loader import LoadedModels
     from outrider.text.tokenizer import Tokenizer
 
@@ -112,14 +111,13 @@ class ModelDrafter(AutoregressiveDrafter):
 def build_model_drafter(
     draft: "Checkpoint",
     models: "LoadedModels",
-    quantization: "WeightFormat | None",
     profiler: Profiler,
     kernels: StepKernels,
 ) -> tuple[ModelDrafter, CostModel, Swappable]:
     from outrider.models.checkpoint import open_replacement
 
     runner, config = models.runners[DRAFT], draft.config
-    cost = profiler.profile(runner, config, draft.num_parameters, f"{MODEL} {quantization}", is_drafter=True)
+    cost = profiler.profile(runner, config, draft.num_parameters, f"{MODEL} {models.weights[DRAFT]}", is_drafter=True)
     window = limit_window(cost, min(config.max_positions, models.size.max_model_len))
     drafter = ModelDrafter(runner, kernels, models.size.num_blocks, window, config.vocab_size)
     return drafter, cost, Swappable(drafter, runner, partial(open_replacement, config=config))
@@ -133,9 +131,7 @@ def _plan(setup: PlanContext) -> DrafterPlan:
     _check_same_vocabulary(setup.tokenizer, draft)
 
     def build(context: BuildContext) -> BuiltDrafter:
-        return BuiltDrafter(
-            *build_model_drafter(draft, context.models, context.quantization, context.profiler, context.kernels)
-        )
+        return BuiltDrafter(*build_model_drafter(draft, context.models, context.profiler, context.kernels))
 
     return DrafterPlan(build, models={DRAFT: draft}, num_graphed=1)
 

@@ -24,7 +24,7 @@ class OutputLayer:
     def __init__(self, head: HeadConfig, load: Loader) -> None:
         self._epsilon = head.model.norm_epsilon
         self._norm = load.norm("norm", head.model.hidden_size)
-        self._lm_head = load.linear({"lm_head": head.draft_vocab_size}, head.model.hidden_size)
+        self._lm_head = load.output_layer("lm_head", head.draft_vocab_size, head.model.hidden_size)
 
     def forward(self, ops: Kernels, *hidden: Activations) -> Activations:
         """Each [tokens, hidden_size] -> [tokens, draft_vocab_size], side by side."""

@@ -14,6 +14,7 @@ from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.names import MODEL
 from outrider.outputs import Output, join_outputs
+from outrider.runner.footprint import count_weight_bytes
 from outrider.runner.loader import choose_quantization
 from outrider.runner.memory import GIB
 from outrider.speculative.heads.checkpoint import HeadCheckpoint
@@ -136,14 +137,14 @@ class Examiner:
         return Checkpoint(folder) if drafter == MODEL else HeadCheckpoint(folder, self._target.config)
 
     def _describe_memory(self, engine: Engine, weights: Checkpoint | HeadCheckpoint | None, free_bytes: int) -> str:
-        target = self._backend.weight_bytes(self._target)
+        target = count_weight_bytes(self._target, self._backend)
         draft = weights.num_parameters * self._backend.dtype.itemsize if weights else 0
         context = engine.info.kv_cache_bytes / engine.info.kv_cache_tokens * engine.info.max_model_len
         sizes = (f"{size / GIB:.2f}" for size in (target, draft, context, free_bytes))
         return "target {}, draft {} and one full context {} GiB, of {} free".format(*sizes)
 
     def _run_draft(self, weights: Checkpoint | HeadCheckpoint, traces: Sequence[Trace]) -> Iterable[DraftLogits]:
-        kernels = self._backend, choose_quantization(self._config, is_draft=True)
+        kernels = self._backend, choose_quantization(self._config, self._backend, is_draft=True)
         limit = weights.config.max_positions
         if isinstance(weights, Checkpoint):
             return run_draft_model(weights, *kernels, [shorten(trace, limit) for trace in traces])

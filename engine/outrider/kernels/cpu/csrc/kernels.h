@@ -4,6 +4,7 @@
 // its own context. Each sum runs in an order fixed by the model's shape and the row's position, never by the batch, the
 // tile or the thread.
 #pragma once
+#include <stdbool.h>
 #include <stdint.h>
 
 #define BLOCK_SIZE 16 // tokens in one block of the KV cache
@@ -26,6 +27,7 @@ typedef struct {
 } Batch;
 
 typedef struct Call Call;
+typedef struct Layout Layout;
 typedef void Kernel(const Call *, const Batch *);
 
 // One recorded kernel call. Activations are fp32 rows, padded to a multiple of 32 columns.
@@ -36,8 +38,11 @@ struct Call {
     const void *weights;
     const float *bias;
     void *staging; // the matrix product's rearranged input
+    const Layout *layout; // of a matrix
+    const int32_t *input_order; // for each of a matrix's weights in a column, the input that it multiplies, or -1
     bf16 *keys, *values;
     int64_t input_width, output_width;
+    int64_t depth; // the weights in one column of a matrix, with their padding
     int64_t logit_rows_only;
     int64_t num_heads, num_kv_heads, head_dim, window, extent_size;
     float epsilon, scale;

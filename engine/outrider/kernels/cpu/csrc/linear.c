@@ -1,29 +1,42 @@
-// output = input x weights^T (+ bias), on weights packed into panels of columns.
+// output = input x weights^T (+ bias), and an embedding's look-up, on weights in any layout.
 //
 // The weights stream from memory once, a chunk at a time. While all rows work on the chunk in L1, the next one is
 // prefetched at an even pace, so a pass costs the larger of its memory time and its arithmetic, not their sum.
-#include "tiles.h"
+#include "layout.h"
 
 #define PREFETCH_BYTES 8192 // how far ahead a lone tile reads; at half of this, 12 rows take 15% longer
-#define ROWS_PER_SWEEP (24 * TILE_ROWS) // rows whose partial sums are kept between chunks
+#define MAX_SWEEP_ROWS 288 // rows whose sums are kept between chunks
 
 // Staged input is [chunk][row], so that each sweep over a panel reads it front to back.
-INLINE char *find_staged(bool is_int8, const Call *call, const Batch *batch, int64_t start, int64_t row) {
-    return (char *)call->staging + (start / CHUNK_DEPTH * count_rows(call, batch) + row) * staged_bytes(is_int8);
+INLINE char *find_staged(const Call *call, const Batch *batch, int64_t start, int64_t row) {
+    return (char *)call->staging + (start / CHUNK_DEPTH * count_rows(call, batch) + row) * call->layout->staged_bytes;
 }
 
-INLINE void stage_row(bool is_int8, const Call *call, const Batch *batch, int64_t row) {
-    const int64_t width = call->input_width;
-    for (int64_t start = 0; start < width; start += CHUNK_DEPTH) {
-        const float *source = call->input + row * padded(width) + start;
-        void *staged = find_staged(is_int8, call, batch, start, row);
-        (is_int8 ? stage_int8 : stage_bf16)(source, MIN(CHUNK_DEPTH, width - start), staged);
+INLINE const char *find_panel(const Call *call, int64_t panel) {
+    return (const char *)call->weights + panel * (call->depth / call->layout->unit_depth) * call->layout->unit_bytes;
+}
+
+static void stage_row(const Call *call, const Batch *batch, int64_t row, int thread) {
+    const float *input = call->input + row * padded(call->input_width);
+    for (int64_t start = 0; start < call->depth; start += CHUNK_DEPTH) {
+        const float *source = input + start;
+        float gathered[CHUNK_DEPTH];
+        if (call->input_order || start + CHUNK_DEPTH > call->input_width) {
+            const int64_t count = MIN(CHUNK_DEPTH, (call->input_order ? call->depth : call->input_width) - start);
+            memset(gathered, 0, sizeof gathered);
+            for (int64_t index = 0; index < count; index++) {
+                const int64_t feature = call->input_order ? call->input_order[start + index] : start + index;
+                if (feature >= 0) gathered[index] = input[feature];
+            }
+            source = gathered;
+        }
+        call->layout->stage(source, find_staged(call, batch, start, row));
     }
 }
 
 static void write_sums(const Call *call, int64_t panel, int64_t first_row, int64_t rows, Floats (*sums)[2]) {
     for (int64_t row = 0; row < rows; row++)
-        for (int half = 0; half < 2; half++) {
+        EACH_HALF(half) {
             int64_t column = panel * PANEL + half * LANES;
             Floats sum = sums[row][half];
             if (call->bias) sum += *(const Floats *)(call->bias + column);
@@ -31,26 +44,23 @@ static void write_sums(const Call *call, int64_t panel, int64_t first_row, int64
         }
 }
 
-INLINE void multiply_panel(bool is_int8, const Call *call, const Batch *batch, int64_t panel) {
-    const int64_t num_rows = count_rows(call, batch);
-    const int64_t depth = is_int8 ? divide_up(call->input_width, GROUP) * GROUP : padded(call->input_width);
-    _Alignas(64) Floats sums[ROWS_PER_SWEEP][2];
-    for (int64_t first_row = 0; first_row < num_rows; first_row += ROWS_PER_SWEEP) {
-        int rows = MIN(ROWS_PER_SWEEP, num_rows - first_row), num_tiles = divide_up(rows, TILE_ROWS);
-        int short_tile = rows / num_tiles, num_long_tiles = rows % num_tiles;
-        for (int64_t start = 0; start < depth; start += CHUNK_DEPTH) {
-            Chunk chunk = {.depth = MIN(CHUNK_DEPTH, depth - start), .is_first = start == 0};
-            chunk.weights = (const char *)call->weights + panel_bytes(is_int8, panel * depth + start);
-            chunk.ahead = chunk.weights + (num_tiles == 1 ? PREFETCH_BYTES : panel_bytes(is_int8, CHUNK_DEPTH));
-            chunk.ahead_step = divide_up(STEP_BYTES, num_tiles);
+static void multiply_panel(const Call *call, const Batch *batch, int64_t panel, int thread) {
+    const Layout *layout = call->layout;
+    const int num_rows = count_rows(call, batch), sweep_rows = MIN(24 * layout->tile_rows, MAX_SWEEP_ROWS);
+    const int chunk_bytes = CHUNK_DEPTH / layout->unit_depth * layout->unit_bytes;
+    _Alignas(CACHE_LINE) Floats sums[MAX_SWEEP_ROWS][2];
+    for (int first_row = 0; first_row < num_rows; first_row += sweep_rows) {
+        const int rows = MIN(sweep_rows, num_rows - first_row), num_tiles = divide_up(rows, layout->tile_rows);
+        const int short_tile = rows / num_tiles, num_long_tiles = rows % num_tiles;
+        const int distance = num_tiles == 1 ? PREFETCH_BYTES : MAX(chunk_bytes, PREFETCH_BYTES / 2);
+        Chunk chunk = {find_panel(call, panel), .ahead_step = divide_up(layout->unit_bytes, layout->prefetches * num_tiles)};
+        memset(sums, 0, rows * sizeof *sums);
+        for (int64_t start = 0; start < call->depth; start += CHUNK_DEPTH, chunk.weights += chunk_bytes) {
+            chunk.depth = MIN(CHUNK_DEPTH, call->depth - start);
+            chunk.ahead = chunk.weights + distance;
             for (int tile = 0, row = 0; tile < num_tiles; tile++) {
-                int tile_rows = short_tile + (tile < num_long_tiles);
-                const void *input = find_staged(is_int8, call, batch, start, first_row + row);
-                if (is_int8) {
-                    WITH_CONSTANT_ROWS(tile_rows, multiply_int8_tile, &chunk, input, sums + row)
-                } else {
-                    WITH_CONSTANT_ROWS(tile_rows, multiply_bf16_tile, &chunk, input, sums + row)
-                }
+                const int tile_rows = short_tile + (tile < num_long_tiles);
+                layout->multiply(tile_rows, &chunk, find_staged(call, batch, start, first_row + row), sums + row);
                 row += tile_rows;
             }
         }
@@ -58,18 +68,22 @@ INLINE void multiply_panel(bool is_int8, const Call *call, const Batch *batch, i
     }
 }
 
-#define LINEAR(name, is_int8)                                                                                          \
-    static void name##_stage(const Call *call, const Batch *batch, int64_t row, int thread) {                          \
-        stage_row(is_int8, call, batch, row);                                                                          \
-    }                                                                                                                  \
-    static void name##_multiply(const Call *call, const Batch *batch, int64_t panel, int thread) {                     \
-        multiply_panel(is_int8, call, batch, panel);                                                                   \
-    }                                                                                                                  \
-    EXPORT void name(const Call *call, const Batch *batch) {                                                           \
-        if (count_rows(call, batch) == 0) return;                                                                      \
-        parallel_for(name##_stage, call, batch, count_rows(call, batch));                                              \
-        parallel_for(name##_multiply, call, batch, padded(call->output_width) / PANEL);                                \
-    }
+EXPORT void linear(const Call *call, const Batch *batch) {
+    if (count_rows(call, batch) == 0) return;
+    parallel_for(stage_row, call, batch, count_rows(call, batch));
+    parallel_for(multiply_panel, call, batch, padded(call->output_width) / PANEL);
+}
 
-LINEAR(linear_bf16, false)
-LINEAR(linear_int8, true)
+// An embedding is laid out as an output layer is, with a column for each token, so the two can share their memory.
+static void embed_row(const Call *call, const Batch *batch, int64_t row, int thread) {
+    const Layout *layout = call->layout;
+    const int64_t token = batch->tokens[row], width = call->output_width;
+    const char *unit = find_panel(call, token / PANEL);
+    for (int64_t start = 0; start < width; start += layout->unit_depth, unit += layout->unit_bytes) {
+        float values[CHUNK_DEPTH];
+        layout->read(unit, token % PANEL, values);
+        memcpy(call->output + row * padded(width) + start, values, MIN(layout->unit_depth, width - start) * sizeof(float));
+    }
+}
+
+EXPORT void embed(const Call *call, const Batch *batch) { parallel_for(embed_row, call, batch, batch->num_rows); }

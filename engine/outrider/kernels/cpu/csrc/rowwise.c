@@ -25,25 +25,14 @@ static void normalize(const float *input, const float *weight, float *output, in
     for (index = 0; index < width; index++) output[index] = input[index] * scale * weight[index];
 }
 
-static void read_table(const Call *call, int64_t table_row, float *output) {
-    const bf16 *source = (const bf16 *)call->weights + table_row * call->output_width;
-    for (int64_t index = 0; index < call->output_width; index++) {
-        uint32_t bits = (uint32_t)source[index] << 16;
-        memcpy(output + index, &bits, sizeof bits);
-    }
+ROWWISE(load_hidden) {
+    const bf16 *source = (const bf16 *)call->weights + batch->slot_mapping[row] * call->output_width;
+    for (int64_t index = 0; index < call->output_width; index++) output[index] = from_bf16(source[index]);
 }
-
-ROWWISE(embed) { read_table(call, batch->tokens[row], output); }
-
-ROWWISE(load_hidden) { read_table(call, batch->slot_mapping[row], output); }
 
 ROWWISE(store_hidden) {
     bf16 *destination = call->values + batch->slot_mapping[row] * call->input_width;
-    for (int64_t index = 0; index < call->input_width; index++) {
-        uint32_t bits;
-        memcpy(&bits, input + index, sizeof bits);
-        destination[index] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16; // to the nearest, ties to even
-    }
+    for (int64_t index = 0; index < call->input_width; index++) destination[index] = to_bf16(input[index]);
 }
 
 ROWWISE(concat) {

@@ -1,25 +1,28 @@
-// All that differs between AVX-512, with and without BF16, and AVX2. The other files are compiled once for each.
+// The vector types, and the primitives that each instruction set defines. The other files are compiled once for each set.
 //
-// Products take their weights as "pairs": each 32-bit lane holds two consecutive bf16 values of one column.
-// Or as "quads": four consecutive int8 values, each stored plus 128.
+// In a vector of weights, each 32-bit lane belongs to one column. It holds a "pair" of consecutive bf16 values, or a
+// "quad" of four consecutive codes, one in each byte. Each instruction set defines:
+//
+//   TILE_ROWS, CODE_TILE_ROWS     the rows whose sums fit in registers, for pairs and for quads
+//   splat, multiply_add, maximum  on Floats
+//   load_float16, load_bf16       LANES consecutive 16-bit floats
+//   dot_quads(sum, load_quads(codes), quad)
+//       adds the products of 8-bit codes with four int8 inputs. A code counts as code - 128 + QUAD_OFFSET.
+//   dot_codes(sum, codes, quad)
+//       the same for codes under 64, which count as they are. With HAS_NARROW_SUMS, a lane of the result is two 16-bit
+//       sums that wrap around: one of the quads' first two products, and one of their last two.
+//   scale_sum(sum, to_factors(quads, byte))
+//       a result of dot_codes, as a 32-bit integer, times that signed byte of each quad
+//   look_up(table, codes)         replaces each 4-bit code with its byte of the table
 #pragma once
-#include <immintrin.h>
 #include <string.h>
 
 #include "kernels.h"
 
-INLINE bf16 to_bf16(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16; // to nearest, ties to even
-}
-
 #ifdef __AVX512F__
 #define LANES 16
-#define TILE_ROWS 12 // two sums a row, in 24 of the 32 registers
 #else
 #define LANES 8
-#define TILE_ROWS 4
 #endif
 #define ROUNDER 0x1.8p23f // adding it leaves the nearest integer in the low bits
 #define PANEL (2 * LANES) // columns that one tile computes
@@ -27,52 +30,39 @@ INLINE bf16 to_bf16(float value) {
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 
+INLINE int32_t load_word(const void *source) {
+    int32_t word;
+    memcpy(&word, source, sizeof word);
+    return word;
+}
+
+#ifdef __AVX512F__
+#include "simd_avx512.h"
+#else
+#include "simd_avx2.h"
+#endif
+
+INLINE bf16 to_bf16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16; // to nearest, ties to even
+}
+
+INLINE float from_bf16(bf16 value) {
+    const uint32_t bits = (uint32_t)value << 16;
+    float widened;
+    memcpy(&widened, &bits, sizeof widened);
+    return widened;
+}
+
 INLINE Floats even_halves(Ints pairs) { return (Floats)(pairs << 16); }
 INLINE Floats odd_halves(Ints pairs) { return (Floats)(pairs & ~0xffff); }
 
-#ifdef __AVX512F__
-
-INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
-INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
-INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-
-#define QUAD_OFFSET 128 // the instruction reads a weight as it is stored, so each sum must start lower by as much
-INLINE Ints load_quads(const uint8_t *source) { return *(const Ints *)source; }
-INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {
-    // In assembly, because GCC 12 copies every sum through another register for the intrinsic.
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(_mm512_set1_epi32(quad)));
-    return sum;
-}
-
-#else
-
-INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
-INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
-INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-
-#define QUAD_OFFSET 0
-INLINE Ints load_quads(const uint8_t *source) { return *(const Ints *)source ^ (int32_t)0x80808080; }
-INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {
-    // With the signs moved to one side, a sum of two products fits in 16 bits.
-    __m256i signed_quads = _mm256_sign_epi8(_mm256_set1_epi32(quad), (__m256i)weights);
-    __m256i halves = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_quads);
-    return sum + (Ints)_mm256_madd_epi16(halves, _mm256_set1_epi16(1));
-}
-
-#endif
-
-#ifdef __AVX512BF16__
+#ifdef HAS_BF16_PRODUCTS
 
 typedef bf16 Operand; // an activation, as products read it
-typedef __m512bh Pairs;
 
 INLINE Operand to_operand(float value) { return to_bf16(value); }
-INLINE Pairs load_pairs(const bf16 *source) { return (Pairs)_mm512_loadu_si512(source); }
-INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *pair) {
-    int32_t both;
-    memcpy(&both, pair, sizeof both);
-    return _mm512_dpbf16_ps(sum, weights, (Pairs)_mm512_set1_epi32(both));
-}
 
 #else
 
@@ -110,17 +100,20 @@ INLINE Floats exp_nonpositive(Floats x) {
     return (Floats)((Ints)(series * power_of_two) & ~(x < -80.0f));
 }
 
-#define EACH_ROW(row, rows) _Pragma("GCC unroll 12") for (int row = 0; row < (rows); row++)
+#define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+#define EACH_ROW(row, rows) UNROLLED for (int row = 0; row < (rows); row++)
+#define EACH_HALF(half) UNROLLED for (int half = 0; half < 2; half++)
 
-// Calls function(rows, ...) with rows as a constant, so that its sums stay in registers.
-#define WITH_CONSTANT_ROWS(rows, function, ...)                                                                        \
+// Calls function(rows, ...) with rows as a constant of at most `limit`, so that its sums stay in registers.
+#define WITH_CONSTANT_ROWS(rows, limit, ...)                                                                           \
     switch (rows) {                                                                                                    \
-        ROWS_CASE(1, function, __VA_ARGS__) ROWS_CASE(2, function, __VA_ARGS__) ROWS_CASE(3, function, __VA_ARGS__)    \
-        ROWS_CASE(4, function, __VA_ARGS__) ROWS_CASE(5, function, __VA_ARGS__) ROWS_CASE(6, function, __VA_ARGS__)    \
-        ROWS_CASE(7, function, __VA_ARGS__) ROWS_CASE(8, function, __VA_ARGS__) ROWS_CASE(9, function, __VA_ARGS__)    \
-        ROWS_CASE(10, function, __VA_ARGS__) ROWS_CASE(11, function, __VA_ARGS__) ROWS_CASE(12, function, __VA_ARGS__) \
+        ROWS_CASE(1, limit, __VA_ARGS__) ROWS_CASE(2, limit, __VA_ARGS__) ROWS_CASE(3, limit, __VA_ARGS__)             \
+        ROWS_CASE(4, limit, __VA_ARGS__) ROWS_CASE(5, limit, __VA_ARGS__) ROWS_CASE(6, limit, __VA_ARGS__)             \
+        ROWS_CASE(7, limit, __VA_ARGS__) ROWS_CASE(8, limit, __VA_ARGS__) ROWS_CASE(9, limit, __VA_ARGS__)             \
+        ROWS_CASE(10, limit, __VA_ARGS__) ROWS_CASE(11, limit, __VA_ARGS__) ROWS_CASE(12, limit, __VA_ARGS__)          \
     }
-#define ROWS_CASE(n, function, ...)                                                                                    \
+#define ROWS_CASE(n, limit, function, ...)                                                                             \
     case n:                                                                                                            \
-        if (n <= TILE_ROWS) function(MIN(n, TILE_ROWS), __VA_ARGS__);                                                  \
+        if (n <= (limit)) function(MIN(n, limit), __VA_ARGS__);                                                        \
         break;
