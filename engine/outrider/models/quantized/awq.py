@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from outrider.models.linear_weight import LinearWeight
+from outrider.models.quantized.packing import transpose
 from outrider.models.quantized.stored_matrix import SCALE_TYPES, StoredMatrix
 from outrider.models.weight_format import WeightFormat
 
@@ -24,7 +25,7 @@ class AWQMatrix(StoredMatrix):
 
 def _unpack(words: Tensor) -> Tensor:
     """[columns, out_features / 8] -> [out_features, columns]"""
-    words = words.T.contiguous()
+    words = transpose(words)
     codes = torch.empty(len(words), 8, words.shape[1], dtype=torch.uint8)
     for feature, nibble in enumerate(_NIBBLES):
         codes[:, feature] = words >> 4 * nibble  # which keeps the lowest byte

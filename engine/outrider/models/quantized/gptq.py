@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from outrider.models.linear_weight import LinearWeight
-from outrider.models.quantized.packing import count_words, unpack_bits
+from outrider.models.quantized.packing import count_words, transpose, unpack_bits
 from outrider.models.quantized.stored_matrix import SCALE_TYPES, StoredMatrix
 from outrider.models.weight_format import WeightFormat
 
@@ -24,8 +24,8 @@ class GPTQMatrix(StoredMatrix):
 
     def read(self) -> LinearWeight:
         words, scales = self._read(".qweight"), self._read_scales(".scales")
-        bits, width = self._scheme.bits, self.header.in_features
-        return self._build(lambda rows: unpack_bits(words[:, rows].T, bits, width), scales.T, self._read_zeros().T)
+        bits, width, zeros = self._scheme.bits, self.header.in_features, self._read_zeros()
+        return self._build(lambda rows: unpack_bits(transpose(words[:, rows]), bits, width), scales.T, zeros.T)
 
     def _read_zeros(self) -> Tensor:
         """Returns [groups, out_features]."""

@@ -14,6 +14,11 @@ def count_words(num_codes: int, bits: int) -> int:
     return -(-num_codes * bits // 32)
 
 
+def transpose(columns: Tensor) -> Tensor:
+    """For some columns of a wide matrix. Copying them first is faster, because its rows share cache sets."""
+    return columns.contiguous().T.contiguous()
+
+
 def unpack_bits(packed: Tensor, bits: int, length: int) -> Tensor:
     """Each row of `packed` is one run of codes, from the lowest bit up. Returns [rows, length], in uint8."""
     octets = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)

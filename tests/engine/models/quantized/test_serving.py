@@ -41,7 +41,6 @@ def test_logits_are_those_of_the_dequantized_weights_in_transformers(cases, case
     logits = runner.execute([SequenceInput(PROMPT, 0, list(range(8)), len(PROMPT))])[0]
     found = torch.tensor(logits).double().log_softmax(1)
     expected = torch.tensor(oracle_logits(dequantized(cases / case), PROMPT)).double().log_softmax(1)
-    print("KL", case, backend, float((expected.exp() * (expected - found)).sum(1).mean()))
     assert (expected.exp() * (expected - found)).sum(1).mean() < MAX_DIVERGENCE[backend]
 
 
