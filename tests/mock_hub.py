@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif found := re.fullmatch(rf"/api/models/{NAME}/tree/(\w+)", path):
             entries = [
                 {"type": "file", "path": name, "size": len(content), "oid": _digest(content)}
-                for name, content in hub.commits[found[1]].items()
+                for name, content in hub.commits.get(found[1], list(hub.commits.values())[-1]).items()
             ]
             self._reply(200, json.dumps(entries).encode())
         elif path.startswith(f"/api/models/{NAME}"):

@@ -19,7 +19,7 @@ from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, weight_files
 from outrider.models.families.base import find_family, registered_families
 from outrider.models.gguf import hub as gguf_hub
-from outrider.models.gguf.hub import HubName
+from outrider.models.gguf.hub import HubName, strip_host
 from outrider.models.head_layout import check_head_support, is_head, to_original_layout
 from outrider.models.support import check_support
 
@@ -103,8 +103,8 @@ def _locate(name: str, *, with_weights: bool, complete: bool = False) -> Path:
     path = (
         _find_local(name)
         or gguf_hub.find_cached(hub_name)
-        or _find_cached(name, with_weights=with_weights, complete=complete)
-        or _download(name, hub_name, with_weights=with_weights)
+        or _find_cached(strip_host(name), with_weights=with_weights, complete=complete)
+        or _download(strip_host(name), hub_name, with_weights=with_weights)
     )
     return path if path.is_dir() else open_gguf(path).parts[0]
 

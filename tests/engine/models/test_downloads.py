@@ -4,11 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 from functools import partial
 
 import pytest
-from huggingface_hub import constants, snapshot_download
 
 from outrider import StartupError
 from outrider.models import hub
@@ -17,28 +15,12 @@ from outrider_learning.storage.fingerprint import inspect_model
 from tests import tiny
 from tests.engine.models import test_folders as layouts
 from tests.heads import write_eagle
-from tests.mock_hub import NAME, MockHub
+from tests.mock_hub import NAME
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # What the first release asked the hub for, before it asked for weights.
 OLD_PATTERNS = ["config.json", "generation_config.json", "*token*.json", "*.safetensors.index.json"]
 OLD_PATTERNS += ["chat_template.*", "vocab.json", "merges.txt", "tokenizer.model"]
-
-
-@pytest.fixture
-def remote(tmp_path, monkeypatch):
-    with MockHub() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        client = partial(snapshot_download, endpoint=server.url, cache_dir=tmp_path / "cache", token=False)
-        monkeypatch.setattr(hub, "snapshot_download", client)
-        hub._warn_once.cache_clear()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

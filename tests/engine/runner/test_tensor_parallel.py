@@ -14,6 +14,7 @@ from outrider.models.sharding import Shard
 from outrider.runner.tensor_parallel import Ranks
 from tests import tiny
 from tests.engine.rig import PROMPT, oracle_logits
+from tests.gguf_files import write_gguf
 
 RANK = """
 import json, sys
@@ -31,15 +32,23 @@ print(json.dumps([reply.token_ids, [entry.logprob for entry in reply.logprobs], 
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("llama", {}), pytest.param("granite", tiny.GRANITE, marks=pytest.mark.full)]
+    ("family", "settings", "gguf_types"),
+    [
+        ("llama", {}, ()),
+        pytest.param("granite", tiny.GRANITE, (), marks=pytest.mark.full),
+        pytest.param(
+            "llama", {"intermediate_size": 96}, ("Q4_0", "Q8_0"), marks=pytest.mark.full
+        ),  # ranks share a group
+    ],
 )
-def test_two_ranks_match_transformers_with_biases_and_widths_that_do_not_divide(tmp_path, family, settings):
+def test_two_ranks_match_transformers_with_biases_and_widths_that_do_not_divide(tmp_path, family, settings, gguf_types):
     sizes = {"intermediate_size": 97, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
     folder = tiny.write_checkpoint(tmp_path / "model", family, **sizes | settings)
+    model = write_gguf(folder, tmp_path / "model.gguf", gguf_types) if gguf_types else folder
     assert tiny.VOCAB_SIZE % 2
     first, second = (
         subprocess.Popen(
-            [sys.executable, "-c", RANK, tmp_path / "meeting", folder, rank, str(PROMPT)], stdout=subprocess.PIPE
+            [sys.executable, "-c", RANK, tmp_path / "meeting", model, rank, str(PROMPT)], stdout=subprocess.PIPE
         )
         for rank in "01"
     )

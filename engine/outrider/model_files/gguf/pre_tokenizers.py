@@ -26,7 +26,7 @@ def _by_case(number: str, ending: str = "") -> tuple[str]:
     return ("|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES]),)
 
 
-# By tokenizer.ggml.pre. Where llama.cpp and the original tokenizer differ, these follow the original.
+# By tokenizer.ggml.pre. Each follows the tokenizer.json that it is named after, where llama.cpp approximates that.
 PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "phi-2", "granite-docling"), PreTokenizer((_GPT2,))),
     **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer((_DIGIT, _GPT2))),

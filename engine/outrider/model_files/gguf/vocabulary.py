@@ -70,10 +70,9 @@ class Vocabulary:
         return {"version": "1.0", "added_tokens": added, **content, "post_processor": self._describe_start()}
 
     def _describe_byte_level(self, pre: PreTokenizer, ids: Mapping[str, int]) -> dict[str, Any]:
-        merges = [merge.split(" ") for merge in self._decode(MERGES)]
-        for pair in merges:
-            if len(pair) != 2 or pair[0] not in ids or pair[1] not in ids or pair[0] + pair[1] not in ids:
-                raise self._metadata.invalid(MERGES, f"has {' '.join(pair)!r:.100}, which does not join two tokens")
+        for merge in (merges := self._decode(MERGES)):
+            if merge.replace(" ", "", 1) not in ids:  # the tokenizers library can panic at this
+                raise self._metadata.invalid(MERGES, f"has {merge!r:.100}, which makes no token")
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -1,7 +1,6 @@
 """Finds the GGUF model that a name asks for, in a folder or on the hub. It imports neither torch nor transformers."""
 
 import glob
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +11,6 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
 from outrider.model_files.gguf.names import choose_model, list_models, list_parts, match_tag
 
-_HOST = re.compile(r"^(hf|huggingface)\.co/")  # as Ollama's users type a name
-
 
 class HubName(NamedTuple):
     repository: str
@@ -23,10 +20,15 @@ class HubName(NamedTuple):
     @classmethod
     def parse(cls, name: str) -> "HubName":
         """REPOSITORY[:TAG][@REVISION]. A revision cannot hold a colon, so the two may come in either order."""
-        rest, _, revision = _HOST.sub("", name).partition("@")
+        rest, _, revision = strip_host(name).partition("@")
         repository, _, tag = rest.partition(":")
         revision, _, late_tag = revision.partition(":")
         return cls(repository, tag or late_tag or None, revision or None)
+
+
+def strip_host(name: str) -> str:
+    """Ollama's users put the hub's host before a name."""
+    return name.removeprefix("hf.co/").removeprefix("huggingface.co/")
 
 
 def find_in_folder(folder: Path, name: str, tag: str | None) -> Path | None:

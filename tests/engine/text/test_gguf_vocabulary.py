@@ -1,0 +1,121 @@
+"""A vocabulary that was written to a GGUF file gives the ids that its own library gives."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from sentencepiece import SentencePieceProcessor
+from tokenizers import Regex, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer as Backend
+from transformers import GPT2Tokenizer, Qwen2Tokenizer
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+from outrider.model_files.gguf.model import open_gguf
+from outrider.text.tokenizer import Tokenizer
+from tests import tiny
+from tests.gguf_files import convert, describe, write
+from tests.vocabularies import MISTRAL_V1, mistral_vocabulary
+
+PIECES = [
+    *" \n\t/é1٣½日🙂",
+    "  ",
+    " " * 19,
+    "\r\n",
+    "e\u0301",
+    "2345",
+    "'S",
+    "'ll",
+    "the",
+    "The",
+    "HTTPServer",
+    "--",
+    ".",
+]
+TEXTS = ["".join(random.Random(seed).choices(PIECES, k=40)) for seed in range(100)]
+
+
+@pytest.fixture(scope="module")
+def write_vocabulary(target, tmp_path_factory):
+    metadata, tensors = describe(target), convert(target)
+
+    def write_with(tokens, token_type, other=None, **keys):
+        keys = {
+            "tokens": tokens,
+            "token_type": token_type,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+            "eot_token_id": ...,
+        } | keys
+        changes = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (other or {})
+        rows = {"token_embd.weight": (np.zeros((len(tokens), 64), np.float16), Type.F16), "output.weight": ...}
+        return write(tmp_path_factory.mktemp("vocabulary") / "model.gguf", metadata | changes, tensors | rows)
+
+    return write_with
+
+
+@pytest.fixture(scope="module")
+def greedy_model():
+    """Its merges cross the boundaries of words, so any difference in how text is split changes the ids."""
+    backend = Backend(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    options = {"special_tokens": ["<a>", "<b>", "<c>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    backend.train_from_iterator(TEXTS, trainers.BpeTrainer(vocab_size=900, show_progress=False, **options))
+    content = json.loads(backend.to_str())["model"]
+    return content["vocab"], list(map(tuple, content["merges"]))
+
+
+def _original(name, vocab, merges):
+    original = (Qwen2Tokenizer if name == "qwen2" else GPT2Tokenizer)(vocab, merges).backend_tokenizer
+    if name == "smollm":
+        original.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), original.pre_tokenizer])
+    elif name in ("llama-bpe", "tekken"):
+        pattern = TikTokenConverter().pattern
+        if name == "tekken":
+            pattern = json.loads(mistral_vocabulary("tekken_240911.json").read_text())["config"]["pattern"]
+        steps = pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)
+        original.pre_tokenizer, original.model.ignore_merges = pre_tokenizers.Sequence(list(steps)), True
+    return original
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "qwen2", "llama-bpe", "tekken"])
+def test_byte_level_text_is_split_as_the_original_splits_it(write_vocabulary, greedy_model, name):
+    vocab, merges = greedy_model
+    types = [3] * 3 + [1] * (len(vocab) - 3)
+    tokenizer = Tokenizer(
+        write_vocabulary(sorted(vocab, key=vocab.get), types, pre=name, merges=list(map(" ".join, merges)))
+    )
+    original, start = _original(name, vocab, merges), [1] * (name in ("llama-bpe", "tekken"))
+    for text in TEXTS:
+        expected = original.encode(text, add_special_tokens=False).ids
+        assert tokenizer.encode(text) == start + expected
+        assert tokenizer.decode(expected) == (text.replace("e\u0301", "é") if name == "qwen2" else text)
+
+
+def test_sentencepiece_ids_are_those_of_its_library(write_vocabulary):
+    original = SentencePieceProcessor(str(mistral_vocabulary(MISTRAL_V1)))
+    ids = list(range(original.vocab_size()))
+    types = [2, 3, 3, *(6 if original.is_byte(token) else 1 for token in ids[3:])]
+    path = write_vocabulary(original.id_to_piece(ids), types, model="llama", scores=list(map(original.get_score, ids)))
+    tokenizer = Tokenizer(path)
+    for text in [*TEXTS, __doc__, "\U0002a6a5 has no token"]:
+        assert tokenizer.encode(text) == original.encode(text, add_bos=True)
+        assert tokenizer.decode(original.encode(text)) == text
+    assert tokenizer.encode("a</s>b") == [*original.encode("a", add_bos=True, add_eos=True), *original.encode("b")]
+
+
+def test_special_tokens_and_templates_come_from_the_file_and_go_into_its_export(write_vocabulary, target, tmp_path):
+    tokens = [*describe(target)["tokenizer.ggml.tokens"], "<|eot_id|>", "<think>"]
+    keys = {"bos_token_id": tiny.START, "eos_token_id": tiny.END, "add_bos_token": True}
+    templates = {"tokenizer.chat_template.tool_use": "{{ bos_token }}tools{{ eos_token }}"}
+    path = write_vocabulary(tokens, [1] * tiny.START + [3, 3, 3, 3, 4], templates, **keys)
+    for name, content in open_gguf(path).build_companions().items():
+        (tmp_path / name).write_bytes(content)
+    messages = [{"role": "user", "content": "<|end|> stays text"}]
+    for tokenizer in (Tokenizer(path), Tokenizer(tmp_path)):
+        assert tokenizer.encode("a<think>") == [tiny.START, ord("a"), 264]
+        assert tokenizer.control_tokens == {tiny.START, tiny.END, tiny.SECOND_END, 263}
+        assert tokenizer.encode_chat(messages) == Tokenizer(target).encode_chat(messages)
+        assert tokenizer.encode_chat(messages, [{"type": "function"}]) == [tiny.START, *b"tools", tiny.END]
+    assert open_gguf(path).config["eos_token_id"] == [tiny.END, 263]
