@@ -63,8 +63,10 @@ INLINE void score_keys(int rows, Tile *tile) {
         EACH_ROW(row, rows) sums[row] = splat(0);
         for (int64_t index = 0; index < dim; index += 2) {
             __builtin_prefetch(ahead + index * BLOCK_SIZE, 0, 2);
-            Pairs pairs = load_pairs(keys + index * BLOCK_SIZE);
-            EACH_ROW(row, rows) sums[row] = dot_pairs(sums[row], pairs, &tile->queries[row][index]);
+            EACH_PART(part) {
+                Pairs pairs = load_pairs(keys + index * BLOCK_SIZE, part);
+                EACH_ROW(row, rows) sums[row] = dot_pairs(sums[row], pairs, &tile->queries[row][index + part]);
+            }
         }
         EACH_ROW(row, rows) *(Floats *)(tile->scores + row * tile->score_stride + slot) = sums[row];
     }
@@ -152,12 +154,12 @@ static void attend_tile(const Call *call, const Batch *batch, const Sequence *se
         tile.outputs[query] = call->output + row * padded(call->output_width) + column;
         tile.first_block = MIN(tile.first_block, first_visible(call, batch->positions[row]) / BLOCK_SIZE);
     }
-    WITH_CONSTANT_ROWS(count, TILE_ROWS, score_keys, &tile)
+    WITH_CONSTANT_ROWS(count, score_keys, &tile)
     for (int query = 0; query < count; query++) {
         float *scores = tile.scores + query * tile.score_stride;
         tile.totals[query] = weigh_scores(&tile, scores, batch, sequence, (first_query + query) / group);
     }
-    for (int64_t start = 0; start < dim; start += PANEL) WITH_CONSTANT_ROWS(count, TILE_ROWS, sum_values, &tile, start)
+    for (int64_t start = 0; start < dim; start += PANEL) WITH_CONSTANT_ROWS(count, sum_values, &tile, start)
 }
 
 INLINE int64_t count_queries(const Call *call, const Sequence *sequence) {

@@ -90,14 +90,13 @@ INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Fl
     static const Format name = {bits, __VA_ARGS__};                                                                    \
     static void name##_stage(const float *input, void *staged) { stage_input(name, input, staged); }                   \
     static void name##_multiply(int rows, Chunk *chunk, const void *staged, Floats (*sums)[2]) {                       \
-        WITH_CONSTANT_ROWS(rows, CODE_TILE_ROWS, multiply_tile, name, chunk, staged, sums)                             \
+        WITH_CONSTANT_ROWS(rows, multiply_tile, name, chunk, staged, sums)                                             \
     }                                                                                                                  \
     static void name##_read(const char *unit, int column, float *values) { read_column(name, unit, column, values); }  \
     EXPORT const Layout layout_##name = {                                                                              \
         .unit_depth = depth,                                                                                           \
         .unit_bytes = (header_bytes) + CODE_BYTES(bits, depth),                                                        \
         .staged_bytes = sizeof(Input),                                                                                 \
-        .tile_rows = CODE_TILE_ROWS,                                                                                   \
         .prefetches = (depth) / STEP_DEPTH * STEP_PREFETCHES(bits),                                                    \
         .stage = name##_stage,                                                                                         \
         .multiply = name##_multiply,                                                                                   \

@@ -19,11 +19,10 @@ typedef struct {
 struct Layout {
     int unit_depth, unit_bytes;
     int staged_bytes; // of one row's input to a chunk
-    int tile_rows;
     int prefetches; // that `multiply` makes for each unit
     // Rearranges CHUNK_DEPTH inputs of one row.
     void (*stage)(const float *input, void *staged);
-    // Adds the chunk's products with the staged input of up to `tile_rows` rows to their sums.
+    // Adds the chunk's products with the staged input of up to TILE_ROWS rows to their sums.
     void (*multiply)(int rows, Chunk *chunk, const void *staged, Floats (*sums)[2]);
     // Writes the values of one column of a unit.
     void (*read)(const char *unit, int column, float *values);
@@ -32,4 +31,5 @@ struct Layout {
 INLINE void prefetch_next(const char **ahead, int64_t step) {
     __builtin_prefetch(*ahead);
     *ahead += step;
+    __asm__ volatile("" : "+r"(*ahead)); // or the compiler issues a loop's prefetches in one burst
 }

@@ -20,10 +20,12 @@ INLINE void multiply_tile(int rows, Chunk *chunk, const Operand *input, Floats (
     for (const Operand *end = input + chunk->depth; input < end; input += 2, weights += STEP_BYTES) {
         UNROLLED for (int count = 0; count < PREFETCHES_PER_STEP; count++) prefetch_next(&ahead, ahead_step);
         if (rows == TILE_ROWS) prefetch_next(&next_input, 2 * rows * sizeof(Operand));
-        Pairs left = load_pairs((const bf16 *)weights), right = load_pairs((const bf16 *)weights + PANEL);
-        EACH_ROW(row, rows) {
-            sums[row][0] = dot_pairs(sums[row][0], left, input + row * CHUNK_DEPTH);
-            sums[row][1] = dot_pairs(sums[row][1], right, input + row * CHUNK_DEPTH);
+        EACH_PART(part) {
+            Pairs pairs[2];
+            EACH_HALF(half) pairs[half] = load_pairs((const bf16 *)weights + half * PANEL, part);
+            EACH_ROW(row, rows) EACH_HALF(half)
+                sums[row][half] = dot_pairs(sums[row][half], pairs[half], input + row * CHUNK_DEPTH + part);
+            __asm__("" : "+r"(weights)); // so that the next part loads the weights again, and no sum is spilled
         }
     }
     chunk->ahead = ahead;
@@ -31,7 +33,7 @@ INLINE void multiply_tile(int rows, Chunk *chunk, const Operand *input, Floats (
 }
 
 static void multiply(int rows, Chunk *chunk, const void *staged, Floats (*sums)[2]) {
-    WITH_CONSTANT_ROWS(rows, TILE_ROWS, multiply_tile, chunk, staged, sums)
+    WITH_CONSTANT_ROWS(rows, multiply_tile, chunk, staged, sums)
 }
 
 static void read_column(const char *unit, int column, float *values) {
@@ -43,7 +45,6 @@ EXPORT const Layout layout_bf16 = {
     .unit_depth = UNIT_DEPTH,
     .unit_bytes = UNIT_DEPTH / 2 * STEP_BYTES,
     .staged_bytes = CHUNK_DEPTH * sizeof(Operand),
-    .tile_rows = TILE_ROWS,
     .prefetches = UNIT_DEPTH / 2 * PREFETCHES_PER_STEP,
     .stage = stage,
     .multiply = multiply,

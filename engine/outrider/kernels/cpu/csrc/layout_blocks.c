@@ -58,12 +58,12 @@ INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *in
     Ints factors[CHUNK_DEPTH / 16][2];
     UNROLLED for (int group = 0; group < CHUNK_DEPTH / format.group_size; group++) EACH_HALF(half)
         factors[group][half] = to_factors(unpack_group_scales(format, unit, group / 4, half), group % 4);
-    volatile Ints totals[CODE_TILE_ROWS][2];
+    volatile Ints totals[TILE_ROWS][2];
     EACH_ROW(row, rows) EACH_HALF(half) totals[row][half] = (Ints){0};
 
     const Words *words = (const Words *)(unit + HEADER_BYTES(format.has_mins));
     NOT_UNROLLED for (int64_t step = 0; step < CHUNK_DEPTH / STEP_DEPTH; step++, words += format.bits) {
-        Ints sums[CODE_TILE_ROWS][2];
+        Ints sums[TILE_ROWS][2];
         UNROLLED for (int quad = 0; quad < STEP_QUADS; quad++) {
             const int64_t group = step * (STEP_DEPTH / format.group_size) + 4 * quad / format.group_size;
             prefetch_for_quad(format.bits, quad, &ahead, ahead_step);

@@ -50,8 +50,8 @@ INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *in
     const int64_t ahead_step = chunk->ahead_step;
     for (int64_t group = 0, num_groups = chunk->depth / format.group_size; group < num_groups; group++) {
         const Words *words = (const Words *)(unit + SCALE_BYTES(format.scales));
-        Ints sums[CODE_TILE_ROWS][2];
-        volatile Ints totals[CODE_TILE_ROWS][2];
+        Ints sums[TILE_ROWS][2];
+        volatile Ints totals[TILE_ROWS][2];
         EACH_ROW(row, rows) EACH_HALF(half) {
             sums[row][half] = (Ints){0} + (has_first_sums ? input[row].first_sums[group] : 0);
             if (widens_each_step) totals[row][half] = (Ints){0};

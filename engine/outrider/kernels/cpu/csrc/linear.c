@@ -5,7 +5,7 @@
 #include "layout.h"
 
 #define PREFETCH_BYTES 8192 // how far ahead a lone tile reads; at half of this, 12 rows take 15% longer
-#define MAX_SWEEP_ROWS 288 // rows whose sums are kept between chunks
+#define SWEEP_ROWS (24 * TILE_ROWS) // rows whose sums are kept between chunks
 
 // Staged input is [chunk][row], so that each sweep over a panel reads it front to back.
 INLINE char *find_staged(const Call *call, const Batch *batch, int64_t start, int64_t row) {
@@ -46,11 +46,11 @@ static void write_sums(const Call *call, int64_t panel, int64_t first_row, int64
 
 static void multiply_panel(const Call *call, const Batch *batch, int64_t panel, int thread) {
     const Layout *layout = call->layout;
-    const int num_rows = count_rows(call, batch), sweep_rows = MIN(24 * layout->tile_rows, MAX_SWEEP_ROWS);
+    const int num_rows = count_rows(call, batch);
     const int chunk_bytes = CHUNK_DEPTH / layout->unit_depth * layout->unit_bytes;
-    _Alignas(CACHE_LINE) Floats sums[MAX_SWEEP_ROWS][2];
-    for (int first_row = 0; first_row < num_rows; first_row += sweep_rows) {
-        const int rows = MIN(sweep_rows, num_rows - first_row), num_tiles = divide_up(rows, layout->tile_rows);
+    _Alignas(CACHE_LINE) Floats sums[SWEEP_ROWS][2];
+    for (int first_row = 0; first_row < num_rows; first_row += SWEEP_ROWS) {
+        const int rows = MIN(SWEEP_ROWS, num_rows - first_row), num_tiles = divide_up(rows, TILE_ROWS);
         const int short_tile = rows / num_tiles, num_long_tiles = rows % num_tiles;
         const int distance = num_tiles == 1 ? PREFETCH_BYTES : MAX(chunk_bytes, PREFETCH_BYTES / 2);
         Chunk chunk = {find_panel(call, panel), .ahead_step = divide_up(layout->unit_bytes, layout->prefetches * num_tiles)};

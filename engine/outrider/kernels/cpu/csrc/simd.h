@@ -3,7 +3,7 @@
 // In a vector of weights, each 32-bit lane belongs to one column. It holds a "pair" of consecutive bf16 values, or a
 // "quad" of four consecutive codes, one in each byte. Each instruction set defines:
 //
-//   TILE_ROWS, CODE_TILE_ROWS     the rows whose sums fit in registers, for pairs and for quads
+//   TILE_ROWS                     the rows whose sums fit in registers
 //   splat, multiply_add, maximum  on Floats
 //   load_float16, load_bf16       LANES consecutive 16-bit floats
 //   dot_quads(sum, load_quads(codes), quad)
@@ -60,24 +60,24 @@ INLINE Floats odd_halves(Ints pairs) { return (Floats)(pairs & ~0xffff); }
 
 #ifdef HAS_BF16_PRODUCTS
 
+#define PAIR_PARTS 1
 typedef bf16 Operand; // an activation, as products read it
 
 INLINE Operand to_operand(float value) { return to_bf16(value); }
 
 #else
 
+#define PAIR_PARTS 2 // a pair's values are multiplied one after the other
 typedef float Operand;
-typedef struct {
-    Floats even, odd;
-} Pairs;
+typedef Floats Pairs;
 
 INLINE Operand to_operand(float value) { return value; }
-INLINE Pairs load_pairs(const bf16 *source) {
-    Ints pairs = *(const Ints *)source;
-    return (Pairs){even_halves(pairs), odd_halves(pairs)};
+INLINE Pairs load_pairs(const bf16 *source, int part) {
+    if (part) return odd_halves(*(const Ints *)source);
+    return even_halves(*(const Ints *)source);
 }
-INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *pair) {
-    return multiply_add(weights.odd, splat(pair[1]), multiply_add(weights.even, splat(pair[0]), sum));
+INLINE Floats dot_pairs(Floats sum, Pairs weights, const Operand *input) {
+    return multiply_add(weights, splat(*input), sum);
 }
 
 #endif
@@ -103,17 +103,17 @@ INLINE Floats exp_nonpositive(Floats x) {
 #define UNROLLED _Pragma("GCC unroll 16")
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 #define EACH_ROW(row, rows) UNROLLED for (int row = 0; row < (rows); row++)
+#define EACH_PART(part) UNROLLED for (int part = 0; part < PAIR_PARTS; part++)
 #define EACH_HALF(half) UNROLLED for (int half = 0; half < 2; half++)
 
-// Calls function(rows, ...) with rows as a constant of at most `limit`, so that its sums stay in registers.
-#define WITH_CONSTANT_ROWS(rows, limit, ...)                                                                           \
+// Calls function(rows, ...) with rows as a constant, so that its sums stay in registers.
+#define WITH_CONSTANT_ROWS(rows, ...)                                                                                  \
     switch (rows) {                                                                                                    \
-        ROWS_CASE(1, limit, __VA_ARGS__) ROWS_CASE(2, limit, __VA_ARGS__) ROWS_CASE(3, limit, __VA_ARGS__)             \
-        ROWS_CASE(4, limit, __VA_ARGS__) ROWS_CASE(5, limit, __VA_ARGS__) ROWS_CASE(6, limit, __VA_ARGS__)             \
-        ROWS_CASE(7, limit, __VA_ARGS__) ROWS_CASE(8, limit, __VA_ARGS__) ROWS_CASE(9, limit, __VA_ARGS__)             \
-        ROWS_CASE(10, limit, __VA_ARGS__) ROWS_CASE(11, limit, __VA_ARGS__) ROWS_CASE(12, limit, __VA_ARGS__)          \
+        ROWS_CASE(1, __VA_ARGS__) ROWS_CASE(2, __VA_ARGS__) ROWS_CASE(3, __VA_ARGS__) ROWS_CASE(4, __VA_ARGS__)        \
+        ROWS_CASE(5, __VA_ARGS__) ROWS_CASE(6, __VA_ARGS__) ROWS_CASE(7, __VA_ARGS__) ROWS_CASE(8, __VA_ARGS__)        \
+        ROWS_CASE(9, __VA_ARGS__) ROWS_CASE(10, __VA_ARGS__) ROWS_CASE(11, __VA_ARGS__) ROWS_CASE(12, __VA_ARGS__)     \
     }
-#define ROWS_CASE(n, limit, function, ...)                                                                             \
+#define ROWS_CASE(n, function, ...)                                                                                    \
     case n:                                                                                                            \
-        if (n <= (limit)) function(MIN(n, limit), __VA_ARGS__);                                                        \
+        if (n <= TILE_ROWS) function(MIN(n, TILE_ROWS), __VA_ARGS__);                                                  \
         break;

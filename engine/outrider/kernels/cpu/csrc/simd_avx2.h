@@ -2,13 +2,16 @@
 #pragma once
 #include <immintrin.h>
 
-#define TILE_ROWS 4
-#define CODE_TILE_ROWS 4
+#define TILE_ROWS 6 // two sums a row, in 12 of the 16 registers
 #define HAS_NARROW_SUMS true
 #define QUAD_OFFSET 0
 
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
-INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+    // In assembly, because GCC 12 picks the forms that overwrite a factor, and then runs out of registers.
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats load_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
 INLINE Floats load_bf16(const void *source) { return (Floats)((Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)) << 16); }

@@ -3,7 +3,6 @@
 #include <immintrin.h>
 
 #define TILE_ROWS 12 // two sums a row, in 24 of the 32 registers
-#define CODE_TILE_ROWS 12
 #define HAS_NARROW_SUMS false
 #define QUAD_OFFSET 128
 
@@ -32,7 +31,7 @@ INLINE Ints look_up(const uint8_t *table, Ints codes) {
 
 typedef __m512bh Pairs;
 
-INLINE Pairs load_pairs(const bf16 *source) { return (Pairs)_mm512_loadu_si512(source); }
+INLINE Pairs load_pairs(const bf16 *source, int part) { return (Pairs)_mm512_loadu_si512(source); }
 INLINE Floats dot_pairs(Floats sum, Pairs weights, const bf16 *pair) {
     return _mm512_dpbf16_ps(sum, weights, (Pairs)_mm512_set1_epi32(load_word(pair)));
 }
