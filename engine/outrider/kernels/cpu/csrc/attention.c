@@ -63,8 +63,10 @@ INLINE void score_keys(int rows, Tile *tile) {
         EACH_ROW(row, rows) sums[row] = splat(0);
         for (int64_t index = 0; index < dim; index += 2) {
             __builtin_prefetch(ahead + index * BLOCK_SIZE, 0, 2);
-            Pairs pairs = load_pairs(keys + index * BLOCK_SIZE);
-            EACH_ROW(row, rows) sums[row] = dot_pairs(sums[row], pairs, &tile->queries[row][index]);
+            EACH_PART(part) {
+                Pairs pairs = load_pairs(keys + index * BLOCK_SIZE, part);
+                EACH_ROW(row, rows) sums[row] = dot_pairs(sums[row], pairs, &tile->queries[row][index + part]);
+            }
         }
         EACH_ROW(row, rows) *(Floats *)(tile->scores + row * tile->score_stride + slot) = sums[row];
     }
