@@ -46,11 +46,12 @@ INLINE int unpack_code(int bits, const Words *words, int index, int column) {
     return unpack_quad(bits, words, index / 4, column / LANES)[column % LANES] >> index % 4 * 8 & 0xff;
 }
 
-// Spreads a step's prefetches over its quads.
-INLINE void prefetch_for_quad(int bits, int quad, const char **ahead, int64_t ahead_step) {
+// Spreads a step's prefetches over its quads. A full tile is likely to be followed by another, which needs its input.
+INLINE void prefetch_for_quad(int bits, int quad, int rows, const char **weights, int64_t step, const char **input) {
     const int count = STEP_PREFETCHES(bits);
     UNROLLED for (int done = count * quad / STEP_QUADS; done < count * (quad + 1) / STEP_QUADS; done++)
-        prefetch_next(ahead, ahead_step);
+        prefetch_next(weights, step);
+    if (rows == TILE_ROWS && quad % (TILE_ROWS > 6 ? 1 : 2) == 0) prefetch_next(input, CACHE_LINE);
 }
 
 // Returns the scale.

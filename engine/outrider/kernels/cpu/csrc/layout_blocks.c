@@ -50,7 +50,7 @@ INLINE Ints sum_minimums(const Ints mins[2], const Input *input) {
 
 // The registers are full of a group's sums. `volatile` keeps the compiler from copying the others to the stack and back.
 INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *input, volatile Floats (*partial)[2]) {
-    const char *unit = chunk->weights, *ahead = chunk->ahead;
+    const char *unit = chunk->weights, *ahead = chunk->ahead, *next_input = (const char *)(input + rows);
     const int64_t ahead_step = chunk->ahead_step;
     // A narrow sum holds 8 quads of 4-bit codes, but only 4 of wider ones.
     const int quads_per_sum = HAS_NARROW_SUMS && format.bits > 4 ? 4 : format.group_size / 4;
@@ -66,7 +66,7 @@ INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *in
         Ints sums[TILE_ROWS][2];
         UNROLLED for (int quad = 0; quad < STEP_QUADS; quad++) {
             const int64_t group = step * (STEP_DEPTH / format.group_size) + 4 * quad / format.group_size;
-            prefetch_for_quad(format.bits, quad, &ahead, ahead_step);
+            prefetch_for_quad(format.bits, quad, rows, &ahead, ahead_step, &next_input);
             Ints codes[2];
             EACH_HALF(half) codes[half] = unpack_quad(format.bits, words, quad, half);
             EACH_ROW(row, rows) {

@@ -46,7 +46,7 @@ INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *in
     const bool is_narrow = HAS_NARROW_SUMS && format.bits < 8, has_zeros = format.scales == WITH_ZERO;
     const bool has_first_sums = !has_zeros && (format.bits < 8 || QUAD_OFFSET);
     const bool widens_each_step = is_narrow && format.group_size > STEP_DEPTH;
-    const char *unit = chunk->weights, *ahead = chunk->ahead;
+    const char *unit = chunk->weights, *ahead = chunk->ahead, *next_input = (const char *)(input + rows);
     const int64_t ahead_step = chunk->ahead_step;
     for (int64_t group = 0, num_groups = chunk->depth / format.group_size; group < num_groups; group++) {
         const Words *words = (const Words *)(unit + SCALE_BYTES(format.scales));
@@ -58,7 +58,7 @@ INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *in
         }
         NOT_UNROLLED for (int step = 0; step < format.group_size; step += STEP_DEPTH, words += format.bits) {
             UNROLLED for (int quad = 0; quad < STEP_QUADS; quad++) {
-                prefetch_for_quad(format.bits, quad, &ahead, ahead_step);
+                prefetch_for_quad(format.bits, quad, rows, &ahead, ahead_step, &next_input);
                 Ints codes[2];
                 EACH_HALF(half) {
                     codes[half] = unpack_quad(format.bits, words, quad, half);
