@@ -138,7 +138,10 @@ class Examiner:
 
     def _describe_memory(self, engine: Engine, weights: Checkpoint | HeadCheckpoint | None, free_bytes: int) -> str:
         target = count_weight_bytes(self._target, self._backend)
-        draft = weights.num_parameters * self._backend.dtype.itemsize if weights else 0
+        if isinstance(weights, Checkpoint):
+            draft = count_weight_bytes(weights, self._backend)
+        else:
+            draft = weights.num_parameters * self._backend.dtype.itemsize if weights else 0
         context = engine.info.kv_cache_bytes / engine.info.kv_cache_tokens * engine.info.max_model_len
         sizes = (f"{size / GIB:.2f}" for size in (target, draft, context, free_bytes))
         return "target {}, draft {} and one full context {} GiB, of {} free".format(*sizes)
