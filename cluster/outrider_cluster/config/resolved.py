@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from outrider.config import EngineConfig
 from outrider.errors import StartupError
-from outrider.models.hub import fetch_model, is_local
+from outrider.models.hub import fetch_model
+from outrider.models.model_names import is_local
 from outrider.names import MODEL
 from outrider.runner.memory import GIB
 from outrider.speculative.registry import BUILT_IN, TRAINED, find_drafts

@@ -9,8 +9,7 @@ from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_va
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from outrider.config import EngineConfig
-from outrider.models.gguf.hub import HubName
-from outrider.models.hub import default_name
+from outrider.models.model_names import HubName, default_name
 from outrider_cluster.config.addresses import (
     check_brokers,
     check_hosts,

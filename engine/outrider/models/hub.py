@@ -14,13 +14,13 @@ from huggingface_hub import errors, snapshot_download
 from outrider.errors import StartupError, first_line
 from outrider.model_files import layout
 from outrider.model_files.gguf.model import is_gguf, open_gguf
-from outrider.model_files.gguf.names import SUFFIX, find_tag, model_stem
+from outrider.model_files.gguf.names import find_tag
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, weight_files
 from outrider.models.families.base import find_family, registered_families
 from outrider.models.gguf import hub as gguf_hub
-from outrider.models.gguf.hub import HubName, strip_host
 from outrider.models.head_layout import check_head_support, is_head, to_original_layout
+from outrider.models.model_names import HubName, find_path, split_local_tag, split_revision, strip_host
 from outrider.models.support import check_support
 
 _warn_once = cache(logging.getLogger(__name__).warning)  # a process looks for one model many times
@@ -46,24 +46,6 @@ def fetch_model(name: str | Path, *, complete_cache: bool = False) -> Path:
 def fetch_tokenizer(name: str | Path) -> Path:
     """A folder with all of a model but its weights. A GGUF model comes whole."""
     return _locate(str(name), with_weights=False)
-
-
-def is_local(name: str) -> bool:
-    """Whether the name is a path on this machine, with or without a tag."""
-    return os.path.exists(os.path.expanduser(name)) or _split_folder(name) is not None  # noqa: PTH110, PTH111
-
-
-def default_name(name: str) -> str:
-    """What to call a model in the API: its name without a revision, or a GGUF file's without folder and suffix."""
-    if name.lower().endswith(SUFFIX) and ":" not in name:
-        return model_stem(Path(name).name)
-    return split_revision(name)[0]
-
-
-def split_revision(name: str) -> tuple[str, str | None]:
-    """A hub name may end in @ and a branch, tag or commit. A path is kept whole."""
-    repository, _, revision = name.partition("@")
-    return (repository, revision) if revision and not is_local(name) else (name, None)
 
 
 def name_source(model: Path) -> str:
@@ -109,24 +91,10 @@ def _locate(name: str, *, with_weights: bool, complete: bool = False) -> Path:
     return path if path.is_dir() else open_gguf(path).parts[0]
 
 
-def _split_folder(name: str) -> tuple[str, str] | None:
-    """Returns the two halves of FOLDER:TAG."""
-    folder, _, tag = name.rpartition(":")
-    return (folder, tag) if tag and os.path.isdir(os.path.expanduser(folder)) else None  # noqa: PTH111, PTH112
-
-
 def _find_local(name: str) -> Path | None:
-    path, tag = os.path.expanduser(name), None  # noqa: PTH111 (pathlib raises on odd names)
-    if not os.path.lexists(path) and (halves := _split_folder(name)):
-        name, tag = halves
-        path = os.path.expanduser(name)  # noqa: PTH111
-    if not os.path.isdir(path):  # noqa: PTH112
-        if os.path.isfile(path) or (os.path.lexists(path) and name.lower().endswith(SUFFIX)):  # noqa: PTH113
-            return Path(path).parent.resolve() / Path(path).name  # in the hub's cache, only a link has the name
-        if name.lower().endswith(SUFFIX) and ":" not in name and (name.count("/") != 1 or is_local(name.split("/")[0])):
-            raise StartupError(f"there is no file {name}; a GGUF model on the hub is named REPOSITORY:TAG")
-        return None
-    folder = Path(path).resolve()
+    name, tag = split_local_tag(name)
+    if (folder := find_path(name)) is None or not folder.is_dir():
+        return folder
     if not os.access(folder, os.X_OK):
         raise StartupError(f"cannot read {name}: Permission denied")
     if file := gguf_hub.find_in_folder(folder, name, tag):

@@ -6,7 +6,8 @@ import torch
 from outrider import StartupError
 from outrider.model_files.gguf.names import choose_model, list_models
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.hub import default_name, fetch_model, fetch_tokenizer, name_source
+from outrider.models.hub import fetch_model, fetch_tokenizer, name_source
+from outrider.models.model_names import default_name
 from outrider_cluster.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET, Settings
 from tests import tiny
 from tests.gguf_files import write

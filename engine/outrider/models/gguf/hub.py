@@ -4,36 +4,17 @@ import glob
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from huggingface_hub import get_cached_repo_tree, list_repo_files, snapshot_download
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
 from outrider.model_files.gguf.names import choose_model, list_models, list_parts, match_tag
-
-
-class HubName(NamedTuple):
-    repository: str
-    tag: str | None
-    revision: str | None
-
-    @classmethod
-    def parse(cls, name: str) -> "HubName":
-        """REPOSITORY[:TAG][@REVISION]. A revision cannot hold a colon, so the two may come in either order."""
-        rest, _, revision = strip_host(name).partition("@")
-        repository, _, tag = rest.partition(":")
-        revision, _, late_tag = revision.partition(":")
-        return cls(repository, tag or late_tag or None, revision or None)
-
-
-def strip_host(name: str) -> str:
-    """Ollama's users put the hub's host before a name."""
-    return name.removeprefix("hf.co/").removeprefix("huggingface.co/")
+from outrider.models.model_names import HubName
 
 
 def find_in_folder(folder: Path, name: str, tag: str | None) -> Path | None:
     """Without a tag, returns None unless the folder's only weights are GGUF files."""
-    files = _list_files(folder, ("*", "*/*") if tag else ("*",))
+    files = _list_files(folder, ("*", "*/*"))
     return folder / choose_model(name, list_models(files), tag)[0] if tag or _has_only_gguf(files) else None
 
 
