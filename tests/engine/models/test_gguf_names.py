@@ -66,7 +66,8 @@ def test_any_part_a_blob_a_link_and_a_folder_name_the_model(repository, tmp_path
     whole, link = repository / "m-Q4_K_M.gguf", tmp_path / "link.gguf"
     link.symlink_to(second)
     assert {fetch_model(name) for name in (first, second, link, first.parent, f"{repository}:q8_0")} == {first}
-    assert fetch_model(repository) == whole
+    with pytest.raises(StartupError, match=r"source:TAG with one of Q4_K_M, Q8_0$"):
+        fetch_model(repository)
     blob = whole.rename(tmp_path / "sha256-0a1b@c")
     torch.testing.assert_close(Checkpoint(blob).read_all(), Checkpoint(second).read_all(), rtol=0, atol=0)
 
