@@ -1,8 +1,10 @@
-"""The engine against the memory's speed, and over long contexts: `python benchmarks/limits.py`."""
+"""The engine against the memory's speed, and over long contexts: `python benchmarks/limits.py [TARGET [CONTEXT...]]`."""
 
 import random
+import resource
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -10,7 +12,10 @@ from pathlib import Path
 import psutil
 
 from outrider import Engine, SamplingParams
+from outrider.config import EngineConfig
+from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
+from outrider.runner.footprint import count_weight_bytes
 from outrider_cluster.config.settings import DEFAULT_TARGET
 from outrider_services.tools.terminal import print_table
 
@@ -35,10 +40,13 @@ def time_steps(engine: Engine) -> float:
     return (time.perf_counter() - started) / STEPS
 
 
-def main() -> None:
-    engine, rows = Engine(DEFAULT_TARGET, kv_cache_gb=2, device="cpu"), []
-    # The default target's embedding is tied, so a pass reads each parameter once.
-    weight_bytes = 2 * Checkpoint(DEFAULT_TARGET).num_parameters
+def main(target: str = DEFAULT_TARGET, *contexts: str) -> None:
+    checkpoint, before = Checkpoint(target), psutil.Process().memory_info().rss
+    engine, rows = Engine(target, kv_cache_gb=2, device="cpu"), []
+    resident, peak = psutil.Process().memory_info().rss, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(f"The engine takes {(resident - before) / 1e6:,.0f} MB, and took {(peak - before) / 1e6:,.0f} at its peak.")
+    assert checkpoint.shares_embedding, "a pass would not read all of the weights"
+    weight_bytes = count_weight_bytes(checkpoint, choose_backend(EngineConfig(device="cpu"), checkpoint.dtype))
     token_bytes = engine.info.kv_cache_bytes / engine.info.kv_cache_tokens
     with tempfile.TemporaryDirectory() as folder:
         program = f"{folder}/read"
@@ -47,7 +55,7 @@ def main() -> None:
         )
         with subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as reader:
             assert reader.stdin and reader.stdout
-            for context in CONTEXTS:
+            for context in map(int, contexts or CONTEXTS):
                 resident = psutil.Process().memory_info().rss
                 request_id, first_token = begin(engine, context)
                 steps, speeds, plain = [], [], []
@@ -85,4 +93,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

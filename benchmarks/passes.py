@@ -1,6 +1,7 @@
-"""What a forward pass of each default model costs, by its batch tokens: `python benchmarks/passes.py`."""
+"""What a forward pass costs, by its batch tokens: `python benchmarks/passes.py MODEL[=int8|=int4]...`."""
 
 import statistics
+import sys
 import time
 
 from outrider.config import EngineConfig
@@ -8,29 +9,25 @@ from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import count_blocks
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.weight_format import WeightFormat
+from outrider.models.quantizers import QUANTIZATIONS
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.tree import ROOT
-from outrider_cluster.config.settings import DEFAULT_DRAFT, DEFAULT_TARGET
 from outrider_services.tools.terminal import print_table
 
-CONTEXT, ROUNDS = 128, 15
-TREE_TOKENS, PROMPT_TOKENS = (1, 4, 8, 12, 16, 32), 256
+CONTEXT, ROUNDS = 128, 7
+TREE_TOKENS, PROMPT_TOKENS = (1, 2, 4, 8, 16, 32), 256
 BLOCKS = range(count_blocks(CONTEXT + PROMPT_TOKENS))
 
 
-def load(name: str, as_int8: bool) -> LocalModelRunner:
-    checkpoint = Checkpoint(name)
+def load(model: str) -> LocalModelRunner:
+    name, _, precision = model.partition("=")
+    checkpoint, quantization = Checkpoint(name), QUANTIZATIONS[precision] if precision else None
     backend = choose_backend(EngineConfig(device="cpu"), checkpoint.dtype)
-    quantization = WeightFormat.INT8 if as_int8 else None
     return LocalModelRunner(checkpoint, backend, len(BLOCKS), CONTEXT + PROMPT_TOKENS, quantization=quantization)
 
 
-def main() -> None:
-    models = {"Target": DEFAULT_TARGET, "Draft": DEFAULT_DRAFT}
-    runners = {
-        f"{role}, {kind}": load(name, kind == "int8") for role, name in models.items() for kind in ("bf16", "int8")
-    }
+def main(*models: str) -> None:
+    runners = {model: load(model) for model in models}
     passes = [SequenceInput(range(count), CONTEXT, BLOCKS, count, range(ROOT, count - 2)) for count in TREE_TOKENS]
     passes.append(SequenceInput(range(PROMPT_TOKENS), 0, BLOCKS, 1))
     times: dict[str, list[list[float]]] = {name: [[] for _ in passes] for name in runners}
@@ -45,4 +42,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -68,7 +68,7 @@ def _measure(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 def _round_by_block(by_group: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each group's integer of 6 bits, each block's scale, and their products."""
-    blocks = by_group.unflatten(1, (-1, BLOCK_WEIGHTS // GROUP_SIZES[WeightFormat.Q4_K]))
+    blocks = by_group.view(len(by_group), -1, BLOCK_WEIGHTS // GROUP_SIZES[WeightFormat.Q4_K])
     scales = (blocks.amax(2, keepdim=True) / _LARGEST_GROUP_SCALE).half()
     integers = (blocks / scales.float().clamp_(min=_TINY)).round_().clamp_(max=_LARGEST_GROUP_SCALE)
     integers[(integers == 0) & (blocks > 0)] = 1  # beside an outlier, a group must not lose all its weights

@@ -46,11 +46,11 @@ def _pack_codes(codes: Tensor, bits: int) -> Tensor:
     if bits == 4:
         return torch.add(quads[..., 0::2], quads[..., 1::2], alpha=16)
     if bits == 5:
-        steps = quads.unflatten(2, (-1, 8))
+        steps = torch.unflatten(quads, 2, (-1, 8))
         nibbles = steps & 0x0F * _IN_EACH_BYTE
         tops = ((steps >> 4 & _IN_EACH_BYTE) << torch.arange(8, dtype=torch.int32)).sum(-1, True, dtype=torch.int32)
         return torch.cat([torch.add(nibbles[..., 0::2], nibbles[..., 1::2], alpha=16), tops], -1).flatten(2)
-    fours = quads.unflatten(2, (-1, 4))
+    fours = torch.unflatten(quads, 2, (-1, 4))
     last = fours[..., 3].contiguous()
     words = [torch.add(fours[..., index], last >> 2 * index & 3 * _IN_EACH_BYTE, alpha=64) for index in range(3)]
     return torch.stack(words, -1).flatten(2)

@@ -78,7 +78,7 @@ class NativePacker(WeightPacker):
 def _interleave(fields: Sequence[Tensor], panels: Tensor) -> None:
     """Writes each [out_features, units, values] field into the units, with the output features as the last axis."""
     width = len(fields[0]) // len(panels)
-    places = panels.split([width * field.shape[2] * field.itemsize for field in fields], 2)
+    places = torch.split(panels, [width * field.shape[2] * field.itemsize for field in fields], 2)
     for field, place in zip(fields, places, strict=True):
         # A channel shuffle of floats is a transpose that torch vectorises: it takes a third of a strided copy's time.
         floats = field.contiguous().view(torch.float32 if field.itemsize == 4 else torch.bfloat16)
