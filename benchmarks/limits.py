@@ -1,4 +1,4 @@
-"""The engine against the memory's speed, and over long contexts: `python benchmarks/limits.py [TARGET [CONTEXT...]]`."""
+"""The engine against the memory's speed, by context: `python benchmarks/limits.py [TARGET [CONTEXT...]]`."""
 
 import random
 import resource

@@ -29,7 +29,8 @@ def quantize(weight: LinearWeight, rounding: WeightFormat, pause: Callable[[], N
     padding, fields = -weight.in_features % size, dict[str, Tensor]()
     for piece in feature_slices(weight, pause):
         values = pad(weight.data[piece], (0, padding)) if padding else weight.data[piece]
-        for name, part in _ROUNDERS[rounding](values.to(torch.float32, copy=True).unflatten(1, (-1, size))).items():
+        groups = torch.unflatten(values.to(torch.float32, copy=True), 1, (-1, size))
+        for name, part in _ROUNDERS[rounding](groups).items():
             if name not in fields:
                 dtype = torch.uint8 if name == "data" else part.dtype
                 fields[name] = torch.empty(weight.out_features, *part.shape[1:], dtype=dtype)
