@@ -13,6 +13,7 @@ from outrider.runner.model_runner import LocalModelRunner
 from outrider.tree import ROOT, TokenTree
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HALF_TYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]  # the interpreter has no bfloat16
 
 
 def both_runners(folder, dtype=torch.float32, deterministic=False, **options):

@@ -13,13 +13,12 @@ from outrider.kernels.cuda.kernels import TritonKernels
 from outrider.tree import ROOT
 from tests import tiny
 from tests.engine.rig import oracle_logits
-from tests.gpu.rig import DEVICE, both_runners, keep_path, random_tree
+from tests.gpu.rig import DEVICE, HALF_TYPES, both_runners, keep_path, random_tree
 
 MODELS = {
     "a window, and groups of 5": ("mistral", {"sliding_window": 21, "num_attention_heads": 10, "head_dim": 24}),
     "head norms, and no groups": ("qwen3", {"num_attention_heads": 2, "hidden_size": 72}),
 }
-HALF_TYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]  # the interpreter has no bfloat16
 
 
 def compare(runners, sequences, tolerance=2e-4):

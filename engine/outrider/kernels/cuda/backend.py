@@ -10,13 +10,14 @@ from torch import Tensor
 from outrider.errors import StartupError, first_line
 from outrider.kernels.backend import Backend, CompiledForward, Forward
 from outrider.kernels.cuda.packing import TritonPacker
-from outrider.kernels.cuda.self_check import find_fault
+from outrider.kernels.cuda.quantized.layout import estimate_bytes_per_weight
+from outrider.kernels.cuda.self_check import find_fault, refuse
 from outrider.kernels.reference.kv_cache import upload
 from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
 from outrider.models.ops import Kernels
 from outrider.models.sharding import WHOLE, Shard
-from outrider.models.weight_format import WeightFormat
+from outrider.models.weight_format import CODES, WeightFormat
 from outrider.step.kernels import StepKernels
 
 # Beyond the last, a pass is long enough to hide the launching of its kernels.
@@ -64,7 +65,7 @@ class TritonBackend(Backend):
         return (InvariantKernels if self.deterministic else TritonKernels)(shard, self.dtype)
 
     def create_packer(self, pause: Callable[[], None] = lambda: None) -> TritonPacker:
-        return TritonPacker(self.device, self.dtype)
+        return TritonPacker(self.device, self.dtype, pause)
 
     def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> KVCache:
         from outrider.kernels.cuda.kv_cache import TritonKVCache
@@ -90,13 +91,15 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return super().describe() + " deterministic" * self.deterministic
 
-    def supports(self, weight_format: WeightFormat) -> bool:
-        return weight_format in TritonPacker.formats
+    def supports(self, weight_format: WeightFormat, group_size: int = 0) -> bool:
+        return self.create_packer().supports(weight_format, group_size)
+
+    def bytes_per_weight(self, weight_format: WeightFormat | None, group_size: int = 0) -> float:
+        if weight_format in CODES and self.supports(weight_format, group_size):
+            return estimate_bytes_per_weight(weight_format, group_size)
+        return self.dtype.itemsize
 
     def check(self, configs: Iterable[ModelConfig]) -> None:
-        """It does not fall back to torch by itself, because there a GPU is tens of times slower."""
+        """The packer checks the kernels of each quantized format, when it first meets it."""
         for config in configs:
-            if fault := find_fault(self, config):
-                raise StartupError(
-                    f"the Triton kernels failed their check: {fault}; OUTRIDER_KERNELS=torch runs without them, slowly"
-                )
+            refuse(find_fault(self, config))

@@ -12,6 +12,7 @@ from triton import next_power_of_2
 
 from outrider.kernels.cuda import attention, rowwise
 from outrider.kernels.cuda.batch_metadata import TritonBatch
+from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.kernels import TensorKernels
 from outrider.kernels.reference.packing import TorchLinear
@@ -55,7 +56,9 @@ class TritonKernels(TensorKernels):
         super().__init__(shard)
         self._dtype = dtype
 
-    def embed(self, batch: TritonBatch, table: Tensor) -> Tensor:
+    def embed(self, batch: TritonBatch, table: Tensor | QuantizedLinear) -> Tensor:
+        if isinstance(table, QuantizedLinear):
+            return table.embed(batch.tokens)
         return table.index_select(0, batch.tokens).float()
 
     def linear(self, x: Tensor, weight: TorchLinear) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.core.block_manager import cache_slot, count_blocks
-from outrider.errors import first_line
+from outrider.errors import StartupError, first_line
 from outrider.kernels.backend import Backend
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.config import LayerSpec, ModelConfig
@@ -17,7 +17,7 @@ from outrider.models.dummy_weights import RandomWeights
 from outrider.models.weights import WeightLoader
 from outrider.tree import ROOT
 
-_TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
+TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
 _CONTEXT, _VOCAB_SIZE = 140, 96  # long enough for prefill tiles, and to be split
 _INTERPRETED_CONTEXT = 24  # the interpreter takes a while for each token
 
@@ -34,9 +34,17 @@ def find_fault(backend: Backend, config: ModelConfig) -> str | None:
     except Exception as error:  # no Triton, no compiler, or a GPU that it does not know
         return f"they cannot run: {first_line(error)}"
     error_size = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-    if not error_size < _TOLERANCES[backend.dtype]:
+    if not error_size < TOLERANCES[backend.dtype]:
         return f"they differ from torch by {error_size:.1%} on a small input"
     return None
+
+
+def refuse(fault: str | None) -> None:
+    """It does not fall back to torch by itself, because there a GPU is tens of times slower."""
+    if fault:
+        raise StartupError(
+            f"the Triton kernels failed their check: {fault}; OUTRIDER_KERNELS=torch runs without them, slowly"
+        )
 
 
 def _shrink(layer: LayerSpec) -> LayerSpec:

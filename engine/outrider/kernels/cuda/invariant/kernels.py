@@ -11,6 +11,7 @@ from outrider.kernels.cuda import attention
 from outrider.kernels.cuda.invariant.attention import attend_by_position
 from outrider.kernels.cuda.invariant.matmul import multiply
 from outrider.kernels.cuda.kernels import TritonKernels
+from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.packing import DenseLinear, TorchLinear
 
@@ -22,6 +23,8 @@ _WEIGHT_TILE_BYTES = 16 << 10
 class InvariantKernels(TritonKernels):
     def linear(self, x: Tensor, weight: TorchLinear) -> Tensor:
         """The tile follows the weight's shape, and never the number of tokens."""
+        if isinstance(weight, QuantizedLinear):
+            return weight.multiply(x, one_block=True)
         assert isinstance(weight, DenseLinear)
         num_rows, (out_features, in_features) = x.shape[0], weight.matrix.shape
         columns = 128 if out_features >= _MANY_FEATURES else 64
