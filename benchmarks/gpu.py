@@ -19,6 +19,7 @@ if not ON_GPU:
 
 from bandwidth import count_bytes_read, measure_bandwidth  # noqa: E402
 from dummy_models import LLAMA_8B, llama_config  # noqa: E402
+from gpu_quantized import print_quantized_products  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
 from outrider.config import EngineConfig  # noqa: E402
@@ -104,6 +105,7 @@ def main() -> None:
         print(f"  A prefill runs at {CHUNK / seconds[context, CHUNK]:.0f} tokens a second")
         ratios = (f"{invariant_seconds[context, n] / seconds[context, n]:.2f} for {n}" for n in (1, 8, CHUNK))
         print(f"  --deterministic multiplies the time by {', '.join(ratios)} tokens")
+    print_quantized_products(backend, bandwidth)
 
 
 if __name__ == "__main__":

@@ -91,13 +91,11 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return super().describe() + " deterministic" * self.deterministic
 
-    def supports(self, weight_format: WeightFormat, group_size: int = 0) -> bool:
+    def supports(self, weight_format: WeightFormat, group_size: int) -> bool:
         return self.create_packer().supports(weight_format, group_size)
 
-    def bytes_per_weight(self, weight_format: WeightFormat | None, group_size: int = 0) -> float:
-        if weight_format in CODES and self.supports(weight_format, group_size):
-            return estimate_bytes_per_weight(weight_format, group_size)
-        return self.dtype.itemsize
+    def bytes_per_weight(self, weight_format: WeightFormat, group_size: int) -> float:
+        return estimate_bytes_per_weight(weight_format, group_size) if weight_format in CODES else self.dtype.itemsize
 
     def check(self, configs: Iterable[ModelConfig]) -> None:
         """The packer checks the kernels of each quantized format, when it first meets it."""

@@ -74,7 +74,9 @@ class TritonPacker(TorchPacker):
         from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 
         layout, *tensors = cut_into_tiles(weight, self._pause)
-        tiles = Tiles._make([layout, *(self.place(each, each.dtype) if isinstance(each, Tensor) else None for each in tensors)])
+        tiles = Tiles._make(
+            [layout, *(self.place(each, each.dtype) if isinstance(each, Tensor) else None for each in tensors)]
+        )
         return QuantizedLinear(tiles, weight.in_features, self.dtype, None if bias is None else self.place(bias))
 
     def _check(self, weight: LinearWeight, tiles: Tiles) -> None:

@@ -52,7 +52,10 @@ def dequantize_tile(
         scales = _read_float(scales, SCALE_TYPE)
 
     first_word = codes + first_row * (LOW_BITS // 4 * PLANE) + places
-    words, shifts = _select_words(first_word, num_rows * PLANE, planes * LOW_BITS, LOW_BITS // 4), planes * LOW_BITS % 32
+    words, shifts = (
+        _select_words(first_word, num_rows * PLANE, planes * LOW_BITS, LOW_BITS // 4),
+        planes * LOW_BITS % 32,
+    )
     if EXPONENT_BITS:
         # The sign, exponent and mantissa move to float32's places, and a product corrects the exponent's bias. That
         # is right for subnormals too, and needs no 8-bit float type. FP8's NaN reads as 480.

@@ -49,7 +49,7 @@ def multiply_quantized(
         inputs = tl.load(x + rows * in_features + terms, is_row & (terms < in_features), 0.0)
         # The weights are the left operand, which tensor cores take from registers.
         sums = tl.dot(tl.reshape(weights.to(inputs.dtype), [FEATURES, TILE]), inputs, sums, input_precision="ieee")
-        if ADDS_SPLITS:
+        if ADDS_SPLITS:  # noqa: SIM102 - the compiler drops only a branch on a constant alone
             if (tile + 1) % split_tiles == 0:
                 total += sums
                 sums = tl.full([FEATURES, ROWS], 0, tl.float32)
@@ -79,7 +79,9 @@ def reorder_inputs(x, input_order, output, in_features, width, PIECE: tl.constex
     """[rows, in_features] -> [rows, width]. Gathering once leaves the product with contiguous loads."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     features = tl.load(input_order + columns, columns < width, -1)
-    tl.store(output + row * width + columns, tl.load(x + row * in_features + features, features >= 0, 0.0), columns < width)
+    tl.store(
+        output + row * width + columns, tl.load(x + row * in_features + features, features >= 0, 0.0), columns < width
+    )
 
 
 @triton.jit

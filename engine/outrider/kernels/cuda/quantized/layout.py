@@ -17,6 +17,7 @@ from outrider.models.linear_weight import LinearWeight, feature_slices
 from outrider.models.weight_format import BLOCK_WEIGHTS, CODES, WeightFormat
 
 TILE, PLANE = 128, 16
+HIGH_BITS_TYPES = {5: torch.uint8, 6: torch.int16}  # by a code's bits
 _GROUP_SIZES = (128, 64, 32, 16)
 _K_FORMATS = (WeightFormat.Q4_K, WeightFormat.Q5_K, WeightFormat.Q6_K)
 _EXPONENT_BITS = {WeightFormat.FP8: 4, WeightFormat.MXFP4: 2}
@@ -91,7 +92,7 @@ def cut_into_tiles(weight: LinearWeight, pause: Callable[[], None] = lambda: Non
     num_rows, num_tiles, low_bits = weight.out_features, len(order) // TILE, 8 if bits == 8 else 4
 
     codes = torch.empty(num_tiles, low_bits // 4, num_rows, PLANE, dtype=torch.int32)
-    high_type = {5: torch.uint8, 6: torch.int16}.get(bits)
+    high_type = HIGH_BITS_TYPES.get(bits)
     high_bits = torch.empty(num_tiles, num_rows, PLANE, dtype=high_type) if high_type else None
     is_in_place = torch.equal(columns, torch.arange(weight.data[0].numel()))
     for piece in feature_slices(weight, pause):
@@ -107,7 +108,7 @@ def cut_into_tiles(weight: LinearWeight, pause: Callable[[], None] = lambda: Non
         fields.append(torch.stack(by_block, 2).half()[:, torch.arange(num_tiles) * TILE // BLOCK_WEIGHTS])
     headers = torch.cat([_as_words(each.reshape(num_rows, num_tiles, -1)) for each in fields], 2)
 
-    is_plain = torch.equal(order, pad(torch.arange(weight.in_features), (0, len(order) - weight.in_features), value=-1))
+    is_plain = torch.equal(order, pad(torch.arange(weight.in_features), (0, -weight.in_features % TILE), value=-1))
     return Tiles(layout, codes, high_bits, headers.permute(1, 2, 0).contiguous(), None if is_plain else order.int())
 
 

@@ -51,7 +51,9 @@ class QuantizedLinear:
         if not num_rows:
             return output
         x = self._reorder(x.to(self.dtype).contiguous())
-        split_tiles = max(_MIN_SPLIT_TILES, cdiv(len(tiles.codes), cdiv(_PROGRAMS, cdiv(out_features, _SMALL.features))))
+        split_tiles = max(
+            _MIN_SPLIT_TILES, cdiv(len(tiles.codes), cdiv(_PROGRAMS, cdiv(out_features, _SMALL.features)))
+        )
         num_splits = cdiv(len(tiles.codes), split_tiles)
         block = _choose_block(_LARGE.rows if one_block else num_rows, self.dtype, x.device)
         grid = cdiv(num_rows, block.rows), cdiv(out_features, block.features)
