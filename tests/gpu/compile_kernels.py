@@ -1,59 +1,91 @@
-"""Compiles each launch of a model with Llama 8B's heads, in place of running it. It needs no GPU."""
+"""Compiles the kernels at a real model's sizes. The arguments are an architecture, then the parts to compile."""
 
+import sys
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
 
 from outrider.core.batch import SequenceInput
 from outrider.kernels.cuda.backend import TritonBackend
+from outrider.kernels.cuda.quantized import linear
+from outrider.kernels.cuda.step import check, jit
+from outrider.kernels.cuda.step.kernels import TritonStepKernels
 from outrider.kernels.cuda.tiling import MIN_PREFILL_PASS
 from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
 from outrider.models.dummy_weights import RandomWeights
+from outrider.models.weight_format import CODES, WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
+from tests.gpu.compiler import SHARED_MEMORY, compiling, count_spilled_bytes
+from tests.quantized import random_weight
 
-SHARED_MEMORY = 99 << 10  # of a block, on the smallest GPUs of these generations
-PIPELINED = ("attend", "attend_by_position", "multiply")
-
-
-def compile_launch(kernel, *values, grid, warmup, **named):
-    options = {name: named.pop(name) for name in ("num_warps", "num_stages", "enable_fp_fusion") if name in named}
-    arguments = dict(zip(kernel.arg_names, values, strict=False)) | named
-    constants = {
-        param.name: arguments[param.name]
-        for param in kernel.params
-        if param.is_constexpr or arguments[param.name] is None
-    }
-    signature = {name: "constexpr" if name in constants else mangle_type(arguments[name]) for name in kernel.arg_names}
-    aligned = {
-        (param.num,): [["tt.divisibility", 16]]
-        for param in kernel.params
-        if signature[param.name][0] == "*" and not (param.do_not_specialize or param.do_not_specialize_on_alignment)
-    }
-    for number in (80, 90):
-        source = ASTSource(kernel, signature, constants, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", number, 32), options)
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY, kernel.__name__
-        assert kernel.__name__ not in PIPELINED or "cp.async.cg" in compiled.asm["ptx"], kernel.__name__
-        print(f"{kernel.__name__}:sm_{number}")
+CPU = torch.device("cpu")
+PIPELINED = ("attend", "attend_by_position", "multiply", "multiply_quantized")
+HOPPERS_SHARED_MEMORY = 227 << 10
+VOCAB_SIZE = 128256
 
 
-def main():
+def check_kernel(compiled, constants):
+    is_wide = constants.get("FEATURES") == linear._WIDE.features
+    assert compiled.metadata.shared <= (HOPPERS_SHARED_MEMORY if is_wide else SHARED_MEMORY), (compiled.name, constants)
+    assert compiled.name not in PIPELINED or "cp.async.cg" in compiled.asm["ptx"], (compiled.name, constants)
+    if compiled.name == "multiply_quantized":
+        assert count_spilled_bytes(compiled) == 0, constants
+        assert "mma" in compiled.asm["ptx"], constants
+        assert ".ftz" not in compiled.asm["ptx"], constants  # the smallest float codes pass through subnormals
+        # Shared memory gets the codes, and never the weights that they stand for.
+        assert "ttg.local_store" not in compiled.asm["ttgir"], constants
+
+
+def compile_model(architecture):
+    """With Llama 8B's heads."""
     sizes = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "intermediate_size": 2048, "attention_scale": 0.1}
     layers = LayerSpec(**sizes, rope=RopeSpec((0.5,) * 64), qk_norm=True), LayerSpec(**sizes, rope=None)
     config = ModelConfig(vocab_size=4096, hidden_size=256, max_positions=16, norm_epsilon=1e-5, layers=layers)
+    patch = compiling(architecture, check_kernel)
     for deterministic in (False, True):
-        backend = TritonBackend(torch.device("cpu"), torch.bfloat16, 1, deterministic)
+        backend = TritonBackend(CPU, torch.bfloat16, 1, deterministic)
         with mock.patch.object(torch, "empty", torch.zeros):  # no kernel fills in the indices that torch then reads
             runner = LocalModelRunner(RandomWeights(config), backend, 1, 16)
-        with mock.patch.object(JITFunction, "run", compile_launch):
+        with patch:
             runner.execute([SequenceInput([1], 0, [0], 1)] * MIN_PREFILL_PASS)
             runner.copy_slots(*backend.upload(np.zeros((2, 1, 1), np.int64)))
 
 
+def compile_step(architecture):
+    """The launches of the start-up check, at Llama 3's vocabulary."""
+    names = set()
+    with compiling(architecture, lambda compiled, constants: names.add(compiled.name) or check_kernel(compiled, {})):
+        kernels = TritonStepKernels(CPU, 64, 16, VOCAB_SIZE)
+        check.run_step(kernels, torch.zeros(8, VOCAB_SIZE, dtype=torch.bfloat16), 2, 8)
+    assert names == {kernel.__name__ for kernel in jit._KERNELS}
+
+
+def compile_quantized(cases, architecture):
+    """Each case is a format, a group size, and numbers of rows. Those with zeros get a bias and an order."""
+    packer = TritonBackend(CPU, torch.bfloat16, 1).create_packer()
+    with compiling(architecture, check_kernel), mock.patch.object(linear, "is_hopper", lambda _: architecture == 90):
+        for weight_format, group_size, counts in cases:
+            weight = random_weight(weight_format, 1024, 1024, group_size)
+            if weight.zeros is not None:
+                weight = replace(weight, bias=torch.ones(1024), input_order=torch.arange(1024).flip(0))
+            packed = packer.pack_linear([weight])
+            packed.embed(torch.zeros(1, dtype=torch.int64))
+            for count in counts:
+                packed.multiply(torch.zeros(count, 1024))
+
+
+SOME = [(WeightFormat.Q6_K, None, [1]), (WeightFormat.UINT4, 128, [1]), (WeightFormat.FP8, 128, [1024])]
+ALL = [(each, size, [1, 32, 64, 128, 1024]) for each in CODES for size in (32, 128)]
+PARTS = {
+    "model": compile_model,
+    "step": compile_step,
+    "quantized": partial(compile_quantized, SOME),
+    "every_format": partial(compile_quantized, ALL),
+}
+
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[2:]:
+        PARTS[part](int(sys.argv[1]))

@@ -34,8 +34,8 @@ from outrider.speculative.goodput.cost_model import KNOTS
 from outrider.speculative.remote.client import RemoteDrafter
 from outrider.speculative.remote.codec import decode, encode
 from tests import tiny
-from tests.engine.rig import assert_idle, create_engine, params, record_drafts, reply, run_to_end
-from tests.gpu.rig import DEVICE
+from tests.engine.rig import assert_idle, params, record_drafts, reply, run_to_end
+from tests.gpu.rig import DEVICE, create_engine_on
 from tests.heads import write_own_head
 
 PROMPT = list(b"Once")
@@ -52,13 +52,7 @@ def poisoned_memory():
 
 def create_engines(target, draft, **options):
     """Triton's, and torch's on the CPU."""
-    options |= {"dtype": "float32", "kv_cache_gb": 0.01}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(profiler, "measure_curve", lambda *_: [1.0] * len(KNOTS))  # the interpreter's speed says nothing
-        patch.setenv("OUTRIDER_KERNELS", "triton")
-        ours = create_engine(target, draft, device=DEVICE.type, **options)
-        patch.setenv("OUTRIDER_KERNELS", "torch")
-        theirs = create_engine(target, draft, **options)
+    ours, theirs = (create_engine_on(kernels, target, draft, **options) for kernels in ("triton", "torch"))
     assert (ours.info.backend, ours.info.fallback_reason) == ("triton", None)
     return ours, theirs
 
@@ -225,13 +219,12 @@ class DirectChannel:
         self.server.forget(self)
 
 
-@pytest.mark.full
 def test_a_split_draft_drafts_and_predrafts(target, engines, monkeypatch):
     """The draft is the target itself, so its first choices are right. The clock stands still."""
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
     monkeypatch.setattr(profiler, "measure_curve", lambda *_: [0.003 * max(8, size) for size in KNOTS])
     options, remote = {"device": DEVICE.type, "dtype": "float32", "kv_cache_gb": 0.01}, RemoteDrafter(1.0, lambda: 0.0)
-    engine = create_engine(target, target, remote=remote, **options)
+    engine = create_engine_on("triton", target, target, remote=remote)
     sizes = engine.info.vocab_size, engine.info.max_model_len
     server = build_draft_server(target, "F32", *sizes, EngineConfig(threads=1, **options))
     server._clock = lambda: 0.0
@@ -254,6 +247,11 @@ def test_a_split_draft_drafts_and_predrafts(target, engines, monkeypatch):
         for kernels in (engine._kernels, server._kernels):
             check.run_step(kernels, torch.zeros(8, engine.info.vocab_size, device=DEVICE), 2, 8)
     assert served <= compiled
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_kernels_pass_the_check_at_start_up(target, deterministic):
+    TritonBackend(DEVICE, torch.float32, 1, deterministic).check([Checkpoint(target).config])
 
 
 @pytest.mark.parametrize("fault", ["differ from torch", "cannot run"])

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -183,13 +178,3 @@ def test_a_tied_output_layer_is_the_embedding_itself(tmp_path):
     runners = both_runners(tiny.write_checkpoint(tmp_path, tie_word_embeddings=True))
     assert [runner._decoder._lm_head[0].matrix is runner.embedding for runner in runners] == [True, True]
     compare(runners, [SequenceInput([1, 2], 0, [0], 2)])
-
-
-def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
-    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py")]
-    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    names = ["plan_batch", "add_and_norm", "gated_silu", "rotate_and_store", "attend", "combine", "move_slots"]
-    names += "attend_by_position", "multiply"
-    assert set(result.stdout.split()) == {f"{name}:sm_{number}" for name in names for number in (80, 90)}

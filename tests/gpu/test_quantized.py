@@ -55,7 +55,9 @@ def assert_matches(*parts, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, *HALF_TYPES])
 def test_stacked_parts_with_biases_and_partial_groups_blocks_and_tiles(weight_format, dtype):
     sizes = enumerate((50, 21))
-    parts = [replace(random_weight(weight_format, size, 300, seed=seed), bias=random_inputs(size)) for seed, size in sizes]
+    parts = [
+        replace(random_weight(weight_format, size, 300, seed=seed), bias=random_inputs(size)) for seed, size in sizes
+    ]
     assert_matches(*parts, dtype=dtype)
 
 
@@ -82,6 +84,8 @@ def test_a_ranks_inputs_may_start_within_a_group_be_padded_or_be_none(weight_for
     weight = random_weight(weight_format, 5, 601)
     for shard in (Shard(0, 2), Shard(1, 2), Shard(399, 400)):
         assert_matches(shard.narrow_weight(weight, ROW_PARALLEL))
+    # Its codes fill whole tiles, and its padding would start another.
+    assert_matches(weight.select_inputs(slice(0, 128), 1))
 
 
 @pytest.mark.matrix
@@ -95,7 +99,12 @@ def test_a_row_has_the_same_bits_in_any_block_whoever_adds_the_splits(weight_for
         monkeypatch.setattr(linear, "is_hopper", lambda device: True)
     weight = replace(random_weight(weight_format, 48, 640), bias=random_inputs(48))
     packed, x = create_packer(HALF_TYPES[-1]).pack_linear([weight]), random_inputs(130, 640).to(DEVICE)
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *shape, dtype: torch.empty(shape, device=like.device))
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(
+        torch.Tensor,
+        "new_empty",
+        lambda x, *shape, dtype=None, **named: new_empty(x, *shape, dtype=dtype and torch.float32, **named),
+    )
     with round_rows_alike():
         together = packed.multiply(x, one_block=one_block)
         for rows in (slice(129, 130), slice(3, 23), slice(60, 100), slice(50, 120)):

@@ -8,19 +8,25 @@ import pytest
 import torch
 
 from tests.engine.rig import oracle_logits
+from tests.gpu.quantized_rig import write_dequantized
 from tests.gpu.rig import DEVICE
 
 RANK = """
 import sys
 from pathlib import Path
-import numpy as np, torch
+import numpy as np, pytest, torch
 from outrider.core.batch import SequenceInput
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import Shard
 from outrider.runner.tensor_parallel import Ranks, TensorParallelRunner, follow
+from tests.gpu.interpreter import speed_up
+from tests.gpu.quantized_rig import read_quantized
 from tests.gpu.rig import round_rows_alike
+Checkpoint.read_linear = read_quantized
 round_rows_alike().start()
+if not torch.cuda.is_available():
+    speed_up(pytest.MonkeyPatch())
 work, folder, device, rank = sys.argv[1:]
 ranks = Ranks(2, Path(work, "meeting"))
 if rank == "1":
@@ -36,9 +42,10 @@ np.save(Path(work, "logits.npy"), [np.concatenate([tree[[0, 2]], after]), chain]
 """
 
 
-@pytest.mark.full
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
-def test_two_deterministic_ranks_match_transformers_and_give_a_tree_a_chains_bits(target, tmp_path):
+def test_two_deterministic_ranks_match_transformers_and_give_a_tree_a_chains_bits(tmp_path):
+    """Two layers are quantized, in every format, and the third is dense."""
+    target = write_dequantized(tmp_path / "target", num_hidden_layers=3)
     first, second = (
         subprocess.Popen([sys.executable, "-c", RANK, tmp_path, target, DEVICE.type, rank]) for rank in "01"
     )

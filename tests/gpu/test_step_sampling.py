@@ -1,10 +1,6 @@
 """Triton samples what the host does, for the target and for drafts."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -235,11 +231,3 @@ def test_the_check_at_start_up_refuses_other_noise(monkeypatch):
     monkeypatch.setattr(request_rows, "describe_request", with_another_seed)
     with pytest.raises(StartupError, match="sample other tokens"):
         check_sampling(create_triton(), DEVICE, torch.float32, 16, VOCAB_SIZE)
-
-
-@pytest.mark.parametrize("architecture", ["90", pytest.param("80", marks=pytest.mark.full)])
-def test_every_kernel_compiles(architecture, tmp_path):
-    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script = Path(__file__).with_name("compile_step_kernels.py")
-    done = subprocess.run([sys.executable, script, architecture], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

@@ -1,0 +1,32 @@
+"""Every kernel compiles for Hopper and Ampere, within their registers and shared memory."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MODEL = {"plan_batch", "add_and_norm", "gated_silu", "rotate_and_store", "attend", "combine", "move_slots"}
+MODEL |= {"attend_by_position", "multiply"}
+QUANTIZED = {"multiply_quantized", "add_splits", "reorder_inputs", "embed_quantized"}
+
+
+def compile_parts(cache, architecture, *parts):
+    """Returns the kernels' names. It takes a process of its own, since this one may be interpreting them."""
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels", architecture, *parts]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return set(result.stdout.split())
+
+
+@pytest.mark.parametrize("architecture", ["90", pytest.param("80", marks=pytest.mark.full)])
+def test_every_kernel_compiles(architecture, tmp_path):
+    assert compile_parts(tmp_path, architecture, "model", "quantized", "step") > MODEL | QUANTIZED
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["90", "80"])
+def test_every_format_compiles_in_every_block(architecture, tmp_path):
+    assert compile_parts(tmp_path, architecture, "every_format") == QUANTIZED
