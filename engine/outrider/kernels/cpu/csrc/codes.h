@@ -46,11 +46,12 @@ INLINE int unpack_code(int bits, const Words *words, int index, int column) {
     return unpack_quad(bits, words, index / 4, column / LANES)[column % LANES] >> index % 4 * 8 & 0xff;
 }
 
-// Spreads a step's prefetches over its quads.
-INLINE void prefetch_for_quad(int bits, int quad, const char **ahead, int64_t ahead_step) {
+// Spreads a step's prefetches over its quads. A full tile is likely to be followed by another, which needs its input.
+INLINE void prefetch_for_quad(int bits, int quad, int rows, const char **weights, int64_t step, const char **input) {
     const int count = STEP_PREFETCHES(bits);
     UNROLLED for (int done = count * quad / STEP_QUADS; done < count * (quad + 1) / STEP_QUADS; done++)
-        prefetch_next(ahead, ahead_step);
+        prefetch_next(weights, step);
+    if (rows == TILE_ROWS && quad % (TILE_ROWS > 6 ? 1 : 2) == 0) prefetch_next(input, CACHE_LINE);
 }
 
 // Returns the scale.
@@ -90,14 +91,13 @@ INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Fl
     static const Format name = {bits, __VA_ARGS__};                                                                    \
     static void name##_stage(const float *input, void *staged) { stage_input(name, input, staged); }                   \
     static void name##_multiply(int rows, Chunk *chunk, const void *staged, Floats (*sums)[2]) {                       \
-        WITH_CONSTANT_ROWS(rows, CODE_TILE_ROWS, multiply_tile, name, chunk, staged, sums)                             \
+        WITH_CONSTANT_ROWS(rows, multiply_tile, name, chunk, staged, sums)                                             \
     }                                                                                                                  \
     static void name##_read(const char *unit, int column, float *values) { read_column(name, unit, column, values); }  \
     EXPORT const Layout layout_##name = {                                                                              \
         .unit_depth = depth,                                                                                           \
         .unit_bytes = (header_bytes) + CODE_BYTES(bits, depth),                                                        \
         .staged_bytes = sizeof(Input),                                                                                 \
-        .tile_rows = CODE_TILE_ROWS,                                                                                   \
         .prefetches = (depth) / STEP_DEPTH * STEP_PREFETCHES(bits),                                                    \
         .stage = name##_stage,                                                                                         \
         .multiply = name##_multiply,                                                                                   \
