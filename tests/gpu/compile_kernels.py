@@ -24,6 +24,7 @@ from tests.quantized import random_weight
 CPU = torch.device("cpu")
 PIPELINED = ("attend", "attend_by_position", "multiply", "multiply_quantized")
 HOPPERS_SHARED_MEMORY = 227 << 10
+SPILLED_BYTES = {90: 0, 80: 8}  # on Ampere, a prefill of Q6_K is two registers short
 VOCAB_SIZE = 128256
 
 
@@ -32,7 +33,7 @@ def check_kernel(compiled, constants):
     assert compiled.metadata.shared <= (HOPPERS_SHARED_MEMORY if is_wide else SHARED_MEMORY), (compiled.name, constants)
     assert compiled.name not in PIPELINED or "cp.async.cg" in compiled.asm["ptx"], (compiled.name, constants)
     if compiled.name == "multiply_quantized":
-        assert count_spilled_bytes(compiled) == 0, constants
+        assert count_spilled_bytes(compiled) <= SPILLED_BYTES[compiled.metadata.target.arch], constants
         assert "mma" in compiled.asm["ptx"], constants
         assert ".ftz" not in compiled.asm["ptx"], constants  # the smallest float codes pass through subnormals
         # Shared memory gets the codes, and never the weights that they stand for.

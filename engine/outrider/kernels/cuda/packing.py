@@ -68,7 +68,8 @@ class TritonPacker(TorchPacker):
     def overwrite_with(self, other: Self) -> None:
         """torch copies a list in a few kernels only if all of it has one type."""
         for dtype in {each.dtype for each in self._tensors}:
-            torch._foreach_copy_(*([each for each in one._tensors if each.dtype == dtype] for one in (self, other)))
+            ours, theirs = ([each for each in packer._tensors if each.dtype == dtype] for packer in (self, other))
+            torch._foreach_copy_(ours, theirs)
 
     def _pack_quantized(self, weight: LinearWeight, bias: Tensor | None = None) -> "QuantizedLinear":
         from outrider.kernels.cuda.quantized.linear import QuantizedLinear

@@ -97,7 +97,7 @@ def cut_into_tiles(weight: LinearWeight, pause: Callable[[], None] = lambda: Non
     is_in_place = torch.equal(columns, torch.arange(weight.data[0].numel()))
     for piece in feature_slices(weight, pause):
         rows = weight.data[piece].flatten(1)
-        planes = (rows if is_in_place else rows[:, columns]).unflatten(1, (num_tiles, -1, PLANE))
+        planes = torch.unflatten(rows if is_in_place else rows[:, columns], 1, (num_tiles, -1, PLANE))
         codes[:, :, piece] = _pack_planes(planes & (1 << low_bits) - 1, low_bits, torch.int32).permute(1, 2, 0, 3)
         if high_bits is not None:
             high_bits[:, piece] = _pack_planes(planes >> 4, bits - 4, high_bits.dtype)[:, :, 0].transpose(0, 1)
@@ -143,11 +143,11 @@ def _regroup(weight: LinearWeight, layout: Layout) -> tuple[Layout, Tensor, Tens
 
 def _pack_planes(planes: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """[rows, tiles, 8, 16] in uint8 -> [rows, tiles, words of each column, 16]."""
-    in_a_byte = planes.unflatten(2, (bits, -1)).unbind(3)
+    in_a_byte = torch.unflatten(planes, 2, (bits, -1)).unbind(3)
     packed = in_a_byte[0].clone()
     for index, plane in enumerate(in_a_byte[1:], 1):
         packed |= plane << index * bits
-    return torch.stack(packed.unflatten(2, (-1, dtype.itemsize)).unbind(3), 4).view(dtype).squeeze(4)
+    return torch.stack(torch.unflatten(packed, 2, (-1, dtype.itemsize)).unbind(3), 4).view(dtype).squeeze(4)
 
 
 def _as_words(field: Tensor) -> Tensor:
