@@ -70,7 +70,10 @@ def _remember_conversions(convert):
 
 
 def _describe(operand):
-    return operand.type.name if isinstance(operand, tl.tensor) else (type(operand), repr(operand))
+    """The interpreter does not always keep values of one type in one NumPy type."""
+    if isinstance(operand, tl.tensor):
+        return operand.type.name, operand.handle.dtype.name, operand.handle.data.dtype, operand.handle.data.shape
+    return type(operand), repr(operand)
 
 
 def _convert_like(operand, example):
