@@ -119,6 +119,7 @@ def build_engine_parts(
         dtype=str(backend.dtype).removeprefix("torch."),
         quantize=config.quantize,
         weights=models.weights[TARGET],
+        draft_weights=models.weights.get(DRAFT, ""),
         tensor_parallel=target.shard.size,
         max_model_len=size.max_model_len,
         vocab_size=target.config.vocab_size,

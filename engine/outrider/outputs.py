@@ -83,7 +83,8 @@ class EngineInfo:
     tensor_parallel: int = 1
     max_domains: int = 0  # that can have a draft of their own
     source: str = ""  # the target's name on the hub, or else its folder
-    weights: str = ""  # the formats of the target's weights in memory, such as "Q4_K 77%, Q6_K 23%"
+    weights: str = ""  # the formats of the target's weights in memory, such as "Q4_K 79%, Q6_K 21%"
+    draft_weights: str = ""  # the same of a draft model that it runs itself
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

@@ -77,6 +77,10 @@ class Kernels(ABC):
     def load_hidden(self, batch: BatchMetadata, cache: HiddenStateCache) -> Activations:
         """Returns [tokens, width]: what the cache holds in each token's slot."""
 
+    def gather_hidden(self, batch: BatchMetadata, cache: HiddenStateCache) -> Activations:
+        """As `load_hidden`, for a batch that holds slots of this cache in place of its token ids."""
+        return self.embed(batch, cache.tensor)
+
     def output_layer(self, layer: Callable[..., Activations], *states: Activations) -> Activations:
         """Ends a forward pass with `layer(*states)`, from [tokens that need logits, width] to their logits."""
         return layer(*states)

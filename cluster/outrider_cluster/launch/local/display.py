@@ -65,7 +65,7 @@ def describe_server(
         f"  Target   {settings.target}",
         f"  Draft    {', '.join(settings.drafts) or 'none'}{learned}{place}",
         f"  Runs on  {info['device']}, {info['backend']} kernels, {info['dtype']}",
-        *([f"  Weights  {info['weights']}"] if info["weights"] != info["dtype"] else []),
+        f"  Weights  {info['weights']}" + (f"; the draft's: {info['draft_weights']}" if info["draft_weights"] else ""),
         f"  Context  {info['max_model_len']:,} tokens; the KV cache holds {info['kv_cache_tokens']:,}"
         f" ({info['kv_cache_bytes'] / 1e9:.2f} GB)",
         f"  Logs     {logs}",

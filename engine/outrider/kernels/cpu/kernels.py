@@ -67,3 +67,7 @@ class NativeKernels(Kernels):
     def load_hidden(self, batch: Recording, cache: HiddenStateCache) -> Buffer:
         output = batch.allocate(cache.tensor.shape[1])
         return batch.record("load_hidden", output, output, weights=cache.tensor)
+
+    def gather_hidden(self, batch: Recording, cache: HiddenStateCache) -> Buffer:
+        output = batch.allocate(cache.tensor.shape[1])
+        return batch.record("gather_hidden", output, output, weights=cache.tensor)

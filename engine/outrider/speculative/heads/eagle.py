@@ -33,7 +33,7 @@ class EagleNetwork:
         self, ops: Kernels, aux_states: Sequence[HiddenStateCache], states: HiddenStateCache, batch: BatchMetadata
     ) -> Activations:
         """[tokens, layers * target width] -> [tokens, hidden_size], which it stores in `states`."""
-        joined = reduce(ops.concat, (ops.embed(batch, layer.tensor) for layer in aux_states))
+        joined = reduce(ops.concat, (ops.gather_hidden(batch, layer) for layer in aux_states))
         fused = project(ops, joined, self._fc)
         ops.store_hidden(batch, fused, states)
         return fused

@@ -25,10 +25,14 @@ static void normalize(const float *input, const float *weight, float *output, in
     for (index = 0; index < width; index++) output[index] = input[index] * scale * weight[index];
 }
 
-ROWWISE(load_hidden) {
-    const bf16 *source = (const bf16 *)call->weights + batch->slot_mapping[row] * call->output_width;
+static void read_hidden(const Call *call, int64_t slot, float *output) {
+    const bf16 *source = (const bf16 *)call->weights + slot * call->output_width;
     for (int64_t index = 0; index < call->output_width; index++) output[index] = from_bf16(source[index]);
 }
+
+ROWWISE(load_hidden) { read_hidden(call, batch->slot_mapping[row], output); }
+
+ROWWISE(gather_hidden) { read_hidden(call, batch->tokens[row], output); }
 
 ROWWISE(store_hidden) {
     bf16 *destination = call->values + batch->slot_mapping[row] * call->input_width;
