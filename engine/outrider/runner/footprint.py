@@ -10,6 +10,8 @@ from outrider.models.decoder import EMBEDDING_MODULE, OUTPUT_MODULE
 from outrider.models.quantizers import GROUP_SIZES, QUANTIZATIONS, choose_rounding
 from outrider.models.weight_format import MatrixHeader, WeightFormat
 
+_HOLD_NARROWER_TYPES = (WeightFormat.Q6_K, WeightFormat.Q8_0)
+
 
 class _Loaded(NamedTuple):
     stored: MatrixHeader
@@ -31,7 +33,8 @@ def describe_weights(checkpoint: Checkpoint, backend: Backend, quantization: Wei
         if weight_format is WeightFormat.DENSE:
             name = f"{stored.quantized_as} widened to {dtype}" if stored.quantized_as else dtype
         elif weight_format is stored.format:
-            name = str(stored.quantized_as)
+            is_wider = weight_format in _HOLD_NARROWER_TYPES and stored.quantized_as != weight_format
+            name = f"{stored.quantized_as} widened to {weight_format}" if is_wider else str(stored.quantized_as)
         else:
             bits = "int8" if weight_format is QUANTIZATIONS["int8"] else "int4"
             name = f"{stored.quantized_as} rounded to {bits}" if stored.quantized_as else bits

@@ -24,7 +24,7 @@ class MedusaNetwork:
 
     def forward(self, ops: Kernels, target_states: HiddenStateCache, batch: BatchMetadata) -> Activations:
         """Returns [tokens that need logits, heads * draft_vocab_size]."""
-        hidden = ops.select_logit_rows(batch, ops.embed(batch, target_states.tensor))
+        hidden = ops.select_logit_rows(batch, ops.gather_hidden(batch, target_states))
         updates = (project(ops, ops.gated_silu(project(ops, hidden, gate_up)), down) for gate_up, down in self._mlps)
         return self._output.forward(ops, *(ops.add(hidden, update) for update in updates))
 
