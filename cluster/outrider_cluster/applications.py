@@ -53,9 +53,9 @@ class ApplicationBuilder:
     events: StartupEvents = StartupEvents(None)  # noqa: RUF009 (it has no state without a path)
     logs: Path | None = None
 
-    def serving(self) -> serve.Application:
+    def serving(self, target_runtime_env: dict[str, Any] | None = None) -> serve.Application:
         settings = self.resolved.settings
-        target = self._deployment(Target, "target", settings.target_gpus, settings.drain_seconds)
+        target = self._deployment(Target, "target", settings.target_gpus, settings.drain_seconds, target_runtime_env)
         if settings.tensor_parallel > 1:
             # Ray refuses an empty bundle.
             bundle = {"GPU": settings.target_gpus} if settings.target_gpus else {"memory": 1}
@@ -84,15 +84,28 @@ class ApplicationBuilder:
             draft = serve.RunTarget(self.drafting(), DRAFTING, route_prefix=None)
             serve.run_many([draft], wait_for_applications_running=False)
         serve.run(self.serving(), name=SERVING)
-        if self.resolved.trains:  # last, because on one machine its start would slow the others down
+        if self.resolved.trains:  # last, so that it takes no node that a target needs
             trainer = serve.RunTarget(self.training(), TRAINING, route_prefix=None)
             serve.run_many([trainer], wait_for_applications_running=False)
 
-    def _deployment(self, replica: type, role: str, gpus: float, drain_seconds: float) -> Any:
+    def submit(self, target_runtime_env: dict[str, Any] | None) -> None:
+        """Starts every application and waits for none. For one machine, where each replica's place is certain."""
+        targets = [serve.RunTarget(self.serving(target_runtime_env), SERVING)]
+        if self.resolved.is_split:
+            targets.append(serve.RunTarget(self.drafting(), DRAFTING, route_prefix=None))
+        if self.resolved.trains:
+            targets.append(serve.RunTarget(self.training(), TRAINING, route_prefix=None))
+        serve.run_many(targets, wait_for_applications_running=False)
+
+    def _deployment(
+        self, replica: type, role: str, gpus: float, drain_seconds: float, runtime_env: dict[str, Any] | None = None
+    ) -> Any:
         # A replica that reserves no GPU sees all GPUs of its node. No CPU is reserved: the engine picks its threads.
         actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "resources": self._resources(role)}
         if not self.logs:  # the local launcher sets the priority for its whole Ray
             actor["runtime_env"] = {"env_vars": NORMAL_PRIORITY}
+        elif runtime_env:
+            actor["runtime_env"] = runtime_env
         return serve.deployment(
             replica,
             **self._scale(role),
@@ -123,11 +136,22 @@ def logging_config(logs: Path | None) -> dict[str, Any]:
 
 def wait_until_settled(resolved: ResolvedSettings, seconds: float = math.inf) -> list[str]:
     """Waits for the drafts and the trainer to start or fail. Returns the applications that are not running."""
-    deadline = time.monotonic() + seconds
     wanted = [name for name, is_wanted in ((DRAFTING, resolved.is_split), (TRAINING, resolved.trains)) if is_wanted]
-    while True:
-        applications = serve.status().applications
-        states = {name: applications[name].status for name in wanted}
-        if not {"NOT_STARTED", "DEPLOYING"} & set(states.values()) or time.monotonic() > deadline:
-            return [name for name, state in states.items() if state != "RUNNING"]
-        time.sleep(0.25)
+    return wait_for_applications(wanted, seconds)
+
+
+def wait_for_applications(names: list[str], seconds: float = math.inf, period_s: float = 0.25) -> list[str]:
+    """Waits for them to start or fail. Returns those that are not running."""
+    deadline = time.monotonic() + seconds
+    while is_starting(states := read_states(names)) and time.monotonic() < deadline:
+        time.sleep(period_s)
+    return [name for name, state in states.items() if state != "RUNNING"]
+
+
+def read_states(names: list[str]) -> dict[str, str]:
+    applications = serve.status().applications
+    return {name: applications[name].status for name in names}
+
+
+def is_starting(states: dict[str, str]) -> bool:
+    return not {"NOT_STARTED", "DEPLOYING"}.isdisjoint(states.values())

@@ -1,10 +1,12 @@
-"""Makes a process independent of the streams, signals, priority and proxy that its parent left it."""
+"""Sets a process up: its imports, and the streams, signals, priority and proxy that its parent left it."""
 
+import gc
 import io
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}  # at Ray's default of 15, any other process starves the model
@@ -16,6 +18,17 @@ class _LossyFile(io.FileIO):
             return super().write(data) or len(data)
         except OSError:
             return len(data)
+
+
+@contextmanager
+def importing_without_gc() -> Iterator[None]:
+    """Pauses the garbage collector, and then hides from it all that exists. Modules live as long as the process."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def protect_standard_streams() -> None:

@@ -130,6 +130,16 @@ def test_only_the_target_loads_torch(server):
     assert with_torch == [replicas(server)["target"]["pid"]]
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux forks")
+def test_rays_workers_are_forks_of_the_driver(server):
+    """Without the fork server they would still start, but seconds later."""
+    [driver] = psutil.Process(server.process.pid).children()
+    [fork_server] = [child for child in driver.children() if child.cmdline() == driver.cmdline()]
+    workers = {process.pid for process in server.processes() if process.cmdline()[0].startswith("ray::Serve")}
+    assert {replicas(server)[role]["pid"] for role in ("gateway", "target")} < workers
+    assert workers <= {child.pid for child in fork_server.children()}
+
+
 def test_200_clients_leave_at_once_and_only_their_work_stops(server):
     idle = replicas(server)["target"]
     with start_request(server.url, ENDLESS | {"stream": True}):

@@ -13,6 +13,7 @@ from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import SERVING, ServeDiscovery
 from outrider_cluster.deployments.target_facts import ask_target
+from outrider_cluster.process_setup import importing_without_gc
 from outrider_cluster.startup_events import StartupEvents
 
 if TYPE_CHECKING:
@@ -31,8 +32,9 @@ class Gateway:
         with self._events.reporting_errors("the gateway"):
             identity = replica.set_up(SERVING, settings.state_dir)
             tokenizer, sampling_defaults = await asyncio.to_thread(self._read_model)
-            from outrider_services.gateway.admin.routes import AdminRoutes
-            from outrider_services.gateway.app import GatewayApp
+            with importing_without_gc():
+                from outrider_services.gateway.admin.routes import AdminRoutes
+                from outrider_services.gateway.app import GatewayApp
 
             _, setup = await ask_target(resolved)
             if settings.keys_file:
@@ -70,7 +72,8 @@ class Gateway:
         """Returns the target's tokenizer and its sampling defaults."""
         # transformers imports torch wherever it can: 4 s and 500 MB that a tokenizer has no use for.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        from outrider.text.tokenizer import Tokenizer
+        with importing_without_gc():
+            from outrider.text.tokenizer import Tokenizer
 
         folder = fetch_tokenizer(self._resolved.target)
         defaults = {} if self._resolved.settings.generation_config == "none" else read_sampling_defaults(folder)

@@ -15,6 +15,7 @@ from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import SERVING, ServeDiscovery
 from outrider_cluster.deployments.ranks import RankTasks
 from outrider_cluster.deployments.target_facts import TargetFacts
+from outrider_cluster.process_setup import importing_without_gc
 from outrider_cluster.startup_events import StartupEvents
 from outrider_learning.last_error import LastError
 from outrider_learning.serving.hooks import TargetLearning
@@ -35,8 +36,9 @@ class Target:
         remote = RemoteDrafter(settings.draft_deadline_ms / 1000, time.perf_counter) if resolved.is_split else None
 
         def build_engine() -> "Engine":
-            from outrider.builder import build_engine_parts
-            from outrider.engine import Engine
+            with importing_without_gc():
+                from outrider.builder import build_engine_parts
+                from outrider.engine import Engine
 
             config, group = resolved.target_config, ranks.describe() if ranks else None
             return Engine.from_parts(

@@ -91,7 +91,9 @@ def ray_environment(run: RunFolder, state_dir: Path | None = None) -> dict[str, 
         "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),  # a reply with logprobs can pass the usual 4 MiB
         "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",  # the launcher already holds the port
     }
-    return real_home | inherited | _ISOLATION | _LOW_OVERHEAD | _LONG_TIMEOUTS | NORMAL_PRIORITY | ours
+    # Ray gives each worker this default too, but only after the driver has imported NumPy for it.
+    threads = {"OMP_NUM_THREADS": "1"}
+    return real_home | threads | inherited | _ISOLATION | _LOW_OVERHEAD | _LONG_TIMEOUTS | NORMAL_PRIORITY | ours
 
 
 def _find_kernel_cache(run: RunFolder, state_dir: Path | None) -> Path:

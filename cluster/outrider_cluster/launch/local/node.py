@@ -15,6 +15,8 @@ import ray
 from ray._private import node, services
 from ray.serve._private import api, client
 
+from outrider_cluster.launch.local import fork_server
+
 _raylet: Any = ray._raylet  # its stub leaves most of it out
 
 _OBJECT_STORE_BYTES = 128 << 20  # next to nothing passes through it
@@ -24,8 +26,8 @@ _AGENT_PORTS = (
     _raylet.METRICS_EXPORT_PORT_NAME,
     _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
 )
-_AGENT_FLAG = "--dashboard_agent_command="
 _IDLE_AGENT = shlex.join([sys.executable, "-IS", "-c", "import signal; signal.pause()"])
+_WORKERS_AT_ONCE = 16  # so that none waits for the target's, which may still be importing
 _A_DAY_S = 86_400  # the launcher decides when a start has stalled
 
 
@@ -41,7 +43,7 @@ class LocalNode(node.Node):
         ray_params.runtime_env_agent_port = self._reservation.getsockname()[1]
         ray_params.no_monitor, ray_params.include_log_monitor = True, False
         self._start_process, self._get_node = services.start_ray_process, services.get_node
-        with patch.multiple(services, start_ray_process=self._start_without_agent, get_node=self._wait_for_raylet):
+        with patch.multiple(services, start_ray_process=self._start_with_our_flags, get_node=self._wait_for_raylet):
             super().__init__(ray_params, **options)
 
     @property
@@ -56,10 +58,8 @@ class LocalNode(node.Node):
             _raylet.persist_port(self._session_dir, self._node_id, name, _NO_PORT)
         super().start_raylet(*arguments, **options)
 
-    def _start_without_agent(self, command: list[str], *arguments: Any, **options: Any) -> Any:
-        """Replaces the dashboard agent with an idle process, because the raylet requires one to be alive."""
-        command = [_AGENT_FLAG + _IDLE_AGENT if word.startswith(_AGENT_FLAG) else word for word in command]
-        return self._start_process(command, *arguments, **options)
+    def _start_with_our_flags(self, command: list[str], *arguments: Any, **options: Any) -> Any:
+        return self._start_process(list(map(_change_flag, command)), *arguments, **options)
 
     def _wait_for_raylet(self, *arguments: Any) -> Any:
         """Waits for as long as the raylet is alive. Ray by itself gives up after 30 s."""
@@ -69,6 +69,17 @@ class LocalNode(node.Node):
             except RuntimeError:
                 time.sleep(0.05)
         raise ChildProcessError("its raylet or its control store ended")
+
+
+def _change_flag(word: str) -> str:
+    match word.partition("="):
+        case "--dashboard_agent_command" as flag, _, _:  # the raylet requires one to be alive
+            return f"{flag}={_IDLE_AGENT}"
+        case "--python_worker_command" as flag, _, command:
+            return f"{flag}={shlex.join(fork_server.command_prefix(Path.home()))} {command}"
+        case "--maximum_startup_concurrency" as flag, _, _:
+            return f"{flag}={_WORKERS_AT_ONCE}"
+    return word
 
 
 def start_ray(folder: Path) -> LocalNode:
