@@ -29,7 +29,8 @@ def quantize(weight: LinearWeight, rounding: WeightFormat, pause: Callable[[], N
     padding, fields = -weight.in_features % size, dict[str, Tensor]()
     for piece in feature_slices(weight, pause):
         values = pad(weight.data[piece], (0, padding)) if padding else weight.data[piece]
-        for name, part in _ROUNDERS[rounding](values.to(torch.float32, copy=True).unflatten(1, (-1, size))).items():
+        groups = torch.unflatten(values.to(torch.float32, copy=True), 1, (-1, size))
+        for name, part in _ROUNDERS[rounding](groups).items():
             if name not in fields:
                 dtype = torch.uint8 if name == "data" else part.dtype
                 fields[name] = torch.empty(weight.out_features, *part.shape[1:], dtype=dtype)
@@ -68,7 +69,7 @@ def _measure(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 def _round_by_block(by_group: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each group's integer of 6 bits, each block's scale, and their products."""
-    blocks = by_group.unflatten(1, (-1, BLOCK_WEIGHTS // GROUP_SIZES[WeightFormat.Q4_K]))
+    blocks = by_group.view(len(by_group), -1, BLOCK_WEIGHTS // GROUP_SIZES[WeightFormat.Q4_K])
     scales = (blocks.amax(2, keepdim=True) / _LARGEST_GROUP_SCALE).half()
     integers = (blocks / scales.float().clamp_(min=_TINY)).round_().clamp_(max=_LARGEST_GROUP_SCALE)
     integers[(integers == 0) & (blocks > 0)] = 1  # beside an outlier, a group must not lose all its weights
