@@ -41,6 +41,6 @@ dashboards: install
 
 # It installs nothing: PYTHON needs torch, triton, transformers and pytest. A part that fails does not stop the others.
 gpu-check:
-	status=0; for part in benchmarks/gpu_steps.py benchmarks/gpu_swap.py '-m pytest -q -m= tests/gpu' benchmarks/gpu.py; do \
+	status=0; for part in benchmarks/gpu_steps.py benchmarks/gpu_swap.py '-m pytest -q -m= $(ARGS) tests/gpu' benchmarks/gpu.py; do \
 		PYTHONPATH=engine:online_learning $(PYTHON) -u $$part || status=1; \
 	done; exit $$status
