@@ -61,6 +61,9 @@ def bench(
     rounds: Annotated[
         str | None, _option("Load", "LIST", "Turns that each arm takes: one number, or one for each concurrency.")
     ] = None,
+    pause: Annotated[
+        float, _option("Load", "SECONDS", "Wait this long between turns on different servers.", min=0)
+    ] = Settings.pause,
     learn: Annotated[
         list[Path] | None, _option("Learning", "FILE", "Measure learning on this workload instead. Repeatable.")
     ] = None,
@@ -93,6 +96,7 @@ def bench(
         rate=rate,
         duration=duration,
         rounds=rounds,
+        pause=pause,
         baseline=baseline,
     )
     with exiting_on_error(status=2):

@@ -32,8 +32,8 @@ def run_benchmark(arms: Sequence[Arm], settings: Settings, json_file: Path | Non
     report = BenchReport(settings, settings.baseline or names[0])
     if report.baseline not in names:
         raise CommandError(f"--baseline {report.baseline} is not one of the arms: {', '.join(names)}")
-    if not math.isfinite(settings.temperature + settings.timeout):
-        raise CommandError("--temperature and --timeout must be finite")
+    if not math.isfinite(settings.temperature + settings.timeout + settings.pause):
+        raise CommandError("--temperature, --timeout and --pause must be finite")
     rows = read_workload(settings.workload, settings.skip, settings.limit or _count_rows_to_read(settings))
     plan = make_plan(settings, len(rows))
     check_outputs(json_file, plot_file, settings.workload)

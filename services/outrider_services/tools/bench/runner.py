@@ -41,8 +41,14 @@ class LoadRunner:
     on_sample: Callable[[], None]
 
     async def run_round(self, index: int, plan: PlannedRound) -> FinishedRound:
-        order = turn_order(self.endpoints, index)
-        return FinishedRound(plan, {endpoint.arm.name: await self.run_turn(endpoint, plan) for endpoint in order})
+        """Rounds must run in order, after a warm-up in the order of the arms."""
+        turns, previous = {}, turn_order(self.endpoints, max(0, index - 1))[-1]
+        for endpoint in turn_order(self.endpoints, index):
+            if endpoint.arm.url != previous.arm.url:
+                # A server that still polls for its next request would take cores from this one.
+                await asyncio.sleep(endpoint.settings.pause)
+            turns[endpoint.arm.name], previous = await self.run_turn(endpoint, plan), endpoint
+        return FinishedRound(plan, turns)
 
     async def run_turn(self, endpoint: Endpoint, plan: PlannedRound) -> list[RequestSample]:
         salt, start = fresh_salt(), time.perf_counter()

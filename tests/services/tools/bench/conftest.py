@@ -39,7 +39,7 @@ def bench(workload, tmp_path):
     def run(url, *options, key=None):
         output = tmp_path / "report.json"
         output.unlink(missing_ok=True)
-        arguments = ["--url", url, "--workload", workload, "--json", output, *options]
+        arguments = ["--url", url, "--workload", workload, "--json", output, "--pause", 0, *options]
         environment = {"COLUMNS": "80", "OUTRIDER_API_KEY": key}
         result = CliRunner().invoke(app, list(map(str, arguments)), env=environment, catch_exceptions=False)
         result.report = json.loads(output.read_text()) if output.exists() else None

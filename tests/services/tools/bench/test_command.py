@@ -77,6 +77,7 @@ def test_a_refused_key_is_not_repeated(bench, serve):
         (["--rate", "1e-9"], "no request arrives"),
         (["--duration", "5"], "goes with --rate"),
         (["--temperature", "inf"], "must be finite"),
+        (["--pause", "inf"], "must be finite"),
         (["--speculation", "of"], "not 'of'"),
         (["--speculation", "{tree:[2]}"], "not valid JSON"),
         (["--speculation", "4,4"], "two arms are named '4'"),
