@@ -3,6 +3,7 @@
 Everything here is a pure function of the request's options, its seed and the tokens so far.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -22,6 +23,8 @@ Tokens: TypeAlias = Sequence[int] | TokenIds
 NOT_FINITE = "the model's logits are not finite; its weights or its dtype may be at fault"
 DRAFT_RANGE = 16.0  # a draft ignores tokens this many nats below its likeliest
 _LIKELY = -12.0  # a logprob; usually enough tokens lie above it, and only those need ranking
+# Gumbel noise is never below -3.7, and is under 7.7 for bits below these. That cannot make up a gap of _LIKELY.
+_LUCKY_BITS = np.uint64(2**64 - 2**53)
 
 
 @dataclass(frozen=True)
@@ -40,22 +43,26 @@ class Sampler:
         if self.params.is_greedy:
             return int(scores.argmax())
         candidates, scaled = self._truncate(scores)
-        return int(candidates[np.argmax(scaled + gumbel_noise(self.seed, len(tokens) + len(draft_tokens), candidates))])
+        bits = _noise_bits(self.seed, len(tokens) + len(draft_tokens), candidates)
+        contenders = ((scaled > _LIKELY) | (bits >= _LUCKY_BITS)).nonzero()[0]
+        return int(candidates[contenders[(scaled[contenders] + _to_gumbel(bits[contenders])).argmax()]])
 
     def propose(
         self, logits: Logits, tokens: Tokens, draft_tokens: Sequence[int], count: int
     ) -> tuple[list[int], list[float]]:
         """From a draft's logits, returns the tokens that the target's `draw` most likely gives, and confidences."""
         scores = self._adjust(logits, tokens, draft_tokens)
+        ranks: Logits | Probs
         if self.params.is_greedy:
-            candidates = np.flatnonzero(scores > scores.max() - DRAFT_RANGE)
-            ranks = scores[candidates].astype(np.float64)
+            candidates = (scores > scores.max() - DRAFT_RANGE).nonzero()[0]
+            ranks = scores.take(candidates)
         else:
             candidates, scaled = self._truncate(scores, DRAFT_RANGE)
             noise = gumbel_noise(self.seed, len(tokens) + len(draft_tokens), candidates)
             ranks = (scaled + noise) * self.params.temperature  # back on the scale of the draft's errors
         best = top_indices(ranks, count)
-        return candidates[best].tolist(), _softmax(ranks)[best].tolist()
+        weights = np.exp(ranks - ranks.max())
+        return candidates[best].tolist(), (weights[best] / weights.sum()).tolist()
 
     def probs(self, logits: Logits, tokens: Tokens, draft_tokens: Sequence[int]) -> Probs:
         """Returns the [vocab_size] distribution that `draw` follows, unless the request is greedy."""
@@ -69,9 +76,11 @@ class Sampler:
         return np.random.default_rng([len(tokens), len(purpose), *purpose, self.seed])
 
     def _adjust(self, logits: Logits, tokens: Tokens, draft_tokens: Sequence[int]) -> Logits:
-        """Returns a copy of the logits with the bias, the penalties, min_tokens and the grammar applied."""
+        """Returns the logits with the bias, the penalties, min_tokens and the grammar applied, in a copy if need be."""
         params, size = self.params, len(logits)
-        scores = logits.copy()
+        is_too_short = len(tokens) + len(draft_tokens) - self.num_prompt_tokens < params.min_tokens
+        has_penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        scores = logits.copy() if params.logit_bias or has_penalty or is_too_short or self.constraint else logits
         for token, bias in params.logit_bias.items():
             if token < size:  # a draft's embedding may be shorter than the target's
                 scores[token] += bias
@@ -84,33 +93,36 @@ class Sampler:
             generated = _join(tokens[self.num_prompt_tokens :], draft_tokens)
             repeated, counts = np.unique(generated[generated < size], return_counts=True)
             scores[repeated] -= params.presence_penalty + params.frequency_penalty * counts
-        if len(tokens) + len(draft_tokens) - self.num_prompt_tokens < params.min_tokens:
+        if is_too_short:
             scores[[token for token in self.end_tokens if token < size]] = -np.inf
         if self.constraint and (allowed := self.constraint.allowed(tokens, draft_tokens)) is not None:
             scores[~allowed[:size]] = -np.inf
-        if not np.isfinite(scores.max()):
+        if not math.isfinite(scores.max()):
             raise FloatingPointError(NOT_FINITE)
         return scores
 
     def _truncate(self, scores: Logits, max_range: float = np.inf) -> tuple[TokenIds, Probs]:
         """Applies temperature, top-k, top-p and min-p. Returns the tokens left, and their logits, which peak at 0."""
-        params = self.params
-        scaled = (scores.astype(np.float64) - scores.max()) / params.temperature
+        params, peak, near = self.params, scores.max(), None
+        if max_range < np.inf and params.top_p == 1:  # only top-p depends on the tokens out of range
+            near = (scores >= float(peak) - (max_range + 1) * params.temperature).nonzero()[0]
+            scores = scores.take(near)
+        scaled = scores.astype(np.float64)
+        scaled -= peak
+        scaled /= params.temperature
         floor = np.log(params.min_p) if params.min_p else -np.inf
         if 0 < params.top_k < len(scaled):
             kth = np.partition(scaled, -params.top_k)[-params.top_k]
             scaled[scaled < kth] = -np.inf
         if params.top_p < 1:
             floor = max(floor, _nucleus_floor(scaled, params.top_p))
-        candidates = np.flatnonzero((scaled >= floor) & (scaled > -max_range))
-        return candidates, scaled[candidates]
+        kept = ((scaled >= floor) & (scaled > -max_range)).nonzero()[0]
+        return kept if near is None else near.take(kept), scaled if len(kept) == len(scaled) else scaled.take(kept)
 
 
 def gumbel_noise(seed: int, position: int, token_ids: TokenIds) -> Probs:
     """Returns a Gumbel draw for each token, from (seed, position, token id) alone. Seeded replies depend on it."""
-    bits = _mix(noise_keys([seed], [position]) + token_ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
-    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
-    return -np.log(-np.log(uniform))
+    return _to_gumbel(_noise_bits(seed, position, token_ids))
 
 
 def noise_keys(seeds: Sequence[int], positions: Sequence[int] | TokenIds) -> NDArray[np.uint64]:
@@ -118,15 +130,15 @@ def noise_keys(seeds: Sequence[int], positions: Sequence[int] | TokenIds) -> NDA
 
 
 def log_softmax(logits: Logits) -> Logits:
-    shifted = logits - logits.max()
-    logprobs: Logits = shifted - np.log(np.exp(shifted).sum())
+    logprobs: Logits = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
     return logprobs
 
 
 def top_logprobs(logits: Logits, count: int) -> tuple[Logits, TokenIds]:
     """Returns every token's logprob, and the likeliest tokens, best first."""
     logprobs = log_softmax(logits)
-    likely = np.flatnonzero(logprobs > _LIKELY)
+    likely = (logprobs > _LIKELY).nonzero()[0]
     if 0 < count <= len(likely):
         return logprobs, likely[top_indices(logprobs[likely], count)]
     return logprobs, top_indices(logprobs, count)
@@ -142,8 +154,8 @@ def top_indices(values: Logits | Probs, count: int) -> TokenIds:
     if count <= 1:
         return np.array([values.argmax()])[:count]
     count = min(count, len(values))
-    contenders = np.flatnonzero(values >= np.partition(values, -count)[-count])
-    return contenders[np.argsort(-values[contenders], kind="stable")[:count]]
+    contenders = (values >= np.partition(values, -count)[-count]).nonzero()[0]
+    return contenders[(-values[contenders]).argsort(kind="stable")[:count]]
 
 
 def _join(tokens: Tokens, draft_tokens: Sequence[int]) -> TokenIds:
@@ -164,8 +176,23 @@ def _softmax(scores: Probs) -> Probs:
     return weights / float(weights.sum())
 
 
+def _noise_bits(seed: int, position: int, token_ids: TokenIds) -> NDArray[np.uint64]:
+    bits = token_ids.astype(np.uint64)
+    bits *= np.uint64(0x9E3779B97F4A7C15)
+    bits += noise_keys([seed], [position])
+    return _mix(bits)
+
+
+def _to_gumbel(bits: NDArray[np.uint64]) -> Probs:
+    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return -np.log(-np.log(uniform))
+
+
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    """SplitMix64's finaliser, in place."""
+    bits ^= bits >> np.uint64(30)
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> np.uint64(27)
+    bits *= np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> np.uint64(31)
+    return bits

@@ -113,3 +113,37 @@ def test_invalid_option_is_named(options):
     with pytest.raises(RequestError, match=next(iter(options))) as refusal:
         SamplingParams(**options)
     assert refusal.value.param == next(iter(options))
+
+
+def test_a_draw_skips_only_the_tokens_that_no_noise_of_theirs_could_make_win():
+    logits = np.full(50_000, -12.1, np.float32)  # together, these have a fifth of the probability
+    logits[7], ids = 0, np.arange(len(logits))
+    drawn = [sampler(seed).draw(logits, PROMPT, []) for seed in range(100)]
+    assert drawn == [(logits + gumbel_noise(seed, len(PROMPT), ids)).argmax() for seed in range(100)]
+    assert 60 < drawn.count(7) < 95
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.2}, {"top_k": 9}, {"min_p": 0.01}, {"top_p": 0.9}])
+def test_a_perfect_draft_proposes_what_the_target_draws(options):
+    for seed in range(30):
+        own = sampler(seed, **options)
+        assert own.propose(LOGITS, PROMPT, [], 3)[0][0] == own.draw(LOGITS, PROMPT, [])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"top_k": 5},
+        {"logit_bias": {3: 9.0}},
+        {"repetition_penalty": 1.7},
+        {"presence_penalty": 0.5},
+        {"frequency_penalty": 0.5},
+        {"min_tokens": 9},
+    ],
+)
+def test_no_option_changes_the_logits_that_logprobs_are_read_from(options):
+    logits, own = LOGITS.copy(), sampler(end_tokens=frozenset({2}), **options)
+    own.draw(logits, PROMPT + GENERATED, DRAFTED)
+    own.propose(logits, PROMPT + GENERATED, DRAFTED, 3)
+    np.testing.assert_array_equal(logits, LOGITS)

@@ -20,7 +20,7 @@ class HostBatch(PackedBatch):
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:
     """For items that lie end to end in runs of these lengths, returns each item's run, and its index in the run."""
-    runs = np.repeat(np.arange(len(counts)), counts)
+    runs = np.arange(len(counts)).repeat(counts)
     return runs, np.arange(len(runs)) - (counts.cumsum() - counts)[runs]
 
 
@@ -36,9 +36,9 @@ def pack(
 ) -> HostBatch:
     rows, offsets = sequences.rows, sequences.offsets
     lengths = all_lengths[rows] - offsets
-    computed = (lengths - 1).clip(0) if tables.num_computed is None else tables.num_computed[rows]
-    wanted = np.minimum(lengths - computed, sequences.limits).clip(0)
-    committed = np.minimum(wanted, max_committed - (wanted.cumsum() - wanted)).clip(0)
+    computed = np.maximum(lengths - 1, 0) if tables.num_computed is None else tables.num_computed[rows]
+    wanted = np.maximum(np.minimum(lengths - computed, sequences.limits), 0)
+    committed = np.maximum(np.minimum(wanted, max_committed - (wanted.cumsum() - wanted)), 0)
     if tables.num_computed is not None:
         tables.num_computed[rows] += committed
     counts = committed + cached.ends - cached.starts
@@ -50,7 +50,7 @@ def pack(
     node_tokens, parents, depths = cached.nodes[:3, owners, (slots - tree_starts) * is_node]
     tokens = np.where(is_node, node_tokens, all_tokens[own_rows, (slots + offsets[owners]) * ~is_node])
     previous = np.where(is_node, tree_starts + parents, slots - 1)
-    previous_slots = find_slots(tables.blocks, own_rows, previous.clip(0))
+    previous_slots = find_slots(tables.blocks, own_rows, np.maximum(previous, 0))
     if previous_tables:
         others = find_slots(previous_tables.blocks, own_rows, (previous + offsets[owners]) * ~is_node)
         previous_slots = np.where(is_node, previous_slots, others)
@@ -61,11 +61,11 @@ def pack(
         tokens * (tokens < vocab_size),
         np.where(is_node, tree_starts - 1 + depths, slots),
         find_slots(tables.blocks, own_rows, slots),
-        np.flatnonzero(steps >= (counts - num_logits)[owners]),
+        (steps >= (counts - num_logits)[owners]).nonzero()[0],
         np.array([counts.cumsum() - counts, counts, first_slots, lengths, rows]).T,
         cached.nodes[1],
         tables.blocks,
-        int((first_slots + counts).max()),
+        max((first_slots + counts).tolist()),
         BatchShape.of_arrays(counts, first_slots),
     )
     return HostBatch(batch, previous_slots, num_logits.cumsum() - num_logits, has_root)
@@ -76,20 +76,28 @@ def keep_accepted(
 ) -> tuple[Ints, Ints]:
     assert tables.num_computed is not None
     rows, num_accepted = sequences.rows, accepted.counts[sequences.indices] - 1
-    emitted = accepted.tokens[sequences.indices]
-    tokens, parents = cached.nodes[:2, :, : max(1, cached.ends.max())]
-    is_cached = np.arange(tokens.shape[1]) < cached.ends[:, None]
-    path = np.full((len(rows), max(0, num_accepted.max())), PADDING)
-    node, goes_on = np.full(len(rows), ROOT), num_accepted > 0
-    for depth in range(path.shape[1]):
-        matches = is_cached & (parents == node[:, None]) & (tokens == emitted[:, depth, None])
-        node, goes_on = matches.argmax(1), goes_on & matches.any(1) & (depth < num_accepted)
-        path[goes_on, depth] = node[goes_on]
+    starts, last = tables.num_computed[rows], all_lengths[rows] - sequences.offsets - 1
+    owners, nodes = _find_paths(cached, accepted.tokens[sequences.indices], num_accepted)
+    depths = cached.nodes[2, owners, nodes] - 1
+    moves = np.full((2, len(rows), max(0, *num_accepted.tolist())), PADDING)
+    moves[:, owners, depths] = find_slots(tables.blocks, rows[owners], starts[owners] + np.array([nodes, depths]))
+    ends = starts + np.bincount(owners, minlength=len(rows))
+    tables.num_computed[rows] = np.maximum(np.minimum(ends, last), 0)
+    return moves[0], moves[1]
 
-    is_kept, starts = path != PADDING, tables.num_computed[rows, None]
-    sources = np.where(is_kept, find_slots(tables.blocks, rows[:, None], (starts + path) * is_kept), PADDING)
-    slots = (starts + np.arange(path.shape[1])) * is_kept
-    destinations = np.where(is_kept, find_slots(tables.blocks, rows[:, None], slots), PADDING)
-    last = all_lengths[rows] - sequences.offsets - 1
-    tables.num_computed[rows] = np.minimum(starts[:, 0] + is_kept.sum(1), last).clip(0)
-    return sources, destinations
+
+def _find_paths(cached: CachedTrees, emitted: Ints, num_accepted: Ints) -> Ints:
+    """Returns [2, nodes]: the tree and the index of each cached node on an accepted path."""
+    tokens, parents, depths = cached.nodes[:3, :, : max(cached.ends.tolist())]
+    is_in_reach = (np.arange(tokens.shape[1]) < cached.ends[:, None]) & (depths <= num_accepted[:, None])
+    owners, nodes = is_in_reach.nonzero()
+    is_hit = tokens[owners, nodes] == emitted[owners, depths[owners, nodes] - 1]
+    owners, nodes = owners[is_hit], nodes[is_hit]
+    # The hits are about as few as the emitted tokens. A parent comes before its children, and the first of equals wins.
+    tips: dict[int, int] = {}
+    path = []
+    for owner, node, parent in zip(owners.tolist(), nodes.tolist(), parents[owners, nodes].tolist(), strict=True):
+        if parent == tips.get(owner, ROOT):
+            tips[owner] = node
+            path.append((owner, node))
+    return np.array(path, np.int64).reshape(-1, 2).T

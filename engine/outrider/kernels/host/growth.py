@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider.core.batch import Ints
-from outrider.kernels.host.batches import spread
 from outrider.kernels.host.trees import hash_step, openness
 from outrider.step.trees import CONFIDENCE_EDGES, Growth, Kind, TreeBatch
 from outrider.tree import ROOT
@@ -30,30 +29,32 @@ def append_children(
     offered: TreeBatch | None,
 ) -> None:
     """`proposals` are in the order of their trees."""
-    owners, ranks = spread(np.array([len(proposal.tokens) for proposal in proposals], np.int64))
-    rows, parents = np.array([proposal[:2] for proposal in proposals], np.int64).reshape(-1, 2)[owners].T
-    tokens = np.array([token for proposal in proposals for token in proposal.tokens], np.int64)
+    children = [
+        (proposal.tree, proposal.parent, rank, token, not ends_reply)
+        for proposal in proposals
+        for rank, (token, ends_reply) in enumerate(zip(proposal.tokens, proposal.ends_reply, strict=True))
+    ]
+    rows, parents, ranks, tokens, goes_on = np.array(children, np.int64).reshape(-1, 5).T
     confidences = np.array([confidence for proposal in proposals for confidence in proposal.confidences])
-    ends_reply = np.array([ends for proposal in proposals for ends in proposal.ends_reply], bool)
 
     is_deep, kinds = parents != ROOT, growth.kinds[rows]
     depths: Ints = trees.depths[rows, parents] * is_deep + 1
     keys = trees.keys[rows, parents] * is_deep + hash_step(tokens, depths)
     probabilities = growth.probabilities[rows, CONFIDENCE_EDGES.searchsorted(confidences, "right")]
     paths = probabilities * np.where(is_deep, trees.path_probabilities[rows, parents], 1)
-    is_fixed, is_likely = kinds == Kind.FIXED, paths >= min_path_probability
+    is_fixed, is_likely = kinds == int(Kind.FIXED), paths >= min_path_probability
     is_new = (trees.keys[rows, : trees.width] != keys[:, None]).all(1)
-    priorities = paths * is_likely * ~ends_reply
+    priorities = paths * is_likely * goes_on
     if offered:
         priorities *= openness(offered, trees.indices[rows], keys)
     priorities = np.where(is_fixed, 1, priorities) * (growth.widths[rows, depths] > 0)
 
-    kept = np.flatnonzero(is_fixed | (is_new & (is_likely | ~is_deep | (ranks == 0))))
-    counts = np.bincount(rows[kept], minlength=len(trees.sizes))
-    columns = trees.sizes[rows[kept]] + spread(counts)[1]
+    kept = (is_fixed | (is_new & (is_likely | ~is_deep | (ranks == 0)))).nonzero()[0]
+    rows = rows[kept]
+    columns = trees.sizes[rows] + np.arange(len(rows)) - rows.searchsorted(rows)
     fits = columns < trees.ints.shape[2]
-    kept, columns = kept[fits], columns[fits]
-    trees.ints[:5, rows[kept], columns] = np.array([kinds, tokens, parents, depths, keys])[:, kept]
-    trees.floats[:4, rows[kept], columns] = np.array([confidences, probabilities, paths, priorities])[:, kept]
-    trees.sizes = np.minimum(trees.sizes + counts, trees.ints.shape[2])
-    trees.width, trees.max_depth = int(trees.sizes.max()), int(depths.max(initial=trees.max_depth))
+    kept, rows, columns = kept[fits], rows[fits], columns[fits]
+    trees.ints[:5, rows, columns] = np.array([kinds, tokens, parents, depths, keys]).take(kept, 1)
+    trees.floats[:4, rows, columns] = np.array([confidences, probabilities, paths, priorities]).take(kept, 1)
+    trees.sizes = trees.sizes + np.bincount(rows, minlength=len(trees.sizes))
+    trees.width, trees.max_depth = max(trees.sizes.tolist()), max([trees.max_depth, *depths.tolist()])

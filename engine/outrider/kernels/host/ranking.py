@@ -15,33 +15,43 @@ def _price_children(trees: TreeBatch, prices: Floats, count: int) -> Floats:
     return np.sort(options)[:count]
 
 
+def _choose_adaptive(trees: TreeBatch, scores: Floats, rooms: Ints, quota: Quota) -> tuple[Ints, Ints]:
+    """Returns the rows and columns of the best nodes, best first."""
+    if trees.width > min(rooms.tolist()):
+        scores = scores * ((-scores).argsort(1, kind="stable").argsort(1) < rooms[:, None])
+    rows, columns = scores.nonzero()
+    gains = scores[rows, columns]
+    order = (-gains).argsort(kind="stable")[: quota.count]
+    if quota.prices and len(order):
+        gains = gains[order]
+        if quota.prices.nodes is not None and quota.prices.means is not None:
+            node_prices = _price_children(trees, quota.prices.nodes, len(order))
+            gains = expected_surplus(gains, quota.prices.means[rows[order]], node_prices)
+        net = gains.cumsum() - quota.prices.batch[1 : len(order) + 1]
+        best = int(net.argmax())
+        order = order[: best + 1 if net[best] > 0 else 0]
+    return rows[order], columns[order]
+
+
 def place_best(trees: TreeBatch, cached: CachedTrees, scores: Floats, rooms: Ints, quota: Quota) -> None:
     """Appends the nodes of highest score to `cached`. `scores` is [trees, width], and 0 where a node cannot be chosen.
 
     A parent's score must be above its children's. FIXED nodes come before all others, and SPARE ones get the room left.
     """
     kinds = trees.kinds[:, : trees.width]
-    is_fixed, is_spare = (kinds == Kind.FIXED) & (scores > 0), (kinds == Kind.SPARE) & (scores > 0)
-    is_chosen = is_fixed & (is_fixed.cumsum(1) <= rooms[:, None])
-    scores = scores * (kinds < Kind.FIXED)
-    if trees.width > rooms.min():
-        scores *= np.argsort(np.argsort(-scores, 1, kind="stable"), 1) < rooms[:, None]
-    rows, columns = np.nonzero(scores)
-    order = np.argsort(-scores[rows, columns], kind="stable")[: quota.count]
-    if quota.prices and len(order):
-        gains = scores[rows[order], columns[order]]
-        if quota.prices.nodes is not None and quota.prices.means is not None:
-            node_prices = _price_children(trees, quota.prices.nodes, len(order))
-            gains = expected_surplus(gains, quota.prices.means[rows[order]], node_prices)
-        net = gains.cumsum() - quota.prices.batch[1 : len(order) + 1]
-        order = order[: int(net.argmax()) + 1 if net.max() > 0 else 0]
-    is_chosen[rows[order], columns[order]] = True
-    if is_spare.any():
+    is_adaptive, is_chosen = kinds < int(Kind.FIXED), np.zeros(scores.shape, bool)
+    is_chosen[_choose_adaptive(trees, scores * is_adaptive, rooms, quota)] = True
+    if np.count_nonzero(is_adaptive) < is_adaptive.size:
+        is_fixed, is_spare = (kinds == int(Kind.FIXED)) & (scores > 0), (kinds == int(Kind.SPARE)) & (scores > 0)
+        is_chosen |= is_fixed & (is_fixed.cumsum(1) <= rooms[:, None])
         is_chosen |= is_spare & (is_spare.cumsum(1) <= (rooms - is_chosen.sum(1))[:, None])
 
-    rows, columns = np.nonzero(is_chosen)
-    places = cached.ends[rows] + is_chosen.cumsum(1)[rows, columns]
-    trees.places[rows, columns] = places
+    rows, columns = is_chosen.nonzero()
+    cached.starts, cached.num_new = cached.ends, len(rows)
+    if not len(rows):
+        return
+    ends = cached.ends[:, None] + is_chosen.cumsum(1)
+    trees.places[rows, columns] = places = ends[rows, columns]
     parents = trees.parents[rows, columns]
     cached_parents = np.where(parents == ROOT, ROOT, trees.places[rows, parents] - 1)
     cached.nodes[:, rows, places - 1] = (
@@ -50,4 +60,4 @@ def place_best(trees: TreeBatch, cached: CachedTrees, scores: Floats, rooms: Int
         trees.depths[rows, columns],
         columns,
     )
-    cached.starts, cached.ends, cached.num_new = cached.ends, cached.ends + is_chosen.sum(1), len(rows)
+    cached.ends = ends[:, -1]

@@ -121,7 +121,7 @@ class HostStepKernels(StepKernels):
         assert isinstance(packed, batches.HostBatch)
         has_root = packed.has_root & (not shares_logits)
         proposals = []
-        for tree in np.flatnonzero(has_root | (cached.ends > cached.starts)).tolist():
+        for tree in (has_root | (cached.ends > cached.starts)).nonzero()[0].tolist():
             request, widths = self._view(sequences.host.rows[tree], cached, tree), growth.host.widths[tree].tolist()
             nodes = [ROOT] * int(has_root[tree]) + list(range(cached.starts[tree], cached.ends[tree]))
             for row, node in enumerate(nodes[:1] if shares_logits else nodes, packed.first_logits[tree]):
@@ -135,13 +135,13 @@ class HostStepKernels(StepKernels):
         append_children(trees, growth.host, proposals, min_path_probability, offered)
 
     def select_nodes(self, trees: TreeBatch, rooms: Ints, max_depths: Ints, rows: Ints, quota: Quota) -> CachedTrees:
-        cached = self.create_cached(len(rows), min(trees.width, int(rooms.max())))
+        cached = self.create_cached(len(rows), min(trees.width, max(rooms.tolist())))
         if trees.width:
             merge(trees)
             # A forward pass emits one token beyond the nodes that it accepts.
             reachable = (self._max_lengths[rows] - self._lengths[rows] - 1)[:, None]
-            limits = np.where(trees.kinds == Kind.SPARE, reachable, np.minimum(reachable, max_depths[:, None]))
-            scores = np.where(trees.kinds >= Kind.FIXED, 1, trees.path_probabilities) * (trees.depths <= limits)
+            limits = np.where(trees.kinds == int(Kind.SPARE), reachable, np.minimum(reachable, max_depths[:, None]))
+            scores = np.where(trees.kinds >= int(Kind.FIXED), 1, trees.path_probabilities) * (trees.depths <= limits)
             place_best(trees, cached, scores, rooms, quota)
         return cached
 
@@ -172,10 +172,10 @@ class HostStepKernels(StepKernels):
     ) -> Accepted:
         assert isinstance(packed, batches.HostBatch)
         rows, num_scored = sequences.host.rows, sequences.host.num_scored
-        accepted = _create_accepted(len(rows), trees, min(max(0, int(num_top.max())), self._vocab_size))
-        for index in np.flatnonzero(num_scored).tolist():
+        accepted = _create_accepted(len(rows), trees, min(max(0, *num_top.tolist()), self._vocab_size))
+        for index in num_scored.nonzero()[0].tolist():
             accepted.prompt_logits[index] = logits[packed.first_logits[index] :][: num_scored[index]]
-        for index in np.flatnonzero(packed.has_root & (self._lengths[rows] < self._max_lengths[rows])).tolist():
+        for index in (packed.has_root & (self._lengths[rows] < self._max_lengths[rows])).nonzero()[0].tolist():
             request = self._view(rows[index], cached, index)
             own = logits[packed.first_logits[index] + num_scored[index] :]
             try:
@@ -190,7 +190,7 @@ class HostStepKernels(StepKernels):
                 accepted.logprobs[index, depth] = logprobs[tokens[depth]]
                 accepted.top_ids[index, depth, :count] = best
                 accepted.top_logprobs[index, depth, :count] = logprobs[best]
-        for index, column in zip(*np.nonzero((trees.kinds == Kind.SPARE) & (trees.places > 0)), strict=True):
+        for index, column in zip(*((trees.kinds == int(Kind.SPARE)) & (trees.places > 0)).nonzero(), strict=True):
             row = packed.first_logits[index] + num_scored[index] + trees.places[index, column]
             accepted.predictions[index, column] = logits[row].argmax()
         is_emitted = np.arange(accepted.tokens.shape[1]) < accepted.counts[:, None]

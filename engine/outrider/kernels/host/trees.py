@@ -36,7 +36,7 @@ def find_nodes(is_node: np.ndarray, parents: Ints) -> tuple[Ints, Ints, Ints]:
 
 def reroot(offered: OfferedTrees, later: Ints, lags: Ints, max_depth: int, trees: TreeBatch) -> None:
     """Fills empty `trees` with what is left of the offered ones after `lags` more tokens, which `later` holds."""
-    rows, columns, parents = find_nodes(offered.kinds != Kind.NONE, offered.parents)
+    rows, columns, parents = find_nodes(offered.kinds != int(Kind.NONE), offered.parents)
     tokens = offered.tokens[rows, columns]
     old_depths = along_paths(np.add, np.ones_like(tokens), parents)
     depths = old_depths - lags[rows]
@@ -80,7 +80,7 @@ def join_draft_probs(part: TreeBatch, joined: TreeBatch, first: int) -> None:
 def openness(offered: TreeBatch, indices: Ints, keys: Ints) -> Floats:
     """Returns, for the nodes of these requests and keys, the chance that a model can add to their children."""
     parent_keys = offered.keys - hash_step(offered.tokens, offered.depths)
-    looked_up = offered.probabilities * (offered.kinds == Kind.LOOKED_UP)
+    looked_up = offered.probabilities * (offered.kinds == int(Kind.LOOKED_UP))
     covered: Floats = (looked_up[indices] * (parent_keys[indices] == keys[:, None])).sum(1)
     chances: Floats = 1 - np.minimum(covered, 1) ** CLOSING_POWER
     return chances
@@ -89,12 +89,13 @@ def openness(offered: TreeBatch, indices: Ints, keys: Ints) -> Floats:
 def merge(trees: TreeBatch) -> None:
     """Sets the path probabilities as `StepKernels.select_nodes` describes, and points parents at the merged nodes."""
     kinds = trees.kinds
-    is_node = ((kinds == Kind.LOOKED_UP) | (kinds == Kind.MODELLED)) & (trees.path_probabilities > 0)
-    rows, columns, parents = find_nodes(is_node, trees.parents)
-    is_modelled = kinds[rows, columns] == Kind.MODELLED
-    if not len(rows):
-        return
-    _, firsts, groups = np.unique(trees.keys[rows, columns] + rows * _ODD[3], return_index=True, return_inverse=True)
+    is_node = ((kinds == int(Kind.LOOKED_UP)) | (kinds == int(Kind.MODELLED))) & (trees.path_probabilities > 0)
+    rows, columns = is_node.nonzero()
+    keys, is_modelled = trees.keys[rows, columns] + rows * _ODD[3], kinds[rows, columns] == int(Kind.MODELLED)
+    if np.count_nonzero(is_modelled) == len(keys) == len(set(keys.tolist())):
+        return  # no node is equal to another, or is judged against a model
+    parents = find_nodes(is_node, trees.parents)[2]
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     firsts = firsts[groups]  # for each node, the one that stands for it
     parents = np.where(parents == ROOT, ROOT, firsts[parents])
     own = trees.probabilities[rows, columns]
@@ -105,7 +106,7 @@ def merge(trees: TreeBatch) -> None:
     families = np.where(parents == ROOT, len(own) + rows, parents)
     rival = np.minimum(np.bincount(families, own * is_modelled)[families], 1)
     # Against a model's other tokens, a lookup claims its chance given that not both are right.
-    excess = np.where(modelled > 0, own - modelled, own * (1 - rival) / (1 - own * rival)).clip(0)
+    excess = np.maximum(np.where(modelled > 0, own - modelled, own * (1 - rival) / (1 - own * rival)), 0)
     is_judged = ~is_modelled & (rival > 0)
     trees.modelled[rows, columns], trees.excesses[rows, columns] = modelled * is_judged, excess * is_judged
 

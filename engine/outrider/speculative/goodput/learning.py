@@ -45,7 +45,7 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
     paths = nodes.floats[FloatField.PATH_PROBABILITY]
     is_adaptive = nodes.is_verified & nodes.is_adaptive
     is_unique = is_adaptive & (nodes.floats[FloatField.MODELLED] == 0)
-    gains = np.bincount(nodes.drafters, (paths - budget.node_price).clip(0) * is_unique, len(controller.drafters))
+    gains = np.bincount(nodes.drafters, np.maximum(paths - budget.node_price, 0) * is_unique, len(controller.drafters))
     draft_seconds = predicted_draft_seconds = prefill_seconds = 0.0
     for name, drafting in times.drafting.items():
         stats.seconds[f"draft_{name}"] += drafting.seconds
