@@ -21,6 +21,7 @@ from outrider.core.validation import check_request, read_prediction
 from outrider.errors import RequestError
 from outrider.outputs import Output, Resumption, join_outputs
 from outrider.params import SamplingParams
+from outrider.runner.model_runner import LocalModelRunner
 from outrider.runner.tensor_parallel import Ranks
 from outrider.sampling.grammar.constraint import Constraint
 from outrider.sampling.grammar.trial_cache import TrialCache
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from outrider.sampling.grammar.compiler import GrammarCompiler
+
+_PREFAULTED_BLOCKS = 32  # 512 tokens, which hold a usual prompt and its reply
 
 
 class Engine:
@@ -112,6 +115,7 @@ class Engine:
         self._queued: QueuedStep | None = None
         self._on_host: set[Request] = set()  # those that cannot be scheduled or sampled without their latest tokens
         self._requests: dict[str, Request] = {}
+        self._num_prefaulted = 0  # blocks
         self._trials = TrialCache()
         self._forgotten_at: dict[str, float] = {}  # by tenant
 
@@ -243,6 +247,16 @@ class Engine:
             queued.is_ahead = done is not None and done.tokens is None
         done, self._queued = (done, queued) if self._overlaps else (queued, None)
         return self._commit(done) if done else []
+
+    def prefault_cache(self, should_stop: Callable[[], bool] = lambda: False) -> None:
+        """For idle time: takes memory for a CPU's next KV blocks, so that no request waits for page faults."""
+        first = self._blocks.first_unused
+        blocks = range(max(first, self._num_prefaulted), min(first + _PREFAULTED_BLOCKS, self._blocks.num_blocks))
+        if blocks and isinstance(self._runner, LocalModelRunner):
+            for _ in self._runner.cache.prefault(blocks):
+                if should_stop():
+                    return
+            self._num_prefaulted = blocks.stop
 
     def load_draft(
         self,

@@ -40,6 +40,7 @@ class BlockTable:
 class BlockManager:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.first_unused = 0  # no block from here on has ever been given out; they go in order
         self._ref_counts = [0] * num_blocks
         self._empty = list(range(num_blocks))[::-1]
         self._reusable: OrderedDict[int, None] = OrderedDict()  # free but still holding a prefix, oldest first
@@ -84,6 +85,8 @@ class BlockManager:
         while len(table.blocks) * BLOCK_SIZE < num_slots:
             if self._empty:
                 block = self._empty.pop()
+                if block == self.first_unused:
+                    self.first_unused += 1
             else:
                 block, _ = self._reusable.popitem(last=False)
                 del self._block_by_hash[self._offered.pop(block)[0]]

@@ -5,7 +5,7 @@ Slot `block * BLOCK_SIZE + offset` holds one token. The block manager decides wh
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -56,6 +56,13 @@ class KVCache(ABC):
     def read_states(self, states: Collection[HiddenStateCache], slots: Sequence[int]) -> Sequence[Tensor]:
         """Reads each of them. The host must already have waited for whatever writes these slots."""
         return [each.read(slots) for each in states]
+
+    def prefault(self, blocks: range) -> Iterator[None]:
+        """Makes the system supply the pages of these unused blocks, where it would wait for their first use.
+
+        It may overwrite the blocks. It yields every few milliseconds, so that the caller can give up.
+        """
+        yield from ()
 
     @abstractmethod
     def allocate_hidden_states(self, width: int) -> HiddenStateCache: ...

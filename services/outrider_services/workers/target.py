@@ -177,9 +177,12 @@ class TargetWorker:
         try:
             while True:
                 self._learning.set_busy(self._engine.has_work)
-                if self._engine.has_work and not self._thread.has_jobs():
-                    self._thread.run_watched(self._step)
-                elif not self._thread.run_job():
+                if not self._thread.has_jobs():
+                    if self._engine.has_work:
+                        self._thread.run_watched(self._step)
+                        continue
+                    self._engine.prefault_cache(should_stop=self._thread.has_jobs)
+                if not self._thread.run_job():
                     return
         finally:
             self._learning.set_busy(False)
