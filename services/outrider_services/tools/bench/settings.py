@@ -21,5 +21,5 @@ class Settings:
     rate: str | None = None
     duration: str | None = None
     rounds: str | None = None
-    pause: float = 1.5  # vLLM's processes poll for 1 s after a reply
+    pause: float = 1.5  # vLLM's worker polls for 1 s after a reply
     baseline: str | None = None
