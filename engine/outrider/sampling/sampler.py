@@ -154,7 +154,7 @@ def top_indices(values: Logits | Probs, count: int) -> TokenIds:
     if count <= 1:
         return np.array([values.argmax()])[:count]
     count = min(count, len(values))
-    contenders = (values >= np.partition(values, -count)[-count]).nonzero()[0]
+    contenders: TokenIds = (values >= np.partition(values, -count)[-count]).nonzero()[0]
     return contenders[(-values[contenders]).argsort(kind="stable")[:count]]
 
 
