@@ -25,6 +25,8 @@ from outrider.model_files.json_files import (
 CONFIG, SINGLE_FILE, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 TOKENIZER, TOKENIZER_CONFIG, ADAPTER_CONFIG = "tokenizer.json", "tokenizer_config.json", "adapter_config.json"
 _WEIGHTS_KEY = "transformers_weights"
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")  # the second is early compressed-tensors'
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # early AutoGPTQ and AutoAWQ wrote only these
 
 # The following are patterns, which mean the same to the hub's client and to Path.glob.
 CONFIG_FILES = (CONFIG, "config.*.json")
@@ -105,11 +107,14 @@ def choose_dtype(model: Path, tensors: Mapping[str, Sequence[StoredTensor]]) -> 
         return open_gguf(model).dtype
     config = read_json(model / CONFIG)
     matrices = {name: pieces[0].dtype for name, pieces in tensors.items() if len(pieces[0].shape) == 2}
-    if (config.get("dtype") or config.get("torch_dtype")) == "float32" and "F32" in matrices.values():
+    has_float32 = any(dtype == "F32" and "scale" not in name for name, dtype in matrices.items())
+    if (config.get("dtype") or config.get("torch_dtype")) == "float32" and has_float32:
         return "F32"
     # With tied weights, the output layer may be stored in the embedding's place.
     endings = ("embed_tokens.weight", "lm_head.weight")
     stored = next((dtype for ending in endings for name, dtype in matrices.items() if name.endswith(ending)), None)
+    if stored not in ("BF16", "F16", "F32", "F64") and (norm := tensors.get("model.norm.weight")):
+        stored = norm[0].dtype  # the embedding is quantized
     return stored if stored in ("BF16", "F16") else "F32"
 
 
