@@ -3,7 +3,7 @@
 It is indexed through NumPy. torch would wake its own threads, which then compete with those of the kernels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +52,13 @@ class NativeKVCache(KVCache):
         to_extent, to_block, to_slot = np.unravel_index(destinations[moves], shape)
         for array in self._arrays:
             array[to_extent, :, :, to_block, :, to_slot] = array[from_extent, :, :, from_block, :, from_slot]
+
+    def prefault(self, blocks: range) -> Iterator[None]:
+        extents, places = np.divmod(blocks, _EXTENT_BLOCKS)
+        for array in self._arrays:
+            for layer in range(array.shape[1]):
+                array[extents, layer, :, places] = 0
+                yield
 
     def allocate_hidden_states(self, width: int) -> HiddenStateCache:
         return NativeHiddenStateCache(Arena().zeros((self.num_slots, width), torch.bfloat16))
