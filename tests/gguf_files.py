@@ -13,6 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 # Where a block's float16 scales lie, for the types that the package cannot quantize to.
 _SCALES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q3_K": (108,), "Q2_K": (80, 82), "IQ4_XS": (0,)}
+_SCALES["IQ4_NL"] = (0,)
 _GRANITE_KEYS = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -21,13 +22,13 @@ _GRANITE_KEYS = {
 }
 
 
-def random_blocks(kind, shape, seed=0):
+def random_blocks(kind, shape, seed=0, scale=1e-4):
     """Random bytes, without the blocks that would have NaN or infinity."""
     rng, (block_weights, block_bytes) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[kind]
     count = math.prod(shape) // block_weights
     blocks = rng.integers(256, size=(2 * count + 64, block_bytes), dtype=np.uint8)
     for start in _SCALES.get(kind.name, ()):
-        blocks[:, start : start + 2] = (rng.uniform(0.5, 1.5, (len(blocks), 1)) * 1e-4).astype(np.float16).view("B")
+        blocks[:, start : start + 2] = (rng.uniform(0.5, 1.5, (len(blocks), 1)) * scale).astype(np.float16).view("B")
     with np.errstate(all="ignore"):
         is_finite = (abs(gguf.dequantize(blocks, kind)) < 1e37).all(1)
     return blocks[is_finite][:count].reshape(*shape[:-1], -1)
@@ -84,7 +85,8 @@ def convert(folder, kinds=("BF16",)):
     for key, weight in weights.items():
         kind = Type[kinds[matrices.index(key) % len(kinds)] if key in matrices else "F32"]
         if kind.name in _SCALES:
-            stored = random_blocks(kind, weight.shape, seed=matrices.index(key))
+            spread = gguf.dequantize(random_blocks(kind, weight.shape), kind).std() / float(weight.float().std())
+            stored = random_blocks(kind, weight.shape, matrices.index(key), 1e-4 / spread)  # as large as its own
         else:
             stored = gguf.quantize(weight.float().numpy(), kind)
         weights[key] = torch.tensor(gguf.dequantize(stored, kind))

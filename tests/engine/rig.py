@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider import Engine, SamplingParams
-from outrider.core.batch import find_slots
+from outrider.core.batch import SequenceInput, find_slots
 from outrider.kernels.backend import Backend
 from outrider.kernels.cpu.backend import NativeBackend
 from outrider.kernels.cpu.library import INSTRUCTION_SETS, load_library
@@ -45,6 +45,17 @@ def create_runner(folder, backend, dtype=torch.float32, num_blocks=80):
         checkpoint.config.max_positions,
         quantization=WeightFormat(*quantization) if quantization else None,
     )
+
+
+# The mean KL divergence from the same weights in transformers, in nats. The native kernels round activations.
+MAX_DIVERGENCE = {"torch": 1e-6, **dict.fromkeys(NATIVE, 1e-3)}
+
+
+def measure_divergence(model, backend, folder_in_floats):
+    logits = create_runner(model, backend).execute([SequenceInput(PROMPT, 0, range(8), len(PROMPT))])[0]
+    found = torch.tensor(logits).double().log_softmax(1)
+    expected = torch.tensor(oracle_logits(folder_in_floats, PROMPT)).double().log_softmax(1)
+    return (expected.exp() * (expected - found)).sum(1).mean()
 
 
 def keep_path(runner, blocks, tree_start, path):

@@ -7,16 +7,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from outrider.core.batch import SequenceInput
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL, Shard
 from tests import tiny
 from tests.engine.models.quantized.archive import edit_tensors, list_cases, read_checksums
-from tests.engine.rig import NATIVE, PROMPT, assert_same_reply, create_engine, create_runner, oracle_logits, reply
+from tests.engine.rig import (
+    MAX_DIVERGENCE,
+    PROMPT,
+    assert_same_reply,
+    create_engine,
+    measure_divergence,
+    oracle_logits,
+    reply,
+)
 from tests.engine.runner.test_tensor_parallel import run_two_ranks
 
-# The mean KL divergence from transformers in float32, in nats. The native kernels round activations.
-MAX_DIVERGENCE = {"torch": 1e-6, **dict.fromkeys(NATIVE, 1e-3)}
 EVERY_CASE = pytest.mark.parametrize("case", list_cases())
 
 
@@ -37,11 +42,7 @@ def dequantized(folder):
 @EVERY_CASE
 @pytest.mark.parametrize("backend", MAX_DIVERGENCE)
 def test_logits_are_those_of_the_dequantized_weights_in_transformers(cases, case, backend):
-    runner = create_runner(cases / case, backend)
-    logits = runner.execute([SequenceInput(PROMPT, 0, list(range(8)), len(PROMPT))])[0]
-    found = torch.tensor(logits).double().log_softmax(1)
-    expected = torch.tensor(oracle_logits(dequantized(cases / case), PROMPT)).double().log_softmax(1)
-    assert (expected.exp() * (expected - found)).sum(1).mean() < MAX_DIVERGENCE[backend]
+    assert measure_divergence(cases / case, backend, dequantized(cases / case)) < MAX_DIVERGENCE[backend]
 
 
 def some(*usual):
