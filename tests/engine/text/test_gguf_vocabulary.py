@@ -119,3 +119,30 @@ def test_special_tokens_and_templates_come_from_the_file_and_go_into_its_export(
         assert tokenizer.encode_chat(messages) == Tokenizer(target).encode_chat(messages)
         assert tokenizer.encode_chat(messages, [{"type": "function"}]) == [tiny.START, *b"tools", tiny.END]
     assert open_gguf(path).config["eos_token_id"] == [tiny.END, 263]
+
+
+@pytest.mark.parametrize(
+    ("template", "adds_bos", "count"),
+    [("hi", True, 1), ("{{ bos_token }}hi", True, 1), ("<|start|>hi", True, 1), ("hi", False, 0)],
+)
+def test_a_chat_prompt_has_the_start_token_once_if_the_file_asks(write_vocabulary, target, template, adds_bos, count):
+    tokens, types = (describe(target)[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    keys = {"bos_token_id": tiny.START, "eos_token_id": tiny.END, "add_bos_token": adds_bos}
+    tokenizer = Tokenizer(write_vocabulary(tokens, types, {"tokenizer.chat_template": template}, **keys))
+    assert tokenizer.encode_chat([{"role": "user", "content": ""}]) == [tiny.START] * count + [*b"hi"]
+
+
+def test_ollamas_filler_tokens_are_no_part_of_the_vocabulary(write_vocabulary, target):
+    tokens, types = (describe(target)[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    keys = {"eos_token_id": tiny.END, "padding_token_id": len(tokens)}
+    tokenizer = Tokenizer(write_vocabulary([*tokens, "[PAD0]", "[PAD1]"], [*types, 4, 4], **keys))
+    assert tokenizer.vocabulary() == Tokenizer(target).vocabulary()
+
+
+def test_end_tokens_that_are_not_marked_as_control_tokens_still_end_a_reply(write_vocabulary, target):
+    tokens = [*describe(target)["tokenizer.ggml.tokens"], "<|im_end|>"]
+    template = {"tokenizer.chat_template": "{{ 'hi' + eos_token }}"}
+    path = write_vocabulary(tokens, [1] * tiny.START + [3, 3, 1, 4], template, eos_token_id=tiny.SECOND_END)
+    assert open_gguf(path).config["eos_token_id"] == [tiny.SECOND_END, tiny.END, 263]
+    assert (tokenizer := Tokenizer(path)).control_tokens == {tiny.START, tiny.END, tiny.SECOND_END, 263}
+    assert tokenizer.encode_chat([{"role": "user", "content": ""}]) == [*b"hi", tiny.SECOND_END]

@@ -1,5 +1,6 @@
 """A GGUF file's vocabulary as transformers' tokenizer.json and tokenizer_config.json."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name, and GGUF's
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
 # A file keeps one end token of a generation_config.json that may list several. llama.cpp also stops at these.
-_END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")
+_END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>")
+# Converters fill the embedding's spare rows with these. Ollama's numbers them from 0, and calls them user-defined.
+_FILLER = re.compile(r"\[PAD\d+\]")
 _SPACE = "\u2581"
 
 
@@ -26,16 +29,14 @@ class Vocabulary:
         self._pieces = metadata.strings(TOKENS)
         if not 0 < len(self._pieces) <= vocab_size:
             raise metadata.invalid(TOKENS, f"has {len(self._pieces)} tokens, but the embedding has {vocab_size} rows")
-        types = metadata.numbers(TYPES, len(self._pieces))
-        self._added = {token: kind for token, kind in enumerate(types) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
+        self._types = metadata.numbers(TYPES, len(self._pieces))
         self.ids = {name: self._find_id(name) for name in (*_SPECIAL_TOKENS.values(), "eot", "eom")}
         self._adds_bos = metadata.get(_KEY + "add_bos_token", bool, self._pre is None or self._pre.adds_bos)
+        self._added = self._find_added()
 
     @property
     def end_tokens(self) -> list[int]:
-        named = [
-            token for token, kind in self._added.items() if kind == _CONTROL and self._pieces[token] in _END_PIECES
-        ]
+        named = [token for token in self._added if self._pieces[token] in _END_PIECES]
         stated = [token for name in ("eos", "eot", "eom") if (token := self.ids[name]) is not None]
         return list(dict.fromkeys([*stated, *named]))
 
@@ -45,7 +46,7 @@ class Vocabulary:
         # transformers would make a control token of an ordinary one that had such a role.
         settings: dict[str, Any] = {role: self._pieces[token] for role, token in ids.items() if token in self._added}
         keys = [key for key in self._metadata.values if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")]
-        templates = {key[len(_TEMPLATE) + 1 :] or "default": self._metadata.get(key, str) for key in keys}
+        templates = {key[len(_TEMPLATE) + 1 :] or "default": self._read_template(key) for key in keys}
         if templates:
             listed = [{"name": name, "template": source} for name, source in templates.items()]
             settings["chat_template"] = templates["default"] if keys == [_TEMPLATE] else listed
@@ -54,8 +55,7 @@ class Vocabulary:
     def build_tokenizer(self) -> dict[str, Any]:
         """The content of tokenizer.json."""
         pieces = self._decode(TOKENS)
-        # The converter fills the embedding's spare rows with tokens that the original vocabulary does not have.
-        used = [(piece, token) for token, piece in enumerate(pieces) if piece and piece != f"[PAD{token}]"]
+        used = [(piece, token) for token, piece in enumerate(pieces) if self._is_used(token, piece)]
         if len(ids := dict(used)) < len(used):
             twice = next(piece for piece, token in used if ids[piece] != token)
             raise self._metadata.invalid(TOKENS, f"has {twice!r:.100} twice")
@@ -63,11 +63,29 @@ class Vocabulary:
         added = [
             {"id": token, "content": pieces[token], **flags, "special": kind != _USER_DEFINED}
             for token, kind in self._added.items()
-            if pieces[token] in ids
         ]
         content = self._describe_byte_level(self._pre, ids) if self._pre else self._describe_sentencepiece(ids)
         content["model"] |= {"type": "BPE", "vocab": ids}
         return {"version": "1.0", "added_tokens": added, **content, "post_processor": self._describe_start()}
+
+    def _find_added(self) -> dict[int, int]:
+        """The type of each token that is matched whole. Older files do not mark the start and end as control tokens."""
+        added = {token: kind for token, kind in enumerate(self._types) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
+        ends = [token for token in added if self._pieces[token] in _END_PIECES]
+        roles = self.ids["eos"], self.ids["bos"] if self._adds_bos else None
+        added |= {token: _CONTROL for token in (*ends, *roles) if token is not None}
+        return {token: kind for token, kind in sorted(added.items()) if self._is_used(token, self._pieces[token])}
+
+    def _is_used(self, token: int, piece: str) -> bool:
+        """Whether the original vocabulary has the token."""
+        return bool(piece) and (self._types[token] in (_NORMAL, _CONTROL) or not _FILLER.fullmatch(piece))
+
+    def _read_template(self, key: str) -> str:
+        """llama.cpp gives a chat prompt its start token too, so unsloth takes that out of the templates it exports."""
+        source, token = self._metadata.get(key, str), self.ids["bos"]
+        if not (source and self._adds_bos) or token is None or "bos_token" in source or self._pieces[token] in source:
+            return source
+        return "{{ bos_token }}" + source
 
     def _describe_byte_level(self, pre: PreTokenizer, ids: Mapping[str, int]) -> dict[str, Any]:
         for merge in (merges := self._decode(MERGES)):
@@ -91,7 +109,7 @@ class Vocabulary:
         normalizers = [{"type": "Prepend", "prepend": _SPACE}] * has_prefix + [_replace(" ", _SPACE)]
         decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * has_prefix
-        scores, types = (self._metadata.numbers(key, len(self._pieces)) for key in (SCORES, TYPES))
+        scores, types = self._metadata.numbers(SCORES, len(self._pieces)), self._types
         merges = _derive_merges({piece: token for piece, token in ids.items() if types[token] == _NORMAL}, scores)
         unknown_piece = None if unknown is None else self._pieces[unknown]
         return {
