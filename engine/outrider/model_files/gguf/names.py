@@ -11,7 +11,8 @@ _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|BF16|FP?16|FP?32|(?:MX|NV)FP4\w*))(?=$|[-./])", re.I
 )
-_NO_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/.-]*\.gguf$", re.IGNORECASE)  # a vision encoder, or calibration data
+# A vision encoder, calibration data, or the attributes that macOS stores beside a file on another system's disk.
+_NO_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/.-]*\.gguf$|(^|/)\._", re.IGNORECASE)
 
 
 def list_parts(name: str) -> list[str]:
