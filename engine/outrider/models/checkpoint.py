@@ -128,6 +128,7 @@ class Checkpoint(TensorFiles, WeightSource):
             if (tensor := GgufTensor(model, stored)).is_quantized_matrix:
                 matrices[key.removesuffix(".weight")] = tensor
             else:
+                tensor.check_written()
                 self._gguf_tensors[stored.name] = tensor
                 self._pieces[key] = [stored if stored.dtype in FLOAT_TYPES else replace(stored, dtype="F32")]
         self._add_quantized(matrices)

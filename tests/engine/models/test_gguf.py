@@ -134,6 +134,20 @@ def test_the_files_sampling_settings_are_the_defaults(tmp_path, gguf_content):
     assert read_sampling_defaults(path) == {"temperature": 0.6, "top_k": 20}
 
 
+def test_sizes_may_be_listed_for_each_layer(tmp_path, gguf_content):
+    metadata, tensors = gguf_content
+    keys = "llama.attention.head_count", "llama.attention.head_count_kv", "llama.feed_forward_length"
+    listed = write(tmp_path / "listed.gguf", metadata | {key: [metadata[key]] * 2 for key in keys}, tensors)
+    assert Checkpoint(listed).config == Checkpoint(write(tmp_path / "plain.gguf", metadata, tensors)).config
+
+
+def test_a_configs_attn_factor_is_ignored_as_in_transformers(tmp_path):
+    rope = SCALED | {"rope_type": "yarn", "attn_factor": 0.878}
+    folder = tiny.write_checkpoint(tmp_path, "qwen3", rope_parameters=rope, max_position_embeddings=64)
+    path = write_gguf(folder, tmp_path / "model.gguf", changes={"qwen3.rope.scaling.yarn_attn_factor": 0.878})
+    assert Checkpoint(path).config == Checkpoint(folder).config
+
+
 def test_a_replaced_file_is_read_anew_and_never_mixed_with_the_old_one(tmp_path, gguf_content):
     metadata, tensors = gguf_content
     old = Checkpoint(path := write(tmp_path / "model.gguf", metadata, tensors))

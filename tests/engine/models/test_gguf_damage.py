@@ -15,7 +15,7 @@ from outrider.model_files.layout import find_tensors
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.hub import fetch_model
 from outrider.text.tokenizer import Tokenizer
-from tests.gguf_files import write
+from tests.gguf_files import random_blocks, write
 
 ONES = np.ones(64, np.float32), Type.F32
 
@@ -35,7 +35,9 @@ def assert_refused(path, cause, load=fetch_model):
         ({"llama.block_count": 1 << 30}, "llama.block_count must be above 0 and at most 4096"),
         ({"llama.block_count": 3}, "has no tensor blk.2.attn_norm.weight"),
         ({"llama.block_count": 1}, "has the tensor 'blk.1.attn_k.weight' and 8 more"),
-        ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv must be an integer, not a list"),
+        ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv that differs between layers"),
+        ({"llama.attention.head_count_kv": [2]}, "head_count_kv must be a list of 2 numbers"),
+        ({"llama.attention.head_count_kv": [0, 0]}, "head_count_kv must be above 0"),
         ({"llama.feed_forward_length": 128}, "blk.0.ffn_gate.weight has shape (96, 64), but its metadata implies"),
         ({"llama.expert_count": 8}, "uses llama.expert_count = 8"),
         ({"llama.attention.causal": False}, "uses llama.attention.causal = False"),
@@ -107,6 +109,28 @@ def test_damaged_bytes_are_named(tmp_path, gguf_content, damage, cause):
     path = write(tmp_path / "model.gguf", *gguf_content)
     path.write_bytes(damage(path.read_bytes()))
     assert_refused(path, cause)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("kind", "scale"),
+    [("Q8_0", b"\0\x7e"), ("Q4_0", b"\0\xfc"), ("MXFP4", b"\xff"), ("Q5_1", b"\0\x7c"), ("BF16", b"\xc0\x7f")],
+)
+def test_a_scale_or_a_weight_that_is_not_finite_is_refused(tmp_path, gguf_content, kind, scale):
+    blocks = random_blocks(Type[kind], (64, 96))
+    blocks[-1, : len(scale)] = list(scale)
+    tensors = gguf_content[1] | {"blk.1.ffn_down.weight": (blocks, Type[kind])}
+    assert_refused(
+        write(tmp_path / "model.gguf", gguf_content[0], tensors),
+        "blk.1.ffn_down.weight holds NaN or infinity",
+        lambda path: Checkpoint(path).read_linear("model.layers.1.mlp.down_proj", 64, 96, None),
+    )
+
+
+def test_an_unfinished_download_of_the_full_size_is_refused(tmp_path, gguf_content):
+    content = (path := write(tmp_path / "model.gguf", *gguf_content)).read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    assert_refused(path, "holds only zeros, as after an unfinished download", Checkpoint)
 
 
 def test_a_big_endian_file_a_broken_link_and_a_missing_file_are_named(tmp_path, gguf_content):

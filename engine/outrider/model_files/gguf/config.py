@@ -32,8 +32,8 @@ _NEUTRAL_VALUES = {
     **dict.fromkeys(("rope.scaling.yarn_log_multiplier", "rope.scaling.alpha"), 0),
     **dict.fromkeys(("attention.causal", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), 1),
 }
+# yarn_attn_factor is left out, as in llama.cpp. It may hold a config's attn_factor, which transformers ignores too.
 _YARN_OPTIONS: dict[str, tuple[str, Any]] = {
-    "attention_factor": ("yarn_attn_factor", float),
     "beta_fast": ("yarn_beta_fast", float),
     "beta_slow": ("yarn_beta_slow", float),
     "truncate": ("yarn_truncate", bool),
@@ -56,16 +56,17 @@ def build_config(metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> dic
     if EMBEDDING not in tensors:
         raise StartupError(f"{metadata.path} has no tensor {EMBEDDING}")
     hidden_size = metadata.positive(f"{name}.embedding_length", int)
-    num_heads = metadata.positive(f"{name}.attention.head_count", int)
+    num_layers = metadata.positive(f"{name}.block_count", int, limit=_MAX_LAYERS)
+    num_heads = metadata.for_every_layer(f"{name}.attention.head_count", num_layers)
     config: dict[str, Any] = {
         "architectures": [ARCHITECTURES[name].model_class],
         "model_type": name,
         "vocab_size": tensors[EMBEDDING].shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": metadata.positive(f"{name}.feed_forward_length", int),
-        "num_hidden_layers": metadata.positive(f"{name}.block_count", int, limit=_MAX_LAYERS),
+        "intermediate_size": metadata.for_every_layer(f"{name}.feed_forward_length", num_layers),
+        "num_hidden_layers": num_layers,
         "num_attention_heads": num_heads,
-        "num_key_value_heads": metadata.positive(f"{name}.attention.head_count_kv", int, num_heads),
+        "num_key_value_heads": metadata.for_every_layer(f"{name}.attention.head_count_kv", num_layers, num_heads),
         "head_dim": metadata.positive(f"{name}.attention.key_length", int, hidden_size // num_heads),
         "max_position_embeddings": metadata.positive(f"{name}.context_length", int),
         "rms_norm_eps": metadata.positive(f"{name}.attention.layer_norm_rms_epsilon", float),
@@ -82,7 +83,7 @@ def build_config(metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> dic
         config |= _read_multipliers(metadata, config["head_dim"])
         neutral["rope.scaling.finetuned"] = True  # which switches RoPE on in this architecture
     elif name == "smollm3":
-        config["no_rope_layers"] = _read_rope_layers(metadata, config["num_hidden_layers"])
+        config["no_rope_layers"] = _read_rope_layers(metadata, num_layers)
     for key, value in neutral.items():
         if not isinstance(stated := metadata.values.get(f"{name}.{key}", value), int | float) or stated != value:
             raise metadata.unsupported(f"{name}.{key}" + (f" = {stated}" if isinstance(stated, int | float) else ""))

@@ -13,7 +13,7 @@ from outrider.models.weight_format import WeightFormat
 Bytes = NDArray[np.uint8]
 Fields = dict[str, NDArray[np.generic]]
 _IQ4_CODES = np.add([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], 128).astype(np.uint8)
-_POWERS_OF_TWO = np.ldexp(np.float32(1), np.arange(-127, 128)).astype(np.float32)
+_POWERS_OF_TWO = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)  # 255 stands for NaN
 _EACH_BYTE = 0x0101010101010101
 
 
@@ -52,8 +52,7 @@ def _iq4_nl(blocks: Bytes) -> Fields:
 
 
 def _mxfp4(blocks: Bytes) -> Fields:
-    # The exponent 255 stands for NaN. Clipping gives it the largest scale.
-    return {"scales": _POWERS_OF_TWO.take(blocks[:, :1], mode="clip"), "data": _split_bits(blocks[:, 1:], 4, 16)}
+    return {"scales": _POWERS_OF_TWO.take(blocks[:, :1]), "data": _split_bits(blocks[:, 1:], 4, 16)}
 
 
 def _scales_and_mins(blocks: Bytes) -> Fields:

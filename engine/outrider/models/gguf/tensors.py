@@ -52,6 +52,8 @@ class GgufTensor:
                     fields[name] = np.empty((header.out_features, values.size // len(piece)), values.dtype)
                 fields[name][rows].reshape(values.shape)[:] = values
         tensors = {name: torch.from_numpy(values) for name, values in fields.items()}
+        for tensor in filter(torch.is_floating_point, tensors.values()):
+            self._require_finite(tensor)
         tensors["data"] = tensors["data"].view(header.out_features, -1, header.group_size)
         return LinearWeight(header.format, header.in_features, **tensors)
 
@@ -63,10 +65,25 @@ class GgufTensor:
         tensor = torch.empty(shape, dtype=getattr(torch, DENSE_TYPES.get(kind, "float32")))
         as_bytes = tensor.view(-1, shape[-1]).view(torch.uint8).numpy()
         for rows, piece in self._read_pieces():
-            as_bytes[rows] = (piece if kind in DENSE_TYPES else dequantize(piece, GGMLQuantizationType[kind])).view("B")
+            with np.errstate(all="ignore"):  # a damaged scale is named below
+                values = piece if kind in DENSE_TYPES else dequantize(piece, GGMLQuantizationType[kind])
+            as_bytes[rows] = values.view("B")
+            self._require_finite(tensor.view(-1, shape[-1])[rows])
         if self._head_dim and len(shape) == 1:
             return tensor.view(-1, self._head_dim // 2, 2).transpose(1, 2).flatten()
         return tensor
+
+    def check_written(self) -> None:
+        """A downloader may give a file its full size first. Every layer has norms, and no norm is all zeros."""
+        if self._stored.name.endswith("_norm.weight") and not self.read_floats().any():
+            raise self._damaged("holds only zeros, as after an unfinished download")
+
+    def _require_finite(self, values: torch.Tensor) -> None:
+        if not all(map(torch.isfinite, values.aminmax())):
+            raise self._damaged("holds NaN or infinity")
+
+    def _damaged(self, cause: str) -> StartupError:
+        return StartupError(f"{self._stored.path} is damaged: {self._stored.name} {cause}; download or copy it again")
 
     def _read_pieces(self) -> Iterator[tuple[slice, Bytes]]:
         """Yields whole rows, as [rows, bytes of a row]. A vector is one row."""
