@@ -19,9 +19,11 @@ class _Loaded(NamedTuple):
     group_size: int
 
 
-def count_weight_bytes(checkpoint: Checkpoint, backend: Backend, quantization: WeightFormat | None = None) -> int:
-    """The memory that one rank's share of the weights will take."""
-    matrices = _plan_matrices(checkpoint, backend, quantization)
+def count_weight_bytes(
+    checkpoint: Checkpoint, backend: Backend, quantization: WeightFormat | None = None, *, is_learned: bool = False
+) -> int:
+    """The memory that one rank's share of the weights will take. A learned version is stored without quantization."""
+    matrices = _plan_matrices(checkpoint, backend, quantization, is_learned=is_learned)
     total = sum(each.stored.num_weights * backend.bytes_per_weight(each.format, each.group_size) for each in matrices)
     return int(total) // checkpoint.shard.size
 
@@ -29,10 +31,10 @@ def count_weight_bytes(checkpoint: Checkpoint, backend: Backend, quantization: W
 def describe_weights(checkpoint: Checkpoint, backend: Backend, quantization: WeightFormat | None = None) -> str:
     """Such as "Q4_K 77%, Q6_K 20%, IQ2_XS widened to bfloat16 3%", by the number of weights."""
     dtype, counts = str(backend.dtype).removeprefix("torch."), Counter[str]()
-    for stored, weight_format, _ in _plan_matrices(checkpoint, backend, quantization):
+    for stored, weight_format, group_size in _plan_matrices(checkpoint, backend, quantization):
         if weight_format is WeightFormat.DENSE:
             name = f"{stored.quantized_as} widened to {dtype}" if stored.quantized_as else dtype
-        elif weight_format is stored.format:
+        elif (weight_format, group_size) == (stored.format, stored.group_size):
             is_wider = weight_format in _HOLD_NARROWER_TYPES and stored.quantized_as != weight_format
             name = f"{stored.quantized_as} widened to {weight_format}" if is_wider else str(stored.quantized_as)
         else:
@@ -43,11 +45,14 @@ def describe_weights(checkpoint: Checkpoint, backend: Backend, quantization: Wei
     return ", ".join(shares if len(counts) > 1 else counts)
 
 
-def _plan_matrices(checkpoint: Checkpoint, backend: Backend, quantization: WeightFormat | None) -> Iterator[_Loaded]:
+def _plan_matrices(
+    checkpoint: Checkpoint, backend: Backend, quantization: WeightFormat | None, *, is_learned: bool = False
+) -> Iterator[_Loaded]:
     """It makes the choices that `WeightLoader` will make."""
 
     def plan(stored: MatrixHeader, wanted: WeightFormat | None, *, is_output_layer: bool = False) -> _Loaded:
-        if stored.format is not WeightFormat.DENSE and backend.supports(stored.format, stored.group_size):
+        is_quantized = stored.format is not WeightFormat.DENSE and not is_learned
+        if is_quantized and backend.supports(stored.format, stored.group_size):
             return _Loaded(stored, stored.format, stored.group_size)
         if wanted is None:
             return _Loaded(stored, WeightFormat.DENSE, 0)

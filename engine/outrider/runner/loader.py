@@ -102,7 +102,10 @@ def load_models(
         passes = [partial(runner.execute, largest_pass(num_positions), 1) for runner in runners.values()]
         # The next version of a draft or a head loads beside the one that serves. A CPU's cache leaves room enough.
         working_bytes = max(map(backend.measure_memory, passes))
-        working_bytes += sum(count for role, count in weight_bytes.items() if role != TARGET)
+        for role in checkpoints.keys() - {TARGET}:
+            # A quantized draft's learned versions are larger than it is, and the second loads beside the first.
+            version_bytes = count_weight_bytes(checkpoints[role], backend, formats[role], is_learned=config.learn)
+            working_bytes += max(version_bytes, 2 * version_bytes - weight_bytes[role])
         # The graphs of these runners already hold their memory. No drafter's take more than the first model's.
         working_bytes += reserved.num_graphed * next(iter(runners.values())).graph_bytes
         later_bytes = 2 * reserved.weight_bytes + reserved.domain_bytes

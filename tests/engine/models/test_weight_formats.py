@@ -16,7 +16,7 @@ from outrider.models.decoder import Decoder
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.quantizers import quantize
 from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL, Shard
-from outrider.models.weight_format import CODES, WeightFormat
+from outrider.models.weight_format import CODES, MatrixHeader, WeightFormat
 from outrider.models.weights import WeightLoader
 from outrider.runner.footprint import count_weight_bytes, describe_weights
 from outrider.runner.model_runner import LocalModelRunner
@@ -104,6 +104,12 @@ def test_the_memory_that_is_planned_is_what_the_weights_take(tmp_path, backend, 
     taken = sum(prod(shape) * dtype.itemsize for (_, shape, dtype), _ in allocate.call_args_list)
     assert count_weight_bytes(checkpoint, create_backend(backend), quantization) == taken
     assert re.fullmatch(described, describe_weights(checkpoint, create_backend(backend), quantization))
+
+
+@native_backends
+def test_a_matrix_that_is_rounded_again_is_described_so(backend):
+    stored = mock.Mock(matrices={"down_proj": MatrixHeader(64, 96, WeightFormat.UINT4, 16, "GPTQ 4-bit")})
+    assert describe_weights(stored, create_backend(backend), WeightFormat.Q4_K) == "GPTQ 4-bit rounded to int4"
 
 
 @pytest.mark.parametrize("backend", NATIVE)

@@ -7,6 +7,7 @@ from outrider import Engine, StartupError
 from outrider.config import EngineConfig
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.weight_format import MatrixHeader, WeightFormat
 from outrider.resources import available_cores, available_memory
 from outrider.runner.loader import TARGET, Reservation, load_models
 from outrider.runner.memory import GIB, size_cache
@@ -52,6 +53,22 @@ def test_a_gpus_cache_leaves_room_for_the_graphs_of_drafters(target):
     load_models(*arguments, Reservation(num_graphed=2))
     with pytest.raises(StartupError, match=r"working space 4\.0"):
         load_models(*arguments, Reservation(num_graphed=3))
+
+
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_gpus_cache_leaves_room_for_a_quantized_drafts_learned_versions(target, learns):
+    cpu, draft = TorchBackend(torch.device("cpu"), torch.float32, 1), Checkpoint(target)
+    figures = {"free_memory": lambda: 4 * GIB, "measure_memory": lambda work: 0, "supports": lambda *_: True}
+    gpu = mock.Mock(wraps=cpu, device=torch.device("cuda"), **figures)
+    gpu.bytes_per_weight = lambda weight_format, group_size: 2 if weight_format is WeightFormat.DENSE else 1
+    matrices = {"lm_head": MatrixHeader(1000, 64, WeightFormat.INT8, 64, "int8")}
+    with (
+        mock.patch.object(Checkpoint, "matrices", matrices),
+        mock.patch("outrider.runner.loader.size_cache", side_effect=size_cache) as fit,
+    ):
+        load_models({"draft": draft}, gpu, EngineConfig(kv_cache_gb=0.01, learn=learns), Reservation())
+    # Two versions of 2 bytes a weight take the place of one of 1 byte.
+    assert fit.call_args.kwargs["working_bytes"] == 64_000 * (3 if learns else 1)
 
 
 @pytest.mark.parametrize("option", ["device", "dtype", "draft_precision"])
