@@ -86,6 +86,9 @@ def build_engine_parts(
     domain_bytes = _STORED_BYTES_PER_PARAMETER * _count_parameters(plans[main]) if main in plans else 0  # for each
     max_domains = int(config.domain_memory_gb * GIB // domain_bytes) if domain_bytes else 0
     backend = choose_backend(config, target.dtype, target.shard.size)
+    # A draft replica has its own back end, which may round weights although this one cannot.
+    has_draft_weights = any(map(_count_parameters, plans.values()))
+    quantization = choose_quantization(config, backend, is_draft=True) if has_draft_weights else None
     checkpoints = {TARGET: target} | {role: model for plan in plans.values() for role, model in plan.models.items()}
     reserved = _reserve(plans.values(), backend, target.config.vocab_size, max_domains, domain_bytes)
     models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
@@ -97,7 +100,7 @@ def build_engine_parts(
     embedding = cache(partial(_whole_embedding, target, runner, backend))
     max_batch_tokens, max_running = BATCH_LIMITS[backend.device.type]
     kernels = backend.create_step_kernels(max_running, size.max_model_len, target.config.vocab_size)
-    writer, quantization = TableWriter(kernels), choose_quantization(config, backend, is_draft=True)
+    writer = TableWriter(kernels)
     context = BuildContext(backend, models, quantization, profiler, kernels, blocks, writer, embedding)
 
     drafters: dict[str, Drafter] = {}

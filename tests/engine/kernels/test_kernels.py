@@ -3,12 +3,14 @@
 import os
 import platform
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from outrider import Engine, StartupError
+from outrider.builder import build_engine_parts
 from outrider.config import EngineConfig
 from outrider.core.batch import SequenceInput
 from outrider.kernels import select
@@ -112,6 +114,16 @@ def test_speculation_changes_no_bit_of_a_quantised_target(target, noisy_draft, b
     assert_same_reply(engine, speculated, plain)
     assert speculated.speculation.accepted > 5
     assert plain.logprobs != reply(Engine(target, device="cpu")).logprobs
+
+
+def test_draft_precision_is_checked_before_loading_and_only_where_a_draft_loads(target):
+    config, on_progress = EngineConfig(device="cpu", dtype="float32", draft_precision="int4"), mock.Mock()
+    with pytest.raises(StartupError, match="draft_precision int4 needs the native CPU kernels"):
+        build_engine_parts(target, ["eagle"], config, on_progress)
+    on_progress.assert_not_called()
+    remote = mock.Mock()
+    build_engine_parts(target, [target], config, remote=remote)
+    remote.attach.assert_called_once()
 
 
 def test_quantising_is_refused_where_it_would_be_ignored(target):
