@@ -1,11 +1,14 @@
 import json
+import re
 from dataclasses import replace
 from itertools import count, product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from outrider.config import EngineConfig
+from outrider.models.checkpoint import Checkpoint
 from outrider.trace import Trace
 from outrider_learning.training.evaluate import DraftLogits
 from outrider_services.tools.bench.workload import read_workload
@@ -16,6 +19,7 @@ from outrider_services.tools.doctor.forecast import Forecaster
 from outrider_services.tools.doctor.verdict import judge
 from tests import tiny
 from tests.engine.models.quantized.archive import extract
+from tests.engine.rig import native_backends
 from tests.engine.speculative.simulator import CPU, Simulation, Speed
 from tests.heads import write_own_head
 from tests.services.rig import outrider
@@ -118,6 +122,19 @@ def test_quantized_checkpoints_are_examined(tmp_path, prompts):
     flags = ["--target", cases / "compressed-w8a8", "--draft", cases / "autogptq-desc-act", "--workload", prompts]
     [found] = json.JSONDecoder().raw_decode(outrider(None, "doctor", *flags, "--json"))[0]["drafts"]
     assert found["agreement"]["top"]["4"] > 0.5 and not found["changed_lines"]
+
+
+@native_backends
+def test_memory_is_that_of_the_rounded_weights(monkeypatch, target, backend):
+    monkeypatch.setenv("OUTRIDER_KERNELS", backend)
+    monkeypatch.setattr("outrider_services.tools.doctor.examination.GIB", 1)
+    engine = SimpleNamespace(info=SimpleNamespace(kv_cache_bytes=1, kv_cache_tokens=1, max_model_len=1))
+
+    def measure(**options):
+        examiner = Examiner(target, [], 1, 0.0, EngineConfig(device="cpu", dtype="bfloat16", **options))
+        return np.array(re.findall(r"[\d.]+", examiner._describe_memory(engine, Checkpoint(target), 0))[:2], float)
+
+    assert (measure(quantize="int8", draft_precision="auto") < measure(draft_precision="exact")).all()
 
 
 def test_a_changed_reply_is_reported(monkeypatch, capsys, target, wrong_draft, prompts):

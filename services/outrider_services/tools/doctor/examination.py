@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -137,9 +138,10 @@ class Examiner:
         return Checkpoint(folder) if drafter == MODEL else HeadCheckpoint(folder, self._target.config)
 
     def _describe_memory(self, engine: Engine, weights: Checkpoint | HeadCheckpoint | None, free_bytes: int) -> str:
-        target = count_weight_bytes(self._target, self._backend)
+        choose = partial(choose_quantization, self._config, self._backend)
+        target = count_weight_bytes(self._target, self._backend, choose(is_draft=False))
         if isinstance(weights, Checkpoint):
-            draft = count_weight_bytes(weights, self._backend)
+            draft = count_weight_bytes(weights, self._backend, choose(is_draft=True))
         else:
             draft = weights.num_parameters * self._backend.dtype.itemsize if weights else 0
         context = engine.info.kv_cache_bytes / engine.info.kv_cache_tokens * engine.info.max_model_len
