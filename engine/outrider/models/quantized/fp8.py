@@ -21,9 +21,11 @@ class FP8Matrix(StoredMatrix):
             raise self._error(".weight", "is stored as F8_E4M3, but has no weight_scale or weight_scale_inv")
         dtypes = (*SCALE_TYPES, *EXPONENT_TYPES)
         shape = self._find(self._scales, dtypes)
-        # The settings of the method `fp8` do not tell a scale for each matrix from the other kinds.
+        # The settings of the method `fp8` do not tell a scale for each matrix or row from the other kinds.
         if shape in ((), (1,)) or (shape == (1, 1) and self._scheme.group_size is None):
             self._scheme = replace(self._scheme, group_size=None, block_rows=None)
+        elif shape in ((out_features,), (out_features, 1)):
+            self._scheme = replace(self._scheme, group_size=None, block_rows=1)
         self._describe(out_features, in_features, WeightFormat.FP8, "FP8")
         self._check_block_shape(self._scales, dtypes)
         self._claim(".weight_zero_point")  # early releases of compressed-tensors stored these zeros

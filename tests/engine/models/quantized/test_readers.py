@@ -101,6 +101,11 @@ def float32_in_the_config(folder):
     assert Checkpoint(folder).dtype == torch.bfloat16  # only the scales are in float32
 
 
+def a_scale_for_each_row_and_no_block_size(folder):
+    tiny.edit_config(folder, quantization_config={"quant_method": "fp8"})
+    edit_tensors(folder, {f"{DOWN}.weight_scale": lambda scale: scale.reshape(1, 1).expand(64, 1)})
+
+
 def bare_decoder(folder):
     stored = load_file(folder / "model.safetensors")
     edit_tensors(folder, dict.fromkeys(stored) | {key.removeprefix("model."): each for key, each in stored.items()})
@@ -119,6 +124,7 @@ def bare_decoder(folder):
         ("compressed-mixed", unpacked_zero_points),
         ("fp8-blocks", float32_in_the_config),
         ("fp8-tensor", lambda folder: edit_settings(folder, weight_block_size=[128, 128])),
+        ("fp8-tensor", a_scale_for_each_row_and_no_block_size),
         ("fp8-e8m0", lambda folder: edit_tensors(folder, {f"{UP}.weight_scale_inv": lambda e: e.view(torch.uint8)})),
     ],
 )
