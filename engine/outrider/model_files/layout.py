@@ -44,6 +44,7 @@ _VERSIONED = {
     "config.*.json": (CONFIG, "configuration_files"),
     "tokenizer.*.json": (TOKENIZER_CONFIG, "fast_tokenizer_files"),
 }
+AUTOGPTQ_FILE = "gptq_model-*bit-*g.safetensors"
 _RANK_FILES = "shard-{0}-model-{0}-of-{0}.safetensors".format("[0-9]" * 5)
 
 
@@ -171,8 +172,12 @@ def _versioned_files(folder: Path) -> Iterator[Path]:
 
 
 def _find_entry(folder: Path) -> Path:
-    has_only_index = not (folder / SINGLE_FILE).is_file() and os.path.lexists(folder / SHARD_INDEX)
-    return named_weights(folder) or folder / (SHARD_INDEX if has_only_index else SINGLE_FILE)
+    if named := named_weights(folder):
+        return named
+    if not (folder / SINGLE_FILE).is_file() and os.path.lexists(folder / SHARD_INDEX):
+        return folder / SHARD_INDEX
+    others = [] if os.path.lexists(folder / SINGLE_FILE) else list(folder.glob(AUTOGPTQ_FILE))
+    return others[0] if len(others) == 1 else folder / SINGLE_FILE
 
 
 def _inside(folder: Path, name: str, source: Path) -> Path:

@@ -100,11 +100,11 @@ class Checkpoint(TensorFiles, WeightSource):
     def matrices(self) -> dict[str, MatrixHeader]:
         """By module, with the embedding's."""
         headers = {}
-        for key, (piece, *_) in self._pieces.items():
+        for key in self:
             if matrix := self._find_quantized(key):
                 headers[key.removesuffix(".weight")] = matrix.header
-            elif len(piece.shape) == 2:
-                headers[key.removesuffix(".weight")] = MatrixHeader(*piece.shape, WeightFormat.DENSE)
+            elif len(shape := self.describe(key)[1]) == 2:
+                headers[key.removesuffix(".weight")] = MatrixHeader(shape[0], shape[1], WeightFormat.DENSE)
         return headers
 
     def read_embedding(self) -> torch.Tensor:

@@ -154,6 +154,8 @@ def _download(name: str, hub_name: HubName, *, with_weights: bool) -> Path:
             # Only once that first file has been asked for is it known whether an index counts.
             snapshot.fetch(_as_patterns(folder, [layout.named_weights(folder) or folder / layout.SINGLE_FILE]))
             snapshot.fetch(_as_patterns(folder, weight_files(folder)))
+            if not any(file.exists() for file in weight_files(folder)):
+                snapshot.fetch([layout.AUTOGPTQ_FILE])
     return folder
 
 

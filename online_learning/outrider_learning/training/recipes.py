@@ -1,9 +1,11 @@
 """What differs between training a draft model and training a head. The gate and all the rest are the same."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint, open_replacement
 from outrider.models.config import ModelConfig
@@ -51,7 +53,9 @@ class _RecipeBase:
         backend.check([config])
         self._backend = backend
         self._training = worker_config.training
-        self._quantization = choose_quantization(self._training.runtime.engine_config, backend, is_draft=True)
+        self._quantization = None
+        with suppress(StartupError):  # a trainer without the server's kernels scores the weights unrounded
+            self._quantization = choose_quantization(self._training.runtime.engine_config, backend, is_draft=True)
 
 
 class _ModelRecipe(_RecipeBase):

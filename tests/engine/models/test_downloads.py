@@ -167,3 +167,9 @@ def test_what_cannot_run_is_refused_before_any_weights_are_fetched(remote, sourc
     with pytest.raises(StartupError, match=named):
         hub.fetch_model(NAME)
     assert not downloaded_weights(remote)
+
+
+def test_weights_under_autogptqs_name_are_fetched(remote, source):
+    (source / "model.safetensors").rename(source / "gptq_model-4bit--1g.safetensors")
+    remote.push(source)
+    assert inspect_model(hub.fetch_model(NAME)) == inspect_model(source)

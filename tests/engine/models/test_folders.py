@@ -188,6 +188,7 @@ def test_a_rank_reads_its_share_of_a_distributed_checkpoint_and_misses_a_lost_fi
     whole = other_weights(folder)[OUTPUT]
     a_file_for_each_rank(folder)
     assert Checkpoint(folder, shard=Shard(1, 4)).read(OUTPUT, *whole.shape, split=1).equal(whole[:, 16:32])
+    assert Checkpoint(folder).matrices["lm_head"][:2] == whole.shape
     next(folder.glob("shard-00001-*")).unlink()
     with pytest.raises(StartupError, match="a rank's file is missing"):
         Checkpoint(folder).read_embedding()

@@ -133,6 +133,12 @@ def test_other_ways_to_store_the_same_weights(copy_case, case, change):
     assert_weights_are_the_librarys(folder)
 
 
+def test_the_file_may_have_the_name_that_autogptq_gives_it(copy_case):
+    folder = copy_case("gptq-v1-mixed")
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
+    assert Checkpoint(folder).matrices[DOWN].quantized_as.startswith("GPTQ")
+
+
 @pytest.mark.parametrize("content", ['{"bits": 4, "group_size": 128}', '{"quant_method": "another tool"}'])
 def test_settings_left_beside_float_weights_change_nothing(tmp_path, content):
     (tiny.write_checkpoint(tmp_path) / "quantize_config.json").write_text(content)
