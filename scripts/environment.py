@@ -44,7 +44,8 @@ def main(what: str, installer: str = "pip") -> None:
         sys.exit(__doc__)
     run_once(_install_for_scripts, REQUIREMENTS.read_bytes(), VENV / ".scripts")
     if what == "project":
-        files = [ROOT / "pyproject.toml", ROOT / "setup.py", *sorted(ROOT.glob("engine/outrider/kernels/cpu/csrc/*"))]
+        kernels = ROOT / "engine/outrider/kernels/cpu"
+        files = [ROOT / "pyproject.toml", ROOT / "setup.py", kernels / "builds.py", *sorted(kernels.glob("csrc/*"))]
         inputs = [file.read_bytes() for file in files]
         run_once(lambda: _install_project(installer == "uv"), inputs, VENV / ".installed")
 

@@ -69,7 +69,7 @@ class Resumption:
 class EngineInfo:
     """What the engine settled on at start."""
 
-    backend: str  # avx512, avx512vnni, avx2, triton or torch
+    backend: str  # avx512, avx512vnni, avx2, neon, triton or torch
     fallback_reason: str | None  # why it runs on torch
     device: str
     dtype: str

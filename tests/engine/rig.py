@@ -14,7 +14,8 @@ from outrider import Engine, SamplingParams
 from outrider.core.batch import find_slots
 from outrider.kernels.backend import Backend
 from outrider.kernels.cpu.backend import NativeBackend
-from outrider.kernels.cpu.library import INSTRUCTION_SETS, load_library
+from outrider.kernels.cpu.builds import INSTRUCTION_SETS
+from outrider.kernels.cpu.library import load_library
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.weight_format import WeightFormat

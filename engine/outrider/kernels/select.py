@@ -8,7 +8,8 @@ from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
 from outrider.kernels.cpu.backend import NativeBackend
-from outrider.kernels.cpu.library import INSTRUCTION_SETS, Library, load_library
+from outrider.kernels.cpu.builds import INSTRUCTION_SETS
+from outrider.kernels.cpu.library import Library, load_library
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.resources import available_cores
@@ -79,7 +80,7 @@ def _choose_library(forced: str) -> tuple[Library | None, str | None]:
     reason = (
         "this CPU lacks their instructions"
         if built
-        else "they were not built; on x86-64, add a C compiler and install again"
+        else "they were not built; on x86-64 or 64-bit Arm, add a C compiler and install again"
     )
     if forced != "auto":
         raise StartupError(f"OUTRIDER_KERNELS asks for the {forced} kernels, but {reason}")

@@ -5,7 +5,6 @@ import importlib.util
 from ctypes import c_float, c_int, c_int64, c_void_p
 from functools import cache
 
-INSTRUCTION_SETS = ("avx512", "avx512vnni", "avx2")  # fastest first
 MAX_HEAD_DIM = 512
 
 

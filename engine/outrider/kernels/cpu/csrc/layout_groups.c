@@ -44,7 +44,7 @@ INLINE void stage_input(Format format, const float *source, Input *input) {
 // The registers are full of integer sums. `volatile` keeps the compiler from copying the others to the stack and back.
 INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *input, volatile Floats (*partial)[2]) {
     const bool is_narrow = HAS_NARROW_SUMS && format.bits < 8, has_zeros = format.scales == WITH_ZERO;
-    const bool has_first_sums = !has_zeros && (format.bits < 8 || QUAD_OFFSET);
+    const bool has_first_sums = !has_zeros && (format.bits < 8 || QUAD_OFFSET != 0);
     const bool widens_each_step = is_narrow && format.group_size > STEP_DEPTH;
     const char *unit = chunk->weights, *ahead = chunk->ahead, *next_input = (const char *)(input + rows);
     const int64_t ahead_step = chunk->ahead_step;

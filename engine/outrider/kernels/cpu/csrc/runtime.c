@@ -2,6 +2,10 @@
 //
 // There are no barriers, only tasks to claim: when the system takes a core away from one thread, the others do its
 // share. Each thread starts on its own contiguous range of tasks, which keeps its reads of the weights sequential.
+//
+// Every atomic operation is sequentially consistent, which Arm needs. Claiming a task makes the job and its inputs
+// visible, and counting it as finished does so for its results. A thread that goes to sleep and one that posts a job
+// each write before they read what the other wrote, so one of them sees the other.
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -30,7 +34,7 @@ static _Atomic int num_sleeping, num_threads;
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER, pool_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t job_posted = PTHREAD_COND_INITIALIZER;
 
-static void relax(int spins) { spins < SPINS_BEFORE_YIELD ? _mm_pause() : (void)sched_yield(); }
+static void relax(int spins) { spins < SPINS_BEFORE_YIELD ? pause_briefly() : (void)sched_yield(); }
 
 static void run_tasks(int thread) {
     for (int offset = 0, count = num_threads; offset < count; offset++) {
@@ -104,15 +108,4 @@ EXPORT int start_threads(int wanted) {
 EXPORT const int panel_width = PANEL, tile_rows = TILE_ROWS;
 
 // The one function that may be called before the CPU is known to have this build's instructions.
-EXPORT __attribute__((target("no-avx"))) bool is_supported(void) {
-    __builtin_cpu_init();
-#ifdef __AVX512BF16__
-    if (!__builtin_cpu_supports("avx512bf16")) return false;
-#endif
-#ifdef __AVX512F__
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
-#else
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#endif
-}
+EXPORT BASELINE bool is_supported(void) { return has_instructions(); }

@@ -3,6 +3,8 @@
 // In a vector of weights, each 32-bit lane belongs to one column. It holds a "pair" of consecutive bf16 values, or a
 // "quad" of four consecutive codes, one in each byte. Each instruction set defines:
 //
+//   has_instructions, BASELINE    whether this CPU runs the build, and what keeps its instructions out of a function
+//   pause_briefly                 one turn of a busy wait
 //   TILE_ROWS                     the rows whose sums fit in registers
 //   splat, multiply_add, maximum  on Floats
 //   load_float16, load_bf16       LANES consecutive 16-bit floats
@@ -19,7 +21,9 @@
 
 #include "kernels.h"
 
-#ifdef __AVX512F__
+#if defined(__aarch64__)
+#define LANES 4
+#elif defined(__AVX512F__)
 #define LANES 16
 #else
 #define LANES 8
@@ -27,8 +31,9 @@
 #define ROUNDER 0x1.8p23f // adding it leaves the nearest integer in the low bits
 #define PANEL (2 * LANES) // columns that one tile computes
 
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+// With `aligned` before `may_alias`, GCC 14 for Arm stops with an internal error.
+typedef float Floats __attribute__((vector_size(4 * LANES), may_alias, aligned(4)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias, aligned(2)));
 
 INLINE int32_t load_word(const void *source) {
     int32_t word;
@@ -36,7 +41,9 @@ INLINE int32_t load_word(const void *source) {
     return word;
 }
 
-#ifdef __AVX512F__
+#if defined(__aarch64__)
+#include "simd_neon.h"
+#elif defined(__AVX512F__)
 #include "simd_avx512.h"
 #else
 #include "simd_avx2.h"

@@ -1,6 +1,6 @@
 // The primitives of simd.h for AVX2.
 #pragma once
-#include <immintrin.h>
+#include "simd_x86.h"
 
 #define TILE_ROWS 6 // two sums a row, in 12 of the 16 registers
 #define HAS_NARROW_SUMS true

@@ -1,6 +1,6 @@
 // The primitives of simd.h for AVX-512 with VNNI, with and without BF16.
 #pragma once
-#include <immintrin.h>
+#include "simd_x86.h"
 
 #define TILE_ROWS 12 // two sums a row, in 24 of the 32 registers
 #define HAS_NARROW_SUMS false
@@ -14,9 +14,13 @@ INLINE Floats load_bf16(const void *source) { return (Floats)((Ints)_mm512_cvtep
 
 INLINE Ints load_quads(Ints stored) { return stored; }
 INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {
+#if defined(__clang__) || defined(EMULATED)
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(quad));
+#else
     // In assembly, because GCC 12 copies every sum through another register for the intrinsic.
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(_mm512_set1_epi32(quad)));
     return sum;
+#endif
 }
 
 INLINE Ints dot_codes(Ints sum, Ints codes, int32_t quad) { return dot_quads(sum, codes, quad); }

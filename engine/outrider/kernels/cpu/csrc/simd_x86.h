@@ -1,0 +1,24 @@
+// The primitives of simd.h that AVX2 and AVX-512 share.
+#pragma once
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define BASELINE __attribute__((target("no-avx")))
+
+// The builtin also checks that the system saves the wider registers.
+BASELINE static inline bool has_instructions(void) {
+    __builtin_cpu_init();
+#ifdef __AVX512BF16__
+    if (!__builtin_cpu_supports("avx512bf16")) return false;
+#endif
+#ifdef __AVX512F__
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+#else
+    unsigned eax, ebx, ecx, edx;
+    __cpuid(1, eax, ebx, ecx, edx); // only recent versions of clang take "f16c" for the builtin
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
+#endif
+}
+
+INLINE void pause_briefly(void) { _mm_pause(); }
