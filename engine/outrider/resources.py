@@ -37,10 +37,12 @@ def core_names() -> frozenset[str]:
     return frozenset(f"{machine}:{cpu}" for cpu in _usable_cpus())
 
 
-def processor_name() -> str:
+def processor_name(root: Path = Path("/")) -> str:
     """Cloud machines often share one name across generations, so the family and model numbers go with it."""
-    words = _read_words(Path("/proc/cpuinfo"))
-    return " ".join(takewhile(lambda word: word not in ("stepping", "BogoMIPS"), words)) or platform.processor()
+    words = _read_words(root / "proc/cpuinfo")
+    if "implementer" in words:  # on Arm, which has numbers and no name
+        words = words[words.index("implementer") :]
+    return " ".join(takewhile(lambda word: word not in ("stepping", "revision"), words)) or platform.processor()
 
 
 def _usable_cpus() -> list[int]:

@@ -7,7 +7,7 @@ from outrider import Engine, StartupError
 from outrider.config import EngineConfig
 from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.checkpoint import Checkpoint
-from outrider.resources import available_cores, available_memory
+from outrider.resources import available_cores, available_memory, processor_name
 from outrider.runner.loader import TARGET, Reservation, load_models
 from outrider.runner.memory import GIB, size_cache
 
@@ -84,3 +84,11 @@ def test_container_limits_bind(tmp_path, monkeypatch, files, gib, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
     assert (available_memory(tmp_path), available_cores(tmp_path)) == (gib * GIB, cores)
+
+
+def test_an_arm_cpu_is_named_by_its_part_number(tmp_path):
+    (tmp_path / "proc").mkdir()
+    core = "BogoMIPS\t: 50.00\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU part\t: 0xd0c\nCPU revision\t: 1\n"
+    (tmp_path / "proc/cpuinfo").write_text(f"processor\t: 0\n{core}\nprocessor\t: 1\n{core}")
+    assert "0x41 CPU part : 0xd0c" in processor_name(tmp_path)
+    assert "50.00" not in processor_name(tmp_path)
