@@ -157,6 +157,11 @@ PARTS = {
     "shell": Part(_conda_packages, ["bash", "curl", "coreutils", *["util-linux"] * (sys.platform == "linux")]),
     # The package leaves the desktop's libraries to the system, and loads them even with no display.
     "firefox": Part(_conda_packages, ["firefox", "geckodriver", "gtk3", "alsa-lib", "dbus"]),
+    # For the builds of the kernels that this CPU cannot run.
+    "simde": Part(_conda_packages, ["simde 0.8.*"]),
+    "aarch64": Part(
+        _conda_packages, ["gcc_impl_linux-aarch64 14.*", "sysroot_linux-aarch64 2.28.*", "qemu-execve-aarch64"]
+    ),
     "data": Part(_wheel_contents, ["trl==1.20.0", "mistral-common==1.13.1"]),
 }
 
@@ -172,3 +177,4 @@ def main(names: list[str]) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1:])
+    os._exit(0)  # one of rattler's threads may still be in Python, and would abort an orderly exit

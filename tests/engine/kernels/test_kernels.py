@@ -3,6 +3,8 @@
 import os
 import platform
 import shutil
+from contextlib import closing
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,21 +12,32 @@ import torch
 
 from outrider import Engine, StartupError
 from outrider.config import EngineConfig
-from outrider.core.batch import SequenceInput
+from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.kernels import select
+from outrider.kernels.cpu.builds import INSTRUCTION_SETS, name_architecture
+from outrider.models.linear_weight import LinearWeight
 from outrider.tree import ROOT, TokenTree
 from tests import tiny
-from tests.engine.rig import NATIVE, assert_same_reply, create_runner, keep_path, native_backends, reply
+from tests.engine.emulation.builds import EMULATED, every_build, start_neon
+from tests.engine.rig import NATIVE, assert_same_reply, create_backend, create_runner, keep_path, reply
 
-all_backends = pytest.mark.parametrize("backend", ["torch", *NATIVE, *(f"{name} int8" for name in NATIVE)])
+all_backends = pytest.mark.parametrize("backend", ["torch", *every_build(), *every_build(" int8")])
+all_builds = pytest.mark.parametrize("backend", every_build())
 
 
-@pytest.fixture(scope="module", params=[None, 5, 21], ids="window={}".format)
-def model(request, tmp_path_factory):
+@cache
+def write_model(root, window, is_narrow):
     # Wider than one chunk of the matrix product, with a head count that splits tokens across attention's tiles.
     sizes = {"hidden_size": 280, "intermediate_size": 530, "num_attention_heads": 10, "head_dim": 40}
-    folder = tmp_path_factory.mktemp("model")
-    return tiny.write_checkpoint(folder, "mistral", sliding_window=request.param, initializer_range=0.07, **sizes)
+    if is_narrow:  # an emulator is slow, and test_layouts.py has wide matrices
+        sizes |= {"hidden_size": 40, "intermediate_size": 50, "head_dim": 12}
+    folder = root / f"model-{window}-{is_narrow}"
+    return tiny.write_checkpoint(folder, "mistral", sliding_window=window, initializer_range=0.07, **sizes)
+
+
+@pytest.fixture(params=[None, 5, 21], ids="window={}".format)
+def model(request, tmp_path_factory, backend):
+    return write_model(tmp_path_factory.getbasetemp(), request.param, backend.split()[0] in EMULATED)
 
 
 def assert_same(backend, actual, expected):
@@ -96,14 +109,14 @@ def test_tree_nodes_equal_their_paths(model, backend, context_length):
     assert_same(backend, after, prefill(runner, [*context, *tree.tokens_to(path[-1]), 9])[-1:])
 
 
-@native_backends
+@all_builds
 def test_int8_stays_close_at_widths_that_fill_no_group_or_panel(model, backend):
     tokens = random_tokens(np.random.default_rng(2), 40)
     rounded, whole = (prefill(create_runner(model, name), tokens) for name in (f"{backend} int8", backend))
     assert 0 < np.linalg.norm(rounded - whole) / np.linalg.norm(whole) < 0.05
 
 
-@native_backends
+@pytest.mark.parametrize("backend", every_build(full=EMULATED))
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_speculation_changes_no_bit_of_a_quantised_target(target, noisy_draft, backend, precision, monkeypatch):
     monkeypatch.setenv("OUTRIDER_KERNELS", backend)
@@ -121,13 +134,39 @@ def test_quantising_is_refused_where_it_would_be_ignored(target):
         Engine(target, quantize="int2")
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cc"), reason="needs x86-64 and a compiler")
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a compiler")
 def test_kernels_were_built():
     """The build is allowed to fail at install, which would silently leave the native tests with nothing to run."""
-    assert "avx2" in NATIVE
+    architecture = name_architecture(platform.machine())
+    wanted = [name for name, build in INSTRUCTION_SETS.items() if build.architecture == architecture]
+    assert wanted[-1:] == NATIVE[-1:]
 
 
-@native_backends
+@pytest.mark.skipif("neon" not in EMULATED, reason="needs QEMU")
+def test_an_arm_cpu_without_dot_products_is_refused(target, monkeypatch):
+    with closing(start_neon("cortex-a72")) as library:
+        monkeypatch.setattr(select, "load_library", {"neon": library}.get)
+        monkeypatch.delenv("OUTRIDER_KERNELS", raising=False)
+        assert Engine(target, device="cpu").info.fallback_reason == "this CPU lacks their instructions"
+
+
+@all_builds
+def test_hidden_states_are_stored_in_bfloat16_and_joined(backend):
+    native, values = create_backend(backend), torch.randn(20, 37).bfloat16()
+    table = native.create_packer().pack_embedding(LinearWeight.dense(values))
+    ops, states = native.create_kernels(), native.create_cache([], 2).allocate_hidden_states(37)
+
+    def forward(batch):
+        x = ops.scale(ops.embed(batch, table), 0.3)
+        ops.store_hidden(batch, x, states)
+        return ops.concat(x, ops.load_hidden(batch, states))
+
+    joined = native.compile(forward, (), None)(ForwardBatch.of([SequenceInput(range(20), 0, [1, 0], 20)]))
+    scaled = values.float() * 0.3
+    np.testing.assert_array_equal(joined, torch.cat([scaled, scaled.bfloat16().float()], 1))
+
+
+@all_builds
 def test_instruction_set_can_be_forced(target, backend, monkeypatch):
     monkeypatch.setenv("OUTRIDER_KERNELS", backend)
     info = Engine(target, device="cpu").info

@@ -8,7 +8,8 @@ from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
 from outrider.models.dummy_weights import RandomWeights
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.tree import ROOT
-from tests.engine.rig import NATIVE, create_backend, keep_path
+from tests.engine.emulation.builds import every_build
+from tests.engine.rig import create_backend, keep_path
 
 
 def layer(num_kv_heads, head_dim):
@@ -23,7 +24,7 @@ def create_runner(backend):
     return LocalModelRunner(RandomWeights(config), create_backend(backend), 40, 64)
 
 
-@pytest.mark.parametrize("backend", ["torch", *NATIVE])
+@pytest.mark.parametrize("backend", ["torch", *every_build()])
 def test_an_accepted_path_is_kept_in_every_group_of_layers(backend):
     context, blocks = list(range(15)), [37, 2]
     chain = [SequenceInput([*context, 21, 23, 9], 0, [5, 6], 1)]

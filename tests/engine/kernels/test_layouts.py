@@ -10,12 +10,14 @@ from torch.nn.functional import pad
 from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.weight_format import CODES, WeightFormat
+from tests.engine.emulation.builds import every_build
 from tests.engine.rig import create_backend, native_backends
 from tests.quantized import K_FORMATS, random_weight
 
 WITH_ZEROS = (WeightFormat.UINT4, WeightFormat.UINT8)
 LAYOUTS = [(each, None) for each in CODES if each not in (*WITH_ZEROS, WeightFormat.FP8)]
 LAYOUTS += [(each, size) for each in WITH_ZEROS for size in (32, 64, 128, 512)]
+all_builds = pytest.mark.parametrize("backend", every_build())
 all_layouts = pytest.mark.parametrize(("weight_format", "group_size"), LAYOUTS)
 
 
@@ -50,7 +52,7 @@ def assert_close(actual, inputs, weight):
     assert ((actual - expected).abs() <= 1e-6 * (inputs.abs().double() @ values.abs().T + expected.abs())).all()
 
 
-@native_backends
+@all_builds
 @all_layouts
 @pytest.mark.parametrize("width", [512, 300])
 def test_an_embedding_gives_the_dequantized_values(backend, weight_format, group_size, width):
@@ -59,7 +61,7 @@ def test_an_embedding_gives_the_dequantized_values(backend, weight_format, group
     assert torch.equal(run(backend, lambda ops, batch: ops.embed(batch, table), range(70)), weight.dequantize().data)
 
 
-@native_backends
+@all_builds
 @all_layouts
 def test_the_product_uses_the_weights_own_values(backend, weight_format, group_size):
     inputs = draw_exact(30, 620)
@@ -71,7 +73,7 @@ def test_the_product_uses_the_weights_own_values(backend, weight_format, group_s
             assert_close(output, inputs, part)
 
 
-@native_backends
+@all_builds
 @all_layouts
 def test_the_largest_products_do_not_overflow(backend, weight_format, group_size):
     weight = random_weight(weight_format, 32, 512, group_size)
@@ -84,7 +86,7 @@ def test_the_largest_products_do_not_overflow(backend, weight_format, group_size
     assert_close(multiply(backend, inputs, weight), inputs, weight)
 
 
-@native_backends
+@all_builds
 @all_layouts
 def test_a_row_has_the_same_bits_among_any_others(backend, weight_format, group_size):
     weight, inputs = random_weight(weight_format, 40, 620, group_size), draw(300, 620)
@@ -96,7 +98,7 @@ def test_a_row_has_the_same_bits_among_any_others(backend, weight_format, group_
         np.testing.assert_array_equal(multiply(backend, inputs[rows], weight), together[rows])
 
 
-@native_backends
+@all_builds
 @pytest.mark.parametrize("weight_format", [WeightFormat.UINT4, WeightFormat.Q4_K])
 def test_codes_may_be_in_another_order_than_the_inputs(backend, weight_format):
     order = pad(torch.arange(500), (0, 12), value=-1)[torch.randperm(512, generator=torch.Generator().manual_seed(0))]

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from outrider import Engine, StartupError
 from outrider.core.batch import SequenceInput
 from tests import tiny
+from tests.engine.emulation.builds import every_build
 from tests.engine.rig import NATIVE, create_runner, oracle_logits
 
 
@@ -56,7 +57,7 @@ def compute_logits(runner):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("backend", ["torch", *NATIVE])
+@pytest.mark.parametrize("backend", ["torch", *every_build()])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(variant, backend, tmp_path):
     family, overrides = VARIANTS[variant]
