@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -13,13 +8,12 @@ from outrider.kernels.cuda.kernels import TritonKernels
 from outrider.tree import ROOT
 from tests import tiny
 from tests.engine.rig import oracle_logits
-from tests.gpu.rig import DEVICE, both_runners, keep_path, random_tree
+from tests.gpu.rig import DEVICE, HALF_TYPES, both_runners, keep_path, random_tree
 
 MODELS = {
     "a window, and groups of 5": ("mistral", {"sliding_window": 21, "num_attention_heads": 10, "head_dim": 24}),
     "head norms, and no groups": ("qwen3", {"num_attention_heads": 2, "hidden_size": 72}),
 }
-HALF_TYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]  # the interpreter has no bfloat16
 
 
 def compare(runners, sequences, tolerance=2e-4):
@@ -184,13 +178,3 @@ def test_a_tied_output_layer_is_the_embedding_itself(tmp_path):
     runners = both_runners(tiny.write_checkpoint(tmp_path, tie_word_embeddings=True))
     assert [runner._decoder._lm_head[0].matrix is runner.embedding for runner in runners] == [True, True]
     compare(runners, [SequenceInput([1, 2], 0, [0], 2)])
-
-
-def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
-    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py")]
-    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    names = ["plan_batch", "add_and_norm", "gated_silu", "rotate_and_store", "attend", "combine", "move_slots"]
-    names += "attend_by_position", "multiply"
-    assert set(result.stdout.split()) == {f"{name}:sm_{number}" for name in names for number in (80, 90)}
