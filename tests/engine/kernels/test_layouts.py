@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.weight_format import CODES, WeightFormat
-from tests.engine.emulation.builds import every_build
+from tests.engine.emulation.builds import EMULATED, every_build
 from tests.engine.rig import create_backend, native_backends
 from tests.quantized import K_FORMATS, random_weight
 
@@ -18,6 +18,7 @@ WITH_ZEROS = (WeightFormat.UINT4, WeightFormat.UINT8)
 LAYOUTS = [(each, None) for each in CODES if each not in (*WITH_ZEROS, WeightFormat.FP8)]
 LAYOUTS += [(each, size) for each in WITH_ZEROS for size in (32, 64, 128, 512)]
 all_builds = pytest.mark.parametrize("backend", every_build())
+slow_builds = pytest.mark.parametrize("backend", every_build(full=EMULATED))
 all_layouts = pytest.mark.parametrize(("weight_format", "group_size"), LAYOUTS)
 
 
@@ -86,7 +87,7 @@ def test_the_largest_products_do_not_overflow(backend, weight_format, group_size
     assert_close(multiply(backend, inputs, weight), inputs, weight)
 
 
-@all_builds
+@slow_builds
 @all_layouts
 def test_a_row_has_the_same_bits_among_any_others(backend, weight_format, group_size):
     weight, inputs = random_weight(weight_format, 40, 620, group_size), draw(300, 620)
