@@ -11,14 +11,15 @@
 #define THREADS 2
 #define REPEATS 8
 
-typedef uint64_t Vector __attribute__((vector_size(64)));
+// A vector that is wider than the registers would be copied through the stack.
+typedef uint64_t Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
 static volatile uint64_t sink;
 
 static void *read_part(void *start) {
     Vector sum = {0};
     for (int repeat = 0; repeat < REPEATS; repeat++)
         for (const volatile Vector *at = start, *end = at + BYTES / THREADS / sizeof *at; at < end; at++) sum += *at;
-    for (int lane = 0; lane < 8; lane++) sink += sum[lane];
+    for (size_t lane = 0; lane < sizeof sum / 8; lane++) sink += sum[lane];
     return NULL;
 }
 
