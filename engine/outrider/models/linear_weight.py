@@ -11,7 +11,7 @@ from outrider.models.weight_format import BLOCK_WEIGHTS, CODES, E2M1_VALUES, Wei
 
 _WEIGHTS_AT_ONCE = 1 << 19  # so that the temporaries stay in the CPU's cache
 _FEATURES_MULTIPLE = 32
-_PIECES_BETWEEN_PAUSES = 8  # an output layer is as large as many other matrices together
+_WEIGHTS_BETWEEN_PAUSES = 1 << 22  # an output layer is as large as many other matrices together
 _GROUP_FIELDS, _BLOCK_FIELDS = ("data", "scales", "zeros", "mins"), ("block_scales", "block_mins")
 
 
@@ -122,10 +122,12 @@ class LinearWeight:
         return {name: each for name in (*_GROUP_FIELDS, *_BLOCK_FIELDS) if (each := getattr(self, name)) is not None}
 
 
-def feature_slices(weight: LinearWeight, pause: Callable[[], None] = lambda: None) -> Iterator[slice]:
+def feature_slices(
+    weight: LinearWeight, pause: Callable[[], None] = lambda: None, weights_at_once: int = _WEIGHTS_AT_ONCE
+) -> Iterator[slice]:
     """Cuts the output features into pieces, which keeps temporaries small. In a large matrix it pauses now and then."""
-    step = _FEATURES_MULTIPLE * max(1, _WEIGHTS_AT_ONCE // (weight.in_features * _FEATURES_MULTIPLE))
+    step = _FEATURES_MULTIPLE * max(1, weights_at_once // (weight.in_features * _FEATURES_MULTIPLE))
     for count, start in enumerate(range(0, weight.out_features, step), 1):
-        if count % _PIECES_BETWEEN_PAUSES == 0:
+        if count % max(1, _WEIGHTS_BETWEEN_PAUSES // weights_at_once) == 0:
             pause()
         yield slice(start, min(weight.out_features, start + step))

@@ -13,6 +13,8 @@ from outrider.models.linear_weight import LinearWeight, feature_slices
 from outrider.models.weight_format import WeightFormat
 from outrider.models.weights import WeightPacker
 
+_WEIGHTS_AT_ONCE = 1 << 22  # several huge pages, or the threads would all wait for the same page fault
+
 
 @dataclass(frozen=True)
 class PackedMatrix:
@@ -53,7 +55,7 @@ class NativePacker(WeightPacker):
         panels = self._arena.zeros((padded(out_features) // width, num_units, width * layout.unit_bytes), torch.uint8)
         start = 0
         for part in parts:
-            for features in feature_slices(part, self._pause):
+            for features in feature_slices(part, self._pause, _WEIGHTS_AT_ONCE):
                 piece = LinearWeight.stack([part.select_outputs(features)], (features.start - features.stop) % width)
                 end = start + piece.out_features // width
                 _interleave(layout.split(piece, num_units, layout.unit_depth), panels[start:end])
