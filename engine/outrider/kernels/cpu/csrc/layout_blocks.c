@@ -48,7 +48,7 @@ INLINE Ints sum_minimums(const Ints mins[2], const Input *input) {
     return total;
 }
 
-// The registers are full of a group's sums. `volatile` keeps the compiler from copying the others to the stack and back.
+// A group's sums fill the registers. `volatile` keeps the compiler from copying the others to the stack and back.
 INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *input, volatile Floats (*partial)[2]) {
     const char *unit = chunk->weights, *ahead = chunk->ahead, *next_input = (const char *)(input + rows);
     const int64_t ahead_step = chunk->ahead_step;
@@ -108,7 +108,8 @@ INLINE void read_column(Format format, const char *unit, int column, float *valu
     }
 }
 
-#define BLOCKS(name, bits, size, has_mins, zero) QUANTIZED_LAYOUT(name, bits, CHUNK_DEPTH, HEADER_BYTES(has_mins), size, has_mins, zero)
+#define BLOCKS(name, bits, size, has_mins, zero)                                                                         \
+    QUANTIZED_LAYOUT(name, bits, CHUNK_DEPTH, HEADER_BYTES(has_mins), size, has_mins, zero)
 
 BLOCKS(q4_k, 4, 32, true, 0)
 BLOCKS(q5_k, 5, 32, true, 0)

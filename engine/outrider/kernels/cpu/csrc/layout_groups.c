@@ -67,8 +67,10 @@ INLINE void multiply_tile(int rows, Format format, Chunk *chunk, const Input *in
                 }
                 EACH_ROW(row, rows) {
                     const int32_t values = load_word(input[row].values + group * format.group_size + step + 4 * quad);
-                    EACH_HALF(half)
-                        sums[row][half] = (format.bits == 8 ? dot_quads : dot_codes)(sums[row][half], codes[half], values);
+                    EACH_HALF(half) {
+                        if (format.bits == 8) sums[row][half] = dot_quads(sums[row][half], codes[half], values);
+                        else sums[row][half] = dot_codes(sums[row][half], codes[half], values);
+                    }
                 }
             }
             if (widens_each_step) EACH_ROW(row, rows) EACH_HALF(half) {
@@ -102,7 +104,8 @@ INLINE void read_column(Format format, const char *unit, int column, float *valu
     }
 }
 
-#define GROUPS(name, bits, size, scales, ...) QUANTIZED_LAYOUT(name, bits, size, SCALE_BYTES(scales), size, scales, __VA_ARGS__)
+#define GROUPS(name, bits, size, scales, ...)                                                                          \
+    QUANTIZED_LAYOUT(name, bits, size, SCALE_BYTES(scales), size, scales, __VA_ARGS__)
 
 GROUPS(int8, 8, 64, BF16, 128)
 GROUPS(q8_0, 8, 32, FLOAT16, 128)

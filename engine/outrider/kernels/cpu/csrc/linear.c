@@ -53,7 +53,8 @@ static void multiply_panel(const Call *call, const Batch *batch, int64_t panel, 
         const int rows = MIN(SWEEP_ROWS, num_rows - first_row), num_tiles = divide_up(rows, TILE_ROWS);
         const int short_tile = rows / num_tiles, num_long_tiles = rows % num_tiles;
         const int distance = num_tiles == 1 ? PREFETCH_BYTES : MAX(chunk_bytes, PREFETCH_BYTES / 2);
-        Chunk chunk = {find_panel(call, panel), .ahead_step = divide_up(layout->unit_bytes, layout->prefetches * num_tiles)};
+        Chunk chunk = {.weights = find_panel(call, panel)};
+        chunk.ahead_step = divide_up(layout->unit_bytes, layout->prefetches * num_tiles);
         memset(sums, 0, rows * sizeof *sums);
         for (int64_t start = 0; start < call->depth; start += CHUNK_DEPTH, chunk.weights += chunk_bytes) {
             chunk.depth = MIN(CHUNK_DEPTH, call->depth - start);
@@ -79,10 +80,11 @@ static void embed_row(const Call *call, const Batch *batch, int64_t row, int thr
     const Layout *layout = call->layout;
     const int64_t token = batch->tokens[row], width = call->output_width;
     const char *unit = find_panel(call, token / PANEL);
+    float *output = call->output + row * padded(width);
     for (int64_t start = 0; start < width; start += layout->unit_depth, unit += layout->unit_bytes) {
         float values[CHUNK_DEPTH];
         layout->read(unit, token % PANEL, values);
-        memcpy(call->output + row * padded(width) + start, values, MIN(layout->unit_depth, width - start) * sizeof(float));
+        memcpy(output + start, values, MIN(layout->unit_depth, width - start) * sizeof(float));
     }
 }
 

@@ -1,4 +1,4 @@
-// The vector types, and the primitives that each instruction set defines. The other files are compiled once for each set.
+// The vector types, and the primitives that each instruction set defines. The other files are compiled for each set.
 //
 // In a vector of weights, each 32-bit lane belongs to one column. It holds a "pair" of consecutive bf16 values, or a
 // "quad" of four consecutive codes, one in each byte. Each instruction set defines:

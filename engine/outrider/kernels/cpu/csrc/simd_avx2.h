@@ -14,7 +14,9 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 }
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats load_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
-INLINE Floats load_bf16(const void *source) { return (Floats)((Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)) << 16); }
+INLINE Floats load_bf16(const void *source) {
+    return (Floats)((Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)) << 16);
+}
 
 INLINE Ints load_quads(Ints stored) { return stored ^ (int32_t)0x80808080; }
 INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {

@@ -10,7 +10,9 @@ INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats load_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
-INLINE Floats load_bf16(const void *source) { return (Floats)((Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)) << 16); }
+INLINE Floats load_bf16(const void *source) {
+    return (Floats)((Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)) << 16);
+}
 
 INLINE Ints load_quads(Ints stored) { return stored; }
 INLINE Ints dot_quads(Ints sum, Ints weights, int32_t quad) {
