@@ -110,9 +110,9 @@ def test_a_trainer_that_was_paused_past_its_lease_cannot_promote(any_storage, st
     fill(any_storage, traffic)
     job_id = start_job(registry)
     stale, successor = (supervisor_of(any_storage, training_of(student), pid) for pid in (1, 2))
-    stale.tick()
+    # A tick starts no job if another thread has changed the deployment's record meanwhile.
+    worker = wait_until(lambda: stale.tick() or stale._worker)
     # The worst moment to lose the lease: the trainer has just seen its own, and its candidate has won.
-    worker = stale._worker
     wait_until(lambda: worker.is_over, timeout=120)
     assert worker.progress.stored
     registry.update(lambda state: (setattr(state.lease, "expires", 0), setattr(state, "paused", True)))
