@@ -88,6 +88,11 @@ class Drafts(BaseModel):
         taken = [*(lineage for lineage, name in self.heads.items() if name != BASE_VERSION), *self.pins]
         return [lineage for lineage in dict.fromkeys(taken) if lineage.startswith(f"{drafter}/")]
 
+    def serving(self, drafter: str) -> dict[str, str]:
+        """Returns the active version of each of the drafter's lineages that does not serve its base."""
+        active = {lineage: self.active(lineage) for lineage in (drafter, *self.domain_lineages(drafter))}
+        return {lineage: name for lineage, name in active.items() if name != BASE_VERSION}
+
     def find(self, name: str) -> Version | None:
         return next((version for version in self.versions if version.version == name), None)
 

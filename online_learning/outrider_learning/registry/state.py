@@ -10,9 +10,10 @@ from outrider.names import MODEL
 from outrider_learning.config import Loss
 from outrider_learning.errors import Conflict, NotFound
 from outrider_learning.registry.drafts import Comparison, Drafts
+from outrider_learning.registry.gain import Gain, TrainingCost
 
 FORMAT_VERSION = 1
-_KEPT_JOBS, _KEPT_LINEAGES = 50, 100
+_KEPT_JOBS, _KEPT_LINEAGES, _KEPT_GAINS = 50, 100, 32
 _MAX_ATTEMPTS = 3
 
 Trigger = Literal["manual", "traffic", "schedule", "drift"]
@@ -64,6 +65,15 @@ class State(BaseModel):
     paused: bool = False
     speculation: bool = True
     forgotten_outcomes: dict[str, int] = {}  # counts of the old jobs that are no longer listed
+    gains: list[Gain] = []  # oldest first; only the last has its domains
+    gain_is_wanted: bool = False  # set by an operator, and cleared once the trainer has tried to measure it
+    gain_error: str | None = None  # why the last try gave no figures
+    training_cost: TrainingCost = TrainingCost()
+
+    @property
+    def gain_is_current(self) -> bool:
+        """Whether the last gain was measured with the versions that serve now."""
+        return bool(self.gains) and self.gains[-1].versions == self.drafts.serving(self.gains[-1].drafter)
 
     @property
     def live_lease(self) -> Lease | None:
@@ -96,6 +106,14 @@ class State(BaseModel):
         if not job.is_over:
             job.end("cancelled", "cancelled by an operator")
         return job
+
+    def add_gain(self, gain: Gain) -> None:
+        """A long history is thinned where its measurements lie closest, so that it still spans all of the traffic."""
+        earlier = [each.model_copy(update={"domains": {}}) for each in self.gains if each.measured < gain.measured]
+        self.gains, self.gain_error = [*earlier, gain], None
+        if len(self.gains) > _KEPT_GAINS:
+            counts = [each.requests for each in self.gains]
+            del self.gains[min(range(1, len(counts) - 1), key=lambda at: counts[at + 1] / max(1, counts[at - 1]))]
 
     def count_outcomes(self) -> dict[str, int]:
         return self._count_with_forgotten(self.jobs)
