@@ -1,15 +1,19 @@
 """The promotion gate. It compares two drafts on the same requests, so a change in traffic cannot pass for a gain."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outrider_learning.registry.drafts import Comparison
+from outrider_learning.speed_ratio import Work, paired_ratio, speed, student_t95
 
 MIN_PROMPTS = 4
 _MIN_GAIN = 0.001
 _CLEAR_LOSS, _CLEAR_ERRORS = 0.03, 3
+# Below this speed-up over `lookup` alone, the controller hardly uses a drafter, so its speed says little about it.
+_IN_USE = 1.1
 
 
 def compare(scores: NDArray[np.float64], parent_scores: NDArray[np.float64], lengths: Sequence[int]) -> Comparison:
@@ -27,11 +31,41 @@ def compare(scores: NDArray[np.float64], parent_scores: NDArray[np.float64], len
     )
 
 
+def add_speed(
+    comparison: Comparison, ours: Sequence[Work], parent: Sequence[Work], lookup_alone: Sequence[Work]
+) -> Comparison:
+    """Takes each request's replay under the two drafts, and under neither."""
+    ratio = paired_ratio(list(zip(ours, parent, strict=True)))
+    if ratio is None or ratio.rounds < MIN_PROMPTS:  # a reply of one token has no decode time
+        return comparison
+    *drafts, alone = (speed(each) or 0.0 for each in (ours, parent, lookup_alone))
+    figures = {"speed": ratio.value, "speed_interval": (ratio.low, ratio.high), "over_lookup": max(drafts) / alone}
+    return comparison.model_copy(update=figures)
+
+
 def wins(comparison: Comparison) -> bool:
-    return comparison.prompts >= MIN_PROMPTS and comparison.gain > max(_MIN_GAIN, comparison.standard_error)
+    """The 95% interval of one figure must lie above its parent's, which an equal draft manages one time in forty.
+
+    That is its speed. A drafter that does not pay yet is judged by its acceptance, so that it can grow until it does.
+    """
+    if comparison.prompts < MIN_PROMPTS:
+        return False
+    low, high = comparison.speed_interval or (1, 1)
+    if _is_in_use(comparison):
+        return low > 1 + _MIN_GAIN
+    margin = student_t95(comparison.prompts - 1) * comparison.standard_error
+    return comparison.gain > max(_MIN_GAIN, margin) and high > 1 - _CLEAR_LOSS
 
 
 def clearly_loses(comparison: Comparison) -> bool:
-    return comparison.prompts >= MIN_PROMPTS and -comparison.gain > max(
-        _CLEAR_LOSS, _CLEAR_ERRORS * comparison.standard_error
-    )
+    if comparison.prompts < MIN_PROMPTS:
+        return False
+    loss, error = -comparison.gain, comparison.standard_error
+    if _is_in_use(comparison) and comparison.speed and comparison.speed_interval:
+        loss = -math.log(comparison.speed)
+        error = math.log(comparison.speed_interval[1] / comparison.speed) / student_t95(comparison.prompts - 1)
+    return loss > max(_CLEAR_LOSS, _CLEAR_ERRORS * error)
+
+
+def _is_in_use(comparison: Comparison) -> bool:
+    return (comparison.over_lookup or 0) >= _IN_USE

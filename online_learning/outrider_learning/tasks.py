@@ -6,17 +6,34 @@ import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from pydantic import BaseModel
 
 from outrider.names import MODEL
 from outrider.outputs import BASE_VERSION
 from outrider_learning.config import Storage, Training
+from outrider_learning.costs import Costs
 from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Comparison, Version
+from outrider_learning.registry.gain import Gain
 
-Phase = Literal["loading", "training", "scoring", "storing"]
+Phase = Literal["loading", "training", "scoring", "storing", "measuring"]
+
+
+@dataclass(frozen=True)
+class GainPlan:
+    """Measure the gain from learning, on held-out requests. It is a task of its own, and the last part of a job."""
+
+    lineage: str  # the main drafter
+    serving: list[Version]
+    latest: list[bytes]
+    by_domain: dict[str, list[bytes]]
+    num_requests: int  # that have been logged
+
+    @property
+    def records(self) -> list[bytes]:
+        return [payload for payloads in (self.latest, *self.by_domain.values()) for payload in payloads]
 
 
 @dataclass(frozen=True)
@@ -37,12 +54,13 @@ class TrainingTask:
     num_new: int = 0  # how many of the records are new; the rest are replayed
     num_left: int = 0  # new prompts that did not fit in this job
     num_deferred: int = 0  # prompts of rejected jobs that did not fit either
+    gain: GainPlan | None = None  # for a lineage of the main drafter
 
     def describe(self, weights: Path, comparison: Comparison, deployment: str | None) -> Version:
         """Returns the registry's entry for the trained candidate."""
         with weights.open("rb") as file:
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
-        oldest = self._find_oldest_requests()
+        oldest = self.find_oldest_requests()
         return Version(
             version=self.name,
             lineage=self.lineage,
@@ -56,7 +74,7 @@ class TrainingTask:
             held_out=comparison,
         )
 
-    def _find_oldest_requests(self) -> dict[str, float]:
+    def find_oldest_requests(self) -> dict[str, float]:
         """Returns each tenant's earliest arrival among the requests in the candidate's weights and routing."""
         oldest = self.parent.oldest_requests() if self.parent else {}
         learned = list(map(decode, self.records))
@@ -81,9 +99,14 @@ class RollbackCheck:
         return self.version.lineage
 
 
-def find_tenants(task: TrainingTask | RollbackCheck) -> frozenset[str]:
+Task: TypeAlias = TrainingTask | RollbackCheck | GainPlan
+
+
+def find_tenants(task: Task) -> frozenset[str]:
     """Returns the tenants whose records the task holds."""
-    others = [*task.held_out, *task.outsiders] if isinstance(task, TrainingTask) else []
+    others = []
+    if isinstance(task, TrainingTask):
+        others = [*task.held_out, *task.outsiders, *(task.gain.records if task.gain else ())]
     return frozenset(decode(payload).tenant for payload in (*task.records, *others))
 
 
@@ -91,7 +114,9 @@ def find_tenants(task: TrainingTask | RollbackCheck) -> frozenset[str]:
 class WorkerConfig:
     storage: Storage
     training: Training
-    task: TrainingTask | RollbackCheck
+    task: Task
+    costs: Costs
+    memory: list[bytes] = field(default_factory=list)  # the latest records of the task's tenants, for `lookup`
 
 
 class Progress(BaseModel):
@@ -103,6 +128,8 @@ class Progress(BaseModel):
     final_loss: float | None = None
     comparison: Comparison | None = None
     stored: Version | None = None  # the candidate, if it won and is in the checkpoint store
+    gain: Gain | None = None
+    gain_error: str | None = None  # it does not fail a job
     error: str | None = None
     lacked_store: bool = False
     damaged: str | None = None  # the version whose checkpoint caused the error

@@ -17,20 +17,29 @@ _KEPT_HISTORY = 50
 
 
 class Comparison(BaseModel):
-    """A draft's acceptance rate against its parent's on the same requests. A greedy request counts top-1 agreement."""
+    """A draft's acceptance rate and speed against its parent's, on the same requests.
+
+    A greedy request's acceptance is its top-1 agreement. Release 7a5ff5d measured no speed.
+    """
 
     acceptance: float
     parent_acceptance: float
     standard_error: float  # of the difference
     prompts: int
     tokens: int
+    speed: float | None = None
+    speed_interval: tuple[float, float] | None = None
+    over_lookup: float | None = None  # the speed of the faster of the two, over that of `lookup` alone
 
     @property
     def gain(self) -> float:
         return self.acceptance - self.parent_acceptance
 
     def __str__(self) -> str:
-        return f"acceptance {self.acceptance:.3f} against {self.parent_acceptance:.3f}, on {self.prompts} prompts"
+        text = f"acceptance {self.acceptance:.3f} against {self.parent_acceptance:.3f}, on {self.prompts} prompts"
+        if self.speed is None or self.speed_interval is None:
+            return text
+        return "{:.2f} times as fast ({:.2f} to {:.2f}), {}".format(self.speed, *self.speed_interval, text)
 
 
 class Version(BaseModel):

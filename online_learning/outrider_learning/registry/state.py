@@ -36,6 +36,7 @@ class Job(BaseModel):
     prompts: int | None = None  # how many it took from the lineage's backlog
     prompts_left: int | None = None  # in the backlog, for the next job
     tokens: int | None = None
+    seconds: float | None = None  # for which its process was allowed to run, in its latest attempt
     tokens_per_s: float | None = None  # over the time that it was allowed to run
     final_loss: float | None = None
     held_out: Comparison | None = None

@@ -4,9 +4,10 @@ from contextlib import suppress
 
 from outrider_learning import gate
 from outrider_learning.errors import Conflict
+from outrider_learning.registry.gain import Gain
 from outrider_learning.registry.state import Job, State
 from outrider_learning.supervisor.worker_process import WorkerProcess
-from outrider_learning.tasks import Progress, RollbackCheck, TrainingTask
+from outrider_learning.tasks import GainPlan, Progress, RollbackCheck, TrainingTask
 
 
 def note_progress(state: State, worker: WorkerProcess) -> None:
@@ -15,6 +16,10 @@ def note_progress(state: State, worker: WorkerProcess) -> None:
         job.phase, job.progress, job.held_out = progress.phase, progress.fraction, progress.comparison
         job.tokens, job.tokens_per_s, job.final_loss = progress.tokens, worker.tokens_per_s, progress.final_loss
         job.prompts, job.prompts_left = worker.task.num_new, worker.task.num_left
+        cost, seconds = state.training_cost, worker.running_seconds
+        cost.jobs += job.seconds is None
+        cost.seconds += seconds - (job.seconds or 0.0)
+        job.seconds = seconds
 
 
 def conclude(state: State, worker: WorkerProcess) -> None:
@@ -26,6 +31,8 @@ def conclude(state: State, worker: WorkerProcess) -> None:
             state.drafts.roll_back(str(result.error), expected=result.damaged)
     if isinstance(task, RollbackCheck):
         _conclude_rollback_check(state, task, result)
+    elif isinstance(task, GainPlan):
+        _conclude_gain(state, result.gain, result.error or result.gain_error)
     elif (job := state.job(task.job_id)).state == "running":
         if result.must_wait:
             state.requeue(job)
@@ -33,6 +40,8 @@ def conclude(state: State, worker: WorkerProcess) -> None:
             state.retry(job, str(result.error))
         else:
             _conclude_job(state, job, result)
+            state.training_cost.tokens += (result.tokens or 0) * (result.final_loss is not None)
+            _conclude_gain(state, result.gain, result.gain_error)
             if not result.error and (task.num_left or task.num_deferred):
                 job.reason = f"{job.reason}; {_describe_backlog(job, task)}"
 
@@ -51,6 +60,15 @@ def _conclude_job(state: State, job: Job, result: Progress) -> None:
         else:
             job.version, job.progress = result.stored.version, 1.0
             job.end("promoted", str(result.comparison))
+
+
+def _conclude_gain(state: State, gain: Gain | None, error: str | None) -> None:
+    """A gain is dropped if an operator changed the versions meanwhile. It is then measured again."""
+    if error:
+        state.gain_error, state.gain_is_wanted = error, False
+    elif gain and gain.versions == state.drafts.serving(gain.drafter):
+        state.add_gain(gain)
+        state.gain_is_wanted = False
 
 
 def _describe_backlog(job: Job, task: TrainingTask) -> str:

@@ -1,8 +1,10 @@
 """Chooses the records for a training job or a rollback check."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import islice
 
-from outrider.names import MODEL, split_lineage
+from outrider.names import MODEL, join_lineage, split_lineage
+from outrider.speculative.drafters.ngram_index import MEMORY_TOKENS
 from outrider.speculative.registry import HEADS
 from outrider_learning.errors import LearningError
 from outrider_learning.gate import MIN_PROMPTS
@@ -10,13 +12,14 @@ from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.state import Job
 from outrider_learning.storage.replay_buffer import ReplayBuffer
-from outrider_learning.tasks import RollbackCheck, TrainingTask
+from outrider_learning.tasks import GainPlan, RollbackCheck, TrainingTask
 
 MIN_NEW_PROMPTS = 3 * MIN_PROMPTS
 _MAX_NEW_PROMPTS, _MAX_NEW_PROMPTS_FOR_HEAD = 1024, 4096
 _MAX_OUTSIDERS = 128
 _MIN_REPLAY = 32
-_MAX_HELD_OUT = 48
+_MAX_HELD_OUT = 64
+_MAX_GAIN_DOMAINS, _MAX_HELD_OUT_OF_DOMAIN = 8, 16
 _FIRST_CHECK_PROMPTS, _CHECK_GROWTH, _MAX_CHECK_PROMPTS = 16, 4, 32
 
 
@@ -54,6 +57,25 @@ def plan_training(
     outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
     counts = len(new), taken.num_left, taken.num_deferred
     return TrainingTask(job_id, name, parent, records, held_out, now, lineage, outsiders, *counts)
+
+
+def plan_gain(drafts: Drafts, traffic: ReplayBuffer, drafter: str, held_out: list[bytes] | None = None) -> GainPlan:
+    """`held_out` is that of the drafter's own job, whose replays for the gate then serve for the gain too."""
+    latest = held_out or traffic.for_lineage(drafter).held_out(_MAX_HELD_OUT)
+    by_domain = {}
+    for domain in islice(traffic.contents().domains, _MAX_GAIN_DOMAINS):
+        own = [payload for payload in latest if decode(payload).trace.domain == domain]
+        if len(own) < _MAX_HELD_OUT_OF_DOMAIN:
+            older = traffic.for_lineage(join_lineage(drafter, domain)).held_out(_MAX_HELD_OUT_OF_DOMAIN)
+            own = max(own, older, key=len)
+        by_domain[domain] = own
+    serving = [version for name in drafts.serving(drafter).values() if (version := drafts.find(name))]
+    return GainPlan(drafter, serving, latest, by_domain, traffic.count_logged())
+
+
+def select_memory(traffic: ReplayBuffer, tenants: Collection[str]) -> list[bytes]:
+    """Returns these tenants' part of the replies that `lookup` remembers."""
+    return [payload for payload in traffic.newest(MEMORY_TOKENS) if decode(payload).tenant in tenants]
 
 
 def plan_rollback_check(

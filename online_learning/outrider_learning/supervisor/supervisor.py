@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from outrider.names import MODEL
+from outrider.names import MODEL, split_lineage
+from outrider_learning.costs import Costs
+from outrider_learning.supervisor.gain_schedule import GainSchedule
 from outrider.speculative.registry import main_drafter
 from outrider_learning.busy_signal import BusySignal
 from outrider_learning.config import Loss, Storage, Training
@@ -24,11 +26,11 @@ from outrider_learning.supervisor.housekeeping import Housekeeping
 from outrider_learning.supervisor.ingest import LogConsumer
 from outrider_learning.supervisor.job_planner import JobPlanner
 from outrider_learning.supervisor.lease import LeaseHolder
-from outrider_learning.supervisor.record_selection import plan_training
+from outrider_learning.supervisor.record_selection import plan_gain, plan_training, select_memory
 from outrider_learning.supervisor.throttle import DutyCycle
 from outrider_learning.supervisor.triggers import AcceptanceDrift
 from outrider_learning.supervisor.worker_process import WorkerProcess
-from outrider_learning.tasks import RollbackCheck, TrainingTask, WorkerConfig, find_tenants
+from outrider_learning.tasks import GainPlan, RollbackCheck, Task, TrainingTask, WorkerConfig, find_tenants
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -37,6 +39,7 @@ _TICK_S = 0.5
 _RETRY_ROLLBACK_CHECK_S = 60
 _CATCH_UP_TIMEOUT_S = _EXIT_TIMEOUT_S = 3
 _CONSENT_PERIOD_S = 5
+_ACTIVITIES = {TrainingTask: "training", RollbackCheck: "watching", GainPlan: "measuring"}
 
 
 class Supervisor:
@@ -48,10 +51,16 @@ class Supervisor:
         training: Training,
         identity: Mapping[str, Any],
         ask_consent: Callable[[], frozenset[str]],
+        ask_costs: Callable[[], Costs],
     ) -> None:
-        """`ask_consent` returns the tenants that are opted in now, or raises Unavailable."""
+        """`ask_consent` returns the tenants that are opted in now, and `ask_costs` a target's.
+
+        Either may raise Unavailable.
+        """
         self._deployment = Deployment(storage)
         self._ask_consent = ask_consent
+        self._ask_costs = ask_costs
+        self._gain_schedule = GainSchedule()
         self._consenting: frozenset[str] = frozenset()
         self._training = training
         self._identity = identity
@@ -174,8 +183,9 @@ class Supervisor:
             self._drop_worker("a tenant has opted out")
 
     def _prepare_task(self) -> bool:
-        """Refreshes consent, and returns False if the storage has changed since this tick began."""
+        """Refreshes consent and the costs. Returns False if the storage has changed since this tick began."""
         self._check_consent()
+        self._costs = self._ask_costs()
         return self._deployment.require_store() == self._storage
 
     def _make_planner(self, state: State) -> JobPlanner:
@@ -190,7 +200,7 @@ class Supervisor:
             self._rollback_check_error = worker.progress.error and f"the rollback check failed: {worker.progress.error}"
             delay_s = _RETRY_ROLLBACK_CHECK_S if self._rollback_check_error else 0
             self._next_rollback_check = time.monotonic() + delay_s
-        elif worker.progress.must_wait:
+        elif isinstance(worker.task, TrainingTask) and worker.progress.must_wait:
             self._backoff.extend(worker.progress)
 
     def _start_what_is_due(self, state: State) -> None:
@@ -212,6 +222,10 @@ class Supervisor:
         elif job and self._backoff.is_over and (planner.why_not_trainable(job.lineage) or self._duty_cycle.may_start()):
             self._backoff.error = None
             self._start_job(job.id)
+        elif self._gain_schedule.is_due(state) and self._duty_cycle.may_start() and self._prepare_task():
+            assert self._consumer is not None
+            self._consumer.catch_up(_CATCH_UP_TIMEOUT_S)
+            self._spawn(plan_gain(state.drafts, self._buffer.for_tenants(self._consenting), self._main), None)
 
     def _start_job(self, job_id: str) -> None:
         def claim(state: State) -> tuple[State, Job, str]:
@@ -221,6 +235,7 @@ class Supervisor:
                 job.end("rejected", reason)
             elif job.state == "queued":
                 job.state, job.started, job.attempts = "running", time.time(), job.attempts + 1
+                job.seconds = job.seconds and 0.0  # an earlier attempt's stay in the total
                 state.drafts.last_number = max(state.drafts.last_number, last_stored)  # skip copied versions' names
                 return state, job, state.drafts.reserve_name()
             return state, job, ""
@@ -234,10 +249,11 @@ class Supervisor:
         if not name:
             return
         try:
-            now = job.started or time.time()
-            task = plan_training(
-                job_id, name, state.drafts, self._buffer.for_tenants(self._consenting), now, job.lineage, state.jobs
-            )
+            now, traffic = job.started or time.time(), self._buffer.for_tenants(self._consenting)
+            task = plan_training(job_id, name, state.drafts, traffic, now, job.lineage, state.jobs)
+            if split_lineage(job.lineage)[0] == self._main:
+                held_out = task.held_out if job.lineage == self._main else None
+                task = replace(task, gain=plan_gain(state.drafts, traffic, self._main, held_out))
             self._spawn(task, job.loss)
         except Unavailable as error:
             reason = str(error)
@@ -248,10 +264,11 @@ class Supervisor:
         if job.lineage == self._main:
             self._drift.reset()
 
-    def _spawn(self, task: TrainingTask | RollbackCheck, loss: Loss | None) -> None:
-        training = replace(self._training, loss=loss or self._training.loss)
-        self._worker = WorkerProcess(WorkerConfig(self._storage, training, task), self._duty_cycle.may_run)
-        self._worker_tenants = find_tenants(task)
+    def _spawn(self, task: Task, loss: Loss | None) -> None:
+        training, tenants = replace(self._training, loss=loss or self._training.loss), find_tenants(task)
+        memory = select_memory(self._buffer.for_tenants(self._consenting), tenants)
+        config = WorkerConfig(self._storage, training, task, self._costs, memory)
+        self._worker, self._worker_tenants = WorkerProcess(config, self._duty_cycle.may_run), tenants
 
     def _drop_worker(self, reason: str) -> None:
         if self._worker:
@@ -269,7 +286,7 @@ class Supervisor:
         elif (worker or state.queued_job) and self._duty_cycle.is_starved:
             activity = "starved"
         elif worker:
-            activity = "training" if isinstance(worker.task, TrainingTask) else "watching"
+            activity = _ACTIVITIES[type(worker.task)]
         return {
             "role": "trainer",
             **self._identity,

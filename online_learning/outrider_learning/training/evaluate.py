@@ -21,7 +21,7 @@ from outrider.speculative.heads.eagle import EagleRunner
 from outrider.speculative.heads.loading import runner_type
 from outrider.trace import Trace
 from outrider_learning.storage.hidden_states import keep_reply
-from outrider_learning.training.head_batch import read_layer
+from outrider_learning.replay.features import read_layer
 
 
 class DraftLogits(NamedTuple):
@@ -36,12 +36,12 @@ class Scores(NamedTuple):
     lengths: list[int]
 
 
-def score(predictions: Iterable[DraftLogits], on_progress: Callable[[int], None]) -> Scores:
+def score(predictions: Iterable[DraftLogits], on_request: Callable[[], None]) -> Scores:
     accepted, lengths = [], []
     for logits, trace in predictions:
         accepted.append(_count_accepted(logits, trace) if logits.size and np.isfinite(logits).all() else 0.0)
         lengths.append(len(trace.verdicts))
-        on_progress(len(accepted))
+        on_request()
     return Scores(np.array(accepted), lengths)
 
 

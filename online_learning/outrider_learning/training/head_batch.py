@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.trace import Trace
+from outrider_learning.replay.features import read_layer
 from outrider_learning.training.losses import target_buckets, teacher_temperature
 
 # Shapes repeat, because each new one leaves a compiled kernel behind.
@@ -28,12 +29,6 @@ class UnrolledStep(NamedTuple):
     top_ids: Tensor  # [queries, NUM_TOP]
     target: Tensor  # [queries, NUM_TOP + 1]: logprobs, from `target_buckets`
     has_label: Tensor  # [queries]: 0 past the reply's end, and for padding
-
-
-def read_layer(trace: Trace, layer: int) -> Tensor:
-    """Returns the target's hidden states at one layer, as [positions, hidden_size]."""
-    assert trace.features is not None
-    return torch.tensor(trace.features.by_layer[layer]).view(torch.bfloat16)
 
 
 class HeadBatch:

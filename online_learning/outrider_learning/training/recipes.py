@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint, open_replacement
 from outrider.models.config import ModelConfig
+from outrider.models.linear_weight import LinearWeight
+from outrider.models.weights import Packed
+from outrider.speculative.drafters.draft_model import plan_model
+from outrider.speculative.drafters.spec import PlanContext
+from outrider_learning.replay.server import ReplayedDrafter
 from outrider.names import MODEL
 from outrider.runner.loader import choose_quantization
 from outrider.speculative.heads.checkpoint import HeadWeights
@@ -41,6 +47,8 @@ class TrainingRecipe(Protocol):
     def train(self, student: Any, records: Sequence[Record], on_progress: Callable[[float], None]) -> float: ...
 
     def run_draft(self, weights: Any, traces: Sequence[Trace]) -> Iterator[DraftLogits]: ...
+
+    def for_replay(self) -> ReplayedDrafter: ...
 
 
 def open_recipe(drafter: str, backend: Backend, worker_config: WorkerConfig) -> TrainingRecipe:
@@ -84,10 +92,14 @@ class _ModelRecipe(_RecipeBase):
     def run_draft(self, weights: Checkpoint, traces: Sequence[Trace]) -> Iterator[DraftLogits]:
         return run_draft_model(weights, self._backend, self._quantization, traces)
 
+    def for_replay(self) -> ReplayedDrafter:
+        return ReplayedDrafter(MODEL, plan_model(self.base), self._backend, self._quantization, self._config)
+
 
 class _HeadRecipe(_RecipeBase):
     def __init__(self, drafter: str, backend: Backend, worker_config: WorkerConfig) -> None:
         runtime = worker_config.training.runtime
+        self._drafter = drafter
         self._target = Checkpoint(runtime.target)
         self._features = FeatureStore(worker_config.storage)
         design = DRAFTERS[drafter].design_head
@@ -115,6 +127,16 @@ class _HeadRecipe(_RecipeBase):
 
     def run_draft(self, weights: HeadWeights, traces: Sequence[Trace]) -> Iterator[DraftLogits]:
         return run_draft_head(weights, self._backend, self._quantization, self._target.read_embedding(), traces)
+
+    def for_replay(self) -> ReplayedDrafter:
+        @cache
+        def pack_embedding() -> Packed:
+            return self._backend.create_packer().pack_embedding(LinearWeight.dense(self._target.read_embedding()))
+
+        spec, runtime = DRAFTERS[self._drafter], self._training.runtime
+        tokenizer = cast(Any, None)  # a head shares the target's, and checks none
+        plan = spec.plan(PlanContext(spec, runtime.bases[spec.name], self._target, tokenizer, runtime.engine_config))
+        return ReplayedDrafter(spec.name, plan, self._backend, self._quantization, self._target.config, pack_embedding)
 
     def _suits(self, trace: Trace) -> bool:
         """Whether the trace fits this head. It has the layers of the heads that were loaded when it was stored."""

@@ -6,8 +6,8 @@ import pickle
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,9 @@ from outrider_learning.log.record import decode
 from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE, CheckpointStore
 from outrider_learning.registry.drafts import Comparison, Version
 from outrider_learning.storage.folders import temporary_folder
-from outrider_learning.tasks import Progress, RollbackCheck, TrainingTask, WorkerConfig
-from outrider_learning.training.evaluate import score
+from outrider_learning.tasks import GainPlan, Progress, RollbackCheck, TrainingTask, WorkerConfig
+from outrider_learning.training.judge import Judge
+from outrider_learning.replay.replayer import Weights
 from outrider_learning.training.recipes import open_recipe
 
 
@@ -41,6 +42,8 @@ class Worker:
         self._progress = Progress()
         self._store = CheckpointStore(worker_config.storage)
         self._runtime = worker_config.training.runtime
+        self._folders = ExitStack()  # they last until the task ends
+        self._downloads: dict[str, Weights] = {}
 
     def run(self) -> None:
         runtime, task = self._runtime, self._worker_config.task
@@ -50,10 +53,15 @@ class Worker:
             if self._backend.device.type == "cuda":
                 share = self._worker_config.training.memory_bytes / torch.cuda.mem_get_info()[1]
                 torch.cuda.set_per_process_memory_fraction(min(1.0, share))
-            if isinstance(task, TrainingTask):
-                self._train(task)
-            else:
-                self._check_rollback(task)
+            costs, memory = self._worker_config.costs, self._worker_config.memory
+            self._judge = Judge(self._recipe, costs, memory, lambda done: self._report(fraction=done))
+            with self._folders:
+                if isinstance(task, TrainingTask):
+                    self._train(task)
+                elif isinstance(task, RollbackCheck):
+                    self._check_rollback(task)
+                else:
+                    self._measure_gain(task, {})
         except Exception as error:
             if not isinstance(error, LearningError | StartupError):
                 with suppress(OSError):  # the log may be on the disk that has filled
@@ -62,26 +70,29 @@ class Worker:
         self._report(is_done=True)
 
     def _train(self, task: TrainingTask) -> None:
-        recipe, records = self._recipe, self._recipe.select(task.records)
-        held_out = self._read(task.held_out)  # now, because new traffic may evict their shards during the training
+        recipe, records, storage = self._recipe, self._recipe.select(task.records), self._worker_config.storage
+        held_out = self._judge.read(task.held_out)
         if not records or not held_out:
             raise LearningError("the hidden states of these requests are no longer stored; raise --features-gb")
-        with self._opening(task.parent) as parent, temporary_folder(self._worker_config.storage.scratch) as temporary:
-            folder = Path(temporary)
-            self._check_memory(parent.num_parameters)
-            student = recipe.create_student(parent)
-            self._report(phase="training", tokens=recipe.count_tokens(parent, records))
-            loss = recipe.train(student, records, lambda done: self._report(fraction=done))
-            self._report(phase="scoring", fraction=0.0, final_loss=loss)
-            student.save(folder)
-            del student
-            _write_routing(folder, task)
-            comparison = self._compare(recipe.open(folder), parent, held_out)
-            if gate.wins(comparison):
-                self._report(phase="storing", fraction=0.0)
-                version = task.describe(folder / WEIGHTS_FILE, comparison, self._worker_config.storage.deployment_id)
-                self._store.put(version, folder)
-                self._report(stored=version)
+        parent, folder = self._fetch(task.parent), Path(self._folders.enter_context(temporary_folder(storage.scratch)))
+        weights = next((recipe.open(each.folder) for each in parent.values()), recipe.base)
+        self._check_memory(weights.num_parameters)
+        student = recipe.create_student(weights)
+        self._report(phase="training", tokens=recipe.count_tokens(weights, records))
+        loss = recipe.train(student, records, lambda done: self._report(fraction=done))
+        self._report(phase="scoring", fraction=0.0, final_loss=loss)
+        student.save(folder)
+        del student
+        _write_routing(folder, task)
+        candidate = {task.lineage: Weights(task.name, folder, task.find_oldest_requests())}
+        self._report(comparison=(comparison := self._judge.compare(candidate, parent, held_out)))
+        if has_won := gate.wins(comparison):
+            self._report(phase="storing", fraction=0.0)
+            version = task.describe(folder / WEIGHTS_FILE, comparison, storage.deployment_id)
+            self._store.put(version, folder)
+            self._report(stored=version)
+        if task.gain:
+            self._measure_gain(task.gain, candidate if has_won else {})
 
     def _check_memory(self, num_parameters: int) -> None:
         needed, free = least_training_memory(num_parameters), self._backend.free_memory()
@@ -91,35 +102,32 @@ class Worker:
             )
 
     def _check_rollback(self, task: RollbackCheck) -> None:
-        with self._opening(task.version) as checkpoint, self._opening(task.parent) as parent:
-            self._report(phase="scoring")
-            if traces := self._read(task.records):
-                self._compare(checkpoint, parent, traces)
+        ours, parent = self._fetch(task.version), self._fetch(task.parent)
+        self._report(phase="scoring")
+        if records := self._judge.read(task.records):
+            self._report(comparison=self._judge.compare(ours, parent, records))
 
-    def _read(self, payloads: Sequence[bytes]) -> list[Trace]:
-        return list(self._recipe.read(self._recipe.select(payloads)))
-
-    def _compare(self, checkpoint: Any, parent: Any, traces: Sequence[Trace]) -> Comparison:
-        recipe = self._recipe
-        ours = score(recipe.run_draft(checkpoint, traces), lambda done: self._report(fraction=done / len(traces) / 2))
-        theirs = score(
-            recipe.run_draft(parent, traces), lambda done: self._report(fraction=0.5 + done / len(traces) / 2)
-        )
-        comparison = gate.compare(ours.accepted, theirs.accepted, ours.lengths)
-        self._report(comparison=comparison)
-        return comparison
-
-    @contextmanager
-    def _opening(self, version: Version | None) -> Iterator[Any]:
-        if version is None:
-            yield self._recipe.base
-            return
+    def _measure_gain(self, plan: GainPlan, promoted: Mapping[str, Weights]) -> None:
+        self._report(phase="measuring", fraction=0.0)
         try:
-            with self._store.fetch(version, self._worker_config.storage.scratch) as folder:
-                yield self._recipe.open(folder)
+            weights = {each.lineage: self._download(each) for each in plan.serving if each.lineage not in promoted}
+            self._report(gain=self._judge.measure_gain(plan, {**weights, **promoted}))
+        except Exception as error:  # whatever the cause, it must not cost a job its promotion
+            self._report(gain_error=first_line(error))
+
+    def _fetch(self, version: Version | None) -> dict[str, Weights]:
+        """Returns the version's weights under its lineage, or nothing for the base."""
+        try:
+            return {version.lineage: self._download(version)} if version else {}
         except BadCheckpoint:
-            self._report(damaged=self._progress.damaged or version.version)
+            self._report(damaged=version and version.version)
             raise
+
+    def _download(self, version: Version) -> Weights:
+        if (name := version.version) not in self._downloads:
+            folder = self._folders.enter_context(self._store.fetch(version, self._worker_config.storage.scratch))
+            self._downloads[name] = Weights(name, folder, version.tenants)
+        return self._downloads[name]
 
     def _report(self, **changes: Any) -> None:
         self._progress = self._progress.model_copy(update=changes)

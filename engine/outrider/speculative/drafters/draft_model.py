@@ -129,7 +129,10 @@ def _plan(setup: PlanContext) -> DrafterPlan:
     assert setup.folder is not None
     draft = Checkpoint(setup.folder)
     _check_same_vocabulary(setup.tokenizer, draft)
+    return plan_model(draft)
 
+
+def plan_model(draft: "Checkpoint") -> DrafterPlan:
     def build(context: BuildContext) -> BuiltDrafter:
         return BuiltDrafter(*build_model_drafter(draft, context.models, context.profiler, context.kernels))
 

@@ -79,4 +79,6 @@ class Controller:
             "probes": self.probes.num_begun,
             "acceptance": {name: self.acceptance.describe(number) for name, number in self.numbers.items()},
             "costs": {name: cost.describe() for name, cost in costs.items() if cost},
+            "host_seconds": self.host_seconds,
+            "padded_sizes": list(self.target.padded_sizes),
         }

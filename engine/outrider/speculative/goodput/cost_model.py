@@ -2,9 +2,9 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -65,6 +65,14 @@ class CostModel:
         self._num_observed = 0
         self._publish()
         self._covariance = self._spread(_INITIAL_SPEEDS, _INITIAL_SHAPE, _INITIAL_EXTRAS, _INITIAL_CALL_DEVIATION)
+
+    @classmethod
+    def restore(cls, described: Mapping[str, Any]) -> Self:
+        """Takes what `describe` returned."""
+        curve, per_call = [described["seconds_by_rows"][str(knot)] for knot in KNOTS], described["per_call"]
+        cost = cls(curve, described["per_slot"], described["per_pair"], has_call_overhead=per_call > 0)
+        cost._values[_PER_CALL] = cost._profile[_PER_CALL] = cost.per_call = per_call
+        return cost
 
     def pad(self, num_tokens: int) -> int:
         return pad_size(self.padded_sizes, num_tokens)

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from outrider_services.tools.bench.plan import Load
 from outrider_services.tools.bench.runner import FinishedRound, RequestSample
-from outrider_services.tools.bench.stats import Percentiles, Ratio, Work, paired_ratio, percentiles, speed
+from outrider_learning.speed_ratio import Ratio, Work, paired_ratio, speed
+from outrider_services.tools.bench.stats import Percentiles, percentiles
 from outrider_services.tools.bench.stream import Reply
 
 Turn = Sequence[RequestSample]  # one arm's requests in one round

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from outrider_services.tools.bench.figures import Figures
 from outrider_services.tools.bench.report import BenchReport
-from outrider_services.tools.bench.stats import Percentiles, Ratio
+from outrider_learning.speed_ratio import Ratio
+from outrider_services.tools.bench.stats import Percentiles
 
 
 def tables(report: BenchReport) -> Iterator[Table]:

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from outrider_services.tools.bench.stats import Work, paired_ratio, percentiles, student_t95
+from outrider_learning.speed_ratio import Work, paired_ratio, student_t95
+from outrider_services.tools.bench.stats import percentiles
 
 
 @pytest.mark.parametrize(("degrees", "tabled"), [(1, 12.706), (2, 4.303), (5, 2.571), (11, 2.201), (1000, 1.962)])

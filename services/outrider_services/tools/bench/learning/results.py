@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outrider_services.tools.bench.figures import Figures
-from outrider_services.tools.bench.stats import Ratio
+from outrider_learning.speed_ratio import Ratio
 from outrider_services.tools.bench.stream import Reply
 
 CHAIN = 8  # draft tokens a step, while acceptance is measured
