@@ -11,11 +11,21 @@ def name_owner(tenant: str) -> bytes:
 
 
 def name_scope(tenant: str, cache_salt: str | None) -> bytes:
-    return name_owner(tenant) + _hash(cache_salt or "")
+    """The log stores the salt's digest. It covers the tenant too, so it shows no link between two tenants' salts."""
+    owner = name_owner(tenant)
+    return owner + _hash(owner.hex() + (cache_salt or ""))
+
+
+def restore_scope(tenant: str, salt_digest: bytes) -> bytes:
+    return name_owner(tenant) + salt_digest
 
 
 def owner_of(scope: bytes) -> bytes:
     return scope[:_HASH_BYTES]
+
+
+def salt_digest_of(scope: bytes) -> bytes:
+    return scope[_HASH_BYTES:]
 
 
 def _hash(text: str) -> bytes:

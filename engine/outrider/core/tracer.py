@@ -32,7 +32,8 @@ class Tracer:
         draft_version: str,
         domain: str,
         features: Features | None,
+        salt_digest: bytes,
     ) -> Trace:
         records = np.frombuffer(self.records, TOKEN_RECORD, num_generated)
         arrays = records["ids"].copy(), records["logprobs"].copy(), records["verdict"].copy()
-        return Trace(np.array(tokens, np.int32), *arrays, temperature, draft_version, domain, features)
+        return Trace(np.array(tokens, np.int32), *arrays, temperature, draft_version, domain, features, salt_digest)

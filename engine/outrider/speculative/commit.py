@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from outrider.core.batch import Ints
 from outrider.core.block_manager import BlockManager
 from outrider.core.request import Request
+from outrider.core.scope import salt_digest_of
 from outrider.core.stats import EngineStats
 from outrider.core.tracer import TOKEN_RECORD, pack_records
 from outrider.errors import RequestError, first_line
@@ -144,7 +145,10 @@ class Committer:
             temperature = 0.0 if request.params.is_greedy else float(request.params.temperature)
             features = self._drafts.read_features(request) if tracer.with_features else None
             version, num_generated = request.reply.report.draft_version or "", request.usage.completion_tokens
-            output.trace = tracer.finish(request.tokens, num_generated, temperature, version, request.domain, features)
+            salt_digest = salt_digest_of(request.table.scope)
+            output.trace = tracer.finish(
+                request.tokens, num_generated, temperature, version, request.domain, features, salt_digest
+            )
         return output
 
     def _pack_trace_records(self, step: QueuedStep, tests: Tests | None) -> bytes:

@@ -2,6 +2,7 @@
 
 Format 1: the bytes `OQL`, the format's number, a CRC-32 of the rest, and a MessagePack map. Its arrays are
 little-endian: token ids in `id_bytes` bytes each, logprobs in float16, and a byte for each verdict.
+A record without a `salt_digest` may or may not have had a cache_salt, so it belongs to no cache scope.
 """
 
 import hashlib
@@ -87,6 +88,14 @@ def decode(payload: bytes) -> Record:
     return record
 
 
+def count_reply_tokens(payload: bytes) -> int:
+    """Returns 0 for a payload that is damaged."""
+    try:
+        return len(decode(payload).trace.verdicts)
+    except BadRecord:
+        return 0
+
+
 def _pack(record: Record, trace: Trace) -> bytes:
     import msgpack
 
@@ -105,7 +114,7 @@ def _pack(record: Record, trace: Trace) -> bytes:
         "top_logprobs": trace.top_logprobs.astype("<f2").tobytes(),
         "verdicts": trace.verdicts.tobytes(),
     }
-    optional = {"domain": trace.domain, "has_features": record.has_features}
+    optional = {"domain": trace.domain, "has_features": record.has_features, "salt_digest": trace.salt_digest}
     body: bytes = msgpack.packb(fields | {name: value for name, value in optional.items() if value})
     return _MAGIC + bytes([FORMAT_VERSION]) + zlib.crc32(body).to_bytes(4) + body
 
@@ -124,6 +133,7 @@ def _unpack(body: bytes) -> Record:
         float(fields["temperature"]),
         fields["draft_version"],
         fields.get("domain", SHARED),
+        salt_digest=fields.get("salt_digest"),
     )
     labels = fields["fingerprint"], fields["tenant"], fields["prompt_digest"]
     return Record(fields["id"], float(fields["created"]), *labels, trace, fields.get("has_features") is True)
@@ -136,6 +146,7 @@ def _is_consistent(record: Record) -> bool:
         and (trace.domain == SHARED or is_domain(trace.domain))
         and isinstance(record.prompt_digest, bytes)
         and record.prompt_digest
+        and isinstance(trace.salt_digest, bytes | None)
         and math.isfinite(record.created)
         and 0 <= trace.temperature < math.inf
         and trace.num_prompt_tokens > 0

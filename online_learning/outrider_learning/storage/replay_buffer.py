@@ -2,10 +2,11 @@
 
 import copy
 import json
+import math
 import random
 import sqlite3
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from outrider.names import MODEL, split_lineage
 from outrider.speculative.registry import HEADS
 from outrider_learning.config import Storage
 from outrider_learning.database import used_bytes
-from outrider_learning.log.record import Record
+from outrider_learning.log.record import Record, count_reply_tokens
 from outrider_learning.storage import backlog
 from outrider_learning.storage.replay_schema import buffer_database
 
@@ -21,6 +22,7 @@ _HELD_OUT_ONE_IN = 8
 _LISTED_DOMAINS = 64
 _REMEMBERED_IDS = 200_000  # evicted records' ids are kept, so that a redelivered one is not added again
 _ID_BYTES = 100
+_PAGE_RECORDS = 32
 _MAX_CACHED_QUERIES = 4096
 _EXPIRY_BATCH_BYTES = 8 << 20  # how much one transaction of `expire` removes
 _PAUSE_S = 0.12  # longer than the 0.1 s at which other writers retry SQLite's lock, which has no queue
@@ -189,6 +191,28 @@ class ReplayBuffer:
 
     def served_by(self, version: str | None, since: float, limit: int) -> list[bytes]:
         return self._choose(*_served_by(version, since), _NEWEST, limit)
+
+    def newest(self, max_tokens: int) -> list[bytes]:
+        """Returns the latest records, oldest first and with repeats, until their replies hold `max_tokens` tokens."""
+        payloads = []
+        for payload in self.newest_first():
+            if max_tokens <= 0:
+                break
+            payloads.append(payload)
+            max_tokens -= count_reply_tokens(payload)
+        return payloads[::-1]
+
+    def newest_first(self, since: float = -math.inf, until: float = math.inf) -> Iterator[bytes]:
+        """Yields the records that arrived in a period, of any lineage. Each read is short, since it blocks writers."""
+        consent, tenants = self._consent
+        where, values = f"arrived > ? AND arrived <= ?{consent}", [since, until, *tenants]
+        listed = self._query(f"SELECT rowid FROM records WHERE held_out IN (0, 1) AND {where}", *values)
+        rows = sorted((row for (row,) in listed), reverse=True)
+        # The conditions are checked again, because a new record can take the rowid of a deleted one.
+        page = f"SELECT payload FROM records WHERE rowid IN (SELECT value FROM json_each(?)) AND {where}"
+        for start in range(0, len(rows), _PAGE_RECORDS):
+            found = self._query(f"{page} ORDER BY rowid DESC", json.dumps(rows[start : start + _PAGE_RECORDS]), *values)
+            yield from (payload for (payload,) in found)
 
     def count_since(self, since: float, limit: int) -> int:
         return self._count("held_out IN (0, 1) AND arrived > ?", [since], limit)

@@ -32,11 +32,13 @@ def framed(fields):
 
 def test_format_1_reads_as_documented():
     record = decode(framed(FORMAT_1))
-    expected = ("r1", 1.5, "f", "t", b"d", ([1, 258], [[258, 3]], [[-0.5, -2]], [2], 0.5, "v2", "", None), False)
-    np.testing.assert_equal(astuple(record), expected)
+    trace = ([1, 258], [[258, 3]], [[-0.5, -2]], [2], 0.5, "v2", "", None, None)
+    np.testing.assert_equal(astuple(record), ("r1", 1.5, "f", "t", b"d", trace, False))
     assert encode(record, 1000) == framed(FORMAT_1)
     labelled = decode(payload := framed(FORMAT_1 | {"domain": "sql", "has_features": True}))
     assert (labelled.trace.domain, labelled.has_features, encode(labelled, 1000)) == ("sql", True, payload)
+    salted = decode(payload := framed(FORMAT_1 | {"salt_digest": b"s"}))
+    assert (salted.trace.salt_digest, encode(salted, 1000)) == (b"s", payload)
 
 
 @pytest.mark.parametrize(("vocab_size", "bytes_a_token"), [(50_000, 67), (150_000, 101)])
@@ -85,6 +87,7 @@ def test_any_damage_is_noticed():
         {"verdicts": b""},
         {"verdicts": b"\x09"},
         {"prompt_digest": b""},
+        {"salt_digest": "text"},
     ],
     ids=str,
 )

@@ -56,6 +56,16 @@ def test_a_job_takes_what_is_new_and_replays_as_many_old_records(storage):
     assert len(training & {record.id for record in old}) == len(training) / 2
 
 
+def test_the_newest_records_come_in_order_with_their_repeats(storage):
+    records = [random_record(number % 3, reply=10, tenant="ab"[number % 2]) for number in range(100)]
+    fill(storage, records[:70])
+    fill(storage, records[70:])
+    buffer, ids = ReplayBuffer(storage), [record.id for record in records]
+    assert [decode(payload).id for payload in buffer.newest(1 << 20)] == ids
+    assert [decode(payload).id for payload in buffer.for_tenants(["b"]).newest(395)] == ids[1::2][-40:]
+    assert buffer.newest(0) == buffer.for_tenants([]).newest(100) == []
+
+
 def test_no_tenant_can_fill_the_buffer_or_a_job(storage):
     storage = replace(storage, retention_bytes=1 << 20)
     fill(storage, [random_record(seed, tenant="quiet") for seed in range(80)])

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 
 from outrider.speculation_params import MAX_TREE_NODES
 from outrider.speculative.drafters.base import DraftContext, DraftJob, DraftOutput, RemembersReplies
-from outrider.speculative.drafters.ngram_index import LONGEST_MATCH, Match, ReplyMemory, as_text, find_matches
+from outrider.speculative.drafters.ngram_index import (
+    LONGEST_MATCH,
+    MEMORY_TOKENS,
+    Match,
+    ReplyMemory,
+    as_text,
+    find_matches,
+    remembered_span,
+)
 from outrider.speculative.drafters.spec import DrafterSpec, without_weights
 from outrider.tree import ROOT, TokenTree
 
-_MEMORY_TOKENS = 1 << 19
-_LEAD_IN = 8  # tokens of a prompt's end that are put before a reply, so that its opening can be matched too
-_MAX_REMEMBERED = 4096  # tokens of one reply, which bounds the time that it takes to index
 # By the length of the match so far. Only the order matters much: the controller learns what the values mean.
 _CONFIDENCES = [length / (length + 2) for length in range(LONGEST_MATCH + MAX_TREE_NODES + 1)]
 
@@ -23,7 +28,7 @@ class _Texts:
 
 
 class NgramDrafter(RemembersReplies):
-    def __init__(self, memory_tokens: int = _MEMORY_TOKENS) -> None:
+    def __init__(self, memory_tokens: int = MEMORY_TOKENS) -> None:
         super().__init__()
         self._memory_tokens = memory_tokens
         self._memory = ReplyMemory(memory_tokens)
@@ -37,9 +42,12 @@ class NgramDrafter(RemembersReplies):
         self._output = DraftOutput({job.request_id: tree for job in jobs if (tree := self._propose(job))})
 
     def remember(self, job: DraftJob) -> None:
-        start = job.sampler.num_prompt_tokens
-        lead_in = min(start, _LEAD_IN)
-        self._memory.add(job.scope, as_text(job.tokens[start - lead_in : start + _MAX_REMEMBERED]), lead_in)
+        self.add_reply(job.scope, job.tokens, job.sampler.num_prompt_tokens)
+
+    def add_reply(self, scope: bytes, tokens: Sequence[int], num_prompt_tokens: int) -> None:
+        """`tokens` holds the prompt, or at least its end, and then the reply."""
+        span = remembered_span(num_prompt_tokens)
+        self._memory.add(scope, as_text(tokens[span]), num_prompt_tokens - span.start)
 
     def forget_all(self) -> None:
         self._memory = ReplyMemory(self._memory_tokens)

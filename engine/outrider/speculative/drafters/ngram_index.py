@@ -9,6 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+MEMORY_TOKENS = 1 << 19  # the capacity of an engine's memory of replies
+_LEAD_IN = 8  # tokens of a prompt's end that are put before a reply, so that its opening can be matched too
+_MAX_REMEMBERED = 4096  # tokens of one reply, which bounds the time that it takes to index
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 LONGEST_MATCH = _MATCH_LENGTHS[-1]
 _KEY_LENGTHS = (8, 2)  # a long key finds the best occurrences, and a short one some where there are none
@@ -21,6 +24,11 @@ Match: TypeAlias = tuple[int, str, int]
 
 def as_text(tokens: Sequence[int]) -> str:
     return "".join(map(chr, tokens))
+
+
+def remembered_span(num_prompt_tokens: int) -> slice:
+    """Returns the part of a request's tokens that the memory keeps: the prompt's end, then the reply."""
+    return slice(max(0, num_prompt_tokens - _LEAD_IN), num_prompt_tokens + _MAX_REMEMBERED)
 
 
 def find_matches(text: str, latest: str) -> list[Match]:
