@@ -17,8 +17,8 @@ from outrider.trace import NUM_TOP, Trace
 from outrider_learning.config import Storage
 from outrider_learning.log.base import MAX_BATCH, MAX_RECORD_BYTES
 from outrider_learning.log.record import Record, encode
-from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.speed_ratio import Work, paired_ratio
+from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_services.tools.terminal import print_table
 
 SMALL, LARGE = 20_000, 200_000

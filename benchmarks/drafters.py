@@ -14,9 +14,9 @@ from typing import Any
 import httpx
 import typer
 
+from outrider_learning.speed_ratio import Work, paired_ratio
 from outrider_services.tools.admin_client.client import AdminClient
 from outrider_services.tools.bench.plan import turn_order
-from outrider_learning.speed_ratio import Work, paired_ratio
 from outrider_services.tools.bench.stream import Reply, read_reply
 from outrider_services.tools.bench.workload import Row, read_workload
 from outrider_services.tools.terminal import print_table

@@ -12,7 +12,7 @@ from outrider.runner.memory import GIB
 DEFAULT_STORE = "checkpoints"  # in the state folder
 NAMESPACE = r"\w+-\w+"  # the target's fingerprint, then the base drafts'
 
-Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv"]
+Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv", "lk"]
 # For each trained drafter, the folder of its base weights. None is a head that starts from random weights.
 Bases: TypeAlias = Mapping[str, Path | None]
 

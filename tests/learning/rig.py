@@ -10,9 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from outrider.outputs import join_outputs
+from outrider.speculative.goodput.cost_model import KNOTS, CostModel
 from outrider.speculative.registry import TRAINED, find_drafts
 from outrider.trace import NUM_TOP, Features, Trace, feature_positions
 from outrider_learning.config import Runtime, Training
+from outrider_learning.costs import Costs
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.record import Record, digest_prompt, encode
 from outrider_learning.purge import erasure
@@ -23,6 +25,14 @@ from tests.engine.rig import params, run_to_end, shared_engine
 
 LEARNING_RATE = 2e-3  # a tiny model needs more than the default
 EVERYONE = ("default", "alice", "ann", "bob")
+
+
+def curve_of(memory, per_token):
+    return CostModel([max(memory, per_token * knot) for knot in KNOTS], 1e-9, 1e-9).describe()
+
+
+# A large target's, beside which any of the tiny drafters is worth using.
+COSTS = Costs({"target": curve_of(0.1, 0.01)} | dict.fromkeys(TRAINED, curve_of(0.004, 0.001)), host_seconds=0.001)
 
 
 def record_of(trace, **fields):
@@ -117,7 +127,7 @@ def start(flags):
 
 
 def supervisor_of(storage, training, pid=3, consenting=EVERYONE):
-    return Supervisor(storage, training, {"pid": pid, "node": "here"}, lambda: frozenset(consenting))
+    return Supervisor(storage, training, {"pid": pid, "node": "here"}, lambda: frozenset(consenting), lambda: COSTS)
 
 
 @contextmanager

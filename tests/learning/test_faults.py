@@ -64,7 +64,7 @@ def test_a_writer_whose_log_cannot_be_opened_says_so_and_loses_nothing(storage, 
 )
 def test_a_worker_ends_with_either_of_its_threads(storage, student, use_worker, code, may_run):
     use_worker(code)
-    worker = WorkerProcess(WorkerConfig(storage, training_of(student, min_share=1), None), may_run)
+    worker = WorkerProcess(WorkerConfig(storage, training_of(student, min_share=1), None, None), may_run)
     wait_until(lambda: worker.is_over)
     assert "lost control of its worker" in worker.progress.error
 

@@ -9,9 +9,10 @@ from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import TRAINING, ServeDiscovery
 from outrider_cluster.deployments.target_facts import ask_target
+from outrider_learning.costs import Costs
 from outrider_learning.errors import Unavailable
 
-_CONSENT_TIMEOUT_S = 3
+_ASK_TIMEOUT_S = 3
 
 
 class Trainer:
@@ -23,9 +24,11 @@ class Trainer:
         target, setup = await ask_target(resolved)
         assert setup.training is not None
         training = replace(setup.training, max_domains=target.max_domains)
+        self._drafters = training.runtime.bases.keys()
+        self._costs: Costs | None = None
         self._loop, self._discovery = asyncio.get_running_loop(), ServeDiscovery()
         ask_consent = self._ask_gateways if resolved.settings.keys_file else lambda: resolved.access.consenting
-        supervisor = Supervisor(setup.storage, training, identity, ask_consent)
+        supervisor = Supervisor(setup.storage, training, identity, ask_consent, self._ask_costs)
         self._supervisor = supervisor
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
@@ -44,9 +47,19 @@ class Trainer:
     def __del__(self) -> None:
         self._stopping.set()
 
+    def _ask_costs(self) -> Costs:
+        """Returns a target's cost curves. While no target has them all, those that one last had stand in."""
+        asking = self._discovery.ask("target", "status", _ASK_TIMEOUT_S)
+        for status in asyncio.run_coroutine_threadsafe(asking, self._loop).result():
+            if self._drafters <= (costs := Costs.read(status["controller"])).curves.keys():
+                self._costs = costs
+        if self._costs is None:
+            raise Unavailable("no target reports how long its passes and its drafts' take, which the gate needs")
+        return self._costs
+
     def _ask_gateways(self) -> frozenset[str]:
         """Returns the tenants that every gateway reports as opted in. Only gateways read the keys file."""
-        asking = self._discovery.ask("gateway", "consent", _CONSENT_TIMEOUT_S)
+        asking = self._discovery.ask("gateway", "consent", _ASK_TIMEOUT_S)
         if not (answers := asyncio.run_coroutine_threadsafe(asking, self._loop).result()):
             raise Unavailable("no gateway says which tenants are opted in")
         return frozenset[str].intersection(*answers)

@@ -14,8 +14,8 @@ from outrider.step.records import Accepted, PackedBatch, Sequences, Uploaded
 from outrider.step.trees import CachedTrees, Growth, TreeBatch
 from outrider.trace import Trace
 from outrider_learning.costs import TARGET, Costs
-from outrider_learning.replay.noise import draw_noise
 from outrider_learning.replay.features import read_layer
+from outrider_learning.replay.noise import draw_noise
 
 
 class Playback(HostStepKernels):

@@ -122,7 +122,10 @@ class Replayer:
 
     def _serve(self, server: ReplayServer, record: Record, *, names_domain: bool) -> Replayed:
         (engine, playback, _), trace = server, record.trace
-        prompt, reply = trace.tokens[: trace.num_prompt_tokens].tolist(), trace.tokens[trace.num_prompt_tokens :].tolist()
+        prompt, reply = (
+            trace.tokens[: trace.num_prompt_tokens].tolist(),
+            trace.tokens[trace.num_prompt_tokens :].tolist(),
+        )
         has_stopped = reply[-1] in self._drafter.target.end_tokens and reply.count(reply[-1]) == 1
         params = SamplingParams(
             max_tokens=len(reply) + _ROOM_AFTER_END * has_stopped,

@@ -68,7 +68,9 @@ def build_server(
     size = CacheSize(count_blocks(max_length + _CACHED_TOKENS), max_length)
     playback, lookup = Playback(backend, costs, name, max_length, vocab_size), NgramDrafter()
     cache, layers = backend.create_cache([], size.num_blocks), plan.aux_layers if name else ()
-    target = PlaybackRunner(playback, {layer: cache.allocate_hidden_states(drafter.target.hidden_size) for layer in layers})
+    target = PlaybackRunner(
+        playback, {layer: cache.allocate_hidden_states(drafter.target.hidden_size) for layer in layers}
+    )
     blocks, writer = BlockManager(size.num_blocks), TableWriter(playback)
 
     drafters: dict[str, Drafter] = {LOOKUP: lookup}

@@ -214,6 +214,10 @@ class ReplayBuffer:
             found = self._query(f"{page} ORDER BY rowid DESC", json.dumps(rows[start : start + _PAGE_RECORDS]), *values)
             yield from (payload for (payload,) in found)
 
+    def count_logged(self) -> int:
+        """Returns about how many records have ever been added, evicted ones included."""
+        return int(self._query("SELECT coalesce(max(rowid), 0) FROM records")[0][0])
+
     def count_since(self, since: float, limit: int) -> int:
         return self._count("held_out IN (0, 1) AND arrived > ?", [since], limit)
 

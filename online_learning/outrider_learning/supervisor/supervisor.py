@@ -9,11 +9,10 @@ from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from outrider.names import MODEL, split_lineage
-from outrider_learning.costs import Costs
-from outrider_learning.supervisor.gain_schedule import GainSchedule
 from outrider.speculative.registry import main_drafter
 from outrider_learning.busy_signal import BusySignal
 from outrider_learning.config import Loss, Storage, Training
+from outrider_learning.costs import Costs
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import LearningError, Unavailable
 from outrider_learning.last_error import LastError, first_error
@@ -22,6 +21,7 @@ from outrider_learning.registry.state import Job, State
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.supervisor import outcomes
 from outrider_learning.supervisor.backoff import StorageBackoff
+from outrider_learning.supervisor.gain_schedule import GainSchedule
 from outrider_learning.supervisor.housekeeping import Housekeeping
 from outrider_learning.supervisor.ingest import LogConsumer
 from outrider_learning.supervisor.job_planner import JobPlanner

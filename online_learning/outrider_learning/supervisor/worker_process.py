@@ -38,7 +38,7 @@ class WorkerProcess:
         self.peak_memory_bytes = 0
         self._memory_limit = config.training.memory_bytes
         self._may_run = may_run
-        self._running_seconds = self._training_started = self._training_seconds = 0.0
+        self.running_seconds = self._training_started = self._training_seconds = 0.0
         self._kill_reason: str | None = None
         # In its own process group, the system ends the worker if it is orphaned while paused.
         self._process = subprocess.Popen(
@@ -106,8 +106,8 @@ class WorkerProcess:
     def _note_progress(self, progress: Progress) -> None:
         if progress.phase == "training":
             if self.progress.phase != "training":
-                self._training_started = self._running_seconds
-            self._training_seconds = self._running_seconds - self._training_started
+                self._training_started = self.running_seconds
+            self._training_seconds = self.running_seconds - self._training_started
         self.progress = progress
 
     def _throttle(self) -> None:
@@ -115,7 +115,7 @@ class WorkerProcess:
         with self._ending_on_error():
             while not self.is_over:
                 should_run, now = self._may_run(), time.monotonic()
-                self._running_seconds += (now - before) * is_running
+                self.running_seconds += (now - before) * is_running
                 if should_run != is_running:
                     self._process.send_signal(signal.SIGCONT if should_run else signal.SIGSTOP)
                 is_running, before = should_run, now

@@ -1,4 +1,4 @@
-"""Distils the target into a draft model, in one epoch over logged requests."""
+"""Distils the target into a draft model, on logged requests."""
 
 import json
 import random
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, PreTrainedConfig
 
 from outrider.kernels.select import is_fast_at_bf16
@@ -23,18 +23,20 @@ from outrider.trace import Trace, Verdict
 from outrider_learning.config import Loss
 from outrider_learning.training.loop import train_loop
 from outrider_learning.training.losses import divergence, draft_buckets, target_buckets, teacher_temperature
+from outrider_learning.training.packed_attention import Packing, attend_within_requests
 
 MAX_REQUEST_TOKENS = 1024  # which bounds the activations' memory
-_BATCH_TOKENS = 512  # on a few hundred requests, more steps gain more than larger ones
+_BATCH_TOKENS = 192  # with gradients; on a few hundred requests, more steps gain more than larger ones
+_BATCH_PROMPT_TOKENS = 2048
+_TRAINED_PROMPT_TOKENS = 1  # the last, which predicts the reply's first
 _REJECTED_WEIGHT = 2.0
-_LOGIT_ROWS_MULTIPLE = 64
 
 
 class Student:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._checkpoint = checkpoint
         self._device = device
-        AttentionInterface.register("outrider_packed", _attend_within_requests)
+        AttentionInterface.register("outrider_packed", attend_within_requests)
         config = read_hf_config(checkpoint.folder)
         for key in QUANTIZATION_KEYS:  # it trains the dequantized weights
             vars(config).pop(key, None)
@@ -52,10 +54,15 @@ class Student:
         self._model.get_input_embeddings().requires_grad_(False)
 
     def train(
-        self, traces: Sequence[Trace], loss: Loss, learning_rate: float, on_progress: Callable[[float], None]
+        self,
+        traces: Sequence[Trace],
+        loss: Loss,
+        learning_rate: float,
+        on_progress: Callable[[float], None],
+        epochs: int = 1,
     ) -> float:
         """Returns the mean loss of the last quarter of the steps."""
-        batches = _pack(random.sample(traces, len(traces)))
+        batches = [batch for _ in range(epochs) for batch in _pack(random.sample(traces, len(traces)))]
         parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         return train_loop(
             parameters, (self._loss(batch, loss) for batch in batches), len(batches), learning_rate, on_progress
@@ -76,67 +83,64 @@ class Student:
         (folder / CONFIG).write_text(json.dumps(without_file_names(config), indent=2))
 
     def _loss(self, batch: Sequence[Trace], loss: Loss) -> Tensor:
-        def joined(arrays: Iterator[Any], dtype: torch.dtype) -> Tensor:
-            return torch.tensor(np.concatenate(list(arrays)), dtype=dtype, device=self._device)
-
+        with torch.no_grad():
+            prompts, _ = self._forward(batch, [range(_first_trained(trace)) for trace in batch], [0] * len(batch), None)
         # A reply's last token is only ever predicted. Position i predicts token i + 1.
-        lengths = [len(trace.tokens) - 1 for trace in batch]
-        rows = (np.arange(end - len(trace.verdicts), end) for trace, end in zip(batch, np.cumsum(lengths), strict=True))
-        logit_rows = joined(rows, torch.long)
-        # Shapes repeat, because each new one leaves a compiled kernel behind and a hole in the heap.
-        lengths.append(_BATCH_TOKENS - sum(lengths) % _BATCH_TOKENS)
-        tokens = pad(joined((trace.tokens[:-1] for trace in batch), torch.long), (0, lengths[-1]))
-        tokens[tokens >= self._checkpoint.config.vocab_size] = 0
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=is_fast_at_bf16(self._device)):
-            logits = self._model(
-                input_ids=tokens[None],
-                position_ids=joined(map(np.arange, lengths), torch.long)[None],
-                logits_to_keep=pad(logit_rows, (0, -len(logit_rows) % _LOGIT_ROWS_MULTIPLE)),
-                use_cache=False,
-                request_lengths=lengths,
-            ).logits[0, : len(logit_rows)]
+        spans = [range(_first_trained(trace), len(trace.tokens) - 1) for trace in batch]
+        _, logits = self._forward(batch, spans, [len(trace.verdicts) for trace in batch], prompts)
         temperatures = (np.full(len(trace.verdicts), teacher_temperature(trace)) for trace in batch)
         target = target_buckets(
-            joined((trace.top_logprobs for trace in batch), torch.float32), joined(temperatures, torch.float32)
+            self._join((trace.top_logprobs for trace in batch), torch.float32), self._join(temperatures, torch.float32)
         )
-        draft = draft_buckets(logits, joined((trace.top_ids for trace in batch), torch.long))
-        weights = joined(
-            (np.where(trace.verdicts == Verdict.REJECTED, _REJECTED_WEIGHT, 1) for trace in batch), torch.float32
-        )
+        draft = draft_buckets(logits, self._join(trace.top_ids for trace in batch))
+        weights = self._weigh(batch, logits)
         return (divergence(loss, target, draft) * weights).sum() / weights.sum()
+
+    def _weigh(self, batch: Sequence[Trace], logits: Tensor) -> Tensor:
+        is_rejected = self._join((trace.verdicts == Verdict.REJECTED for trace in batch), torch.bool)
+        return torch.where(is_rejected, _REJECTED_WEIGHT, 1.0)
+
+    def _forward(
+        self, batch: Sequence[Trace], spans: Sequence[range], num_logits: Sequence[int], earlier: Packing | None
+    ) -> tuple[Packing, Tensor]:
+        """Runs a span of each request, and returns the logits of so many of its last positions."""
+        # Shapes repeat, because each new one leaves a hole in the heap, and in bf16 a compiled kernel too.
+        is_bf16 = is_fast_at_bf16(self._device)
+        multiple, ends = 64 if is_bf16 else 8, np.cumsum(list(map(len, spans)))
+        padding = range(-ends[-1] % multiple if ends[-1] else multiple)
+        packing = Packing(list(map(len, (*spans, padding))), earlier)
+        own = (trace.tokens[span.start : span.stop] for trace, span in zip(batch, spans, strict=True))
+        tokens = pad(self._join(own), (0, len(padding)))
+        tokens[tokens >= self._checkpoint.config.vocab_size] = 0
+        rows = self._join(np.arange(end - count, end) for end, count in zip(ends, num_logits, strict=True))
+        # The cache would hand the second pass weights that were converted without gradients.
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=is_bf16, cache_enabled=False):
+            output = self._model(
+                input_ids=tokens[None],
+                position_ids=self._join(np.arange(span.start, span.stop) for span in (*spans, padding))[None],
+                logits_to_keep=pad(rows, (0, -len(rows) % multiple)),
+                use_cache=False,
+                packing=packing,
+            )
+        return packing, output.logits[0, : len(rows)]
+
+    def _join(self, arrays: Iterator[Any], dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.tensor(np.concatenate(list(arrays)), dtype=dtype, device=self._device)
+
+
+def _first_trained(trace: Trace) -> int:
+    return max(0, trace.num_prompt_tokens - _TRAINED_PROMPT_TOKENS)
 
 
 def _pack(traces: Sequence[Trace]) -> list[list[Trace]]:
     """Each request goes into the first batch that has room for it, so little is left to pad."""
     batches: list[list[Trace]] = []
-    rooms: list[int] = []
+    rooms = np.tile((_BATCH_TOKENS, _BATCH_PROMPT_TOKENS), (len(traces), 1))
     for trace in traces:
-        index = next((index for index, room in enumerate(rooms) if room >= len(trace.tokens)), len(rooms))
-        if index == len(rooms):
+        sizes = len(trace.verdicts), trace.num_prompt_tokens
+        index = int(np.append((rooms[: len(batches)] >= sizes).all(1), True).argmax())
+        if index == len(batches):
             batches.append([])
-            rooms.append(_BATCH_TOKENS if len(trace.tokens) <= _BATCH_TOKENS else MAX_REQUEST_TOKENS)
         batches[index].append(trace)
-        rooms[index] -= len(trace.tokens)
+        rooms[index] -= sizes
     return batches
-
-
-def _attend_within_requests(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, request_lengths: list[int], **options: Any
-) -> tuple[Tensor, None]:
-    """Requests lie end to end. A mask over all of them would cost the square of the whole batch."""
-    # In bf16, a CPU compiles and keeps a kernel for every new length: 20 MB a step, and no faster.
-    dtype = torch.float32 if query.is_cpu else value.dtype
-    pieces = (torch.split(part.to(dtype), request_lengths, dim=2) for part in (query, key, value))
-    outputs = []
-    for queries, keys, values in zip(*pieces, strict=True):
-        length, window = queries.shape[2], options.get("sliding_window")
-        band = None
-        if window and window < length:
-            band = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-        with torch.autocast(query.device.type, enabled=False):
-            outputs.append(
-                scaled_dot_product_attention(
-                    queries, keys, values, band, is_causal=band is None, scale=options["scaling"], enable_gqa=True
-                )
-            )
-    return torch.cat(outputs, dim=2).transpose(1, 2), None

@@ -20,8 +20,8 @@ from outrider.speculative.heads.checkpoint import HeadCheckpoint, HeadWeights
 from outrider.speculative.heads.eagle import EagleRunner
 from outrider.speculative.heads.loading import runner_type
 from outrider.trace import Trace
-from outrider_learning.storage.hidden_states import keep_reply
 from outrider_learning.replay.features import read_layer
+from outrider_learning.storage.hidden_states import keep_reply
 
 
 class DraftLogits(NamedTuple):

@@ -36,14 +36,20 @@ class Judge:
         records = self._recipe.select(payloads)
         for record in records:
             for trace in () if record.id in self._traces else self._recipe.read([record]):
-                self._traces[record.id] = replace(trace, domain=record.trace.domain, salt_digest=record.trace.salt_digest)
+                self._traces[record.id] = replace(
+                    trace, domain=record.trace.domain, salt_digest=record.trace.salt_digest
+                )
         return [replace(record, trace=self._traces[record.id]) for record in records if record.id in self._traces]
 
-    def compare(self, ours: Mapping[str, Weights], parent: Mapping[str, Weights], records: Sequence[Record]) -> Comparison:
+    def compare(
+        self, ours: Mapping[str, Weights], parent: Mapping[str, Weights], records: Sequence[Record]
+    ) -> Comparison:
         """Each side has the weights of one lineage, or none for the base."""
         self._num_done, self._num_wanted = 0, _PASSES_OF_A_COMPARISON * len(records)
         traces = [record.trace for record in records]
-        own, theirs = (score(self._recipe.run_draft(self._open(each), traces), self._count_request) for each in (ours, parent))
+        own, theirs = (
+            score(self._recipe.run_draft(self._open(each), traces), self._count_request) for each in (ours, parent)
+        )
         replays = (self._replayer.replay(arm, records) for arm in (Arm(ours), Arm(parent), Arm(drafts=False)))
         work = ([result.work for result in results] for results in replays)
         return gate.add_speed(gate.compare(own.accepted, theirs.accepted, own.lengths), *work)

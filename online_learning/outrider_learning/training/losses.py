@@ -13,6 +13,7 @@ from outrider_learning.config import Loss
 
 _MIN_REST = 1e-4  # of the mass; float16 logprobs cannot tell less from none
 _GREEDY_TEMPERATURE = 0.7
+_LK_DECAY = 3.0
 
 
 def teacher_temperature(trace: Trace) -> float:
@@ -54,6 +55,12 @@ def divergence(loss: Loss, target: Tensor, draft: Tensor) -> Tensor:
             return (_kl(target, mixture) + _kl(draft, mixture)) / 2
         case "tv":
             return (target.exp() - draft.exp()).abs().sum(-1) / 2
+        case "lk":
+            # The acceptance rate's own gradient vanishes where the two hardly overlap, so KL leads there.
+            # The last bucket is left out, since the two need not agree within it.
+            acceptance = torch.minimum(target, draft)[:, :-1].exp().sum(-1)
+            kl_share = torch.exp(-_LK_DECAY * acceptance.detach())
+            return kl_share * _kl(target, draft) + (1 - kl_share) * (1 - acceptance)
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:

@@ -12,16 +12,16 @@ from outrider.models.checkpoint import Checkpoint, open_replacement
 from outrider.models.config import ModelConfig
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.weights import Packed
-from outrider.speculative.drafters.draft_model import plan_model
-from outrider.speculative.drafters.spec import PlanContext
-from outrider_learning.replay.server import ReplayedDrafter
 from outrider.names import MODEL
 from outrider.runner.loader import choose_quantization
+from outrider.speculative.drafters.draft_model import plan_model
+from outrider.speculative.drafters.spec import PlanContext
 from outrider.speculative.heads.checkpoint import HeadWeights
 from outrider.speculative.heads.loading import open_head, open_head_replacement
 from outrider.speculative.registry import DRAFTERS
 from outrider.trace import Trace
 from outrider_learning.log.record import Record, decode, shorten
+from outrider_learning.replay.server import ReplayedDrafter
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.tasks import WorkerConfig
 from outrider_learning.training.distill import MAX_REQUEST_TOKENS, Student

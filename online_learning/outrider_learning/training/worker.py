@@ -21,17 +21,16 @@ from outrider.models.tensor_files import FLOAT_TYPES
 from outrider.names import split_lineage
 from outrider.runner.memory import GIB
 from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing
-from outrider.trace import Trace
 from outrider_learning import gate
 from outrider_learning.config import least_training_memory
 from outrider_learning.errors import BadCheckpoint, LearningError, StoreAbsent
 from outrider_learning.log.record import decode
 from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE, CheckpointStore
-from outrider_learning.registry.drafts import Comparison, Version
+from outrider_learning.registry.drafts import Version
+from outrider_learning.replay.replayer import Weights
 from outrider_learning.storage.folders import temporary_folder
 from outrider_learning.tasks import GainPlan, Progress, RollbackCheck, TrainingTask, WorkerConfig
 from outrider_learning.training.judge import Judge
-from outrider_learning.replay.replayer import Weights
 from outrider_learning.training.recipes import open_recipe
 
 

@@ -21,6 +21,7 @@ import numpy as np
 
 from outrider.trace import NUM_TOP, Features, Trace
 from outrider_learning.config import Runtime, Training
+from outrider_learning.costs import Costs
 from outrider_learning.database import Database
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import NotFound
@@ -123,7 +124,7 @@ class FakeEngine:
 class FakeWorker:
     """Stands in for `WorkerProcess`. It appends the records' tokens to the parent's weights, and always wins."""
 
-    is_over, was_killed, pid, peak_memory_bytes, tokens_per_s = True, False, 0, 0, None
+    is_over, was_killed, pid, peak_memory_bytes, tokens_per_s, running_seconds = True, False, 0, 0, None, 0
     report = None
 
     def __init__(self, config, may_run):
@@ -157,7 +158,7 @@ class Server:
         self.trainer = None
         if trains:
             training = Training(Runtime({"model": None}, "BF16"), 1 << 30, min_share=1, after_records=0, on_drift=0)
-            self.trainer = supervisor.Supervisor(storage, training, {}, lambda: self.consenting)
+            self.trainer = supervisor.Supervisor(storage, training, {}, lambda: self.consenting, lambda: Costs({}))
             threading.Thread(target=self.trainer.run, args=[threading.Event()], daemon=True).start()
 
     def log(self, requests):

@@ -46,7 +46,8 @@ def run_job(storage, state, outcome, lineage="model"):
     version = version_of(name, task.parent.version if task.parent else "base", lineage=lineage)
     version.data_until = task.data_until
     progress = {"promoted": Progress(stored=version), "rejected": Progress(), "failed": Progress(error="no")}[outcome]
-    outcomes.conclude(state, SimpleNamespace(task=task, progress=progress, tokens_per_s=1, was_killed=False))
+    worker = SimpleNamespace(task=task, progress=progress, tokens_per_s=1, running_seconds=1, was_killed=False)
+    outcomes.conclude(state, worker)
     assert job.state == outcome
     prompts = [decode(payload).prompt_digest for payload in task.records]
     assert len(set(prompts)) == len(prompts)

@@ -24,7 +24,7 @@ from outrider_learning.training.head_networks import HeadNetwork
 from outrider_learning.training.worker import Worker
 from tests.engine.rig import create_engine, reply
 from tests.heads import eagle_logits, write_eagle
-from tests.learning.rig import fill, payloads, random_record, serve_prompts, training_of, with_features
+from tests.learning.rig import COSTS, fill, payloads, random_record, serve_prompts, training_of, with_features
 
 
 def shards(storage):
@@ -122,7 +122,9 @@ def train(storage, target, draft, records, learning_rate=1e-3):
     reports = []
     random.seed(0)
     torch.manual_seed(0)
-    Worker(WorkerConfig(storage, training_of(draft, target, learning_rate=learning_rate), task), reports.append).run()
+    Worker(
+        WorkerConfig(storage, training_of(draft, target, learning_rate=learning_rate), task, COSTS), reports.append
+    ).run()
     return reports[-1]
 
 
@@ -149,7 +151,7 @@ def test_a_head_grows_from_nothing_and_serves_as_well_as_the_gate_said(storage, 
         "job", "v2", first.stored, payloads(records[16:32]), payloads(records[:16]), time.time(), drafter
     )
     reports = []
-    Worker(WorkerConfig(storage, training_of(drafter, target, learning_rate=1e-9), task), reports.append).run()
+    Worker(WorkerConfig(storage, training_of(drafter, target, learning_rate=1e-9), task, COSTS), reports.append).run()
     assert reports[-1].comparison.acceptance == pytest.approx(first.comparison.acceptance, abs=0.01)
 
 

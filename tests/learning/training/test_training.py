@@ -11,7 +11,6 @@ import torch
 
 from outrider.models.checkpoint import Checkpoint
 from outrider.trace import Verdict
-from outrider_learning import gate
 from outrider_learning.config import Loss
 from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.storage.fingerprint import inspect_model
@@ -21,13 +20,13 @@ from outrider_learning.training.losses import divergence, draft_buckets, target_
 from outrider_learning.training.worker import Worker
 from tests import tiny
 from tests.engine.rig import oracle_logits
-from tests.learning.rig import payloads, serve_prompts, training_of
+from tests.learning.rig import COSTS, payloads, serve_prompts, training_of
 
 
 def train(storage, draft, records, **options):
     task = TrainingTask("job", "v1", None, payloads(records[24:]), payloads(records[:24]), time.time())
     reports = []
-    Worker(WorkerConfig(storage, training_of(draft, **options), task), reports.append).run()
+    Worker(WorkerConfig(storage, training_of(draft, **options), task, COSTS), reports.append).run()
     return reports[-1]
 
 
@@ -46,11 +45,14 @@ def test_each_loss_is_the_textbook_one_over_the_top_tokens_and_the_rest(loss):
         return (first * np.log(first / second)).sum(1)
 
     target, draft = buckets(target_logits), buckets(draft_logits)
+    acceptance = np.minimum(target, draft)[:, :16].sum(1)
+    kl_share = np.exp(-3 * acceptance)
     expected = {
         "forward-kl": kl(target, draft),
         "reverse-kl": kl(draft, target),
         "jsd": (kl(target, (target + draft) / 2) + kl(draft, (target + draft) / 2)) / 2,
         "tv": abs(target - draft).sum(1) / 2,
+        "lk": kl_share * kl(target, draft) + (1 - kl_share) * (1 - acceptance),
     }
     np.testing.assert_allclose(value, expected[loss], rtol=1e-3)
 
@@ -127,28 +129,6 @@ def test_a_worse_or_diverged_candidate_is_not_stored(storage, target, traffic):
     diverged = train(storage, target, traffic, learning_rate=1e30)
     assert "not finite" in diverged.error
     assert CheckpointStore(storage).list_versions() == []
-
-
-def test_the_gate_asks_for_more_than_luck_and_a_rollback_for_much_more():
-    rng, lengths = np.random.default_rng(0), [60] * 32
-    difficulty = rng.uniform(0.3, 0.9, 32)  # shared by both drafts, as a shift in traffic is
-
-    def verdicts(gain):
-        comparisons = [
-            gate.compare(rng.binomial(60, difficulty + gain) * 1.0, rng.binomial(60, difficulty) * 1.0, lengths)
-            for _ in range(300)
-        ]
-        return np.mean([gate.wins(each) for each in comparisons]), np.mean(
-            [gate.clearly_loses(each) for each in comparisons]
-        )
-
-    (promoted_equal, dropped_equal), (promoted_better, _), (promoted_worse, dropped_worse) = map(
-        verdicts, (0, 0.06, -0.1)
-    )
-    assert promoted_equal < 0.22 and dropped_equal < 0.02
-    assert promoted_better > 0.97
-    assert promoted_worse == 0 and dropped_worse > 0.97
-    assert not gate.wins(gate.compare(np.full(3, 50.0), np.full(3, 10.0), [60] * 3))
 
 
 def test_a_fingerprint_follows_weights_tokenizer_and_template_but_not_the_folder(target, student, tmp_path):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
 
+from outrider_learning.speed_ratio import Ratio, Work, paired_ratio, speed
 from outrider_services.tools.bench.plan import Load
 from outrider_services.tools.bench.runner import FinishedRound, RequestSample
-from outrider_learning.speed_ratio import Ratio, Work, paired_ratio, speed
 from outrider_services.tools.bench.stats import Percentiles, percentiles
 from outrider_services.tools.bench.stream import Reply
 

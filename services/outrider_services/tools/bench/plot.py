@@ -10,9 +10,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from outrider_learning.speed_ratio import Ratio
 from outrider_services.tools.bench.figures import Figures, LoadResult, SpeedUp
 from outrider_services.tools.bench.report import BenchReport
-from outrider_learning.speed_ratio import Ratio
 from outrider_services.tools.bench.tables import short_number
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.

@@ -6,9 +6,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from outrider_learning.speed_ratio import Ratio
 from outrider_services.tools.bench.figures import Figures
 from outrider_services.tools.bench.report import BenchReport
-from outrider_learning.speed_ratio import Ratio
 from outrider_services.tools.bench.stats import Percentiles
 
 

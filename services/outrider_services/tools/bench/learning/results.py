@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from outrider_services.tools.bench.figures import Figures
 from outrider_learning.speed_ratio import Ratio
+from outrider_services.tools.bench.figures import Figures
 from outrider_services.tools.bench.stream import Reply
 
 CHAIN = 8  # draft tokens a step, while acceptance is measured
