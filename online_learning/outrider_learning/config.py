@@ -10,6 +10,7 @@ from outrider.config import EngineConfig
 from outrider.runner.memory import GIB
 
 DEFAULT_STORE = "checkpoints"  # in the state folder
+DEFAULT_BUSY_SHARE = 0.05  # it shrinks while jobs gain nothing; see supervisor/throttle.py
 NAMESPACE = r"\w+-\w+"  # the target's fingerprint, then the base drafts'
 
 Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv"]
@@ -125,7 +126,7 @@ class Training:
     memory_bytes: int
     loss: Loss = "forward-kl"
     learning_rate: float = 1e-4
-    min_share: float = 0.0  # the fraction of time that training gets while the server is busy
+    busy_share: float | None = None  # the most of the server's busy time that training gets; None is the default
     max_domains: int = 0
     # The triggers that start a job. 0 turns a trigger off.
     after_records: int = 64

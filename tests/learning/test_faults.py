@@ -59,12 +59,12 @@ def test_a_writer_whose_log_cannot_be_opened_says_so_and_loses_nothing(storage, 
 
 @pytest.mark.parametrize(
     ("code", "may_run"),
-    [("print('nonsense', flush=True); input()", lambda: True), ("input()", lambda: 1 / 0)],
+    [("print('nonsense', flush=True); input()", lambda _: True), ("input()", lambda _: 1 / 0)],
     ids=["channel", "throttle"],
 )
 def test_a_worker_ends_with_either_of_its_threads(storage, student, use_worker, code, may_run):
     use_worker(code)
-    worker = WorkerProcess(WorkerConfig(storage, training_of(student, min_share=1), None), may_run)
+    worker = WorkerProcess(WorkerConfig(storage, training_of(student, busy_share=1), None), may_run)
     wait_until(lambda: worker.is_over)
     assert "lost control of its worker" in worker.progress.error
 
@@ -77,7 +77,7 @@ def test_a_job_that_a_full_disk_ends_is_tried_again(storage, student, use_worker
     fill(storage, [random_record(seed, vocab_size=200) for seed in range(160)])
     registry = Registry(storage)
     job_id = registry.update(lambda state: state.request_job("manual")).id
-    with supervising(storage, training_of(student, min_share=1)) as supervisor:
+    with supervising(storage, training_of(student, busy_share=1)) as supervisor:
         wait_until(lambda: supervisor._backoff.delay_s >= 0.4)  # four tries, while other failures get three
         wait_until(lambda: "waits for disk space" in (supervisor.error or ""))
         (tmp_path / "full").unlink()

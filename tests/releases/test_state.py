@@ -53,7 +53,7 @@ def test_every_record_version_job_and_shard_is_read_as_it_was_written(root, expe
 def test_its_drafts_serve_and_training_goes_on_from_them(root, expected):
     storage, target, drafts = open_storage(root), root / "target", [root / "draft", "eagle"]
     registry, stored = Registry(storage), expected["inventory"]
-    heads, training = stored["drafts"]["heads"], training_of(drafts, target, max_domains=1, min_share=1)
+    heads, training = stored["drafts"]["heads"], training_of(drafts, target, max_domains=1, busy_share=1)
     access = with_keys([ApiKey(tenant, f"key-of-{tenant}", learn=True) for tenant in ("ann", "bob")], "admin-key")
     with serving(target, drafts, access, storage=storage) as rig:
         rig.http.headers["Authorization"] = "Bearer admin-key"

@@ -44,7 +44,7 @@ def train(registry, lineage):
 def write_state(root):
     storage, target, drafts = open_storage(root), root / "target", [root / "draft", "eagle"]
     deployment = start(storage)
-    registry, training = deployment.registry(), training_of(drafts, target, max_domains=1, min_share=1)
+    registry, training = deployment.registry(), training_of(drafts, target, max_domains=1, busy_share=1)
     access = with_keys([ApiKey(tenant, f"key-of-{tenant}", learn=True) for tenant in ("ann", "bob", "leaver")])
     questions = [f"Tables {bytes(prompt[:4]).decode()} in one query" for prompt in random_prompts(20, seed=1)]
     with serving(target, drafts, access, storage=storage) as rig:

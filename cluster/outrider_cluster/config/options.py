@@ -9,7 +9,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from outrider.config import EngineConfig
 from outrider_cluster.config.paths import default_state_dir
 from outrider_cluster.config.variables import PREFIX
-from outrider_learning.config import KafkaConfig, Loss, Training
+from outrider_learning.config import DEFAULT_BUSY_SHARE, KafkaConfig, Loss, Training
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -152,7 +152,13 @@ class Options(BaseSettings):
     )
     train_loss: Loss = Field(Training.loss, description="The divergence that training minimises.")
     train_learning_rate: float = Field(Training.learning_rate, gt=0, description="The peak rate of each job.")
-    train_share: float = Field(0, ge=0, le=1, description="The share of time that training gets on a busy server.")
+    train_share: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="The most of a busy server's time that training gets; 0 trains only when idle. "
+        f"Default: {DEFAULT_BUSY_SHARE}, and less while jobs gain nothing.",
+    )
     train_memory_gb: float | None = Field(
         None,
         ge=0.1,

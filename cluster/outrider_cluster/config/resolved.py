@@ -230,7 +230,7 @@ def _make_training(settings: Settings, runtime: Runtime, num_parameters: int) ->
         memory_bytes=int((settings.train_memory_gb or 0) * GIB) or default_training_memory(num_parameters),
         loss=settings.train_loss,
         learning_rate=settings.train_learning_rate,
-        min_share=1 if settings.trainer_gpus >= 1 else settings.train_share,  # a GPU of its own is never busy
+        busy_share=1 if settings.trainer_gpus >= 1 else settings.train_share,  # a GPU of its own is never busy
         after_records=settings.train_after,
         every_seconds=settings.train_every_hours * 3600,
         on_drift=settings.train_on_drift,

@@ -22,6 +22,7 @@ class AcceptanceDrift:
     def __init__(self) -> None:
         self.fast: float | None = None
         self.slow: float | None = None
+        self._at_reset = 0.0
         self._num_verified = 0
 
     def observe(self, trace: Trace) -> None:
@@ -35,11 +36,13 @@ class AcceptanceDrift:
 
     @property
     def drop(self) -> float:
-        return (self.slow or 0) - (self.fast or 0)
+        """A drop since the last reset counts even once both averages have followed it, as in a long job."""
+        fast, slow = self.fast or 0, self.slow or 0
+        return max(slow - fast, self._at_reset - max(slow, fast))
 
     def reset(self) -> None:
         """Makes the recent rate the baseline, so that one drop starts only one job."""
-        self.slow = self.fast
+        self._at_reset, self.slow = min(self.slow or 0, self.fast or 0), self.fast
 
 
 def due_trigger(
@@ -58,10 +61,11 @@ def due_trigger(
         num_new += jobs[-1].prompts_left or 0
     if num_new < MIN_NEW_PROMPTS:
         return None
-    if 0 < enough <= num_new:
-        return "traffic"
+    # Drift comes first: a busy server always has enough traffic, and only drift restores its share of time.
     if 0 < training.on_drift < drift.drop:
         return "drift"
+    if 0 < enough <= num_new:
+        return "traffic"
     if 0 < training.every_seconds < time.time() - (last_job or started):
         return "schedule"
     return None

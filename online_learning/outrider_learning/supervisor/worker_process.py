@@ -31,7 +31,8 @@ _KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_THRES
 
 
 class WorkerProcess:
-    def __init__(self, config: WorkerConfig, may_run: Callable[[], bool]) -> None:
+    def __init__(self, config: WorkerConfig, may_run: Callable[[float], bool]) -> None:
+        """`may_run` is told for how many seconds the worker has run since the last call."""
         self.task = config.task
         self.progress = Progress()
         self.was_killed = False  # by a signal that the supervisor did not send
@@ -49,7 +50,7 @@ class WorkerProcess:
             process_group=0,
             umask=0o077,
         )
-        _lower_priority(self._process.pid, idle_only=not config.training.min_share)
+        _lower_priority(self._process.pid, idle_only=config.training.busy_share == 0)
         self._channel_thread = threading.Thread(
             target=self._communicate, args=[config], name="worker-channel", daemon=True
         )
@@ -114,8 +115,10 @@ class WorkerProcess:
         is_running, before, next_memory_check = True, time.monotonic(), 0.0
         with self._ending_on_error():
             while not self.is_over:
-                should_run, now = self._may_run(), time.monotonic()
-                self._running_seconds += (now - before) * is_running
+                now = time.monotonic()
+                ran_s = (now - before) * is_running
+                self._running_seconds += ran_s
+                should_run = self._may_run(ran_s)
                 if should_run != is_running:
                     self._process.send_signal(signal.SIGCONT if should_run else signal.SIGSTOP)
                 is_running, before = should_run, now
@@ -134,7 +137,9 @@ class WorkerProcess:
 def _lower_priority(pid: int, *, idle_only: bool) -> None:
     with suppress(OSError):  # if memory runs out, the system should kill the worker and not the target
         Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
-    if idle_only:
-        with suppress(OSError, AttributeError):  # only Linux has SCHED_IDLE
+    with suppress(OSError, AttributeError):  # only Linux has these classes
+        if idle_only:
             os.setpriority(os.PRIO_PROCESS, pid, 19)
-            os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+        # In the idle class, a slice on busy cores would get no time, and leaving that class needs a privilege.
+        # A batch thread has the normal weight, but does not preempt a serving thread when it wakes.
+        os.sched_setscheduler(pid, os.SCHED_IDLE if idle_only else os.SCHED_BATCH, os.sched_param(0))

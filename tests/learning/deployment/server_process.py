@@ -156,7 +156,7 @@ class Server:
         self.target.attach(self.engine, lambda call: call())
         self.trainer = None
         if trains:
-            training = Training(Runtime({"model": None}, "BF16"), 1 << 30, min_share=1, after_records=0, on_drift=0)
+            training = Training(Runtime({"model": None}, "BF16"), 1 << 30, busy_share=1, after_records=0, on_drift=0)
             self.trainer = supervisor.Supervisor(storage, training, {}, lambda: self.consenting)
             threading.Thread(target=self.trainer.run, args=[threading.Event()], daemon=True).start()
 

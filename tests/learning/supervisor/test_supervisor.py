@@ -67,7 +67,7 @@ def test_a_job_gives_way_to_serving_survives_a_kill_and_is_promoted(storage, stu
     registry = Registry(storage)
     with closing(open_sink(storage)) as sink:
         sink.append(traffic)
-    with supervising(storage, training_of(student, after_records=64)):
+    with supervising(storage, training_of(student, after_records=64, busy_share=0)):
         worker = worker_of(registry)
         with busy_target(storage):
             wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)

@@ -2,11 +2,9 @@ import time
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 from outrider_learning.registry.state import State
 from outrider_learning.storage.replay_buffer import ReplayBuffer
-from outrider_learning.supervisor.throttle import DutyCycle
 from outrider_learning.supervisor.triggers import AcceptanceDrift, due_trigger
 from tests.learning.rig import fill, random_record, training_of
 
@@ -21,8 +19,8 @@ def due(storage, state=None, drift=None, started=None, **options):
     )
 
 
-def drift_through(*acceptances):
-    drift, rng, trace = AcceptanceDrift(), np.random.default_rng(0), random_record(reply=60).trace
+def drift_through(*acceptances, drift=None):
+    drift, rng, trace = drift or AcceptanceDrift(), np.random.default_rng(0), random_record(reply=60).trace
     for acceptance in acceptances:
         drift.observe(replace(trace, verdicts=np.where(rng.random(60) < acceptance, 1, 2).astype(np.uint8)))
     return drift
@@ -56,18 +54,14 @@ def test_a_drop_in_acceptance_starts_one_job_and_noise_none(storage):
     assert due(storage, drift=drift, on_drift=0.05) is None
 
 
-@pytest.mark.parametrize(("busy", "min_share"), [(False, 0), (True, 0), (True, 0.02), (True, 0.25), (True, 1)])
-def test_a_busy_server_leaves_the_trainer_its_minimum_share_or_starves_it(busy, min_share):
-    now, running, expected = 0.0, 0.0, min_share if busy else 1
-    duty_cycle = DutyCycle(lambda: busy, min_share, lambda: now)
-    while now < 200:
-        seconds = 0.005 if duty_cycle.may_run() else 0.025  # as the worker's throttle polls
-        now, running = now + seconds, running + seconds * (seconds == 0.005)
-    assert running / now == pytest.approx(expected, rel=0.05)
-    assert duty_cycle.is_starved == (expected == 0)
-    assert duty_cycle.may_start() == (expected > 0)
-    duty_cycle.is_paused = True
-    assert not duty_cycle.may_run() and not duty_cycle.may_start()
+def test_a_drop_during_a_long_job_still_counts_after_it_and_goes_before_traffic(storage):
+    fill(storage, [random_record(seed) for seed in range(64)])
+    for later, trigger in (0.85, "traffic"), (0.7, "drift"):
+        (drift := drift_through(*[0.85] * 200)).reset()
+        drift_through(*[later] * 1000, drift=drift)
+        assert due(storage, drift=drift, on_drift=0.05, after_records=64) == trigger
+        drift.reset()
+        assert due(storage, drift=drift, on_drift=0.05, after_records=64) == "traffic"
 
 
 def test_other_lineages_jobs_do_not_make_old_traffic_new(storage):

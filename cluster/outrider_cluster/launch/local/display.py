@@ -16,7 +16,7 @@ from outrider_cluster.config.addresses import DEFAULT_URL
 from outrider_cluster.config.resolved import LearningSetup, ResolvedSettings
 from outrider_cluster.config.settings import Settings, variable_name
 from outrider_cluster.launch.local.port import PortHolder
-from outrider_learning.config import Storage
+from outrider_learning.config import DEFAULT_BUSY_SHARE, Storage
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.errors import Unavailable
 from outrider_learning.storage.locations import without_credentials
@@ -144,7 +144,8 @@ def _describe_learning(resolved: ResolvedSettings, learning: LearningSetup, stor
     access = resolved.access
     places = f"in the Kafka topic {storage.kafka.topic} and " if storage.kafka else ""
     store = without_credentials(storage.store_url)
-    when = f"in idle time and {settings.train_share:.0%} of busy time" if settings.train_share else "in idle time"
+    share = DEFAULT_BUSY_SHARE if learning.training.busy_share is None else learning.training.busy_share
+    when = f"in idle time and up to {100 * share:g}% of busy time" if share else "in idle time"
     lines = [
         f"  Keeps    prompts and replies, to train the draft, {places}in {storage.folder.parent},",
         f"           for {storage.retention_seconds / 86400:g} days and up to {storage.retention_bytes / GIB:.4g} GiB; "
