@@ -25,7 +25,7 @@ from outrider_learning.supervisor.ingest import LogConsumer
 from outrider_learning.supervisor.job_planner import JobPlanner
 from outrider_learning.supervisor.lease import LeaseHolder
 from outrider_learning.supervisor.record_selection import plan_training
-from outrider_learning.supervisor.throttle import DutyCycle
+from outrider_learning.supervisor.throttle import DutyCycle, choose_share
 from outrider_learning.supervisor.triggers import AcceptanceDrift
 from outrider_learning.supervisor.worker_process import WorkerProcess
 from outrider_learning.tasks import RollbackCheck, TrainingTask, WorkerConfig, find_tenants
@@ -57,7 +57,7 @@ class Supervisor:
         self._identity = identity
         self._storage, self._buffer = storage, ReplayBuffer(storage)
         self._sweeper = Sweeper(self._deployment)
-        self._duty_cycle = DutyCycle(BusySignal(storage.busy_file).others_are_busy, training.min_share)
+        self._duty_cycle = DutyCycle(BusySignal(storage.busy_file).others_are_busy)
         self._drift = AcceptanceDrift()
         self._main = main_drafter(training.runtime.bases) or MODEL
         self._busy_domains: list[str] = []
@@ -99,7 +99,7 @@ class Supervisor:
                 self._deployment.sync()
         self._read_record()
         state = self._registry.apply_purges(self._registry.read(), self._purges)
-        self._duty_cycle.is_paused = state.paused
+        self._duty_cycle.is_paused, self._duty_cycle.share = state.paused, choose_share(self._training, state)
         task = self._worker and self._worker.task
         if isinstance(task, TrainingTask) and task.job_id not in (
             job.id for job in state.jobs if job.state == "running"
@@ -276,6 +276,7 @@ class Supervisor:
             "draft_version": state.drafts.active(self._main),
             "draft_checksum": active.checksum if active else None,
             "activity": activity,
+            "busy_share": self._duty_cycle.share,
             "worker_pid": worker.pid if worker else None,
             "worker_peak_bytes": worker.peak_memory_bytes if worker else None,
             "memory_limit_bytes": self._training.memory_bytes,
