@@ -27,7 +27,7 @@ from outrider.runner.memory import GIB, count_request_bytes
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.runner.tensor_parallel import Ranks
 from outrider.speculative.drafters.base import Drafter
-from outrider.speculative.drafters.draft_model import DRAFT, build_model_drafter
+from outrider.speculative.drafters.draft_model import DRAFT, NUM_LEARNED_VERSIONS, build_model_drafter
 from outrider.speculative.drafters.spec import BuildContext, DrafterPlan, PlanContext
 from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.cost_model import CostModel
@@ -153,7 +153,8 @@ def build_draft_server(
     draft, backend = Checkpoint(name), drop_graphs_if_eager(choose_backend(config, FLOAT_TYPES[target_dtype]), config)
     num_rows = _TARGETS_PER_DRAFT * choose_batch_limits(config, backend.device.type).requests
     request_bytes = count_request_bytes(num_rows, target_vocab_size, 1, target_max_model_len)
-    reserved = Reservation(request_bytes=lambda max_model_len: request_bytes)  # its own context may be shorter
+    # The rows are as long as the target's context, although its own may be shorter.
+    reserved = Reservation(num_graphed=NUM_LEARNED_VERSIONS, request_bytes=lambda max_model_len: request_bytes)
     models = load_models({DRAFT: draft}, backend, config, reserved, on_progress)
     profiler = Profiler(backend.describe(), models.size.max_model_len, config.state_dir, backend.padded_sizes)
     kernels = backend.create_step_kernels(num_rows, target_max_model_len, target_vocab_size)
@@ -183,13 +184,14 @@ def _reserve(
     domain_bytes: int,
 ) -> Reservation:
     num_caches = 1 + sum(len(plan.models) + bool(plan.kv_cache) for plan in plans)
+    num_further_parameters = sum(plan.num_parameters * (plan.num_versions - 1) for plan in plans)
     return Reservation(
         aux_layers=sorted({layer for plan in plans for layer in plan.aux_layers}),
         bytes_per_token=sum(
             backend.cache_bytes_per_token(plan.kv_cache) + 2 * plan.hidden_state_width for plan in plans
         ),
         weight_bytes=backend.dtype.itemsize * sum(plan.num_parameters for plan in plans),
-        domain_bytes=max_domains * domain_bytes,
+        version_bytes=backend.dtype.itemsize * num_further_parameters + max_domains * domain_bytes,
         num_graphed=sum(plan.num_graphed for plan in plans) + min(max_domains, _DOMAINS_WITH_ROOM_FOR_GRAPHS),
         request_bytes=partial(count_request_bytes, limits.requests, vocab_size, num_caches),
         limits=limits,

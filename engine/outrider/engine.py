@@ -271,8 +271,8 @@ class Engine:
     ) -> LoadedDraft:
         """Reads other weights for a drafter, by default the main one. Unlike the rest, it may run beside `step`.
 
-        `lineage` is a drafter's name, or DRAFTER/DOMAIN. Without a folder, the swap leaves it no weights of its own.
-        `tenants` are those whose text the weights have learned.
+        `lineage` is a drafter's name, or DRAFTER/DOMAIN. Without a folder, the swap returns a drafter to its base, and
+        a domain to the shared draft. `tenants` are those whose text the weights have learned.
         """
         return self._drafts.load(folder, version, on_progress, lineage, tenants)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from outrider.errors import RequestError, shorten
 from outrider.names import DOMAIN_RULE, is_domain
+from outrider.outputs import BASE_VERSION
 
 MAX_TREE_NODES = 128
 _MAX_NAME = 100
@@ -27,6 +28,7 @@ class Speculation:
     shape: tuple[int, ...] | None = None
     verifier: Verifier = Verifier.COUPLED
     domain: str | None = None  # None routes by the prompt
+    wants_base: bool = False  # the weights that the engine was started with, whatever version is active
 
 
 def parse_speculation(value: object) -> Speculation:
@@ -46,11 +48,15 @@ def count_nodes(shape: Sequence[int]) -> int:
 
 
 def _parse_object(fields: dict[str, Any]) -> Speculation:
-    if unknown := fields.keys() - {"drafter", "length", "tree", "verifier", "domain"}:
-        keys = "drafter, length, tree, verifier and domain"
+    if unknown := fields.keys() - {"drafter", "length", "tree", "verifier", "domain", "version"}:
+        keys = "drafter, length, tree, verifier, domain and version"
         raise _invalid(f"has no key {shorten(min(map(str, unknown)))!r}; its keys are {keys}")
     if "domain" in fields and not is_domain(fields["domain"]):
         raise _invalid(f"domain {DOMAIN_RULE}")
+    if fields.get("version", BASE_VERSION) != BASE_VERSION:
+        raise _invalid(f'version must be "{BASE_VERSION}"; leave it out for the active version')
+    if "version" in fields and "domain" in fields:
+        raise _invalid("version and domain cannot both be given, because the base draft has no domains")
     if not isinstance(drafter := fields.get("drafter", ""), str) or len(drafter) > _MAX_NAME:
         raise _invalid("drafter must be a name")
     verifier = fields.get("verifier", Verifier.COUPLED)
@@ -62,7 +68,7 @@ def _parse_object(fields: dict[str, Any]) -> Speculation:
         if shape is not None and len(shape) != len(tree):
             raise _invalid("length must equal the depth of tree when both are given")
         shape = tree
-    return Speculation(fields.get("drafter"), shape, Verifier(verifier), fields.get("domain"))
+    return Speculation(fields.get("drafter"), shape, Verifier(verifier), fields.get("domain"), "version" in fields)
 
 
 def _chain(length: object) -> tuple[int, ...]:

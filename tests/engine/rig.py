@@ -1,5 +1,6 @@
 """Helpers that the engine's tests share."""
 
+from collections import deque
 from contextlib import ExitStack
 from functools import cache
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.weight_format import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
+from outrider.speculative.remote.codec import decode, encode
 from outrider.step.trees import FloatField, IntField
 from outrider.tree import TokenTree
 from tests.engine.queued_kernels import QueuedKernels
@@ -100,6 +102,22 @@ def create_engine(target, draft=None, *, queued=False, **options):
 
 
 shared_engine = cache(create_engine)
+
+
+class DirectChannel:
+    """A draft replica that answers each call at once."""
+
+    def __init__(self, server):
+        self.server, self._answers = server, deque()
+
+    def send(self, message, timeout):
+        self._answers += map(encode, self.server.answer(self, decode(message), 0.0, lambda: False))
+
+    def receive(self, timeout):
+        return self._answers.popleft() if self._answers else None
+
+    def close(self):
+        self.server.forget(self)
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-from collections import deque
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -32,9 +31,8 @@ from outrider.runner.memory import GIB, count_request_bytes
 from outrider.speculative import profiler
 from outrider.speculative.goodput.cost_model import KNOTS
 from outrider.speculative.remote.client import RemoteDrafter
-from outrider.speculative.remote.codec import decode, encode
 from tests import tiny
-from tests.engine.rig import assert_idle, params, record_drafts, reply, run_to_end
+from tests.engine.rig import DirectChannel, assert_idle, params, record_drafts, reply, run_to_end
 from tests.gpu.rig import DEVICE, create_engine_on
 from tests.heads import write_own_head
 
@@ -95,6 +93,7 @@ def test_heads_and_skipped_layers_draft_as_they_do_on_torch(tmp_path, target):
 
 def test_a_swap_keeps_the_graphs_and_changes_the_weights(engines, wrong_draft, target):
     engine = engines[0]
+    engine.swap_draft(engine.load_draft(target, "v1"))  # the first version has graphs of its own, beside the base's
     runners = engine._speculator._drafters["model"].runners
     forward = runners[""]._forward
     for folder, accepted in ((wrong_draft, 0), (target, 2)):
@@ -212,22 +211,6 @@ def test_allowed_tokens_and_bad_words_hold_at_each_node_up_to_a_dead_end(engines
     ours, theirs = ([(each.text, each.error) for each in engine.generate([PROMPT] * 3, requests)] for engine in engines)
     assert ours == theirs
     assert ours[:2] == [("abc", "no token is left to generate under allowed_token_ids and bad_words"), ("a", None)]
-
-
-class DirectChannel:
-    """A draft replica that answers each call at once."""
-
-    def __init__(self, server):
-        self.server, self._answers = server, deque()
-
-    def send(self, message, timeout):
-        self._answers += map(encode, self.server.answer(self, decode(message), 0.0, lambda: False))
-
-    def receive(self, timeout):
-        return self._answers.popleft() if self._answers else None
-
-    def close(self):
-        self.server.forget(self)
 
 
 def test_a_split_draft_drafts_and_predrafts(target, engines, monkeypatch):

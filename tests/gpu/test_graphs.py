@@ -51,11 +51,12 @@ def test_small_graphs_are_profiled_and_large_ones_waste_little():
 
 def test_a_draft_is_captured_as_it_loads_unless_it_is_copied_in_place(target, wrong_draft, tmp_path, captured):
     runner, tied = both_runners(target)[0], tiny.write_checkpoint(tmp_path, tie_word_embeddings=True)
-    drafter = SimpleNamespace(runners={SHARED: runner})
+    drafter = SimpleNamespace(runners={SHARED: runner}, base=runner)
     drafter.swap = lambda runner, domain: drafter.runners.update({domain: runner})
     weights = DraftWeights("model", (drafter, runner, Checkpoint), max_domains=1)
     assert captured == [runner._forward]
     for folder, domain, is_new in [
+        (wrong_draft, SHARED, 1),  # the base is never overwritten
         (wrong_draft, SHARED, 0),
         (target, "law", 1),
         (wrong_draft, "law", 0),
@@ -68,6 +69,10 @@ def test_a_draft_is_captured_as_it_loads_unless_it_is_copied_in_place(target, wr
         serving = drafter.runners[domain]
         np.testing.assert_allclose(serving.execute(PASS)[0], oracle_logits(folder, [1, 2])[1:], atol=2e-4)
         assert serving._forward in captured and len(captured) == expected
+
+    weights.swap(weights.load(None, "base", ignore))
+    assert drafter.runners[SHARED] is runner and len(captured) == expected
+    np.testing.assert_allclose(runner.execute(PASS)[0], oracle_logits(target, [1, 2])[1:], atol=2e-4)
 
 
 def test_a_heads_next_version_is_copied_in_place(target, tmp_path, captured):

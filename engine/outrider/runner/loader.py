@@ -34,7 +34,7 @@ class Reservation:
     aux_layers: Sequence[int] = ()  # the target's layers whose inputs they read
     bytes_per_token: int = 0  # of their own caches
     weight_bytes: int = 0
-    domain_bytes: int = 0
+    version_bytes: int = 0  # of the further versions of those weights, and of the domains' drafts
     num_graphed: int = 0  # how many of their versions may have CUDA graphs at once
     request_bytes: Callable[[int], int] = lambda max_model_len: 0  # on a GPU, for all running requests
     limits: BatchLimits = _GPU_LIMITS  # they decide a GPU's largest pass
@@ -111,15 +111,13 @@ def load_models(
     if on_gpu:
         largest = largest_pass(num_positions, reserved.limits)
         passes = [partial(runner.execute, largest, 1) for runner in runners.values()]
-        # The next version of a draft or a head loads beside the one that serves. A CPU's cache leaves room enough.
         working_bytes = max(map(backend.measure_memory, passes))
         for role in checkpoints.keys() - {TARGET}:
-            # A quantized draft's learned versions are larger than it is, and the second loads beside the first.
-            version_bytes = count_weight_bytes(checkpoints[role], backend, formats[role], is_learned=config.learn)
-            working_bytes += max(version_bytes, 2 * version_bytes - weight_bytes[role])
+            # A learned version serves beside the base while the next one loads. A CPU's cache leaves room enough.
+            working_bytes += 2 * count_weight_bytes(checkpoints[role], backend, formats[role], is_learned=config.learn)
         # The graphs of these runners already hold their memory. No drafter's take more than the first model's.
         working_bytes += reserved.num_graphed * next(iter(runners.values())).graph_bytes
-        later_bytes = 2 * reserved.weight_bytes + reserved.domain_bytes
+        later_bytes = reserved.weight_bytes + reserved.version_bytes
         fit_cache = partial(fit_cache, free_bytes=backend.free_memory(), weight_bytes=later_bytes)
         # The rows depend on the context length, which making room for them can only shorten.
         working_bytes += reserved.request_bytes(fit_cache(working_bytes=working_bytes).max_model_len)

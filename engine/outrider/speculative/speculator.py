@@ -90,9 +90,9 @@ class Speculator:
 
     def add(self, request: Request) -> None:
         options = request.options.draft_sampler, request.speculation, (), request.table, request.domain
-        self._jobs[request] = DraftJob(
-            request.id, request.tokens, request.reply.prediction, request.table.scope, *options
-        )
+        job = DraftJob(request.id, request.tokens, request.reply.prediction, request.table.scope, *options)
+        job.wants_base = request.speculation.wants_base
+        self._jobs[request] = job
 
     def start(self, request: Request) -> None:
         self._jobs[request].row = request.row

@@ -173,7 +173,7 @@ class DraftUpdater:
                 with registry.store.fetch(version, self._deployment.storage.downloads, self._pause) as folder:
                     self._swap_in(folder, lineage, version)
             else:
-                self._swap_in(self._bases.get(lineage), lineage, None)
+                self._swap_in(None, lineage, None)
         except Exception as error:  # whatever the cause, retrying on every poll would slow decoding down
             self._failed_loads[lineage, name] = time.monotonic() + _RETRY_LOAD_S, first_line(error)
             raise

@@ -67,8 +67,8 @@ def test_a_gpus_cache_leaves_room_for_a_quantized_drafts_learned_versions(target
         mock.patch("outrider.runner.loader.size_cache", side_effect=size_cache) as fit,
     ):
         load_models({"draft": draft}, gpu, EngineConfig(kv_cache_gb=0.01, learn=learns), Reservation())
-    # Two versions of 2 bytes a weight take the place of one of 1 byte.
-    assert fit.call_args.kwargs["working_bytes"] == 64_000 * (3 if learns else 1)
+    # Two versions of 2 bytes a weight serve and load beside the base, which has 1 byte a weight.
+    assert fit.call_args.kwargs["working_bytes"] == 64_000 * (4 if learns else 2)
 
 
 @pytest.mark.parametrize("option", ["device", "dtype", "draft_precision"])

@@ -30,6 +30,7 @@ class DraftJob:
     shape: tuple[int, ...]  # the most children that a node may have, at each depth
     target: BlockTable | None = None  # the request's blocks in the target's cache, for a drafter in its process
     domain: str = SHARED
+    wants_base: bool = False
     num_tokens_left: int = 0
     is_forgotten: bool = False  # its tenant was purged, so nothing of it may be kept after it ends
     index: int = 0  # in the step

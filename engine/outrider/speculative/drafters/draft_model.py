@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from outrider.text.tokenizer import Tokenizer
 
 DRAFT = "draft"  # its role among the loaded models
+NUM_LEARNED_VERSIONS = 2  # beside the base: the one that serves, and the one that loads
 
 
 class ModelDrafter(AutoregressiveDrafter):
@@ -133,7 +134,7 @@ def _plan(setup: PlanContext) -> DrafterPlan:
     def build(context: BuildContext) -> BuiltDrafter:
         return BuiltDrafter(*build_model_drafter(draft, context.models, context.profiler, context.kernels))
 
-    return DrafterPlan(build, models={DRAFT: draft}, num_graphed=1)
+    return DrafterPlan(build, models={DRAFT: draft}, num_graphed=NUM_LEARNED_VERSIONS)
 
 
 def _check_same_vocabulary(tokenizer: "Tokenizer", draft: "Checkpoint") -> None:

@@ -36,11 +36,13 @@ def plan_head(create_drafter: CreateDrafter, setup: PlanContext) -> DrafterPlan:
         open_replacement = partial(open_head_replacement, head=head, target=setup.target.config)
         return BuiltDrafter(drafter, cost, Swappable(drafter, runner, open_replacement))
 
+    num_versions = 3 if setup.folder else 2  # any base, the version that serves, and the one that loads
     return DrafterPlan(
         build,
         num_parameters=weights.num_parameters,
+        num_versions=num_versions,
         kv_cache=head.kv_cache,
         hidden_state_width=0 if head.num_parallel else head.model.hidden_size,
         aux_layers=head.aux_layers,
-        num_graphed=2,
+        num_graphed=num_versions,
     )

@@ -28,6 +28,14 @@ class HostTrees(NamedTuple):
         confidences[is_node] = np.fromiter(chain.from_iterable([tree.confidences for tree in trees]), float, count)
         return cls(np.array(indices, np.int64), np.array(num_known, np.int64), sizes, tokens, parents, confidences)
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["HostTrees"]) -> "HostTrees":
+        if len(parts) == 1:
+            return parts[0]
+        width = max(part.tokens.shape[1] for part in parts)
+        padded = [(*part[:3], *(np.pad(a, ((0, 0), (0, width - a.shape[1]))) for a in part[3:])) for part in parts]
+        return cls(*map(np.concatenate, zip(*padded, strict=True)))
+
     @property
     def is_node(self) -> np.ndarray:
         is_node: np.ndarray = np.arange(self.tokens.shape[1]) < self.sizes[:, None]

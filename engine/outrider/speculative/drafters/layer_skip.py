@@ -103,7 +103,8 @@ class LayerSkipDrafter(AutoregressiveDrafter):
         if score(runner) > score(self.runner) + _MIN_GAIN:
             self._skips, self.runner, self._trials_left = skips, runner, _MAX_FRUITLESS_TRIALS
             runner.capture_in_background()
-            self.swap(self.runner)
+            self.swap(runner)
+            self.base = runner  # its weights are the target's whatever it skips, so it has no versions
 
     def _vary(self) -> SkippedLayers:
         """Returns the skips with one block exchanged for another of its kind, which leaves the cost as it is."""

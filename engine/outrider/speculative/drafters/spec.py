@@ -65,6 +65,7 @@ class DrafterPlan:
     models: "Mapping[str, Checkpoint]" = field(default_factory=dict)  # whole models to load beside the target, by role
     # What `build` will allocate by itself.
     num_parameters: int = 0
+    num_versions: int = 1  # of those parameters, that may be loaded at once
     kv_cache: Sequence[KVCacheSpec] = ()
     hidden_state_width: int = 0
     aux_layers: Sequence[int] = ()  # the target's layers whose inputs it reads

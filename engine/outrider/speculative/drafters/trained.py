@@ -1,4 +1,4 @@
-"""What drafters with weights have in common: one set of weights for all traffic, and perhaps one for each domain."""
+"""What drafters with weights have in common: their base weights, a set for all traffic, and one for each domain."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ class TrainedDrafter(Drafter):
     def __init__(self, runner: SwappableRunner | None) -> None:
         """Without a runner it waits for its first version."""
         super().__init__()
+        self.base = runner  # it stays loaded beside the learned versions
         self.runners = {SHARED: runner} if runner else {}  # by domain
         self._num_swaps = 0
 
@@ -21,7 +22,7 @@ class TrainedDrafter(Drafter):
 
     def serves(self, job: DraftJob) -> bool:
         # With no weights yet, it is `unavailable`.
-        return SHARED in self.runners or job.domain in self.runners or not self.runners
+        return self._choose_runner(job) is not None or not self.runners
 
     def needs_tokens(self, jobs: Sequence[DraftJob]) -> bool:
         return False  # it reads them on the device
@@ -34,19 +35,25 @@ class TrainedDrafter(Drafter):
 
     def name_weights(self, job: DraftJob) -> bytes:
         """Returns a cache key that differs between any two sets of weights, so that they share no cached prefixes."""
-        return f"{self._num_swaps}/{self._domain(job)}".encode()
+        runner = self._choose_runner(job)
+        domain = next((domain for domain, own in self.runners.items() if own is runner), None)
+        return f"{self._num_swaps}/{domain!r}".encode()
 
     def group_by_weights(
         self, jobs: Sequence[DraftJob], places: Iterable[int]
     ) -> list[tuple[SwappableRunner, list[int]]]:
         """Splits some of the jobs, by their places in the list. Each group needs forward passes of its own."""
-        groups: dict[str, list[int]] = {}
+        groups: dict[int, tuple[SwappableRunner, list[int]]] = {}
         for place in places:
-            groups.setdefault(jobs[place].domain if jobs[place].domain in self.runners else SHARED, []).append(place)
-        return [(self.runners[domain], group) for domain, group in groups.items()]
+            runner = self._choose_runner(jobs[place])
+            assert runner is not None
+            groups.setdefault(id(runner), (runner, []))[1].append(place)
+        return list(groups.values())
 
-    def _domain(self, job: DraftJob) -> str:
-        return job.domain if job.domain in self.runners else SHARED
+    def _choose_runner(self, job: DraftJob) -> SwappableRunner | None:
+        if job.wants_base:
+            return self.base
+        return self.runners.get(job.domain) or self.runners.get(SHARED)
 
 
 class Swappable(NamedTuple):

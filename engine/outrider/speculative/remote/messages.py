@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from outrider.core.batch import Floats, Ints
 from outrider.speculative.drafters.host_trees import HostTrees
 
-PROTOCOL_VERSION = 2  # the first version sent pickles
+PROTOCOL_VERSION = 3  # the first version sent pickles
 MAX_UNANSWERED = 2  # calls of one target, which bounds the queues at both ends
 
 
@@ -38,6 +38,7 @@ class NewRequest(NamedTuple):
     seed: int
     num_prompt_tokens: int
     end_tokens: tuple[int, ...]
+    wants_base: bool
 
 
 class Plan(NamedTuple):

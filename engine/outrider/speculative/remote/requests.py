@@ -21,10 +21,8 @@ def describe_request(job: DraftJob) -> NewRequest:
     options["top_k"] = min(int(params.top_k), 2**31)  # any integer is allowed, but not any can be sent
     options |= {name: float(getattr(params, name)) for name in _NUMBERS}
     options["logit_bias"] = {int(token): float(bias) for token, bias in params.logit_bias.items()}
-    ends = tuple(sampler.end_tokens)
-    return NewRequest(
-        job.request_id, job.scope, job.is_forgotten, options, sampler.seed, sampler.num_prompt_tokens, ends
-    )
+    sampling = options, sampler.seed, sampler.num_prompt_tokens, tuple(sampler.end_tokens)
+    return NewRequest(job.request_id, job.scope, job.is_forgotten, *sampling, job.wants_base)
 
 
 class RemoteRequests:
@@ -43,8 +41,8 @@ class RemoteRequests:
         """Adds the call's new requests to a target's jobs. Returns those of the call, brought up to date."""
         for new in work.new:
             sampler = Sampler(SamplingParams(**new.options), new.seed, new.num_prompt_tokens, frozenset(new.end_tokens))
-            jobs[new.request_id] = DraftJob(new.request_id, [], (), new.scope, sampler, _ADAPTIVE, ())
-            jobs[new.request_id].is_forgotten = new.is_forgotten
+            job = jobs[new.request_id] = DraftJob(new.request_id, [], (), new.scope, sampler, _ADAPTIVE, ())
+            job.is_forgotten, job.wants_base = new.is_forgotten, new.wants_base
         own, tokens, end = [jobs[request_id] for request_id in work.request_ids], work.tokens.tolist(), 0
         rows, counts, appended = [], [], []
         for index, (job, count, depth) in enumerate(zip(own, work.counts.tolist(), work.depths.tolist(), strict=True)):

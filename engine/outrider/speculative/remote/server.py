@@ -180,14 +180,16 @@ class DraftServer:
         note_progress = self._drafter.keep_accepted(None)
         if note_progress is None:  # the cache has room for none of them
             return None
-        [trees] = self._drafter.collect().batches
-        indices, ints, floats = self._kernels.download(trees.indices, trees.ints, trees.floats)
+        batches = self._drafter.collect().batches  # one for each set of weights
+        downloads = [self._kernels.download(trees.indices, trees.ints, trees.floats) for trees in batches]
         self._kernels.wait(self._kernels.mark())
         note_progress()
-        lengths = {job.index: len(job.tokens) for job in jobs}
-        arrays = ints[IntField.TOKEN], ints[IntField.PARENT], floats[FloatField.CONFIDENCE]
-        whole = HostTrees(indices, as_ints([lengths[index] for index in indices.tolist()]), indices * 0, *arrays)
-        return whole.keep(ints[IntField.KIND] > 0)
+        lengths, parts = {job.index: len(job.tokens) for job in jobs}, []
+        for indices, ints, floats in downloads:
+            arrays = ints[IntField.TOKEN], ints[IntField.PARENT], floats[FloatField.CONFIDENCE]
+            whole = HostTrees(indices, as_ints([lengths[index] for index in indices.tolist()]), indices * 0, *arrays)
+            parts.append(whole.keep(ints[IntField.KIND] > 0))
+        return HostTrees.concatenate(parts)
 
     def _progress(self, jobs: Sequence[DraftJob]) -> Ints:
         return np.array([self._drafter.num_computed(job.request_id) for job in jobs], np.int64)

@@ -17,7 +17,7 @@ class LoadedDraft:
     drafter: str
     domain: str
     version: str
-    runner: SwappableRunner | None  # None leaves the lineage without weights of its own
+    runner: SwappableRunner | None  # None returns a drafter to its base, and a domain to the shared draft
     signatures: dict[str, Signature] = field(default_factory=dict)  # by tenant
     # Set by the swap, so that the old weights are freed by whoever drops this record, and not between two steps.
     replaced: SwappableRunner | None = None
@@ -28,7 +28,7 @@ class LoadedDraft:
 
 
 class DraftWeights:
-    """The versions that one drafter serves: one for all traffic, and one for each of up to `max_domains` domains."""
+    """The versions that one drafter serves: its base, one for all traffic, and one for each of up to `max_domains`."""
 
     def __init__(self, name: str, swappable: Swappable, max_domains: int = 0) -> None:
         self.versions = {SHARED: BASE_VERSION}  # by domain
@@ -56,9 +56,11 @@ class DraftWeights:
 
     def swap(self, draft: LoadedDraft) -> None:
         domain, runner = draft.domain, draft.runner
-        old = self._find_runner(domain)
+        draft.replaced = old = self._find_runner(domain)
         if runner and old:
             runner, draft.replaced = old.swap_weights(runner)
+        elif not runner and not domain:
+            runner = self._drafter.base
         self._drafter.swap(runner, domain)
         self.versions[domain] = draft.version
         self.signatures.pop(domain, None)
@@ -67,8 +69,9 @@ class DraftWeights:
         if runner and not domain:
             self._shared_runner = runner
         elif domain and not runner:
-            draft.replaced = old
             del self.versions[domain]
 
     def _find_runner(self, domain: str) -> SwappableRunner | None:
-        return self._drafter.runners.get(domain) if domain else self._shared_runner
+        """Returns the runner that the domain's next version replaces. On a GPU that overwrites its weights."""
+        runner = self._drafter.runners.get(domain) if domain else self._shared_runner
+        return None if runner is self._drafter.base else runner

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator
 from pydantic_core import PydanticCustomError
 
+from outrider.outputs import BASE_VERSION
 from outrider.params import NUMBER_RANGES, SamplingParams
 from outrider_services.gateway.http import json_size
 from outrider_services.gateway.http.strict_body import ModelBody
@@ -29,8 +30,13 @@ Stop = Annotated[
 ]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 TemplateVariables = Annotated[dict[str, Any], Field(max_length=256)]
+_VERSION_SCHEMA = {
+    "enum": [BASE_VERSION, None],
+    "description": "Draft with the weights that the server was started with. It cannot be combined with domain.",
+}
+_SPECULATION_OBJECT = {"type": "object", "properties": {"version": _VERSION_SCHEMA}}
 _Speculation = Annotated[
-    Any, WithJsonSchema({"anyOf": [{"enum": ["auto", "off"]}, {"type": "integer"}, {"type": "object"}]})
+    Any, WithJsonSchema({"anyOf": [{"enum": ["auto", "off"]}, {"type": "integer"}, _SPECULATION_OBJECT]})
 ]
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 _MAX_ARGUMENT_NUMBERS = json_size.MAX_NUMBERS // 2  # they are parsed while the body is held

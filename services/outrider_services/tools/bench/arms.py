@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from outrider.outputs import BASE_VERSION
 from outrider_services.tools.errors import CommandError
 from outrider_services.tools.http_helpers import api_root, checked_key
 
@@ -55,11 +56,13 @@ def split_list(text: str) -> list[str]:
 def _speculation(text: str) -> object:
     if text in ("off", "auto"):
         return text
+    if text == BASE_VERSION:
+        return {"version": text}
     if text.isdecimal() and len(text) < 10:
         return int(text)
     if text.startswith("{"):
         return _json_object(text, "--speculation")
-    raise CommandError(f"--speculation takes off, auto, whole numbers and JSON objects, not {text!r:.80}")
+    raise CommandError(f"--speculation takes off, auto, base, whole numbers and JSON objects, not {text!r:.80}")
 
 
 def _parse_arm(spec: str, main: Arm) -> Arm:

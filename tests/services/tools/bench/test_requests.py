@@ -20,6 +20,12 @@ def test_arms_take_turns_on_the_same_rows_in_rotating_order(bench, serve):
     assert [body["speculation"] for body in warm_ups if body not in server.measured] == ["off", 4, "auto"]
 
 
+def test_the_base_arm_asks_for_the_base_version(bench, serve):
+    server = serve()
+    assert bench(server.url, "--speculation", "base,auto", "--limit", 1).exit_code == 0
+    assert [body["speculation"] for body in server.measured] == [{"version": "base"}, "auto"]
+
+
 def test_no_two_turns_share_a_salt_even_across_runs(bench, serve):
     server = serve()
     for _ in range(2):
