@@ -23,7 +23,7 @@ def bench(
         str | None, _option("Arms", "KEY", "Its API key. No other server gets it.", envvar="OUTRIDER_API_KEY")
     ] = None,
     speculation: Annotated[
-        str | None, _option("Arms", "LIST", "One arm for each setting, such as off,4,auto. JSON objects work too.")
+        str | None, _option("Arms", "LIST", "One arm for each setting, such as off,4,base,auto, or a JSON object.")
     ] = None,
     arm: Annotated[
         list[str] | None,

@@ -15,7 +15,7 @@ from outrider.core.request import Request
 from outrider.core.stats import EngineStats
 from outrider.core.tracer import TOKEN_RECORD, pack_records
 from outrider.errors import RequestError, first_line
-from outrider.outputs import Output, TokenLogprob
+from outrider.outputs import BASE_VERSION, Output, TokenLogprob
 from outrider.sampling.sampler import NOT_FINITE
 from outrider.speculation_params import Verifier
 from outrider.speculative.goodput.controller import Controller
@@ -114,7 +114,8 @@ class Committer:
                 continue
             reply, table = request.reply, request.table
             if item.emits:
-                reply.report.draft_version = self._drafts.domain_version(request.domain) or draft_version
+                version = self._drafts.domain_version(request.domain) or draft_version
+                reply.report.draft_version = BASE_VERSION if version and request.speculation.wants_base else version
                 reply.report.drafted += size
                 if reply.tracer:
                     reply.tracer.records += records[end - len(tokens) * TOKEN_RECORD.itemsize : end]
@@ -157,6 +158,8 @@ class Committer:
             assert tests is not None
             own = (tests.drafters == number) & (tests.ranks == 0)
             verdicts[tests.indices[own], tests.depths[own] - 1] = _VERDICTS.take(tests.hits[own])
+        # The verdicts are the active version's, and a fall in its acceptance rate starts a job.
+        verdicts[[item.request.speculation.wants_base for item in step.scheduled]] = Verdict.UNTESTED
         emitted: tuple[Ints, ...] = np.nonzero(np.arange(accepted.tokens.shape[1]) < accepted.counts[:, None])
         return pack_records(accepted.top_ids[emitted], accepted.top_logprobs[emitted], verdicts[emitted])
 
