@@ -134,11 +134,6 @@ class Training:
     on_drift: float = 0.05
 
 
-def least_training_memory(num_parameters: int) -> int:
-    """Returns the bytes for fp32 weights, gradients and Adam's moments, a bf16 copy, and a batch's activations."""
-    return 18 * num_parameters + min(GIB, 8 * num_parameters)
-
-
 def default_training_memory(num_parameters: int) -> int:
     """Returns a limit with room for torch itself, a deep model's activations and a large vocabulary's logits."""
     return 24 * num_parameters + 4 * GIB

@@ -26,14 +26,15 @@ from outrider_learning.training.losses import divergence, draft_buckets, target_
 from outrider_learning.training.packed_attention import Packing, attend_within_requests
 
 MAX_REQUEST_TOKENS = 1024  # which bounds the activations' memory
-_BATCH_TOKENS = 192  # with gradients; on a few hundred requests, more steps gain more than larger ones
+BATCH_TOKENS = 192  # with gradients; on a few hundred requests, more steps gain more than larger ones
 _BATCH_PROMPT_TOKENS = 2048
 _TRAINED_PROMPT_TOKENS = 1  # the last, which predicts the reply's first
 _REJECTED_WEIGHT = 2.0
 
 
 class Student:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, *, checkpoints: bool = False) -> None:
+        """With `checkpoints`, it takes less memory and a third more time."""
         self._checkpoint = checkpoint
         self._device = device
         AttentionInterface.register("outrider_packed", attend_within_requests)
@@ -50,6 +51,8 @@ class Student:
             attn_implementation="outrider_packed",
         )
         self._model.to(device)
+        if checkpoints:
+            self._model.train().gradient_checkpointing_enable({"use_reentrant": False})
         # A few hundred requests touch few rows of the embedding, and it is a fifth of a small model.
         self._model.get_input_embeddings().requires_grad_(False)
 
@@ -135,7 +138,7 @@ def _first_trained(trace: Trace) -> int:
 def _pack(traces: Sequence[Trace]) -> list[list[Trace]]:
     """Each request goes into the first batch that has room for it, so little is left to pad."""
     batches: list[list[Trace]] = []
-    rooms = np.tile((_BATCH_TOKENS, _BATCH_PROMPT_TOKENS), (len(traces), 1))
+    rooms = np.tile((BATCH_TOKENS, _BATCH_PROMPT_TOKENS), (len(traces), 1))
     for trace in traces:
         sizes = len(trace.verdicts), trace.num_prompt_tokens
         index = int(np.append((rooms[: len(batches)] >= sizes).all(1), True).argmax())

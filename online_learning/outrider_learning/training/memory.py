@@ -2,6 +2,7 @@
 
 from outrider.models.config import ModelConfig
 from outrider.runner.memory import GIB
+from outrider_learning.errors import LearningError
 
 _RUNTIME_BYTES = GIB  # for torch and transformers, or for a GPU's context
 _BYTES_PER_PARAMETER = 16  # in fp32: the weight, its gradient and Adam's two moments
@@ -18,3 +19,13 @@ def count_training_bytes(config: ModelConfig, num_parameters: int, num_tokens: i
     kept = max(by_layer) + config.num_layers * config.hidden_size if checkpoints else sum(by_layer)
     per_parameter = _BYTES_PER_PARAMETER + (0 if checkpoints else _BF16_COPY)
     return _RUNTIME_BYTES + per_parameter * num_parameters + 4 * num_tokens * (kept + _LOGIT_COPIES * config.vocab_size)
+
+
+def needs_checkpointing(config: ModelConfig, num_parameters: int, num_tokens: int, limit: int, free: int) -> bool:
+    """Raises LearningError if it does not fit even so. `free` is what is left beside this process as it is now."""
+    plain, least = (
+        count_training_bytes(config, num_parameters, num_tokens, checkpoints=each) for each in (False, True)
+    )
+    if least - _RUNTIME_BYTES > free:
+        raise LearningError(f"too little memory: training takes {least / GIB:.1f} GiB, and {free / GIB:.1f} is free")
+    return plain > min(limit, free + _RUNTIME_BYTES)

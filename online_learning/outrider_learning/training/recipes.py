@@ -20,13 +20,14 @@ from outrider.speculative.heads.checkpoint import HeadWeights
 from outrider.speculative.heads.loading import open_head, open_head_replacement
 from outrider.speculative.registry import DRAFTERS
 from outrider.trace import Trace
+from outrider_learning.config import Storage, Training
 from outrider_learning.log.record import Record, decode, shorten
 from outrider_learning.replay.server import ReplayedDrafter
 from outrider_learning.storage.hidden_states import FeatureStore
-from outrider_learning.tasks import WorkerConfig
-from outrider_learning.training.distill import MAX_REQUEST_TOKENS, Student
+from outrider_learning.training.distill import BATCH_TOKENS, MAX_REQUEST_TOKENS, Student
 from outrider_learning.training.evaluate import DraftLogits, run_draft_head, run_draft_model
 from outrider_learning.training.head_student import HeadStudent, plan_epochs
+from outrider_learning.training.memory import needs_checkpointing
 
 
 class TrainingRecipe(Protocol):
@@ -42,7 +43,7 @@ class TrainingRecipe(Protocol):
 
     def count_tokens(self, parent: Any, records: Sequence[Record]) -> int: ...
 
-    def create_student(self, parent: Any) -> Any: ...
+    def create_student(self, parent: Any, records: Sequence[Record]) -> Any: ...
 
     def train(self, student: Any, records: Sequence[Record], on_progress: Callable[[float], None]) -> float: ...
 
@@ -51,25 +52,30 @@ class TrainingRecipe(Protocol):
     def for_replay(self) -> ReplayedDrafter: ...
 
 
-def open_recipe(drafter: str, backend: Backend, worker_config: WorkerConfig) -> TrainingRecipe:
-    return _ModelRecipe(backend, worker_config) if drafter == MODEL else _HeadRecipe(drafter, backend, worker_config)
+def open_recipe(drafter: str, backend: Backend, storage: Storage, training: Training) -> TrainingRecipe:
+    return _ModelRecipe(backend, training) if drafter == MODEL else _HeadRecipe(drafter, backend, storage, training)
 
 
 class _RecipeBase:
-    def __init__(self, config: ModelConfig, backend: Backend, worker_config: WorkerConfig) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend, training: Training) -> None:
         self._config = config
         backend.check([config])
         self._backend = backend
-        self._training = worker_config.training
+        self._training = training
         self._quantization = None
         with suppress(StartupError):  # a trainer without the server's kernels scores the weights unrounded
             self._quantization = choose_quantization(self._training.runtime.engine_config, backend, is_draft=True)
 
+    def _check_memory(self, num_parameters: int, num_tokens: int) -> bool:
+        """Returns whether training needs activation checkpointing."""
+        limit, free = self._training.memory_bytes, self._backend.free_memory()
+        return needs_checkpointing(self._config, num_parameters, num_tokens, limit, free)
+
 
 class _ModelRecipe(_RecipeBase):
-    def __init__(self, backend: Backend, worker_config: WorkerConfig) -> None:
-        self.base = Checkpoint(str(worker_config.training.runtime.bases[MODEL]))
-        super().__init__(self.base.config, backend, worker_config)
+    def __init__(self, backend: Backend, training: Training) -> None:
+        self.base = Checkpoint(str(training.runtime.bases[MODEL]))
+        super().__init__(self.base.config, backend, training)
 
     def open(self, folder: Path) -> Checkpoint:
         return open_replacement(folder, self._config)
@@ -83,8 +89,9 @@ class _ModelRecipe(_RecipeBase):
     def count_tokens(self, parent: Checkpoint, records: Sequence[Record]) -> int:
         return sum(len(trace.tokens) - 1 for trace in self.read(records))
 
-    def create_student(self, parent: Checkpoint) -> Student:
-        return Student(parent, self._backend.device)
+    def create_student(self, parent: Checkpoint, records: Sequence[Record]) -> Student:
+        num_tokens = max(BATCH_TOKENS, *(len(trace.verdicts) for trace in self.read(records)))
+        return Student(parent, self._backend.device, checkpoints=self._check_memory(parent.num_parameters, num_tokens))
 
     def train(self, student: Student, records: Sequence[Record], on_progress: Callable[[float], None]) -> float:
         return student.train(list(self.read(records)), self._training.loss, self._training.learning_rate, on_progress)
@@ -97,15 +104,15 @@ class _ModelRecipe(_RecipeBase):
 
 
 class _HeadRecipe(_RecipeBase):
-    def __init__(self, drafter: str, backend: Backend, worker_config: WorkerConfig) -> None:
-        runtime = worker_config.training.runtime
+    def __init__(self, drafter: str, backend: Backend, storage: Storage, training: Training) -> None:
+        runtime = training.runtime
         self._drafter = drafter
         self._target = Checkpoint(runtime.target)
-        self._features = FeatureStore(worker_config.storage)
+        self._features = FeatureStore(storage)
         design = DRAFTERS[drafter].design_head
         assert design is not None
         self.base = open_head(runtime.bases[drafter], self._target.config, design)
-        super().__init__(self.base.config, backend, worker_config)
+        super().__init__(self.base.config, backend, training)
 
     def open(self, folder: Path) -> HeadWeights:
         return open_head_replacement(folder, self.base.head, self._target.config)
@@ -119,7 +126,8 @@ class _HeadRecipe(_RecipeBase):
     def count_tokens(self, parent: HeadWeights, records: Sequence[Record]) -> int:
         return plan_epochs(parent)[0] * sum(min(MAX_REQUEST_TOKENS, len(record.trace.tokens)) - 1 for record in records)
 
-    def create_student(self, parent: HeadWeights) -> HeadStudent:
+    def create_student(self, parent: HeadWeights, records: Sequence[Record]) -> HeadStudent:
+        self._check_memory(parent.num_parameters, BATCH_TOKENS)  # with one layer, checkpointing would save nothing
         return HeadStudent(parent, self._target, self._backend.device)
 
     def train(self, student: HeadStudent, records: Sequence[Record], on_progress: Callable[[float], None]) -> float:

@@ -19,10 +19,8 @@ from outrider.kernels.select import choose_backend
 from outrider.model_files.json_files import read_json
 from outrider.models.tensor_files import FLOAT_TYPES
 from outrider.names import split_lineage
-from outrider.runner.memory import GIB
 from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing
 from outrider_learning import gate
-from outrider_learning.config import least_training_memory
 from outrider_learning.errors import BadCheckpoint, LearningError, StoreAbsent
 from outrider_learning.log.record import decode
 from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE, CheckpointStore
@@ -48,9 +46,10 @@ class Worker:
         runtime, task = self._runtime, self._worker_config.task
         try:
             self._backend = choose_backend(runtime.engine_config, FLOAT_TYPES[runtime.target_dtype])
-            self._recipe = open_recipe(split_lineage(task.lineage)[0], self._backend, self._worker_config)
+            storage, training = self._worker_config.storage, self._worker_config.training
+            self._recipe = open_recipe(split_lineage(task.lineage)[0], self._backend, storage, training)
             if self._backend.device.type == "cuda":
-                share = self._worker_config.training.memory_bytes / torch.cuda.mem_get_info()[1]
+                share = training.memory_bytes / torch.cuda.mem_get_info()[1]
                 torch.cuda.set_per_process_memory_fraction(min(1.0, share))
             costs, memory = self._worker_config.costs, self._worker_config.memory
             self._judge = Judge(self._recipe, costs, memory, lambda done: self._report(fraction=done))
@@ -75,8 +74,7 @@ class Worker:
             raise LearningError("the hidden states of these requests are no longer stored; raise --features-gb")
         parent, folder = self._fetch(task.parent), Path(self._folders.enter_context(temporary_folder(storage.scratch)))
         weights = next((recipe.open(each.folder) for each in parent.values()), recipe.base)
-        self._check_memory(weights.num_parameters)
-        student = recipe.create_student(weights)
+        student = recipe.create_student(weights, records)
         self._report(phase="training", tokens=recipe.count_tokens(weights, records))
         loss = recipe.train(student, records, lambda done: self._report(fraction=done))
         self._report(phase="scoring", fraction=0.0, final_loss=loss)
@@ -92,13 +90,6 @@ class Worker:
             self._report(stored=version)
         if task.gain:
             self._measure_gain(task.gain, candidate if has_won else {})
-
-    def _check_memory(self, num_parameters: int) -> None:
-        needed, free = least_training_memory(num_parameters), self._backend.free_memory()
-        if needed > free:
-            raise LearningError(
-                f"too little memory: training takes over {needed / GIB:.1f} GiB, and {free / GIB:.1f} is free"
-            )
 
     def _check_rollback(self, task: RollbackCheck) -> None:
         ours, parent = self._fetch(task.version), self._fetch(task.parent)

@@ -12,7 +12,6 @@ from outrider_learning.costs import Costs
 from outrider_learning.replay.noise import draw_noise
 from outrider_learning.replay.replayer import Arm, Replayer, Weights
 from outrider_learning.storage.hidden_states import cut_to_features
-from outrider_learning.tasks import WorkerConfig
 from outrider_learning.training.recipes import open_recipe
 from tests.engine.rig import create_engine, params, run_to_end
 from tests.heads import write_eagle
@@ -22,7 +21,7 @@ from tests.learning.rig import COSTS, bases_of, random_prompts, random_record, r
 def replayer_of(storage, target, draft, costs=COSTS, memory=()):
     training = training_of(draft, target)
     backend = choose_backend(training.runtime.engine_config, Checkpoint(target).dtype)
-    recipe = open_recipe(next(iter(bases_of(draft))), backend, WorkerConfig(storage, training, None, costs))
+    recipe = open_recipe(next(iter(bases_of(draft))), backend, storage, training)
     return Replayer(recipe.for_replay(), costs, memory)
 
 
