@@ -14,7 +14,7 @@ from outrider.config import EngineConfig
 from outrider.core.reply import ReplyBuilder
 from outrider.core.request import Request
 from outrider.core.scheduler import ScheduledRequest, Scheduler
-from outrider.core.scope import name_owner
+from outrider.core.scope import name_owner, restore_scope
 from outrider.core.stats import EngineStats
 from outrider.core.tracer import Tracer
 from outrider.core.validation import check_request, read_prediction
@@ -294,6 +294,17 @@ class Engine:
         self._scheduler.forget(tenant)
         self._speculator.forget(name_owner(tenant))
         self._drafts.forget(tenant)
+
+    def add_reply(
+        self, tenant: str, salt_digest: bytes, tokens: Sequence[int], num_prompt_tokens: int, created: float
+    ) -> None:
+        """Gives the lookup drafter a logged reply. The caller checks that no purge covers it."""
+        if self._config.learn:
+            self._speculator.add_reply(restore_scope(tenant, salt_digest), tokens, num_prompt_tokens, created)
+
+    def expire_replies(self, before: float) -> None:
+        """Drops the lookup drafter's replies from before this Unix time."""
+        self._speculator.expire_replies(before)
 
     def forget_replies(self) -> None:
         """Empties the lookup drafter's memory of earlier replies."""

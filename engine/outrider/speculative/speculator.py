@@ -109,6 +109,14 @@ class Speculator:
             if not self._guard.is_backing_off(name):
                 self._guard.call(name, drafter.remember, job)
 
+    def add_reply(self, scope: bytes, tokens: Sequence[int], num_prompt_tokens: int, created: float) -> None:
+        for name, drafter in self._with_memory.items():
+            self._guard.call(name, drafter.add_reply, scope, tokens, num_prompt_tokens, created)
+
+    def expire_replies(self, before: float) -> None:
+        for name, drafter in self._with_memory.items():
+            self._guard.require(name, partial(drafter.expire, before))
+
     def forget_replies(self) -> None:
         for name, drafter in self._with_memory.items():
             self._guard.require(name, drafter.forget_all)

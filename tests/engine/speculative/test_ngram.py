@@ -79,6 +79,18 @@ def test_forgetting_one_owner_keeps_the_others_replies_and_the_count():
     assert drafter.stats() == {"remembered_tokens": 1 << 10}
 
 
+def test_old_replies_expire_in_any_order_even_if_they_are_partly_overwritten():
+    drafter = NgramDrafter(1 << 10)
+    for created, text in ((1, b"x" * 1000), (3, b"abcdefg"), (2, b"y" * 100)):
+        drafter.add_reply(b"a", [*b"Q", *text], 1, created)
+    held = []
+    for before in (1, 2, 3):
+        drafter.expire(before)
+        held.append(drafter.stats()["remembered_tokens"])
+    assert held == [1024, 107, 7]
+    assert drafts(drafter, b"Q", b"abc") == [b"defg"]
+
+
 def test_a_chain_is_followed_through_a_forgotten_reply(monkeypatch):
     monkeypatch.setattr(
         "outrider.speculative.drafters.ngram_index.hash", lambda key: int(key[1] == "bc"), raising=False

@@ -139,6 +139,13 @@ class RemembersReplies(Drafter):
         """Offers a finished request that may be kept."""
 
     @abstractmethod
+    def add_reply(self, scope: bytes, tokens: Sequence[int], num_prompt_tokens: int, created: float) -> None:
+        """Takes a reply that another engine gave, at this Unix time."""
+
+    @abstractmethod
+    def expire(self, before: float) -> None: ...
+
+    @abstractmethod
     def forget_all(self) -> None: ...
 
 

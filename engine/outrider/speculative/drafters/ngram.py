@@ -1,5 +1,6 @@
 """Drafts by n-gram lookup: what followed the latest tokens in the context, the prediction or earlier replies."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,10 +45,16 @@ class NgramDrafter(RemembersReplies):
     def remember(self, job: DraftJob) -> None:
         self.add_reply(job.scope, job.tokens, job.sampler.num_prompt_tokens)
 
-    def add_reply(self, scope: bytes, tokens: Sequence[int], num_prompt_tokens: int) -> None:
+    def add_reply(
+        self, scope: bytes, tokens: Sequence[int], num_prompt_tokens: int, created: float | None = None
+    ) -> None:
         """`tokens` holds the prompt, or at least its end, and then the reply."""
         span = remembered_span(num_prompt_tokens)
-        self._memory.add(scope, as_text(tokens[span]), num_prompt_tokens - span.start)
+        created = time.time() if created is None else created
+        self._memory.add(scope, as_text(tokens[span]), num_prompt_tokens - span.start, created)
+
+    def expire(self, before: float) -> None:
+        self._memory.expire(before)
 
     def forget_all(self) -> None:
         self._memory = ReplyMemory(self._memory_tokens)

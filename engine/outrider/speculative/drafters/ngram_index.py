@@ -4,7 +4,8 @@ Token sequences are held as strings of one character a token, so that the search
 """
 
 from array import array
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,6 +51,8 @@ class _Reply(NamedTuple):
     scope: bytes
     text: str
     first_position: int
+    start: int  # the index in `text` at which the prompt ends
+    created: float
 
 
 class ReplyMemory:
@@ -61,33 +64,35 @@ class ReplyMemory:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._num_positions = self._num_held = 0
-        self._replies: list[_Reply | None] = [None] * capacity
+        self._replies: list[_Reply | None] = [None] * capacity  # by position
+        self._in_order: deque[_Reply] = deque()  # those that still have a position
         self._latest = {length: array("q", [-1]) * capacity for length in _KEY_LENGTHS}  # by the key's hash
         self._previous = {length: array("q", [-1]) * capacity for length in _KEY_LENGTHS}  # with the same hash
 
     def __len__(self) -> int:
         return self._num_held
 
-    def add(self, scope: bytes, text: str, start: int) -> None:
+    def add(self, scope: bytes, text: str, start: int, created: float) -> None:
         """Remembers text[start:]. What comes before it can be matched, but is never proposed."""
-        reply = _Reply(scope, text, self._num_positions - start)
-        ends = range(max(start, len(text) - self._capacity), len(text))
+        reply = _Reply(scope, text, self._num_positions - start, start, created)
         self._num_positions += len(text) - start
-        first = (reply.first_position + ends.start) % self._capacity
-        before_wrap = min(len(ends), self._capacity - first)
-        for part in (slice(first, first + before_wrap), slice(0, len(ends) - before_wrap)):
-            self._num_held += self._replies[part].count(None)
-            self._replies[part] = [reply] * (part.stop - part.start)
-        for length in _KEY_LENGTHS if ends else ():
+        if not (positions := self._positions_of(reply)):
+            return
+        self._fill(positions, reply)
+        self._in_order.append(reply)
+        while not self._positions_of(self._in_order[0]):
+            self._in_order.popleft()
+        ends = range(len(text) - len(positions), len(text))
+        for length in _KEY_LENGTHS:
             hashes = [hash((scope, text[end - length if end > length else 0 : end])) for end in ends]
-            self._link(length, np.array(hashes) % self._capacity, reply.first_position + ends.start)
+            self._link(length, np.array(hashes) % self._capacity, positions.start)
 
     def forget(self, owner: bytes) -> None:
-        """Drops the replies of every scope that starts with `owner`. The hash chains stay, since tenants share them."""
-        if not self._num_held:  # a server that starts is told of every earlier purge
-            return
-        self._replies = [None if reply and reply.scope.startswith(owner) else reply for reply in self._replies]
-        self._num_held = self._capacity - self._replies.count(None)
+        """Drops the replies of every scope that starts with `owner`."""
+        self._drop(lambda reply: reply.scope.startswith(owner))
+
+    def expire(self, before: float) -> None:
+        self._drop(lambda reply: reply.created < before)
 
     def find_matches(self, scope: bytes, latest: str) -> list[Match]:
         matches: list[Match] = []
@@ -110,6 +115,26 @@ class ReplyMemory:
             if matches:
                 break
         return matches
+
+    def _positions_of(self, reply: _Reply) -> range:
+        """Returns those of its positions that later replies have not taken."""
+        first = max(reply.first_position + reply.start, self._num_positions - self._capacity)
+        return range(first, reply.first_position + len(reply.text))
+
+    def _fill(self, positions: range, reply: _Reply | None) -> None:
+        first = positions.start % self._capacity
+        before_wrap = min(len(positions), self._capacity - first)
+        for part in (slice(first, first + before_wrap), slice(0, len(positions) - before_wrap)):
+            size = part.stop - part.start
+            self._num_held += self._replies[part].count(None) - (0 if reply else size)
+            self._replies[part] = [reply] * size
+
+    def _drop(self, is_unwanted: Callable[[_Reply], bool]) -> None:
+        """The hash chains stay, since scopes share them."""
+        if unwanted := list(filter(is_unwanted, self._in_order)):
+            for reply in unwanted:
+                self._fill(self._positions_of(reply), None)
+            self._in_order = deque(reply for reply in self._in_order if not is_unwanted(reply))
 
     def _link(self, key_length: int, buckets: np.ndarray, first_position: int) -> None:
         """Puts consecutive positions at the heads of their buckets' chains."""
