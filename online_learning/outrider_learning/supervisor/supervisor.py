@@ -80,6 +80,10 @@ class Supervisor:
         errors = self._last_error.message, self._housekeeping.error, self._sweeper.error
         return first_error(*errors, self._backoff.error, self._rollback_check_error)
 
+    @property
+    def deployment(self) -> Deployment:
+        return self._deployment
+
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
             with self._last_error.catching():
