@@ -177,6 +177,7 @@ def test_the_requests_of_a_killed_target_go_on_when_it_is_back(server, model):
         wait_until(lambda: server.http.get("/health").status_code == 503)
         assert interrupted.result().json()["choices"] == expected["choices"]
     assert replicas(server)["gateway"]["resumed_requests"] == 1
+    wait_until(lambda: replicas(server)["target"]["shared_replies"]["loaded_tokens"] >= 1500)  # from the trainer
 
 
 def test_each_request_leaves_one_json_line_with_its_id_and_no_text(server, model):

@@ -108,11 +108,11 @@ class Replicas:
     def identity(self):
         return {"replica": f"replica-{next(self._names)}", "pid": 1, "node": "here"}
 
-    async def ask(self, role, question, timeout):
+    async def ask(self, role, question, timeout, *arguments):
         answers = []
         for replica in list(self.running[role]):
             with suppress(RuntimeError, TimeoutError):
-                answer = getattr(replica, question)()
+                answer = getattr(replica, question)(*arguments)
                 answers.append(await asyncio.wait_for(answer, timeout) if asyncio.iscoroutine(answer) else answer)
         return answers
 
@@ -123,7 +123,7 @@ class Replicas:
         learning = TargetLearning(
             self._storage, {} if remote else bases_of(draft), logs=self._learn and draft is not None
         )
-        await self._add("target", TargetWorker(lambda: engine, learning, self.identity()))
+        await self._add("target", TargetWorker(lambda: engine, learning, self.identity(), self))
         self.engines.append(engine)
         if remote:
             self._tasks.append(asyncio.create_task(keep_draft_connected(remote, self, lambda: rank)))

@@ -38,8 +38,8 @@ class ServeDiscovery:
         is_recent = time.monotonic() < self._last_fault + _SHOWN_S
         return first_error(*(last_error.message for last_error in self._last_errors.values())) if is_recent else None
 
-    async def ask(self, role: Role, question: Question, timeout: float) -> list[Any]:
-        return (await self._ask(role, question, timeout))[0]
+    async def ask(self, role: Role, question: Question, timeout: float, *arguments: object) -> list[Any]:
+        return (await self._ask(role, question, timeout, *arguments))[0]
 
     async def wait_for(self, role: Role, question: Question) -> Any:
         """Returns the first replica's answer, waiting for as long as the role is absent or Ray is failing.
@@ -56,9 +56,11 @@ class ServeDiscovery:
                 raise StartupError(f"cannot find the {role} through Ray Serve: {first_line(fault)}") from fault
             await asyncio.sleep(_RETRY_S)
 
-    async def _ask(self, role: Role, question: Question, timeout: float) -> tuple[list[Any], BaseException | None]:
+    async def _ask(
+        self, role: Role, question: Question, timeout: float, *arguments: object
+    ) -> tuple[list[Any], BaseException | None]:
         try:
-            results = await self._broadcast(role, question, timeout)
+            results = await self._broadcast(role, question, timeout, *arguments)
         except Exception as error:
             results = [error]
         errors = [result for result in results if isinstance(result, BaseException)]
@@ -71,7 +73,7 @@ class ServeDiscovery:
             last_error.clear()
         return [result for result in results if not isinstance(result, BaseException)], fault
 
-    async def _broadcast(self, role: Role, question: Question, timeout: float) -> list[Any]:
+    async def _broadcast(self, role: Role, question: Question, timeout: float, *arguments: object) -> list[Any]:
         """Returns each replica's answer or error."""
         if role not in self._handles:
             try:
@@ -79,6 +81,7 @@ class ServeDiscovery:
             except KeyError:  # it is not deployed
                 return []
         # Serve's public `results_async` has one timeout for all, so a frozen replica would hide the others' answers.
-        calls = await asyncio.wait_for(self._handles[role].broadcast(question)._fetch_replica_results_async(), timeout)
+        response = self._handles[role].broadcast(question, *arguments)
+        calls = await asyncio.wait_for(response._fetch_replica_results_async(), timeout)
         waiting = [asyncio.wait_for(call.get_async(), timeout) for call in calls]
         return await asyncio.gather(*waiting, return_exceptions=True)

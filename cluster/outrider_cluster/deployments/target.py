@@ -56,7 +56,8 @@ class Target:
             setup = await asyncio.to_thread(resolved.find_learning, self._model)
             local_bases = {drafter: base for drafter, base in setup.bases.items() if not (remote and drafter == MODEL)}
             learning = TargetLearning(setup.storage, local_bases, logs=resolved.trains)
-            host = TargetWorker(build_engine, learning, identity)
+            # It gets its own discovery, so that a trainer's faults never show as the target's error.
+            host = TargetWorker(build_engine, learning, identity, ServeDiscovery())
             ranks = RankTasks(settings.tensor_parallel, settings.target_gpus) if settings.tensor_parallel > 1 else None
             await (ranks.guard if ranks else asyncio.ensure_future)(host.start(replica.node_address()))
         self._host, self._ranks = host, ranks

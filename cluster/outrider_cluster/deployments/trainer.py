@@ -4,6 +4,7 @@ import asyncio
 import threading
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
@@ -11,12 +12,16 @@ from outrider_cluster.deployments.discovery import TRAINING, ServeDiscovery
 from outrider_cluster.deployments.target_facts import ask_target
 from outrider_learning.errors import Unavailable
 
+if TYPE_CHECKING:
+    from outrider_learning.storage.replay_feed import Cursor, ReplyBatch
+
 _CONSENT_TIMEOUT_S = 3
 
 
 class Trainer:
     async def __init__(self, resolved: ResolvedSettings) -> None:  # type: ignore[misc]
         from outrider_learning.supervisor.supervisor import Supervisor
+        from outrider_services.workers.reply_source import ReplySource
 
         self._stopping = threading.Event()
         identity = replica.set_up(TRAINING, resolved.settings)
@@ -27,6 +32,7 @@ class Trainer:
         ask_consent = self._ask_gateways if resolved.settings.keys_file else lambda: resolved.access.consenting
         supervisor = Supervisor(setup.storage, training, identity, ask_consent)
         self._supervisor = supervisor
+        self._reply_source = ReplySource(supervisor.deployment, ask_consent)
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
         self._mark_ready = partial(replica.mark_ready, resolved.settings.state_dir, "trainer")
@@ -40,6 +46,9 @@ class Trainer:
     async def error(self) -> str | None:
         """Returns the supervisor's error, for when it cannot publish its status through the registry."""
         return self._supervisor.error
+
+    async def replies(self, fingerprint: str, cursor: "Cursor") -> "ReplyBatch":
+        return await self._reply_source.replies(fingerprint, cursor)
 
     def __del__(self) -> None:
         self._stopping.set()

@@ -47,7 +47,7 @@ def shorten(trace: Trace, max_tokens: int) -> Trace:
     prompt_end = trace.num_prompt_tokens
     num_reply = min(len(trace.verdicts), max(max_tokens // 2, max_tokens - prompt_end))
     num_prompt = max_tokens - num_reply
-    head = min(_PROMPT_HEAD, num_prompt // 2)
+    head = _count_head(num_prompt)
     return replace(
         trace,
         tokens=np.concatenate(
@@ -57,6 +57,11 @@ def shorten(trace: Trace, max_tokens: int) -> Trace:
         top_logprobs=trace.top_logprobs[:num_reply],
         verdicts=trace.verdicts[:num_reply],
     )
+
+
+def find_cut(record: Record) -> int:
+    """Returns the index of the first token after the part that `shorten` took from the prompt, or 0 if it is whole."""
+    return 0 if digest_prompt(record.trace) == record.prompt_digest else _count_head(record.trace.num_prompt_tokens)
 
 
 def encode(record: Record, max_bytes: int) -> bytes:
@@ -94,6 +99,10 @@ def count_reply_tokens(payload: bytes) -> int:
         return len(decode(payload).trace.verdicts)
     except BadRecord:
         return 0
+
+
+def _count_head(num_prompt_tokens: int) -> int:
+    return min(_PROMPT_HEAD, num_prompt_tokens // 2)
 
 
 def _pack(record: Record, trace: Trace) -> bytes:

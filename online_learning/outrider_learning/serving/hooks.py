@@ -1,6 +1,6 @@
 """A replica's part in learning: it swaps in promoted drafts and signals when it is busy.
 
-A target also logs requests.
+A target also logs requests, and remembers the replies that other targets have logged.
 """
 
 import random
@@ -22,6 +22,7 @@ from outrider_learning.log.writer import LogWriter
 from outrider_learning.registry.state import State
 from outrider_learning.serving.draft_updater import BetweenSteps, DraftHolder, DraftUpdater
 from outrider_learning.serving.purge_aware_sink import PurgeAwareSink
+from outrider_learning.serving.shared_replies import SharedReplies
 from outrider_learning.storage.hidden_states import FeatureSink
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ class TargetLearning(DraftLearning):
             PurgeAwareSink(self.deployment, FeatureSink, is_in_store=True),
         )
         self._writer = LogWriter(log) if logs else None
+        self.shared_replies = SharedReplies(self.deployment) if logs else None
         self._feature_writer = None
         if logs and bases.keys() & HEADS:
             self._feature_writer = LogWriter(features, _QUEUED_FEATURE_BYTES, "storing hidden states")
@@ -103,15 +105,16 @@ class TargetLearning(DraftLearning):
         return self._feature_writer is not None and random.random() < self._storage.features_share
 
     def log(self, trace: Trace, tenant: str, arrived: float) -> None:
-        if self._writer:
+        if self._writer and self.shared_replies:
             fingerprint = self._storage.target_fingerprint
             record = Record(uuid.uuid4().hex, arrived, fingerprint, tenant, digest_prompt(trace), trace)
+            self.shared_replies.note_own(record)
             has_features = bool(self._feature_writer and trace.features and self._feature_writer.offer(record))
             self._writer.offer(replace(record, trace=replace(trace, features=None), has_features=has_features))
 
     def status(self) -> dict[str, Any]:
-        writers = {"query_log": self._writer, "feature_log": self._feature_writer}
-        return super().status() | {name: writer.status() if writer else None for name, writer in writers.items()}
+        parts = {"query_log": self._writer, "feature_log": self._feature_writer, "shared_replies": self.shared_replies}
+        return super().status() | {name: part.status() if part else None for name, part in parts.items()}
 
     def _apply_switches(self, state: State) -> None:
         self._engine.switch_speculation(state.speculation)

@@ -214,6 +214,11 @@ class ReplayBuffer:
             found = self._query(f"{page} ORDER BY rowid DESC", json.dumps(rows[start : start + _PAGE_RECORDS]), *values)
             yield from (payload for (payload,) in found)
 
+    def last_arrival(self) -> float:
+        """Returns when the last record was added. The records that are added together arrive at the same time."""
+        rows = self._query("SELECT arrived FROM records ORDER BY rowid DESC LIMIT 1")
+        return float(rows[0][0]) if rows else -math.inf
+
     def count_since(self, since: float, limit: int) -> int:
         return self._count("held_out IN (0, 1) AND arrived > ?", [since], limit)
 

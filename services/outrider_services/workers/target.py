@@ -13,6 +13,7 @@ from outrider.errors import RequestError
 from outrider_learning.last_error import first_error
 from outrider_learning.serving.hooks import TargetLearning
 from outrider_services.background import is_stopping, until_first_ends
+from outrider_services.rpc.discovery import Discovery
 from outrider_services.rpc.messages import (
     HEARTBEAT_S,
     Abort,
@@ -25,6 +26,7 @@ from outrider_services.rpc.messages import (
 from outrider_services.rpc.socket import Address, Listener, Peer
 from outrider_services.workers.grammar_threads import GrammarThreads
 from outrider_services.workers.model_thread import ModelThread
+from outrider_services.workers.reply_memory import ReplyMemoryUpdater
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -51,11 +53,16 @@ class TargetWorker:
     """The engine is not thread-safe, so every call to it is a job that runs between two steps."""
 
     def __init__(
-        self, build_engine: Callable[[], "Engine"], learning: TargetLearning, identity: Mapping[str, Any]
+        self,
+        build_engine: Callable[[], "Engine"],
+        learning: TargetLearning,
+        identity: Mapping[str, Any],
+        discovery: Discovery,
     ) -> None:
         self._learning = learning
         self._build_engine = build_engine
         self._identity = identity
+        self._discovery = discovery
         self._thread = ModelThread("engine")
         self._listener = Listener(self._serve)
         self._is_draining = False
@@ -70,6 +77,8 @@ class TargetWorker:
         await self._thread.start(self._load, self._work, self._listener.close)
         await asyncio.to_thread(self._learning.attach, self._engine, lambda call: self._thread.call(call).result())
         self.info = self._engine.info
+        updater = ReplyMemoryUpdater(self._engine, self._thread, self._learning, self._discovery)
+        self._updating_memory = asyncio.create_task(updater.run())
 
     async def drain(self) -> None:
         """Returns once every gateway has had its last reply, or has fallen silent."""
@@ -80,6 +89,7 @@ class TargetWorker:
             await asyncio.sleep(_DRAIN_POLL_S)
 
     async def stop(self) -> None:
+        self._updating_memory.cancel()
         await asyncio.to_thread(self._learning.stop)
         await self._thread.stop()
 
