@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _POLL_S = 2.0
 _ANSWER_TIMEOUT_S = 30
-_PAUSE_S = 0.05  # after each piece while requests run, which allows about 20,000 tokens a second
+_PAUSE_S = 0.1  # after each piece while requests run, which allows about 10,000 tokens a second
 _EXPIRY_PERIOD_S = 60
 
 
