@@ -14,7 +14,7 @@ from outrider.names import MODEL, split_lineage
 from outrider.speculative.registry import HEADS
 from outrider_learning.config import Storage
 from outrider_learning.database import used_bytes
-from outrider_learning.log.record import Record, count_reply_tokens
+from outrider_learning.log.record import Record
 from outrider_learning.storage import backlog
 from outrider_learning.storage.replay_schema import buffer_database
 
@@ -191,16 +191,6 @@ class ReplayBuffer:
 
     def served_by(self, version: str | None, since: float, limit: int) -> list[bytes]:
         return self._choose(*_served_by(version, since), _NEWEST, limit)
-
-    def newest(self, max_tokens: int) -> list[bytes]:
-        """Returns the latest records, oldest first and with repeats, until their replies hold `max_tokens` tokens."""
-        payloads = []
-        for payload in self.newest_first():
-            if max_tokens <= 0:
-                break
-            payloads.append(payload)
-            max_tokens -= count_reply_tokens(payload)
-        return payloads[::-1]
 
     def newest_first(self, since: float = -math.inf, until: float = math.inf) -> Iterator[bytes]:
         """Yields the records that arrived in a period, of any lineage. Each read is short, since it blocks writers."""

@@ -12,6 +12,7 @@ from outrider_learning.log.record import decode
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.state import Job
 from outrider_learning.storage.replay_buffer import ReplayBuffer
+from outrider_learning.storage.replay_feed import weigh
 from outrider_learning.tasks import GainPlan, RollbackCheck, TrainingTask
 
 MIN_NEW_PROMPTS = 3 * MIN_PROMPTS
@@ -75,7 +76,13 @@ def plan_gain(drafts: Drafts, traffic: ReplayBuffer, drafter: str, held_out: lis
 
 def select_memory(traffic: ReplayBuffer, tenants: Collection[str]) -> list[bytes]:
     """Returns these tenants' part of the replies that `lookup` remembers."""
-    return [payload for payload in traffic.newest(MEMORY_TOKENS) if decode(payload).tenant in tenants]
+    payloads, room = [], MEMORY_TOKENS
+    for payload in traffic.newest_first():
+        if (record := decode(payload)).tenant in tenants:
+            payloads.append(payload)
+        if (room := room - weigh(len(record.trace.verdicts))) <= 0:
+            break
+    return payloads
 
 
 def plan_rollback_check(

@@ -61,9 +61,9 @@ def test_the_newest_records_come_in_order_with_their_repeats(storage):
     fill(storage, records[:70])
     fill(storage, records[70:])
     buffer, ids = ReplayBuffer(storage), [record.id for record in records]
-    assert [decode(payload).id for payload in buffer.newest(1 << 20)] == ids
-    assert [decode(payload).id for payload in buffer.for_tenants(["b"]).newest(395)] == ids[1::2][-40:]
-    assert buffer.newest(0) == buffer.for_tenants([]).newest(100) == []
+    assert [decode(payload).id for payload in buffer.newest_first()] == ids[::-1]
+    assert [decode(payload).id for payload in buffer.for_tenants(["b"]).newest_first()] == ids[1::2][::-1]
+    assert list(buffer.for_tenants([]).newest_first()) == []
 
 
 def test_no_tenant_can_fill_the_buffer_or_a_job(storage):
