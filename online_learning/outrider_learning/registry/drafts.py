@@ -24,6 +24,8 @@ class Comparison(BaseModel):
     standard_error: float  # of the difference
     prompts: int
     tokens: int
+    speed: float | None = None
+    speed_interval: tuple[float, float] | None = None
 
     @property
     def gain(self) -> float:
