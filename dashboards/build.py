@@ -93,6 +93,9 @@ TOKENS_A_STEP = f"{rate('generation_tokens_total')} / {rate('request_steps_total
 FIRST_TOKEN_ACCEPTANCE = " / ".join(
     rate(f"spec_decode_num_{kind}_tokens_per_pos_total", 'position="0"') for kind in ("accepted", "draft")
 )
+GAIN_NOTE = "Held-out requests, replayed one at a time. It is absent until the drafts that serve have been measured."
+OVER_BASE = 'domain="all"', 'baseline="base"'
+GATE_SPEED_NOTE = "The candidate's replayed speed over its parent's, on held-out requests."
 FAILED = rate("requests_total", 'status=~"5..|429"')
 
 SERVING = {
@@ -162,11 +165,30 @@ SPECULATION = {
 }
 
 LEARNING = {
+    "What has learning gained?": [
+        figure("Over a new server", "suffix:x", series("gain", *OVER_BASE), GAIN_NOTE),
+        figure("Over the base draft", "suffix:x", series("gain", 'domain="all"', 'baseline="base_draft"'), GAIN_NOTE),
+        figure("Over no speculation", "suffix:x", series("gain", 'domain="all"', 'baseline="plain"'), GAIN_NOTE),
+        figure("Paused", "bool_yes_no", f"max({series('learning_paused')})"),
+        chart(
+            "Over a new server, with its 95% interval",
+            "suffix:x",
+            {"gain": series("gain", *OVER_BASE), "{{bound}}": series("gain_interval", *OVER_BASE)},
+            GAIN_NOTE,
+        ),
+        chart(
+            "By domain",
+            "suffix:x",
+            {"{{domain}} over {{baseline}}": series("gain")},
+            "A domain goes by the version of its draft. `outrider gain` shows the names.",
+        ),
+        chart("Time spent training", "s", series("training_seconds_total")),
+    ],
     "Is the draft getting better?": [
         figure("Held-out acceptance, last job", "percentunit", {"{{lineage}} {{draft}}": series("gate_acceptance")}),
+        figure("Speed, last job", "suffix:x", {"{{lineage}}": series("gate_speed")}, GATE_SPEED_NOTE),
         figure("Drafts promoted", "short", series("jobs_total", 'outcome="promoted"')),
         figure("Rolled back", "short", f"count({series('rolled_back_draft')}) or vector(0)"),
-        figure("Paused", "bool_yes_no", f"max({series('learning_paused')})"),
         chart("Acceptance rate of the first draft token", "percentunit", FIRST_TOKEN_ACCEPTANCE),
         chart("Tokens a step", "short", TOKENS_A_STEP),
         chart(
@@ -177,7 +199,13 @@ LEARNING = {
     ],
     "How do jobs end?": [
         chart("Jobs", "short", {"{{outcome}}": f"max by (outcome) ({series('jobs_total')})"}),
-        chart("The gate", "percentunit", {"{{lineage}} {{draft}}": series("gate_acceptance")}),
+        chart(
+            "The gate: speed",
+            "suffix:x",
+            {"{{lineage}}": series("gate_speed"), "{{lineage}} {{bound}}": series("gate_speed_interval")},
+            GATE_SPEED_NOTE,
+        ),
+        chart("The gate: acceptance", "percentunit", {"{{lineage}} {{draft}}": series("gate_acceptance")}),
         chart("Final loss", "short", {"{{lineage}}": series("training_loss")}),
     ],
     "Is data reaching the trainer?": [

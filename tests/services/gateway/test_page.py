@@ -14,6 +14,7 @@ from outrider_learning.config import Storage
 from outrider_learning.registry.drafts import Comparison, Version
 from outrider_learning.registry.registry import Registry
 from outrider_services.gateway.auth import ApiKey
+from tests.services.gains import measure
 from tests.services.rig import serving, wait_until, with_keys
 from tests.tools import find, installed
 from tests.watchdog import watch
@@ -101,12 +102,15 @@ def test_the_playground_colours_the_accepted_draft_tokens_and_the_charts_mark_a_
         page.wait_for("#acceptance-chart .series", lambda path: "M" in path, expression="element.getAttribute('d')")
 
         scores = Comparison(acceptance=0.8, parent_acceptance=0.7, standard_error=0.01, prompts=9, tokens=99)
+        scores.speed, scores.speed_interval = 1.1, (1.05, 1.2)
         version = Version(
             version="v1", parent="base", created=time.time(), checksum="", tenants=[], data_until=0, held_out=scores
         )
-        Registry(storage).update(lambda state: state.drafts.promote(version))
+        page.wait_for("#gain-note", lambda text: "nothing has been measured" in text)
+        Registry(storage).update(lambda state: (state.drafts.promote(version), measure(state)))
         page.wait_for("#speed-chart text.swap", lambda text: text == "v1")
-        page.wait_for("#versions tr", lambda text: "v1" in text and "80.0% vs 70.0%" in text)
+        page.wait_for("#versions tr", lambda text: "v1" in text and "80.0% vs 70.0%1.10" in text)
+        page.wait_for(".figures div", lambda text: text.startswith("1.40") and "1.50), in a replay of 40" in text)
         page.wait_for("#problems", lambda text: "v1" in text)  # it has no checkpoint
 
 

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, Request
 from outrider_learning.config import Bases, Storage
 from outrider_learning.errors import LearningError
 from outrider_services.gateway.admin.drafts import DraftRoutes
+from outrider_services.gateway.admin.gain import GainRoutes
 from outrider_services.gateway.admin.jobs import JobRoutes
 from outrider_services.gateway.admin.purges import PurgeRoutes
 from outrider_services.gateway.admin.schemas import LearningBody, SpeculationBody
@@ -22,6 +23,7 @@ class AdminRoutes:
         self._lineages = Lineages(bases)
         why_off = "it runs with --no-learn" if not learn else None if bases else "it has no draft model or head"
         self.is_on = why_off is None
+        self._gain = GainRoutes(self._state, why_off)
 
         async def require_admin(request: Request) -> None:
             access.require_admin(request)
@@ -29,6 +31,7 @@ class AdminRoutes:
         self.router = router = APIRouter(prefix="/admin", dependencies=[Depends(require_admin)])
         DraftRoutes(self._state, self._lineages).add_to(router)
         JobRoutes(self._state, self._lineages, why_off).add_to(router)
+        self._gain.add_to(router)
         PurgeRoutes(self._state, access, discovery).add_to(router)
         router.post("/learning")(self._pause_or_resume)
         router.post("/speculation")(self._switch_speculation)
@@ -46,6 +49,7 @@ class AdminRoutes:
             "paused": state.paused,
             "job_outcomes": state.count_outcomes(),
             "last_job": scored[-1].model_dump() if scored else None,
+            "gain": self._gain.describe(state),
             "error": None,
         }
         return summary, [state.live_lease.trainer] if state.live_lease else []

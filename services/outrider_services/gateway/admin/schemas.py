@@ -27,6 +27,10 @@ class RollbackBody(LineageBody):
     version: _Name | None = None  # refuse unless this one is active, so that a retry cannot go back twice
 
 
+class GainBody(StrictObject):
+    pass
+
+
 class PurgeBody(StrictObject):
     tenant: _Name
 

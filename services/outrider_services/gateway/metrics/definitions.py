@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 from prometheus_client import Metric
 
-from outrider.names import split_lineage
 from outrider.speculative.goodput.stats import Fallback
+from outrider_services.gateway.metrics import learning
 
 Entry: TypeAlias = Mapping[str, Any]
 _LENGTH_BOUNDS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
@@ -43,22 +43,6 @@ def _error(replica: Entry) -> dict[str, int]:
 
 def _cache_use(replica: Entry) -> float:
     return float(1 - replica["free_blocks"] / replica["total_blocks"])
-
-
-def _drafter(job: Mapping[str, Any]) -> str:
-    """Returns the job's drafter without its domain: a tenant chose that name, and /metrics needs no key."""
-    return split_lineage(job["lineage"])[0]
-
-
-def _loss(learning: Entry) -> dict[str, float]:
-    return {_drafter(job): job["final_loss"]} if (job := learning.get("last_job")) else {}
-
-
-def _gate_acceptance(learning: Entry) -> dict[str, dict[str, float]]:
-    if not (job := learning.get("last_job")):
-        return {}
-    scores = job["held_out"]
-    return {_drafter(job): {"candidate": scores["acceptance"], "parent": scores["parent_acceptance"]}}
 
 
 D = MetricDefinition
@@ -147,8 +131,13 @@ DEFINITIONS = {
             ("version",),
         ),
         D("jobs", "counter", "Training jobs that have ended", "job_outcomes", ("outcome",)),
-        D("training_loss", "gauge", "At the end of the last job", _loss, ("lineage",)),
-        D("gate_acceptance", "gauge", "On held-out prompts, in the last job", _gate_acceptance, ("lineage", "draft")),
+        D("training_seconds", "counter", "Time in which jobs were allowed to run", "gain.training.seconds"),
+        D("training_loss", "gauge", "At the end of the last job", learning.loss, ("lineage",)),
+        D("gate_acceptance", "gauge", "Held out, in the last job", learning.gate_acceptance, ("lineage", "draft")),
+        D("gate_speed", "gauge", "The last job's replayed speed over its parent's", learning.gate_speed, ("lineage",)),
+        D("gate_speed_interval", "gauge", "That ratio's bounds", learning.gate_speed_interval, ("lineage", "bound")),
+        D("gain", "gauge", "Replayed speed over a baseline's", learning.gain, ("domain", "baseline")),
+        D("gain_interval", "gauge", "The gain's 95% bounds", learning.gain_interval, ("domain", "baseline", "bound")),
     ],
 }
 

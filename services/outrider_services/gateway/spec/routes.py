@@ -105,9 +105,11 @@ ADMIN = [
     Route("post /admin/jobs", "Start a training job", admin.JobBody),
     Route("get /admin/jobs/{job_id}", "Describe a job"),
     Route("post /admin/jobs/{job_id}/cancel", "Cancel a job"),
+    Route("get /admin/gain", "What learning has gained, and what training has cost"),
+    Route("post /admin/gain", "Ask for a new measurement of the gain", admin.GainBody),
     Route("post /admin/learning", "Pause or resume learning", admin.LearningBody),
     Route("post /admin/speculation", "Switch speculation on or off", admin.SpeculationBody),
     Route("post /admin/purge", "Erase a tenant's records", admin.PurgeBody),
     Route("post /admin/forget", "Give up a checkpoint store that is gone", admin.ForgetBody),
 ]
-OPTIONAL_BODIES = (admin.JobBody, admin.LineageBody, admin.RollbackBody)
+OPTIONAL_BODIES = (admin.GainBody, admin.JobBody, admin.LineageBody, admin.RollbackBody)

@@ -9,7 +9,10 @@ const KEPT_ROWS = 6;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const moment = (seconds) => seconds && new Date(seconds * 1000).toLocaleString([], { dateStyle: "short", timeStyle: "short" });
+const times = (ratio) => (ratio ? `${ratio.toFixed(2)}×` : "–");
+const bounds = (interval) => (interval ? `(${interval.map((bound) => bound.toFixed(2)).join("–")})` : "");
 const scores = (compared) => compared && `${percent(compared.acceptance)} vs ${percent(compared.parent_acceptance)}`;
+const gateSpeed = (compared) => compared?.speed && `${times(compared.speed)} ${bounds(compared.speed_interval)}`;
 const get = async (path) => (await call("admin", `admin/${path}`)).json();
 
 const samples = [];
@@ -76,13 +79,20 @@ function describe(replica) {
   }
 }
 
+function showGain(gain) {
+  byId("gain").textContent = times(gain?.current && gain.over_base);
+  const missing = gain?.reason ? `(${gain.reason})` : "";
+  byId("gain-note").textContent = gain?.current ? `${bounds(gain.intervals.over_base)}, in a replay of ${gain.prompts} prompts` : missing;
+}
+
 function showStatus(status) {
   const speed = ratios("tokens", "elapsed");
   const gateways = status.replicas.filter((replica) => replica.role === "gateway");
   const speedUp = ratios("plainSeconds", "seconds").at(-1)?.value;
   byId("model").textContent = status.model;
   byId("speed").textContent = speed.at(-1)?.value?.toFixed(1) ?? "–";
-  byId("speed-up").textContent = speedUp ? `${speedUp.toFixed(2)}×` : "–";
+  byId("speed-up").textContent = times(speedUp);
+  showGain(status.learning.gain);
   byId("requests").textContent = sum(gateways.map((gateway) => gateway.requests));
   byId("active").textContent = previous.active ?? "none";
   drawChart(byId("speed-chart"), speed, swaps);
@@ -98,8 +108,8 @@ function showLearning(drafts, jobs) {
     return version.state.replace("_", " ");
   };
   const newest = (items) => items.slice(-KEPT_ROWS).reverse();
-  const versions = newest(drafts.versions).map((entry) => [entry.version, state(entry), entry.lineage, moment(entry.created), scores(entry.held_out)]);
-  fillTable("versions", ["Version", "State", "Drafter", "Made", "Held out, against its parent"], versions);
+  const versions = newest(drafts.versions).map((entry) => [entry.version, state(entry), entry.lineage, moment(entry.created), scores(entry.held_out), gateSpeed(entry.held_out)]);
+  fillTable("versions", ["Version", "State", "Drafter", "Made", "Acceptance, against its parent", "Speed"], versions);
   const progress = (job) => (job.phase ? `${job.phase} ${Math.round(100 * job.progress)}%` : job.state);
   const rows = newest(jobs).map((job) => [moment(job.created), progress(job), job.lineage, job.trigger, job.reason]);
   fillTable("jobs", ["Made", "State", "Drafter", "Trigger", "Result"], rows);
