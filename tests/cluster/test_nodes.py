@@ -218,6 +218,7 @@ def test_the_switch_reaches_every_target(deployed):
 
 def test_every_query_of_the_dashboards_and_alerts_returns_data(deployed):
     empty = all_queries("outrider")
+    deployed.admin("gain", {}).raise_for_status()  # the rollback has made the last one out of date
 
     def all_have_answered():
         for name in [name for name, query in empty.items() if deployed.query(query)]:
