@@ -17,6 +17,7 @@ from outrider_cluster.cli.dashboards import dashboards
 from outrider_cluster.cli.doctor import doctor
 from outrider_cluster.cli.drafts import drafts
 from outrider_cluster.cli.fetch import fetch
+from outrider_cluster.cli.gain import gain
 from outrider_cluster.cli.purge import forget, purge
 from outrider_cluster.cli.train import train
 from outrider_cluster.cli.vllm_arguments import split_arguments
@@ -126,7 +127,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.command(epilog=_VLLM_HELP)(serve)
-    for command in (chat, bench, doctor, train, purge, forget, fetch):
+    for command in (chat, bench, doctor, train, gain, purge, forget, fetch):
         app.command()(command)
     app.add_typer(drafts, name="drafts")
     app.add_typer(dashboards, name="dashboards")

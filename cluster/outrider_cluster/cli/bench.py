@@ -70,6 +70,9 @@ def bench(
     after: Annotated[
         list[str] | None, _option("Learning", "LIST", "Train after this many of its requests: 64,200,500 by default.")
     ] = None,
+    costs: Annotated[
+        bool, _option("Learning", None, "Also time requests beside a job and a swap, which is slow.", "--costs")
+    ] = False,
     admin_key: Annotated[
         str | None, _option("Learning", "KEY", "The server's admin key.", envvar="OUTRIDER_ADMIN_KEY")
     ] = None,
@@ -106,7 +109,12 @@ def bench(
 
             if any((speculation, arm, baseline, workload, concurrency, per_client, rounds, temperature, logprobs)):
                 raise CommandError("--learn sets its own arms, workload and clients, and is greedy")
-            raise typer.Exit(run_learning_benchmark(arms[0], admin_key, settings, learn, after or [], json_file, plot))
-        if after:
-            raise CommandError("--after goes with --learn")
+            if limit:
+                raise CommandError("--learn takes no --limit: the server chooses the prompts that it holds out")
+            status = run_learning_benchmark(
+                arms[0], admin_key, settings, learn, after or [], json_file, plot, costs=bool(costs or rate or duration)
+            )
+            raise typer.Exit(status)
+        if after or costs:
+            raise CommandError(f"{'--after' if after else '--costs'} goes with --learn")
         raise typer.Exit(run_benchmark(arms, settings, json_file, plot))

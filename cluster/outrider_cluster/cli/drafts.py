@@ -16,7 +16,7 @@ _Version = Annotated[str, typer.Argument(help="Such as v3, or base for the untra
 
 @drafts.command("list")
 def list_versions(url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: AsJson = False) -> None:
-    """Show each version, with its acceptance beside its parent's."""
+    """Show each version, with its speed and acceptance against its parent's."""
     from outrider_services.tools.admin_client.client import AdminClient
     from outrider_services.tools.admin_client.display import print_drafts, print_json
 

@@ -21,7 +21,7 @@ def train(
     limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Use only N rows of --data.")] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply to a prompt of --data.")] = 128,
     loss: Annotated[
-        str | None, typer.Option(metavar="NAME", help="forward-kl, reverse-kl, jsd or tv. By default, the server's.")
+        str | None, typer.Option(metavar="NAME", help="lk, forward-kl, reverse-kl, jsd or tv. Default: the server's.")
     ] = None,
     drafter: Annotated[
         str | None, typer.Option(metavar="NAME", help="model, eagle, mtp or medusa. Default: each that is loaded.")
@@ -88,7 +88,8 @@ def train(
 
 
 def _report_job(admin: "AdminClient", job: dict[str, Any], *, wait: bool, is_quiet: bool) -> dict[str, Any]:
-    from outrider_services.tools.admin_client.display import follow_job
+    from outrider_services.tools.admin_client.display import format_gate_speed
+    from outrider_services.tools.admin_client.waiting import follow_job
 
     if wait:
         try:
@@ -102,4 +103,6 @@ def _report_job(admin: "AdminClient", job: dict[str, Any], *, wait: bool, is_qui
     reason = f": {job['reason']}" if job["reason"] else ""
     if not is_quiet:
         typer.echo(f"{outcome}{reason} ({job['lineage']})")
+        if speed := format_gate_speed(job["held_out"]):
+            typer.echo(f"Speed over its parent, in a replay of held-out requests: {speed}")
     return job

@@ -19,7 +19,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     (console if console.is_terminal else Console(width=200)).print(table)
 
 
-def progress_bar(console: Console) -> Progress:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+def progress_bar(console: Console, *, has_total: bool = True) -> Progress:
+    count = [MofNCompleteColumn()] if has_total else []
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), *count, TimeElapsedColumn()
     # Each redraw takes time from a server that shares these cores.
     return Progress(*columns, console=console, refresh_per_second=0.5, transient=True, disable=not console.is_terminal)

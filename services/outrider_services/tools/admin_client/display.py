@@ -1,19 +1,19 @@
-"""Drafts and jobs, for a terminal."""
+"""Drafts, jobs and the gain, for a terminal."""
 
 import json
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 import typer
-from rich.console import Console
 
-from outrider_services.tools.admin_client.client import AdminClient, Unreachable
-from outrider_services.tools.terminal import print_table, progress_bar
+from outrider_services.tools.terminal import print_table
 
-_POLL_S = 1
-_UNREACHABLE_TIMEOUT_S = 60  # for a server or a registry that does not answer
+GAIN_HEADERS = ["Prompts", "Over a new server", "Over the base draft", "Over no speculation"]
+GAIN_NOTE = (
+    "Decode speed of held-out requests, replayed one at a time on the measured cost curve, with 95% intervals.\n"
+    "A new server has the base draft and no memory of replies. The base draft is given this server's memory."
+)
 
 
 def print_json(content: Any) -> None:
@@ -28,11 +28,12 @@ def print_drafts(drafts: dict[str, Any]) -> None:
             state = "pinned" if lineage["pinned"] else "active"
         elif not version["stored"] and state != "purged":
             state += ", pruned"
-        scores = _format_scores(version.get("held_out")), _format_scores(version.get("live"))
+        held_out, live = version.get("held_out"), version.get("live")
+        scores = format_gate_speed(held_out), _format_scores(held_out), _format_scores(live)
         origin = _format_time(version.get("created")), version.get("parent")
         return [name, state, version["lineage"], *origin, *scores, version.get("reason")]
 
-    headers = ["Version", "State", "Drafter", "Made", "Parent", "Held out", "Live", "Reason"]
+    headers = ["Version", "State", "Drafter", "Made", "Parent", "Speed", "Held out", "Live", "Reason"]
     print_table(headers, map(row, drafts["versions"]))
 
 
@@ -40,41 +41,64 @@ def print_jobs(jobs: Sequence[dict[str, Any]]) -> None:
     def row(job: dict[str, Any]) -> list[object]:
         state = f"{job['phase']} {job['progress']:.0%}" if job["phase"] else job["state"]
         speed = job["tokens_per_s"] and round(job["tokens_per_s"])
+        scores = format_gate_speed(job["held_out"]), _format_scores(job["held_out"])
         origin = job["lineage"], job["trigger"], _format_time(job["created"])
-        return [job["id"], state, *origin, job["version"], speed, job["reason"]]
+        return [job["id"], state, *origin, job["version"], speed, *scores, job["reason"]]
 
-    print_table(["Job", "State", "Drafter", "Trigger", "Made", "Version", "Tokens/s", "Result"], map(row, jobs))
-
-
-def follow_job(admin: AdminClient, job: dict[str, Any]) -> dict[str, Any]:
-    """Returns the job once it has ended. Progress is a bar on a terminal, and a line for each stage elsewhere."""
-    console, shown, last_answer = Console(stderr=True, markup=False, highlight=False), None, time.monotonic()
-    with progress_bar(console) as progress:
-        task = progress.add_task("")
-        while job["state"] in ("queued", "running"):
-            try:
-                job, stage = admin.get("jobs", job["id"]), _stage(job, admin.replicas("trainer"))
-                last_answer = time.monotonic()
-            except Unreachable as error:
-                if time.monotonic() > last_answer + _UNREACHABLE_TIMEOUT_S:
-                    raise
-                stage = str(error)
-            progress.update(task, description=stage, completed=100 * job["progress"])
-            if stage != shown and not console.is_terminal:
-                console.print(shown := stage, soft_wrap=True)
-            time.sleep(_POLL_S)
-    return job
+    headers = ["Job", "State", "Drafter", "Trigger", "Made", "Version", "Tokens/s", "Speed", "Held out", "Result"]
+    print_table(headers, map(row, jobs))
 
 
-def _stage(job: dict[str, Any], trainers: Sequence[dict[str, Any]]) -> str:
-    stage = str(job["phase"] or job["state"]).capitalize()
-    if not trainers:
-        return f"{stage}; waiting for a trainer"
-    if trainers[0].get("activity") == "starved":
-        return f"{stage}; waiting for idle time (see --train-share)"
-    if trainers[0].get("activity") == "paused":
-        return f"{stage}; learning is paused (see outrider train --resume)"
-    return f"{stage}; {trainers[0]['error']}" if trainers[0].get("error") else stage
+def print_gain(gain: Mapping[str, Any]) -> None:
+    """`gain` is the answer of /admin/gain."""
+    if gain["measured"] is None:
+        typer.echo(f"No figures: {gain['reason']}.")
+    else:
+        traffic = [("All", gain), *((f"Domain {name}", figures) for name, figures in gain["domains"].items())]
+        print_table(["Traffic", *GAIN_HEADERS], [[name, *gain_cells(figures)] for name, figures in traffic])
+        typer.echo(f"\n{GAIN_NOTE}")
+        typer.echo(
+            f"Measured {_format_time(gain['measured'])}, after {gain['requests']:,} requests, on {name_drafts(gain)}: "
+            f"{gain['tokens_per_s']:.1f} tokens a second, {gain['tokens_per_step']:.2f} a step."
+        )
+        if not gain["current"]:
+            typer.echo("These figures are out of date: other drafts serve now.")
+    typer.echo(describe_training(gain["training"]))
+    if gain["measuring"]:
+        typer.echo("The trainer has been asked for a new measurement.")
+
+
+def gain_cells(figures: Mapping[str, Any]) -> list[object]:
+    """Returns the cells under GAIN_HEADERS."""
+    speed_ups = (format_speed_up(figures, name) for name in ("over_base", "over_base_draft", "over_plain"))
+    return [figures["prompts"], *speed_ups]
+
+
+def name_drafts(gain: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} ({lineage})" for lineage, name in gain["versions"].items()) or "the base draft"
+
+
+def describe_training(cost: Mapping[str, Any]) -> str:
+    if not cost["jobs"]:
+        return "No training job has run."
+    seconds, jobs = cost["seconds"], f"{cost['jobs']:,} job{'s' * (cost['jobs'] > 1)}"
+    size, unit = next(((size, unit) for size, unit in ((3600, "hours"), (60, "minutes")) if seconds >= size), (1, "s"))
+    return f"Training has taken {seconds / size:,.1f} {unit}, in {jobs} on {cost['tokens']:,} tokens."
+
+
+def format_speed_up(figures: Mapping[str, Any], name: str) -> str:
+    return _format_ratio(figures[name], figures["intervals"].get(name))
+
+
+def format_gate_speed(comparison: Mapping[str, Any] | None) -> str | None:
+    """Returns a draft's replayed speed over its parent's. What an older release stored has none."""
+    if not comparison or comparison["speed"] is None:
+        return None
+    return _format_ratio(comparison["speed"], comparison["speed_interval"])
+
+
+def _format_ratio(ratio: float, interval: Sequence[float] | None) -> str:
+    return f"{ratio:.2f}x" + (f" ({interval[0]:.2f}-{interval[1]:.2f})" if interval else "")
 
 
 def _format_scores(comparison: dict[str, Any] | None) -> str | None:

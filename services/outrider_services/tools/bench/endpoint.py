@@ -45,9 +45,6 @@ class Endpoint:
     learns: bool = False  # whether the server trains on this key's requests
     sampling: dict[str, float] = field(default_factory=dict)  # sent unless a row or the arm sets its own
 
-    def with_body(self, name: str, **body: Any) -> "Endpoint":
-        return replace(self, arm=replace(self.arm, name=name, body=body))
-
     def for_training(self) -> "Endpoint":
         """Returns the endpoint as an ordinary client uses it: requests are logged and replies remembered."""
         if not self.learns:

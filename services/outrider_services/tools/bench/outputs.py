@@ -1,9 +1,10 @@
 """The files that a run writes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from outrider_services.tools.bench.report import BenchReport, to_json
 from outrider_services.tools.errors import CommandError
@@ -34,6 +35,13 @@ def write_outputs(report: BenchReport, json_file: Path | None, plot_file: Path |
             from outrider_services.tools.bench.plot import draw
 
             draw(report, plot_file)
+
+
+def write_gain_plot(gains: Sequence[Mapping[str, Any]], path: Path, stages: Sequence[tuple[str, int]] = ()) -> None:
+    from outrider_services.tools.bench.gain_plot import draw_gain
+
+    with explaining_write_errors():
+        draw_gain(gains, path, stages=stages)
 
 
 @contextmanager

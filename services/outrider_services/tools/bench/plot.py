@@ -29,6 +29,8 @@ STYLE: dict[Any, Any] = {
     "grid.color": "#e6e6e6",
     "svg.fonttype": "none",
 }
+TITLE_STYLE: dict[str, Any] = {"x": 0.008, "ha": "left", "fontweight": "bold", "fontsize": 11, "wrap": True}
+NOTE_STYLE: dict[str, Any] = {"x": 0.008, "ha": "left", "fontsize": 9, "color": "#555555"}
 
 
 class Panel(NamedTuple):
@@ -49,7 +51,7 @@ def draw(report: BenchReport, path: Path) -> None:
     results = [result for result in report.results if result.load.clients or result.load.rate]
     with matplotlib.rc_context(STYLE):
         figure = _bars(report, results[0]) if len(results) == 1 else _lines(report, results)
-        figure.suptitle(_title(report, results), x=0.008, ha="left", fontweight="bold", fontsize=11, wrap=True)
+        figure.suptitle(_title(report, results), **TITLE_STYLE)
         figure.savefig(path, dpi=150)
 
 
@@ -86,7 +88,7 @@ def _bars(report: BenchReport, result: LoadResult) -> Figure:
         axes.spines["bottom"].set_visible(False)
     if len(arms) > 1:
         note = f"Under each figure: the speed-up over {report.baseline}, with its 95% interval."
-        figure.supxlabel(note, x=0.008, ha="left", fontsize=9, color="#555555")
+        figure.supxlabel(note, **NOTE_STYLE)
     return figure
 
 

@@ -11,6 +11,7 @@ from outrider_services.tools.bench.endpoint import Endpoint, fresh_salt
 from outrider_services.tools.bench.plan import Load, PlannedRequest, PlannedRound, turn_order
 from outrider_services.tools.bench.stream import Reply, ReplyError
 from outrider_services.tools.bench.workload import Row
+from outrider_services.tools.errors import CommandError
 from outrider_services.tools.http_helpers import describe_failure
 
 
@@ -90,3 +91,9 @@ async def run_closed_loop(
     load = Load(clients)
     plan = PlannedRound((load,), tuple(PlannedRequest(number, load) for number in range(len(rows))))
     return await LoadRunner(client, [endpoint], rows, on_sample).run_turn(endpoint, plan)
+
+
+def require_success(samples: list[RequestSample]) -> list[RequestSample]:
+    if failed := next((sample for sample in samples if sample.error), None):
+        raise CommandError(f"the request on line {failed.row.line} failed: {failed.error}")
+    return samples

@@ -83,6 +83,7 @@ def test_no_learn_logs_nothing_but_serves_pins_rolls_back_and_exports(target, st
         }
         assert SqliteLog(storage).read() == []
         assert "--no-learn" in outrider(rig, "train", status=1)
+        assert (refusal := rig.http.post("/admin/gain")).status_code == 409 and "--no-learn" in refusal.text
         assert (outrider(rig, "drafts", "pin", "base"), version_served(rig)) == ("Serving base, pinned\n", "base")
         assert "base is pinned" in outrider(rig, "drafts", "rollback", status=1)
         assert (outrider(rig, "drafts", "unpin"), version_served(rig)) == ("Serving v2\n", "v2")
@@ -242,6 +243,7 @@ def test_jobs_are_queued_once_listed_and_cancelled(rig):
         ("jobs", {"loss": "mse"}, 400, "loss"),
         ("jobs", {"epochs": 2}, 400, "epochs is not supported"),
         ("jobs/job-0/cancel", {}, 404, "no job 'job-0'"),
+        ("gain", {"domain": "sql"}, 400, "domain is not supported"),
         ("drafts/pin", {}, 400, "version is required"),
         ("drafts/pin", {"version": "../v1"}, 404, "no draft"),
         ("drafts/rollback", {}, 409, "nothing to roll back"),
@@ -274,8 +276,8 @@ def test_a_page_from_another_site_cannot_use_open_admin_routes(rig, headers):
 
 def test_every_admin_route_needs_the_key(target):
     with serving(target, target, with_keys([], "admin-key")) as rig:
-        gets = ["drafts", "drafts/base/files", "drafts/base/files/config.json", "jobs", "jobs/a"]
-        posts = ["drafts/pin", "drafts/unpin", "drafts/rollback", "jobs", "jobs/a/cancel", "learning", "purge"]
+        gets = ["drafts", "drafts/base/files", "drafts/base/files/config.json", "jobs", "jobs/a", "gain"]
+        posts = ["drafts/pin", "drafts/unpin", "drafts/rollback", "jobs", "jobs/a/cancel", "learning", "purge", "gain"]
         calls = [("GET", path) for path in gets] + [("POST", path) for path in posts]
         assert {rig.http.request(method, f"/admin/{path}").status_code for method, path in calls} == {401}
         assert "--admin-key" in outrider(rig, "drafts", "list", status=1)
@@ -299,21 +301,16 @@ def test_train_warms_a_draft_from_a_file_and_names_the_line_that_was_refused(tar
 
 
 def test_bench_logs_nothing_unless_it_measures_learning(target, student, storage, tmp_path):
-    for name, seed in (("first", 0), ("second", 1)):
-        (tmp_path / f"{name}.txt").write_text("\n".join(bytes(prompt).decode() for prompt in random_prompts(240, seed)))
-    options = ["--learn", tmp_path / "first.txt", "--limit", 12, "--after", 160, "--rate", 2, "--duration", 3]
-    outputs = ["--json", tmp_path / "run.json", "--plot", tmp_path / "curve.svg"]
+    (workload := tmp_path / "first.txt").write_text("\n".join(bytes(prompt).decode() for prompt in random_prompts(96)))
+    options = ["--learn", workload, "--after", 96, "--max-tokens", 48]
     with learning(target, student, storage) as rig:
-        outrider(rig, "bench", "--workload", tmp_path / "second.txt", "--rounds", 2)
+        outrider(rig, "bench", "--workload", workload, "--rounds", 2, "--max-tokens", 2)
         assert rig.replica("target")["query_log"] == {"logged": 0, "queued": 0, "dropped": 0, "error": None}
-        assert "Decode speed, one client" in outrider(rig, "bench", *options, *outputs)
-        assert rig.replica("target")["query_log"]["logged"] == 160
+        assert "Over a new server" in outrider(rig, "bench", *options, "--json", tmp_path / "run.json")
+        assert rig.replica("target")["query_log"]["logged"] == 96
         assert "learned already" in outrider(rig, "bench", *options, status=2)
         assert rig.http.get("/admin/status").json()["learning"].items() >= {"pinned": None, "paused": False}.items()
     run = json.loads((tmp_path / "run.json").read_text())
-    before, after = run["points"]
-    assert (before["draft_version"], after["draft_version"], after["same_text"]) == ("base", "v1", 12)
-    assert after["agreement"] > before["agreement"] + 0.03
-    assert before["agreement"] == pytest.approx(run["jobs"][0]["held_out"]["parent_acceptance"], abs=0.1)
-    assert run["interference"]["paused"]["requests"] == run["interference"]["training"]["requests"] > 0
-    assert "first traffic" in (tmp_path / "curve.svg").read_text()
+    [gain], [job] = run["gains"], run["jobs"]
+    assert (job["state"], gain["requests"], gain["versions"]) == ("promoted", 96, {"model": "v1"})
+    assert gain["over_base_draft"] > 1 and run["training"]["jobs"] == 1

@@ -1,4 +1,4 @@
-"""The workloads that a server learns in turn, each split into prompts to measure on and prompts to train on."""
+"""The workloads that a server learns in turn, each cut into the requests before each job."""
 
 import json
 from collections.abc import Sequence
@@ -11,19 +11,17 @@ from outrider_services.tools.bench.workload import Row, read_workload
 from outrider_services.tools.errors import CommandError
 
 _DEFAULT_STEPS = "64,200,500"
-_DEFAULT_HELD_OUT = 32
 _SPARE_ROWS = 4000  # for the load under which the first job runs
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
-    held_out: list[Row]
-    steps: list[list[Row]]  # the training requests, with a job after each list
-    spare: list[Row]
+    steps: list[list[Row]]  # the requests to log, with a job after each list
+    spare: list[Row]  # further requests, or the same ones if the file has no more
 
 
-def read_stages(files: Sequence[Path], after: Sequence[str], settings: Settings) -> list[Stage]:
+def read_stages(files: Sequence[Path], after: Sequence[str], settings: Settings, *, costs: bool) -> list[Stage]:
     if len(after) not in (0, 1, len(files)):
         raise CommandError("give --after once, or once for each --learn")
     if len({path.stem for path in files}) < len(files):
@@ -33,16 +31,12 @@ def read_stages(files: Sequence[Path], after: Sequence[str], settings: Settings)
         counts = parse_numbers(after[index % len(after)] if after else _DEFAULT_STEPS, int, "--after")
         if counts != sorted(set(counts)):
             raise CommandError("--after takes totals that grow, such as 64,200,500")
-        size = settings.limit or _DEFAULT_HELD_OUT
-        wanted = size + counts[-1] + _SPARE_ROWS
+        wanted = counts[-1] + (_SPARE_ROWS if costs and not index else 0)
         rows = read_workload(path, settings.skip, wanted, is_wanted=lambda row: _is_new(row, seen))
-        if len(rows) < size + counts[-1]:
-            raise CommandError(
-                f"{path} has {len(rows)} different prompts, too few to hold out {size} and send {counts[-1]}"
-            )
-        rest = rows[size:]
-        steps = [rest[start:end] for start, end in zip([0, *counts], counts, strict=False)]
-        stages.append(Stage(path.stem, rows[:size], steps, rest[counts[-1] :]))
+        if len(rows) < counts[-1]:
+            raise CommandError(f"{path} has {len(rows)} different prompts, too few to send {counts[-1]}")
+        steps = [rows[start:end] for start, end in zip([0, *counts], counts, strict=False)]
+        stages.append(Stage(path.stem, steps, rows[counts[-1] :] or rows))
     return stages
 
 
