@@ -10,9 +10,10 @@ from outrider.config import EngineConfig
 from outrider.runner.memory import GIB
 
 DEFAULT_STORE = "checkpoints"  # in the state folder
+DEFAULT_BUSY_SHARE = 0.05  # it shrinks while jobs gain nothing; see supervisor/throttle.py
 NAMESPACE = r"\w+-\w+"  # the target's fingerprint, then the base drafts'
 
-Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv"]
+Loss = Literal["forward-kl", "reverse-kl", "jsd", "tv", "lk"]
 # For each trained drafter, the folder of its base weights. None is a head that starts from random weights.
 Bases: TypeAlias = Mapping[str, Path | None]
 
@@ -125,17 +126,12 @@ class Training:
     memory_bytes: int
     loss: Loss = "forward-kl"
     learning_rate: float = 1e-4
-    min_share: float = 0.0  # the fraction of time that training gets while the server is busy
+    busy_share: float | None = None  # the most of the server's busy time that training gets; None is the default
     max_domains: int = 0
     # The triggers that start a job. 0 turns a trigger off.
     after_records: int = 64
     every_seconds: float = 0.0
     on_drift: float = 0.05
-
-
-def least_training_memory(num_parameters: int) -> int:
-    """Returns the bytes for fp32 weights, gradients and Adam's moments, a bf16 copy, and a batch's activations."""
-    return 18 * num_parameters + min(GIB, 8 * num_parameters)
 
 
 def default_training_memory(num_parameters: int) -> int:

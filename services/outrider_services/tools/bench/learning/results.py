@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from outrider_learning.speed_ratio import Ratio
 from outrider_services.tools.bench.figures import Figures
-from outrider_services.tools.bench.stats import Ratio
 
 
 @dataclass(frozen=True)
