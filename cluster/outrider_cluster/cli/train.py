@@ -88,7 +88,6 @@ def train(
 
 
 def _report_job(admin: "AdminClient", job: dict[str, Any], *, wait: bool, is_quiet: bool) -> dict[str, Any]:
-    from outrider_services.tools.admin_client.display import format_gate_speed
     from outrider_services.tools.admin_client.waiting import follow_job
 
     if wait:
@@ -103,6 +102,4 @@ def _report_job(admin: "AdminClient", job: dict[str, Any], *, wait: bool, is_qui
     reason = f": {job['reason']}" if job["reason"] else ""
     if not is_quiet:
         typer.echo(f"{outcome}{reason} ({job['lineage']})")
-        if speed := format_gate_speed(job["held_out"]):
-            typer.echo(f"Speed over its parent, in a replay of held-out requests: {speed}")
     return job

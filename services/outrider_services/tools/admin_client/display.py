@@ -29,7 +29,7 @@ def print_drafts(drafts: dict[str, Any]) -> None:
         elif not version["stored"] and state != "purged":
             state += ", pruned"
         held_out, live = version.get("held_out"), version.get("live")
-        scores = format_gate_speed(held_out), _format_scores(held_out), _format_scores(live)
+        scores = _format_gate_speed(held_out), _format_scores(held_out), _format_scores(live)
         origin = _format_time(version.get("created")), version.get("parent")
         return [name, state, version["lineage"], *origin, *scores, version.get("reason")]
 
@@ -41,12 +41,10 @@ def print_jobs(jobs: Sequence[dict[str, Any]]) -> None:
     def row(job: dict[str, Any]) -> list[object]:
         state = f"{job['phase']} {job['progress']:.0%}" if job["phase"] else job["state"]
         speed = job["tokens_per_s"] and round(job["tokens_per_s"])
-        scores = format_gate_speed(job["held_out"]), _format_scores(job["held_out"])
         origin = job["lineage"], job["trigger"], _format_time(job["created"])
-        return [job["id"], state, *origin, job["version"], speed, *scores, job["reason"]]
+        return [job["id"], state, *origin, job["version"], speed, job["reason"]]
 
-    headers = ["Job", "State", "Drafter", "Trigger", "Made", "Version", "Tokens/s", "Speed", "Held out", "Result"]
-    print_table(headers, map(row, jobs))
+    print_table(["Job", "State", "Drafter", "Trigger", "Made", "Version", "Tokens/s", "Result"], map(row, jobs))
 
 
 def print_gain(gain: Mapping[str, Any]) -> None:
@@ -90,7 +88,7 @@ def format_speed_up(figures: Mapping[str, Any], name: str) -> str:
     return _format_ratio(figures[name], figures["intervals"].get(name))
 
 
-def format_gate_speed(comparison: Mapping[str, Any] | None) -> str | None:
+def _format_gate_speed(comparison: Mapping[str, Any] | None) -> str | None:
     """Returns a draft's replayed speed over its parent's. What an older release stored has none."""
     if not comparison or comparison["speed"] is None:
         return None

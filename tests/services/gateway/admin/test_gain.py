@@ -137,7 +137,7 @@ def test_the_gates_speed_is_shown_beside_acceptance_where_it_was_stored(rig, reg
     def store(state, scores):
         job = state.request_job("manual")
         job.held_out, job.final_loss = scores, 0.5
-        job.end("rejected", "no clear gain")
+        job.end("rejected", str(scores))
         version = version_of(state.drafts.reserve_name(), state="rolled_back", stored=False)
         state.drafts.versions.append(version.model_copy(update={"held_out": scores}))
 
@@ -147,11 +147,9 @@ def test_the_gates_speed_is_shown_beside_acceptance_where_it_was_stored(rig, reg
     registry.update(partial(store, scores=WITH_SPEED))
     total = scrape(rig)[1]
     assert (total("gate_speed", lineage="model"), total("gate_speed_interval", bound="low")) == (1.125, 1.05)
-    for command in (("drafts", "list"), ("train", "--history")):
-        old, new = (" ".join(line.split()) for line in outrider(rig, *command).stdout.splitlines()[-2:])
-        assert "- 0.800 vs 0.700" in old and "1.12x (1.05-1.20) 0.800 vs 0.700" in new
-    with scripted_trainer(registry, [], lambda: registry.update(partial(store, scores=WITH_SPEED))):
-        assert "held-out requests: 1.12x (1.05-1.20)" in outrider(rig, "train").stdout
+    old, new = (" ".join(line.split()) for line in outrider(rig, "drafts", "list").stdout.splitlines()[-2:])
+    assert "- 0.800 vs 0.700" in old and "1.12x (1.05-1.20) 0.800 vs 0.700" in new
+    assert "1.12 times as fast (1.05 to 1.20), acceptance 0.800" in outrider(rig, "train", "--history").stdout
 
 
 def write_workload(path, count):
@@ -175,6 +173,7 @@ def test_bench_reads_a_new_gain_after_each_job_and_goes_on_without_one(target, t
         assert "no --limit" in outrider(rig, "bench", *options, "--limit", 2, status=2).stderr
         result = outrider(rig, "bench", *options, *outputs, status=1)
         assert len(rig.engine.requests) == 1 + 5  # with the warm-up
+        assert "learned already" in outrider(rig, "bench", *options, status=2).stderr
     assert "after 2 requests, the gain could not be measured: too little held-out traffic" in result.stderr
     run = json.loads((tmp_path / "run.json").read_text())
     points = [(gain["workload"], gain["requests"], gain["over_base"]) for gain in run["gains"]]

@@ -301,16 +301,16 @@ def test_train_warms_a_draft_from_a_file_and_names_the_line_that_was_refused(tar
 
 
 def test_bench_logs_nothing_unless_it_measures_learning(target, student, storage, tmp_path):
-    (workload := tmp_path / "first.txt").write_text("\n".join(bytes(prompt).decode() for prompt in random_prompts(96)))
-    options = ["--learn", workload, "--after", 96, "--max-tokens", 48]
+    (workload := tmp_path / "first.txt").write_text("\n".join(bytes(prompt).decode() for prompt in random_prompts(160)))
+    options = ["--learn", workload, "--after", 160]
     with learning(target, student, storage) as rig:
         outrider(rig, "bench", "--workload", workload, "--rounds", 2, "--max-tokens", 2)
         assert rig.replica("target")["query_log"] == {"logged": 0, "queued": 0, "dropped": 0, "error": None}
         assert "Over a new server" in outrider(rig, "bench", *options, "--json", tmp_path / "run.json")
-        assert rig.replica("target")["query_log"]["logged"] == 96
+        assert rig.replica("target")["query_log"]["logged"] == 160
         assert "learned already" in outrider(rig, "bench", *options, status=2)
         assert rig.http.get("/admin/status").json()["learning"].items() >= {"pinned": None, "paused": False}.items()
     run = json.loads((tmp_path / "run.json").read_text())
     [gain], [job] = run["gains"], run["jobs"]
-    assert (job["state"], gain["requests"], gain["versions"]) == ("promoted", 96, {"model": "v1"})
+    assert (job["state"], gain["requests"], gain["versions"]) == ("promoted", 160, {"model": "v1"})
     assert gain["over_base_draft"] > 1 and run["training"]["jobs"] == 1

@@ -45,7 +45,7 @@ def run_learning_benchmark(
         check_outputs(json_file, plot_file, path)
     admin = AdminClient(arm.url, admin_key)
     drafts = admin.get("drafts")
-    if len(drafts["versions"]) > 1 or drafts["pinned"]:
+    if len(drafts["versions"]) > 1 or drafts["pinned"] or admin.get("gain")["history"]:
         raise CommandError("this server has learned already, or is pinned; start it on a new --state-dir")
 
     console, results = Console(stderr=True, markup=False, emoji=False, highlight=False), LearningResults()

@@ -6,7 +6,6 @@ from outrider_services.tools.admin_client.display import (
     GAIN_HEADERS,
     GAIN_NOTE,
     describe_training,
-    format_gate_speed,
     gain_cells,
     name_drafts,
 )
@@ -20,7 +19,7 @@ def print_tables(results: LearningResults) -> None:
         rows = [[gain["workload"], gain["requests"], name_drafts(gain), *gain_cells(gain)] for gain in results.gains]
         print_table(["Workload", "Requests", "Draft", *GAIN_HEADERS], rows, "Gain")
         print(f"\n{GAIN_NOTE}")
-    print_table(["Requests", "Result", "Tokens", "Tokens/s", "Speed", "Gate"], map(_job_row, results.jobs), "\nJobs")
+    print_table(["Requests", "Result", "Tokens", "Tokens/s", "Gate"], map(_job_row, results.jobs), "\nJobs")
     if results.training:
         print(f"\n{describe_training(results.training)}")
     if results.interference:
@@ -35,7 +34,7 @@ def print_tables(results: LearningResults) -> None:
 
 def _job_row(job: dict[str, Any]) -> list[object]:
     work = job["tokens"], short_number(job["tokens_per_s"])
-    return [job["requests"], job["state"], *work, format_gate_speed(job["held_out"]), job["reason"]]
+    return [job["requests"], job["state"], *work, job["reason"]]
 
 
 def _print_interference(load: Interference) -> None:
