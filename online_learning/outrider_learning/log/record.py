@@ -93,14 +93,6 @@ def decode(payload: bytes) -> Record:
     return record
 
 
-def count_reply_tokens(payload: bytes) -> int:
-    """Returns 0 for a payload that is damaged."""
-    try:
-        return len(decode(payload).trace.verdicts)
-    except BadRecord:
-        return 0
-
-
 def _count_head(num_prompt_tokens: int) -> int:
     return min(_PROMPT_HEAD, num_prompt_tokens // 2)
 
