@@ -27,6 +27,13 @@ def check_quantization(expected: str | None, model: Path) -> None:
     )
 
 
+def suggest_draft(settings: Settings) -> list[str]:
+    """Returns a notice if the server may learn, but has no draft model or head to train."""
+    if settings.learn and not settings.trains:
+        return ["there is no draft model or head to train; --draft eagle grows a head from this server's traffic"]
+    return []
+
+
 def compare_limits(config: EngineConfig, device: str) -> Iterator[str]:
     """Yields a notice for each option that this device does not take as it was given."""
     limits = choose_batch_limits(config, device)

@@ -16,6 +16,7 @@ from ray.serve.config import HTTPOptions
 
 from outrider.errors import StartupError, first_line
 from outrider_cluster.applications import ApplicationBuilder, logging_config, wait_until_settled
+from outrider_cluster.config.expectations import suggest_draft
 from outrider_cluster.config.resolved import resolve_for_cluster
 from outrider_cluster.config.settings import Settings
 from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
@@ -46,6 +47,8 @@ def join(settings: Settings) -> None:
         print("Starting the replicas. One that has no node yet waits for it: see `ray status`.", flush=True)
         with _reporting_delays():
             ApplicationBuilder(resolved).deploy()
+        for notice in suggest_draft(settings):
+            print(f"Note: {notice}")
         if resolved.access.is_keyless:
             print("Warning: anyone who can reach the cluster can use this server (--keyless)")
         if not resolved.access.admin_digest:

@@ -8,7 +8,7 @@ from outrider import StartupError
 from outrider.config import EngineConfig
 from outrider.text.tokenizer import Tokenizer
 from outrider_cluster.config import gpus
-from outrider_cluster.config.expectations import compare_limits, compare_parsers
+from outrider_cluster.config.expectations import compare_limits, compare_parsers, suggest_draft
 from outrider_cluster.config.loading import load_arguments, load_settings
 from outrider_cluster.config.resolved import resolve_for_cluster, resolve_for_this_machine
 from outrider_learning.storage.fingerprint import inspect_model
@@ -103,3 +103,19 @@ def test_options_that_the_device_does_not_take_get_a_line():
     assert list(compare_limits(config, "cuda")) == list(compare_limits(EngineConfig(), "cpu")) == []
     flags = ["--max-num-batched-tokens", "--max-num-seqs", "--gpu-memory-utilization", "--enforce-eager"]
     assert [line.split()[0] for line in compare_limits(config, "cpu")] == flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_told"),
+    [
+        ({"target": "a/model"}, True),
+        ({"draft": "none"}, True),
+        ({"draft": "self"}, True),
+        ({"target": "a/model", "learn": False}, False),
+        ({"target": "a/model", "draft": "eagle"}, False),
+        ({}, False),
+    ],
+)
+def test_a_start_with_nothing_to_train_names_the_head_in_one_line(flags, is_told):
+    notices = suggest_draft(load_settings(flags))
+    assert ["--draft eagle" in line for notice in notices for line in notice.splitlines()] == [True] * is_told

@@ -13,6 +13,7 @@ from outrider.outputs import BASE_VERSION
 from outrider.runner.memory import GIB
 from outrider.speculative.registry import HEADS
 from outrider_cluster.config.addresses import DEFAULT_URL
+from outrider_cluster.config.expectations import suggest_draft
 from outrider_cluster.config.resolved import LearningSetup, ResolvedSettings
 from outrider_cluster.config.settings import Settings, variable_name
 from outrider_cluster.launch.local.port import PortHolder
@@ -85,6 +86,7 @@ def describe_server(
         *_describe_learning(resolved, learning, deployment.storage),
         *_describe_responses(resolved, deployment.storage),
         *(f"  Left     {line}" for line in deployment.describe_left_behind()),
+        *(f"  Note     {notice}" for notice in suggest_draft(settings)),
     ]
     if info["fallback_reason"]:
         lines.append(f"  Note     the fast kernels are off: {info['fallback_reason']}")
