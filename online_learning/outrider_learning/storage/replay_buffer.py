@@ -5,7 +5,7 @@ import json
 import random
 import sqlite3
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -153,10 +153,12 @@ class ReplayBuffer:
                     return
             time.sleep(_PAUSE_S)
 
-    def forget_features(self, before: float) -> None:
-        """Marks older records as having no hidden states: their shards were evicted, so heads must skip them."""
-        with self._database.writing() as connection:
-            connection.execute("UPDATE records SET has_features = 0 WHERE created < ? AND has_features", [before])
+    def forget_features(self, is_gone: Callable[[str, float], bool]) -> None:
+        """Marks records as having no hidden states, so that heads skip them. `is_gone` gets an id and its arrival."""
+        listed = self._query("SELECT id, arrived FROM records WHERE has_features AND created >= 0")  # by its index
+        if gone := [[record_id] for record_id, arrived in listed if is_gone(record_id, arrived)]:
+            with self._database.writing() as connection:
+                connection.executemany("UPDATE records SET has_features = 0 WHERE id = ?", gone)
 
     def erase(self, tenant: str, until: float) -> int:
         """Deletes the tenant's records up to a time, and returns their number. Such records cannot be added again."""

@@ -194,7 +194,7 @@ def test_an_idle_tick_costs_the_same_however_much_is_stored(storage, monkeypatch
             patch.setattr(sqlite3, "connect", counting)
             planner = JobPlanner(training, State(), buffer, list(buffer.contents().domains))
             planner.find_rollback_check()
-            buffer.forget_features(time.time())
+            buffer.forget_features(lambda record_id, arrived: True)
             buffer.erase("default", 1)
             return planner.find_due(AcceptanceDrift(), 0)
 

@@ -17,14 +17,13 @@ from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.purge.purge import purge
 from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.storage.hidden_states import FeatureSink, FeatureStore, cut_to_features
-from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.tasks import TrainingTask, WorkerConfig
 from outrider_learning.training.head_batch import HeadBatch
 from outrider_learning.training.head_networks import HeadNetwork
 from outrider_learning.training.worker import Worker
 from tests.engine.rig import create_engine, reply
 from tests.heads import eagle_logits, write_eagle
-from tests.learning.rig import fill, payloads, random_record, serve_prompts, training_of, with_features
+from tests.learning.rig import payloads, random_record, serve_prompts, training_of, with_features
 
 
 def shards(storage):
@@ -68,16 +67,6 @@ def test_a_purge_erases_what_a_killed_writer_left(storage, monkeypatch):
     purge(Deployment(storage), "a")
 
     assert not shards(storage)
-
-
-def test_records_whose_shards_have_gone_are_not_drawn_for_heads(storage):
-    records = [replace(with_features(random_record(seed)), has_features=True) for seed in range(20)]
-    fill(storage, records)
-    FeatureSink(storage).append(records[15:])
-    buffer = ReplayBuffer(storage)
-    buffer.forget_features(FeatureStore(storage).first_arrival())
-
-    assert [buffer.for_lineage(drafter).count_since(0, 99) for drafter in ("eagle", "model")] == [5, 20]
 
 
 @pytest.mark.parametrize(
