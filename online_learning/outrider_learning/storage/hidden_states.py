@@ -1,7 +1,7 @@
 """Requests' hidden states, which are too large for the query log: one shard per request, in the checkpoint store.
 
 A shard is NAMESPACE/features/ARRIVAL-TENANT-ID.DEPLOYMENT.safetensors, with the arrival in microseconds, and the tenant
-and id as digests. Release 7a5ff5d left out the deployment.
+and id as digests. Release 7a5ff5d left out the deployment. The trainer's hold is NAMESPACE/holds/DEPLOYMENT.json.
 
 Format 1 holds `format`, `temperature`, `tokens`, `top_ids` and `top_logprobs`. For each recorded layer it also holds
 `layer.N`: [num_tokens - 1, hidden_size], the bits of bfloat16 as int16, for every token but the last.
@@ -10,13 +10,13 @@ Format 1 holds `format`, `temperature`, `tokens`, `top_ids` and `top_logprobs`. 
 import hashlib
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
 from typing import Literal
 
 import numpy as np
+from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
@@ -24,13 +24,13 @@ from outrider.trace import Features, Trace
 from outrider_learning.config import DEFAULT_STORE, Storage
 from outrider_learning.log.record import Record
 from outrider_learning.storage.files import StoreFiles
+from outrider_learning.storage.shard_budget import WRITTEN_BETWEEN_TRIMS, Hold, Shard, ShardBudget
 
 Owner = Literal["ours", "theirs", "anyone's"]  # which deployment wrote a shard
 
 FORMAT_VERSION = 1
 # It also matches the .part file that a killed writer leaves.
 _NAME = re.compile(r"\d{17}(-[0-9a-f]{16}){2}(\.(?P<deployment>\w+))?\.safetensors(\.\w+\.part)?")
-_SLACK = 0.05  # the fraction of the size limit that a target may write between two trims
 _BF16_EXPONENT_MASK = 0x7F80  # all set for NaN and infinity
 
 
@@ -47,6 +47,10 @@ def cut_to_features(trace: Trace) -> Trace:
     end = start + len(next(iter(by_layer.values()))) + 1
     shorter = keep_reply(trace, slice(end - trace.num_prompt_tokens))
     return replace(shorter, tokens=trace.tokens[start:end], features=Features(0, by_layer))
+
+
+def shard_id(record_id: str) -> str:
+    return _digest(record_id)
 
 
 class FeatureStore(StoreFiles):
@@ -72,62 +76,80 @@ class FeatureStore(StoreFiles):
 
     def select(self, records: Iterable[Record]) -> list[Record]:
         """Returns the records whose shards are still stored."""
-        self._selected = {name.partition(".")[0]: name for name in self._list_sizes() if not name.endswith(".part")}
+        self._selected = {name.partition(".")[0]: name for name, _ in self._list_shards() if not name.endswith(".part")}
         return [record for record in records if _stem(record) in self._selected]
 
     def erase(self, purges: Mapping[str, float]) -> None:
-        """Deletes each tenant's shards up to the time of its purge."""
+        """Deletes each tenant's shards up to the time of its purge, even those that a task holds."""
         until = {_digest(tenant): seconds for tenant, seconds in purges.items()}
-        self._remove_all(name for name in self._list_sizes() if _arrival(name) <= until.get(name.split("-")[1], -1))
+        self._remove_all(shard for shard in self._list_shards() if shard.arrival <= until.get(shard.tenant, -1))
 
-    def trim(self) -> None:
-        """Deletes the oldest shards until the rest are within the limits on size and age."""
-        room, oldest = self._storage.features_bytes * (1 - _SLACK), time.time() - self._storage.retention_seconds
-        sizes = self._list_sizes()
-        newest_first = sorted(sizes, reverse=True)
-        totals = zip(newest_first, accumulate(map(sizes.__getitem__, newest_first)), strict=True)
-        self._remove_all(name for name, total in totals if total > room or _arrival(name) < oldest)
+    def trim(self) -> ShardBudget:
+        """Deletes shards until the rest are within the limits on size and age, and returns the budget of the rest."""
+        budget = self.read_budget()
+        self._remove_all(excess := set(budget.find_excess(time.time() - self._storage.retention_seconds)))
+        return replace(budget, shards=[shard for shard in budget.shards if shard not in excess])
+
+    def read_budget(self) -> ShardBudget:
+        shards = sorted(self._list_shards(), reverse=True)
+        return ShardBudget(shards, self._read_hold() if shards else Hold(), self._storage.features_bytes)
+
+    def hold(self, ids: frozenset[str], expires: float, used_until: float) -> None:
+        """Replaces the hold. `used_until` never goes back, since a trainer that has just started does not know it."""
+        hold = Hold(ids=ids, expires=expires, used_until=max(used_until, self._read_hold().used_until))
+        self._write_json(self._path("holds"), self._hold_name, hold)
 
     def holds(self, tenant: str, until: float, owner: Owner = "ours") -> bool:
-        names = self._list_sizes(owner)
-        return any(name.split("-")[1] == _digest(tenant) and _arrival(name) <= until for name in names)
+        return any(shard.tenant == _digest(tenant) and shard.arrival <= until for shard in self._list_shards(owner))
 
     def first_arrival(self) -> float:
-        return min(map(_arrival, self._list_sizes()), default=0.0)
+        return min((shard.arrival for shard in self._list_shards()), default=0.0)
+
+    @property
+    def _hold_name(self) -> str:
+        return f"{self._storage.deployment_id or 'default'}.json"
+
+    def _read_hold(self) -> Hold:
+        """A damaged hold counts as none, because it must not stop retention."""
+        with self._translating_errors(), suppress(FileNotFoundError, ValidationError):
+            return Hold.model_validate_json(self._files.cat_file(self._path("holds", self._hold_name)))
+        return Hold()
 
     def _name(self, record: Record) -> str:
         parts = _stem(record), self._storage.deployment_id, "safetensors"
         return self._selected.get(_stem(record)) or ".".join(filter(None, parts))
 
-    def _list_sizes(self, owner: Owner = "ours") -> dict[str, int]:
-        """Returns shard sizes by name.
-
-        The default store is never shared, so shards copied into it count as ours, for retention and for purges.
-        """
+    def _list_shards(self, owner: Owner = "ours") -> list[Shard]:
+        """The default store is never shared, so shards copied into it count as ours, for retention and for purges."""
         storage, is_private = self._storage, self.location == DEFAULT_STORE
         own = None, *storage.deployment_ids, *storage.former_ids
-        return {
-            name: entry["size"]
+        return [
+            Shard(name, entry["size"])
             for name, entry in self._entries(self._path("features")).items()
             if (match := _NAME.fullmatch(name))
             and owner in ("anyone's", "ours" if is_private or match["deployment"] in own else "theirs")
-        }
+        ]
 
-    def _remove_all(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._remove(self._path("features", name))
+    def _remove_all(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            self._remove(self._path("features", shard.name))
 
 
 class FeatureSink:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, on_trim: Callable[[bool], None] = lambda is_full: None) -> None:
+        """`on_trim` is told whether the store is full."""
         self._features = FeatureStore(storage)
-        self._slack, self._bytes_until_trim = storage.features_bytes * _SLACK, 0.0
+        self._on_trim = on_trim
+        self._allowance, self._bytes_until_trim = storage.features_bytes * WRITTEN_BETWEEN_TRIMS, 0.0
+        self._is_full = False
 
     def append(self, records: Sequence[Record]) -> int:
-        self._bytes_until_trim -= sum(map(self._features.write, records))
-        if self._bytes_until_trim < 0:
-            self._features.trim()
-            self._bytes_until_trim = self._slack
+        for record in records:
+            self._bytes_until_trim -= self._features.write(record)
+            # A full store gets few writes, and each batch of them must find out whether it has room again.
+            if self._bytes_until_trim < 0 or (self._is_full and record is records[-1]):
+                self._is_full, self._bytes_until_trim = self._features.trim().is_full, self._allowance
+                self._on_trim(self._is_full)
         return 0
 
     def close(self) -> None:
@@ -153,11 +175,7 @@ def _unpack(arrays: Mapping[str, np.ndarray]) -> Trace | None:
 
 
 def _stem(record: Record) -> str:
-    return f"{int(record.created * 1e6):017}-{_digest(record.tenant)}-{_digest(record.id)}"
-
-
-def _arrival(name: str) -> float:
-    return int(name.partition("-")[0]) / 1e6
+    return f"{int(record.created * 1e6):017}-{_digest(record.tenant)}-{shard_id(record.id)}"
 
 
 def _digest(text: str) -> str:

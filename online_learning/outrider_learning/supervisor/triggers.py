@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from outrider.names import MODEL
+from outrider.names import MODEL, join_lineage, split_lineage
 from outrider.trace import Trace, Verdict
 from outrider_learning.config import Training
 from outrider_learning.registry.state import State, Trigger
@@ -46,7 +46,14 @@ class AcceptanceDrift:
 
 
 def due_trigger(
-    training: Training, state: State, buffer: ReplayBuffer, drift: AcceptanceDrift, started: float, lineage: str = MODEL
+    training: Training,
+    state: State,
+    buffer: ReplayBuffer,
+    drift: AcceptanceDrift,
+    started: float,
+    lineage: str = MODEL,
+    *,
+    has_full_store: bool = False,
 ) -> Trigger | None:
     """Returns the trigger that has fired, if any. Before the first job, the schedule counts from `started`."""
     head = state.drafts.find(state.drafts.head(lineage))
@@ -61,6 +68,10 @@ def due_trigger(
         num_new += jobs[-1].prompts_left or 0
     if num_new < MIN_NEW_PROMPTS:
         return None
+    # A full store may hold fewer shards than a head's job waits for, so the prompts that it turned away count too.
+    if has_full_store and num_new < enough:
+        all_traffic = buffer.for_lineage(join_lineage(MODEL, split_lineage(lineage)[1]))
+        num_new = max(num_new, all_traffic.count_since(last_job, enough))
     # Drift comes first: a busy server always has enough traffic, and only drift restores its share of time.
     if 0 < training.on_drift < drift.drop:
         return "drift"
