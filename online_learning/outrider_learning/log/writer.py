@@ -20,12 +20,16 @@ class LogWriter:
 
     def __init__(self, sink: Sink, max_queued_bytes: int = _MAX_QUEUED_BYTES, name: str = "the query log") -> None:
         self._queue: deque[Record] = deque()
-        self._free_bytes = max_queued_bytes
+        self._capacity = self._free_bytes = max_queued_bytes
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         self._num_logged = self._num_dropped = 0
         self._last_error = LastError(name)
         self._thread = start_thread("query-log", lambda: self._run(sink), self._last_error, self._stopping)
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return self._free_bytes < self._capacity / 4
 
     def offer(self, record: Record) -> bool:
         """Queues the record, or drops it if the queue is full. Returns whether it was queued."""

@@ -3,7 +3,6 @@
 A target also logs requests.
 """
 
-import random
 import threading
 import uuid
 from collections.abc import Mapping
@@ -23,6 +22,7 @@ from outrider_learning.registry.state import State
 from outrider_learning.serving.draft_updater import BetweenSteps, DraftHolder, DraftUpdater
 from outrider_learning.serving.purge_aware_sink import PurgeAwareSink
 from outrider_learning.storage.hidden_states import FeatureSink
+from outrider_learning.storage.shard_admission import ShardAdmission
 
 if TYPE_CHECKING:
     from outrider.engine import Engine
@@ -78,9 +78,10 @@ class TargetLearning(DraftLearning):
     def __init__(self, storage: Storage, bases: Bases, *, logs: bool) -> None:
         super().__init__(storage, bases)
         self.logs = logs
+        self._admission = ShardAdmission(storage.features_share)
         self._sinks = log, features = (
             PurgeAwareSink(self.deployment, open_sink),
-            PurgeAwareSink(self.deployment, FeatureSink, is_in_store=True),
+            PurgeAwareSink(self.deployment, partial(FeatureSink, on_trim=self._admission.note_store), is_in_store=True),
         )
         self._writer = LogWriter(log) if logs else None
         self._feature_writer = None
@@ -100,7 +101,7 @@ class TargetLearning(DraftLearning):
 
     def sample_features(self) -> bool:
         """Whether the next logged request's hidden states should be stored."""
-        return self._feature_writer is not None and random.random() < self._storage.features_share
+        return self._feature_writer is not None and not self._feature_writer.is_nearly_full and self._admission.admit()
 
     def log(self, trace: Trace, tenant: str, arrived: float) -> None:
         if self._writer:

@@ -207,14 +207,19 @@ class TargetWorker:
 
     def _add_requests(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> RequestRejected | None:
         self._learning.deployment.add_tenants([submit.tenant])  # it can then be purged after its key is gone
-        trace, features = submit.is_logged and self._learning.logs, self._learning.sample_features()
-        add = partial(
-            self._engine.add_request, tenant=submit.tenant, trace=trace, features=features, arrived=submit.arrived
-        )
+        trace = submit.is_logged and self._learning.logs
+        add = partial(self._engine.add_request, tenant=submit.tenant, trace=trace, arrived=submit.arrived)
         for prompt in submit.prompts:
-            request_id = prompt.request_id
+            request_id, features = prompt.request_id, trace and self._learning.sample_features()
             try:
-                add(prompt.token_ids, prompt.params, request_id=request_id, resume=prompt.resume, compiled=compiled)
+                add(
+                    prompt.token_ids,
+                    prompt.params,
+                    request_id=request_id,
+                    resume=prompt.resume,
+                    compiled=compiled,
+                    features=features,
+                )
             except RequestError as error:
                 return RequestRejected(request_id, 400, str(error), error.param, error.code)
             except Exception:
