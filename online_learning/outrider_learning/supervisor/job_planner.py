@@ -52,7 +52,7 @@ class JobPlanner:
             )
         return None
 
-    def find_due(self, drift: AcceptanceDrift, started: float) -> DueJob | None:
+    def find_due(self, drift: AcceptanceDrift, started: float, *, has_full_store: bool = False) -> DueJob | None:
         """Returns a lineage whose trigger has fired, preferring the one whose last job is the oldest."""
         last_job_times = {job.lineage: job.created for job in self._state.jobs}
         buffer = self._buffer.with_cached_counts()
@@ -60,7 +60,9 @@ class JobPlanner:
         for lineage in sorted(lineages, key=lambda lineage: last_job_times.get(lineage, 0)):
             own_drift = drift if lineage == self._main else AcceptanceDrift()
             if not self.why_not_trainable(lineage) and (
-                trigger := due_trigger(self._training, self._state, buffer, own_drift, started, lineage)
+                trigger := due_trigger(
+                    self._training, self._state, buffer, own_drift, started, lineage, has_full_store=has_full_store
+                )
             ):
                 return DueJob(lineage, trigger)
         return None

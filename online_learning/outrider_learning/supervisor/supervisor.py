@@ -122,8 +122,8 @@ class Supervisor:
         elif self._worker is None:
             self._erase_purged()
             self._start_what_is_due(state)
-        has_worker = self._worker is not None
-        self._housekeeping.run_if_due(self._storage, self._registry, self._lease.token, has_worker=has_worker)
+        task = self._worker.task if self._worker else None
+        self._housekeeping.run_if_due(self._storage, self._registry, self._lease.token, task)
 
     def _take_lease(self) -> State:
         self._registry.reconcile()
@@ -202,8 +202,8 @@ class Supervisor:
         if state.paused:
             return
         planner = self._make_planner(state)
-        job = state.queued_job
-        if job is None and (due := planner.find_due(self._drift, self._started)):
+        job, has_full_store = state.queued_job, self._housekeeping.has_full_store
+        if job is None and (due := planner.find_due(self._drift, self._started, has_full_store=has_full_store)):
             job = self._update(lambda state: state.request_job(due.trigger, lineage=due.lineage))
         # A rollback check goes first, so that no job starts from a bad version.
         if time.monotonic() > self._next_rollback_check and (check := planner.find_rollback_check()):
@@ -229,6 +229,7 @@ class Supervisor:
         self._consumer.catch_up(_CATCH_UP_TIMEOUT_S)
         if not self._prepare_task():
             return
+        self._housekeeping.forget_unusable_shards(self._storage)
         last_stored = self._registry.store.last_number()
         state, job, name = self._update(claim)
         if not name:
