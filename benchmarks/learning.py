@@ -16,8 +16,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from outrider_services.tools.admin_client.waiting import follow_job
-from outrider_services.tools.bench.gain_plot import draw_gain
 from recordings import load
 
 from outrider.core.scope import name_scope, salt_digest_of
@@ -39,6 +37,8 @@ from outrider_learning.training.recipes import open_recipe
 from outrider_services.gateway.auth import DEFAULT_TENANT
 from outrider_services.tools.admin_client.client import AdminClient
 from outrider_services.tools.admin_client.display import format_speed_up
+from outrider_services.tools.admin_client.waiting import follow_job
+from outrider_services.tools.bench.gain_plot import draw_gain
 
 SALT_DIGEST = salt_digest_of(name_scope(DEFAULT_TENANT, None))
 

@@ -102,12 +102,17 @@ class RollbackCheck:
 Task: TypeAlias = TrainingTask | RollbackCheck | GainPlan
 
 
+def list_records(task: Task) -> list[bytes]:
+    """Returns the records that a draft is trained or run on."""
+    if not isinstance(task, TrainingTask):
+        return task.records
+    return [*task.records, *task.held_out, *(task.gain.records if task.gain else ())]
+
+
 def find_tenants(task: Task) -> frozenset[str]:
     """Returns the tenants whose records the task holds."""
-    others = []
-    if isinstance(task, TrainingTask):
-        others = [*task.held_out, *task.outsiders, *(task.gain.records if task.gain else ())]
-    return frozenset(decode(payload).tenant for payload in (*task.records, *others))
+    outsiders = task.outsiders if isinstance(task, TrainingTask) else []
+    return frozenset(decode(payload).tenant for payload in (*list_records(task), *outsiders))
 
 
 @dataclass(frozen=True)
