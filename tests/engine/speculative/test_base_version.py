@@ -1,15 +1,17 @@
-"""Drafting with the base weights while a learned version is active."""
+"""Drafting with the base weights while a learned version is active: on request, and for an unfamiliar prompt."""
 
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from outrider import RequestError
 from outrider.builder import build_draft_server
 from outrider.config import EngineConfig
 from outrider.outputs import join_outputs
 from outrider.speculative.remote.client import RemoteDrafter
+from outrider.speculative.versions.familiarity import describe_kinds, learn_kinds
 from tests import tiny
 from tests.engine.rig import (
     PROMPT,
@@ -24,6 +26,7 @@ from tests.engine.rig import (
     run_to_end,
     shared_engine,
 )
+from tests.engine.speculative.prompt_kinds import CHAT, SQL, SUMS, prompts_like, with_routing
 from tests.heads import write_own_head
 
 LEARNED, BASE = {"length": 4}, {"length": 4, "version": "base"}
@@ -89,6 +92,39 @@ def test_a_request_for_the_base_is_logged_without_verdicts(placed, target):
     assert [(trace.draft_version, trace.verdicts.any()) for trace in traces] == [("base", False), ("v1", True)]
 
 
+def test_a_prompt_unlike_those_of_its_own_tenant_falls_back_to_the_base(placed, target, tmp_path):
+    engine, before = placed.engine, placed.draft_stats()["base_fallbacks"]
+    kinds = {"ann": learn_kinds(prompts_like(SQL, 30)), "bob": learn_kinds(prompts_like(SUMS, 30))}
+    folder = with_routing(target, tmp_path / "v1", describe_kinds(kinds))
+
+    def fall_back(*requests):
+        options = params(max_tokens=11, speculation=LEARNED)
+        ids = [engine.add_request(prompts_like(kind, 1, 1)[0], options, tenant=tenant) for tenant, kind in requests]
+        outputs = run_to_end(engine)
+        found = reports([outputs[request_id][-1] for request_id in ids])
+        assert {version for version, _ in found} == {"v1"}
+        return [request for request, (_, accepted) in zip(requests, found, strict=True) if accepted < 4]
+
+    placed.swap(folder)
+    unfamiliar = [("ann", CHAT), ("bob", SQL)]
+    assert fall_back(("ann", SQL), *unfamiliar, ("bob", SUMS), ("eve", CHAT)) == unfamiliar
+    assert placed.draft_stats()["base_fallbacks"] - before == 2
+    engine.forget("ann")
+    assert fall_back(*unfamiliar) == [("bob", SQL)]
+    placed.swap(target)  # it has no kinds
+    assert fall_back(*unfamiliar) == []
+
+
+@pytest.mark.full
+def test_a_domains_own_draft_never_falls_back(target, wrong_draft, tmp_path):
+    engine, routing = create_engine(target, wrong_draft), describe_kinds({"": learn_kinds(prompts_like(SQL, 30))})
+    engine.swap_draft(engine.load_draft(with_routing(target, tmp_path / "v1", routing), "v1"))
+    engine.swap_draft(engine.load_draft(target, "v2", lineage="model/law"))
+    each = [params(max_tokens=21, speculation=LEARNED | {"domain": domain}) for domain in ("law", "new")]
+    assert reports(engine.generate([PROMPT] * 2, each)) == [("v2", 16), ("v1", 0)]
+
+
+@pytest.mark.full
 def test_no_cached_prefix_is_shared_between_the_weights(target, tmp_path):
     engine = create_engine(target, tiny.write_checkpoint(tmp_path, seed=5))
     drafted = record_drafts(engine, "model")
@@ -110,11 +146,32 @@ def test_no_cached_prefix_is_shared_between_the_weights(target, tmp_path):
 @pytest.mark.parametrize("drafter", ["eagle", pytest.param("medusa", marks=pytest.mark.full)])
 def test_a_head_from_nothing_has_no_base(tmp_path, target, drafter):
     engine = create_engine(target, drafter)
-    engine.swap_draft(engine.load_draft(write_own_head(tmp_path, drafter, target), "v1"))
+    routing = describe_kinds({"": learn_kinds(prompts_like(SQL, 30))})  # which the prompt is unlike
+    folder = with_routing(write_own_head(tmp_path / "head", drafter, target), tmp_path / "v1", routing)
+    engine.swap_draft(engine.load_draft(folder, "v1"))
     base, learned = engine.generate([PROMPT] * 2, [params(speculation=each) for each in (BASE, LEARNED)])
     assert (base.speculation.draft_version, base.speculation.drafted) == ("base", 0)
     assert learned.speculation.drafted > 20
     assert_same_reply(engine, base, learned)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("drafter", ["eagle", "medusa"])
+def test_a_published_head_is_its_own_base(tmp_path, target, drafter):
+    base, learned = (write_own_head(tmp_path / name, drafter, target) for name in ("base", "learned"))
+    path = learned / "model.safetensors"
+    save_file({key: -each if "lm_head" in key else each.clone() for key, each in load_file(path).items()}, path)
+    engine = create_engine(target, base)
+    drafted = record_drafts(engine, drafter)
+
+    def first_tree(speculation):
+        drafted.clear()
+        reply(engine, max_tokens=6, speculation=speculation)
+        return drafted[0][1].tokens
+
+    before = first_tree(LEARNED)
+    engine.swap_draft(engine.load_draft(learned, "v1"))
+    assert first_tree(LEARNED) != first_tree(BASE) == before
 
 
 def test_without_a_draft_there_is_no_version_to_report(target):

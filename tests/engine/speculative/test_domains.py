@@ -1,8 +1,6 @@
 """A draft for each domain, and the routing of requests that name none."""
 
 import json
-import random
-import shutil
 from itertools import product
 
 import pytest
@@ -10,14 +8,7 @@ import pytest
 from outrider import RequestError, StartupError
 from outrider.speculative.versions.domains import CONFIG_KEY, Signature, learn_routing, read_pairs, read_routing, route
 from tests.engine.rig import PROMPT, assert_idle, create_engine, params, reply
-
-
-def prompts_like(template, count, seed=0):
-    rng = random.Random(seed)
-    return [list(b"<system>You help.<user>" + template % rng.randbytes(12).hex().encode()) for _ in range(count)]
-
-
-SQL, SUMS, CHAT = b"Tables: %s. Write one query.", b"%s? Work it out step by step.", b"Hello, %s"
+from tests.engine.speculative.prompt_kinds import CHAT, SQL, SUMS, prompts_like, with_routing
 
 
 def in_domain(name):
@@ -45,13 +36,6 @@ def test_the_memory_cap_limits_the_domains(target):
         engine.swap_draft(engine.load_draft(target, version, lineage="model/sql"))
     with pytest.raises(StartupError, match="no room for the domain math"):
         engine.load_draft(target, "v3", lineage="model/math")
-
-
-def with_routing(draft, folder, routing):
-    shutil.copytree(draft, folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {CONFIG_KEY: routing}))
-    return folder
 
 
 def routed_to(engine, tenant, kind, **speculation):

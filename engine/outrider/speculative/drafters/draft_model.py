@@ -84,7 +84,7 @@ class ModelDrafter(AutoregressiveDrafter):
             cache.table.is_forgotten |= cache.table.scope.startswith(owner)
 
     def stats(self) -> dict[str, int]:
-        return {"free_blocks": self._blocks.num_free, "total_blocks": self._blocks.num_blocks}
+        return super().stats() | {"free_blocks": self._blocks.num_free, "total_blocks": self._blocks.num_blocks}
 
     def _caches_of(self, jobs: Sequence[DraftJob]) -> list[DraftCache]:
         return [self._caches[job.request_id] for job in jobs]

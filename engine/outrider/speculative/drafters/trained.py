@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from outrider.core.scope import owner_of
 from outrider.names import SHARED
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.base import Drafter, DraftJob
+from outrider.speculative.versions.familiarity import Kinds, is_familiar
 
 
 class TrainedDrafter(Drafter):
@@ -15,7 +17,8 @@ class TrainedDrafter(Drafter):
         super().__init__()
         self.base = runner  # it stays loaded beside the learned versions
         self.runners = {SHARED: runner} if runner else {}  # by domain
-        self._num_swaps = 0
+        self.kinds: dict[bytes, Kinds] = {}  # by owner: the kinds of prompt that the shared weights have learned
+        self._num_swaps = self._num_base_fallbacks = 0
 
     def is_available(self) -> bool:
         return bool(self.runners)
@@ -26,6 +29,9 @@ class TrainedDrafter(Drafter):
 
     def needs_tokens(self, jobs: Sequence[DraftJob]) -> bool:
         return False  # it reads them on the device
+
+    def stats(self) -> dict[str, Any]:
+        return {"base_fallbacks": self._num_base_fallbacks}
 
     def swap(self, runner: SwappableRunner | None, domain: str = SHARED) -> None:
         self._num_swaps += 1
@@ -53,7 +59,18 @@ class TrainedDrafter(Drafter):
     def _choose_runner(self, job: DraftJob) -> SwappableRunner | None:
         if job.wants_base:
             return self.base
-        return self.runners.get(job.domain) or self.runners.get(SHARED)
+        if job.domain and job.domain in self.runners:
+            return self.runners[job.domain]
+        return self.runners.get(SHARED) if self._is_familiar(job) else self.base
+
+    def _is_familiar(self, job: DraftJob) -> bool:
+        """It is decided once, so that a request's cached keys and values are of the weights that they are named for."""
+        if self not in job.is_familiar:
+            if self.base is None or not (kinds := self.kinds.get(owner_of(job.scope))):
+                return True
+            job.is_familiar[self] = is_familiar(job.tokens[: job.sampler.num_prompt_tokens], kinds)
+            self._num_base_fallbacks += not job.is_familiar[self]
+        return job.is_familiar[self]
 
 
 class Swappable(NamedTuple):

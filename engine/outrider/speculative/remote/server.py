@@ -81,6 +81,8 @@ class DraftServer:
         started, own = self._clock(), self._targets[target]
         if call.forgotten:
             self._drafter.forget(call.forgotten)
+            if self._weights:
+                self._weights.forget_kinds(call.forgotten)
             for job in own.jobs.values():
                 job.is_forgotten |= job.scope.startswith(call.forgotten)
         for request_id in call.released:

@@ -16,15 +16,19 @@ from outrider.model_files.json_files import read_json
 
 CONFIG_KEY = "outrider_routing"
 _FORMAT_VERSION = 2
-_READ_TOKENS = 256  # at each end of a prompt, which is where its instructions are
+READ_TOKENS = 256  # at each end of a prompt, which is where its instructions are
 _MIN_SHARE, _MAX_PAIRS = 0.1, 512
 _EVERYWHERE, _MIN_OTHERS = 0.9, 8  # a pair in this share of other prompts is the chat template's
 _MISSED_SHARE, _MARGIN, _MIN_THRESHOLD = 0.05, 0.9, 0.2
 
 
+def join_pair(first: int, second: int) -> int:
+    return first << 32 | second
+
+
 def read_pairs(prompt: Sequence[int]) -> set[int]:
-    ends = prompt[:_READ_TOKENS], prompt[-_READ_TOKENS:]
-    return {first << 32 | second for tokens in ends for first, second in pairwise(tokens)}
+    ends = prompt[:READ_TOKENS], prompt[-READ_TOKENS:]
+    return {join_pair(first, second) for tokens in ends for first, second in pairwise(tokens)}
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Signature:
         match stored:
             case {"threshold": float(threshold), "pairs": list(pairs)}:
                 if threshold > 0 and all(map(_is_weighted_pair, pairs)):
-                    return cls({first << 32 | second: weight for first, second, weight in pairs}, threshold)
+                    return cls({join_pair(first, second): weight for first, second, weight in pairs}, threshold)
         raise ValueError("not a signature")
 
     def describe(self) -> dict[str, Any]:
@@ -85,7 +89,11 @@ def read_routing(folder: Path, tenants: Collection[str]) -> dict[str, Signature]
                 return dict.fromkeys(tenants, signature) if len(tenants) == 1 else {}
             case {"format": 2, "tenants": dict(described)}:
                 return {tenant: Signature.parse(own) for tenant, own in described.items()}
-    raise StartupError(f"{folder / 'config.json'}: {CONFIG_KEY} is damaged, or from a later release")
+    raise damaged_routing(folder)
+
+
+def damaged_routing(folder: Path) -> StartupError:
+    return StartupError(f"{folder / 'config.json'}: {CONFIG_KEY} is damaged, or from a later release")
 
 
 def route(prompt: Sequence[int], signatures: Mapping[str, Signature]) -> str | None:

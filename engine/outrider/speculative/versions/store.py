@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from outrider.core.request import Request
+from outrider.core.scope import name_owner
 from outrider.errors import RequestError, StartupError
 from outrider.names import SHARED, join_lineage, split_lineage
 from outrider.runner.model_runner import LocalModelRunner
@@ -51,6 +52,8 @@ class DraftStore:
     def forget(self, tenant: str) -> None:
         for by_tenant in self._main_weights.signatures.values() if self._main_weights else ():
             by_tenant.pop(tenant, None)
+        for weights in self._weights.values():
+            weights.forget_kinds(name_owner(tenant))
 
     def domain_version(self, domain: str) -> str | None:
         """Returns None unless the domain has weights of its own."""

@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from outrider.core.scope import name_owner
 from outrider.errors import StartupError
 from outrider.names import SHARED, join_lineage
 from outrider.outputs import BASE_VERSION
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.trained import Swappable
 from outrider.speculative.versions.domains import Signature, read_routing
+from outrider.speculative.versions.familiarity import Kinds, read_kinds
 
 
 @dataclass
@@ -18,7 +20,8 @@ class LoadedDraft:
     domain: str
     version: str
     runner: SwappableRunner | None  # None returns a drafter to its base, and a domain to the shared draft
-    signatures: dict[str, Signature] = field(default_factory=dict)  # by tenant
+    signatures: dict[str, Signature] = field(default_factory=dict)  # of a domain's draft, by tenant
+    kinds: dict[bytes, Kinds] = field(default_factory=dict)  # of the shared draft, by owner
     # Set by the swap, so that the old weights are freed by whoever drops this record, and not between two steps.
     replaced: SwappableRunner | None = None
 
@@ -52,7 +55,10 @@ class DraftWeights:
             raise StartupError(f"no room for the domain {domain}: domain_memory_gb holds {self._max_domains} drafts")
         weights, old = self._open_replacement(Path(folder)), self._find_runner(domain)
         runner = (old or self._shared_runner).with_weights(weights, on_progress, is_additional=old is None)
-        return LoadedDraft(self._name, domain, version, runner, read_routing(Path(folder), tenants) if domain else {})
+        if domain:
+            return LoadedDraft(self._name, domain, version, runner, read_routing(Path(folder), tenants))
+        kinds = {name_owner(tenant): own for tenant, own in read_kinds(Path(folder)).items()}
+        return LoadedDraft(self._name, domain, version, runner, kinds=kinds)
 
     def swap(self, draft: LoadedDraft) -> None:
         domain, runner = draft.domain, draft.runner
@@ -66,10 +72,13 @@ class DraftWeights:
         self.signatures.pop(domain, None)
         if draft.signatures:
             self.signatures[domain] = draft.signatures
-        if runner and not domain:
-            self._shared_runner = runner
-        elif domain and not runner:
+        if not domain:
+            self._shared_runner, self._drafter.kinds = runner or self._shared_runner, draft.kinds
+        elif not runner:
             del self.versions[domain]
+
+    def forget_kinds(self, owner: bytes) -> None:
+        self._drafter.kinds.pop(owner, None)
 
     def _find_runner(self, domain: str) -> SwappableRunner | None:
         """Returns the runner that the domain's next version replaces. On a GPU that overwrites its weights."""
