@@ -1,6 +1,5 @@
 """The process that runs one task. It holds no lock and never touches the registry, so it can be stopped anywhere."""
 
-import json
 import os
 import pickle
 import sys
@@ -16,22 +15,20 @@ from transformers.utils.logging import disable_progress_bar
 
 from outrider.errors import StartupError, first_line
 from outrider.kernels.select import choose_backend
-from outrider.model_files.json_files import read_json
 from outrider.models.tensor_files import FLOAT_TYPES
 from outrider.names import split_lineage
 from outrider.runner.memory import GIB
-from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing
 from outrider.trace import Trace
 from outrider_learning import gate
 from outrider_learning.config import least_training_memory
 from outrider_learning.errors import BadCheckpoint, LearningError, StoreAbsent
-from outrider_learning.log.record import decode
-from outrider_learning.registry.checkpoints import CONFIG_FILE, WEIGHTS_FILE, CheckpointStore
+from outrider_learning.registry.checkpoints import WEIGHTS_FILE, CheckpointStore
 from outrider_learning.registry.drafts import Comparison, Version
 from outrider_learning.storage.folders import temporary_folder
 from outrider_learning.tasks import Progress, RollbackCheck, TrainingTask, WorkerConfig
 from outrider_learning.training.evaluate import score
 from outrider_learning.training.recipes import open_recipe
+from outrider_learning.training.routing import write_routing
 
 
 class Worker:
@@ -75,7 +72,7 @@ class Worker:
             self._report(phase="scoring", fraction=0.0, final_loss=loss)
             student.save(folder)
             del student
-            _write_routing(folder, task)
+            write_routing(folder, task)
             comparison = self._compare(recipe.open(folder), parent, held_out)
             if gate.wins(comparison):
                 self._report(phase="storing", fraction=0.0)
@@ -124,23 +121,6 @@ class Worker:
     def _report(self, **changes: Any) -> None:
         self._progress = self._progress.model_copy(update=changes)
         self._send(self._progress)
-
-
-def _write_routing(folder: Path, task: TrainingTask) -> None:
-    """Stores a domain's signatures in its draft's config, so that both are swapped, rolled back and purged as one."""
-
-    def read_prompts(payloads: Sequence[bytes]) -> dict[str, list[list[int]]]:
-        by_tenant: dict[str, list[list[int]]] = {}
-        for record in map(decode, payloads):
-            prompt = record.trace.tokens[: record.trace.num_prompt_tokens]
-            by_tenant.setdefault(record.tenant, []).append(prompt.tolist())
-        return by_tenant
-
-    config = read_json(folder / CONFIG_FILE)
-    config.pop(CONFIG_KEY, None)
-    if split_lineage(task.lineage)[1]:
-        config[CONFIG_KEY] = learn_routing(read_prompts(task.records), read_prompts(task.outsiders))
-    (folder / CONFIG_FILE).write_text(json.dumps(config))
 
 
 def _follow_supervisor() -> None:
