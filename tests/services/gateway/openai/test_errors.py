@@ -117,6 +117,7 @@ def error_of(response, status):
         (TEXT, {"logit_bias": {"100000": 1}}, "logit_bias"),
         (TEXT, {"stop": ["a"] * 65}, "stop"),
         (TEXT, {"speculation": "fast"}, "speculation"),
+        (TEXT, {"speculation": {"version": "v1"}}, "speculation"),
         (TEXT, {"speculation": {"drafter": "nobody"}}, "speculation"),
     ],
 )
