@@ -8,7 +8,8 @@ from outrider.core.scope import owner_of
 from outrider.names import SHARED
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.base import Drafter, DraftJob
-from outrider.speculative.versions.familiarity import Kinds, is_familiar
+
+PromptCheck = Callable[[Sequence[int]], bool]  # whether the shared weights have learned prompts of this kind
 
 
 class TrainedDrafter(Drafter):
@@ -17,7 +18,7 @@ class TrainedDrafter(Drafter):
         super().__init__()
         self.base = runner  # it stays loaded beside the learned versions
         self.runners = {SHARED: runner} if runner else {}  # by domain
-        self.kinds: dict[bytes, Kinds] = {}  # by owner: the kinds of prompt that the shared weights have learned
+        self.prompt_checks: dict[bytes, PromptCheck] = {}  # by owner
         self._num_swaps = self._num_base_fallbacks = 0
 
     def is_available(self) -> bool:
@@ -66,9 +67,9 @@ class TrainedDrafter(Drafter):
     def _is_familiar(self, job: DraftJob) -> bool:
         """It is decided once, so that a request's cached keys and values are of the weights that they are named for."""
         if self not in job.is_familiar:
-            if self.base is None or not (kinds := self.kinds.get(owner_of(job.scope))):
+            if self.base is None or not (check := self.prompt_checks.get(owner_of(job.scope))):
                 return True
-            job.is_familiar[self] = is_familiar(job.tokens[: job.sampler.num_prompt_tokens], kinds)
+            job.is_familiar[self] = check(job.tokens[: job.sampler.num_prompt_tokens])
             self._num_base_fallbacks += not job.is_familiar[self]
         return job.is_familiar[self]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from outrider.core.scope import name_owner
@@ -9,9 +10,9 @@ from outrider.errors import StartupError
 from outrider.names import SHARED, join_lineage
 from outrider.outputs import BASE_VERSION
 from outrider.runner.base import SwappableRunner
-from outrider.speculative.drafters.trained import Swappable
+from outrider.speculative.drafters.trained import PromptCheck, Swappable
 from outrider.speculative.versions.domains import Signature, read_routing
-from outrider.speculative.versions.familiarity import Kinds, read_kinds
+from outrider.speculative.versions.familiarity import is_familiar, read_kinds
 
 
 @dataclass
@@ -21,7 +22,7 @@ class LoadedDraft:
     version: str
     runner: SwappableRunner | None  # None returns a drafter to its base, and a domain to the shared draft
     signatures: dict[str, Signature] = field(default_factory=dict)  # of a domain's draft, by tenant
-    kinds: dict[bytes, Kinds] = field(default_factory=dict)  # of the shared draft, by owner
+    prompt_checks: dict[bytes, PromptCheck] = field(default_factory=dict)  # of the shared draft, by owner
     # Set by the swap, so that the old weights are freed by whoever drops this record, and not between two steps.
     replaced: SwappableRunner | None = None
 
@@ -57,8 +58,10 @@ class DraftWeights:
         runner = (old or self._shared_runner).with_weights(weights, on_progress, is_additional=old is None)
         if domain:
             return LoadedDraft(self._name, domain, version, runner, read_routing(Path(folder), tenants))
-        kinds = {name_owner(tenant): own for tenant, own in read_kinds(Path(folder)).items()}
-        return LoadedDraft(self._name, domain, version, runner, kinds=kinds)
+        checks: dict[bytes, PromptCheck] = {
+            name_owner(tenant): partial(is_familiar, kinds=kinds) for tenant, kinds in read_kinds(Path(folder)).items()
+        }
+        return LoadedDraft(self._name, domain, version, runner, prompt_checks=checks)
 
     def swap(self, draft: LoadedDraft) -> None:
         domain, runner = draft.domain, draft.runner
@@ -73,12 +76,12 @@ class DraftWeights:
         if draft.signatures:
             self.signatures[domain] = draft.signatures
         if not domain:
-            self._shared_runner, self._drafter.kinds = runner or self._shared_runner, draft.kinds
+            self._shared_runner, self._drafter.prompt_checks = runner or self._shared_runner, draft.prompt_checks
         elif not runner:
             del self.versions[domain]
 
     def forget_kinds(self, owner: bytes) -> None:
-        self._drafter.kinds.pop(owner, None)
+        self._drafter.prompt_checks.pop(owner, None)
 
     def _find_runner(self, domain: str) -> SwappableRunner | None:
         """Returns the runner that the domain's next version replaces. On a GPU that overwrites its weights."""
