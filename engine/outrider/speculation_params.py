@@ -9,10 +9,10 @@ from typing import Any
 
 from outrider.errors import RequestError, shorten
 from outrider.names import DOMAIN_RULE, is_domain
-from outrider.outputs import BASE_VERSION
 
 MAX_TREE_NODES = 128
 _MAX_NAME = 100
+_ONLY_VERSION = "base"  # any other would let a client make the server load weights
 
 
 class Verifier(StrEnum):
@@ -53,8 +53,8 @@ def _parse_object(fields: dict[str, Any]) -> Speculation:
         raise _invalid(f"has no key {shorten(min(map(str, unknown)))!r}; its keys are {keys}")
     if "domain" in fields and not is_domain(fields["domain"]):
         raise _invalid(f"domain {DOMAIN_RULE}")
-    if fields.get("version", BASE_VERSION) != BASE_VERSION:
-        raise _invalid(f'version must be "{BASE_VERSION}"; leave it out for the active version')
+    if fields.get("version", _ONLY_VERSION) != _ONLY_VERSION:
+        raise _invalid(f'version must be "{_ONLY_VERSION}"; leave it out for the active version')
     if "version" in fields and "domain" in fields:
         raise _invalid("version and domain cannot both be given, because the base draft has no domains")
     if not isinstance(drafter := fields.get("drafter", ""), str) or len(drafter) > _MAX_NAME:
