@@ -128,6 +128,7 @@ def build_engine_parts(
         tensor_parallel=target.shard.size,
         max_model_len=size.max_model_len,
         vocab_size=target.config.vocab_size,
+        num_layers=target.config.num_layers,
         kv_cache_tokens=size.num_blocks * BLOCK_SIZE,
         kv_cache_bytes=size.num_blocks * BLOCK_SIZE * models.bytes_per_token,
         drafters=tuple(drafters),

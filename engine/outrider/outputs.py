@@ -86,6 +86,7 @@ class EngineInfo:
     source: str = ""  # the target's name on the hub, or else its folder
     weights: str = ""  # the formats of the target's weights in memory, such as "Q4_K 79%, Q6_K 21%"
     draft_weights: str = ""  # the same of a draft model that it runs itself
+    num_layers: int = 0  # the target's
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:
