@@ -18,6 +18,8 @@ _UNSUPPORTED_FLAGS = (*_VARIANTS, "attention_bias", "mlp_bias")
 OUTER_KEYS = (FORMAT_KEY, AUX_LAYERS_KEY, "draft_vocab_size", "target_hidden_size", "norm_before_residual", *_VARIANTS)
 # In a nested eagle_config these must be true, and any other flag false.
 _EAGLE_3_FLAGS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
+_SLIDING = ["sliding_attention"]
+_EXPORTED_POSITIONS = 1 << 17  # vLLM builds a RoPE table of this length
 
 
 def is_head(config: Mapping[str, object]) -> bool:
@@ -30,16 +32,34 @@ def to_original_layout(folder: Path) -> dict[str, Any]:
     """The folder's config, with what the speculators layout nests brought to the top."""
     content = without_file_names(read_json(folder / CONFIG))
     if "speculators_model_type" not in content:
-        return content
+        return _without_sliding_window(content)
     if (kind := content["speculators_model_type"]) != "eagle3":
         raise StartupError(f"{folder} is a speculator of the type {kind!r}; only eagle3 is supported")
     if not isinstance(layer := content.get("transformer_layer_config"), dict):
         raise StartupError(f"{folder / CONFIG} has no transformer_layer_config")
-    return (
+    return _without_sliding_window(
         layer
         | {key: content[key] for key in OUTER_KEYS if key in content}
         | {"architectures": ["LlamaForCausalLMEagle3"]}
     )
+
+
+def with_sliding_window(content: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config for other servers, which stop drafting at `max_position_embeddings` or attend past it.
+
+    Here that field is the window of a head that Outrider made. The head was never trained on a longer distance.
+    """
+    if FORMAT_KEY not in content:
+        return content
+    window = {"sliding_window": content["max_position_embeddings"], "layer_types": _SLIDING}
+    return content | window | {"max_position_embeddings": _EXPORTED_POSITIONS}
+
+
+def _without_sliding_window(content: dict[str, Any]) -> dict[str, Any]:
+    if FORMAT_KEY not in content or content.get("layer_types") != _SLIDING:
+        return content
+    kept = {key: value for key, value in content.items() if key not in ("sliding_window", "layer_types")}
+    return kept | {"max_position_embeddings": content.get("sliding_window")}
 
 
 def default_aux_layers(num_layers: int) -> list[int]:

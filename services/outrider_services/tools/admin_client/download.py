@@ -4,40 +4,45 @@ import hashlib
 from pathlib import Path, PurePosixPath
 
 from outrider.errors import StartupError
+from outrider.speculative.drafters.eagle import EAGLE
+from outrider.speculative.registry import find_drafts
 from outrider_services.tools.admin_client.client import AdminClient
 from outrider_services.tools.admin_client.export_folder import filling
+from outrider_services.tools.admin_client.vllm_option import describe_for_vllm
 from outrider_services.tools.errors import CommandError
 
 
-def download_draft(admin: AdminClient, version: str, folder: Path, *, as_speculators: bool = False) -> None:
-    """The folder gets all of the files or none, and nothing in it is overwritten."""
+def download_draft(admin: AdminClient, version: str, folder: Path, *, as_speculators: bool = False) -> str:
+    """Returns how vLLM uses the folder. It gets all of the files or none, and nothing in it is overwritten."""
     files = admin.get("drafts", version, "files")["files"]
+    target = next(iter(admin.replicas("target")), None)
+    if as_speculators and target is None:
+        raise CommandError("the speculators layout names the target, and no target is up")
     try:
         with filling(folder) as partial:
             for file in files:
                 checksum = _download(admin, version, file["name"], partial)
                 if file["sha256"] not in (None, checksum):
                     raise CommandError(f"{version} is damaged: the checksum of its {file['name']} is wrong")
-            if as_speculators:
-                _convert(partial, _find_target(admin))
+            # The source is the name by which the target is loaded. It may be served under another.
+            _convert(partial, target["source"] if target and as_speculators else None)
+        return describe_for_vllm(folder, target)
     except OSError as error:
         raise CommandError(f"cannot write {folder}: {error.strerror}") from None
-
-
-def _find_target(admin: AdminClient) -> str:
-    """Returns the name by which the target is loaded. It may be served under another."""
-    for replica in admin.replicas("target"):
-        return str(replica["source"])
-    raise CommandError("the speculators layout names the target, and no target is up")
-
-
-def _convert(folder: Path, target: str) -> None:
-    from outrider.speculative.versions.export import rewrite_as_speculators
-
-    try:
-        rewrite_as_speculators(folder, target)
     except StartupError as error:
         raise CommandError(str(error)) from None
+
+
+def _convert(folder: Path, speculators_target: str | None) -> None:
+    if EAGLE in find_drafts([folder]):
+        from outrider.speculative.versions.export import rewrite_as_original, rewrite_as_speculators
+
+        if speculators_target:
+            rewrite_as_speculators(folder, speculators_target)
+        else:
+            rewrite_as_original(folder)
+    elif speculators_target:
+        raise CommandError("only an eagle head has a speculators layout")
 
 
 def _download(admin: AdminClient, version: str, name: str, folder: Path) -> str:
