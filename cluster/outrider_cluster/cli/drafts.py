@@ -81,8 +81,8 @@ def export(
     with exiting_on_error():
         admin = AdminClient(url, admin_key)
         version = version or admin.get("drafts")["active"] or BASE_VERSION
-        download_draft(admin, version, folder, as_speculators=layout == "speculators")
-    typer.echo(f"Exported {version} to {folder}")
+        usage = download_draft(admin, version, folder, as_speculators=layout == "speculators")
+    typer.echo(f"Exported {version} to {folder}\n{usage}")
 
 
 def _change(url: str, admin_key: str | None, action: str, drafter: str | None, domain: str | None, **body: Any) -> None:

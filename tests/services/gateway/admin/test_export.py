@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from outrider.model_files.layout import companion_files
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.head_layout import AUX_LAYERS_KEY
 from outrider.models.hub import name_source
 from outrider.speculative.heads.checkpoint import HeadCheckpoint
 from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing
@@ -46,7 +47,8 @@ def test_an_export_keeps_extra_templates_and_shards_in_their_subfolders(tmp_path
     publish(Registry(storage), student)
     with serving(target, base, storage=storage) as rig:
         for version in ("base", "v1"):
-            outrider(rig, "drafts", "export", tmp_path / version, "--version", version)
+            output = outrider(rig, "drafts", "export", tmp_path / version, "--version", version)
+            assert f'"method": "draft_model", "model": "{tmp_path / version}"' in output
             assert Tokenizer(tmp_path / version).chat_template(with_tools=True) == "with tools"
     assert names_in(tmp_path / "base") == names_in(base) - strays
     for path in (tmp_path / "base", tmp_path / "v1", *tmp_path.glob("base/**/*"), *tmp_path.glob("v1/**/*")):
@@ -65,15 +67,17 @@ def test_a_config_that_the_model_lists_is_one_of_its_files(tmp_path, target):
 def test_an_export_holds_no_routing_and_a_speculator_names_the_real_target(tmp_path, deep_target):
     storage, routing = Storage(tmp_path / "state", "target", "draft"), learn_routing({"ann": [b"Our secret"] * 9}, {})
     base, learned = write_eagle(tmp_path / "base"), write_eagle(tmp_path / "learned", seed=1)
-    expected = json.loads((learned / "config.json").read_text())
+    expected = json.loads((learned / "config.json").read_text()) | {"architectures": ["LlamaForCausalLMEagle3"]}
     for folder in (base, learned):
         tiny.edit_config(folder, **{CONFIG_KEY: routing})
     publish(Registry(storage), learned, "eagle/sql")
+    publish(Registry(storage), write_eagle(tmp_path / "last", eagle_config={AUX_LAYERS_KEY: [1, 3, 7]}), "eagle/math")
     with serving(deep_target, base, storage=storage) as rig:
         for version in ("base", "v1"):
             download_draft(AdminClient(rig.url, None), version, tmp_path / "out" / version)
             assert json.loads((tmp_path / "out" / version / "config.json").read_text()) == expected
         download_draft(AdminClient(rig.url, None), "v1", tmp_path / "speculator", as_speculators=True)
+        assert "after its norm" in download_draft(AdminClient(rig.url, None), "v2", tmp_path / "unfit")
     config = (tmp_path / "speculator/config.json").read_text()
     assert CONFIG_KEY not in config
     assert json.loads(config)["speculators_config"]["verifier"]["name_or_path"] == str(deep_target)
