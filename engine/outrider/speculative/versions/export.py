@@ -54,7 +54,7 @@ def rewrite_as_speculators(folder: Path, target: str) -> None:
 
 def _read_head(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """Returns the config and the tensors in the original layout, without what vLLM would refuse or misread."""
-    stated = {"model_type": "llama"} | with_sliding_window(to_original_layout(folder))
+    stated: dict[str, Any] = {"model_type": "llama"} | with_sliding_window(to_original_layout(folder))
     content = {key: value for key, value in stated.items() if value is not None or key not in OUTER_KEYS}
     stored = {original_name(key): value for key, value in TensorFiles(folder).read_all().items()}
     tensors = {key: value.clone() for key, value in stored.items() if not key.startswith("verifier_")}
@@ -65,7 +65,8 @@ def _read_head(folder: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         # vLLM joins the hidden states in the target's order, whatever the list's.
         order = sorted(range(len(layers)), key=layers.__getitem__)
         content[AUX_LAYERS_KEY] = sorted(layers)
-        tensors["fc.weight"] = tensors["fc.weight"].unflatten(1, (len(layers), -1))[:, order].flatten(1)
+        parts = tensors["fc.weight"].chunk(len(layers), 1)
+        tensors["fc.weight"] = torch.cat([parts[index] for index in order], 1)
 
     # vLLM has no place for d2t in a head with the whole vocabulary.
     if "d2t" in tensors and len(tensors["d2t"]) == content.get("vocab_size"):
