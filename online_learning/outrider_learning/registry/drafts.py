@@ -39,7 +39,8 @@ class Comparison(BaseModel):
         text = f"acceptance {self.acceptance:.3f} against {self.parent_acceptance:.3f}, on {self.prompts} prompts"
         if self.speed is None or self.speed_interval is None:
             return text
-        return "{:.2f} times as fast ({:.2f} to {:.2f}), {}".format(self.speed, *self.speed_interval, text)
+        low, high = self.speed_interval
+        return f"{self.speed:.2f} times as fast ({low:.2f} to {high:.2f}), {text}"
 
 
 class Version(BaseModel):

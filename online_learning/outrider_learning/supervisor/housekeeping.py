@@ -14,7 +14,8 @@ from outrider_learning.registry.registry import Registry
 from outrider_learning.storage.folders import remove_abandoned
 from outrider_learning.storage.hidden_states import FeatureStore, shard_id
 from outrider_learning.storage.replay_buffer import ReplayBuffer
-from outrider_learning.supervisor.shard_holder import ShardHolder, Task
+from outrider_learning.supervisor.shard_holder import ShardHolder
+from outrider_learning.tasks import Task
 
 logger = logging.getLogger(__name__)
 
