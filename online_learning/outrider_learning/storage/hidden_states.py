@@ -110,8 +110,8 @@ class FeatureStore(StoreFiles):
         return f"{self._storage.deployment_id or 'default'}.json"
 
     def _read_hold(self) -> Hold:
-        """A damaged hold counts as none, because it must not stop retention."""
-        with self._translating_errors(), suppress(FileNotFoundError, ValidationError):
+        """A hold that is damaged or unreadable counts as none, because it must not stop retention."""
+        with self._translating_errors(), suppress(OSError, ValidationError):
             return Hold.model_validate_json(self._files.cat_file(self._path("holds", self._hold_name)))
         return Hold()
 

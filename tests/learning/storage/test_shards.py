@@ -148,6 +148,8 @@ def test_a_hold_that_is_damaged_or_cannot_be_written_stops_neither_a_trim_nor_a_
     file.mkdir()
     (holder := shard_holder.ShardHolder()).follow(cluster.storage, cluster.task)
     assert "the checkpoint store" in holder.error
+    FeatureStore(replace(cluster.storage, retention_seconds=1e-6)).trim()
+    assert cluster.num_stored(records) == 0
 
 
 def test_records_whose_shards_have_gone_are_not_drawn_for_heads(storage, monkeypatch):
