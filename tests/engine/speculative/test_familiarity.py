@@ -6,7 +6,7 @@ import random
 import pytest
 
 from outrider import StartupError
-from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing
+from outrider.speculative.versions.domains import CONFIG_KEY, learn_routing, read_routing
 from outrider.speculative.versions.familiarity import describe_kinds, is_familiar, learn_kinds, read_kinds
 
 START, END = [1, 2], [3, 1, 4, 5]
@@ -96,6 +96,10 @@ def test_kinds_are_read_back_and_older_versions_have_none(tmp_path):
     assert (familiar(kinds["ann"]), kinds["bob"]) == ({"sql"}, [])
     for routing in (None, learn_routing({"ann": prompts("sql", 56)}, {})):
         assert read_kinds(store(tmp_path, routing)) == {}
+
+
+def test_a_shared_draft_may_serve_a_domain_and_routes_nothing_to_it(tmp_path):
+    assert read_routing(store(tmp_path, describe_kinds({"ann": learn_kinds(prompts("sql", 56))})), ["ann"]) == {}
 
 
 @pytest.mark.parametrize("damage", [{"format": 4}, {"kinds": []}, {"kinds": {"ann": 1}}, {"kinds": {"ann": [{}]}}])

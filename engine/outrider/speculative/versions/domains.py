@@ -82,7 +82,7 @@ def read_routing(folder: Path, tenants: Collection[str]) -> dict[str, Signature]
     """Returns a draft's signatures, by tenant. `tenants` are those whose text the draft has learned."""
     with suppress(ValueError):
         match stored := read_json(folder / "config.json").get(CONFIG_KEY):
-            case None:
+            case None | {"format": 3, "kinds": _}:  # a shared draft's kinds route to no domain
                 return {}
             case {"format": 1}:  # one signature for all of the tenants, so it is nobody's own if there are several
                 signature = Signature.parse(stored)
