@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _POLL_S = 2.0
 _ANSWER_TIMEOUT_S = 30
-_PAUSE_S = 0.1  # after each piece while requests run, which allows about 10,000 tokens a second
+_BUSY_TOKENS_PER_S = 10_000  # that are indexed while requests run
 _EXPIRY_PERIOD_S = 60
 
 
@@ -36,15 +36,19 @@ class ReplyMemoryUpdater:
 
     async def _follow(self, shared: SharedReplies) -> None:
         while True:
-            fingerprint = self._learning.deployment.storage.target_fingerprint
-            answers = await self._discovery.ask("trainer", "replies", _ANSWER_TIMEOUT_S, fingerprint, shared.cursor)
-            if batch := shared.choose(answers):
-                for piece in shared.split_new(batch.replies):
-                    await self._between_steps(partial(shared.add, self._engine, piece))
-                    if self._engine.has_work:
-                        await asyncio.sleep(_PAUSE_S)
-                shared.cursor = batch.cursor
+            await self._load_batch(shared)
             await asyncio.sleep(_POLL_S)
+
+    async def _load_batch(self, shared: SharedReplies) -> None:
+        """Nothing may refer to the batch afterwards, since a purge reaches only the engine's copy."""
+        fingerprint = self._learning.deployment.storage.target_fingerprint
+        answers = await self._discovery.ask("trainer", "replies", _ANSWER_TIMEOUT_S, fingerprint, shared.cursor)
+        if batch := shared.choose(answers):
+            for piece in shared.split_new(batch.replies):
+                await self._between_steps(partial(shared.add, self._engine, piece))
+                if self._engine.has_work:
+                    await asyncio.sleep(sum(reply.weight for reply in piece) / _BUSY_TOKENS_PER_S)
+            shared.cursor = batch.cursor
 
     async def _expire(self) -> None:
         while True:

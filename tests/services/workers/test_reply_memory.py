@@ -1,7 +1,9 @@
 """Targets that share their memory of replies through a real query log and replay buffer."""
 
+import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -11,8 +13,13 @@ import pytest
 from outrider_learning.config import Storage
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.deployment.record import DeploymentRecord, Limit
+from outrider_learning.serving.hooks import TargetLearning
+from outrider_learning.serving.shared_replies import SharedReplies
+from outrider_learning.storage.replay_feed import Cursor, Reply, ReplyBatch
 from outrider_learning.supervisor.ingest import LogConsumer
+from outrider_services.workers.reply_memory import ReplyMemoryUpdater
 from outrider_services.workers.reply_source import ReplySource
+from tests.engine.rig import PROMPT, create_engine
 from tests.learning.rig import files_holding, fill, random_record
 from tests.services.rig import serving, wait_until
 
@@ -69,6 +76,25 @@ def test_remembered_replies_expire_on_a_server_that_logs_nothing(target, storage
         deployment.add(DeploymentRecord(limits={"retention_seconds": Limit(given=time.time(), value=0.01)}))
         deployment.read()
         wait_until(lambda: remembered(rig) == [0])
+
+
+def test_long_replies_are_indexed_no_faster_than_short_ones_while_requests_run(target, storage, monkeypatch):
+    async def ask(*question):
+        tokens = np.arange(8 + 4000, dtype="<i4") % 100
+        replies = [Reply(name, "ann", b"salt", time.time(), tokens.tobytes(), 8) for name in "ab"]
+        return [ReplyBatch(Cursor("buffer"), replies)]
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+
+    engine, learning, pauses = create_engine(target, kv_cache_gb=0.01), TargetLearning(storage, {}, logs=False), []
+    learning.deployment.read()
+    engine.add_request(PROMPT)
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    with ThreadPoolExecutor(1) as thread:
+        updater = ReplyMemoryUpdater(engine, SimpleNamespace(call=thread.submit), learning, SimpleNamespace(ask=ask))
+        asyncio.run(updater._load_batch(SharedReplies(learning.deployment)))
+    assert (engine.stats()["drafters"]["lookup"]["remembered_tokens"], pauses) == (8000, [0.4, 0.4])
 
 
 @pytest.mark.full
