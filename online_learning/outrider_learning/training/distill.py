@@ -83,7 +83,7 @@ class Student:
         config = read_stated_config(source) if is_gguf(source) else PreTrainedConfig.get_config_dict(source)[0]
         for key in ("_commit_hash", *QUANTIZATION_KEYS):
             config.pop(key, None)
-        (folder / CONFIG).write_text(json.dumps(without_file_names(config), indent=2))
+        (folder / CONFIG).write_text(json.dumps(without_file_names(config)))
 
     def _loss(self, batch: Sequence[Trace], loss: Loss) -> Tensor:
         with torch.no_grad():
