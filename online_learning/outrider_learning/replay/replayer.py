@@ -7,6 +7,7 @@ from the cost curves, so the result has no timing noise.
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from outrider.params import SamplingParams
 from outrider_learning.costs import TARGET, Costs
 from outrider_learning.errors import LearningError
 from outrider_learning.log.record import Record
-from outrider_learning.replay.server import ReplayedDrafter, ReplayServer, build_server
+from outrider_learning.replay.server import ReplayedDrafter, ReplayServer, open_server
 from outrider_learning.speed_ratio import Work
 from outrider_learning.storage.hidden_states import keep_reply
 
@@ -94,19 +95,23 @@ class Replayer:
 
     def _run(self, arm: Arm, records: Sequence[Record]) -> list[Replayed]:
         earlier = deque(self._memory if arm.remembers else ())
-        server, results = self._start(arm, records), {}
-        for record in sorted(records, key=lambda record: record.created):
-            while earlier and earlier[0].created < record.created:
-                reply = earlier.popleft()
-                scope = name_scope(reply.tenant, _name_salt(reply))
-                server.lookup.add_reply(scope, reply.trace.tokens.tolist(), reply.trace.num_prompt_tokens)
-            results[record.id] = self._serve(server, record, names_domain=arm.drafts)
-            self._on_request()
-        if error := server.engine.stats()["error"]:
-            raise LearningError(f"the replay failed: {error}")
+        results = {}
+        with self._open_server(arm, records) as server:
+            engine = server.engine
+            for lineage, (version, folder, tenants) in arm.weights.items():
+                engine.swap_draft(engine.load_draft(folder, version, lineage=lineage, tenants=tenants))
+            for record in sorted(records, key=lambda record: record.created):
+                while earlier and earlier[0].created < record.created:
+                    reply = earlier.popleft()
+                    scope = name_scope(reply.tenant, _name_salt(reply))
+                    server.lookup.add_reply(scope, reply.trace.tokens.tolist(), reply.trace.num_prompt_tokens)
+                results[record.id] = self._serve(server, record, names_domain=arm.drafts)
+                if error := engine.stats()["error"]:  # it is kept for only 256 steps
+                    raise LearningError(f"the replay failed: {error}")
+                self._on_request()
         return [results[record.id] for record in records]
 
-    def _start(self, arm: Arm, records: Sequence[Record]) -> ReplayServer:
+    def _open_server(self, arm: Arm, records: Sequence[Record]) -> AbstractContextManager[ReplayServer]:
         traces = [record.trace for record in records]
         max_length = max(len(trace.tokens) for trace in traces) + _ROOM_AFTER_END
         # The target's embedding may be longer than a draft model's.
@@ -115,10 +120,7 @@ class Replayer:
             highest = max([highest, *(int(record.trace.tokens.max()) for record in self._memory)])
         vocab_size = max(self._drafter.target.vocab_size, highest + 1)
         num_domains = sum(bool(split_lineage(lineage)[1]) for lineage in arm.weights)
-        server = build_server(self._drafter, self._costs, max_length, vocab_size, num_domains if arm.drafts else None)
-        for lineage, (version, folder, tenants) in arm.weights.items():
-            server.engine.swap_draft(server.engine.load_draft(folder, version, lineage=lineage, tenants=tenants))
-        return server
+        return open_server(self._drafter, self._costs, max_length, vocab_size, num_domains if arm.drafts else None)
 
     def _serve(self, server: ReplayServer, record: Record, *, names_domain: bool) -> Replayed:
         (engine, playback, _), trace = server, record.trace

@@ -1,6 +1,7 @@
 """Puts together the engine of a replay: the real scheduler, controller and drafters, around a target's playback."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -60,9 +61,10 @@ class _KnownCost:
         return self.cost
 
 
-def build_server(
+@contextmanager
+def open_server(
     drafter: ReplayedDrafter, costs: Costs, max_length: int, vocab_size: int, max_domains: int | None
-) -> ReplayServer:
+) -> Iterator[ReplayServer]:
     """If `max_domains` is None, the drafter is left out, and `lookup` drafts alone."""
     backend, plan, name = drafter.backend, drafter.plan, None if max_domains is None else drafter.name
     size = CacheSize(count_blocks(max_length + _CACHED_TOKENS), max_length)
@@ -107,4 +109,9 @@ def build_server(
         Controller(costs.model(TARGET), cost_models, 1),
         DraftStore(weights, name, None),
     )
-    return ReplayServer(Engine.from_parts(parts), playback, lookup)
+    engine = Engine.from_parts(parts)
+    try:
+        yield ReplayServer(engine, playback, lookup)
+    finally:  # an engine has reference cycles, which would keep its weights in memory beside the next replay's
+        drafters.clear()
+        vars(engine).clear()

@@ -1,5 +1,7 @@
 """A replay against the live engine, and what it may remember."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.outputs import join_outputs
+from outrider.runner.model_runner import LocalModelRunner
 from outrider_learning.costs import Costs
 from outrider_learning.replay.noise import draw_noise
 from outrider_learning.replay.replayer import Arm, Replayer, Weights
@@ -92,3 +95,20 @@ def test_each_arm_runs_its_own_weights_and_plain_decoding_takes_a_step_for_each_
     assert [(each.tokens, each.steps) for each in plain] == [(63, 63)] * 4
     assert plain[0].seconds == pytest.approx(63 * 0.101, rel=1e-3)
     assert 1.2 * perfect < base < 4 * plain[0].seconds
+
+
+def test_a_replay_frees_its_weights_without_the_garbage_collector(storage, target, student, monkeypatch):
+    decoders, load = [], LocalModelRunner._load
+
+    def load_and_note(runner, *arguments, **options):
+        load(runner, *arguments, **options)
+        decoders.append(weakref.ref(runner._decoder))
+
+    monkeypatch.setattr(LocalModelRunner, "_load", load_and_note)
+    replayer = replayer_of(storage, target, student)
+    gc.disable()
+    try:
+        replayer.replay(Arm({"model": Weights("v1", target, ["default"])}), [random_record(vocab_size=250)])
+        assert [decoder() for decoder in decoders] == [None, None]
+    finally:
+        gc.enable()
