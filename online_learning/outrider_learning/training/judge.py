@@ -50,9 +50,15 @@ class Judge:
         own, theirs = (
             score(self._recipe.run_draft(self._open(each), traces), self._count_request) for each in (ours, parent)
         )
-        replays = (self._replayer.replay(arm, records) for arm in (Arm(ours), Arm(parent), Arm(drafts=False)))
+        comparison = gate.compare(own.accepted, theirs.accepted, own.lengths)
+        try:
+            replays = [self._replayer.replay(arm, records) for arm in (Arm(ours), Arm(parent), Arm(drafts=False))]
+        except LearningError:
+            if gate.clearly_loses(comparison):  # a draft whose logits are not finite must still be rolled back
+                return comparison
+            raise
         work = ([result.work for result in results] for results in replays)
-        return gate.add_speed(gate.compare(own.accepted, theirs.accepted, own.lengths), *work)
+        return gate.add_speed(comparison, *work)
 
     def measure_gain(self, plan: GainPlan, weights: Mapping[str, Weights]) -> Gain:
         """`weights` are those that serve, by lineage."""

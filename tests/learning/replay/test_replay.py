@@ -1,31 +1,38 @@
 """A replay against the live engine, and what it may remember."""
 
 import gc
+import shutil
 import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.outputs import join_outputs
 from outrider.runner.model_runner import LocalModelRunner
+from outrider_learning import gate
 from outrider_learning.costs import Costs
 from outrider_learning.replay.noise import draw_noise
 from outrider_learning.replay.replayer import Arm, Replayer, Weights
 from outrider_learning.storage.hidden_states import cut_to_features
+from outrider_learning.training.judge import Judge
 from outrider_learning.training.recipes import open_recipe
 from tests.engine.rig import create_engine, params, run_to_end
 from tests.heads import write_eagle
 from tests.learning.rig import COSTS, bases_of, random_prompts, random_record, record_of, training_of
 
 
-def replayer_of(storage, target, draft, costs=COSTS, memory=()):
+def recipe_of(storage, target, draft):
     training = training_of(draft, target)
     backend = choose_backend(training.runtime.engine_config, Checkpoint(target).dtype)
-    recipe = open_recipe(next(iter(bases_of(draft))), backend, storage, training)
-    return Replayer(recipe.for_replay(), costs, memory)
+    return open_recipe(next(iter(bases_of(draft))), backend, storage, training)
+
+
+def replayer_of(storage, target, draft, costs=COSTS, memory=()):
+    return Replayer(recipe_of(storage, target, draft).for_replay(), costs, memory)
 
 
 def serve_in_turn(target, draft, count, **options):
@@ -112,3 +119,14 @@ def test_a_replay_frees_its_weights_without_the_garbage_collector(storage, targe
         assert [decoder() for decoder in decoders] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_draft_that_overflows_loses_although_it_cannot_be_replayed(storage, tmp_path, target, traffic):
+    broken = shutil.copytree(target, tmp_path / "broken")
+    weights = load_file(broken / "model.safetensors")
+    save_file(
+        weights | {name: weights[name] * 1e30 for name in weights if "norm" in name}, broken / "model.safetensors"
+    )
+    judge = Judge(recipe_of(storage, target, target), COSTS, [], lambda done: None)
+    comparison = judge.compare({"model": Weights("v1", broken, ["default"])}, {}, traffic[:4])
+    assert (comparison.acceptance, comparison.speed, gate.clearly_loses(comparison)) == (0, None, True)
