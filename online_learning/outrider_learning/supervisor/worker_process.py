@@ -100,9 +100,11 @@ class WorkerProcess:
                     self._note_progress(Progress.model_validate_json(line))
         status = self._process.wait()
         if not self.progress.is_done:
-            self.was_killed = self._kill_reason is None and status < 0
+            # A job's verdict is final once it measures the gain, so only the gain is lost.
+            key = "gain_error" if self.progress.phase == "measuring" else "error"
+            self.was_killed = key == "error" and self._kill_reason is None and status < 0
             cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            self.progress = self.progress.model_copy(update={"error": self._kill_reason or f"the worker {cause}"})
+            self.progress = self.progress.model_copy(update={key: self._kill_reason or f"the worker {cause}"})
 
     def _note_progress(self, progress: Progress) -> None:
         if progress.phase == "training":
