@@ -8,12 +8,22 @@ _SETTLE_S = 60  # after a pin, a rollback or a purge, since an operator often ma
 
 
 class GainSchedule:
-    def __init__(self) -> None:
-        self._outdated_since: float | None = None
+    """A measurement that fails is not repeated unasked until other versions serve."""
+
+    def __init__(self, drafter: str) -> None:
+        """`drafter` is the main one."""
+        self._drafter = drafter
+        self._serving: dict[str, str] | None = None
+        self._changed_at = 0.0
+        self._has_tried = False  # with these versions
 
     def is_due(self, state: State) -> bool:
-        if not state.gains or state.gain_is_current or state.gain_error:
-            self._outdated_since = None
+        if (serving := state.drafts.serving(self._drafter)) != self._serving:
+            self._serving, self._changed_at, self._has_tried = serving, time.monotonic(), False
+        if not state.gains or (state.gain_error and self._has_tried):
             return state.gain_is_wanted
-        self._outdated_since = self._outdated_since or time.monotonic()
-        return state.gain_is_wanted or time.monotonic() > self._outdated_since + _SETTLE_S
+        is_current = state.gain_is_current and state.gains[-1].drafter == self._drafter
+        return state.gain_is_wanted or (not is_current and time.monotonic() >= self._changed_at + _SETTLE_S)
+
+    def note_start(self) -> None:
+        self._has_tried = True

@@ -60,7 +60,6 @@ class Supervisor:
         self._deployment = Deployment(storage)
         self._ask_consent = ask_consent
         self._ask_costs = ask_costs
-        self._gain_schedule = GainSchedule()
         self._consenting: frozenset[str] = frozenset()
         self._training = training
         self._identity = identity
@@ -69,6 +68,7 @@ class Supervisor:
         self._duty_cycle = DutyCycle(BusySignal(storage.busy_file).others_are_busy)
         self._drift = AcceptanceDrift()
         self._main = main_drafter(training.runtime.bases) or MODEL
+        self._gain_schedule = GainSchedule(self._main)
         self._busy_domains: list[str] = []
         self._consumer: LogConsumer | None = None
         self._worker: WorkerProcess | None = None
@@ -219,6 +219,9 @@ class Supervisor:
         job, has_full_store = state.queued_job, self._housekeeping.has_full_store
         if job is None and (due := planner.find_due(self._drift, self._started, has_full_store=has_full_store)):
             job = self._update(lambda state: state.request_job(due.trigger, lineage=due.lineage))
+        is_gain_due = self._gain_schedule.is_due(state)
+        if is_gain_due and job and split_lineage(job.lineage)[0] != self._main and self._duty_cycle.may_start():
+            job = None  # it would not measure the gain, and on a busy server there is always another
         # A rollback check goes first, so that no job starts from a bad version.
         if time.monotonic() > self._next_rollback_check and (check := planner.find_rollback_check()):
             if self._duty_cycle.may_start() and self._prepare_task() and find_tenants(check) <= self._consenting:
@@ -226,10 +229,11 @@ class Supervisor:
         elif job and self._backoff.is_over and (planner.why_not_trainable(job.lineage) or self._duty_cycle.may_start()):
             self._backoff.error = None
             self._start_job(job.id)
-        elif self._gain_schedule.is_due(state) and self._duty_cycle.may_start() and self._prepare_task():
+        elif is_gain_due and self._duty_cycle.may_start() and self._prepare_task():
             assert self._consumer is not None
             self._consumer.catch_up(_CATCH_UP_TIMEOUT_S)
             self._spawn(plan_gain(state.drafts, self._buffer.for_tenants(self._consenting), self._main), None)
+            self._gain_schedule.note_start()
 
     def _start_job(self, job_id: str) -> None:
         def claim(state: State) -> tuple[State, Job, str]:
