@@ -19,7 +19,7 @@ from outrider.model_files.layout import CONFIG, QUANTIZATION_KEYS, SINGLE_FILE, 
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config_reader import read_hf_config
 from outrider.models.decoder import OUTPUT_LAYER
-from outrider.trace import Trace, Verdict
+from outrider.trace import Trace
 from outrider_learning.config import Loss
 from outrider_learning.training.loop import train_loop
 from outrider_learning.training.losses import divergence, draft_buckets, target_buckets, teacher_temperature
@@ -28,8 +28,7 @@ from outrider_learning.training.packed_attention import Packing, attend_within_r
 MAX_REQUEST_TOKENS = 1024  # which bounds the activations' memory
 BATCH_TOKENS = 192  # with gradients; on a few hundred requests, more steps gain more than larger ones
 _BATCH_PROMPT_TOKENS = 2048
-_TRAINED_PROMPT_TOKENS = 1  # the last, which predicts the reply's first
-_REJECTED_WEIGHT = 2.0
+_MAX_REPEATED_TOKENS = 1 << 17  # of replies; with more than these, a job's time is better spent on one epoch
 
 
 class Student:
@@ -52,20 +51,15 @@ class Student:
         )
         self._model.to(device)
         if checkpoints:
-            self._model.train().gradient_checkpointing_enable({"use_reentrant": False})
+            self._model.train().activation_checkpointing_enable({"use_reentrant": False})
         # A few hundred requests touch few rows of the embedding, and it is a fifth of a small model.
         self._model.get_input_embeddings().requires_grad_(False)
 
     def train(
-        self,
-        traces: Sequence[Trace],
-        loss: Loss,
-        learning_rate: float,
-        on_progress: Callable[[float], None],
-        epochs: int = 1,
+        self, traces: Sequence[Trace], loss: Loss, learning_rate: float, on_progress: Callable[[float], None]
     ) -> float:
         """Returns the mean loss of the last quarter of the steps."""
-        batches = [batch for _ in range(epochs) for batch in _pack(random.sample(traces, len(traces)))]
+        batches = [batch for _ in range(count_epochs(traces)) for batch in _pack(random.sample(traces, len(traces)))]
         parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         return train_loop(
             parameters, (self._loss(batch, loss) for batch in batches), len(batches), learning_rate, on_progress
@@ -86,53 +80,47 @@ class Student:
         (folder / CONFIG).write_text(json.dumps(without_file_names(config)))
 
     def _loss(self, batch: Sequence[Trace], loss: Loss) -> Tensor:
+        # Position i predicts token i + 1. So the prompt's last token is trained on, and the reply's last is not.
         with torch.no_grad():
-            prompts, _ = self._forward(batch, [range(_first_trained(trace)) for trace in batch], [0] * len(batch), None)
-        # A reply's last token is only ever predicted. Position i predicts token i + 1.
-        spans = [range(_first_trained(trace), len(trace.tokens) - 1) for trace in batch]
-        _, logits = self._forward(batch, spans, [len(trace.verdicts) for trace in batch], prompts)
+            prompts, _ = self._forward(batch, [range(trace.num_prompt_tokens - 1) for trace in batch], None)
+        spans = [range(trace.num_prompt_tokens - 1, len(trace.tokens) - 1) for trace in batch]
+        _, logits = self._forward(batch, spans, prompts)
         temperatures = (np.full(len(trace.verdicts), teacher_temperature(trace)) for trace in batch)
         target = target_buckets(
             self._join((trace.top_logprobs for trace in batch), torch.float32), self._join(temperatures, torch.float32)
         )
         draft = draft_buckets(logits, self._join(trace.top_ids for trace in batch))
-        weights = self._weigh(batch, logits)
-        return (divergence(loss, target, draft) * weights).sum() / weights.sum()
-
-    def _weigh(self, batch: Sequence[Trace], logits: Tensor) -> Tensor:
-        is_rejected = self._join((trace.verdicts == Verdict.REJECTED for trace in batch), torch.bool)
-        return torch.where(is_rejected, _REJECTED_WEIGHT, 1.0)
+        return divergence(loss, target, draft).mean()
 
     def _forward(
-        self, batch: Sequence[Trace], spans: Sequence[range], num_logits: Sequence[int], earlier: Packing | None
+        self, batch: Sequence[Trace], spans: Sequence[range], earlier: Packing | None
     ) -> tuple[Packing, Tensor]:
-        """Runs a span of each request, and returns the logits of so many of its last positions."""
+        """Runs a span of each request, which follows on from an `earlier` pass. Only then does it return logits."""
         # Shapes repeat, because each new one leaves a hole in the heap, and in bf16 a compiled kernel too.
         is_bf16 = is_fast_at_bf16(self._device)
-        multiple, ends = 64 if is_bf16 else 8, np.cumsum(list(map(len, spans)))
-        padding = range(-ends[-1] % multiple if ends[-1] else multiple)
+        multiple, num_tokens = 64 if is_bf16 else 8, sum(map(len, spans))
+        padding = range(-num_tokens % multiple if num_tokens else multiple)
         packing = Packing(list(map(len, (*spans, padding))), earlier)
         own = (trace.tokens[span.start : span.stop] for trace, span in zip(batch, spans, strict=True))
         tokens = pad(self._join(own), (0, len(padding)))
         tokens[tokens >= self._checkpoint.config.vocab_size] = 0
-        rows = self._join(np.arange(end - count, end) for end, count in zip(ends, num_logits, strict=True))
         # The cache would hand the second pass weights that were converted without gradients.
         with torch.autocast(self._device.type, torch.bfloat16, enabled=is_bf16, cache_enabled=False):
             output = self._model(
                 input_ids=tokens[None],
                 position_ids=self._join(np.arange(span.start, span.stop) for span in (*spans, padding))[None],
-                logits_to_keep=pad(rows, (0, -len(rows) % multiple)),
+                logits_to_keep=0 if earlier else 1,  # 0 keeps all
                 use_cache=False,
                 packing=packing,
             )
-        return packing, output.logits[0, : len(rows)]
+        return packing, output.logits[0, :num_tokens]
 
     def _join(self, arrays: Iterator[Any], dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(np.concatenate(list(arrays)), dtype=dtype, device=self._device)
 
 
-def _first_trained(trace: Trace) -> int:
-    return max(0, trace.num_prompt_tokens - _TRAINED_PROMPT_TOKENS)
+def count_epochs(traces: Sequence[Trace]) -> int:
+    return 2 if sum(len(trace.verdicts) for trace in traces) <= _MAX_REPEATED_TOKENS else 1
 
 
 def _pack(traces: Sequence[Trace]) -> list[list[Trace]]:

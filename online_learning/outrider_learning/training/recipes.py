@@ -24,7 +24,7 @@ from outrider_learning.config import Storage, Training
 from outrider_learning.log.record import Record, decode, shorten
 from outrider_learning.replay.server import ReplayedDrafter
 from outrider_learning.storage.hidden_states import FeatureStore
-from outrider_learning.training.distill import BATCH_TOKENS, MAX_REQUEST_TOKENS, Student
+from outrider_learning.training.distill import BATCH_TOKENS, MAX_REQUEST_TOKENS, Student, count_epochs
 from outrider_learning.training.evaluate import DraftLogits, run_draft_head, run_draft_model
 from outrider_learning.training.head_student import HeadStudent, plan_epochs
 from outrider_learning.training.memory import needs_checkpointing
@@ -87,7 +87,8 @@ class _ModelRecipe(_RecipeBase):
         return (shorten(record.trace, min(MAX_REQUEST_TOKENS, self._config.max_positions)) for record in records)
 
     def count_tokens(self, parent: Checkpoint, records: Sequence[Record]) -> int:
-        return sum(len(trace.tokens) - 1 for trace in self.read(records))
+        traces = list(self.read(records))
+        return count_epochs(traces) * sum(len(trace.tokens) - 1 for trace in traces)
 
     def create_student(self, parent: Checkpoint, records: Sequence[Record]) -> Student:
         num_tokens = max(BATCH_TOKENS, *(len(trace.verdicts) for trace in self.read(records)))

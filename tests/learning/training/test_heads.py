@@ -125,6 +125,7 @@ def test_a_head_grows_from_nothing_and_serves_as_well_as_the_gate_said(storage, 
     first = train(storage, target, drafter, records)
     assert (first.error, first.comparison.parent_acceptance) == (None, 0)
     assert first.comparison.acceptance > 0.6  # chance is 0.004
+    assert first.comparison.speed > 1.1  # so the replay gives the head the right hidden states
 
     engine = create_engine(target, drafter, draft_precision="auto")
     with CheckpointStore(storage).fetch(first.stored, storage.downloads) as folder:

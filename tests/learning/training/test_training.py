@@ -1,5 +1,6 @@
 """Distillation and the gate, in this process."""
 
+import random
 import shutil
 import time
 from dataclasses import replace
@@ -10,13 +11,15 @@ import pytest
 import torch
 
 from outrider.models.checkpoint import Checkpoint
-from outrider.trace import Verdict
-from outrider_learning.config import Loss
+from outrider.runner.memory import GIB
+from outrider_learning.config import Loss, Training
+from outrider_learning.errors import LearningError
 from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.storage.fingerprint import inspect_model
 from outrider_learning.tasks import TrainingTask, WorkerConfig
 from outrider_learning.training.distill import Student
 from outrider_learning.training.losses import divergence, draft_buckets, target_buckets
+from outrider_learning.training.memory import count_training_bytes, needs_checkpointing
 from outrider_learning.training.worker import Worker
 from tests import tiny
 from tests.engine.rig import oracle_logits
@@ -74,33 +77,43 @@ def test_the_target_as_its_own_student_has_nothing_to_learn(tmp_path, family, op
     assert Student(Checkpoint(model), torch.device("cpu")).train(traces, "forward-kl", 0, lambda done: None) < 0.01
 
 
-def test_rejected_positions_count_double(student, traffic):
-    def loss(trace, verdicts):
-        marked = replace(trace, verdicts=np.array(verdicts, np.uint8))
-        return Student(Checkpoint(student), torch.device("cpu")).train([marked], "tv", 0, lambda done: None)
+def test_activation_checkpointing_trains_the_same_weights_and_keeps_fewer_activations(student, traffic):
+    def train_with(checkpoints):
+        kept, trained = [], Student(Checkpoint(student), torch.device("cpu"), checkpoints=checkpoints)
+        random.seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+            trained.train([record.trace for record in traffic[:6]], "forward-kl", 1e-3, lambda done: None)
+        return trained._model.state_dict(), len(kept)
 
-    whole = traffic[0].trace
-    end = whole.num_prompt_tokens
-    one, two = (
-        replace(
-            whole,
-            tokens=whole.tokens[: end + count],
-            top_ids=whole.top_ids[:count],
-            top_logprobs=whole.top_logprobs[:count],
-        )
-        for count in (1, 2)
-    )
-    first = loss(one, [Verdict.ACCEPTED])
-    second = 2 * loss(two, [Verdict.ACCEPTED, Verdict.UNTESTED]) - first
-    assert abs(first - second) > 0.05
-    assert loss(two, [Verdict.ACCEPTED, Verdict.REJECTED]) == pytest.approx((first + 2 * second) / 3, abs=0.004)
+    (plain, num_plain), (checkpointed, num_checkpointed) = map(train_with, (False, True))
+    torch.testing.assert_close(checkpointed, plain)
+    assert num_checkpointed < num_plain / 2
 
 
-@pytest.mark.parametrize("loss", get_args(Loss))
+def test_activations_are_checkpointed_only_if_the_memory_is_short(student):
+    sizes = Checkpoint(student).config, 10**9, 1024
+    plain, least = (count_training_bytes(*sizes, checkpoints=each) for each in (False, True))
+    assert not needs_checkpointing(*sizes, limit=plain, free=plain)
+    assert needs_checkpointing(*sizes, limit=plain - 1, free=plain)
+    assert needs_checkpointing(*sizes, limit=plain, free=least - GIB)
+    with pytest.raises(LearningError, match=r"too little memory: training takes 15\.9 GiB, and 8\.0 is free"):
+        needs_checkpointing(*sizes, limit=plain, free=8 * GIB)
+
+
+def test_prompts_of_one_token_are_trained_on(student, traffic):
+    trace = traffic[0].trace
+    short = replace(trace, tokens=trace.tokens[trace.num_prompt_tokens - 1 :])
+    for traces in ([short], [short, trace]):
+        assert Student(Checkpoint(student), torch.device("cpu")).train(traces, "tv", 0, lambda done: None) > 0
+
+
+@pytest.mark.parametrize(
+    "loss", [pytest.param(loss, marks=[pytest.mark.full] * (loss != Training.loss)) for loss in get_args(Loss)]
+)
 def test_each_loss_improves_the_draft_and_the_gate_reports_its_true_agreement(storage, student, traffic, loss):
     result = train(storage, student, traffic, loss=loss)
     assert result.error is None
-    assert result.comparison.gain > 0.05
+    assert result.comparison.gain > 0.05 and result.comparison.speed_interval[0] > 1
     assert (result.stored.parent, result.stored.tenants) == ("base", ["default"])
     with CheckpointStore(storage).fetch(result.stored, storage.downloads) as folder:
         for model, reported in ((folder, result.comparison.acceptance), (student, result.comparison.parent_acceptance)):

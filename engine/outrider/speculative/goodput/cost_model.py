@@ -13,7 +13,8 @@ from outrider.core.batch import BatchShape, Floats, Ints, pad_size
 Amount = TypeVar("Amount", float, Floats)
 
 # The curve is linear between these batch sizes, in tokens. They are densest where memory-bound turns compute-bound.
-KNOTS = (1, 2, 4, 8, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)
+# A CPU computes tiles of 6 or 12 tokens, so its time can jump by half just past each of those.
+KNOTS = (1, 2, 4, 6, 7, 8, 12, 13, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)
 _KNOTS = np.array(KNOTS, dtype=np.float64)
 _PER_SLOT, _PER_PAIR, _PER_CALL = range(len(KNOTS), len(KNOTS) + 3)
 
