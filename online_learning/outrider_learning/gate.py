@@ -38,15 +38,15 @@ def add_speed(
     ratio = paired_ratio(list(zip(ours, parent, strict=True)))
     if ratio is None or ratio.rounds < MIN_PROMPTS:  # a reply of one token has no decode time
         return comparison
-    *drafts, alone = (speed(each) or 0.0 for each in (ours, parent, lookup_alone))
-    figures = {"speed": ratio.value, "speed_interval": (ratio.low, ratio.high), "over_lookup": max(drafts) / alone}
+    over_lookup = (speed(parent) or 0) / (speed(lookup_alone) or math.inf)
+    figures = {"speed": ratio.value, "speed_interval": (ratio.low, ratio.high), "parent_over_lookup": over_lookup}
     return comparison.model_copy(update=figures)
 
 
 def wins(comparison: Comparison) -> bool:
     """The 95% interval of one figure must lie above its parent's, which an equal draft manages one time in forty.
 
-    That is its speed. A drafter that does not pay yet is judged by its acceptance, so that it can grow until it does.
+    That is its speed. While the parent does not pay yet, it is its acceptance, so that a drafter can grow until it does.
     """
     if comparison.prompts < MIN_PROMPTS:
         return False
@@ -68,4 +68,4 @@ def clearly_loses(comparison: Comparison) -> bool:
 
 
 def _is_in_use(comparison: Comparison) -> bool:
-    return (comparison.over_lookup or 0) >= _IN_USE
+    return (comparison.parent_over_lookup or 0) >= _IN_USE

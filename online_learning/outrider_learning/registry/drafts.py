@@ -29,7 +29,7 @@ class Comparison(BaseModel):
     tokens: int
     speed: float | None = None
     speed_interval: tuple[float, float] | None = None
-    over_lookup: float | None = None  # the speed of the faster of the two, over that of `lookup` alone
+    parent_over_lookup: float | None = None  # the parent's speed over that of `lookup` alone
 
     @property
     def gain(self) -> float:
