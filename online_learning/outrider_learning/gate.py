@@ -46,7 +46,7 @@ def add_speed(
 def wins(comparison: Comparison) -> bool:
     """The 95% interval of one figure must lie above its parent's, which an equal draft manages one time in forty.
 
-    That is its speed. While the parent does not pay yet, it is its acceptance, so that a drafter can grow until it does.
+    That figure is speed. While the parent does not pay, it is acceptance, so that a drafter can grow until it does.
     """
     if comparison.prompts < MIN_PROMPTS:
         return False
