@@ -14,7 +14,7 @@ from outrider_learning.purge.purge import purge
 from outrider_learning.registry.registry import Registry
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_services.gateway.auth import ApiKey
-from tests.learning.rig import files_holding, start, supervising, training_of
+from tests.learning.rig import files_holding, random_prompts, start, supervising, training_of
 from tests.releases.inventory import open_storage, probe, take_inventory
 from tests.services.rig import serving, wait_until, with_keys
 
@@ -62,6 +62,9 @@ def test_its_drafts_serve_and_training_goes_on_from_them(root, expected):
         assert probe(rig) == expected["replies"]
         rig.client.api_key = "key-of-ann"
         assert probe(rig)["model/sql"]["draft_version"] == heads["model"]
+        # The release's own traffic holds out too few prompts for the gate to be sure of a gain.
+        rig.complete(more := random_prompts(96, seed=9), max_tokens=32)
+        wait_until(lambda: rig.replica("target")["query_log"]["logged"] == len(more))
 
         with supervising(storage, training):
             jobs = {lineage: train(rig, registry, lineage) for lineage in ("model", "eagle")}
@@ -77,7 +80,7 @@ def test_its_drafts_serve_and_training_goes_on_from_them(root, expected):
         wait_until(lambda: rig.replica("target")["draft_versions"]["eagle"] == jobs["eagle"].version)
 
     assert SqliteLog(storage).lag() == 0
-    assert ReplayBuffer(storage).contents().records == stored["counts"]["records"] + len(stored["log"])
+    assert ReplayBuffer(storage).contents().records == stored["counts"]["records"] + len(stored["log"]) + len(more)
 
 
 def test_the_first_start_deletes_nothing_and_a_new_chat_template_keeps_the_drafts(root, expected):

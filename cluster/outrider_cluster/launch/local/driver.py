@@ -7,6 +7,7 @@ import logging
 import os
 import pickle
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -131,7 +132,7 @@ def _listen_to_launcher(run: RunFolder, drain: threading.Event) -> None:
         shutil.rmtree(run.path, ignore_errors=True)  # before the kill too, in case Ray's own code ends the process
         kill_session(os.getsid(0))
         shutil.rmtree(run.path, ignore_errors=True)
-        os._exit(1)
+        os.killpg(os.getpid(), signal.SIGKILL)  # this process too, and any that the main thread has just started
 
 
 if __name__ == "__main__":
