@@ -33,6 +33,8 @@ def curve_of(memory, per_token):
 
 # A large target's, beside which any of the tiny drafters is worth using.
 COSTS = Costs({"target": curve_of(0.1, 0.01)} | dict.fromkeys(TRAINED, curve_of(0.004, 0.001)), host_seconds=0.001)
+# No drafter pays on these, so the gate goes by acceptance.
+COSTS_OF_TINY_MODELS = Costs(dict.fromkeys(COSTS.curves, curve_of(0.001, 0.0001)))
 
 
 def record_of(trace, **fields):
@@ -126,13 +128,13 @@ def start(flags):
     return deployment
 
 
-def supervisor_of(storage, training, pid=3, consenting=EVERYONE):
-    return Supervisor(storage, training, {"pid": pid, "node": "here"}, lambda: frozenset(consenting), lambda: COSTS)
+def supervisor_of(storage, training, pid=3, consenting=EVERYONE, costs=COSTS):
+    return Supervisor(storage, training, {"pid": pid, "node": "here"}, lambda: frozenset(consenting), lambda: costs)
 
 
 @contextmanager
-def supervising(storage, training, consenting=EVERYONE):
-    stopping, supervisor = threading.Event(), supervisor_of(storage, training, consenting=consenting)
+def supervising(storage, training, consenting=EVERYONE, costs=COSTS):
+    stopping, supervisor = threading.Event(), supervisor_of(storage, training, consenting=consenting, costs=costs)
     thread = threading.Thread(target=supervisor.run, args=[stopping])
     thread.start()
     try:

@@ -11,6 +11,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.speculative.versions.domains import read_routing
 from outrider.speculative.versions.familiarity import is_familiar, read_kinds
 from outrider_learning.tasks import TrainingTask
+from outrider_learning.training import routing
 from outrider_learning.training.distill import Student
 from outrider_learning.training.routing import write_routing
 from tests.engine.speculative.prompt_kinds import CHAT, SQL, SUMS, prompts_like
@@ -54,3 +55,11 @@ def test_nothing_is_inherited_from_a_base_or_by_a_domain(tmp_path):
     write_routing(tmp_path, task_of(version_of("v1"), "model/sql", ann=SQL))
     assert (familiar(tmp_path), list(read_routing(tmp_path, []))) == ({}, ["ann"])
     assert json.loads((tmp_path / "config.json").read_text())["vocab_size"] == 7
+
+
+def test_the_largest_tenants_kinds_are_left_out_once_the_config_is_full(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text("{}")
+    write_routing(tmp_path, task_of(ann=SQL))
+    monkeypatch.setattr(routing, "MAX_PAIRS", 1 + len(read_kinds(tmp_path)["ann"][0].weights))
+    write_routing(tmp_path, task_of(version_of("v1"), ann=SUMS, bob=SQL))
+    assert familiar(tmp_path) == {"bob": [SQL]}

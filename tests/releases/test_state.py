@@ -14,7 +14,7 @@ from outrider_learning.purge.purge import purge
 from outrider_learning.registry.registry import Registry
 from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_services.gateway.auth import ApiKey
-from tests.learning.rig import files_holding, random_prompts, start, supervising, training_of
+from tests.learning.rig import COSTS_OF_TINY_MODELS, files_holding, random_prompts, start, supervising, training_of
 from tests.releases.inventory import open_storage, probe, take_inventory
 from tests.services.rig import serving, wait_until, with_keys
 
@@ -66,7 +66,7 @@ def test_its_drafts_serve_and_training_goes_on_from_them(root, expected):
         rig.complete(more := random_prompts(96, seed=9), max_tokens=32)
         wait_until(lambda: rig.replica("target")["query_log"]["logged"] == len(more))
 
-        with supervising(storage, training):
+        with supervising(storage, training, costs=COSTS_OF_TINY_MODELS):
             jobs = {lineage: train(rig, registry, lineage) for lineage in ("model", "eagle")}
         for lineage, job in jobs.items():
             assert job.held_out, job.reason

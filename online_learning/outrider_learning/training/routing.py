@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from outrider.speculative.versions.familiarity import describe_kinds, learn_kind
 from outrider_learning.log.record import decode
 from outrider_learning.registry.checkpoints import CONFIG_FILE
 from outrider_learning.tasks import TrainingTask
+
+MAX_PAIRS = 100_000  # of all tenants' kinds, so that the config stays far below the size that can be read
 
 
 def write_routing(folder: Path, task: TrainingTask) -> None:
@@ -30,7 +33,10 @@ def _extend_kinds(folder: Path, task: TrainingTask) -> dict[str, Any]:
     for tenant, prompts in _read_prompts(task.records).items():
         if (kinds := learn_kinds(prompts, by_tenant.get(tenant))) is not None:
             by_tenant[tenant] = kinds
-    return describe_kinds(by_tenant)
+    sizes = {tenant: 1 + sum(len(kind.weights) for kind in kinds) for tenant, kinds in by_tenant.items()}
+    smallest_first = sorted(sizes, key=sizes.__getitem__)
+    totals = zip(smallest_first, accumulate(map(sizes.__getitem__, smallest_first)), strict=True)
+    return describe_kinds({tenant: by_tenant[tenant] for tenant, total in totals if total <= MAX_PAIRS})
 
 
 def _read_prompts(payloads: Sequence[bytes]) -> dict[str, list[list[int]]]:

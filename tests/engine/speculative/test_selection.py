@@ -39,7 +39,7 @@ def draft_seconds(simulation):
         pytest.param(CPU, 1, ORDINARY, 0.6, marks=pytest.mark.full),
         pytest.param(CPU, 8, ORDINARY, 0.15, marks=pytest.mark.full),
         pytest.param(H100_8B, 1, EASY, 0.15, marks=pytest.mark.full),
-        (H100_8B, 8, ORDINARY, 0.15),
+        pytest.param(H100_8B, 8, ORDINARY, 0.15, marks=pytest.mark.full),
     ],
 )
 def test_auto_is_within_3_percent_of_the_best_drafter(machine, clients, topic, lost):
