@@ -12,6 +12,7 @@ import argparse
 import json
 import time
 import uuid
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,12 @@ from outrider_cluster.config.resolved import resolve_for_this_machine
 from outrider_learning.costs import Costs
 from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.backends import open_sink
-from outrider_learning.log.record import Record, digest_prompt
+from outrider_learning.log.record import Record, decode, digest_prompt
 from outrider_learning.replay.gain import GainReplay
 from outrider_learning.replay.replayer import Replayer, Weights
 from outrider_learning.storage.fingerprint import inspect_model
 from outrider_learning.storage.hidden_states import FeatureStore, cut_to_features
+from outrider_learning.storage.replay_buffer import ReplayBuffer
 from outrider_learning.training.recipes import open_recipe
 from outrider_services.gateway.auth import DEFAULT_TENANT
 from outrider_services.tools.admin_client.client import AdminClient
@@ -53,12 +55,15 @@ class Experiment:
         self._drafter = main_drafter(runtime.bases)
         backend = choose_backend(runtime.engine_config, FLOAT_TYPES[runtime.target_dtype])
         self._replayed = open_recipe(self._drafter, backend, setup.storage, setup.training).for_replay()
-        self._logged: list[Record] = []
+        self._logged = list(map(decode, ReplayBuffer(self._deployment.storage).newest_first()))
 
     def load(self, name: str) -> list[Trace]:
         return load(self._recordings, name, with_features=self._drafter in HEADS)
 
     def learn(self, traces: list[Trace]) -> None:
+        """Logs those that the server does not have yet, so that a run can be continued, and runs a job."""
+        if not (traces := traces[len(self._logged) :]):
+            return
         admin, storage = self._admin, self._deployment.storage
         admin.post("learning", paused=True)
         records = list(map(self._make_record, traces))
@@ -79,11 +84,12 @@ class Experiment:
         controller = next(each["controller"] for each in status["replicas"] if each["role"] == "target")
         traces = (cut_to_features(trace) if trace.features else trace for trace in self.load(name))
         records, version = list(map(self._make_record, traces)), drafts.find(drafts.active(self._drafter))
-        if version is None:
-            raise SystemExit("no draft has been promoted; start with more requests")
-        replayer = Replayer(self._replayed, Costs.read(controller), self._logged)
-        with registry.store.fetch(version, self._deployment.storage.downloads) as folder:
-            replay = GainReplay(replayer, {self._drafter: Weights(version.version, folder, version.tenants)}, records)
+        replayer, weights = Replayer(self._replayed, Costs.read(controller), self._logged), {}
+        with ExitStack() as stack:
+            if version:
+                folder = stack.enter_context(registry.store.fetch(version, self._deployment.storage.downloads))
+                weights[self._drafter] = Weights(version.version, folder, version.tenants)
+            replay = GainReplay(replayer, weights, records)
         figures = replay.summarize(records).model_dump() | {"set": name, "requests": len(self._logged)}
         print(f"  {name}: {describe(figures)}", flush=True)
         return figures
@@ -114,8 +120,8 @@ def main() -> None:
 
     experiment, (first, *others), curve = Experiment(arguments), arguments.measure.split(","), []
     traces, counts = experiment.load(arguments.learn), list(map(int, arguments.after.split(",")))
-    for start, end in zip([0, *counts], counts, strict=False):
-        experiment.learn(traces[start:end])
+    for count in counts:
+        experiment.learn(traces[:count])
         curve.append(experiment.measure(first))
     results = [*curve, *map(experiment.measure, others)]
     if arguments.plot:

@@ -19,7 +19,7 @@ MIN_NEW_PROMPTS = 3 * MIN_PROMPTS
 _MAX_NEW_PROMPTS, _MAX_NEW_PROMPTS_FOR_HEAD = 1024, 4096
 _MAX_OUTSIDERS = 128
 _MIN_REPLAY = 32
-_MAX_HELD_OUT = 64
+_ENOUGH_HELD_OUT, _MAX_HELD_OUT = 24, 64
 _MAX_GAIN_DOMAINS, _MAX_HELD_OUT_OF_DOMAIN = 8, 16
 _FIRST_CHECK_PROMPTS, _CHECK_GROWTH, _MAX_CHECK_PROMPTS = 16, 4, 32
 
@@ -44,9 +44,10 @@ def plan_training(
         learned_until, rejected, now, _MAX_NEW_PROMPTS_FOR_HEAD if drafter in HEADS else _MAX_NEW_PROMPTS
     )
     new, held_out = taken.payloads, buffer.held_out(_MAX_HELD_OUT)
-    # With few prompts, the held-out set may be almost empty by chance. This job then also holds out some new prompts
-    # that no draft was trained on.
-    if (shortfall := min(2 * MIN_PROMPTS, (len(new) + len(held_out)) // 3) - len(held_out)) > 0:
+    # On few held-out prompts, the gate cannot be sure of even a large gain. This job then also holds out some new
+    # prompts that no draft was trained on.
+    total = len(new) + len(held_out)
+    if (shortfall := max(min(2 * MIN_PROMPTS, total // 3), min(_ENOUGH_HELD_OUT, total // 4)) - len(held_out)) > 0:
         extra_held_out = [payload for payload in new if not buffer.had_prompt(decode(payload), seen_until)][:shortfall]
         new, held_out = [payload for payload in new if payload not in extra_held_out], held_out + extra_held_out
     records = new + buffer.replay(learned_until, max(len(new), _MIN_REPLAY))
