@@ -30,7 +30,7 @@ def test_a_repeated_prompt_counts_once_and_is_never_on_both_sides(storage):
     fill(storage, [random_record(seed) for seed in range(120) for _ in range(3)])
     training, held_out = ([record.prompt_digest for record in side] for side in plan_job(storage))
     assert len(training) + len(held_out) == len({*training, *held_out}) == 120
-    assert 8 < len(held_out) < 24
+    assert len(held_out) == 24  # chance alone holds out about 15
 
 
 def test_a_few_prompts_are_enough_even_if_chance_holds_none_out_and_trained_ones_are_never_held_out(storage):
