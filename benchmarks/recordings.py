@@ -36,7 +36,7 @@ def read_schema(chat: Chat) -> str:
 
 def split_workloads(folder: Path) -> dict[str, list[Chat]]:
     def read(name: str) -> list[Chat]:
-        chats = [json.loads(line)["messages"] for line in (folder / f"{name}.jsonl").read_text().splitlines()]
+        chats = [json.loads(line)["messages"] for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
         return list({chat[-1]["content"]: chat for chat in chats}.values())
 
     def is_unseen(chat: Chat) -> bool:

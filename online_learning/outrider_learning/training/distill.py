@@ -33,7 +33,7 @@ _MAX_REPEATED_TOKENS = 1 << 17  # of replies; with more than these, a job's time
 
 class Student:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, *, checkpoints: bool = False) -> None:
-        """With `checkpoints`, it takes less memory and a third more time."""
+        """With `checkpoints`, it takes less memory and more time."""
         self._checkpoint = checkpoint
         self._device = device
         AttentionInterface.register("outrider_packed", attend_within_requests)
