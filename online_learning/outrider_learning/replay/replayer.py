@@ -23,7 +23,7 @@ from outrider_learning.replay.server import ReplayedDrafter, ReplayServer, open_
 from outrider_learning.speed_ratio import Work
 from outrider_learning.storage.hidden_states import keep_reply
 
-MAX_REPLY_TOKENS = 256  # which bounds a replay's own time
+_MAX_REPLY_TOKENS = 256  # which bounds a replay's own time
 _ROOM_AFTER_END = 64  # a reply that stopped by itself had a limit some way off, which the log does not keep
 
 
@@ -61,14 +61,12 @@ class Replayer:
         costs: Costs,
         memory: Sequence[Record],
         on_request: Callable[[], None] = lambda: None,
-        max_reply_tokens: int = MAX_REPLY_TOKENS,
     ) -> None:
         """`memory` has the logged replies. A request is replayed with only those that arrived before it."""
         self._drafter = drafter
         self._costs = costs
         self._memory = sorted(memory, key=lambda record: record.created)
         self._on_request = on_request
-        self._max_reply_tokens = max_reply_tokens
         self._results: dict[object, list[Replayed]] = {}
 
     def replay(self, arm: Arm, records: Sequence[Record]) -> list[Replayed]:
@@ -76,22 +74,17 @@ class Replayer:
         versions = frozenset((lineage, weights.version) for lineage, weights in arm.weights.items())
         key = versions, arm.remembers, arm.drafts, tuple(record.id for record in records)
         if key not in self._results:
-            self._results[key] = self._run(arm, [self._cut(record) for record in records])
+            self._results[key] = self._run(arm, [_cut(record) for record in records])
         return self._results[key]
 
     def replay_plain(self, records: Sequence[Record]) -> list[Replayed]:
         """Returns the same without speculation, where each token takes a step."""
         cost, results = self._costs.model(TARGET), []
-        for trace in (self._cut(record).trace for record in records):
+        for trace in (_cut(record).trace for record in records):
             contexts = range(trace.num_prompt_tokens, len(trace.tokens) - 1)
             seconds = sum(cost.predict(BatchShape(1, context, context)) for context in contexts)
             results.append(Replayed(len(contexts), seconds + self._costs.host_seconds * len(contexts), len(contexts)))
         return results
-
-    def _cut(self, record: Record) -> Record:
-        trace = record.trace
-        tokens = trace.tokens[: trace.num_prompt_tokens + self._max_reply_tokens]
-        return replace(record, trace=replace(keep_reply(trace, slice(self._max_reply_tokens)), tokens=tokens))
 
     def _run(self, arm: Arm, records: Sequence[Record]) -> list[Replayed]:
         earlier = deque(self._memory if arm.remembers else ())
@@ -146,6 +139,12 @@ class Replayer:
                 raise LearningError(f"the replay failed: {error}")
             num_steps += 1
         return Replayed(len(reply) - 1, playback.now - first_token_at, num_steps)
+
+
+def _cut(record: Record) -> Record:
+    trace = record.trace
+    tokens = trace.tokens[: trace.num_prompt_tokens + _MAX_REPLY_TOKENS]
+    return replace(record, trace=replace(keep_reply(trace, slice(_MAX_REPLY_TOKENS)), tokens=tokens))
 
 
 def _name_salt(record: Record) -> str | None:

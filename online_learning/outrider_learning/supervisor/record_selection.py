@@ -64,9 +64,9 @@ def plan_training(
 def plan_gain(drafts: Drafts, traffic: ReplayBuffer, drafter: str, held_out: list[bytes] | None = None) -> GainPlan:
     """`held_out` is that of the drafter's own job, whose replays for the gate then serve for the gain too."""
     latest = held_out or traffic.for_lineage(drafter).held_out(_MAX_HELD_OUT)
-    by_domain = {}
+    domains, by_domain = [decode(payload).trace.domain for payload in latest], {}
     for domain in islice(traffic.contents().domains, _MAX_GAIN_DOMAINS):
-        own = [payload for payload in latest if decode(payload).trace.domain == domain]
+        own = [payload for payload, its_domain in zip(latest, domains, strict=True) if its_domain == domain]
         if len(own) < _MAX_HELD_OUT_OF_DOMAIN:
             older = traffic.for_lineage(join_lineage(drafter, domain)).held_out(_MAX_HELD_OUT_OF_DOMAIN)
             own = max(own, older, key=len)

@@ -48,7 +48,7 @@ class Judge:
         self._num_done, self._num_wanted = 0, _PASSES_OF_A_COMPARISON * len(records)
         traces = [record.trace for record in records]
         own, theirs = (
-            score(self._recipe.run_draft(self._open(each), traces), self._count_request) for each in (ours, parent)
+            score(self._recipe.run_draft(self.open(each), traces), self._count_request) for each in (ours, parent)
         )
         comparison = gate.compare(own.accepted, theirs.accepted, own.lengths)
         try:
@@ -77,7 +77,8 @@ class Judge:
             domains={name: own for name, each in by_domain.items() if (own := replay.summarize(each))},
         )
 
-    def _open(self, weights: Mapping[str, Weights]) -> Any:
+    def open(self, weights: Mapping[str, Weights]) -> Any:
+        """Returns the recipe's checkpoint of one lineage's weights, or its base if there are none."""
         return next((self._recipe.open(each.folder) for each in weights.values()), self._recipe.base)
 
     def _count_request(self) -> None:

@@ -70,7 +70,7 @@ class Worker:
         if not records or not held_out:
             raise LearningError("the hidden states of these requests are no longer stored; raise --features-gb")
         parent, folder = self._fetch(task.parent), Path(self._folders.enter_context(temporary_folder(storage.scratch)))
-        weights = next((recipe.open(each.folder) for each in parent.values()), recipe.base)
+        weights = self._judge.open(parent)
         student = recipe.create_student(weights, records)
         self._report(phase="training", tokens=recipe.count_tokens(weights, records))
         loss = recipe.train(student, records, lambda done: self._report(fraction=done))
