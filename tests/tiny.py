@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written as the hub stores real ones."""
 
+import copy
 import json
 
 import torch
@@ -32,7 +33,7 @@ def write_tokenizer(folder, swap=None):
     fast.save_pretrained(folder)
 
 
-def build_model(family="llama", seed=0, **overrides):
+def build_config(family="llama", **overrides):
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -46,8 +47,15 @@ def build_model(family="llama", seed=0, **overrides):
         "bos_token_id": START,
         "eos_token_id": [END, SECOND_END],
     }
+    return AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
+
+
+def build_model(family="llama", seed=0, **overrides):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+    return vary_vectors(AutoModelForCausalLM.from_config(build_config(family, **overrides)))
+
+
+def vary_vectors(model):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start as constants, which would hide mistakes

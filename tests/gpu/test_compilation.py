@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-MODEL = {"plan_batch", "add_and_norm", "gated_silu", "rotate_and_store", "attend", "combine", "move_slots"}
+MODEL = {"plan_batch", "add_and_norm", "gated", "rotate_and_store", "attend", "combine", "move_slots"}
 MODEL |= {"attend_by_position", "multiply"}
 QUANTIZED = {"multiply_quantized", "add_splits", "reorder_inputs", "embed_quantized"}
 

@@ -256,7 +256,7 @@ def test_kernels_that_fail_the_check_are_refused_unless_torch_is_asked_for(targe
         return gate_and_up.chunk(2, 1)[1]
 
     monkeypatch.setenv("OUTRIDER_KERNELS", "triton")
-    monkeypatch.setattr(TritonKernels, "gated_silu", broken)
+    monkeypatch.setattr(TritonKernels, "gated", broken)
     monkeypatch.setattr(self_check, "_CONTEXT", 4)
     configs, options = [Checkpoint(target).config], EngineConfig(device=DEVICE.type, dtype="float32", threads=1)
     with pytest.raises(StartupError, match=f"{fault}.*OUTRIDER_KERNELS=torch"):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from outrider.core.batch import Array, ForwardBatch
 from outrider.kernels.host.step import HostStepKernels
-from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
+from outrider.models.config import CacheSpec, DeltaNetSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
 from outrider.models.ops import Activations, BatchMetadata, Kernels
 from outrider.models.sharding import WHOLE, Shard
@@ -76,7 +76,7 @@ class Backend(ABC):
         """A packer for one model's weights. `pause` is called now and then while it packs a large matrix."""
 
     @abstractmethod
-    def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> KVCache: ...
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> KVCache: ...
 
     @abstractmethod
     def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
@@ -97,8 +97,11 @@ class Backend(ABC):
         """Raises StartupError if it cannot run one of these models."""
         return
 
-    def cache_bytes_per_token(self, specs: Iterable[KVCacheSpec]) -> int:
-        return sum(2 * spec.num_kv_heads * spec.head_dim * self.dtype.itemsize for spec in specs)
+    def cache_bytes_per_token(self, specs: Iterable[CacheSpec]) -> int:
+        return self.dtype.itemsize * sum(
+            spec.input_width if isinstance(spec, DeltaNetSpec) else 2 * spec.num_kv_heads * spec.head_dim
+            for spec in specs
+        )
 
     def bytes_per_weight(self, weight_format: WeightFormat, group_size: int) -> float:
         """Of a format that it supports, with its scales."""

@@ -1,7 +1,7 @@
 """A model's files: its config, and its tensors read one at a time."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from math import prod
 from pathlib import Path
@@ -12,9 +12,10 @@ import torch
 from outrider.errors import StartupError
 from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.layout import CONFIG, choose_dtype, read_stated_config
-from outrider.models.config import ModelConfig
+from outrider.models.config import ModelConfig, MoeSpec
 from outrider.models.config_reader import read_config
 from outrider.models.decoder import EMBEDDING, OUTPUT_LAYER, Decoder
+from outrider.models.experts import is_stacked, name_expert_tensors, read_stacked_experts
 from outrider.models.families.base import registered_families
 from outrider.models.gguf.tensors import GgufTensor
 from outrider.models.hub import fetch_model
@@ -22,8 +23,9 @@ from outrider.models.linear_weight import LinearWeight
 from outrider.models.quantized.matrices import find_needless_tensors, find_quantized_matrices
 from outrider.models.sharding import WHOLE, Shard
 from outrider.models.tensor_files import FLOAT_TYPES, TensorFiles
+from outrider.models.tensor_names import TensorNames
 from outrider.models.weight_format import MatrixHeader, WeightFormat
-from outrider.models.weights import TensorNames, WeightSource
+from outrider.models.weights import Expert, WeightSource
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +62,11 @@ class Checkpoint(TensorFiles, WeightSource):
             self._open_gguf()
         else:  # The readers get their own view of the files, in which each stored tensor stays as it is.
             self._add_quantized(find_quantized_matrices(read_stated_config(self.folder), TensorFiles(self.folder)))
-        self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
         # A tensor that is stored under the name that it is read by comes last, and so wins.
         stored = sorted(self._pieces.items(), key=lambda item: item[0] == family.rename_tensor(item[0]))
         self._pieces = {used: pieces for key, pieces in stored if (used := family.rename_tensor(key))}
+        self._pieces = {key: pieces for key, pieces in self._pieces.items() if not family.is_needless(key, self.config)}
+        self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
         if self.config.ties_embeddings and EMBEDDING not in self and OUTPUT_LAYER in self:
             self._pieces[EMBEDDING] = self._pieces.pop(OUTPUT_LAYER)
         # As in transformers, an output layer that is stored wins over a config that ties it.
@@ -76,12 +79,13 @@ class Checkpoint(TensorFiles, WeightSource):
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         """transformers starts a missing bias at 0 and a missing norm at 1. A missing matrix would be random."""
-        if key in self or len(shape) > 1:
+        if key in self or len(shape) > 1 or not key.endswith((".bias", "norm.weight")):
             return super().read(key, *shape, split=split)
         if not self._has_warned:
             self._has_warned = True
             logger.warning("%s has no %s; as in transformers, missing biases are 0 and norms 1", self.name, key)
-        return self._take_share(torch.full(shape, float(not key.endswith(".bias")), dtype=self.dtype), split)
+        value = 0.0 if key.endswith(".bias") else 1 - self.config.norm_offset * (".linear_attn." not in key)
+        return self._take_share(torch.full(shape, value, dtype=self.dtype), split)
 
     def read_linear(self, module: str, out_features: int, in_features: int, split: int | None) -> LinearWeight:
         if (matrix := self._find_quantized(key := f"{module}.weight")) is None:
@@ -95,6 +99,11 @@ class Checkpoint(TensorFiles, WeightSource):
             ):
                 raise StartupError(f"{self.name}: {key} holds NaN or infinity")
         return self.shard.narrow_weight(weight, split)
+
+    def read_experts(self, module: str, spec: MoeSpec, hidden_size: int) -> Iterator[Expert]:
+        if is_stacked(self, module):
+            return read_stacked_experts(self, module, spec, hidden_size)
+        return super().read_experts(module, spec, hidden_size)
 
     @property
     def matrices(self) -> dict[str, MatrixHeader]:
@@ -159,6 +168,10 @@ class Checkpoint(TensorFiles, WeightSource):
         """Such a tensor is part of a computation that the decoder would leave out, and the logits would be wrong."""
         names = TensorNames()
         Decoder(self.config, names, shares_embedding=self.shares_embedding)
+        for module, spec in names.expert_modules.items():
+            for key in name_expert_tensors(self, module, spec):
+                self.describe(key)  # a missing expert is named before any weight is read
+                names.seen.add(key)
         quantized = {module for module, header in self.matrices.items() if header.quantized_as}
         for key in find_needless_tensors(self._pieces.keys() - names.seen, self, quantized):
             del self._pieces[key]

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from outrider.model_files.generation_config import read_generation_config
 from outrider.model_files.gguf.model import is_gguf
 from outrider.model_files.layout import CONFIG, check_companions, read_stated_config
 from outrider.models.config import LayerSpec, ModelConfig
-from outrider.models.families.base import Family, find_family
+from outrider.models.families.base import Family, find_family, is_multimodal, text_settings
 from outrider.models.rope import count_positions, read_rope
 from outrider.models.support import check_support, unsupported
 
@@ -28,14 +30,20 @@ _SIZES = (
     "max_position_embeddings",
 )
 _MAX_SIZE = 1 << 31
-_LIMITS = {"num_hidden_layers": 4096, "head_dim": 1 << 16, "num_labels": 1 << 20}  # transformers makes lists this long
+# transformers makes lists this long.
+_LIMITS = {"num_hidden_layers": 4096, "head_dim": 1 << 16, "num_labels": 1 << 20}
 _COMMON_FIELDS = (*_SIZES, "hidden_act", "rms_norm_eps", "rope_parameters", "tie_word_embeddings", "eos_token_id")
 _FIELDS_WITHOUT_EFFECT = (
     "attention_dropout",
     "bos_token_id",
+    "embd_pdrop",
     "initializer_range",
+    "output_router_logits",
     "pad_token_id",
     "pretraining_tp",
+    "resid_pdrop",
+    "router_aux_loss_coef",
+    "router_jitter_noise",
     "use_cache",
 )
 
@@ -44,8 +52,8 @@ def read_hf_config(folder: Path, content: Mapping[str, Any] | None = None) -> An
     """Returns transformers' config, which fills in defaults and older spellings. `content` stands in for the file."""
     stated = read_stated_config(folder) if content is None else content
     is_on_disk = content is None and not is_gguf(folder)
-    for name in (*_SIZES, "num_labels"):
-        value, low, high = stated.get(name), int(name != "num_labels"), _LIMITS.get(name, _MAX_SIZE)
+    for settings, name in product((stated, text_settings(stated)), (*_SIZES, "num_labels")):
+        value, low, high = settings.get(name), int(name != "num_labels"), _LIMITS.get(name, _MAX_SIZE)
         if isinstance(value, int) and not low <= value <= high:
             raise StartupError(f"{_config_file(folder)}: {name} must be from {low} to {high}, not {value!r:.100}")
     try:
@@ -62,8 +70,9 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
     """`content` stands in for the folder's file."""
     stated = read_stated_config(folder) if content is None else content
     check_support(folder, stated)
-    hf_config = read_hf_config(folder, content)
-    check_support(folder, hf_config.to_dict())  # transformers may have read another file, named in configuration_files
+    whole = read_hf_config(folder, content)
+    check_support(folder, loaded := whole.to_dict())  # it may have read another file, named in configuration_files
+    hf_config = whole.text_config if is_multimodal(loaded) else whole
     if (family := find_family(hf_config.model_type)) is None:
         raise unsupported(folder, f"the model type {hf_config.model_type}")
     for name, default in unread_fields(type(hf_config), family).items():
@@ -77,7 +86,7 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
         layers=_read_layers(folder, hf_config, family),
         max_positions=min(count_positions(hf_config), _MAX_SIZE),
         norm_epsilon=hf_config.rms_norm_eps,
-        ties_embeddings=hf_config.tie_word_embeddings,
+        ties_embeddings=any(getattr(each, "tie_word_embeddings", False) for each in (whole, hf_config)),
         model_type=hf_config.model_type,
         end_tokens=_read_end_tokens(stated, folder),
     )
@@ -98,23 +107,16 @@ def unread_fields(config_class: type[PreTrainedConfig], family: Family) -> dict[
 
 
 def _read_layers(folder: Path, hf_config: Any, family: Family) -> tuple[LayerSpec, ...]:
-    head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
-    _require_positive(folder, "head_dim", head_dim)
-    if head_dim % 2:
-        raise unsupported(folder, "an odd head_dim")
-    if hf_config.num_attention_heads % hf_config.num_key_value_heads:
-        raise unsupported(folder, "a num_key_value_heads that does not divide num_attention_heads")
-    plain = LayerSpec(
-        num_heads=hf_config.num_attention_heads,
-        num_kv_heads=hf_config.num_key_value_heads,
-        head_dim=head_dim,
-        intermediate_size=hf_config.intermediate_size,
-        attention_scale=1 / math.sqrt(head_dim),
-        rope=read_rope(hf_config, head_dim, _config_file(folder)),
-    )
+    @cache
+    def read_plain(layer_type: str | None) -> LayerSpec:
+        has_own_sizes = "per_layer_config" in family.config_fields
+        sizes = hf_config.per_layer_config[layer_type] if has_own_sizes else hf_config
+        return _read_plain_layer(folder, sizes, layer_type, is_partial="partial_rotary_factor" in family.config_fields)
+
     layers = []
     for index in range(hf_config.num_hidden_layers):
         try:
+            plain = read_plain(hf_config.layer_types[index] if family.has_rope_by_layer_type else None)
             layer = family.adapt_layer(plain, hf_config, index)
         except ValueError as error:
             raise StartupError(f"{_config_file(folder)}: {error}") from error
@@ -123,6 +125,24 @@ def _read_layers(folder: Path, hf_config: Any, family: Family) -> tuple[LayerSpe
             layer = replace(layer, sliding_window=min(layer.sliding_window, _MAX_SIZE - 1))
         layers.append(layer)
     return tuple(layers)
+
+
+def _read_plain_layer(folder: Path, hf_config: Any, layer_type: str | None, *, is_partial: bool) -> LayerSpec:
+    head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
+    _require_positive(folder, "head_dim", head_dim)
+    _require_positive(folder, "num_key_value_heads", hf_config.num_key_value_heads)
+    if head_dim % 2 or head_dim > _LIMITS["head_dim"]:
+        raise unsupported(folder, "an odd head_dim" if head_dim % 2 else f"a head_dim of {head_dim}")
+    if hf_config.num_attention_heads % hf_config.num_key_value_heads:
+        raise unsupported(folder, "a num_key_value_heads that does not divide num_attention_heads")
+    return LayerSpec(
+        num_heads=hf_config.num_attention_heads,
+        num_kv_heads=hf_config.num_key_value_heads,
+        head_dim=head_dim,
+        intermediate_size=getattr(hf_config, "intermediate_size", 0),  # a model may have only experts
+        attention_scale=1 / math.sqrt(head_dim),
+        rope=read_rope(hf_config, layer_type, head_dim, _config_file(folder), is_partial=is_partial),
+    )
 
 
 def _config_file(folder: Path) -> Path:
@@ -136,6 +156,8 @@ def _require_positive(folder: Path, name: str, value: object) -> None:
 
 def _read_end_tokens(stated: Mapping[str, Any], folder: Path) -> frozenset[int]:
     """Returns only those that a file states: the family's default is an ordinary token in most vocabularies."""
-    values = [content.get("eos_token_id") for content in (stated, read_generation_config(folder))]
+    values = [
+        content.get("eos_token_id") for content in (stated, text_settings(stated), read_generation_config(folder))
+    ]
     lists = [value if isinstance(value, list) else [value] for value in values]
     return frozenset(token for tokens in lists for token in tokens if isinstance(token, int))

@@ -1,72 +1,20 @@
 """The one decoder of every family and back end. A ModelConfig says what each layer does."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from outrider.models.config import LayerSpec, ModelConfig, SkippedLayers
-from outrider.models.kv_cache import HiddenStateCache, KVCache, LayerCache
-from outrider.models.ops import Activations, AttentionLayer, BatchMetadata, Kernels
-from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL, WHOLE, Shard
-from outrider.models.weights import Loader, Packed
+from outrider.models.blocks.basic import Norm, project, scale
+from outrider.models.blocks.layer import DecoderLayer
+from outrider.models.blocks.layer_inputs import LayerInputs
+from outrider.models.config import ModelConfig, SkippedLayers
+from outrider.models.kv_cache import HiddenStateCache, KVCache
+from outrider.models.ops import Activations, BatchMetadata, Kernels
+from outrider.models.sharding import COLUMN_PARALLEL, WHOLE, Shard
+from outrider.models.weights import Loader
 
 EMBEDDING_MODULE, OUTPUT_MODULE = "model.embed_tokens", "lm_head"
 EMBEDDING, OUTPUT_LAYER = f"{EMBEDDING_MODULE}.weight", f"{OUTPUT_MODULE}.weight"
 NO_SKIPS = SkippedLayers()
-
-
-def project(ops: Kernels, x: Activations, matrices: Sequence[Packed]) -> Activations:
-    """Applies what `Loader.linear` returned: one matrix, or several if its parts differ in format."""
-    return reduce(ops.concat, [ops.linear(x, matrix) for matrix in matrices])
-
-
-def _scale(ops: Kernels, x: Activations, factor: float) -> Activations:
-    return x if factor == 1 else ops.scale(x, factor)
-
-
-class DecoderLayer:
-    def __init__(
-        self, config: ModelConfig, spec: LayerSpec, load: Loader, prefix: str, input_size: int, shard: Shard = WHOLE
-    ) -> None:
-        """`input_size` is the width of attention's input: the hidden size, or twice that in an EAGLE head."""
-        hidden_size, inner_size = config.hidden_size, spec.intermediate_size
-        query_size, key_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        qkv = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": key_size, f"{attention}.v_proj": key_size}
-        gate_up = {f"{mlp}.gate_proj": inner_size, f"{mlp}.up_proj": inner_size}
-
-        self._epsilon = config.norm_epsilon
-        self._residual_multiplier = spec.residual_multiplier
-        self._input_norm = load.norm(f"{prefix}.input_layernorm", hidden_size)
-        self._qkv = load.linear(qkv, input_size, bias=spec.qkv_bias, split=COLUMN_PARALLEL)
-        self._attention = AttentionLayer(
-            shard.narrow_layer(spec),
-            load.rope(spec.rope) if spec.rope else None,
-            load.qk_norm(f"{attention}.q_norm", f"{attention}.k_norm", spec) if spec.qk_norm else None,
-            config.norm_epsilon,
-        )
-        self._output = load.linear(
-            {f"{attention}.o_proj": hidden_size}, query_size, bias=spec.output_bias, split=ROW_PARALLEL
-        )
-        self._mlp_norm = load.norm(f"{prefix}.post_attention_layernorm", hidden_size)
-        self._gate_up = load.linear(gate_up, hidden_size, bias=spec.mlp_bias, split=COLUMN_PARALLEL)
-        self._down = load.linear({f"{mlp}.down_proj": hidden_size}, inner_size, bias=spec.mlp_bias, split=ROW_PARALLEL)
-
-    def norm_input(self, ops: Kernels, hidden: Activations) -> Activations:
-        return ops.rms_norm(hidden, self._input_norm, self._epsilon)
-
-    def attend(self, ops: Kernels, batch: BatchMetadata, normed: Activations, cache: LayerCache) -> Activations:
-        """[tokens, input_size] -> [tokens, num_heads * head_dim], before the output projection."""
-        return ops.attention(batch, project(ops, normed, self._qkv), self._attention, cache)
-
-    def add_attended(self, ops: Kernels, hidden: Activations, attended: Activations) -> Activations:
-        return self._add_residual(ops, hidden, project(ops, attended, self._output))
-
-    def add_mlp(self, ops: Kernels, hidden: Activations) -> Activations:
-        inner = ops.gated_silu(project(ops, ops.rms_norm(hidden, self._mlp_norm, self._epsilon), self._gate_up))
-        return self._add_residual(ops, hidden, project(ops, inner, self._down))
-
-    def _add_residual(self, ops: Kernels, hidden: Activations, partial_sum: Activations) -> Activations:
-        return ops.add(hidden, _scale(ops, ops.all_reduce(partial_sum), self._residual_multiplier))
 
 
 class Decoder:
@@ -89,7 +37,8 @@ class Decoder:
         self.embedding = load.embedding(EMBEDDING_MODULE, config.vocab_size, config.hidden_size)
         output_module = EMBEDDING_MODULE if shares_embedding else OUTPUT_MODULE
         self._lm_head = load.output_layer(output_module, config.vocab_size, config.hidden_size, split=COLUMN_PARALLEL)
-        self._final_norm = load.norm("model.norm", config.hidden_size)
+        self._final_norm = Norm(config, load, "model.norm")
+        self._layer_inputs = LayerInputs(config, load) if config.layer_input_size else None
         on_progress(1.0)
 
     def forward(
@@ -106,19 +55,25 @@ class Decoder:
         """
         config, final_states = self._config, aux_states.get(len(self._layers))
         hidden = ops.all_gather(ops.embed(batch, self.embedding), config.hidden_size)
-        hidden = _scale(ops, hidden, config.embedding_multiplier)
-        for index, layer in enumerate(self._layers):
+        hidden = scale(ops, hidden, config.embedding_multiplier)
+        input_terms = self._layer_inputs.embed(ops, batch, hidden) if self._layer_inputs else []
+        skipped = skips.attention - {spec.kv_source for spec in config.layers}  # later layers read what these store
+        for index, (layer, spec) in enumerate(zip(self._layers, config.layers, strict=True)):
             if index in aux_states:
                 ops.store_hidden(batch, hidden, aux_states[index])
-            if index not in skips.attention:
-                attended = layer.attend(ops, batch, layer.norm_input(ops, hidden), cache.layers[index])
+            layer_input = self._layer_inputs.select(ops, input_terms, index) if self._layer_inputs else None
+            if index not in skipped:
+                own_cache = cache.layers[index if spec.kv_source is None else spec.kv_source]
+                attended = layer.attend(ops, batch, layer.norm_input(ops, hidden), own_cache)
                 if layer is self._layers[-1] and final_states is None:
                     # Every token's keys and values are now stored, so only the tokens that need logits go on.
                     hidden, attended = ops.select_logit_rows(batch, hidden), ops.select_logit_rows(batch, attended)
+                    layer_input = None if layer_input is None else ops.select_logit_rows(batch, layer_input)
                 hidden = layer.add_attended(ops, hidden, attended)
             if index not in skips.mlp:
                 hidden = layer.add_mlp(ops, hidden)
-        normed = ops.rms_norm(hidden, self._final_norm, config.norm_epsilon)
+            hidden = layer.finish(ops, hidden, layer_input)
+        normed = self._final_norm(ops, hidden)
         if final_states is not None:
             ops.store_hidden(batch, normed, final_states)
             normed = ops.select_logit_rows(batch, normed)
@@ -126,4 +81,5 @@ class Decoder:
 
     def _compute_logits(self, ops: Kernels, normed: Activations) -> Activations:
         logits = ops.all_gather(project(ops, normed, self._lm_head), self._config.vocab_size)
-        return _scale(ops, logits, self._config.logits_multiplier)
+        logits = scale(ops, logits, self._config.logits_multiplier)
+        return ops.soft_cap(logits, self._config.logits_cap) if self._config.logits_cap else logits

@@ -16,4 +16,6 @@ class RandomWeights(WeightSource):
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(key.encode()))
         values = torch.randn(shape, generator=generator, device=self._device)
-        return values.mul_(shape[1] ** -0.5) if len(shape) == 2 else values.mul_(0.1).add_("norm" in key)
+        return (
+            values.mul_(shape[-1] ** -0.5) if len(shape) > 1 else values.mul_(0.1).add_("norm" in key or "scal" in key)
+        )

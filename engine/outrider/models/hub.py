@@ -17,7 +17,7 @@ from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.gguf.names import find_tag
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, weight_files
-from outrider.models.families.base import find_family, registered_families
+from outrider.models.families.base import find_family, registered_families, text_settings
 from outrider.models.gguf import hub as gguf_hub
 from outrider.models.head_layout import check_head_support, is_head, to_original_layout
 from outrider.models.model_names import HubName, find_path, split_local_tag, split_revision, strip_host
@@ -203,7 +203,7 @@ def _check_metadata(folder: Path, name: str) -> None:
         raise StartupError(f"{name} has no {CONFIG}, so it is not a model in transformers' format")
     if is_head(config := read_json(folder / CONFIG)):
         return
-    if not find_family(family := config.get("model_type")):
+    if not find_family(family := text_settings(config).get("model_type")):
         kind = f"is a {family!s:.100} model" if family else f"has no model_type in its {CONFIG}"
         raise StartupError(f"{name} {kind}; supported are {', '.join(sorted(registered_families()))}")
     layout.check_companions(folder)

@@ -6,15 +6,30 @@ Slot `block * BLOCK_SIZE + offset` holds one token. The block manager decides wh
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from outrider.core.batch import Array
 from outrider.core.block_manager import BLOCK_SIZE
-from outrider.models.config import KVCacheSpec
+from outrider.models.config import CacheSpec, DeltaNetSpec, KVCacheSpec
 
 LayerCache: TypeAlias = Any  # one layer's keys and values, in a back end's own layout
+
+
+class StateLayerCache(NamedTuple):
+    """A DeltaNet layer's. It keeps recent tokens' inputs, and states at the ends of a few blocks.
+
+    A pass starts from a sequence's latest saved state, or from zeros at slot 0, and replays the inputs since.
+    So a rejected draft token leaves nothing to undo. All layers share the two maps, which go by block.
+    """
+
+    inputs: Tensor  # [window pages * BLOCK_SIZE, input_width], in the cache's type
+    states: Tensor  # [state pages, num_value_heads, key_dim, value_dim], in float32
+    window_pages: Tensor  # in int64: the page of `inputs` that holds the block
+    # In int64. 1 + p: page p has the state after the block's last token. -1 - p: a pass that computes or replays that
+    # token as a committed one must save the state there. 0: neither.
+    state_pages: Tensor
 
 
 class HiddenStateCache(ABC):
@@ -35,9 +50,16 @@ class HiddenStateCache(ABC):
 class KVCache(ABC):
     """Layers with the same spec form a group with one allocation, so that one operation moves a slot in all of them."""
 
-    def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> None:
+    def __init__(self, specs: Sequence[CacheSpec], num_blocks: int) -> None:
         self.num_slots = num_blocks * BLOCK_SIZE
-        groups = {spec: iter(self._allocate_group(spec, count)) for spec, count in Counter(specs).items()}
+        groups = {
+            spec: iter(
+                self._allocate_states(spec, count)
+                if isinstance(spec, DeltaNetSpec)
+                else self._allocate_group(spec, count)
+            )
+            for spec, count in Counter(specs).items()
+        }
         self.layers: list[LayerCache] = [next(groups[spec]) for spec in specs]
 
     @abstractmethod
@@ -69,3 +91,6 @@ class KVCache(ABC):
 
     @abstractmethod
     def _allocate_group(self, spec: KVCacheSpec, num_layers: int) -> Sequence[LayerCache]: ...
+
+    @abstractmethod
+    def _allocate_states(self, spec: DeltaNetSpec, num_layers: int) -> Sequence[StateLayerCache]: ...

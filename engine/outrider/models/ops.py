@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from outrider.models.config import LayerSpec
-from outrider.models.kv_cache import HiddenStateCache, LayerCache
+from outrider.models.config import Activation, DeltaNetSpec, LayerSpec, MoeSpec
+from outrider.models.kv_cache import HiddenStateCache, LayerCache, StateLayerCache
 from outrider.models.weights import Packed
 
 # Each back end has its own forms of these, which a model only passes along.
@@ -20,9 +20,27 @@ class AttentionLayer(NamedTuple):
     """All that attention needs of a layer, apart from its cache."""
 
     spec: LayerSpec  # with this rank's share of the heads
-    rope_table: Packed | None  # [positions, head_dim]; None for a layer without RoPE
-    qk_norm: Packed | None  # [(num_heads + num_kv_heads) * head_dim]
+    rope_table: Packed | None  # [positions, rotated dimensions]; None for a layer without RoPE
+    head_norms: Packed | None  # [heads * head_dim], for the first heads of `qkv`: queries, keys, and perhaps values
     norm_epsilon: float
+    query_factors: Packed | None = None  # [positions]
+    sinks: Packed | None = None  # [num_heads]
+
+
+class DeltaNetLayer(NamedTuple):
+    spec: DeltaNetSpec  # with this rank's share of the heads
+    taps: Packed  # [num_taps, conv_width]; the last multiplies the token's own input
+    decay_rates: Packed  # [num_value_heads]: exp(A_log)
+    step_biases: Packed  # [num_value_heads]: dt_bias
+    norm: Packed  # [value_dim]
+    norm_epsilon: float
+
+
+class MoeLayer(NamedTuple):
+    spec: MoeSpec
+    activation: Activation
+    experts: Packed  # from `WeightPacker.pack_experts`, each with this rank's share of its intermediate features
+    scales: Packed | None  # [num_experts]: they multiply the chosen experts' weights
 
 
 class Kernels(ABC):
@@ -42,15 +60,27 @@ class Kernels(ABC):
 
     @abstractmethod
     def scale(self, x: Activations, factor: float) -> Activations:
-        """Multiplies the output of `embed` or `linear` by a constant."""
+        """Multiplies by a constant."""
+
+    @abstractmethod
+    def soft_cap(self, x: Activations, cap: float) -> Activations:
+        """Returns cap * tanh(x / cap). It may overwrite x."""
 
     @abstractmethod
     def rms_norm(self, x: Activations, weight: Packed, epsilon: float) -> Activations:
         """[tokens, width] -> [tokens, width]. The weight is [width]."""
 
     @abstractmethod
-    def gated_silu(self, gate_and_up: Activations) -> Activations:
-        """[tokens, 2 * width] -> [tokens, width]: silu(first half) * second half."""
+    def gated(self, gate_and_up: Activations, activation: Activation) -> Activations:
+        """[tokens, 2 * width] -> [tokens, width]. The first half is the gate."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Activations, gate: Activations) -> Activations:
+        """Returns x * sigmoid(gate). The gate is as wide as x, or has one column."""
+
+    @abstractmethod
+    def columns(self, x: Activations, start: int, width: int) -> Activations:
+        """Returns x[:, start : start + width]."""
 
     @abstractmethod
     def concat(self, left: Activations, right: Activations) -> Activations:
@@ -63,7 +93,21 @@ class Kernels(ABC):
         """Applies any QK-norm and RoPE, stores the keys and values, and attends under the batch's causal or tree mask.
 
         [tokens, (num_heads + 2 * num_kv_heads) * head_dim] -> [tokens, num_heads * head_dim]. It overwrites `qkv`.
+        In a layer with a `kv_source`, `qkv` has only the queries, and the cache already has these tokens.
         """
+
+    def delta_net(
+        self, batch: BatchMetadata, inputs: Activations, layer: DeltaNetLayer, cache: StateLayerCache
+    ) -> Activations:
+        """[tokens, input_width] -> [tokens, num_value_heads * value_dim]. kernels/reference/delta_net.py defines it."""
+        raise NotImplementedError
+
+    def moe(self, x: Activations, router_logits: Activations, layer: MoeLayer) -> Activations:
+        """[tokens, width] and [tokens, num_experts] -> [tokens, width]. It reads only the experts that are chosen.
+
+        Among equal logits the first expert wins. A token's experts are summed from its best to its worst.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def select_logit_rows(self, batch: BatchMetadata, x: Activations) -> Activations:
@@ -76,6 +120,10 @@ class Kernels(ABC):
     @abstractmethod
     def load_hidden(self, batch: BatchMetadata, cache: HiddenStateCache) -> Activations:
         """Returns [tokens, width]: what the cache holds in each token's slot."""
+
+    def add_branches(self, left: Activations, right: Activations) -> Activations:
+        """As `add`, for a sum that is not the residual stream."""
+        return self.add(left, right)
 
     def gather_hidden(self, batch: BatchMetadata, cache: HiddenStateCache) -> Activations:
         """As `load_hidden`, for a batch that holds slots of this cache in place of its token ids."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from outrider.errors import StartupError
 from outrider.model_files.quantization import read_quantization
-from outrider.models.families.base import find_family
+from outrider.models.families.base import Family, find_family, is_multimodal, text_settings
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 # Fields that change the maths in some family, each with the values at which it changes nothing, beside null and false.
@@ -40,24 +40,32 @@ def _find_unsupported(config: Mapping[str, Any]) -> str | None:
     """A value of the wrong type is left for transformers to name."""
     if isinstance(quantization := config.get("quantization"), dict) and "bits" in quantization:
         return "MLX's quantized weights (quantization)"
+    # A class with another task's head is not a language model. A bare decoder with tied embeddings is one.
+    tasks = "CausalLM|ConditionalGeneration" if is_multimodal(config) else "CausalLM"
+    if others := [name for name in _names(config, "architectures") if re.search(rf"For(?!{tasks})[A-Z]", name)]:
+        return f"the architecture {others[0]}"
+    config = text_settings(config)
+    family = find_family(config.get("model_type"))
+    traits = family or Family
     if config.get("is_causal") is False:
         return "attention to later tokens (is_causal)"
-    if config.get("per_layer_config"):
+    if (layers := config.get("per_layer_config")) and not (
+        "per_layer_config" in traits.config_fields and _sets_only_head_sizes(layers)
+    ):
         return "settings for each layer (per_layer_config)"
-    # A class with another task's head is not a language model. A bare decoder with tied embeddings is one.
-    if others := [name for name in _names(config, "architectures") if re.search(r"For(?!CausalLM)[A-Z]", name)]:
-        return f"the architecture {others[0]}"
-    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+    activation = config.get("hidden_act", "silu")
+    if activation not in ("silu", "swish") and "hidden_act" not in traits.config_fields:
         return f"the activation {activation}"
-    if kinds := set(_names(config, "layer_types")) - {"full_attention", "sliding_attention"}:
+    if kinds := set(_names(config, "layer_types")) - set(traits.layer_types):
         return f"layers of type {min(kinds)}"
     if isinstance(rope := config.get("rope_scaling") or config.get("rope_parameters"), dict):
-        if any(isinstance(value, dict) for value in rope.values()):
+        by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+        if by_layer_type and not traits.has_rope_by_layer_type:
             return "a RoPE variant for each layer"
-        if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
-            return f"the RoPE variant {rope_type}"
+        for each in by_layer_type or [rope]:
+            if (rope_type := each.get("rope_type", each.get("type", "default"))) not in _ROPE_TYPES:
+                return f"the RoPE variant {rope_type}"
         config = {**rope, **config}
-    family = find_family(config.get("model_type"))
     for name, neutral in _NEUTRAL_VALUES.items():
         value = config.get(name)
         if (
@@ -69,6 +77,12 @@ def _find_unsupported(config: Mapping[str, Any]) -> str | None:
         ):
             return f"{name} in a {config['model_type']} model"
     return None
+
+
+def _sets_only_head_sizes(layers: object) -> bool:
+    return isinstance(layers, dict) and all(
+        isinstance(own, dict) and own.keys() <= {"head_dim", "num_key_value_heads"} for own in layers.values()
+    )
 
 
 def _names(config: Mapping[str, Any], key: str) -> list[str]:

@@ -1,25 +1,51 @@
-"""How weights get from a checkpoint to a back end: a source reads them, a packer lays them out, a loader joins both."""
+"""From a checkpoint to a back end: a source reads weights, a packer lays them out, a loader joins both."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Protocol, Self, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
+from outrider.models.config import LayerSpec, ModelConfig, MoeSpec, QueryScaling, RopeSpec
 from outrider.models.linear_weight import LinearWeight
-from outrider.models.quantizers import choose_rounding, quantize
-from outrider.models.rope import rope_table
-from outrider.models.sharding import ROW_PARALLEL, WHOLE, Shard
+from outrider.models.sharding import WHOLE, Shard
 from outrider.models.weight_format import WeightFormat
 
 Packed: TypeAlias = Any  # a weight in a back end's own layout, which a model only passes on to that back end's kernels
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some output features of a stored matrix: runs of `run` features, each `stride` after the one before."""
+
+    module: str
+    total: int  # the matrix's output features
+    start: int = 0
+    run: int = 1
+    stride: int = 1
+    repeats: int = 1  # of each run
+
+    def select(self, count: int) -> slice | Tensor:
+        if self.run == self.stride and self.repeats == 1:
+            return slice(self.start, self.start + count)
+        indices = torch.arange(count)
+        return self.start + indices // (self.run * self.repeats) * self.stride + indices % self.run
+
+
+# The modules of projections of one input, or parts of them, each with its number of output features.
+Projections: TypeAlias = Mapping[str, int] | Mapping[Rows, int] | Mapping[str | Rows, int]
+
+
+class Expert(NamedTuple):
+    gate: LinearWeight
+    up: LinearWeight
+    down: LinearWeight
+
+
 class WeightSource(ABC):
-    """Gives tensors by the names of transformers' Llama."""
+    """Gives tensors by the names that transformers' causal model has for them."""
 
     config: ModelConfig
     shard: Shard = WHOLE
@@ -32,6 +58,18 @@ class WeightSource(ABC):
     def read_linear(self, module: str, out_features: int, in_features: int, split: int | None) -> LinearWeight:
         """One matrix or embedding without its bias, in the format that it is stored in."""
         return LinearWeight.dense(self.read(f"{module}.weight", out_features, in_features, split=split))
+
+    def read_experts(self, module: str, spec: MoeSpec, hidden_size: int) -> Iterator[Expert]:
+        """Each is whole, and has its biases."""
+
+        def read_part(name: str, out_features: int, in_features: int) -> LinearWeight:
+            bias = self.read(f"{name}.bias", out_features) if spec.bias else None
+            return replace(self.read_linear(name, out_features, in_features, None), bias=bias)
+
+        size = spec.intermediate_size
+        for index in range(spec.num_experts):
+            gate, up = (read_part(f"{module}.{index}.{name}_proj", size, hidden_size) for name in ("gate", "up"))
+            yield Expert(gate, up, read_part(f"{module}.{index}.down_proj", hidden_size, size))
 
 
 class WeightPacker(ABC):
@@ -56,6 +94,9 @@ class WeightPacker(ABC):
     def pack_floats(self, values: Tensor) -> Packed:
         """For norm weights and RoPE tables, which stay in float32."""
 
+    def pack_experts(self, experts: Iterable[Expert], spec: MoeSpec) -> Packed:
+        return [(self.pack_linear([gate, up]), self.pack_linear([down])) for gate, up, down in experts]
+
     def tie_linear(self, embedding: Packed) -> Packed | None:
         """Returns an output layer on the packed embedding's own memory, if the two have the same layout."""
         return None
@@ -72,7 +113,7 @@ class Loader(Protocol):
     """What a model's constructor loads its weights through. A module's name is a tensor's without `.weight`."""
 
     def linear(
-        self, out_features: Mapping[str, int], in_features: int, *, bias: bool = False, split: int | None = None
+        self, out_features: Projections, in_features: int, *, bias: bool = False, split: int | None = None
     ) -> list[Packed]:
         """Fuses the modules into as few matrices as their formats allow. The outputs of those go side by side."""
 
@@ -81,117 +122,21 @@ class Loader(Protocol):
     def output_layer(self, module: str, vocab_size: int, width: int, *, split: int | None = None) -> list[Packed]:
         """As `linear`. If the module is that of an embedding, the two share their memory where they can."""
 
+    def experts(self, module: str, spec: MoeSpec, hidden_size: int) -> Packed: ...
+
+    def floats(
+        self, key: str, *shape: int, split: int | None = None, convert: Callable[[Tensor], Tensor] = torch.clone
+    ) -> Packed:
+        """A small tensor, in float32."""
+
+    def scalar(self, key: str) -> float: ...
+
     def norm(self, module: str, width: int) -> Packed: ...
 
-    def qk_norm(self, query_module: str, key_module: str, layer: LayerSpec) -> Packed:
-        """[(num_heads + num_kv_heads) * head_dim]: the two norms, repeated for each of this rank's heads."""
+    def head_norms(self, attention_module: str, layer: LayerSpec) -> Packed:
+        """Gives `AttentionLayer.head_norms`, for this rank's heads."""
 
     def rope(self, rope: RopeSpec) -> Packed:
         """Layers with the same RoPE share one table."""
 
-
-class WeightLoader(Loader):
-    def __init__(
-        self,
-        source: WeightSource,
-        packer: WeightPacker,
-        num_positions: int,
-        quantization: WeightFormat | None = None,
-        pause: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Dense matrices are rounded to `quantization`, which the back end must have kernels for.
-
-        `pause` is called now and then during long work, so that a load beside a running engine can give way to it.
-        """
-        self._source = source
-        self._packer = packer
-        self._num_positions = num_positions
-        self._quantization = quantization
-        self._pause = pause
-        self._rope_tables: dict[RopeSpec, Packed] = {}
-        self._embeddings: dict[str, Packed] = {}  # those that an output layer could use, by module
-
-    def linear(
-        self, out_features: Mapping[str, int], in_features: int, *, bias: bool = False, split: int | None = None
-    ) -> list[Packed]:
-        runs: list[list[LinearWeight]] = []
-        for module, width in out_features.items():
-            weight = self._choose_format(self._source.read_linear(module, width, in_features, split))
-            weight = replace(weight, bias=self._read_bias(module, width, split)) if bias else weight
-            if not (runs and runs[-1][0].can_stack(weight)):
-                runs.append([])
-            runs[-1].append(weight)
-        return [self._packer.pack_linear(run) for run in runs]
-
-    def embedding(self, module: str, vocab_size: int, width: int) -> Packed:
-        weight = self._source.read_linear(module, vocab_size, width, ROW_PARALLEL)
-        table = self._packer.pack_embedding(weight)
-        is_rounded = self._quantization and not self._stays_quantized(weight)  # as an output layer
-        if self._source.shard.size == 1 and not is_rounded:  # ranks split the two along different axes
-            self._embeddings[module] = table
-        return table
-
-    def output_layer(self, module: str, vocab_size: int, width: int, *, split: int | None = None) -> list[Packed]:
-        if module in self._embeddings and (tied := self._packer.tie_linear(self._embeddings[module])):
-            return [tied]
-        weight = self._source.read_linear(module, vocab_size, width, split)
-        return [self._packer.pack_linear([self._choose_format(weight, is_output_layer=True)])]
-
-    def norm(self, module: str, width: int) -> Packed:
-        return self._packer.pack_floats(self._source.read(f"{module}.weight", width))
-
-    def qk_norm(self, query_module: str, key_module: str, layer: LayerSpec) -> Packed:
-        layer = self._source.shard.narrow_layer(layer)
-        counts = {query_module: layer.num_heads, key_module: layer.num_kv_heads}
-        norms = [self._source.read(f"{module}.weight", layer.head_dim).repeat(n) for module, n in counts.items()]
-        return self._packer.pack_floats(torch.cat(norms))
-
-    def rope(self, rope: RopeSpec) -> Packed:
-        if rope not in self._rope_tables:
-            self._rope_tables[rope] = self._packer.pack_floats(rope_table(rope, self._num_positions))
-        return self._rope_tables[rope]
-
-    def _stays_quantized(self, weight: LinearWeight) -> bool:
-        return weight.format is not WeightFormat.DENSE and self._packer.supports(weight.format, weight.group_size)
-
-    def _choose_format(self, weight: LinearWeight, *, is_output_layer: bool = False) -> LinearWeight:
-        if self._stays_quantized(weight):
-            return weight
-        weight = weight.dequantize(self._packer.dtype)
-        if self._quantization is None:
-            return weight
-        rounding = choose_rounding(self._quantization, weight.in_features, is_output_layer=is_output_layer)
-        return quantize(weight, rounding, self._pause)
-
-    def _read_bias(self, module: str, width: int, split: int | None) -> Tensor:
-        if split == ROW_PARALLEL:  # every rank adds the bias to its term of the sum
-            return self._source.read(f"{module}.bias", width).float() / self._source.shard.size
-        return self._source.read(f"{module}.bias", width, split=split)
-
-
-class TensorNames(Loader):
-    """Loads nothing, and collects the names of the tensors that a model asks for."""
-
-    def __init__(self) -> None:
-        self.seen: set[str] = set()
-
-    def linear(
-        self, out_features: Mapping[str, int], in_features: int, *, bias: bool = False, split: int | None = None
-    ) -> list[Packed]:
-        self.seen.update(f"{module}.{kind}" for module in out_features for kind in ("weight", "bias")[: 1 + bias])
-        return []
-
-    def embedding(self, module: str, vocab_size: int, width: int) -> None:
-        self.seen.add(f"{module}.weight")
-
-    def output_layer(self, module: str, vocab_size: int, width: int, *, split: int | None = None) -> list[Packed]:
-        return self.linear({module: vocab_size}, width)
-
-    def norm(self, module: str, width: int) -> None:
-        self.seen.add(f"{module}.weight")
-
-    def qk_norm(self, query_module: str, key_module: str, layer: LayerSpec) -> None:
-        self.seen.update((f"{query_module}.weight", f"{key_module}.weight"))
-
-    def rope(self, rope: RopeSpec) -> None:
-        return None
+    def query_factors(self, scaling: QueryScaling) -> Packed: ...

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from outrider.kernels.backend import Backend
+from outrider.models.blocks.layer_inputs import LAYER_EMBEDDING_MODULE
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import EMBEDDING_MODULE, OUTPUT_MODULE
 from outrider.models.quantizers import GROUP_SIZES, QUANTIZATIONS, choose_rounding
@@ -61,7 +62,11 @@ def _plan_matrices(
 
     for module, stored in checkpoint.matrices.items():
         if module != EMBEDDING_MODULE:
-            yield plan(stored, quantization, is_output_layer=module == OUTPUT_MODULE)
+            yield plan(
+                stored,
+                None if module == LAYER_EMBEDDING_MODULE else quantization,
+                is_output_layer=module == OUTPUT_MODULE,
+            )
             continue
         yield (embedding := plan(stored, None))
         output_layer = plan(stored, quantization, is_output_layer=True)

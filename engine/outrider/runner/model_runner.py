@@ -15,7 +15,8 @@ from outrider.kernels.backend import Backend
 from outrider.models.config import SkippedLayers
 from outrider.models.decoder import NO_SKIPS, Decoder
 from outrider.models.weight_format import WeightFormat
-from outrider.models.weights import Packed, WeightLoader, WeightSource
+from outrider.models.weight_loader import WeightLoader
+from outrider.models.weights import Packed, WeightSource
 from outrider.runner.base import ModelRunner
 from outrider.runner.capture import capture_or_warn
 from outrider.sampling.sampler import Logits

@@ -112,7 +112,7 @@ def test_older_spelling_of_rope(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "mamba2"}, "mamba2"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),

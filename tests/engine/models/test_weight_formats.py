@@ -17,7 +17,7 @@ from outrider.models.linear_weight import LinearWeight
 from outrider.models.quantizers import quantize
 from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL, Shard
 from outrider.models.weight_format import CODES, MatrixHeader, WeightFormat
-from outrider.models.weights import WeightLoader
+from outrider.models.weight_loader import WeightLoader
 from outrider.runner.footprint import count_weight_bytes, describe_weights
 from outrider.runner.model_runner import LocalModelRunner
 from tests import tiny

@@ -12,7 +12,7 @@ from outrider.kernels.cpu.library import MAX_HEAD_DIM, Library
 from outrider.kernels.cpu.memory import padded
 from outrider.kernels.cpu.packing import NativePacker
 from outrider.kernels.cpu.recording import ReplayedForward
-from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
+from outrider.models.config import CacheSpec, KVCacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
 from outrider.models.sharding import WHOLE, Shard
 from outrider.models.weight_format import WeightFormat
@@ -36,7 +36,7 @@ class NativeBackend(Backend):
     def create_packer(self, pause: Callable[[], None] = lambda: None) -> NativePacker:
         return NativePacker(self.library.panel_width, pause)
 
-    def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> NativeKVCache:
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> NativeKVCache:
         _check_head_dims(specs)  # a wider head would overrun attention's buffers
         return NativeKVCache(specs, num_blocks, self.library.panel_width)
 
@@ -49,8 +49,10 @@ class NativeBackend(Backend):
     def check(self, configs: Iterable[ModelConfig]) -> None:
         _check_head_dims(spec for config in configs for spec in config.kv_cache)
 
-    def cache_bytes_per_token(self, specs: Iterable[KVCacheSpec]) -> int:
-        return super().cache_bytes_per_token(replace(spec, head_dim=padded(spec.head_dim)) for spec in specs)
+    def cache_bytes_per_token(self, specs: Iterable[CacheSpec]) -> int:
+        return super().cache_bytes_per_token(
+            replace(spec, head_dim=padded(spec.head_dim)) if isinstance(spec, KVCacheSpec) else spec for spec in specs
+        )
 
     def bytes_per_weight(self, weight_format: WeightFormat, group_size: int) -> float:
         layout = find_layout(weight_format, group_size)
@@ -58,7 +60,7 @@ class NativeBackend(Backend):
         return layout.unit_bytes / layout.unit_depth
 
 
-def _check_head_dims(specs: Iterable[KVCacheSpec]) -> None:
+def _check_head_dims(specs: Iterable[CacheSpec]) -> None:
     for spec in specs:
-        if spec.head_dim > MAX_HEAD_DIM:
+        if isinstance(spec, KVCacheSpec) and spec.head_dim > MAX_HEAD_DIM:
             raise StartupError(f"head_dim {spec.head_dim} is unsupported: the kernels take at most {MAX_HEAD_DIM}")

@@ -8,6 +8,7 @@ from outrider.kernels.cpu.kv_cache import NativeLayerCache
 from outrider.kernels.cpu.memory import padded
 from outrider.kernels.cpu.packing import PackedMatrix
 from outrider.kernels.cpu.recording import Buffer, Recording
+from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.ops import AttentionLayer, Kernels
 
@@ -42,21 +43,36 @@ class NativeKernels(Kernels):
     def rms_norm(self, x: Buffer, weight: Tensor, epsilon: float) -> Buffer:
         return _apply("rms_norm", x, x.width, weights=weight, epsilon=epsilon)
 
-    def gated_silu(self, gate_and_up: Buffer) -> Buffer:
-        return _apply("gated_silu", gate_and_up, gate_and_up.width // 2)
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        return x.recording.record("soft_cap", x, x, cap=cap)
+
+    def gated(self, gate_and_up: Buffer, activation: Activation) -> Buffer:
+        return _apply("gated", gate_and_up, gate_and_up.width // 2, **activation._asdict())
+
+    def sigmoid_gate(self, x: Buffer, gate: Buffer) -> Buffer:
+        return _apply("sigmoid_gate", x, x.width, other=gate.tensor, other_width=gate.width)
+
+    def columns(self, x: Buffer, start: int, width: int) -> Buffer:
+        return _apply("columns", x, width, first_column=start)
 
     def concat(self, left: Buffer, right: Buffer) -> Buffer:
-        return _apply("concat", left, left.width + right.width, other=right.tensor)
+        return _apply("concat", left, left.width + right.width, other=right.tensor, other_width=right.width)
 
     def attention(self, batch: Recording, qkv: Buffer, layer: AttentionLayer, cache: NativeLayerCache) -> Buffer:
-        spec = layer.spec
-        heads = {"num_heads": spec.num_heads, "num_kv_heads": spec.num_kv_heads, "head_dim": spec.head_dim}
-        if layer.qk_norm is not None:
-            batch.record("qk_norm", qkv, qkv, weights=layer.qk_norm, epsilon=layer.norm_epsilon, **heads)
-        if layer.rope_table is not None:
-            batch.record("rope", qkv, qkv, weights=layer.rope_table, **heads)
-        options = {"window": spec.sliding_window or 0, "scale": spec.attention_scale}
-        return _apply("attention", qkv, spec.num_heads * spec.head_dim, **heads, **options, **cache._asdict())
+        spec, dim = layer.spec, layer.spec.head_dim
+
+        def change_heads(kernel: str, num_heads: int, weights: Tensor, **fields: float) -> None:
+            batch.record(kernel, qkv, qkv, num_heads=num_heads, head_dim=dim, weights=weights, **fields)
+
+        if (norms := layer.head_norms) is not None:
+            change_heads("norm_heads", len(norms) // dim, norms, epsilon=layer.norm_epsilon)
+        if (table := layer.rope_table) is not None:
+            change_heads("rope", spec.num_heads + spec.num_new_kv_heads, table, rotated_dim=table.shape[1])
+        if layer.query_factors is not None:
+            change_heads("scale_by_position", spec.num_heads, layer.query_factors)
+        heads = {"num_heads": spec.num_heads, "num_kv_heads": spec.num_kv_heads, "head_dim": dim}
+        options = {"window": spec.sliding_window or 0, "scale": spec.attention_scale, "cap": spec.attention_cap or 0}
+        return _apply("attention", qkv, spec.num_heads * dim, bias=layer.sinks, **heads, **options, **cache._asdict())
 
     def select_logit_rows(self, batch: Recording, x: Buffer) -> Buffer:
         return batch.record("select_logit_rows", x, batch.allocate(x.width, logit_rows_only=True))

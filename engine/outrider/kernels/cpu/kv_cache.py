@@ -14,8 +14,8 @@ from torch import Tensor
 from outrider.core.batch import Ints
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.kernels.cpu.memory import Arena, padded
-from outrider.models.config import KVCacheSpec
-from outrider.models.kv_cache import HiddenStateCache, KVCache
+from outrider.models.config import CacheSpec, DeltaNetSpec, KVCacheSpec
+from outrider.models.kv_cache import HiddenStateCache, KVCache, StateLayerCache
 
 _EXTENT_BLOCKS = 32  # as in csrc/attention.c
 
@@ -37,11 +37,12 @@ class NativeHiddenStateCache(HiddenStateCache):
 
 
 class NativeKVCache(KVCache):
-    def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: int, panel_width: int) -> None:
+    def __init__(self, specs: Sequence[CacheSpec], num_blocks: int, panel_width: int) -> None:
         self._num_extents = -(-num_blocks // _EXTENT_BLOCKS)
         self._panel_width = panel_width
         # Each is keys or values: [extent, layer, KV head, block, part of head, slot, ...].
         self._arrays: list[NDArray[Any]] = []
+        self._inputs: list[NDArray[Any]] = []  # of DeltaNet layers: [layer, slot, input]
         super().__init__(specs, num_blocks)
 
     def copy_slots(self, sources: Ints, destinations: Ints) -> None:
@@ -52,6 +53,8 @@ class NativeKVCache(KVCache):
         to_extent, to_block, to_slot = np.unravel_index(destinations[moves], shape)
         for array in self._arrays:
             array[to_extent, :, :, to_block, :, to_slot] = array[from_extent, :, :, from_block, :, from_slot]
+        for inputs in self._inputs:
+            inputs[:, destinations[moves]] = inputs[:, sources[moves]]
 
     def prefault(self, blocks: range) -> Iterator[None]:
         extents, places = np.divmod(blocks, _EXTENT_BLOCKS)
@@ -73,3 +76,13 @@ class NativeKVCache(KVCache):
             NativeLayerCache(keys[0, layer].ctypes.data, values[0, layer].ctypes.data, values[0].size)
             for layer in range(num_layers)
         ]
+
+    def _allocate_states(self, spec: DeltaNetSpec, num_layers: int) -> Sequence[StateLayerCache]:
+        inputs = torch.zeros(num_layers, self.num_slots, spec.input_width, dtype=torch.bfloat16)
+        states = inputs.new_zeros(
+            num_layers, 4, spec.num_value_heads, spec.key_dim, spec.value_dim, dtype=torch.float32
+        )
+        window_pages = torch.arange(self.num_slots // BLOCK_SIZE, device=inputs.device)
+        state_pages = torch.zeros_like(window_pages)
+        self._inputs.append(inputs.view(torch.int16).numpy())
+        return [StateLayerCache(*own, window_pages, state_pages) for own in zip(inputs, states, strict=True)]

@@ -1,8 +1,10 @@
 """Paged attention under a tree mask, in Triton. batch_metadata.py describes the batch that it reads.
 
 A program takes a tile of queries that share a KV head, and one split of their context. `combine` merges the splits.
-Scores are in powers of two, so `scale` includes log2(e).
+Scores are in powers of two, so `scale` and `CAP` include log2(e).
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -11,6 +13,7 @@ from outrider.core import block_manager
 from outrider.kernels.cuda.planning import MASK_BITS, TASK_FIELDS
 
 _BLOCK_SIZE = tl.constexpr(block_manager.BLOCK_SIZE)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # finite, since a split may hold nothing that a query sees
 
 
@@ -25,6 +28,7 @@ def attend(
     positions,
     paths,
     tree_masks,
+    sinks,
     scale,
     window,
     max_nodes,
@@ -34,11 +38,15 @@ def attend(
     PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    NEW_KV_HEADS: tl.constexpr,
+    CAP: tl.constexpr,
 ):
     task = tasks + tl.program_id(1) * TASK_FIELDS
     if tl.load(task) > 0:
         num_tokens, first_token, first_slot, tree_start, blocks, split, num_splits, first_part = load_task(task)
-        steps, heads, query = load_queries(qkv, first_token, num_tokens, HEADS, KV_HEADS, DIM, PADDED_DIM, QUERIES)
+        steps, heads, query = load_queries(
+            qkv, first_token, num_tokens, HEADS, KV_HEADS, NEW_KV_HEADS, DIM, PADDED_DIM, QUERIES
+        )
         tokens, own_slots, end_slot = first_token + steps, first_slot + steps, first_slot + num_tokens
         # Slots rise along a path as positions do, so a window is a first slot, even if that is an ancestor's.
         oldest = tl.maximum(tl.load(positions + tokens).to(tl.int32) - window + 1, 0)
@@ -58,7 +66,7 @@ def attend(
         shared_stop = tl.minimum(tl.minimum(first_slot + 1, tree_start), stop) // KEYS * KEYS
         for first in range(shared_start, shared_stop, KEYS):
             keys, values = load_keys(cache, blocks, first + tl.arange(0, KEYS), None, KV_HEADS, DIM, PADDED_DIM)
-            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+            scores = score(query, keys, scale, CAP)
             peak, total, sums = accumulate(peak, total, sums, scores, values)
 
         num_shared = tl.maximum(shared_stop - shared_start, 0)
@@ -71,12 +79,14 @@ def attend(
             visible = ((bits[:, None] >> (slots % MASK_BITS).to(tl.int64)[None, :]) & 1) != 0
             visible &= (oldest[:, None] <= slots[None, :]) & (slots[None, :] <= own_slots[:, None])
             keys, values = load_keys(cache, blocks, slots, slots < stop, KV_HEADS, DIM, PADDED_DIM)
-            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+            scores = score(query, keys, scale, CAP)
             peak, total, sums = accumulate(peak, total, sums, tl.where(visible, scores, -float("inf")), values)
 
         is_query = tl.arange(0, QUERIES) < num_tokens * (HEADS // KV_HEADS)
         if num_splits == 1:
-            store_rows(output, tokens * HEADS + heads, sums / total[:, None], is_query, DIM, PADDED_DIM)
+            store_rows(
+                output, tokens * HEADS + heads, normalize(peak, total, sums, sinks, heads), is_query, DIM, PADDED_DIM
+            )
         else:
             places = (first_part + steps * num_splits + split) * HEADS + heads
             store_part(parts, part_weights, places, peak, total, sums, is_query, DIM, PADDED_DIM)
@@ -89,6 +99,7 @@ def combine(
     part_weights,
     split_counts,
     first_parts,
+    sinks,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -118,7 +129,14 @@ def combine(
             total = total * fade + tl.sum(totals * weights, 0)
             peak = new_peak
         total = tl.where(num_splits == 0, 1.0, total)
-        store_rows(output, token * HEADS + heads, sums / total[:, None], members < HEADS // KV_HEADS, DIM, PADDED_DIM)
+        store_rows(
+            output,
+            token * HEADS + heads,
+            normalize(peak, total, sums, sinks, heads),
+            members < HEADS // KV_HEADS,
+            DIM,
+            PADDED_DIM,
+        )
 
 
 @triton.jit
@@ -142,6 +160,7 @@ def load_queries(
     num_tokens,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    NEW_KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -150,7 +169,7 @@ def load_queries(
     rows, columns = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
     steps = tl.minimum(rows // (HEADS // KV_HEADS), num_tokens - 1)
     heads = tl.program_id(0) * (HEADS // KV_HEADS) + rows % (HEADS // KV_HEADS)
-    places = (first_token + steps) * (HEADS + 2 * KV_HEADS) + heads
+    places = (first_token + steps) * (HEADS + 2 * NEW_KV_HEADS) + heads
     return steps, heads, tl.load(qkv + places[:, None] * DIM + columns, columns < DIM, 0.0)
 
 
@@ -165,6 +184,21 @@ def load_keys(cache, blocks, slots, is_slot, KV_HEADS: tl.constexpr, DIM: tl.con
     places = (block * _BLOCK_SIZE + slots % _BLOCK_SIZE) * 2 * KV_HEADS + tl.program_id(0)
     keys = cache + places[:, None] * DIM + columns
     return tl.load(keys, inside, 0.0), tl.load(keys + KV_HEADS * DIM, inside, 0.0)
+
+
+@triton.jit
+def score(query, keys, scale, CAP: tl.constexpr):
+    scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+    if CAP is not None:
+        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+    return scores
+
+
+@triton.jit
+def normalize(peak, total, sums, sinks, heads):
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads) * _LOG2_E - peak)
+    return sums / total[:, None]
 
 
 @triton.jit

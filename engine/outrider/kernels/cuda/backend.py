@@ -13,7 +13,7 @@ from outrider.kernels.cuda.packing import TritonPacker
 from outrider.kernels.cuda.quantized.layout import estimate_bytes_per_weight
 from outrider.kernels.cuda.self_check import find_fault, refuse
 from outrider.kernels.reference.kv_cache import upload
-from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
+from outrider.models.config import CacheSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
 from outrider.models.ops import Kernels
 from outrider.models.sharding import WHOLE, Shard
@@ -67,7 +67,7 @@ class TritonBackend(Backend):
     def create_packer(self, pause: Callable[[], None] = lambda: None) -> TritonPacker:
         return TritonPacker(self.device, self.dtype, pause)
 
-    def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> KVCache:
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> KVCache:
         from outrider.kernels.cuda.kv_cache import TritonKVCache
 
         return TritonKVCache(specs, num_blocks, self.device, self.dtype)

@@ -16,13 +16,14 @@ from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.kernels import TensorKernels
 from outrider.kernels.reference.packing import TorchLinear
+from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.ops import AttentionLayer
 from outrider.models.sharding import Shard
 
 _COMBINED_ROWS = 32  # splits times query heads, that a program merges at once
 _NO_WINDOW = 1 << 30
-_SILU_PIECE = 1024
+_GATED_PIECE = 1024
 
 
 class PendingLogits(NamedTuple):
@@ -61,8 +62,17 @@ class TritonKernels(TensorKernels):
             return table.embed(batch.tokens)
         return table.index_select(0, batch.tokens).float()
 
-    def linear(self, x: Tensor, weight: TorchLinear) -> Tensor:
+    def linear(self, x: Any, weight: TorchLinear) -> Tensor:
+        return self.multiply(_materialize(x), weight)
+
+    def multiply(self, x: Tensor, weight: TorchLinear) -> Tensor:
         return weight.multiply(x)
+
+    def scale(self, x: Any, factor: float) -> Tensor:
+        return _materialize(x) * factor
+
+    def add_branches(self, left: Tensor, right: Tensor) -> Tensor:
+        return (left + right).to(self._dtype)
 
     def add(self, residual: Any, update: Tensor) -> _Residual:
         return _Residual(_materialize(residual).float(), update)
@@ -79,10 +89,12 @@ class TritonKernels(TensorKernels):
         residual.values, residual.update = total, None
         return output
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+    def gated(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, width = len(gate_and_up), gate_and_up.shape[1] // 2
         output = gate_and_up.new_empty(num_tokens, width)
-        rowwise.gated_silu[num_tokens, triton.cdiv(width, _SILU_PIECE)](gate_and_up, output, width, _SILU_PIECE)
+        rowwise.gated[num_tokens, triton.cdiv(width, _GATED_PIECE)](
+            gate_and_up, output, width, _GATED_PIECE, *activation
+        )
         return output
 
     def attention(self, batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> Tensor:
@@ -106,17 +118,20 @@ class TritonKernels(TensorKernels):
                 batch.positions,
                 batch.paths,
                 batch.tree_masks,
+                layer.sinks,
                 spec.attention_scale * math.log2(math.e),
                 spec.sliding_window or _NO_WINDOW,
                 batch.paths.shape[1],
                 QUERIES=tile.num_queries,
                 KEYS=batch.tiling.num_keys,
+                NEW_KV_HEADS=spec.num_new_kv_heads,
+                CAP=spec.attention_cap and spec.attention_cap * math.log2(math.e),
                 num_warps=tile.num_warps,
                 **sizes,
             )
         sizes["PADDED_GROUP"] = next_power_of_2(spec.num_heads // spec.num_kv_heads)
         grid = spec.num_kv_heads, num_tokens
-        self._combine(grid, output, parts, part_weights, batch.num_splits, batch.first_parts, **sizes)
+        self._combine(grid, output, parts, part_weights, batch.num_splits, batch.first_parts, layer.sinks, **sizes)
         return output
 
     def output_layer(self, layer: Callable[..., Tensor], *states: Tensor) -> PendingLogits:
@@ -143,17 +158,18 @@ def _rotate_and_store(batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, ca
     rowwise.rotate_and_store[len(qkv),](
         qkv,
         cache,
-        qkv if layer.rope_table is None else layer.rope_table,  # the kernel needs a pointer even if it reads nothing
-        qkv if layer.qk_norm is None else layer.qk_norm,
+        layer.rope_table,
+        layer.head_norms,
+        layer.query_factors,
         batch.positions,
         batch.slot_mapping,
         layer.norm_epsilon,
         HEADS=spec.num_heads,
-        KV_HEADS=spec.num_kv_heads,
+        KV_HEADS=spec.num_new_kv_heads,
+        NORMED_HEADS=0 if layer.head_norms is None else len(layer.head_norms) // spec.head_dim,
         HALF=spec.head_dim // 2,
-        PADDED_HEADS=next_power_of_2(spec.num_heads + 2 * spec.num_kv_heads),
+        ROTATED_PAIRS=0 if layer.rope_table is None else layer.rope_table.shape[1] // 2,
+        PADDED_HEADS=next_power_of_2(spec.num_heads + 2 * spec.num_new_kv_heads),
         PADDED_HALF=next_power_of_2(spec.head_dim // 2),
-        NORMS=layer.qk_norm is not None,
-        ROTATES=layer.rope_table is not None,
         num_warps=8,
     )

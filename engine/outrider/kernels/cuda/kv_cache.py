@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider.kernels.cuda.moves import move_slots
 from outrider.kernels.reference.kv_cache import TorchHiddenStateCache, TorchKVCache, upload
-from outrider.models.config import KVCacheSpec
+from outrider.models.config import CacheSpec
 from outrider.models.kv_cache import HiddenStateCache
 
 
@@ -36,7 +36,7 @@ class TritonHiddenStateCache(TorchHiddenStateCache):
 
 
 class TritonKVCache(TorchKVCache):
-    def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, specs: Sequence[CacheSpec], num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(specs, num_blocks + 1, device, dtype)
         self._movers: dict[tuple[HiddenStateCache, ...], _SlotMover] = {}
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
@@ -46,7 +46,9 @@ class TritonKVCache(TorchKVCache):
 
     def copy_slots_with(self, states: Collection[HiddenStateCache], sources: Tensor, destinations: Tensor) -> None:
         if (key := tuple(states)) not in self._movers:
-            self._movers[key] = _SlotMover([*self.layers, *(each.tensor for each in states)], self._device)
+            self._movers[key] = _SlotMover(
+                [*(layer for group in self._groups for layer in group), *(each.tensor for each in states)], self._device
+            )
         self._movers[key](sources, destinations)
 
     def read_states(self, states: Collection[HiddenStateCache], slots: Sequence[int]) -> Sequence[Tensor]:

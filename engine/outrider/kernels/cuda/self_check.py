@@ -14,7 +14,7 @@ from outrider.kernels.reference.backend import TorchBackend
 from outrider.models.config import LayerSpec, ModelConfig
 from outrider.models.decoder import NO_SKIPS, Decoder
 from outrider.models.dummy_weights import RandomWeights
-from outrider.models.weights import WeightLoader
+from outrider.models.weight_loader import WeightLoader
 from outrider.tree import ROOT
 
 TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
@@ -26,8 +26,15 @@ def find_fault(backend: Backend, config: ModelConfig) -> str | None:
     """Says what is wrong with the back end's kernels, or returns None."""
     # Each kind of layer that the model has, and at least one with a window and one without.
     kinds = list(dict.fromkeys(map(_shrink, config.layers)))
-    layers = (*kinds, replace(kinds[0], sliding_window=20))
-    small = replace(config, vocab_size=_VOCAB_SIZE, hidden_size=64, layers=layers, embedding_multiplier=1.0)
+    owners = [*(kind for kind in kinds if kind.kv_source is None), replace(kinds[0], sliding_window=20)]
+    readers = [
+        replace(kind, kv_source=owners.index(_shrink(config.layers[kind.kv_source])))
+        for kind in kinds
+        if kind.kv_source is not None
+    ]
+    layers, input_size = (*owners, *readers), min(config.layer_input_size, 16)
+    sizes = {"vocab_size": _VOCAB_SIZE, "hidden_size": 64, "layer_input_size": input_size}
+    small = replace(config, layers=layers, embedding_multiplier=1.0, norm_offset=0.0, **sizes)  # type: ignore[arg-type]
     reference = TorchBackend(backend.device, backend.dtype, backend.threads)
     try:
         ours, theirs = _run(backend, small), _run(reference, small)

@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 import torch
 from triton import cdiv, next_power_of_2
 
-from outrider.errors import StartupError
 from outrider.models.config import LayerSpec
 
 MIN_SPLIT = 128  # slots
@@ -39,9 +38,8 @@ class Tiling:
 
     @classmethod
     def choose(cls, layers: Sequence[LayerSpec], device: torch.device, dtype: torch.dtype, is_invariant: bool) -> Self:
-        group, *others = {layer.num_heads // layer.num_kv_heads for layer in layers}
-        if others:  # all layers share one list of tasks
-            raise StartupError("the Triton kernels need the same number of query heads for each KV head in every layer")
+        # All layers share one list of tasks, so one with smaller groups leaves some of a tile's queries unused.
+        group = max(layer.num_heads // layer.num_kv_heads for layer in layers)
         head_bytes = next_power_of_2(max(layer.head_dim for layer in layers)) * dtype.itemsize
         num_keys = min(64, max(16, _KEY_TILE_BYTES // head_bytes))
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

@@ -10,7 +10,7 @@ from outrider.kernels.backend import Backend, CompiledForward, Forward
 from outrider.kernels.reference.kernels import TorchBatch, TorchKernels
 from outrider.kernels.reference.kv_cache import TorchKVCache
 from outrider.kernels.reference.packing import TorchPacker
-from outrider.models.config import KVCacheSpec, LayerSpec
+from outrider.models.config import CacheSpec, LayerSpec
 from outrider.models.kv_cache import KVCache
 from outrider.models.sharding import WHOLE, Shard
 from outrider.models.weight_format import WeightFormat
@@ -35,7 +35,7 @@ class TorchBackend(Backend):
     def create_packer(self, pause: Callable[[], None] = lambda: None) -> TorchPacker:
         return TorchPacker(self.device, self.dtype)
 
-    def create_cache(self, specs: Sequence[KVCacheSpec], num_blocks: int) -> TorchKVCache:
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> TorchKVCache:
         return TorchKVCache(specs, num_blocks, self.device, self.dtype)
 
     def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:

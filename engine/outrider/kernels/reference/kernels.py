@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.core.batch import ForwardBatch, Ints, SequenceField, find_slots
+from outrider.kernels.reference.delta_net import find_inputs, run_sequence
+from outrider.kernels.reference.moe import mix_experts
 from outrider.kernels.reference.packing import TorchLinear
-from outrider.models.config import LayerSpec
-from outrider.models.kv_cache import HiddenStateCache
-from outrider.models.ops import AttentionLayer, Kernels
+from outrider.models.config import Activation
+from outrider.models.kv_cache import HiddenStateCache, StateLayerCache
+from outrider.models.ops import AttentionLayer, DeltaNetLayer, Kernels, MoeLayer
 from outrider.models.sharding import Shard
 from outrider.tree import ROOT
 
@@ -30,6 +32,7 @@ class TorchBatch:
         is_used = batch.sequences[:, SequenceField.NUM_TOKENS] > 0
         _, counts, first_slots, tree_starts, rows = batch.sequences[is_used].T.tolist()
         self.query_lengths: list[int] = counts
+        self.trees = list(zip(first_slots, tree_starts, batch.parents[is_used].tolist(), strict=True))
 
         def build_masks(window: int | None) -> list[Tensor]:
             sequences = zip(first_slots, counts, tree_starts, batch.parents[is_used], strict=True)
@@ -67,6 +70,15 @@ class TensorKernels(Kernels):
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return ((x.float() / cap).tanh() * cap).to(x.dtype)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
+
+    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        return x[:, start : start + width].contiguous()
+
     def concat(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.cat([left, right], 1)
 
@@ -99,21 +111,33 @@ class TorchKernels(TensorKernels):
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
-        gate, up = gate_and_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def gated(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
+        (gate, up), (slope, cubic, limit, offset) = gate_and_up.chunk(2, dim=-1), activation
+        gate = gate.clamp(max=limit)
+        return gate * (gate * (slope + cubic * gate * gate)).sigmoid() * (up.clamp(-limit, limit) + offset)
+
+    def moe(self, x: Tensor, router_logits: Tensor, layer: MoeLayer) -> Tensor:
+        return mix_experts(self, x, router_logits, layer)
+
+    def delta_net(self, batch: TorchBatch, inputs: Tensor, layer: DeltaNetLayer, cache: StateLayerCache) -> Tensor:
+        if not len(inputs):
+            return inputs[:, : layer.spec.num_value_heads * layer.spec.value_dim]
+        cache.inputs[find_inputs(cache, batch.slot_mapping)] = inputs.to(cache.inputs.dtype)
+        sequences = zip(batch.context_slots, batch.trees, strict=True)
+        return torch.cat([run_sequence(layer, cache, slots, *tree) for slots, tree in sequences])
 
     def attention(self, batch: TorchBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> Tensor:
         spec = layer.spec
         if not len(qkv):
             return qkv[:, : spec.num_heads * spec.head_dim]
         heads = qkv.view(len(qkv), -1, spec.head_dim)
-        _norm_and_rotate(heads[:, : spec.num_heads + spec.num_kv_heads], layer, batch.positions)
+        _norm_and_rotate(heads, layer, batch.positions)
         heads = heads.to(cache.dtype)
-        cache[batch.slot_mapping] = heads[:, spec.num_heads :]
+        if spec.kv_source is None:
+            cache[batch.slot_mapping] = heads[:, spec.num_heads :]
         queries = torch.split(heads[:, : spec.num_heads], batch.query_lengths)
         sequences = zip(queries, batch.context_slots, batch.masks(spec.sliding_window), strict=True)
-        return torch.cat([_attend(own, cache[slots], mask, spec) for own, slots, mask in sequences])
+        return torch.cat([_attend(own, cache[slots], mask, layer) for own, slots, mask in sequences])
 
     def select_logit_rows(self, batch: TorchBatch, x: Tensor) -> Tensor:
         return x[batch.logit_rows]
@@ -126,20 +150,36 @@ class TorchKernels(TensorKernels):
 
 
 def _norm_and_rotate(heads: Tensor, layer: AttentionLayer, positions: Tensor) -> None:
-    """In place, on the query and key heads: [tokens, num_heads + num_kv_heads, head_dim]."""
-    if layer.qk_norm is not None:
-        normed = functional.rms_norm(heads, heads.shape[-1:], eps=layer.norm_epsilon)
-        heads.copy_(normed * layer.qk_norm.view(heads.shape[1:]))
+    """In place, on all of `qkv`: [tokens, heads, head_dim]."""
+    spec = layer.spec
+    if layer.head_norms is not None:
+        weights = layer.head_norms.view(-1, spec.head_dim)
+        heads[:, : len(weights)] = (
+            functional.rms_norm(heads[:, : len(weights)], [spec.head_dim], eps=layer.norm_epsilon) * weights
+        )
     if layer.rope_table is not None:
-        low, high = heads.chunk(2, dim=-1)
+        rotated = heads[:, : spec.num_heads + spec.num_new_kv_heads, : layer.rope_table.shape[1]]
+        low, high = rotated.chunk(2, dim=-1)
         cos, sin = layer.rope_table[positions, None].chunk(2, dim=-1)
-        heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+    if layer.query_factors is not None:
+        heads[:, : spec.num_heads] *= layer.query_factors[positions, None, None]
 
 
-def _attend(queries: Tensor, context: Tensor, mask: Tensor, spec: LayerSpec) -> Tensor:
+def _attend(queries: Tensor, context: Tensor, mask: Tensor, layer: AttentionLayer) -> Tensor:
     """[tokens, num_heads, head_dim] and [context, 2 * num_kv_heads, head_dim] -> [tokens, num_heads * head_dim]."""
-    keys, values = context.transpose(0, 1)[None].chunk(2, dim=1)
-    output = functional.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys, values, mask, scale=spec.attention_scale, enable_gqa=True
-    )
-    return output[0].transpose(0, 1).flatten(1)
+    spec, queries, (keys, values) = layer.spec, queries.transpose(0, 1), context.transpose(0, 1).chunk(2)
+    if layer.sinks is None and spec.attention_cap is None:
+        output = functional.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], mask, scale=spec.attention_scale, enable_gqa=True
+        )
+        return output[0].transpose(0, 1).flatten(1)
+    # The scores are [KV heads, query heads of each, tokens, context].
+    scores = (queries.unflatten(0, (len(keys), -1)) @ keys[:, None].mT).float() * spec.attention_scale
+    if spec.attention_cap:
+        scores = (scores / spec.attention_cap).tanh() * spec.attention_cap
+    scores = scores.masked_fill(~mask, -torch.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if layer.sinks is not None:
+        log_total = log_total.logaddexp(layer.sinks.view(len(keys), -1, 1, 1))
+    return ((scores - log_total).exp().to(values.dtype) @ values[:, None]).permute(2, 0, 1, 3).flatten(1)

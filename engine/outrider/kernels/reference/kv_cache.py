@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.core.batch import Ints
-from outrider.models.config import KVCacheSpec
-from outrider.models.kv_cache import HiddenStateCache, KVCache
+from outrider.core.block_manager import BLOCK_SIZE
+from outrider.models.config import CacheSpec, DeltaNetSpec, KVCacheSpec
+from outrider.models.kv_cache import HiddenStateCache, KVCache, StateLayerCache
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
@@ -32,7 +33,7 @@ class TorchHiddenStateCache(HiddenStateCache):
 
 
 class TorchKVCache(KVCache):
-    def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, specs: Sequence[CacheSpec], num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
         self._groups: list[Tensor] = []  # each [layers, slots, 2 * num_kv_heads, head_dim]
@@ -51,3 +52,13 @@ class TorchKVCache(KVCache):
         shape = (num_layers, self.num_slots, 2 * spec.num_kv_heads, spec.head_dim)
         self._groups.append(torch.empty(shape, device=self._device, dtype=self._dtype))
         return self._groups[-1].unbind()
+
+    def _allocate_states(self, spec: DeltaNetSpec, num_layers: int) -> Sequence[StateLayerCache]:
+        inputs = torch.zeros(num_layers, self.num_slots, spec.input_width, device=self._device, dtype=self._dtype)
+        states = inputs.new_zeros(
+            num_layers, 4, spec.num_value_heads, spec.key_dim, spec.value_dim, dtype=torch.float32
+        )
+        window_pages = torch.arange(self.num_slots // BLOCK_SIZE, device=inputs.device)
+        state_pages = torch.zeros_like(window_pages)
+        self._groups.append(inputs)
+        return [StateLayerCache(*own, window_pages, state_pages) for own in zip(inputs, states, strict=True)]

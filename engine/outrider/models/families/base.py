@@ -8,12 +8,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from outrider.models.config import LayerSpec, ModelConfig
+from outrider.models.config import LayerSpec, ModelConfig, MoeSpec
 
 # A text model needs none of these: buffers that older transformers saved, and the encoders of a multimodal model.
 _IGNORED_TENSORS = re.compile(
-    r"(^|\.)(position_ids$|(rotary_emb|vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.)"
+    r"(^|\.)(position_ids$|(rotary_emb|vision_tower|vision_model|vision_embedder|visual|audio_tower"
+    r"|multi_modal_projector|embed_vision|embed_audio)\.)"
 )
+# Where a multimodal checkpoint has its text decoder, and what a text model calls that.
+_WRAPPED = {"model.language_model.": "model.", "language_model.": ""}
+# The multimodal models whose text decoder is a plain causal model, each with the type that the decoder has by default.
+_WRAPPERS = {"mistral3": "mistral"} | {
+    name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
+}
+_MAX_SIZE = 1 << 20  # of the widths and counts that only some families have
 _registry: dict[str, "Family"] = {}
 
 
@@ -26,6 +34,9 @@ class Family:
     model_types: ClassVar[tuple[str, ...]]
     # The config fields that its methods read. Any other field that would change the maths is refused by name.
     config_fields: ClassVar[tuple[str, ...]] = ()
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    has_rope_by_layer_type: ClassVar[bool] = False
+    renamed: ClassVar[Mapping[str, str]] = {}  # parts of stored tensors' names, and what the decoder calls them
 
     def __init_subclass__(cls) -> None:
         _registry.update(dict.fromkeys(vars(cls)["model_types"], cls()))
@@ -41,10 +52,19 @@ class Family:
         """Returns the name that the decoder reads a stored tensor by, or None if the model does not use it."""
         if _IGNORED_TENSORS.search(stored_name):
             return None
+        for prefix, own in _WRAPPED.items():
+            if stored_name.startswith(prefix):
+                stored_name = own + stored_name.removeprefix(prefix)
+        for stored, own in self.renamed.items():
+            stored_name = stored_name.replace(stored, own)
         # A bare decoder is saved without the `model.` prefix, and a wrapped model with one more.
         if stored_name.startswith(("model.model.", "model.lm_head.")):
             return stored_name.removeprefix("model.")
         return f"model.{stored_name}" if stored_name.startswith(("embed_tokens.", "layers.", "norm.")) else stored_name
+
+    def is_needless(self, name: str, model: ModelConfig) -> bool:
+        """Whether this model, unlike others of the family, may have a tensor of this name and leave it unread."""
+        return False
 
 
 @cache
@@ -59,8 +79,39 @@ def find_family(model_type: object) -> Family | None:
     return registered_families().get(model_type) if isinstance(model_type, str) else None
 
 
+def is_multimodal(config: Mapping[str, Any]) -> bool:
+    return isinstance(kind := config.get("model_type"), str) and kind in _WRAPPERS
+
+
+def text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a config.json that describes the text decoder."""
+    if not is_multimodal(config):
+        return config
+    nested = config.get("text_config")
+    return {"model_type": _WRAPPERS[config["model_type"]], **(nested if isinstance(nested, dict) else {})}
+
+
+def positive_integer(hf_config: Any, name: str) -> int:
+    if type(value := getattr(hf_config, name, None)) is not int or not 0 < value <= _MAX_SIZE:
+        raise ValueError(f"{name} must be an integer from 1 to {_MAX_SIZE}, not {value!r:.100}")
+    return value
+
+
+def read_moe(
+    hf_config: Any,
+    count: str = "num_local_experts",
+    top_k: str = "num_experts_per_tok",
+    size: str = "intermediate_size",
+) -> MoeSpec:
+    """Takes the names of the config's fields."""
+    num_experts, num_chosen, width = (positive_integer(hf_config, name) for name in (count, top_k, size))
+    if num_chosen > num_experts:
+        raise ValueError(f"{top_k} is {num_chosen}, but {count} is only {num_experts}")
+    return MoeSpec(num_experts=num_experts, top_k=num_chosen, intermediate_size=width)
+
+
 def positive_number(hf_config: Any, name: str) -> float:
-    if not 0 < (value := getattr(hf_config, name)) < 1e30:
+    if not isinstance(value := getattr(hf_config, name), int | float) or not 0 < value < 1e30:
         raise ValueError(f"{name} must be a positive number, not {value!r:.100}")
     return float(value)
 

@@ -13,4 +13,4 @@ class Llama(Family):
 
     def adapt_layer(self, layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
         bias = hf_config.attention_bias
-        return replace(layer, qkv_bias=bias, output_bias=bias, mlp_bias=hf_config.mlp_bias)
+        return replace(layer, qkv_bias=bias, output_bias=bias, mlp_bias=getattr(hf_config, "mlp_bias", False))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from outrider.config import EngineConfig
 from outrider.core.block_manager import BlockManager
-from outrider.models.config import KVCacheSpec, ModelConfig
+from outrider.models.config import CacheSpec, ModelConfig
 from outrider.speculative.drafters.base import Drafter
 from outrider.speculative.drafters.trained import Swappable
 from outrider.speculative.goodput.cost_model import CostModel
@@ -66,7 +66,7 @@ class DrafterPlan:
     # What `build` will allocate by itself.
     num_parameters: int = 0
     num_versions: int = 1  # of those parameters, that may be loaded at once
-    kv_cache: Sequence[KVCacheSpec] = ()
+    kv_cache: Sequence[CacheSpec] = ()
     hidden_state_width: int = 0
     aux_layers: Sequence[int] = ()  # the target's layers whose inputs it reads
     num_graphed: int = 0  # its versions with CUDA graphs at once, beside those of `models`

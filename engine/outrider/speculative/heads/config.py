@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
-from outrider.models.config import KVCacheSpec, LayerSpec, ModelConfig
+from outrider.models.config import CacheSpec, LayerSpec, ModelConfig
 from outrider.models.config_reader import read_config
 from outrider.models.head_layout import (
     AUX_LAYERS_KEY,
@@ -38,7 +38,7 @@ class HeadConfig:
         return self.model.layers[0]
 
     @property
-    def kv_cache(self) -> list[KVCacheSpec]:
+    def kv_cache(self) -> list[CacheSpec]:
         """Medusa attends to nothing."""
         return [] if self.num_parallel else self.model.kv_cache
 

@@ -9,7 +9,8 @@ from functools import cached_property, reduce
 
 from outrider.core.batch import Array, ForwardBatch
 from outrider.kernels.backend import CompiledForward
-from outrider.models.decoder import DecoderLayer, project
+from outrider.models.blocks.basic import project
+from outrider.models.blocks.layer import DecoderLayer
 from outrider.models.kv_cache import HiddenStateCache, KVCache
 from outrider.models.ops import Activations, BatchMetadata, Kernels
 from outrider.models.weights import Loader, Packed

@@ -1,7 +1,8 @@
 """Medusa's parallel heads. From the target's last hidden state at position i, head j predicts token i + j + 2."""
 
 from outrider.kernels.backend import CompiledForward
-from outrider.models.decoder import project
+from outrider.models.blocks.basic import project
+from outrider.models.config import SILU
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.ops import Activations, BatchMetadata, Kernels
 from outrider.models.weights import Loader
@@ -25,7 +26,7 @@ class MedusaNetwork:
     def forward(self, ops: Kernels, target_states: HiddenStateCache, batch: BatchMetadata) -> Activations:
         """Returns [tokens that need logits, heads * draft_vocab_size]."""
         hidden = ops.select_logit_rows(batch, ops.gather_hidden(batch, target_states))
-        updates = (project(ops, ops.gated_silu(project(ops, hidden, gate_up)), down) for gate_up, down in self._mlps)
+        updates = (project(ops, ops.gated(project(ops, hidden, gate_up), SILU), down) for gate_up, down in self._mlps)
         return self._output.forward(ops, *(ops.add(hidden, update) for update in updates))
 
 

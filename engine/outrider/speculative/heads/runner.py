@@ -8,11 +8,12 @@ from typing import Any, Self
 
 from outrider.core.batch import Array, ForwardBatch, SequenceInput
 from outrider.kernels.backend import Backend, CompiledForward
-from outrider.models.decoder import project
+from outrider.models.blocks.basic import project
 from outrider.models.kv_cache import HiddenStateCache
 from outrider.models.ops import Activations, Kernels
 from outrider.models.weight_format import WeightFormat
-from outrider.models.weights import Loader, Packed, WeightLoader
+from outrider.models.weight_loader import WeightLoader
+from outrider.models.weights import Loader, Packed
 from outrider.runner.capture import capture_or_warn
 from outrider.runner.model_runner import execute
 from outrider.sampling.sampler import Logits

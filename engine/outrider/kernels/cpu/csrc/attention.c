@@ -97,8 +97,13 @@ INLINE void sum_values(int rows, Tile *tile, int64_t start) {
     }
 }
 
-// Turns scores[start, end) into unnormalised weights, zero outside [first, last], and returns their sum.
-static float softmax(float *scores, int64_t start, int64_t first, int64_t last, int64_t end, float scale) {
+// Turns scores[start, end) into unnormalised weights, zero outside [first, last], and returns their sum with any sink's.
+static float softmax(const Call *call, int64_t head, float *scores, int64_t start, int64_t first, int64_t last,
+                     int64_t end) {
+    const float scale = call->scale;
+    if (call->cap)
+        for (int64_t slot = start; slot < end; slot += LANES)
+            *(Floats *)(scores + slot) = cap_softly(*(Floats *)(scores + slot), call->cap / scale);
     for (int64_t slot = start; slot < first; slot++) scores[slot] = -INFINITY;
     for (int64_t slot = last + 1; slot < divide_up(end, LANES) * LANES; slot++) scores[slot] = -INFINITY;
     Floats peaks = splat(-INFINITY), sums = splat(0);
@@ -107,14 +112,15 @@ static float softmax(float *scores, int64_t start, int64_t first, int64_t last, 
     for (int lane = 1; lane < LANES; lane++) peak = MAX(peak, peaks[lane]);
     for (int64_t slot = start; slot < end; slot += LANES)
         sums += *(Floats *)(scores + slot) = exp_nonpositive((*(Floats *)(scores + slot) - peak) * scale);
-    return sum_lanes(sums);
+    return sum_lanes(sums) + (call->bias ? expf(call->bias[head] - peak * scale) : 0);
 }
 
 INLINE int64_t first_visible(const Call *call, int64_t position) {
     return call->window ? MAX(0, position - call->window + 1) : 0;
 }
 
-static float weigh_scores(const Tile *tile, float *scores, const Batch *batch, const Sequence *sequence, int64_t row) {
+static float weigh_scores(const Tile *tile, float *scores, const Batch *batch, const Sequence *sequence, int64_t row,
+                          int64_t head) {
     int64_t position = batch->positions[sequence->first_row + row];
     int64_t depth = MAX(0, position - sequence->tree_start + 1), path[depth + 1];
     for (int64_t level = depth - 1, node = sequence->first_slot + row - sequence->tree_start; level >= 0; level--) {
@@ -124,7 +130,7 @@ static float weigh_scores(const Tile *tile, float *scores, const Batch *batch, c
     float *tree = scores + sequence->tree_start;
     int64_t first = first_visible(tile->call, position);
     for (int64_t level = 0; level < depth; level++) tree[level] = tree[path[level]];
-    float total = softmax(scores, tile->first_block * BLOCK_SIZE, first, position, tile->end_slot, tile->call->scale);
+    float total = softmax(tile->call, head, scores, tile->first_block * BLOCK_SIZE, first, position, tile->end_slot);
     for (int64_t level = depth - 1; level >= 0; level--) {
         float weight = sequence->tree_start + level < first ? 0 : tree[level];
         tree[level] = 0;
@@ -157,7 +163,8 @@ static void attend_tile(const Call *call, const Batch *batch, const Sequence *se
     WITH_CONSTANT_ROWS(count, score_keys, &tile)
     for (int query = 0; query < count; query++) {
         float *scores = tile.scores + query * tile.score_stride;
-        tile.totals[query] = weigh_scores(&tile, scores, batch, sequence, (first_query + query) / group);
+        int64_t row = (first_query + query) / group, head = kv_head * group + (first_query + query) % group;
+        tile.totals[query] = weigh_scores(&tile, scores, batch, sequence, row, head);
     }
     for (int64_t start = 0; start < dim; start += PANEL) WITH_CONSTANT_ROWS(count, sum_values, &tile, start)
 }
@@ -185,8 +192,8 @@ static void attend(const Call *call, const Batch *batch, int64_t task, int threa
     }
 }
 
-// Stores the rows' keys and values, then attends.
+// Stores the rows' keys and values, unless they have only queries, and then attends. The call's bias is the sinks.
 EXPORT void attention(const Call *call, const Batch *batch) {
-    parallel_for(store_head, call, batch, call->num_kv_heads);
+    if (call->input_width > call->output_width) parallel_for(store_head, call, batch, call->num_kv_heads);
     parallel_for(attend, call, batch, call->num_kv_heads * count_tiles_per_head(call, batch));
 }

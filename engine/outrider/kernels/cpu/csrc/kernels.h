@@ -26,6 +26,11 @@ typedef struct {
     int64_t score_stride;
 } Batch;
 
+// As Activation in models/config.py.
+typedef struct {
+    float slope, cubic, limit, offset;
+} Activation;
+
 typedef struct Call Call;
 typedef struct Layout Layout;
 typedef void Kernel(const Call *, const Batch *);
@@ -41,11 +46,13 @@ struct Call {
     const Layout *layout; // of a matrix
     const int32_t *input_order; // for each of a matrix's weights in a column, the input that it multiplies, or -1
     bf16 *keys, *values;
-    int64_t input_width, output_width;
+    const void *details; // a record that only this kernel knows
+    int64_t input_width, other_width, output_width, first_column;
     int64_t depth; // the weights in one column of a matrix, with their padding
     int64_t logit_rows_only;
-    int64_t num_heads, num_kv_heads, head_dim, window, extent_size;
-    float epsilon, scale;
+    int64_t num_heads, num_kv_heads, head_dim, rotated_dim, window, extent_size;
+    float epsilon, scale, cap;
+    Activation activation;
 };
 
 #define EXPORT __attribute__((visibility("default")))

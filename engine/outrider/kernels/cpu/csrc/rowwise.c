@@ -40,9 +40,8 @@ ROWWISE(store_hidden) {
 }
 
 ROWWISE(concat) {
-    int64_t other_width = call->output_width - call->input_width;
     memcpy(output, input, call->input_width * sizeof(float));
-    memcpy(output + call->input_width, call->other + row * padded(other_width), other_width * sizeof(float));
+    memcpy(output + call->input_width, call->other + row * padded(call->other_width), call->other_width * sizeof(float));
 }
 
 ROWWISE(select_logit_rows) {
@@ -61,33 +60,51 @@ ROWWISE(scale) {
 ROWWISE(rms_norm) { normalize(input, call->weights, output, call->input_width, call->epsilon); }
 
 // The input is the gate followed by the up projection. Lanes past the width land in the row's padding.
-ROWWISE(gated_silu) {
+ROWWISE(gated) {
     for (int64_t index = 0; index < call->output_width; index += LANES) {
-        Floats gate = *(const Floats *)(input + index), value = *(const Floats *)(input + call->output_width + index);
-        Floats decay = exp_nonpositive(-maximum(gate, -gate));
-        Ints is_negative = gate < 0.0f;
-        Floats numerator = (Floats)((is_negative & (Ints)decay) | (~is_negative & (Ints)splat(1)));
-        *(Floats *)(output + index) = gate * numerator / (1.0f + decay) * value;
+        Floats gate = *(const Floats *)(input + index), up = *(const Floats *)(input + call->output_width + index);
+        *(Floats *)(output + index) = activate(gate, up, &call->activation);
     }
 }
 
-// In place, on the query and key heads.
-ROWWISE(qk_norm) {
+ROWWISE(sigmoid_gate) {
+    const float *gates = call->other + row * padded(call->other_width);
+    for (int64_t index = 0; index < call->output_width; index += LANES) {
+        Floats gate = call->other_width == 1 ? splat(*gates) : *(const Floats *)(gates + index);
+        *(Floats *)(output + index) = *(const Floats *)(input + index) * sigmoid(gate);
+    }
+}
+
+ROWWISE(soft_cap) {
+    for (int64_t index = 0; index < call->output_width; index += LANES)
+        *(Floats *)(output + index) = cap_softly(*(const Floats *)(input + index), call->cap);
+}
+
+ROWWISE(columns) { memcpy(output, input + call->first_column, call->output_width * sizeof(float)); }
+
+// These three work in place, on the first num_heads heads of a row of queries, keys and values.
+
+ROWWISE(norm_heads) {
     int64_t dim = call->head_dim;
-    for (int64_t start = 0; start < (call->num_heads + call->num_kv_heads) * dim; start += dim)
+    for (int64_t start = 0; start < call->num_heads * dim; start += dim)
         normalize(output + start, (const float *)call->weights + start, output + start, dim, call->epsilon);
 }
 
-// In place, on the query and key heads. The table holds each position's cosines, then its sines.
+// The table holds each position's cosines, then its sines.
 ROWWISE(rope) {
-    int64_t half = call->head_dim / 2;
+    int64_t half = call->rotated_dim / 2;
     const float *cosines = (const float *)call->weights + batch->positions[row] * 2 * half, *sines = cosines + half;
-    for (int64_t head = 0; head < call->num_heads + call->num_kv_heads; head++) {
-        float *restrict low = output + head * 2 * half, *restrict high = low + half;
+    for (int64_t head = 0; head < call->num_heads; head++) {
+        float *restrict low = output + head * call->head_dim, *restrict high = low + half;
         for (int64_t index = 0; index < half; index++) {
             float a = low[index], b = high[index];
             low[index] = a * cosines[index] - b * sines[index];
             high[index] = b * cosines[index] + a * sines[index];
         }
     }
+}
+
+ROWWISE(scale_by_position) {
+    float factor = ((const float *)call->weights)[batch->positions[row]];
+    for (int64_t index = 0; index < call->num_heads * call->head_dim; index++) output[index] *= factor;
 }

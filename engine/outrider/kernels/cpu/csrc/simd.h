@@ -107,6 +107,29 @@ INLINE Floats exp_nonpositive(Floats x) {
     return (Floats)((Ints)(series * power_of_two) & ~(x < -80.0f));
 }
 
+INLINE Floats choose(Ints mask, Floats if_set, Floats if_clear) {
+    return (Floats)((mask & (Ints)if_set) | (~mask & (Ints)if_clear));
+}
+
+INLINE Floats sigmoid(Floats x) {
+    Floats decay = exp_nonpositive(-maximum(x, -x));
+    return choose(x < 0.0f, decay, splat(1)) / (1.0f + decay);
+}
+
+// cap * tanh(x / cap)
+INLINE Floats cap_softly(Floats x, float cap) {
+    Floats decay = exp_nonpositive(maximum(x, -x) * (-2 / cap)), size = cap * (1.0f - decay) / (1.0f + decay);
+    return choose(x < 0.0f, -size, size);
+}
+
+// A NaN passes through the limits, so that it reaches the logits.
+INLINE Floats activate(Floats gate, Floats up, const Activation *activation) {
+    const Floats limit = splat(activation->limit);
+    gate = choose(gate > limit, limit, gate);
+    up = choose(up > limit, limit, choose(up < -limit, -limit, up));
+    return gate * sigmoid(gate * (activation->slope + activation->cubic * gate * gate)) * (up + activation->offset);
+}
+
 #define UNROLLED _Pragma("GCC unroll 16")
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 #define EACH_ROW(row, rows) UNROLLED for (int row = 0; row < (rows); row++)

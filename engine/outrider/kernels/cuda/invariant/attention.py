@@ -13,6 +13,8 @@ from outrider.kernels.cuda.attention import (
     load_keys,
     load_queries,
     load_task,
+    normalize,
+    score,
     store_part,
     store_rows,
 )
@@ -30,6 +32,7 @@ def attend_by_position(
     positions,
     paths,
     tree_masks,
+    sinks,
     scale,
     window,
     max_nodes,
@@ -39,12 +42,16 @@ def attend_by_position(
     PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    NEW_KV_HEADS: tl.constexpr,
+    CAP: tl.constexpr,
     SPLIT_SIZE: tl.constexpr,
 ):
     task = tasks + tl.program_id(1) * TASK_FIELDS
     if tl.load(task) > 0:
         num_tokens, first_token, _, tree_start, blocks, split, num_splits, first_part = load_task(task)
-        steps, heads, query = load_queries(qkv, first_token, num_tokens, HEADS, KV_HEADS, DIM, PADDED_DIM, QUERIES)
+        steps, heads, query = load_queries(
+            qkv, first_token, num_tokens, HEADS, KV_HEADS, NEW_KV_HEADS, DIM, PADDED_DIM, QUERIES
+        )
         position = tl.load(positions + first_token + steps).to(tl.int32)
         begin, end = tl.maximum(tl.min(position) - window + 1, 0) // KEYS * KEYS, tl.max(position) + 1
         # From this tile of keys on, the tokens differ in their keys, so they take turns.
@@ -75,8 +82,7 @@ def attend_by_position(
 
                 distances = position[:, None] - key_positions[None, :]
                 visible = (distances >= 0) & (distances < window) & (is_shared | (steps == step))[:, None]
-                scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
-                scores = tl.where(visible, scores, -float("inf"))
+                scores = tl.where(visible, score(query, keys, scale, CAP), -float("inf"))
                 part_peak, part_total, part_sums = accumulate(part_peak, part_total, part_sums, scores, values)
 
             new_peak = tl.maximum(peak, part_peak)
@@ -87,7 +93,14 @@ def attend_by_position(
 
         is_query = tl.arange(0, QUERIES) < num_tokens * (HEADS // KV_HEADS)
         if num_splits == 1:
-            store_rows(output, (first_token + steps) * HEADS + heads, sums / total[:, None], is_query, DIM, PADDED_DIM)
+            store_rows(
+                output,
+                (first_token + steps) * HEADS + heads,
+                normalize(peak, total, sums, sinks, heads),
+                is_query,
+                DIM,
+                PADDED_DIM,
+            )
         else:
             places = (first_part + steps * num_splits + split) * HEADS + heads
             store_part(parts, part_weights, places, peak, total, sums, is_query, DIM, PADDED_DIM)

@@ -21,7 +21,7 @@ _WEIGHT_TILE_BYTES = 16 << 10
 
 
 class InvariantKernels(TritonKernels):
-    def linear(self, x: Tensor, weight: TorchLinear) -> Tensor:
+    def multiply(self, x: Tensor, weight: TorchLinear) -> Tensor:
         """The tile follows the weight's shape, and never the number of tokens."""
         if isinstance(weight, QuantizedLinear):
             return weight.multiply(x, one_block=True)
