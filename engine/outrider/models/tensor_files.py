@@ -62,7 +62,7 @@ class TensorFiles:
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._pieces
 
     def _map(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:

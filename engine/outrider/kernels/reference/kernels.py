@@ -175,7 +175,7 @@ def _attend(queries: Tensor, context: Tensor, mask: Tensor, layer: AttentionLaye
         )
         return output[0].transpose(0, 1).flatten(1)
     # The scores are [KV heads, query heads of each, tokens, context].
-    scores = (queries.unflatten(0, (len(keys), -1)) @ keys[:, None].mT).float() * spec.attention_scale
+    scores = (torch.unflatten(queries, 0, (len(keys), -1)) @ keys[:, None].mT).float() * spec.attention_scale
     if spec.attention_cap:
         scores = (scores / spec.attention_cap).tanh() * spec.attention_cap
     scores = scores.masked_fill(~mask, -torch.inf)

@@ -15,7 +15,7 @@ def mix_experts(ops: Kernels, x: Tensor, router_logits: Tensor, layer: MoeLayer)
     if layer.scales is not None:
         weights = weights * layer.scales[chosen]
     outputs = x.new_zeros(*chosen.shape, x.shape[1])
-    for expert in chosen.unique().tolist():
+    for expert in set(chosen.flatten().tolist()):
         (gate_up, down), (tokens, ranks) = layer.experts[expert], torch.where(chosen == expert)
         outputs[tokens, ranks] = ops.linear(ops.gated(ops.linear(x[tokens], gate_up), layer.activation), down)
     return (outputs * weights[..., None]).sum(1)
