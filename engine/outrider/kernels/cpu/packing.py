@@ -1,7 +1,7 @@
 """Lays matrices out in panels for the C kernels. A panel is the weights of `panel_width` output features."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,9 +9,11 @@ from torch.nn.functional import channel_shuffle, pad
 
 from outrider.kernels.cpu.layouts import Layout, find_layout
 from outrider.kernels.cpu.memory import Arena, padded
+from outrider.kernels.cpu.moe import PackedExperts
+from outrider.models.config import MoeSpec
 from outrider.models.linear_weight import LinearWeight, feature_slices
 from outrider.models.weight_format import WeightFormat
-from outrider.models.weights import WeightPacker
+from outrider.models.weights import Expert, WeightPacker
 
 _WEIGHTS_AT_ONCE = 1 << 22  # several huge pages, or the threads would all wait for the same page fault
 
@@ -62,9 +64,19 @@ class NativePacker(WeightPacker):
                 start = end
         order = first.input_order
         if order is not None:
-            order = pad(order.int(), (0, num_units * layout.unit_depth - len(order)), value=-1)
-        bias = pad(torch.cat(biases), (0, padding)) if biases else None
+            order = self._keep(pad(order.int(), (0, num_units * layout.unit_depth - len(order)), value=-1))
+        bias = self._keep(pad(torch.cat(biases), (0, padding))) if biases else None
         return PackedMatrix(layout, panels, first.in_features, out_features, order, bias)
+
+    def pack_experts(self, experts: Iterable[Expert], spec: MoeSpec) -> PackedExperts:
+        matrices: list[PackedMatrix] = []
+        for expert in experts:
+            gate, up, down = (self.pack_linear([weight]) for weight in expert)
+            if expert.gate.can_stack(expert.up):  # with one order, the two share their staged input
+                up = replace(up, input_order=gate.input_order)
+            matrices += gate, up, down
+            self._pause()
+        return PackedExperts(matrices, spec, self._arena)
 
     def pack_embedding(self, table: LinearWeight) -> PackedMatrix:
         is_packed = self.supports(table.format, table.group_size) and table.input_order is None
@@ -75,6 +87,9 @@ class NativePacker(WeightPacker):
 
     def pack_floats(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)
+
+    def _keep(self, values: Tensor) -> Tensor:
+        return self._arena.zeros(values.shape, values.dtype).copy_(values)
 
 
 def _interleave(fields: Sequence[Tensor], panels: Tensor) -> None:
