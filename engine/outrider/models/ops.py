@@ -105,7 +105,7 @@ class Kernels(ABC):
     def moe(self, x: Activations, router_logits: Activations, layer: MoeLayer) -> Activations:
         """[tokens, width] and [tokens, num_experts] -> [tokens, width]. It reads only the experts that are chosen.
 
-        Among equal logits the first expert wins. A token's experts are summed from its best to its worst.
+        Among equal logits the first expert wins. A token's experts are summed in an order that no other token changes.
         """
         raise NotImplementedError
 

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from outrider.kernels.cpu.kv_cache import NativeLayerCache
 from outrider.kernels.cpu.memory import padded
+from outrider.kernels.cpu.moe import record_moe
 from outrider.kernels.cpu.packing import PackedMatrix
 from outrider.kernels.cpu.recording import Buffer, Recording
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache
-from outrider.models.ops import AttentionLayer, Kernels
+from outrider.models.ops import AttentionLayer, Kernels, MoeLayer
 
 _STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/layout.h
 
@@ -48,6 +49,9 @@ class NativeKernels(Kernels):
 
     def gated(self, gate_and_up: Buffer, activation: Activation) -> Buffer:
         return _apply("gated", gate_and_up, gate_and_up.width // 2, **activation._asdict())
+
+    def moe(self, x: Buffer, router_logits: Buffer, layer: MoeLayer) -> Buffer:
+        return record_moe(x, router_logits, layer)
 
     def sigmoid_gate(self, x: Buffer, gate: Buffer) -> Buffer:
         return _apply("sigmoid_gate", x, x.width, other=gate.tensor, other_width=gate.width)
