@@ -19,6 +19,7 @@ from outrider.models.dummy_weights import RandomWeights
 from outrider.models.weight_format import CODES, WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from tests.gpu.compiler import SHARED_MEMORY, compiling, count_spilled_bytes
+from tests.mixtures import REORDERED, Mixture
 from tests.quantized import random_weight
 
 CPU = torch.device("cpu")
@@ -32,6 +33,9 @@ def check_kernel(compiled, constants):
     is_wide = constants.get("FEATURES") == linear._WIDE.features
     assert compiled.metadata.shared <= (HOPPERS_SHARED_MEMORY if is_wide else SHARED_MEMORY), (compiled.name, constants)
     assert compiled.name not in PIPELINED or "cp.async.cg" in compiled.asm["ptx"], (compiled.name, constants)
+    if compiled.name == "multiply_experts":
+        assert count_spilled_bytes(compiled) <= SPILLED_BYTES[compiled.metadata.target.arch], constants
+        assert "mma" in compiled.asm["ptx"] and "cp.async" in compiled.asm["ptx"], constants
     if compiled.name == "multiply_quantized":
         assert count_spilled_bytes(compiled) <= SPILLED_BYTES[compiled.metadata.target.arch], constants
         assert "mma" in compiled.asm["ptx"], constants
@@ -78,12 +82,25 @@ def compile_quantized(cases, architecture):
                 packed.multiply(torch.zeros(count, 1024))
 
 
+def compile_experts(architecture):
+    """In each size of block. The quantized ones get biases and scales."""
+    backends = [TritonBackend(CPU, torch.bfloat16, 1, deterministic) for deterministic in (False, True)]
+    with compiling(architecture, check_kernel):
+        for kind in (WeightFormat.DENSE, WeightFormat.MXFP4, WeightFormat.FP8, WeightFormat.Q6_K, REORDERED):
+            mixture = Mixture([kind], 256, 256, num_experts=32, top_k=4, bias=kind is not WeightFormat.DENSE)
+            layer = mixture.pack(backends[0].create_packer())
+            for backend, count in ((backends[0], 1), (backends[0], 1024), (backends[1], 1)):
+                x = torch.zeros(count, 256, dtype=torch.bfloat16)
+                backend.create_kernels().moe(x, x[:, :32], layer)
+
+
 SOME = [(WeightFormat.Q6_K, None, [1]), (WeightFormat.UINT4, 128, [1]), (WeightFormat.FP8, 128, [1024])]
 ALL = [(each, size, [1, 32, 64, 128, 1024]) for each in CODES for size in (32, 128)]
 PARTS = {
     "model": compile_model,
     "step": compile_step,
     "quantized": partial(compile_quantized, SOME),
+    "experts": compile_experts,
     "every_format": partial(compile_quantized, ALL),
 }
 

@@ -10,6 +10,7 @@ import pytest
 MODEL = {"plan_batch", "add_and_norm", "gated", "rotate_and_store", "attend", "combine", "move_slots"}
 MODEL |= {"attend_by_position", "multiply"}
 QUANTIZED = {"multiply_quantized", "add_splits", "reorder_inputs", "embed_quantized"}
+EXPERTS = {"choose_experts", "group_pairs", "multiply_experts", "gated", "add_experts"}
 
 
 def compile_parts(cache, architecture, *parts):
@@ -30,3 +31,9 @@ def test_every_kernel_compiles(architecture, tmp_path):
 @pytest.mark.parametrize("architecture", ["90", "80"])
 def test_every_format_compiles_in_every_block(architecture, tmp_path):
     assert compile_parts(tmp_path, architecture, "every_format") == QUANTIZED
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["90", "80"])
+def test_the_kernels_of_experts_compile(architecture, tmp_path):
+    assert compile_parts(tmp_path, architecture, "experts") == EXPERTS

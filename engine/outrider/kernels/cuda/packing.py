@@ -1,18 +1,20 @@
 """Weights for the Triton back end. Triton is imported only once there is a quantized matrix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
 
+from outrider.kernels.cuda.moe.stacks import StackBuilder, StackedExperts, StackKind
 from outrider.kernels.cuda.quantized.layout import PLANE, Layout, Tiles, cut_into_tiles
 from outrider.kernels.cuda.self_check import refuse
 from outrider.kernels.reference.packing import DenseLinear, TorchLinear, TorchPacker
+from outrider.models.config import MoeSpec
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.weight_format import CODES, WeightFormat
-from outrider.models.weights import Packed
+from outrider.models.weights import Expert, Packed
 
 if TYPE_CHECKING:
     from outrider.kernels.cuda.quantized.linear import QuantizedLinear
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 CHECKED_DEVICES = ("cuda",)  # the interpreter compiles nothing
 _MIN_GROUP_SIZE = PLANE // 2  # padded to a plane, smaller groups would take more memory than dense weights
 _checked: set[tuple[Layout, torch.dtype, bool]] = set()
+_checked_in_stacks: set[tuple[Layout, torch.dtype, bool]] = set()
 
 
 class TritonPacker(TorchPacker):
@@ -43,6 +46,19 @@ class TritonPacker(TorchPacker):
         if self._device.type in CHECKED_DEVICES:
             self._check(weight, packed.tiles)
         return packed
+
+    def pack_experts(self, experts: Iterable[Expert], spec: MoeSpec) -> StackedExperts:
+        inputs, outputs, size = StackBuilder(self._pause), StackBuilder(self._pause), 0
+        for index, (gate, up, down) in enumerate(experts):
+            size = gate.out_features
+            runs = [[gate, up]] if gate.can_stack(up) else [[gate], [up]]
+            for place, run in enumerate(runs):
+                self._check_stacked(run[0], inputs.add(index, run, place * size))
+            self._check_stacked(down, outputs.add(index, [down]))
+            self._pause()
+        stacked = StackedExperts(inputs.place(self), outputs.place(self), size)
+        self._structure += [stack.kind for stack in (*stacked.gate_up, *stacked.down)]
+        return stacked
 
     def pack_embedding(self, table: LinearWeight) -> Packed:
         if table.format is not WeightFormat.DENSE and self.supports(table.format, table.group_size):
@@ -87,6 +103,15 @@ class TritonPacker(TorchPacker):
             sample = weight.select_outputs(slice(SAMPLE_FEATURES))
             refuse(find_quantized_fault(TritonPacker(self._device, self.dtype)._pack_quantized(sample), sample))
             _checked.add(kind)
+
+    def _check_stacked(self, weight: LinearWeight, stack: StackKind) -> None:
+        if stack.layout is None or self._device.type not in CHECKED_DEVICES:
+            return
+        from outrider.kernels.cuda.moe.check import find_stack_fault
+
+        if (kind := (stack.layout, self.dtype, stack.has_order)) not in _checked_in_stacks:
+            refuse(find_stack_fault(TritonPacker(self._device, self.dtype), weight))
+            _checked_in_stacks.add(kind)
 
 
 @cache

@@ -11,38 +11,45 @@ from outrider.core.block_manager import cache_slot, count_blocks
 from outrider.errors import StartupError, first_line
 from outrider.kernels.backend import Backend
 from outrider.kernels.reference.backend import TorchBackend
-from outrider.models.config import LayerSpec, ModelConfig
+from outrider.models.config import Activation, LayerSpec, ModelConfig, MoeSpec
 from outrider.models.decoder import NO_SKIPS, Decoder
 from outrider.models.dummy_weights import RandomWeights
+from outrider.models.ops import MoeLayer
 from outrider.models.weight_loader import WeightLoader
 from outrider.tree import ROOT
 
 TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
 _CONTEXT, _VOCAB_SIZE = 140, 96  # long enough for prefill tiles, and to be split
 _INTERPRETED_CONTEXT = 24  # the interpreter takes a while for each token
+_WIDTH, _NUM_EXPERTS = 64, 3
 
 
 def find_fault(backend: Backend, config: ModelConfig) -> str | None:
     """Says what is wrong with the back end's kernels, or returns None."""
     # Each kind of layer that the model has, and at least one with a window and one without.
     kinds = list(dict.fromkeys(map(_shrink, config.layers)))
-    owners = [*(kind for kind in kinds if kind.kv_source is None), replace(kinds[0], sliding_window=20)]
+    attending = [kind for kind in kinds if kind.delta_net is None]
+    owners = [kind for kind in kinds if kind.kv_source is None]
+    owners += [replace(kind, sliding_window=20) for kind in attending[:1]]
     readers = [
         replace(kind, kv_source=owners.index(_shrink(config.layers[kind.kv_source])))
         for kind in kinds
         if kind.kv_source is not None
     ]
     layers, input_size = (*owners, *readers), min(config.layer_input_size, 16)
-    sizes = {"vocab_size": _VOCAB_SIZE, "hidden_size": 64, "layer_input_size": input_size}
+    sizes = {"vocab_size": _VOCAB_SIZE, "hidden_size": _WIDTH, "layer_input_size": input_size}
     small = replace(config, layers=layers, embedding_multiplier=1.0, norm_offset=0.0, **sizes)  # type: ignore[arg-type]
     reference = TorchBackend(backend.device, backend.dtype, backend.threads)
+    mixtures = dict.fromkeys((layer.moe, layer.activation) for layer in config.layers if layer.moe)
     try:
-        ours, theirs = _run(backend, small), _run(reference, small)
+        results = [(_run(backend, small), _run(reference, small))]
+        results += [(_route(backend, small, *each), _route(reference, small, *each)) for each in mixtures]
     except Exception as error:  # no Triton, no compiler, or a GPU that it does not know
         return f"they cannot run: {first_line(error)}"
-    error_size = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-    if not error_size < TOLERANCES[backend.dtype]:
-        return f"they differ from torch by {error_size:.1%} on a small input"
+    for ours, theirs in results:
+        error_size = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+        if not error_size < TOLERANCES[backend.dtype]:
+            return f"they differ from torch by {error_size:.1%} on a small input"
     return None
 
 
@@ -57,12 +64,36 @@ def refuse(fault: str | None) -> None:
 def _shrink(layer: LayerSpec) -> LayerSpec:
     """With random weights, a model's own small multipliers would hide a wrong attention below the tolerance."""
     scale = layer.head_dim**-0.5
-    return replace(layer, intermediate_size=64, sliding_window=None, attention_scale=scale, residual_multiplier=1.0)
+    if (
+        moe := layer.moe
+    ):  # Each token takes every expert, or rounding could choose another one. `_route` checks choices.
+        sizes = {"intermediate_size": _WIDTH, "shared_size": min(moe.shared_size, _WIDTH)}
+        layer = replace(layer, moe=replace(moe, num_experts=_NUM_EXPERTS, top_k=_NUM_EXPERTS, **sizes))  # type: ignore[arg-type]
+    if net := layer.delta_net:
+        num_key_heads = min(net.num_key_heads, 2)
+        num_value_heads = net.num_value_heads // net.num_key_heads * num_key_heads
+        layer = replace(layer, delta_net=replace(net, num_key_heads=num_key_heads, num_value_heads=num_value_heads))
+    return replace(layer, intermediate_size=_WIDTH, sliding_window=None, attention_scale=scale, residual_multiplier=1.0)
+
+
+def _route(backend: Backend, config: ModelConfig, moe: MoeSpec, activation: Activation) -> np.ndarray:
+    """Returns the output of the model's number of experts. Every back end gets the same logits, so ties do no harm."""
+    moe, source = replace(moe, intermediate_size=_WIDTH), RandomWeights(config)
+    layer = MoeLayer(moe, activation, WeightLoader(source, backend.create_packer(), 0).experts("", moe, _WIDTH), None)
+    x, logits = (
+        source.read(name, _count_context(backend), width).mul(width**0.5).to(backend.device, backend.dtype)
+        for name, width in (("x", _WIDTH), ("logits", moe.num_experts))
+    )
+    return backend.to_host(backend.create_kernels().moe(x, logits, layer))
+
+
+def _count_context(backend: Backend) -> int:
+    return _CONTEXT if backend.device.type == "cuda" else min(_CONTEXT, _INTERPRETED_CONTEXT)
 
 
 def _run(backend: Backend, config: ModelConfig) -> np.ndarray:
     """Returns the logits of a prefill without a graph, then of a tree beside another sequence, then of its path."""
-    context = _CONTEXT if backend.device.type == "cuda" else min(_CONTEXT, _INTERPRETED_CONTEXT)
+    context = _count_context(backend)
     blocks, other_block = list(range(count_blocks(context + 5), 0, -1)), 0
     loader = WeightLoader(RandomWeights(config), backend.create_packer(), context + 5)
     decoder = Decoder(config, loader, shares_embedding=False)
