@@ -12,13 +12,14 @@ from triton import next_power_of_2
 
 from outrider.kernels.cuda import attention, rowwise
 from outrider.kernels.cuda.batch_metadata import TritonBatch
+from outrider.kernels.cuda.moe.mixture import mix_experts
 from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.kernels import TensorKernels
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache
-from outrider.models.ops import AttentionLayer
+from outrider.models.ops import AttentionLayer, MoeLayer
 from outrider.models.sharding import Shard
 
 _COMBINED_ROWS = 32  # splits times query heads, that a program merges at once
@@ -88,6 +89,9 @@ class TritonKernels(TensorKernels):
         )
         residual.values, residual.update = total, None
         return output
+
+    def moe(self, x: Tensor, router_logits: Tensor, layer: MoeLayer) -> Tensor:
+        return mix_experts(self, x, router_logits, layer)
 
     def gated(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, width = len(gate_and_up), gate_and_up.shape[1] // 2

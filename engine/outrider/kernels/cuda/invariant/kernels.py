@@ -11,9 +11,11 @@ from outrider.kernels.cuda import attention
 from outrider.kernels.cuda.invariant.attention import attend_by_position
 from outrider.kernels.cuda.invariant.matmul import multiply
 from outrider.kernels.cuda.kernels import TritonKernels
+from outrider.kernels.cuda.moe.mixture import mix_experts
 from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.packing import DenseLinear, TorchLinear
+from outrider.models.ops import MoeLayer
 
 _ROWS = 64
 _MANY_FEATURES = 16384  # from here on, wider tiles still give every processor one
@@ -44,6 +46,9 @@ class InvariantKernels(TritonKernels):
                 num_stages=3,
             )
         return output
+
+    def moe(self, x: Tensor, router_logits: Tensor, layer: MoeLayer) -> Tensor:
+        return mix_experts(self, x, router_logits, layer, one_block=True)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Adds in the order of the ranks. NCCL's order depends on the size of the message, and on the place in it."""
