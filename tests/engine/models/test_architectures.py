@@ -23,7 +23,8 @@ BLOCKS = [7, 70, 2, 33]
 
 @cache
 def write_once(root, name):
-    return write_architecture(root / f"architecture-{name}", name)
+    seed = int(name == "gpt-oss")  # with 0, two experts of the second token tie in bfloat16
+    return write_architecture(root / f"architecture-{name}", name, seed)
 
 
 @pytest.fixture(params=ARCHITECTURES)
