@@ -55,9 +55,9 @@ class TensorFiles:
         """The whole tensor, in the type that it is stored in. Its file stays mapped only as long as it lasts."""
         return self._map([key])[key]
 
-    def read_all(self) -> dict[str, torch.Tensor]:
-        """Every tensor, in the type that it is stored in."""
-        return self._map(self._pieces)
+    def read_all(self, but: tuple[str, ...] = ()) -> dict[str, torch.Tensor]:
+        """Every tensor but those whose names start so, in the type that it is stored in."""
+        return self._map(key for key in self._pieces if not key.startswith(but))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)

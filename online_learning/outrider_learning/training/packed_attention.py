@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from outrider.models.config import ModelConfig
+from outrider.models.families.base import find_family
+
 _Pieces = tuple[Tensor, ...]  # for each request, [1, heads, tokens, head_dim]
 
 
@@ -21,6 +24,14 @@ class Packing:
     lengths: list[int]
     earlier: "Packing | None" = None  # the pass that ran the same requests' earlier tokens
     keys_and_values: dict[int, tuple[_Pieces, _Pieces]] = field(default_factory=dict)  # by layer, without gradients
+
+
+def can_pack(config: ModelConfig) -> bool:
+    """Whether `attend_within_requests` does all that the model's layers do between tokens."""
+    return find_family(config.model_type) is not None and not any(
+        layer.delta_net or layer.has_sinks or layer.attention_cap or layer.kv_source is not None
+        for layer in config.layers
+    )
 
 
 def attend_within_requests(

@@ -24,10 +24,10 @@ from outrider_learning.config import Storage, Training
 from outrider_learning.log.record import Record, decode, shorten
 from outrider_learning.replay.server import ReplayedDrafter
 from outrider_learning.storage.hidden_states import FeatureStore
-from outrider_learning.training.distill import BATCH_TOKENS, MAX_REQUEST_TOKENS, Student, count_epochs
+from outrider_learning.training.distill import BATCH_TOKENS, Student, count_epochs
 from outrider_learning.training.evaluate import DraftLogits, run_draft_head, run_draft_model
 from outrider_learning.training.head_student import HeadStudent, plan_epochs
-from outrider_learning.training.memory import needs_checkpointing
+from outrider_learning.training.memory import MAX_REQUEST_TOKENS, needs_checkpointing
 
 
 class TrainingRecipe(Protocol):
