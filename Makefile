@@ -5,7 +5,8 @@ INSTALLER ?= pip
 WORKERS ?= 2
 BIN := .venv/bin
 # Servers start many processes, and each would otherwise compile its imports again.
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest \
+# The workers share the cores, so a thread of torch's that spins may keep the one that it waits for from running.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 # What the back end can change. tests/engine/kernels/test_kernels.py covers every back end by itself.
 ENGINE_TESTS := tests/engine -m 'not real_weights' \
