@@ -1,18 +1,18 @@
 """The tensors in a folder's safetensors files, read one at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from math import prod
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch.nn.functional import pad
 
 from outrider.errors import StartupError, first_line
 from outrider.model_files.json_files import StoredTensor
 from outrider.model_files.layout import find_tensors
 from outrider.models.hub import fetch_model
+from outrider.models.open_files import OpenFiles
 from outrider.models.sharding import WHOLE, Shard
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -28,6 +28,7 @@ class TensorFiles:
         self._require_finite = require_finite
         self.folder = fetch_model(name)
         self._pieces = find_tensors(self.folder)
+        self._open_files = OpenFiles(len(self._pieces))
         self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
@@ -52,7 +53,7 @@ class TensorFiles:
         return self._pieces[key][0].dtype, _measure(self._pieces[key])
 
     def read_stored(self, key: str) -> torch.Tensor:
-        """The whole tensor, in the type that it is stored in. Its file stays mapped only as long as it lasts."""
+        """The whole tensor, in the type that it is stored in. Its file stays mapped as long as it lasts."""
         return self._map([key])[key]
 
     def read_all(self, but: tuple[str, ...] = ()) -> dict[str, torch.Tensor]:
@@ -67,12 +68,10 @@ class TensorFiles:
 
     def _map(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
         """The tensors share one mapping of each file, so only the parts of them that are used are ever read."""
-        open_file = cache(lambda path: safe_open(path, "pt"))  # a mapping lasts as long as its tensors
+        wanted = {key: self._pieces[key] for key in keys}
         try:
-            return {
-                key: self._join(key, [open_file(piece.path).get_tensor(piece.name) for piece in self._pieces[key]])
-                for key in keys
-            }
+            mapped = self._open_files.map(piece for pieces in wanted.values() for piece in pieces)
+            return {key: self._join(key, [mapped[piece] for piece in pieces]) for key, pieces in wanted.items()}
         except (OSError, SafetensorError) as error:
             raise StartupError(f"cannot read the weights of {self.name}: {first_line(error)}") from error
 
