@@ -1,5 +1,6 @@
 """Rounds dense weights to the nearest as they are loaded, for `quantize` and `draft_precision`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,6 +15,12 @@ QUANTIZATIONS = {"int8": WeightFormat.INT8, "int4": WeightFormat.Q4_K}  # by the
 GROUP_SIZES = {WeightFormat.INT8: 64, WeightFormat.Q4_K: 32, WeightFormat.UINT4: 32}
 _LARGEST_CODE, _LARGEST_GROUP_SCALE = 15, 63
 _TINY = 1e-30
+_NEVER_ROUNDED = re.compile(r"\.(mlp\.gate|router|router\.proj|shared_expert_gate|in_proj_[ab])$")
+
+
+def is_roundable(module: str) -> bool:
+    """Routers and gates are tiny, and an error in them sends a token to other experts or stays in a state."""
+    return not _NEVER_ROUNDED.search(module)
 
 
 def choose_rounding(wanted: WeightFormat, in_features: int, *, is_output_layer: bool) -> WeightFormat:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider.models.config import LayerSpec, MoeSpec, QueryScaling, RopeSpec
 from outrider.models.linear_weight import LinearWeight
-from outrider.models.quantizers import choose_rounding, quantize
+from outrider.models.quantizers import choose_rounding, is_roundable, quantize
 from outrider.models.rope import query_factors, rope_table
 from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL
 from outrider.models.weight_format import WeightFormat
@@ -47,7 +47,7 @@ class WeightLoader(Loader):
             features = rows.select(width)
             weight = read_whole(rows.module, rows.total, in_features, None).select_outputs(features)
             biases = self._source.read(f"{rows.module}.bias", rows.total)[features] if bias else None
-            weight = self._prepare(replace(weight, bias=biases), split)
+            weight = self._prepare(replace(weight, bias=biases), split, is_roundable(rows.module))
             if not (runs and runs[-1][0].can_stack(weight)):
                 runs.append([])
             runs[-1].append(weight)
@@ -104,20 +104,22 @@ class WeightLoader(Loader):
     def _read_norm(self, module: str, width: int) -> Tensor:
         return self._source.read(f"{module}.weight", width).float() + self._source.config.norm_offset
 
-    def _prepare(self, whole: LinearWeight, split: int | None) -> LinearWeight:
+    def _prepare(self, whole: LinearWeight, split: int | None, may_round: bool = True) -> LinearWeight:
         """This rank's part, with its bias, in the format that it will have."""
         shard = self._source.shard
-        weight = self._choose_format(shard.narrow_weight(whole, split))
+        weight = self._choose_format(shard.narrow_weight(whole, split), may_round=may_round)
         return replace(weight, bias=None if whole.bias is None else shard.narrow_bias(whole.bias, split))
 
     def _stays_quantized(self, weight: LinearWeight) -> bool:
         return weight.format is not WeightFormat.DENSE and self._packer.supports(weight.format, weight.group_size)
 
-    def _choose_format(self, weight: LinearWeight, *, is_output_layer: bool = False) -> LinearWeight:
+    def _choose_format(
+        self, weight: LinearWeight, *, is_output_layer: bool = False, may_round: bool = True
+    ) -> LinearWeight:
         if self._stays_quantized(weight):
             return weight
         weight = weight.dequantize(self._packer.dtype)
-        if self._quantization is None:
+        if self._quantization is None or not may_round:
             return weight
         rounding = choose_rounding(self._quantization, weight.in_features, is_output_layer=is_output_layer)
         return quantize(weight, rounding, self._pause)

@@ -8,7 +8,7 @@ from outrider.kernels.backend import Backend
 from outrider.models.blocks.layer_inputs import LAYER_EMBEDDING_MODULE
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import EMBEDDING_MODULE, OUTPUT_MODULE
-from outrider.models.quantizers import GROUP_SIZES, QUANTIZATIONS, choose_rounding
+from outrider.models.quantizers import GROUP_SIZES, QUANTIZATIONS, choose_rounding, is_roundable
 from outrider.models.weight_format import MatrixHeader, WeightFormat
 
 _HOLD_NARROWER_TYPES = (WeightFormat.Q6_K, WeightFormat.Q8_0)
@@ -64,7 +64,7 @@ def _plan_matrices(
         if module != EMBEDDING_MODULE:
             yield plan(
                 stored,
-                None if module == LAYER_EMBEDDING_MODULE else quantization,
+                quantization if module != LAYER_EMBEDDING_MODULE and is_roundable(module) else None,
                 is_output_layer=module == OUTPUT_MODULE,
             )
             continue
