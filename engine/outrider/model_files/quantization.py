@@ -15,7 +15,7 @@ from outrider.model_files.quantization_methods import BITS_NAMES, RULE_READERS
 from outrider.model_files.quantization_scheme import Method, Quantization, UnsupportedSettingError
 
 _PACKED_CODES = re.compile(r"(\.qweight|\.weight_packed|_blocks)$")
-_NOT_WEIGHTS = re.compile(r"(\.(qzeros|g_idx|weight_(?!packed)\w+)|[._]scales)$")
+_NOT_WEIGHTS = re.compile(r"(\.(qzeros|g_idx|weight_(?!packed)\w+)|[._]scales|_proj_scale(_inv)?)$")
 
 
 def read_quantization(folder: Path, config: Mapping[str, Any]) -> Quantization | None:
@@ -62,6 +62,8 @@ def _find_settings(folder: Path, config: Mapping[str, Any]) -> tuple[str, object
     """Returns them with the name of their key or file."""
     if key := next((key for key in QUANTIZATION_KEYS if config.get(key)), None):
         return key, config[key]
+    if isinstance(nested := config.get("text_config"), dict) and nested.get(QUANTIZATION_KEYS[0]):
+        return f"text_config.{QUANTIZATION_KEYS[0]}", nested[QUANTIZATION_KEYS[0]]
     for name in QUANTIZATION_FILES:
         settings = read_json(folder / name) if os.path.lexists(folder / name) else {}
         if settings.keys() & BITS_NAMES:  # other tools give these names to other settings

@@ -24,7 +24,8 @@ _COMPRESSED_FORMATS = (
     "mixed-precision",
 )
 # compressed-tensors also names modules by their class.
-_CLASS_PATTERNS = {"Linear": re.compile(r"(?!.*embed_tokens$)"), "Embedding": re.compile(r".*embed_tokens$")}
+_EMBEDDING = r".*embed_tokens(_per_layer)?$"
+_CLASS_PATTERNS = {"Linear": re.compile(f"(?!{_EMBEDDING})"), "Embedding": re.compile(_EMBEDDING)}
 
 
 def _read_awq(settings: Settings) -> list[Rule]:

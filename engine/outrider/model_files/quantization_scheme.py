@@ -35,6 +35,8 @@ class Scheme:
 
 Rule = tuple[re.Pattern[str], Scheme | None]  # None keeps the modules that match in floats
 EVERY_MODULE = re.compile("")
+# transformers saves some multimodal models under older names than those of its modules, which the settings use.
+_SAVED_PREFIXES = {"language_model.model.": "model.language_model.", "language_model.lm_head": "lm_head"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,11 @@ class Quantization:
     rules: Sequence[Rule]  # the first that matches the start of a module's name counts
 
     def find_scheme(self, module: str) -> Scheme | None:
-        return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
+        names = [module]
+        names += (
+            own + module.removeprefix(saved) for saved, own in _SAVED_PREFIXES.items() if module.startswith(saved)
+        )
+        return next((scheme for pattern, scheme in self.rules if any(map(pattern.match, names))), None)
 
 
 class UnsupportedSettingError(Exception):

@@ -12,15 +12,16 @@ import torch
 from outrider.errors import StartupError
 from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.layout import CONFIG, choose_dtype, read_stated_config
+from outrider.models import experts
 from outrider.models.config import ModelConfig, MoeSpec
 from outrider.models.config_reader import read_config
 from outrider.models.decoder import EMBEDDING, OUTPUT_LAYER, Decoder
-from outrider.models.experts import is_stacked, name_expert_tensors, read_stacked_experts
 from outrider.models.families.base import registered_families
 from outrider.models.gguf.tensors import GgufTensor
 from outrider.models.hub import fetch_model
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.quantized.matrices import find_needless_tensors, find_quantized_matrices
+from outrider.models.quantized.stacks import StoredStack
 from outrider.models.sharding import WHOLE, Shard
 from outrider.models.tensor_files import FLOAT_TYPES, TensorFiles
 from outrider.models.tensor_names import TensorNames
@@ -47,7 +48,8 @@ class QuantizedMatrix(Protocol):
 class Checkpoint(TensorFiles, WeightSource):
     """A whole model. Its tensors go by the names of transformers' causal model, whichever class saved them.
 
-    A quantized matrix counts as one tensor, MODULE.weight, which reads as its dequantized values.
+    A quantized matrix counts as one tensor, MODULE.weight, which reads as its dequantized values. So does a
+    quantized stack of experts, under the name and in the shape that it would have in floats.
     """
 
     def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
@@ -55,8 +57,9 @@ class Checkpoint(TensorFiles, WeightSource):
         family = registered_families()[self.config.model_type]
         super().__init__(name, require_finite=require_finite, shard=shard)
         self.dtype = FLOAT_TYPES[choose_dtype(self.folder, self._pieces)]
-        # Both go by the name that a tensor's piece has, which no renaming changes.
+        # These go by the name that a tensor's piece has, which no renaming changes.
         self._quantized: dict[str, QuantizedMatrix] = {}
+        self._stacks: dict[str, StoredStack] = {}
         self._gguf_tensors: dict[str, GgufTensor] = {}
         if is_gguf(self.folder):
             self._open_gguf()
@@ -101,18 +104,28 @@ class Checkpoint(TensorFiles, WeightSource):
         return self.shard.narrow_weight(weight, split)
 
     def read_experts(self, module: str, spec: MoeSpec, hidden_size: int) -> Iterator[Expert]:
-        if is_stacked(self, module):
-            return read_stacked_experts(self, module, spec, hidden_size)
+        if experts.is_stacked(self, module):
+            return experts.read_stacked_experts(self, self._read_quantized_stack, module, spec, hidden_size)
         return super().read_experts(module, spec, hidden_size)
 
     @property
+    def num_active_parameters(self) -> int:
+        """Those that one token's pass reads."""
+        return self.num_parameters - experts.count_idle_parameters(self.config)
+
+    @property
     def matrices(self) -> dict[str, MatrixHeader]:
-        """By module, with the embedding's."""
+        """By module, with the embedding's. A stack counts as one matrix, with all its experts' output features."""
         headers = {}
         for key in self:
             if matrix := self._find_quantized(key):
                 headers[key.removesuffix(".weight")] = matrix.header
-            elif len(shape := self.describe(key)[1]) == 2:
+            elif stack := self._find_stack(key):
+                headers[key] = stack.header._replace(out_features=stack.num_experts * stack.header.out_features)
+            elif len(shape := self.describe(key)[1]) == 3 and experts.is_stack(key):
+                count, rows, columns = experts.shape_stack(*shape, is_interleaved=self._is_interleaved)
+                headers[key] = MatrixHeader(count * rows, columns, WeightFormat.DENSE)
+            elif len(shape) == 2 and not key.endswith("_bias"):
                 headers[key.removesuffix(".weight")] = MatrixHeader(shape[0], shape[1], WeightFormat.DENSE)
         return headers
 
@@ -142,13 +155,28 @@ class Checkpoint(TensorFiles, WeightSource):
                 self._pieces[key] = [stored if stored.dtype in FLOAT_TYPES else replace(stored, dtype="F32")]
         self._add_quantized(matrices)
 
-    def _add_quantized(self, matrices: Mapping[str, QuantizedMatrix]) -> None:
+    def _add_quantized(self, matrices: Mapping[str, QuantizedMatrix | StoredStack]) -> None:
         """Replaces the stored tensors of each module's matrix with one entry of the matrix's own shape."""
         keys = {pieces[0].name: key for key, pieces in self._pieces.items()}
         for module, matrix in matrices.items():
             first, *_ = [self._pieces.pop(keys[name])[0] for name in matrix.tensor_names]
-            self._pieces[f"{module}.weight"] = [replace(first, dtype="F32", shape=matrix.header[:2], corner=None)]
-            self._quantized[first.name] = matrix
+            if isinstance(matrix, StoredStack):
+                shape = experts.shape_stack(matrix.num_experts, *matrix.header[:2], is_interleaved=self._is_interleaved)
+                key, self._stacks[first.name] = matrix.key, matrix
+            else:
+                key, shape, self._quantized[first.name] = f"{module}.weight", matrix.header[:2], matrix
+            self._pieces[key] = [replace(first, dtype="F32", shape=shape, corner=None)]
+
+    @property
+    def _is_interleaved(self) -> bool:
+        return any(layer.moe and layer.moe.is_interleaved for layer in self.config.layers)
+
+    def _find_stack(self, key: str) -> StoredStack | None:
+        return self._stacks.get(self._pieces[key][0].name) if key in self else None
+
+    def _read_quantized_stack(self, key: str, shape: tuple[int, ...]) -> Iterator[LinearWeight] | None:
+        self._check(key, shape)
+        return stack.read() if (stack := self._find_stack(key)) else None
 
     def _find_quantized(self, key: str) -> QuantizedMatrix | None:
         return self._quantized.get(self._pieces[key][0].name) if key in self else None
@@ -158,6 +186,9 @@ class Checkpoint(TensorFiles, WeightSource):
         for key in keys:
             if matrix := self._find_quantized(key):
                 tensors[key] = matrix.read().dequantize().data
+            elif stack := self._find_stack(key):
+                whole = torch.stack([matrix.dequantize().data for matrix in stack.read()])
+                tensors[key] = whole.mT.contiguous() if self._is_interleaved else whole
             elif tensor := self._gguf_tensors.get(self._pieces[key][0].name):
                 tensors[key] = tensor.read_floats()
             else:
@@ -169,8 +200,8 @@ class Checkpoint(TensorFiles, WeightSource):
         names = TensorNames()
         Decoder(self.config, names, shares_embedding=self.shares_embedding)
         for module, spec in names.expert_modules.items():
-            for key in name_expert_tensors(self, module, spec):
-                self.describe(key)  # a missing expert is named before any weight is read
+            for key, shape in experts.find_expert_shapes(self, module, spec, self.config.hidden_size):
+                self._check_expert(key, shape)
                 names.seen.add(key)
         quantized = {module for module, header in self.matrices.items() if header.quantized_as}
         for key in find_needless_tensors(self._pieces.keys() - names.seen, self, quantized):
@@ -179,6 +210,15 @@ class Checkpoint(TensorFiles, WeightSource):
             first = self._pieces[min(unread)][0].name
             others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
             raise StartupError(f"{self.name} has the tensor {first:.200}{others}, which its {CONFIG} has no use for")
+
+    def _check_expert(self, key: str, shape: tuple[int, ...]) -> None:
+        """Names a missing or misshapen tensor as the files do, before any weight is read."""
+        if key not in self:
+            name = experts.name_as_stored(key, {other: pieces[0].name for other, pieces in self._pieces.items()})
+            raise StartupError(f"{self.name} has no tensor {name:.200}")
+        if (found := self.describe(key)[1]) != shape:
+            name = self._pieces[key][0].name
+            raise StartupError(f"{self.name}: {name:.200} holds weights of shape {found}, but {CONFIG} implies {shape}")
 
 
 def open_replacement(folder: str | Path, config: ModelConfig) -> Checkpoint:

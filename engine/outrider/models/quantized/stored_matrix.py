@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,11 +11,23 @@ from outrider.errors import StartupError
 from outrider.model_files.quantization_scheme import Scheme
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.quantized.packing import group_codes, order_by_group
-from outrider.models.tensor_files import FLOAT_TYPES, TensorFiles
+from outrider.models.tensor_files import FLOAT_TYPES
 from outrider.models.weight_format import MatrixHeader, WeightFormat
 
 EXPONENT_TYPES = ("F8_E8M0", "U8")  # either holds e, for a scale of 2 ** (e - 127)
 SCALE_TYPES = tuple(FLOAT_TYPES)
+
+
+class Tensors(Protocol):
+    """What a reader needs of a TensorFiles."""
+
+    name: str
+
+    def __contains__(self, key: object) -> bool: ...
+
+    def describe(self, key: str) -> tuple[str, tuple[int, ...]]: ...
+
+    def read_stored(self, key: str) -> Tensor: ...
 
 
 class StoredMatrix(ABC):
@@ -25,7 +38,7 @@ class StoredMatrix(ABC):
 
     header: MatrixHeader
 
-    def __init__(self, files: TensorFiles, module: str, scheme: Scheme) -> None:
+    def __init__(self, files: Tensors, module: str, scheme: Scheme) -> None:
         self.tensor_names: list[str] = []  # that of the codes comes first
         self._files = files
         self._module = module
