@@ -7,7 +7,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,8 +17,10 @@ import numpy as np
 from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.models.config import ModelConfig
+from outrider.models.experts import count_idle_parameters
 from outrider.runner.base import ModelRunner
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
+from outrider.speculative.profile_text import choose_profile_tokens
 
 _FORMAT_VERSION = 2
 _MAX_AGE = 7 * 86400
@@ -69,13 +71,22 @@ class Profiler:
     max_model_len: int
     state_dir: Path | None
     padded_sizes: tuple[int, ...] = ()
+    encode: Callable[[str], Sequence[int]] | None = None  # the target's tokenizer
 
     def profile(
         self, runner: ModelRunner, config: ModelConfig, num_parameters: int, identity: str, *, is_drafter: bool
     ) -> CostModel:
-        """`identity` names whatever its speed depends on, beside the hardware and the config."""
+        """`identity` names whatever its speed depends on, beside the hardware and the config.
+
+        `num_parameters` counts those that one token reads, so only the experts that it chooses.
+        """
         sizes = runner, min(config.max_positions, self.max_model_len)
-        measure, probe = partial(measure_curve, *sizes), partial(time_pass, *sizes)
+        tokens, max_reads = (
+            choose_profile_tokens(config, self.encode),
+            1 + count_idle_parameters(config) / num_parameters,
+        )
+        measure = partial(measure_curve, *sizes, time.perf_counter, tokens, max_reads)
+        probe = partial(time_pass, *sizes, tokens=tokens)
         curve = cached_curve(self.state_dir, f"{self.hardware} {config} {identity}", measure, probe)
         cost = initial_cost(curve, config, num_parameters, has_call_overhead=is_drafter)
         cost.padded_sizes = self.padded_sizes
@@ -87,26 +98,42 @@ def is_busy(waiting_share: float) -> bool:
 
 
 def time_pass(
-    runner: ModelRunner, num_positions: int, num_tokens: int, clock: Callable[[], float] = time.perf_counter
+    runner: ModelRunner,
+    num_positions: int,
+    num_tokens: int,
+    clock: Callable[[], float] = time.perf_counter,
+    tokens: Sequence[int] = (0,),
 ) -> float:
-    """Returns the seconds of one forward pass. It overwrites block 0, so the cache must not be in use yet."""
+    """Returns the seconds of one forward pass. It overwrites block 0, so the cache must not be in use yet.
+
+    Its sequences are consecutive runs of `tokens`, so each token has the words before it as its context.
+    """
     size = min(BLOCK_SIZE, num_positions)
-    counts = [min(size, num_tokens - start) for start in range(0, num_tokens, size)]
+    text = [tokens[index % len(tokens)] for index in range(num_tokens)]
+    runs = [text[start : start + size] for start in range(0, num_tokens, size)]
     started = clock()
-    runner.execute([SequenceInput([0] * count, 0, [0], count) for count in counts], width=1)
+    runner.execute([SequenceInput(run, 0, [0], len(run)) for run in runs], width=1)
     return clock() - started
 
 
 def measure_curve(
-    runner: ModelRunner, num_positions: int, clock: Callable[[], float] = time.perf_counter
+    runner: ModelRunner,
+    num_positions: int,
+    clock: Callable[[], float] = time.perf_counter,
+    tokens: Sequence[int] = (0,),
+    max_reads: float = 1.0,
 ) -> list[float]:
-    """Returns the seconds of a forward pass at each of KNOTS. The largest sizes are extrapolated."""
-    probe = partial(time_pass, runner, num_positions, clock=clock)
+    """Returns the seconds of a forward pass at each of KNOTS. The largest sizes are extrapolated.
+
+    A large pass of a mixture of experts reads `max_reads` times the weights that one token does. Its curve rises
+    steeply and then flattens, so that rise is no sign that arithmetic has taken over.
+    """
+    probe = partial(time_pass, runner, num_positions, clock=clock, tokens=tokens)
     probe(1)  # pays for what is set up on first use
     seconds: list[float] = []
     for num_tokens in KNOTS:
         seconds.append(probe(num_tokens))
-        is_linear = num_tokens >= 32 and seconds[-1] > _COMPUTE_BOUND * min(seconds)
+        is_linear = num_tokens >= 32 and seconds[-1] > _COMPUTE_BOUND * max_reads * min(seconds)
         if is_linear or num_tokens == _MAX_TOKENS or (num_tokens > 1 and seconds[-1] > _SLOW_PASS):
             break
     for _ in range(_REPEATS - 1 if seconds[-1] < _SLOW_PASS else 0):
@@ -149,8 +176,9 @@ def cached_curve(
 
 def initial_cost(curve: list[float], config: ModelConfig, num_parameters: int, *, has_call_overhead: bool) -> CostModel:
     """Attention is too small a part of a short profile to measure, so it starts from the model's shape."""
-    cached_values = sum(2 * layer.num_kv_heads * layer.head_dim for layer in config.layers)  # for each token
-    products = sum(2 * layer.num_heads * layer.head_dim for layer in config.layers)  # for each query and key
+    layers = [layer for layer in config.layers if layer.delta_net is None]  # a state costs the same at any length
+    cached_values = sum(2 * layer.num_kv_heads * layer.head_dim for layer in layers)  # for each token
+    products = sum(2 * layer.num_heads * layer.head_dim for layer in layers)  # for each query and key
     slope = (curve[-1] - curve[-2]) / (KNOTS[-1] - KNOTS[-2])
     return CostModel(
         curve,

@@ -50,6 +50,8 @@ class Speed:
     per_pair: float = 0.0
     corner: float = 6.0  # 1 makes it a straight line
 
+    max_reads = 1.0  # the weights that a large pass reads, over one token's
+
     def __call__(self, shape):
         curve = (self.memory**self.corner + (self.per_token * shape.num_tokens) ** self.corner) ** (1 / self.corner)
         return curve + self.per_slot * shape.num_slots + self.per_pair * shape.num_pairs
@@ -306,7 +308,7 @@ class Simulation:
 
     def _profile(self, device, runner, speed, has_call_overhead):
         # As on real hardware, attention starts from a rough estimate and the round trip is unknown.
-        curve = measure_curve(runner, MAX_LENGTH, lambda: self.now)
+        curve = measure_curve(runner, MAX_LENGTH, lambda: self.now, max_reads=speed.max_reads)
         per_pair = max(speed.per_pair * 0.7, speed.per_slot / 100)
         cost = CostModel(curve, speed.per_slot * 1.4, per_pair, has_call_overhead=has_call_overhead)
         cost.padded_sizes = device.padded_sizes
