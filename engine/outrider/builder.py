@@ -97,9 +97,11 @@ def build_engine_parts(
     models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
 
     runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
-    profiler = Profiler(backend.describe(), size.max_model_len, config.state_dir, backend.padded_sizes)
+    profiler = Profiler(
+        backend.describe(), size.max_model_len, config.state_dir, backend.padded_sizes, tokenizer.encode
+    )
     identity = f"{target.shard} {models.weights[TARGET]}"
-    target_cost = profiler.profile(runner, target.config, target.num_parameters, identity, is_drafter=False)
+    target_cost = profiler.profile(runner, target.config, target.num_active_parameters, identity, is_drafter=False)
     embedding = cache(partial(_whole_embedding, target, runner, backend))
     kernels = backend.create_step_kernels(limits.requests, size.max_model_len, target.config.vocab_size)
     writer = TableWriter(kernels)

@@ -118,7 +118,9 @@ def build_model_drafter(
     from outrider.models.checkpoint import open_replacement
 
     runner, config = models.runners[DRAFT], draft.config
-    cost = profiler.profile(runner, config, draft.num_parameters, f"{MODEL} {models.weights[DRAFT]}", is_drafter=True)
+    cost = profiler.profile(
+        runner, config, draft.num_active_parameters, f"{MODEL} {models.weights[DRAFT]}", is_drafter=True
+    )
     window = limit_window(cost, min(config.max_positions, models.size.max_model_len))
     drafter = ModelDrafter(runner, kernels, models.size.num_blocks, window, config.vocab_size)
     return drafter, cost, Swappable(drafter, runner, partial(open_replacement, config=config))

@@ -132,7 +132,9 @@ def _plan(setup: PlanContext) -> DrafterPlan:
     def build(context: BuildContext) -> BuiltDrafter:
         drafter = LayerSkipDrafter(context.models.runners[TARGET], context, target.config, learns=setup.config.learn)
         identity = f"{SELF} {context.models.weights[TARGET]}"
-        cost = context.profiler.profile(drafter.runner, target.config, target.num_parameters, identity, is_drafter=True)
+        cost = context.profiler.profile(
+            drafter.runner, target.config, target.num_active_parameters, identity, is_drafter=True
+        )
         return BuiltDrafter(drafter, cost)
 
     return DrafterPlan(build, num_graphed=2)
