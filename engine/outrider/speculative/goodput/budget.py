@@ -26,6 +26,7 @@ _MIN_PATH_PROBABILITY = 0.01
 _MAX_LEVEL_NODES = 16  # for each tree, where prices decide
 _SPARE_SHARE = 0.02  # of the forward pass's time, which spare batch tokens may add
 _COST_SPAN = 8  # the cost of a node is averaged over this many further batch tokens
+_HOST_BOUND_SHARE = 0.1  # of a pass's time: a device that idles so long would gain nothing from a shorter pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,9 +66,11 @@ class StepBudget:
         self._seconds = target.predict_curve(baseline.whole.num_tokens, max_nodes + _COST_SPAN, self.context)
         self.plain_seconds = target.predict(baseline.decoding) + recent.host_seconds
         self.tokens_per_second = baseline.tokens / self.plain_seconds * recent.speed_up
-        self.node_price = self.node_cost(self._recent_nodes)
+        # In a mixture of experts the first nodes cost the most, and the later ones are cheap only after them.
+        first_price = self.node_cost(0)
+        self.node_price = max(first_price, self.node_cost(self._recent_nodes))
         # A node that is far below the cost of verifying it will not be chosen, so it need not be drafted.
-        self.min_path_probability = max(_MIN_PATH_PROBABILITY, min(self.node_cost(0), 1) * 0.6)
+        self.min_path_probability = max(_MIN_PATH_PROBABILITY, min(first_price, 1) * 0.6)
         # Each further sibling tends to be about a third as likely as the one before.
         self.shape = (min(_MAX_WIDTH, 1 + int(math.log(self.min_path_probability, 1 / 3))),) * MAX_DEPTH
         self._expected = np.zeros(len(CENTRES))  # the nodes that have been drafted so far, by path probability
@@ -97,6 +100,8 @@ class StepBudget:
         first = self._count_expected()
         seconds = self._seconds[first : first + len(means) + 1]
         node_costs = (seconds[1:] - seconds[:-1]) * self.tokens_per_second
+        if len(node_costs) > 1 and node_costs[0] > node_costs[-1]:  # no request gets a cheap place without the others
+            node_costs = np.maximum(node_costs, node_costs.cumsum() / np.arange(1, len(node_costs) + 1))
         own_costs = (own_seconds + min(self.context, cost.window) * cost.per_slot) * self.tokens_per_second
         order = np.argsort(own_costs - openness * means)[: len(node_costs)]
         gains = expected_surplus(openness[order], means[order], node_costs) - own_costs[order]
@@ -149,6 +154,8 @@ class StepBudget:
         first = self._baseline.whole.num_tokens + num_spare
         seconds = self._target.predict_curve(first, count, self.context, pads=True)
         if idle_seconds:
-            seconds = np.maximum(seconds, self._seconds[self._recent_nodes] + idle_seconds)
+            recent = self._seconds[self._recent_nodes]
+            savings = np.maximum(recent - seconds, 0) * max(0.0, 1 - idle_seconds / (_HOST_BOUND_SHARE * recent))
+            seconds = np.maximum(seconds, recent + idle_seconds) - savings
         best = int((expected_accepted(self._expected, count) - seconds * self.tokens_per_second).argmax())
         return Quota(num_fixed + num_spare, min(count, self._target.pad(first + best) - first))

@@ -28,7 +28,7 @@ class Controller:
         self.numbers = {name: number for number, name in enumerate(drafters)}
         self.stats = ControllerStats()
         self.acceptance = Acceptance(len(drafters), num_rows)
-        self.forecast = Forecast(len(drafters))
+        self.forecast = Forecast([cost is not None for cost in drafters.values()])
         self.records = {name: HostDrafterRecord() for name in drafters}
         self.probes = Probes()
         self.reply_length = float(_INITIAL_REPLY_LENGTH)

@@ -1,5 +1,7 @@
 """Predicts a step's draft tokens before they exist, from histograms of those of the latest steps."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from outrider.core.batch import Floats, Ints
@@ -10,6 +12,7 @@ MAX_DEPTH = 32  # of an adaptive tree
 _NUM_BINS = 24
 CENTRES = ((np.arange(_NUM_BINS, 0, -1) - 0.5) / _NUM_BINS) ** 2  # of the bins of probabilities, highest first
 _MEMORY = 24  # in trees
+_LOOKUP_PRIOR = 2  # in trees: the first forecast is a model's, and looked-up trees are often far worse
 _MAX_SHARE = 0.95  # of a level's probability that the next is assumed to keep
 _INITIAL_FIRST, _INITIAL_OTHER = 0.7, 0.1  # the probabilities of a node's children, until some have been seen
 
@@ -20,9 +23,11 @@ def _find_bins(probabilities: Floats) -> Ints:
 
 
 class Forecast:
-    def __init__(self, num_drafters: int) -> None:
+    def __init__(self, has_model: Sequence[bool]) -> None:
+        """Takes a flag for each drafter."""
+        self._memories = np.where(has_model, _MEMORY, _LOOKUP_PRIOR)
         # Each is [drafters, depths, bins]: the nodes in one tree, by path probability and by priority.
-        self._histograms = np.zeros((2, num_drafters, MAX_DEPTH, _NUM_BINS))
+        self._histograms = np.zeros((2, len(has_model), MAX_DEPTH, _NUM_BINS))
         self.nodes, self.leaves = self._histograms
         depths = np.arange(MAX_DEPTH)
         self._histograms[..., depths, _find_bins(_INITIAL_FIRST ** (depths + 1.0))] += 1
@@ -31,7 +36,8 @@ class Forecast:
     def observe(self, nodes: StepNodes, num_trees: Ints, max_depths: Ints) -> None:
         """Takes, by drafter, how many adaptive trees it drafted, and how deep it was allowed to go."""
         places = (nodes.drafters * MAX_DEPTH + np.minimum(nodes.depths, MAX_DEPTH) - 1) * _NUM_BINS
-        weights = (np.arange(MAX_DEPTH) < max_depths[:, None]) / (num_trees[:, None] + _MEMORY)
+        weights = (np.arange(MAX_DEPTH) < max_depths[:, None]) / (num_trees + self._memories)[:, None]
+        self._memories = np.minimum(self._memories + num_trees, _MEMORY)
         for histogram, field in zip(self._histograms, (FloatField.PATH_PROBABILITY, FloatField.PRIORITY), strict=True):
             values = nodes.floats[field]
             counts = np.bincount(places + _find_bins(values), (values > 0) & nodes.is_adaptive, histogram.size)

@@ -12,6 +12,8 @@ from outrider.speculative.goodput.policy import StepPolicy
 from outrider.speculative.goodput.probes import ORDINARY_UNCOMPUTED
 from outrider.step.trees import FloatField
 
+_COSTLY_NODES = 1.2  # a padded pass's time, over that of the pass without its nodes
+
 
 @dataclass(frozen=True, slots=True)
 class Drafting:
@@ -72,7 +74,11 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
         seconds = target.predict(verified) + predicted_draft_seconds - prefill_seconds + controller.host_seconds
         slow_down = seconds / budget.plain_seconds
         controller.learn_step(1 + expected / policy.baseline.tokens, slow_down, num_nodes, policy.num_adaptive)
-        if refits and policy.num_trees.any():
+        # A padded pass costs its forecast nodes whether or not they come. On a steep curve, no error may last.
+        is_costly = bool(target.padded_sizes) and (
+            target.predict(times.shape) > _COSTLY_NODES * target.predict(policy.baseline.whole)
+        )
+        if (refits or is_costly) and policy.num_trees.any():
             controller.forecast.observe(nodes, policy.num_trees, policy.max_depths)
         if not policy.fixed_shapes:
             predicted = np.count_nonzero(counts) + expected, target.predict(times.shape) + predicted_draft_seconds
