@@ -1,0 +1,26 @@
+"""Mixtures of experts, shared KV heads and fused projections across two gloo ranks."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.architectures import write_architecture
+from tests.engine.rig import PROMPT, oracle_logits
+from tests.engine.runner.test_tensor_parallel import run_two_ranks
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gpt-oss", {"intermediate_size": 97}),  # biases, sinks, and experts whose width does not divide
+        pytest.param("gemma4-moe", {}, marks=pytest.mark.full),  # both ranks hold the one global KV head
+        pytest.param("qwen3-moe", {}, marks=pytest.mark.full),  # a tensor for each expert
+        pytest.param("phi4", {"intermediate_size": 97}, marks=pytest.mark.full),
+    ],
+)
+def test_two_ranks_match_transformers(tmp_path, name, settings):
+    folder = write_architecture(tmp_path / "model", name, **settings)
+    tokens, logprobs, accepted = run_two_ranks(folder, tmp_path / "meeting")
+    expected = torch.tensor(oracle_logits(folder, PROMPT + tokens)[len(PROMPT) - 1 : -1]).log_softmax(1)
+    assert (tokens, accepted) == (expected.argmax(1).tolist(), 17)
+    np.testing.assert_allclose(logprobs, expected.amax(1), atol=1e-4)
