@@ -5,6 +5,8 @@
 //
 //   has_instructions, BASELINE    whether this CPU runs the build, and what keeps its instructions out of a function
 //   pause_briefly                 one turn of a busy wait
+//   get_float_mode, set_float_mode, FLUSH_DENORMALS
+//       the thread's floating-point control register, and its bits that turn denormals into zeros
 //   TILE_ROWS                     the rows whose sums fit in registers
 //   splat, multiply_add, maximum  on Floats
 //   load_float16, load_bf16       LANES consecutive 16-bit floats

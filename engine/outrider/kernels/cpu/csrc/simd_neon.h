@@ -25,6 +25,14 @@ static inline bool has_instructions(void) {
 
 INLINE void pause_briefly(void) { __asm__ volatile("isb"); } // `yield` takes no time on most cores
 
+#define FLUSH_DENORMALS (1 << 24)
+INLINE uint64_t get_float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+INLINE void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+
 INLINE Floats splat(float value) { return (Floats)vdupq_n_f32(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
     return (Floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);

@@ -22,3 +22,11 @@ BASELINE static inline bool has_instructions(void) {
 }
 
 INLINE void pause_briefly(void) { _mm_pause(); }
+
+#define FLUSH_DENORMALS 0x8040 // among results, and among operands
+INLINE uint64_t get_float_mode(void) {
+    uint32_t mode;
+    __asm__ volatile("stmxcsr %0" : "=m"(mode));
+    return mode;
+}
+INLINE void set_float_mode(uint32_t mode) { __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
