@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
+from outrider.kernels.cpu.delta_net import record_delta_net
 from outrider.kernels.cpu.kv_cache import NativeLayerCache
 from outrider.kernels.cpu.memory import padded
 from outrider.kernels.cpu.packing import PackedMatrix
 from outrider.kernels.cpu.recording import Buffer, Recording
 from outrider.models.config import Activation
-from outrider.models.kv_cache import HiddenStateCache
-from outrider.models.ops import AttentionLayer, Kernels
+from outrider.models.kv_cache import HiddenStateCache, StateLayerCache
+from outrider.models.ops import AttentionLayer, DeltaNetLayer, Kernels
 
 _STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/layout.h
 
@@ -73,6 +74,9 @@ class NativeKernels(Kernels):
         heads = {"num_heads": spec.num_heads, "num_kv_heads": spec.num_kv_heads, "head_dim": dim}
         options = {"window": spec.sliding_window or 0, "scale": spec.attention_scale, "cap": spec.attention_cap or 0}
         return _apply("attention", qkv, spec.num_heads * dim, bias=layer.sinks, **heads, **options, **cache._asdict())
+
+    def delta_net(self, batch: Recording, inputs: Buffer, layer: DeltaNetLayer, cache: StateLayerCache) -> Buffer:
+        return record_delta_net(batch, inputs, layer, cache)
 
     def select_logit_rows(self, batch: Recording, x: Buffer) -> Buffer:
         return batch.record("select_logit_rows", x, batch.allocate(x.width, logit_rows_only=True))
