@@ -13,32 +13,36 @@ typedef struct {
     Floats decay;
 } Update;
 
-INLINE Floats apply(const Update *update, int64_t row, int vector) {
-    const Floats decayed = update->decay * update->before[row * VECTORS + vector];
-    return multiply_add(splat(update->key[row]), update->change[vector], decayed);
+INLINE Floats apply(const Update *update, Floats key, int64_t row, int vector) {
+    return multiply_add(key, update->change[vector], update->decay * update->before[row * VECTORS + vector]);
 }
 
 // Multiplies the state before the token by its key and its query. The flags are constants.
 INLINE void sweep(bool follows, bool is_read, int64_t key_dim, Update parent, Floats *state, const Token *token,
                   Floats *by_key, Floats *by_query) {
     const float *key = token->key, *query = token->query;
+    Floats change[VECTORS];
+    if (follows && !is_read) { // there are then registers to spare
+        EACH_VECTOR(vector) change[vector] = parent.change[vector];
+        parent.change = change;
+    }
     EACH_VECTOR(vector) by_key[vector] = by_query[vector] = splat(0);
     for (int64_t row = 0; row < key_dim; row++) {
         const Floats own_key = splat(key[row]), own_query = splat(query[row]);
-        Floats cells[VECTORS];
-        EACH_VECTOR(vector) cells[vector] = follows ? apply(&parent, row, vector) : state[row * VECTORS + vector];
+        const Floats parent_key = splat(follows ? parent.key[row] : 0);
         EACH_VECTOR(vector) {
-            if (follows) state[row * VECTORS + vector] = cells[vector];
-            by_key[vector] = multiply_add(own_key, cells[vector], by_key[vector]);
+            Floats *place = &state[row * VECTORS + vector];
+            const Floats cell = follows ? *place = apply(&parent, parent_key, row, vector) : *place;
+            by_key[vector] = multiply_add(own_key, cell, by_key[vector]);
+            if (is_read) by_query[vector] = multiply_add(own_query, cell, by_query[vector]);
         }
-        if (is_read) EACH_VECTOR(vector) by_query[vector] = multiply_add(own_query, cells[vector], by_query[vector]);
     }
 }
 
 static void save(const DeltaNet *net, const Update *update, float *destination, int64_t width) {
     for (int64_t row = 0; row < net->key_dim; row++) {
         Floats cells[VECTORS];
-        EACH_VECTOR(vector) cells[vector] = apply(update, row, vector);
+        EACH_VECTOR(vector) cells[vector] = apply(update, splat(update->key[row]), row, vector);
         copy_columns(destination + row * net->value_dim, (const float *)cells, width);
     }
 }
