@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider.core.batch import ForwardBatch
 from outrider.kernels.cuda import tiling as limits
-from outrider.kernels.cuda.planning import MASK_BITS, TASK_FIELDS, plan_batch
+from outrider.kernels.cuda.planning import MASK_BITS, SEQUENCE_FIELDS, TASK_FIELDS, plan_batch
 from outrider.kernels.cuda.tiling import Tile, Tiling
 
 _ALIGNMENT = 2  # in 64-bit integers; Triton compiles a kernel again for a pointer that is not aligned
@@ -26,6 +26,10 @@ class Buffers:
     paths: Tensor  # [tokens, nodes]: the slots of a node's ancestors and its own, by depth
     # [tokens, words]: a bit for each slot that a node sees. The first word is the one that holds the tree's first slot.
     tree_masks: Tensor
+    # [tokens, SEQUENCE_FIELDS]. For each sequence that has tokens: its first token, their number, its first slot, the
+    # tree's first slot, and the block table's address.
+    sequences: Tensor
+    num_sequences: Tensor  # [1]: how many of those rows the pass has
 
     @classmethod
     def allocate(cls, tiling: Tiling, size: int, max_nodes: int, device: torch.device) -> Self:
@@ -36,6 +40,8 @@ class Buffers:
             torch.empty(num_tasks, TASK_FIELDS.value, dtype=torch.int64, device=device),
             torch.empty(size, num_words * MASK_BITS.value, dtype=torch.int32, device=device),
             torch.empty(size, num_words + 1, dtype=torch.int64, device=device),
+            torch.empty(size, SEQUENCE_FIELDS.value, dtype=torch.int64, device=device),
+            torch.empty(1, dtype=torch.int64, device=device),
         )
 
 
@@ -48,6 +54,7 @@ class TritonBatch:
         # A token has 0 splits if it is padding. With several, it has a part of attention's scratch memory for each.
         self.num_splits, self.first_parts = splits
         self.paths, self.tree_masks = buffers.paths, buffers.tree_masks
+        self.sequences, self.num_sequences = buffers.sequences, buffers.num_sequences
         self.tiling = tiling
 
         tiles, counts = zip(*tiling.count_tasks(size), strict=True)
@@ -56,7 +63,7 @@ class TritonBatch:
         self.num_parts = sum(tile.count_parts(size) for tile in tiles)
 
         has_prefill, prefill = len(tiles) > 1, tiling.prefill or tiling.decode
-        self._outputs = buffers.columns, buffers.tasks, buffers.paths, buffers.tree_masks
+        self._outputs = buffers.columns, buffers.tasks, self.paths, self.tree_masks, self.sequences, self.num_sequences
         self._bounds = (
             size,
             buffers.columns.shape[1],

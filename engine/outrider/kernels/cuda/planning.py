@@ -6,7 +6,7 @@ import triton.language as tl
 from outrider.core.batch import PADDING, SequenceField
 
 _PADDING = tl.constexpr(PADDING)
-_SEQUENCE_FIELDS = tl.constexpr(len(SequenceField))
+SEQUENCE_FIELDS = tl.constexpr(len(SequenceField))
 _FIRST_TOKEN = tl.constexpr(SequenceField.FIRST_TOKEN.value)
 _NUM_TOKENS = tl.constexpr(SequenceField.NUM_TOKENS.value)
 _FIRST_SLOT = tl.constexpr(SequenceField.FIRST_SLOT.value)
@@ -35,6 +35,8 @@ def plan_batch(
     tasks,
     paths,
     tree_masks,
+    used_sequences,
+    num_used_sequences,
     num_tokens,
     num_logits,
     num_sequences,
@@ -71,6 +73,7 @@ def plan_batch(
 
     tasks_before, parts_before = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64)
     own_splits, num_wanted = tl.zeros([_CHUNK], tl.int64), tl.zeros([1], tl.int64)
+    used_before = tl.zeros([_CHUNK], tl.int64)
     for first in range(0, tl.minimum(index + 1, num_sequences), _CHUNK):
         counts, own_counts, lengths = _load_sizes(sequences, first + lanes, num_sequences, min_prefill, is_prefill)
         tiles = (own_counts + tile_tokens - 1) // tile_tokens
@@ -80,6 +83,7 @@ def plan_batch(
         num_wanted += tl.sum(wanted)
         tasks_before += tl.where(first + lanes < index, tiles * splits, 0)
         parts_before += tl.where((first + lanes < index) & (splits > 1), own_counts * splits, 0)
+        used_before += tl.where((first + lanes < index) & (counts > 0), 1, 0)
         own_splits += tl.where((first + lanes == index) & (tiles > 0), splits, 0)
     first_task, num_splits = tl.sum(tasks_before), tl.sum(own_splits)
 
@@ -87,6 +91,7 @@ def plan_batch(
         num_tasks = tl.where(is_prefill, prefill_tasks, decode_tasks)
         for first in range(first_task.to(tl.int32), num_tasks, _CHUNK):
             tl.store(tasks + (first + lanes) * TASK_FIELDS, 0, first + lanes < num_tasks)
+        tl.store(num_used_sequences, tl.sum(used_before))
         end_token = tl.sum(num_used)
         for first in range(0, tl.where(is_prefill, 0, size), _CHUNK):
             rows = first + lanes
@@ -98,10 +103,16 @@ def plan_batch(
             tl.store(columns + 3 * capacity + rows, tl.load(logit_rows + rows, rows < num_logits, 0), is_row)
             tl.store(columns + 4 * capacity + rows, 0, is_row & (rows >= end_token))
     elif num_splits > 0:
-        sequence = sequences + index * _SEQUENCE_FIELDS
+        sequence = sequences + index * SEQUENCE_FIELDS
         first_token, count = tl.load(sequence + _FIRST_TOKEN), tl.load(sequence + _NUM_TOKENS)
         first_slot, tree_start = tl.load(sequence + _FIRST_SLOT), tl.load(sequence + _TREE_START)
         table = (block_tables + tl.load(sequence + _TABLE_ROW) * tables_stride).to(tl.int64)
+        used = used_sequences + tl.sum(used_before) * SEQUENCE_FIELDS
+        tl.store(used, first_token)
+        tl.store(used + 1, count)
+        tl.store(used + 2, first_slot)
+        tl.store(used + 3, tree_start)
+        tl.store(used + 4, table)
         first_part = tl.sum(parts_before) + tl.where(is_prefill, decode_parts, 0)
         num_tiles = (count + tile_tokens - 1) // tile_tokens
         for first in range(0, (num_tiles * num_splits).to(tl.int32), _CHUNK):
@@ -136,7 +147,7 @@ def plan_batch(
 @triton.jit
 def _load_sizes(sequences, indices, num_sequences, min_prefill, is_prefill):
     """Returns the sequences' numbers of tokens, the same where they take this kind of tile, and their lengths."""
-    rows, inside = sequences + indices * _SEQUENCE_FIELDS, indices < num_sequences
+    rows, inside = sequences + indices * SEQUENCE_FIELDS, indices < num_sequences
     counts = tl.load(rows + _NUM_TOKENS, inside, 0)
     own_counts = tl.where((counts >= min_prefill) == is_prefill, counts, 0)
     return counts, own_counts, tl.load(rows + _FIRST_SLOT, inside, 0) + counts
