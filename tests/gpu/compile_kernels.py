@@ -10,12 +10,16 @@ import torch
 
 from outrider.core.batch import SequenceInput
 from outrider.kernels.cuda.backend import TritonBackend
+from outrider.kernels.cuda.batch_metadata import Buffers, TritonBatch
+from outrider.kernels.cuda.delta_net import run_delta_net
 from outrider.kernels.cuda.quantized import linear
 from outrider.kernels.cuda.step import check, jit
 from outrider.kernels.cuda.step.kernels import TritonStepKernels
-from outrider.kernels.cuda.tiling import MIN_PREFILL_PASS
-from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
+from outrider.kernels.cuda.tiling import MIN_PREFILL_PASS, Tile, Tiling
+from outrider.models.config import DeltaNetSpec, LayerSpec, ModelConfig, RopeSpec
 from outrider.models.dummy_weights import RandomWeights
+from outrider.models.kv_cache import StateLayerCache
+from outrider.models.ops import DeltaNetLayer
 from outrider.models.weight_format import CODES, WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from tests.gpu.compiler import SHARED_MEMORY, compiling, count_spilled_bytes
@@ -32,6 +36,7 @@ def check_kernel(compiled, constants):
     is_wide = constants.get("FEATURES") == linear._WIDE.features
     assert compiled.metadata.shared <= (HOPPERS_SHARED_MEMORY if is_wide else SHARED_MEMORY), (compiled.name, constants)
     assert compiled.name not in PIPELINED or "cp.async.cg" in compiled.asm["ptx"], (compiled.name, constants)
+    assert compiled.name != "run_recurrence" or not count_spilled_bytes(compiled), constants
     if compiled.name == "multiply_quantized":
         assert count_spilled_bytes(compiled) <= SPILLED_BYTES[compiled.metadata.target.arch], constants
         assert "mma" in compiled.asm["ptx"], constants
@@ -53,6 +58,16 @@ def compile_model(architecture):
         with patch:
             runner.execute([SequenceInput([1], 0, [0], 1)] * MIN_PREFILL_PASS)
             runner.copy_slots(*backend.upload(np.zeros((2, 1, 1), np.int64)))
+
+
+def compile_delta_net(architecture):
+    """With Qwen3.5 27B's heads."""
+    spec, tiling = DeltaNetSpec(16, 48, 128, 128, 4), Tiling(Tile(32, 8, 4, 1), None, 64, 0)
+    batch = TritonBatch(Buffers.allocate(tiling, 1, 1, CPU), tiling, 1, 1, 0)
+    floats, inputs, pages = (torch.zeros(1, 1, dtype=each) for each in (torch.float32, torch.bfloat16, torch.int64))
+    with compiling(architecture, check_kernel):
+        layer = DeltaNetLayer(spec, floats, floats, floats, floats, 1e-6)
+        run_delta_net(batch, inputs, layer, StateLayerCache(inputs, floats, pages, pages))
 
 
 def compile_step(architecture):
@@ -82,6 +97,7 @@ SOME = [(WeightFormat.Q6_K, None, [1]), (WeightFormat.UINT4, 128, [1]), (WeightF
 ALL = [(each, size, [1, 32, 64, 128, 1024]) for each in CODES for size in (32, 128)]
 PARTS = {
     "model": compile_model,
+    "delta_net": compile_delta_net,
     "step": compile_step,
     "quantized": partial(compile_quantized, SOME),
     "every_format": partial(compile_quantized, ALL),

@@ -9,6 +9,7 @@ import pytest
 
 MODEL = {"plan_batch", "add_and_norm", "gated", "rotate_and_store", "attend", "combine", "move_slots"}
 MODEL |= {"attend_by_position", "multiply"}
+DELTA_NET = {"store_inputs", "run_recurrence", "norm_reads"}
 QUANTIZED = {"multiply_quantized", "add_splits", "reorder_inputs", "embed_quantized"}
 
 
@@ -23,7 +24,9 @@ def compile_parts(cache, architecture, *parts):
 
 @pytest.mark.parametrize("architecture", ["90", pytest.param("80", marks=pytest.mark.full)])
 def test_every_kernel_compiles(architecture, tmp_path):
-    assert compile_parts(tmp_path, architecture, "model", "quantized", "step") > MODEL | QUANTIZED
+    assert (
+        compile_parts(tmp_path, architecture, "model", "quantized", "step", "delta_net") > MODEL | QUANTIZED | DELTA_NET
+    )
 
 
 @pytest.mark.full

@@ -33,7 +33,7 @@ class Rig:
     """Its pages are shuffled, and hold NaN until a pass writes them."""
 
     def __init__(self, backend, spec=ODD):
-        self.backend, arena = backend, Arena()
+        self.backend, self.spec, arena = backend, spec, Arena()
 
         def place(tensor):
             return arena.zeros(tensor.shape, tensor.dtype).copy_(tensor).to(backend.device)
@@ -70,7 +70,7 @@ class Rig:
         self.cache.state_pages[blocks[index]] *= -1
         self.cache.window_pages[blocks[:index]] = NUM_BLOCKS
         first_row = self.cache.window_pages[blocks[index]] * BLOCK_SIZE
-        self.cache.inputs[first_row : first_row + BLOCK_SIZE - (ODD.num_taps - 1)] = torch.nan
+        self.cache.inputs[first_row : first_row + BLOCK_SIZE - (self.spec.num_taps - 1)] = torch.nan
 
     def read_state(self, page):
         return self.cache.states[page].cpu().numpy().copy()

@@ -12,13 +12,14 @@ from triton import next_power_of_2
 
 from outrider.kernels.cuda import attention, rowwise
 from outrider.kernels.cuda.batch_metadata import TritonBatch
+from outrider.kernels.cuda.delta_net import run_delta_net
 from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.kernels import TensorKernels
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
-from outrider.models.kv_cache import HiddenStateCache
-from outrider.models.ops import AttentionLayer
+from outrider.models.kv_cache import HiddenStateCache, StateLayerCache
+from outrider.models.ops import AttentionLayer, DeltaNetLayer
 from outrider.models.sharding import Shard
 
 _COMBINED_ROWS = 32  # splits times query heads, that a program merges at once
@@ -133,6 +134,9 @@ class TritonKernels(TensorKernels):
         grid = spec.num_kv_heads, num_tokens
         self._combine(grid, output, parts, part_weights, batch.num_splits, batch.first_parts, layer.sinks, **sizes)
         return output
+
+    def delta_net(self, batch: TritonBatch, inputs: Tensor, layer: DeltaNetLayer, cache: StateLayerCache) -> Tensor:
+        return run_delta_net(batch, inputs, layer, cache)
 
     def output_layer(self, layer: Callable[..., Tensor], *states: Tensor) -> PendingLogits:
         return PendingLogits(layer, states)
