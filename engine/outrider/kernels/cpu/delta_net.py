@@ -51,7 +51,8 @@ def record_delta_net(recording: Recording, inputs: Buffer, layer: DeltaNetLayer,
     workspace, spec = _workspaces[recording], layer.spec
     weights = map(workspace.keep, (layer.taps, layer.decay_rates, layer.step_biases, layer.norm))
     scratch = workspace.find_scratch(spec)
-    tensors = *weights, cache.inputs, cache.states, cache.window_pages, cache.state_pages, scratch
-    details = torch.tensor([*astuple(spec), *(each.data_ptr() for each in tensors), scratch.stride(0)])
+    tensors = *weights, cache.inputs, cache.states, scratch
+    details = workspace.keep(torch.tensor([*astuple(spec), *(each.data_ptr() for each in tensors), scratch.stride(0)]))
+    maps = {"window_pages": cache.window_pages, "state_pages": cache.state_pages}
     output = recording.allocate(spec.num_value_heads * spec.value_dim)
-    return recording.record("delta_net", inputs, output, details=workspace.keep(details), epsilon=layer.norm_epsilon)
+    return recording.record("delta_net", inputs, output, details=details, epsilon=layer.norm_epsilon, **maps)

@@ -23,6 +23,7 @@ class CBatch(ctypes.Structure):
 class CCall(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "kernel input other output weights bias staging layout input_order keys values details"),
+        *_fields(c_void_p, "window_pages state_pages"),
         *_fields(c_int64, "input_width other_width output_width first_column depth logit_rows_only"),
         *_fields(c_int64, "num_heads num_kv_heads head_dim rotated_dim window extent_size"),
         *_fields(c_float, "epsilon scale cap slope cubic limit offset"),

@@ -15,7 +15,7 @@ typedef struct {
 
 INLINE bf16 *find_input(const Call *call, int64_t block, int64_t slot) {
     const DeltaNet *net = call->details;
-    return net->inputs + (net->window_pages[block] * BLOCK_SIZE + slot % BLOCK_SIZE) * call->input_width;
+    return net->inputs + (call->window_pages[block] * BLOCK_SIZE + slot % BLOCK_SIZE) * call->input_width;
 }
 
 static void store_input(const Call *call, const Batch *batch, int64_t row, int thread) {
@@ -68,7 +68,7 @@ static void prepare(const Walk *walk, Step step, Token *token) {
     while (depth < net->num_taps && (slot = find_previous(walk, slot)) >= 0);
 
     const bool ends_block = step.slot < walk->sequence->tree_start && step.slot % BLOCK_SIZE == BLOCK_SIZE - 1;
-    const int64_t page = ends_block ? net->state_pages[walk->blocks[step.slot / BLOCK_SIZE]] : 0;
+    const int64_t page = ends_block ? walk->call->state_pages[walk->blocks[step.slot / BLOCK_SIZE]] : 0;
     token->saved = page < 0 ? net->states + (-1 - page) * net->num_value_heads * state_size(net) : NULL;
     token->step = step, token->is_read = step.slot >= walk->sequence->first_slot, token->overlap = 0;
 
@@ -124,7 +124,7 @@ __attribute__((noinline)) static void walk_sequence(const Walk *walk, float *scr
     const int64_t first_slot = walk->sequence->first_slot, end_slot = first_slot + walk->sequence->num_rows;
     const int64_t tree_start = MIN(walk->sequence->tree_start, end_slot), group = group_size(net);
     int64_t block = MIN(first_slot, tree_start) / BLOCK_SIZE, page = 0;
-    while (block > 0 && (page = net->state_pages[walk->blocks[block - 1]]) <= 0) block--;
+    while (block > 0 && (page = walk->call->state_pages[walk->blocks[block - 1]]) <= 0) block--;
     const float *saved = page > 0 ? net->states + (page - 1) * net->num_value_heads * state_size(net) : NULL;
 
     Step nodes[end_slot - tree_start + 1];

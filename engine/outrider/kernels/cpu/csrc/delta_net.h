@@ -14,7 +14,6 @@ typedef struct {
     const float *taps, *decay_rates, *step_biases, *norm;
     bf16 *inputs;
     float *states;
-    const int64_t *window_pages, *state_pages;
     float *scratch;
     int64_t scratch_stride; // from one thread's to the next
 } DeltaNet;

@@ -47,6 +47,7 @@ struct Call {
     const int32_t *input_order; // for each of a matrix's weights in a column, the input that it multiplies, or -1
     bf16 *keys, *values;
     const void *details; // a record that only this kernel knows
+    const int64_t *window_pages, *state_pages; // as in StateLayerCache
     int64_t input_width, other_width, output_width, first_column;
     int64_t depth; // the weights in one column of a matrix, with their padding
     int64_t logit_rows_only;
