@@ -35,6 +35,7 @@ def test_saved_states_chunks_and_trees_change_no_bit(backend):
     assert_equal(results, run_without_saved_states(Rig(create_backend(backend))))
 
 
+@pytest.mark.matrix
 @native_backends
 @pytest.mark.parametrize(
     "parents",
