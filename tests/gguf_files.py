@@ -101,6 +101,25 @@ def convert(folder, kinds=("BF16",)):
     return tensors
 
 
+def read(path):
+    """Returns what `write` takes."""
+    reader = gguf.GGUFReader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return metadata, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
+
+
+def quantize(tensors, kinds):
+    """Returns the tensors with their matrices in these types by turns, and the same values in F32."""
+    quantized, floats = dict(tensors), dict(tensors)
+    for index, (name, (stored, kind)) in enumerate(tensors.items()):
+        values = gguf.dequantize(stored, kind)
+        if kind == Type.BF16 and values.shape[-1] % 32 == 0:
+            kind = Type[kinds[index % len(kinds)]]
+            quantized[name] = gguf.quantize(values, kind), kind
+            floats[name] = gguf.dequantize(*quantized[name]), Type.F32
+    return quantized, floats
+
+
 def write(path, metadata, tensors, **options):
     """A value of ... leaves its key out. Returns the first part's path."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from outrider.errors import StartupError
 from outrider.model_files.gguf.model import is_gguf, open_gguf
-from outrider.model_files.gguf.tensors import ROPE_FACTORS
+from outrider.model_files.gguf.rope import ROPE_TENSORS
 from outrider.model_files.gguf.vocabulary import MERGES, SCORES, TOKENS
 from outrider.model_files.json_files import StoredTensor
 from outrider.model_files.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors
@@ -30,7 +30,10 @@ class ModelFacts:
 
 def inspect_model(folder: Path) -> ModelFacts:
     """Hashes only the ends of each tensor: any training changes them, and a whole 70B model would take minutes."""
-    tensors = find_tensors(folder)
+    if is_gguf(folder):  # a stack of experts counts as one tensor
+        tensors = {name: [tensor] for name, tensor in open_gguf(folder).weights.items()}
+    else:
+        tensors = find_tensors(folder)
     shards = [shard for own in tensors.values() for shard in own]
     try:
         samples = {_label(shard): _sample(shard) for shard in shards}
@@ -67,7 +70,7 @@ def _digest_metadata(path: Path) -> dict[str, str]:
             continue
         content = repr(value).encode() if isinstance(value, int | float | str) else bytes(value.data)
         digests[name].update(f"{key} {len(content)} ".encode() + content)
-    if factors := model.stored.get(ROPE_FACTORS):
+    for factors in filter(None, map(model.stored.get, ROPE_TENSORS)):
         digests[CONFIG].update(_sample(factors).encode())
     return {name: digest.hexdigest() for name, digest in digests.items()}
 

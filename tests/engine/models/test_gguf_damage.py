@@ -29,7 +29,7 @@ def assert_refused(path, cause, load=fetch_model):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"general.architecture": "mamba"}, "has the architecture 'mamba'; supported are granite, llama"),
+        ({"general.architecture": "mamba"}, "has the architecture 'mamba'; supported are gemma2, gemma3"),
         ({"general.type": "adapter"}, "holds no whole model"),
         ({"llama.block_count": ...}, "llama.block_count is missing"),
         ({"llama.block_count": 1 << 30}, "llama.block_count must be above 0 and at most 4096"),
@@ -39,7 +39,9 @@ def assert_refused(path, cause, load=fetch_model):
         ({"llama.attention.head_count_kv": [2]}, "head_count_kv must be a list of 2 numbers"),
         ({"llama.attention.head_count_kv": [0, 0]}, "head_count_kv must be above 0"),
         ({"llama.feed_forward_length": 128}, "blk.0.ffn_gate.weight has shape (96, 64), but its metadata implies"),
-        ({"llama.expert_count": 8}, "uses llama.expert_count = 8"),
+        ({"llama.expert_count": 8}, "llama.expert_used_count is missing"),
+        ({"general.type": "mmproj"}, "is an mmproj file"),
+        ({"general.architecture": "clip"}, "is an mmproj file"),
         ({"llama.attention.causal": False}, "uses llama.attention.causal = False"),
         ({"llama.rope.dimension_count": 8}, "uses llama.rope.dimension_count = 8"),
         ({"llama.rope.scaling.type": "longrope"}, "uses the RoPE scaling 'longrope'"),

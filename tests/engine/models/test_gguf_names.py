@@ -17,7 +17,7 @@ FILES = [
     *["m-Q4_K_M.gguf", "m.q4_k.gguf", "m-IQ4_XS.gguf", "m-bf16.gguf", "m-f16.gguf", "mmproj-m-f16.gguf"],
     *["m-Q2_K.gguf", "m-UD-Q2_K.gguf", "m-Q5_K_M-imat.gguf", "imatrix_m.gguf", "Q6_K/m-00002-of-00002.gguf"],
     *["m-q4_0.gguf", "m-q4_0-00001-of-00002.gguf", "a-Q3_K_S.gguf", "b-Q3_K_S.gguf", "README.md"],
-    "._m-Q4_K_M.gguf",
+    *["._m-Q4_K_M.gguf", "MTP/mtp-m-Q4_K_M.gguf", "ple-m-Q4_K_M.gguf"],
 ]
 
 
@@ -53,6 +53,7 @@ def test_a_tag_names_one_model(tag, parts):
     [
         ("Q5_K", "has no GGUF file for Q5_K"),
         ("Q4_XS", "has no GGUF file for Q4_XS"),
+        ("mmproj-m-f16.gguf", "is an mmproj file"),
         ("imatrix_m", "has no GGUF file for"),
         ("Q3_K_S", "has several GGUF files for Q3_K_S; give some/model:TAG with one of a-Q3_K_S, b-Q3_K_S$"),
     ],

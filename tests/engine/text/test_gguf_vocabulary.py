@@ -1,21 +1,23 @@
 """A vocabulary that was written to a GGUF file gives the ids that its own library gives."""
 
+import io
 import json
 import random
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from sentencepiece import SentencePieceProcessor
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Regex, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
-from transformers import GPT2Tokenizer, Qwen2Tokenizer
+from transformers import GemmaTokenizer, GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from outrider.model_files.gguf.model import open_gguf
 from outrider.text.tokenizer import Tokenizer
 from tests import tiny
-from tests.gguf_files import convert, describe, write
+from tests.engine.models.converted.cases import extract
+from tests.gguf_files import convert, describe, read, write
 from tests.vocabularies import MISTRAL_V1, mistral_vocabulary
 
 PIECES = [
@@ -38,9 +40,10 @@ TEXTS = ["".join(random.Random(seed).choices(PIECES, k=40)) for seed in range(10
 
 @pytest.fixture(scope="module")
 def write_vocabulary(target, tmp_path_factory):
-    metadata, tensors = describe(target), convert(target)
+    llama, converted = (describe(target), convert(target)), extract(tmp_path_factory.mktemp("converted"))
 
-    def write_with(tokens, token_type, other=None, **keys):
+    def write_with(tokens, token_type, other=None, case=None, **keys):
+        metadata, tensors = read(converted / f"{case}.gguf") if case else llama
         keys = {
             "tokens": tokens,
             "token_type": token_type,
@@ -67,7 +70,9 @@ def greedy_model():
 
 
 def _original(name, vocab, merges):
-    original = (Qwen2Tokenizer if name == "qwen2" else GPT2Tokenizer)(vocab, merges).backend_tokenizer
+    original = {"qwen2": Qwen2Tokenizer, "qwen35": Qwen3_5Tokenizer}.get(name, GPT2Tokenizer)(
+        vocab, merges
+    ).backend_tokenizer
     if name == "smollm":
         original.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), original.pre_tokenizer])
     elif name in ("llama-bpe", "tekken"):
@@ -79,7 +84,7 @@ def _original(name, vocab, merges):
     return original
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "qwen2", "llama-bpe", "tekken"])
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "tekken"])
 def test_byte_level_text_is_split_as_the_original_splits_it(write_vocabulary, greedy_model, name):
     vocab, merges = greedy_model
     types = [3] * 3 + [1] * (len(vocab) - 3)
@@ -90,7 +95,7 @@ def test_byte_level_text_is_split_as_the_original_splits_it(write_vocabulary, gr
     for text in TEXTS:
         expected = original.encode(text, add_special_tokens=False).ids
         assert tokenizer.encode(text) == start + expected
-        assert tokenizer.decode(expected) == (text.replace("e\u0301", "é") if name == "qwen2" else text)
+        assert tokenizer.decode(expected) == (text.replace("e\u0301", "é") if name.startswith("qwen") else text)
 
 
 def test_sentencepiece_ids_are_those_of_its_library(write_vocabulary):
@@ -146,3 +151,56 @@ def test_end_tokens_that_are_not_marked_as_control_tokens_still_end_a_reply(writ
     assert open_gguf(path).config["eos_token_id"] == [tiny.SECOND_END, tiny.END, 263]
     assert (tokenizer := Tokenizer(path)).control_tokens == {tiny.START, tiny.END, tiny.SECOND_END, 263}
     assert tokenizer.encode_chat([{"role": "user", "content": ""}]) == [*b"hi", tiny.SECOND_END]
+
+
+def test_gemmas_sentencepiece_has_its_librarys_ids_and_pieces(write_vocabulary):
+    runs, model = ["\n", "\n\n", *("\u2581" * count for count in range(2, 8))], io.BytesIO()
+    options = {"add_dummy_prefix": False, "remove_extra_whitespaces": False, "normalization_rule_name": "identity"}
+    options |= {"model_type": "bpe", "vocab_size": 400, "byte_fallback": True, "user_defined_symbols": runs}
+    SentencePieceTrainer.train(sentence_iterator=iter(TEXTS), model_writer=model, minloglevel=2, **options)
+    original = SentencePieceProcessor(model_proto=model.getvalue())
+    pieces = original.id_to_piece(ids := list(range(original.vocab_size())))
+    types = [2, 3, 3, *(4 if pieces[token] in runs else 6 if original.is_byte(token) else 1 for token in ids[3:])]
+    stored = [piece.replace("\u2581", " ") if piece in runs else piece for piece in pieces]  # as the converter does
+    keys = {"scores": list(map(original.get_score, ids)), "add_space_prefix": False, "unknown_token_id": 0}
+    tokenizer = Tokenizer(write_vocabulary(stored, types, case="gemma2", **keys))
+    assert tokenizer.vocabulary() == dict(enumerate(pieces))
+    for text in TEXTS:
+        assert tokenizer.encode(text) == original.encode(text, add_bos=True)
+        assert tokenizer.decode(original.encode(text)) == text
+
+
+def test_gemma_4s_listed_merges_give_the_originals_ids(write_vocabulary):
+    backend, controls = Backend(models.BPE()), ["<pad>", "<bos>", "<eos>", "<unk>", "<mask>"]
+    first = [*controls, *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=600, show_progress=False, special_tokens=first)
+    backend.train_from_iterator((text.replace(" ", "\u2581") for text in TEXTS), trainer)
+    vocab, merges = (json.loads(backend.to_str())["model"][key] for key in ("vocab", "merges"))
+    types = [3] * 5 + [6] * 256 + [1] * (len(vocab) - len(first))
+    keys = {"model": "gemma4", "merges": list(map(" ".join, merges)), "add_bos_token": False}
+    tokenizer = Tokenizer(write_vocabulary(sorted(vocab, key=vocab.get), types, **keys))
+    original = GemmaTokenizer(vocab, list(map(tuple, merges))).backend_tokenizer
+    for text in [*TEXTS, "\U0002a6a5 has no token"]:
+        assert tokenizer.encode(text) == [1, *(expected := original.encode(text, add_special_tokens=False).ids)]
+        assert tokenizer.decode(expected) == text
+
+
+def test_phi_3s_control_tokens_swallow_the_white_space_after_them(write_vocabulary):
+    tokens = ["<unk>", "<s>", "<|end|>", "\u2581", "a", "\n"]
+    keys = {"scores": [0.0] * 6, "unknown_token_id": 0}
+    tokenizer = Tokenizer(write_vocabulary(tokens, [2, 3, 3, 1, 1, 1], case="phi4", **keys))
+    assert tokenizer.encode("<|end|>\na<s>\na") == [1, 2, 3, 4, 1, 3, 5, 4]
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end|>", "<|endoftext|>"], ["<|user|>"]),
+        (["<end_of_turn>", "<eos>"], ["<start_of_turn>"]),
+        (["<turn|>", "<|tool_response>"], ["<|turn>", "<tool_call|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>"]),
+    ],
+)
+def test_each_familys_end_of_turn_ends_a_reply(write_vocabulary, ends, others):
+    tokens = ["a", "<s>", "</s>", *ends, *others]
+    assert open_gguf(write_vocabulary(tokens, [1] + [3] * (len(tokens) - 1))).config["eos_token_id"] == [2, 3, 4]

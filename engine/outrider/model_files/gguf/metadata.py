@@ -60,15 +60,6 @@ class Metadata:
             raise self.invalid(key, f"must be above 0 and at most {limit}, not {value}")
         return value
 
-    def for_every_layer(self, key: str, num_layers: int, default: int | None = None) -> int:
-        """A size may be listed for each layer even where they are all the same, as in Granite 4."""
-        if not hasattr(self.values.get(key), "shape"):
-            return self.positive(key, int, default)
-        first, *others = set(self.numbers(key, num_layers))
-        if others:
-            raise self.unsupported(f"a {key} that differs between layers")
-        return Metadata(self.path, {key: first}).positive(key, int)
-
     def strings(self, key: str) -> Strings:
         if not isinstance(value := self.values.get(key), Strings):
             raise self.invalid(key, "is missing" if value is None else "must be a list of strings")

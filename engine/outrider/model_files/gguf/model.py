@@ -3,15 +3,18 @@
 import json
 import os
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
+from outrider.model_files.gguf import ollama
 from outrider.model_files.gguf.config import ARCHITECTURES, build_config, find_architecture
+from outrider.model_files.gguf.keys import Keys
 from outrider.model_files.gguf.metadata import Metadata
 from outrider.model_files.gguf.names import list_parts
-from outrider.model_files.gguf.tensors import EMBEDDING, rename_tensors
+from outrider.model_files.gguf.tensors import EMBEDDING, list_tensors
+from outrider.model_files.gguf.views import TensorView, locate_tensors
 from outrider.model_files.gguf.vocabulary import Vocabulary
 from outrider.model_files.json_files import StoredTensor, check_file
 
@@ -33,19 +36,28 @@ class GgufModel:
     def __init__(self, stamps: dict[Path, Stamp]) -> None:
         self.parts = list(stamps)
         self.stamps = stamps
-        self.metadata, self.stored = _read_parts(self.parts)  # the tensors go by their GGUF names
-        config = build_config(self.metadata, self.stored)
-        self.tensors = rename_tensors(self.parts[0], config, self.stored)
+        self.metadata, self.stored = ollama.translate(*_read_parts(self.parts))  # the tensors go by their GGUF names
+        architecture = ARCHITECTURES[name := find_architecture(self.metadata)]
+        config = build_config(keys := Keys(self.metadata, name, self.stored), architecture)
+        self.weights = {name: tensor for name, tensor in self.stored.items() if name not in keys.read_tensors}
+        listed = list_tensors(config, interleaves_rope=architecture.interleaves_rope)
+        self._locations = locate_tensors(self.parts[0], listed, self.weights)
         self.vocabulary = Vocabulary(self.metadata, config["vocab_size"])
-        is_quantized = any(tensor.dtype not in DENSE_TYPES for tensor in self.tensors.values())
+        is_quantized = any(tensor.dtype not in DENSE_TYPES for tensor in self.weights.values())
         self.dtype = "BF16" if is_quantized else self.stored[EMBEDDING].dtype  # as safetensors names it
+        if self.dtype == "F16" and name.startswith("gemma"):  # whose activations overflow in float16
+            self.dtype = "BF16"
         tokens = {"bos_token_id": self.vocabulary.ids["bos"], "eos_token_id": self.vocabulary.end_tokens or None}
         self.config: dict[str, Any] = config | tokens | {"pad_token_id": None, "dtype": DENSE_TYPES[self.dtype]}
         sampling = {
             name: self.metadata.find(f"general.sampling.{key}", kind) for name, (key, kind) in _SAMPLING_KEYS.items()
         }
         self.generation_config = tokens | {name: value for name, value in sampling.items() if value is not None}
-        self.interleaves_rope = ARCHITECTURES[find_architecture(self.metadata)].interleaves_rope
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorView]:
+        """By transformers' names. Each expert has its own, and only a process that reads weights needs them."""
+        return dict(view for location in self._locations for view in location.list_views())
 
     def build_companions(self) -> dict[str, bytes]:
         """The files that transformers needs beside a config and weights, by name."""

@@ -11,8 +11,9 @@ _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|BF16|FP?16|FP?32|(?:MX|NV)FP4\w*))(?=$|[-./])", re.I
 )
-# A vision encoder, calibration data, or the attributes that macOS stores beside a file on another system's disk.
-_NO_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/.-]*\.gguf$|(^|/)\._", re.IGNORECASE)
+# A vision encoder, calibration data, the attributes that macOS stores beside a file on another system's disk,
+# or an MTP layer or a per-layer embedding that was converted apart from its model.
+_NO_MODEL = re.compile(r"mmproj|(^|[/.])imatrix[^/.-]*\.gguf$|(^|/)\._|(^|/)(mtp|ple)-[^/]*$", re.IGNORECASE)
 
 
 def list_parts(name: str) -> list[str]:
@@ -62,6 +63,8 @@ def choose_model(source: str, models: Collection[str], tag: str | None) -> list[
     """Returns the parts of the one model that the tag names. `source` is the repository or the folder."""
     if len(matches := match_tag(models, tag)) == 1:
         return list_parts(matches[0])
+    if tag and "mmproj" in tag.lower():
+        raise StartupError(f"{source}:{tag} is an mmproj file, which encodes images or audio; give the model's own tag")
     if not models:
         raise StartupError(f"{source} has no GGUF file of a model, so it takes no tag")
     offered = matches or models

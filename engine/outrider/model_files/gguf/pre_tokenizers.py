@@ -17,8 +17,8 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
-def _by_letters(number: str) -> tuple[str]:
-    return ("|".join([_CONTRACTION, _LEAD + r"\p{L}+", number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES]),)
+def _by_letters(number: str, letters: str = r"\p{L}") -> tuple[str]:
+    return ("|".join([_CONTRACTION, f"{_LEAD}[{letters}]+", number, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _SPACES]),)
 
 
 def _by_case(number: str, ending: str = "") -> tuple[str]:
@@ -32,8 +32,9 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer((_DIGIT, _GPT2))),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer(_by_letters(_THREE_DIGITS), True, True)),
     "smaug-bpe": PreTokenizer(_by_letters(_THREE_DIGITS), True),  # SmolLM3's
-    "dbrx": PreTokenizer(_by_letters(_THREE_DIGITS)),  # Granite 4's
+    "dbrx": PreTokenizer(_by_letters(_THREE_DIGITS)),  # Granite 4's and Phi-4's
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_by_letters(_DIGIT), is_nfc=True)),
+    "qwen35": PreTokenizer(_by_letters(_DIGIT, r"\p{L}\p{M}"), is_nfc=True),
     **dict.fromkeys(("tekken", "pixtral"), PreTokenizer(_by_case(_DIGIT), True, True)),
     "gpt-4o": PreTokenizer(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?")),
 }

@@ -4,17 +4,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from outrider.model_files.gguf.end_tokens import find_end_tokens
 from outrider.model_files.gguf.metadata import Metadata
 from outrider.model_files.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 _KEY = "tokenizer.ggml."
 TOKENS, TYPES, MERGES, SCORES = (_KEY + name for name in ("tokens", "token_type", "merges", "scores"))
+MODEL, PRE = _KEY + "model", _KEY + "pre"
 _TEMPLATE = "tokenizer.chat_template"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name, and GGUF's
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
-# A file keeps one end token of a generation_config.json that may list several. llama.cpp also stops at these.
-_END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>")
+_KEEP_SPACES_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")  # its other added tokens swallow the white space after them
 # Converters fill the embedding's spare rows with these. Ollama's numbers them from 0, and calls them user-defined.
 _FILLER = re.compile(r"\[PAD\d+\]")
 _SPACE = "\u2581"
@@ -25,18 +26,21 @@ class Vocabulary:
 
     def __init__(self, metadata: Metadata, vocab_size: int) -> None:
         self._metadata = metadata
+        self._architecture = metadata.get("general.architecture", str)
         self._pre = _find_pre_tokenizer(metadata)  # None for SentencePiece
+        self._is_gemma4 = metadata.get(MODEL, str) == "gemma4"  # SentencePiece's pieces, with their merges listed
         self._pieces = metadata.strings(TOKENS)
         if not 0 < len(self._pieces) <= vocab_size:
             raise metadata.invalid(TOKENS, f"has {len(self._pieces)} tokens, but the embedding has {vocab_size} rows")
         self._types = metadata.numbers(TYPES, len(self._pieces))
         self.ids = {name: self._find_id(name) for name in (*_SPECIAL_TOKENS.values(), "eot", "eom")}
         self._adds_bos = metadata.get(_KEY + "add_bos_token", bool, self._pre is None or self._pre.adds_bos)
+        self._adds_bos |= self._is_gemma4  # as in llama.cpp, since early files say that it does not
         self._added = self._find_added()
 
     @property
     def end_tokens(self) -> list[int]:
-        named = [token for token in self._added if self._pieces[token] in _END_PIECES]
+        named = find_end_tokens({token: self._pieces[token] for token in self._added})
         stated = [token for name in ("eos", "eot", "eom") if (token := self.ids[name]) is not None]
         return list(dict.fromkeys([*stated, *named]))
 
@@ -54,14 +58,19 @@ class Vocabulary:
 
     def build_tokenizer(self) -> dict[str, Any]:
         """The content of tokenizer.json."""
-        pieces = self._decode(TOKENS)
+        pieces, spaces = self._decode(TOKENS), set()
+        if self._pre is None and self._architecture.startswith("gemma"):  # the converter respells its runs of spaces
+            spaces = {token for token in self._added if not pieces[token].strip(" ")}
+            pieces = [_SPACE * len(piece) if token in spaces else piece for token, piece in enumerate(pieces)]
         used = [(piece, token) for token, piece in enumerate(pieces) if self._is_used(token, piece)]
         if len(ids := dict(used)) < len(used):
             twice = next(piece for piece, token in used if ids[piece] != token)
             raise self._metadata.invalid(TOKENS, f"has {twice!r:.100} twice")
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        flags = dict.fromkeys(("single_word", "lstrip"), False)
+        is_phi3 = self._pre is None and self._architecture == "phi3"
         added = [
             {"id": token, "content": pieces[token], **flags, "special": kind != _USER_DEFINED}
+            | {"normalized": token in spaces, "rstrip": is_phi3 and pieces[token] not in _KEEP_SPACES_IN_PHI3}
             for token, kind in self._added.items()
         ]
         content = self._describe_byte_level(self._pre, ids) if self._pre else self._describe_sentencepiece(ids)
@@ -71,7 +80,7 @@ class Vocabulary:
     def _find_added(self) -> dict[int, int]:
         """The type of each token that is matched whole. Older files do not mark the start and end as control tokens."""
         added = {token: kind for token, kind in enumerate(self._types) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
-        ends = [token for token in added if self._pieces[token] in _END_PIECES]
+        ends = find_end_tokens({token: self._pieces[token] for token in added})
         roles = self.ids["eos"], self.ids["bos"] if self._adds_bos else None
         added |= {token: _CONTROL for token in (*ends, *roles) if token is not None}
         return {token: kind for token, kind in sorted(added.items()) if self._is_used(token, self._pieces[token])}
@@ -87,10 +96,13 @@ class Vocabulary:
             return source
         return "{{ bos_token }}" + source
 
-    def _describe_byte_level(self, pre: PreTokenizer, ids: Mapping[str, int]) -> dict[str, Any]:
+    def _read_merges(self, ids: Mapping[str, int]) -> list[str]:
         for merge in (merges := self._decode(MERGES)):
             if merge.replace(" ", "", 1) not in ids:  # the tokenizers library can panic at this
                 raise self._metadata.invalid(MERGES, f"has {merge!r:.100}, which makes no token")
+        return merges
+
+    def _describe_byte_level(self, pre: PreTokenizer, ids: Mapping[str, int]) -> dict[str, Any]:
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -100,18 +112,21 @@ class Vocabulary:
             "normalizer": {"type": "NFC"} if self._metadata.get(_KEY + "normalizer.nfc", bool, pre.is_nfc) else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, byte_level]},
             "decoder": byte_level,
-            "model": {"ignore_merges": pre.ignore_merges, "merges": merges},
+            "model": {"ignore_merges": pre.ignore_merges, "merges": self._read_merges(ids)},
         }
 
     def _describe_sentencepiece(self, ids: Mapping[str, int]) -> dict[str, Any]:
         """As in SentencePiece and llama.cpp, the text after each control token gets a leading space too."""
-        has_prefix, unknown = self._metadata.get(_KEY + "add_space_prefix", bool, True), self.ids["unknown"]
+        has_prefix = not self._is_gemma4 and self._metadata.get(_KEY + "add_space_prefix", bool, True)
         normalizers = [{"type": "Prepend", "prepend": _SPACE}] * has_prefix + [_replace(" ", _SPACE)]
         decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * has_prefix
-        scores, types = self._metadata.numbers(SCORES, len(self._pieces)), self._types
-        merges = _derive_merges({piece: token for piece, token in ids.items() if types[token] == _NORMAL}, scores)
-        unknown_piece = None if unknown is None else self._pieces[unknown]
+        if self._is_gemma4:
+            merges: Sequence[object] = self._read_merges(ids)
+        else:
+            normal = {piece: token for piece, token in ids.items() if self._types[token] == _NORMAL}
+            merges = _derive_merges(normal, self._metadata.numbers(SCORES, len(self._pieces)))
+        unknown_piece = None if (unknown := self.ids["unknown"]) is None else self._pieces[unknown]
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "decoder": {"type": "Sequence", "decoders": decoders},
@@ -130,7 +145,7 @@ class Vocabulary:
 
     def _find_id(self, name: str) -> int | None:
         if (token := self._metadata.find(key := f"{_KEY}{name}_token_id", int)) is None:
-            token = None if self._pre else _SENTENCEPIECE_IDS.get(name)
+            token = None if self._pre or self._is_gemma4 else _SENTENCEPIECE_IDS.get(name)
         if token is None or 0 <= token < len(self._pieces):
             return token
         if name in ("bos", "eos"):
@@ -145,14 +160,14 @@ class Vocabulary:
 
 
 def _find_pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
-    if (kind := metadata.get(_KEY + "model", str)) == "llama":
+    if (kind := metadata.get(MODEL, str)) in ("llama", "gemma4"):
         return None
     if kind != "gpt2":
-        raise metadata.unsupported(f"the tokenizer {kind!r} ({_KEY}model)")
-    if (name := metadata.get(_KEY + "pre", str, "default")) == "default":
-        raise metadata.invalid(_KEY + "pre", "names no pre-tokenizer; convert the model again with a current llama.cpp")
+        raise metadata.unsupported(f"the tokenizer {kind!r} ({MODEL})")
+    if (name := metadata.get(PRE, str, "default")) == "default":
+        raise metadata.invalid(PRE, "names no pre-tokenizer; convert the model again with a current llama.cpp")
     if name not in PRE_TOKENIZERS:
-        raise metadata.unsupported(f"the pre-tokenizer {name!r} ({_KEY}pre)")
+        raise metadata.unsupported(f"the pre-tokenizer {name!r} ({PRE})")
     return PRE_TOKENIZERS[name]
 
 
