@@ -25,6 +25,7 @@ _CHANGES = {
     "gemma4-moe": {"moe_intermediate_size": 32},
     "gpt-oss": {"swiglu_limit": 7.0},
     "ministral3": {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "mixtral": {"sliding_window": None},
     "qwen3-moe": {"mlp_only_layers": [], "norm_topk_prob": True, "moe_intermediate_size": 32, "attention_bias": True},
     "qwen3.5": {"linear_value_head_dim": 32, "mtp_num_hidden_layers": 1},
     "qwen3.5-moe": {"moe_intermediate_size": 32, "mtp_num_hidden_layers": 1},
