@@ -14,6 +14,7 @@ from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL, Shard
 from outrider.models.tensor_files import TensorFiles
 from outrider.models.weight_format import WeightFormat
 from outrider_learning.storage.fingerprint import inspect_model
+from outrider_learning.training.causal_model import load_causal_model
 from tests.engine.models.converted.cases import CASES
 from tests.engine.models.test_architectures import CONTEXT, errors_by_token
 from tests.engine.rig import NATIVE, assert_same_reply, create_engine, create_runner, oracle_logits, reply
@@ -44,6 +45,13 @@ def test_logits_are_those_of_transformers_from_the_folder(converted, original, c
     assert errors_by_token(compute_logits(converted(case)), expected).max() < 5e-5
 
 
+@cases()
+def test_training_starts_from_the_model_that_serves(converted, case):
+    with torch.no_grad():
+        logits = load_causal_model(Checkpoint(converted(case)), "eager")(torch.tensor([CONTEXT])).logits[0]
+    assert errors_by_token(compute_logits(converted(case)), logits.numpy()).max() < 5e-5
+
+
 @cases("gemma4-moe", "qwen3.5")
 def test_quantized_matrices_stay_packed_and_keep_their_values(tmp_path, content, case):
     quantized, floats = write_quantized(tmp_path, *content(case))
@@ -62,8 +70,8 @@ def test_quantized_matrices_stay_packed_and_keep_their_values(tmp_path, content,
 @pytest.mark.parametrize("backend", NATIVE[:1])
 def test_the_native_kernels_stay_close_to_a_quantized_files_values(tmp_path, content, case, backend):
     quantized, floats = write_quantized(tmp_path, *content(case))
-    # Rounding can send a few tokens to another expert.
-    assert np.quantile(errors_by_token(compute_logits(quantized, backend), compute_logits(floats)), 0.8) < 0.05
+    # They round activations to int8, which can also send a few tokens to another expert.
+    assert np.quantile(errors_by_token(compute_logits(quantized, backend), compute_logits(floats)), 0.8) < 0.1
 
 
 @cases("gpt-oss", among=["gpt-oss", "gemma4-small", "qwen3.5-moe"])
