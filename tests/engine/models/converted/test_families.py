@@ -70,8 +70,13 @@ def test_quantized_matrices_stay_packed_and_keep_their_values(tmp_path, content,
 @pytest.mark.parametrize("backend", NATIVE[:1])
 def test_the_native_kernels_stay_close_to_a_quantized_files_values(tmp_path, content, case, backend):
     quantized, floats = write_quantized(tmp_path, *content(case))
-    # They round activations to int8, which can also send a few tokens to another expert.
-    assert np.quantile(errors_by_token(compute_logits(quantized, backend), compute_logits(floats)), 0.8) < 0.1
+    expected = compute_logits(floats)
+    # Tiny models differ tenfold in how they amplify rounding, so `--quantize int8` of the same values sets the limit.
+    packed, rounded = (
+        np.median(errors_by_token(compute_logits(*run), expected))
+        for run in ((quantized, backend), (floats, f"{backend} int8"))
+    )
+    assert packed < min(1.25 * rounded, 0.1)
 
 
 @cases("gpt-oss", among=["gpt-oss", "gemma4-small", "qwen3.5-moe"])
