@@ -90,7 +90,7 @@ def build_config(keys: Keys, architecture: Architecture) -> dict[str, Any]:
         keys.expect("rope.scaling.factor", 1)
     else:
         config["rope_parameters"] = read_rope(keys, config)
-        if kind not in _WITHOUT_MLP or keys.is_list(MLP_SIZE) or keys.find(MLP_SIZE, int):
+        if kind not in _WITHOUT_MLP or keys.is_list(MLP_SIZE) or keys.metadata.values.get(keys.name(MLP_SIZE)):
             config["intermediate_size"] = keys.size(MLP_SIZE, num_layers)
     biased = {key.split(".")[-2] for key in keys.tensors if key.endswith(".bias")}
     config |= {field: not biased.isdisjoint(_BIASES[field]) for field in architecture.biases}

@@ -47,7 +47,8 @@ class Location(NamedTuple):
 
 def locate_tensors(path: Path, listed: Mapping[str, Expected], stored: Mapping[str, StoredTensor]) -> list[Location]:
     """Refuses a tensor that is missing, misshapen or of no use. Both mappings go by GGUF name."""
-    locations, unused = {}, set()
+    locations: dict[str, Location] = {}
+    unused = set()
     for name in sorted(stored.keys() - listed.keys()):
         locations |= (parts := _locate_parts(path, name, listed, stored))
         if not parts:
