@@ -45,6 +45,8 @@ _VERSIONED = {
     "tokenizer.*.json": (TOKENIZER_CONFIG, "fast_tokenizer_files"),
 }
 AUTOGPTQ_FILE = "gptq_model-*bit-*g.safetensors"
+# Quantizers copy the MTP layer, which transformers does not save, into one of these.
+_MTP_FILES = ("model_mtp.safetensors", "mtp.safetensors", "model_extra_tensors.safetensors")
 _RANK_FILES = "shard-{0}-model-{0}-of-{0}.safetensors".format("[0-9]" * 5)
 
 
@@ -75,13 +77,19 @@ def shard_index(folder: Path) -> Path | None:
     return entry if entry.suffix == ".json" else None
 
 
+def name_mtp_files(folder: Path) -> tuple[str, ...]:
+    """Returns the files that may hold the model's MTP layer, if no index lists its weights."""
+    return _MTP_FILES if str(read_json(folder / CONFIG).get("model_type")).startswith("qwen3_5") else ()
+
+
 def weight_files(model: Path) -> list[Path]:
     """Returns the files that should hold the weights. They need not exist."""
     if is_gguf(model):
         return list(open_gguf(model).parts)
     if (index := shard_index(model)) is None:
         entry = _find_entry(model)
-        return [entry] if os.path.lexists(entry) else sorted(model.glob(_RANK_FILES)) or [entry]
+        files = [entry] if os.path.lexists(entry) else sorted(model.glob(_RANK_FILES)) or [entry]
+        return [*files, *_glob(model, name_mtp_files(model))]
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise StartupError(f"{index} has no weight_map")

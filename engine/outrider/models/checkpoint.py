@@ -1,11 +1,12 @@
 """A model's files: its config, and its tensors read one at a time."""
 
+import copy
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from math import prod
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
 
@@ -65,7 +66,7 @@ class Checkpoint(TensorFiles, WeightSource):
         # A tensor that is stored under the name that it is read by comes last, and so wins.
         stored = sorted(self._pieces.items(), key=lambda item: item[0] == family.rename_tensor(item[0]))
         self._pieces = {used: pieces for key, pieces in stored if (used := family.rename_tensor(key))}
-        self._pieces = {key: pieces for key, pieces in self._pieces.items() if not family.is_needless(key, self.config)}
+        self._left_out = {key: self._pieces.pop(key) for key in list(self) if family.is_needless(key, self.config)}
         self.num_parameters = sum(prod(piece.shape) for pieces in self._pieces.values() for piece in pieces)
         if self.config.ties_embeddings and EMBEDDING not in self and OUTPUT_LAYER in self:
             self._pieces[EMBEDDING] = self._pieces.pop(OUTPUT_LAYER)
@@ -115,6 +116,12 @@ class Checkpoint(TensorFiles, WeightSource):
             elif len(shape := self.describe(key)[1]) == 2:
                 headers[key.removesuffix(".weight")] = MatrixHeader(shape[0], shape[1], WeightFormat.DENSE)
         return headers
+
+    def select_left_out(self, prefix: str) -> Self:
+        """A view of the tensors that have this prefix and are no part of the decoder."""
+        view = copy.copy(self)
+        view._pieces = {key: pieces for key, pieces in self._left_out.items() if key.startswith(prefix)}
+        return view
 
     def read_embedding(self) -> torch.Tensor:
         return self._read_token_matrix(EMBEDDING)

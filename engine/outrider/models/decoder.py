@@ -36,7 +36,7 @@ class Decoder:
             self._layers.append(DecoderLayer(config, spec, load, f"model.layers.{index}", config.hidden_size, shard))
         self.embedding = load.embedding(EMBEDDING_MODULE, config.vocab_size, config.hidden_size)
         output_module = EMBEDDING_MODULE if shares_embedding else OUTPUT_MODULE
-        self._lm_head = load.output_layer(output_module, config.vocab_size, config.hidden_size, split=COLUMN_PARALLEL)
+        self.lm_head = load.output_layer(output_module, config.vocab_size, config.hidden_size, split=COLUMN_PARALLEL)
         self._final_norm = Norm(config, load, "model.norm")
         self._layer_inputs = LayerInputs(config, load) if config.layer_input_size else None
         on_progress(1.0)
@@ -80,6 +80,6 @@ class Decoder:
         return ops.output_layer(partial(self._compute_logits, ops), normed)
 
     def _compute_logits(self, ops: Kernels, normed: Activations) -> Activations:
-        logits = ops.all_gather(project(ops, normed, self._lm_head), self._config.vocab_size)
+        logits = ops.all_gather(project(ops, normed, self.lm_head), self._config.vocab_size)
         logits = scale(ops, logits, self._config.logits_multiplier)
         return ops.soft_cap(logits, self._config.logits_cap) if self._config.logits_cap else logits

@@ -130,7 +130,7 @@ def _find_cached(name: str, *, with_weights: bool, complete: bool = False) -> Pa
         essential += layout.USUAL_VOCABULARIES
         wanted += [*layout.USUAL_VOCABULARIES, *layout.RARE_VOCABULARIES]
     if with_weights and not entry:
-        wanted.append(layout.SINGLE_FILE)
+        wanted += [layout.SINGLE_FILE, *layout.name_mtp_files(folder)]
     if missing := snapshot.find_missing(wanted):
         situation = f"the cached copy of {name} lacks {', '.join(missing)}"
         if complete or set(missing) & set(essential):
@@ -157,6 +157,8 @@ def _download(name: str, hub_name: HubName, *, with_weights: bool) -> Path:
         if with_weights:
             _check_architecture(folder)  # before gigabytes are fetched
             print(f"Downloading {name}", file=sys.stderr, flush=True)  # the hub's bars do not name it
+            if mtp_files := layout.name_mtp_files(folder):
+                snapshot.fetch(mtp_files)
             # Only once that first file has been asked for is it known whether an index counts.
             snapshot.fetch(_as_patterns(folder, [layout.named_weights(folder) or folder / layout.SINGLE_FILE]))
             snapshot.fetch(_as_patterns(folder, weight_files(folder)))

@@ -48,6 +48,10 @@ class LocalModelRunner:
     def embedding(self) -> Packed:
         return self._decoder.embedding
 
+    @property
+    def output_layer(self) -> Sequence[Packed]:
+        return self._decoder.lm_head
+
     def submit(self, batch: ForwardBatch) -> Array:
         return self._forward(batch)
 

@@ -1,5 +1,6 @@
 """Qwen3.5 and the later models of its architecture: Gated DeltaNet in most layers, and gated attention in the rest."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -23,6 +24,7 @@ class Qwen35(Family):
         *("attention_bias", "layer_types", "partial_rotary_factor"),
     )
     layer_types = ("full_attention", "linear_attention")
+    renamed: ClassVar[Mapping[str, str]] = {"model.mtp.": "mtp."}
 
     def adapt_layer(self, layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
         bias = hf_config.attention_bias
