@@ -6,6 +6,7 @@ A lineage is one drafter's weights over time: `eagle` for those that all traffic
 import re
 
 MODEL = "model"  # the drafter that runs a whole draft model, and the only one that can run in a replica of its own
+MTP = "mtp"  # the target's own MTP layer, or else a head that is grown on its last hidden state
 SHARED = ""  # the domain of requests that have none
 DOMAIN_RULE = "must be 1 to 40 letters, digits, hyphens or underscores"
 

@@ -8,6 +8,7 @@ from outrider.errors import StartupError
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, QUANTIZATION_KEYS, without_file_names
 from outrider.models.families.base import find_family
+from outrider.models.mtp_layout import MTP_FORMAT_KEY, check_mtp_format
 from outrider.models.support import check_support, unsupported
 
 FORMAT_KEY, FORMAT_VERSION = "outrider_head", 1  # marks a head whose output layer is rows of the target's
@@ -24,7 +25,7 @@ _EXPORTED_POSITIONS = 1 << 17  # vLLM builds a RoPE table of this length
 
 def is_head(config: Mapping[str, object]) -> bool:
     """Whether a config.json describes a head on a target's hidden states, rather than a whole model."""
-    markers = ("draft_vocab_size", "speculators_model_type", "medusa_num_heads")
+    markers = ("draft_vocab_size", "speculators_model_type", "medusa_num_heads", MTP_FORMAT_KEY)
     return any(key in config for key in markers) or "eagle" in str(config.get("architectures")).lower()
 
 
@@ -73,9 +74,12 @@ def as_layer_config(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_head_support(folder: Path, content: Mapping[str, Any]) -> None:
-    if feature := _find_unsupported(content):
+    if MTP_FORMAT_KEY in content:
+        check_mtp_format(folder, content)
+    elif feature := _find_unsupported(content):
         raise unsupported(folder, feature)
-    check_support(folder, as_layer_config(content))
+    else:
+        check_support(folder, as_layer_config(content))
 
 
 def _find_unsupported(content: Mapping[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
 """Drafts with an EAGLE-3 head, whose input for a token includes the target's hidden states at the token before.
 
-`eagle` reads three of the target's layers. `mtp` is the same head on the last hidden state alone.
+`eagle` reads three of the target's layers. `mtp` reads the last hidden state alone. It is the target's own MTP layer
+if its checkpoint has one, and otherwise the same network as `eagle`.
 """
 
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any, cast
 from outrider.core.batch import Array
 from outrider.models.config import ModelConfig
 from outrider.models.head_layout import AUX_LAYERS_KEY, default_aux_layers, is_head
+from outrider.models.mtp_layout import MTP_FORMAT_KEY
+from outrider.names import MTP
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.base import DraftJob
 from outrider.speculative.drafters.context_window import limit_window, window_start
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     from outrider.speculative.heads.config import HeadConfig
     from outrider.speculative.heads.eagle import EagleRunner
 
-EAGLE, MTP = "eagle", "mtp"
+EAGLE = "eagle"
 
 
 class EagleDrafter(ModelDrafter):
@@ -69,7 +72,7 @@ def _create(head: "HeadConfig", runner: SwappableRunner | None, cost: CostModel,
 
 def _reads_one_layer(config: Mapping[str, Any]) -> bool:
     layers = config.get(AUX_LAYERS_KEY)
-    return is_head(config) and isinstance(layers, list) and len(layers) == 1
+    return MTP_FORMAT_KEY in config or (is_head(config) and isinstance(layers, list) and len(layers) == 1)
 
 
 _plan = partial(plan_head, _create)

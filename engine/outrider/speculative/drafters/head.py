@@ -18,29 +18,36 @@ CreateDrafter: TypeAlias = Callable[["HeadConfig", SwappableRunner | None, CostM
 
 def plan_head(create_drafter: CreateDrafter, setup: PlanContext) -> DrafterPlan:
     from outrider.runner.loader import TARGET
+    from outrider.runner.model_runner import LocalModelRunner
     from outrider.speculative.heads.loading import open_head, open_head_replacement, runner_type
 
     assert setup.spec.design_head is not None
-    weights = open_head(setup.folder, setup.target.config, setup.spec.design_head)
-    head = weights.head
+    weights = open_head(setup.spec.name, setup.folder, setup.target, setup.spec.design_head)
+    head, is_sharded = weights.head, setup.target.shard.size > 1
 
     def build(context: BuildContext) -> BuiltDrafter:
         models, embedding = context.models, context.target_embedding()
-        aux_states = models.runners[TARGET].aux_states
+        target, identity = models.runners[TARGET], f"{setup.spec.name} {head.draft_vocab_size} {context.quantization}"
+        output_layer = None
+        if head.shares_output_layer and not is_sharded and isinstance(target, LocalModelRunner):  # not in a replay
+            output_layer, identity = target.output_layer, f"{identity} {models.weights[TARGET]}"
+        num_blocks, quantization = models.size.num_blocks, context.quantization
         runner = runner_type(head)(
-            weights, context.backend, models.size.num_blocks, aux_states, embedding, context.quantization
+            weights, context.backend, num_blocks, target.aux_states, embedding, quantization, output_layer
         )
-        identity = f"{setup.spec.name} {head.draft_vocab_size} {context.quantization}"
-        cost = context.profiler.profile(runner, head.model, weights.num_parameters, identity, is_drafter=True)
-        drafter = create_drafter(head, runner if setup.folder else None, cost, context)
-        open_replacement = partial(open_head_replacement, head=head, target=setup.target.config)
+        cost = context.profiler.profile(runner, head.model, weights.num_active_parameters, identity, is_drafter=True)
+        drafter = create_drafter(head, None if weights.is_random else runner, cost, context)
+        open_replacement = partial(open_head_replacement, head=head, target=setup.target)
         return BuiltDrafter(drafter, cost, Swappable(drafter, runner, open_replacement))
 
-    num_versions = 3 if setup.folder else 2  # any base, the version that serves, and the one that loads
+    num_versions = 2 if weights.is_random else 3  # any base, the version that serves, and the one that loads
+    # A head runs whole on the first rank, which has only a share of the target's embedding and output layer.
+    num_copies = is_sharded * (1 + (head.shares_output_layer and not setup.target.shares_embedding))
     return DrafterPlan(
         build,
         num_parameters=weights.num_parameters,
         num_versions=num_versions,
+        num_shared_parameters=weights.num_frozen_parameters + num_copies * head.model.vocab_size * head.target_width,
         kv_cache=head.kv_cache,
         hidden_state_width=0 if head.num_parallel else head.model.hidden_size,
         aux_layers=head.aux_layers,

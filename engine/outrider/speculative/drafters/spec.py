@@ -66,6 +66,7 @@ class DrafterPlan:
     # What `build` will allocate by itself.
     num_parameters: int = 0
     num_versions: int = 1  # of those parameters, that may be loaded at once
+    num_shared_parameters: int = 0  # beside those, which all versions share
     kv_cache: Sequence[CacheSpec] = ()
     hidden_state_width: int = 0
     aux_layers: Sequence[int] = ()  # the target's layers whose inputs it reads

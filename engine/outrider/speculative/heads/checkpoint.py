@@ -22,12 +22,15 @@ _OPTIONAL = (EMBEDDING, "d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.
 class HeadWeights(WeightSource):
     """A head's shape with random weights, which serve for timing it before it has any."""
 
+    is_random = True
     has_embedding = False  # without one it reads the target's
+    num_frozen_parameters = 0  # beside `num_parameters`: they are never trained, and all versions share them
 
     def __init__(self, head: HeadConfig) -> None:
         self.head = head
         self.config = head.model
         self.num_parameters = sum(map(prod, head.shapes().values()))
+        self.num_active_parameters = self.num_parameters  # that the pass of one token reads
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         return RandomWeights(self.config).read(key, *shape)
@@ -38,6 +41,8 @@ class HeadWeights(WeightSource):
 
 
 class HeadCheckpoint(HeadWeights):
+    is_random = False
+
     def __init__(self, folder: Path, target: ModelConfig) -> None:
         super().__init__(read_head_config(folder, target))
         self.folder = folder

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from outrider.errors import StartupError
 from outrider.models.config import CacheSpec, LayerSpec, ModelConfig
@@ -25,6 +25,8 @@ _MIN_VOCABULARY, _VOCABULARY_SHARE = 4096, 6
 
 @dataclass(frozen=True)
 class HeadConfig:
+    shares_output_layer: ClassVar[bool] = False  # with the target
+
     model: ModelConfig  # the head as a model of one layer; for Medusa, only its widths count
     aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads; num_layers stands for the final output
     target_width: int
@@ -72,9 +74,15 @@ def read_head_config(folder: Path, target: ModelConfig) -> HeadConfig:
     return _parse(folder, to_original_layout(folder), target)
 
 
+def cut_vocab_size(vocab_size: int) -> int:
+    return min(vocab_size, max(_MIN_VOCABULARY, vocab_size // _VOCABULARY_SHARE))
+
+
 def design_head(drafter: str, target: ModelConfig, aux_layers: list[int], **overrides: Any) -> HeadConfig:
     """A new head. It is narrower than the target's layers, because it has only a server's own traffic to learn from."""
-    counts = range(2, max(2, target.layers[0].num_heads // 2) + 1, 2)
+    # Of attention layers that differ, as Gemma 4's do, it follows the one with the narrowest heads.
+    layer = min(target.layers, key=lambda layer: (bool(layer.delta_net), layer.head_dim))
+    counts = range(2, max(2, layer.num_heads // 2) + 1, 2)
     num_heads = max(count for count in counts if target.hidden_size % count == 0)  # as Llama's config demands
     content: dict[str, Any] = {
         FORMAT_KEY: FORMAT_VERSION,
@@ -85,12 +93,12 @@ def design_head(drafter: str, target: ModelConfig, aux_layers: list[int], **over
         "intermediate_size": target.hidden_size,
         "num_attention_heads": num_heads,
         "num_key_value_heads": num_heads // 2,
-        "head_dim": target.layers[0].head_dim,
+        "head_dim": layer.head_dim,
         "max_position_embeddings": MAX_FEATURE_TOKENS,
         "rms_norm_eps": target.norm_epsilon,
         "rope_theta": 10_000.0,
         "vocab_size": target.vocab_size,
-        "draft_vocab_size": min(target.vocab_size, max(_MIN_VOCABULARY, target.vocab_size // _VOCABULARY_SHARE)),
+        "draft_vocab_size": cut_vocab_size(target.vocab_size),
         "tie_word_embeddings": False,
         AUX_LAYERS_KEY: aux_layers,
     }

@@ -47,13 +47,16 @@ class HeadRunner(ABC):
         aux_states: Mapping[int, HiddenStateCache],
         target_embedding: Packed,
         quantization: WeightFormat | None,
+        target_output_layer: Sequence[Packed] | None = None,
     ) -> None:
-        """`aux_states` are the target's hidden states, by layer."""
+        """`aux_states` are the target's hidden states, by layer. Its output layer is given if it is loaded whole."""
         self._head = weights.head
         self._backend = backend
         self._aux_states = [aux_states[layer] for layer in weights.head.aux_layers]
         self._target_embedding = target_embedding
+        self._target_output_layer = target_output_layer
         self._quantization = quantization
+        self._num_blocks = num_blocks
         self._cache = backend.create_cache(weights.head.kv_cache, num_blocks)
         self._load(weights, lambda: None)
         for forward in self._passes:
@@ -94,8 +97,10 @@ class HeadRunner(ABC):
         self._packer = self._backend.create_packer(pause)
         self._passes: list[CompiledForward] = []
         self.vocabulary = self._backend.upload(weights.read_vocabulary().long().numpy())
-        loader = WeightLoader(weights, self._packer, weights.config.max_positions, self._quantization, pause)
-        self._forward = self._build(weights, loader)
+        self._forward = self._build(weights, self._create_loader(weights, pause))
+
+    def _create_loader(self, weights: HeadWeights, pause: Callable[[], None]) -> Loader:
+        return WeightLoader(weights, self._packer, weights.config.max_positions, self._quantization, pause)
 
     def _compile(self, forward: Callable[..., Activations], *arguments: Any) -> CompiledForward:
         """`forward` takes the kernels, these arguments, and the batch."""
