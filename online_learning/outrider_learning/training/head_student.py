@@ -14,7 +14,7 @@ from outrider.kernels.select import is_fast_at_bf16
 from outrider.model_files.layout import CONFIG, SINGLE_FILE
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.head_layout import FORMAT_KEY
-from outrider.speculative.heads.checkpoint import EMBEDDING, HeadCheckpoint, HeadWeights
+from outrider.speculative.heads.checkpoint import EMBEDDING, HeadWeights
 from outrider.trace import Trace
 from outrider_learning.config import Loss
 from outrider_learning.errors import LearningError
@@ -28,7 +28,7 @@ _UNROLLED_STEPS, _STEP_DECAY = 3, 0.8
 _BATCH_QUERIES, _BATCH_TOKENS = 160, 1024  # a batch is closed once it has this many of either
 _SCALE_SAMPLE = 16  # requests
 _COUNTED_TOP = 4  # of the target's likeliest tokens at each position, when the vocabulary is chosen
-_OUTPUT = "lm_head.weight"
+_OUTPUT, _FINAL_NORM = "lm_head.weight", "model.norm.weight"
 _READ_FEATURES = ("fc.weight", "gate_proj.weight", "up_proj.weight")
 
 Reader = Callable[[Sequence[Record]], Iterator[Trace]]
@@ -36,9 +36,9 @@ Reader = Callable[[Sequence[Record]], Iterator[Trace]]
 
 def plan_epochs(parent: HeadWeights) -> tuple[int, float]:
     """Returns the number of epochs, and the factor on the learning rate."""
-    if not isinstance(parent, HeadCheckpoint):
+    if parent.is_random:
         return 4, 6.0
-    return (2, 3.0) if FORMAT_KEY in parent.head.content else (1, 0.5)  # a published head has seen far more
+    return (2, 3.0) if FORMAT_KEY in parent.head.content else (1, 0.5)  # a published one has seen far more
 
 
 class HeadStudent:
@@ -63,8 +63,7 @@ class HeadStudent:
     ) -> float:
         if not (sample := list(read(random.sample(records, min(len(records), _SCALE_SAMPLE))))):
             raise LearningError("the stored hidden states are damaged, or of other layers than this head reads")
-        self._prepare(records, HeadBatch(sample, self._head.aux_layers, self._device))
-        network = HeadNetwork(self._head, self._weights, self._embedding, self._scales)
+        network = self._prepare(records, HeadBatch(sample, self._head.aux_layers, self._device))
         epochs, rate_factor = plan_epochs(self._parent)
         batches = [batch for _ in range(epochs) for batch in _pack(random.sample(records, len(records)))]
         losses = (self._loss(network, traces, loss) for batch in batches if (traces := list(read(batch))))
@@ -81,21 +80,24 @@ class HeadStudent:
         save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
         (folder / CONFIG).write_text(json.dumps(self._head.content))
 
-    def _prepare(self, records: Sequence[Record], sample: HeadBatch) -> None:
+    def _prepare(self, records: Sequence[Record], sample: HeadBatch) -> HeadNetwork:
         # Some hidden dimensions are a hundred times the size of others. `save` folds the scales into the weights.
         self._scales = sample.features[sample.queries[sample.step(0).has_label > 0]].float().square().mean(0).sqrt()
         self._scales.clamp_(min=1e-2 * float(self._scales.median()) + 1e-6)
         shapes, parent = self._head.shapes(), self._parent
-        if isinstance(parent, HeadCheckpoint):
+        if parent.is_random:
+            self._weights = {key: self._load(weight) for key, weight in self._start_from_nothing().items()}
+        else:
             self._weights = {
                 key: self._load(parent.read(key, *shape)) * self._scale_of(key) for key, shape in shapes.items()
             }
-        else:
-            self._weights = {key: self._load(weight) for key, weight in self._start_from_nothing().items()}
         self._vocabulary = parent.read_vocabulary()
         if FORMAT_KEY in self._head.content:
-            self._vocabulary = self._choose_vocabulary(records)
-            self._weights[_OUTPUT] = self._load(self._target.read_output_layer()[self._vocabulary])
+            self._take_target_rows(records, self._head.draft_vocab_size)
+        self._freeze_output_layer()
+        return HeadNetwork(self._head, self._weights, self._embedding, self._scales)
+
+    def _freeze_output_layer(self) -> None:
         if is_fast_at_bf16(self._device):
             self._weights[_OUTPUT] = self._weights[_OUTPUT].bfloat16()  # or each step would convert it
         self._draft_ids = torch.full((self._head.model.vocab_size,), len(self._vocabulary), device=self._device)
@@ -115,7 +117,8 @@ class HeadStudent:
         if self._head.num_parallel:  # each head starts as the target's own output layer
             weights["norm.weight"] *= float(self._scales.square().mean().sqrt())
             return weights
-        weights["norm.weight"] = self._target.read("model.norm.weight", width)
+        if _FINAL_NORM in self._target:
+            weights["norm.weight"] = self._target.read(_FINAL_NORM, width).float() + self._target.config.norm_offset
         # A token's embedding reaches the output only through attention. With queries equal to their keys, half of the
         # heads attend to their own position from the first step.
         queries, keys = (
@@ -125,8 +128,8 @@ class HeadStudent:
         queries[::2] = keys[::2]
         return weights
 
-    def _choose_vocabulary(self, records: Sequence[Record]) -> Tensor:
-        """Returns the ids to keep: this traffic's tokens, then the parent's, then the lowest, which are frequent."""
+    def _take_target_rows(self, records: Sequence[Record], count: int) -> None:
+        """The output layer gets this traffic's tokens, then the parent's, then the lowest ids, which are frequent."""
         size = self._head.model.vocab_size
         seen = [
             array
@@ -135,7 +138,8 @@ class HeadStudent:
         ]
         counts = np.bincount(np.concatenate(seen).clip(max=size), minlength=size + 1)[:size].astype(np.float64)
         counts[self._vocabulary.numpy()] += 0.5
-        return torch.tensor(np.sort(np.argsort(-counts, kind="stable")[: self._head.draft_vocab_size]))
+        self._vocabulary = torch.tensor(np.sort(np.argsort(-counts, kind="stable")[:count]))
+        self._weights[_OUTPUT] = self._load(self._target.read_output_layer()[self._vocabulary])
 
     def _loss(self, network: HeadNetwork, traces: Sequence[Trace], loss: Loss) -> Tensor:
         batch = HeadBatch(traces, self._head.aux_layers, self._device)

@@ -18,6 +18,7 @@ from outrider.speculative.drafters.draft_model import plan_model
 from outrider.speculative.drafters.spec import PlanContext
 from outrider.speculative.heads.checkpoint import HeadWeights
 from outrider.speculative.heads.loading import open_head, open_head_replacement
+from outrider.speculative.heads.mtp_weights import MtpWeights
 from outrider.speculative.registry import DRAFTERS
 from outrider.trace import Trace
 from outrider_learning.config import Storage, Training
@@ -26,8 +27,11 @@ from outrider_learning.replay.server import ReplayedDrafter
 from outrider_learning.storage.hidden_states import FeatureStore
 from outrider_learning.training.distill import BATCH_TOKENS, MAX_REQUEST_TOKENS, Student, count_epochs
 from outrider_learning.training.evaluate import DraftLogits, run_draft_head, run_draft_model
+from outrider_learning.training.head_mtp import MtpStudent
 from outrider_learning.training.head_student import HeadStudent, plan_epochs
 from outrider_learning.training.memory import needs_checkpointing
+
+_FROZEN_PER_TRAINED = 8  # so many weights of 2 bytes take the memory of one that is trained
 
 
 class TrainingRecipe(Protocol):
@@ -112,11 +116,11 @@ class _HeadRecipe(_RecipeBase):
         self._features = FeatureStore(storage)
         design = DRAFTERS[drafter].design_head
         assert design is not None
-        self.base = open_head(runtime.bases[drafter], self._target.config, design)
+        self.base = open_head(drafter, runtime.bases[drafter], self._target, design)
         super().__init__(self.base.config, backend, training)
 
     def open(self, folder: Path) -> HeadWeights:
-        return open_head_replacement(folder, self.base.head, self._target.config)
+        return open_head_replacement(folder, self.base.head, self._target)
 
     def select(self, payloads: Sequence[bytes]) -> list[Record]:
         return self._features.select(map(decode, payloads))
@@ -128,8 +132,10 @@ class _HeadRecipe(_RecipeBase):
         return plan_epochs(parent)[0] * sum(min(MAX_REQUEST_TOKENS, len(record.trace.tokens)) - 1 for record in records)
 
     def create_student(self, parent: HeadWeights, records: Sequence[Record]) -> HeadStudent:
-        self._check_memory(parent.num_parameters, BATCH_TOKENS)  # with one layer, checkpointing would save nothing
-        return HeadStudent(parent, self._target, self._backend.device)
+        num_parameters = parent.num_parameters + parent.num_frozen_parameters // _FROZEN_PER_TRAINED
+        self._check_memory(num_parameters, BATCH_TOKENS)  # with one layer, checkpointing would save nothing
+        student = MtpStudent if isinstance(parent, MtpWeights) else HeadStudent
+        return student(parent, self._target, self._backend.device)
 
     def train(self, student: HeadStudent, records: Sequence[Record], on_progress: Callable[[float], None]) -> float:
         return student.train(records, self.read, self._training.loss, self._training.learning_rate, on_progress)
