@@ -30,7 +30,8 @@ class Options(BaseSettings):
         None,
         min_length=1,
         description="A draft model, a head's folder, a drafter's name (such as eagle, mtp, medusa, self or lookahead) "
-        f"or 'none'. Repeat it, or use commas, for several. The default target comes with {DEFAULT_DRAFT}.",
+        f"or 'none'. Repeat it, or use commas, for several. The default target comes with {DEFAULT_DRAFT}, "
+        "and one that has an MTP layer with that.",
     )
     revision: _Name | None = Field(None, description="The target's branch, tag or commit on the hub.")
     tokenizer: _Name | None = Field(None, description="A folder or a hub name to take the tokenizer from instead.")

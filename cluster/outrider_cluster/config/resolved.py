@@ -10,8 +10,9 @@ from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.models.hub import fetch_model, use_download_dir
 from outrider.models.model_names import is_local
+from outrider.models.mtp_layout import ships_mtp_layer
 from outrider.models.tokenizer_files import fetch_separate_tokenizer
-from outrider.names import MODEL
+from outrider.names import MODEL, MTP
 from outrider.runner.memory import GIB
 from outrider.speculative.registry import BUILT_IN, TRAINED, find_drafts
 from outrider_cluster.config.admin_key import StoredKey, use_stored_key
@@ -85,6 +86,10 @@ class ResolvedSettings:
         """Returns the folder of a tokenizer that is not the target's own, after downloading it if need be."""
         return fetch_separate_tokenizer(self.tokenizer) if self.tokenizer else None
 
+    def find_target_drafts(self, target: Path) -> tuple[str, ...]:
+        """A cluster is laid out before any node has the target, so there its MTP layer is found only by a replica."""
+        return self.drafts or with_own_draft(self.settings, target).drafts
+
     def identify(self, folder: Path) -> ModelFacts:
         """Returns the facts of the target in this folder, as it is served: with its tokenizer."""
         return with_tokenizer(inspect_model(folder), folder, self.find_tokenizer())
@@ -129,13 +134,19 @@ class ResolvedSettings:
         return reserved >= 1 and (settings.node_groups or all(reservations))
 
 
+def with_own_draft(settings: Settings, target: Path) -> Settings:
+    """Makes the target's MTP layer the draft, if it has one and the draft was left open."""
+    is_open = settings.draft is None and not settings.drafts
+    return settings.model_copy(update={"draft": (MTP,)}) if is_open and ships_mtp_layer(target) else settings
+
+
 def resolve_for_this_machine(settings: Settings, *, loopback_only: bool) -> ResolvedSettings:
     if settings.node_groups:
         raise StartupError("--node-groups needs --ray-address")
     access, template = _make_access(settings, loopback_only=loopback_only), _read_template(settings)
-    settings = place_on_gpus(settings)
     use_download_dir(settings.download_dir)
     target = fetch_model(settings.target).absolute()
+    settings = place_on_gpus(with_own_draft(settings, target))
     check_quantization(settings.quantization, target)
     if tokenizer := separate_tokenizer_name(settings):
         tokenizer = str(fetch_separate_tokenizer(tokenizer))

@@ -2,7 +2,9 @@
 
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from outrider import StartupError
 from outrider.config import EngineConfig
@@ -34,6 +36,26 @@ def test_a_cluster_gets_the_engines_options(target):
     assert resolved.draft_config.enforce_eager and resolved.draft_config.gpu_memory_utilization is None
     own = load_arguments(layout | {"model": "m", "revision": "v1", "tokenizer": "m"})
     assert resolve_for_cluster(own).tokenizer is None
+
+
+def test_a_targets_own_mtp_layer_is_the_default_draft(resolve, target, tmp_path):
+    folder = shutil.copytree(target, tmp_path / "qwen")
+    save_file({"mtp.fc.weight": np.zeros((2, 4), np.float32)}, folder / "model_mtp.safetensors")
+    assert resolve(target=str(folder)).drafts == ()  # no other family's layer is known
+    assert inspect_model(folder) == inspect_model(target)
+
+    tiny.edit_config(folder, model_type="qwen3_5_text", architectures=["Qwen3_5ForCausalLM"])
+    resolved = resolve(target=str(folder))
+    assert (resolved.drafts, resolved.trains, suggest_draft(resolved.settings)) == (("mtp",), True, [])
+    assert resolved.find_learning(resolved.identify(folder)).training.runtime.bases == {"mtp": None}
+    for draft, expected in ("none", ()), ("eagle", ("eagle",)):
+        assert resolve(target=str(folder), draft=draft).find_target_drafts(folder) == expected
+    layout = {"redis": "redis://host", "checkpoint_store": "/store", "keyless": True}
+    cluster = resolve_for_cluster(load_arguments(layout | {"model": "some/model"}))
+    assert (cluster.find_target_drafts(folder), cluster.trains) == (("mtp",), False)
+
+    (folder / "model_mtp.safetensors").unlink()
+    assert resolve(target=str(folder)).drafts == ()
 
 
 def test_quantization_must_be_the_checkpoints(resolve, target, tmp_path):

@@ -83,6 +83,7 @@ def test_a_model_cards_line(card):
         ("--speculative-model [ngram] --ngram-prompt-lookup-max 4", {}),
         ("""-sc '{"method": "ngram", "prompt_lookup_max": 4, "model": null}'""", {}),
         ("--spec-method qwen3_next_mtp", {"draft": ("mtp",)}),
+        ("-sc.method qwen3_5_mtp -sc.model m", {"draft": ("mtp",)}),
         ("-sc.method medusa", {"draft": ("medusa",)}),
         ("-sc.method eagle -sc.model a/EAGLE3-8B", {"draft": ("a/EAGLE3-8B",)}),
     ],

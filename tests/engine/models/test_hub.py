@@ -40,6 +40,13 @@ def test_only_needed_files_are_fetched_and_only_once(remote):
     assert hub.fetch_model("some/model") == folder
 
 
+@pytest.mark.parametrize(("model_type", "is_fetched"), [("qwen3_5_text", True), ("llama", False)])
+def test_an_mtp_layer_in_a_file_of_its_own_is_fetched(remote, model_type, is_fetched):
+    (remote / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+    (remote / "model_mtp.safetensors").touch()
+    assert (hub.fetch_model("some/model") / "model_mtp.safetensors").exists() == is_fetched
+
+
 def test_a_revision_is_fetched_apart_and_a_folder_may_have_an_at_sign(remote):
     assert hub.fetch_model("some/model").name == "cache"
     assert hub.fetch_model("some/model@v2").name == "v2"

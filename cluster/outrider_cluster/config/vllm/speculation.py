@@ -25,7 +25,7 @@ _TUNING = {
 }
 
 
-def choose_draft(config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
+def choose_draft(config: Mapping[str, Any], target: object = None) -> tuple[str | None, list[str]]:
     """Returns the draft, if the method needs one, and notices. Those and a ValueError follow the option's name."""
     given = {key: value for key, value in config.items() if value is not None}
     method, model, revision = (_take_text(given, key) for key in ("method", "model", "revision"))
@@ -38,6 +38,8 @@ def choose_draft(config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
     if model in _LOOKUPS or model == "mtp":  # older releases named these methods as models
         method, model = method or model, None
     method = "mtp" if method and method.endswith("_mtp") else method or "draft_model"
+    if method == "mtp" and model == target:  # vLLM reads the layer from the model that is named
+        model = None
 
     if method in _LOOKUPS:
         return None, [f"asks for {method}, which the lookup drafter does here; it is always loaded", *notices]
@@ -48,7 +50,8 @@ def choose_draft(config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
         if method == "draft_model":
             raise ValueError("needs a model or a method")
         head = _HEADS[method]
-        return head, [f"starts a new {head} head, which drafts once it has learned from logged requests", *notices]
+        own = "loads the target's MTP layer; if there is none, it " if head == "mtp" else ""
+        return head, [f"{own}starts a new {head} head, which drafts once it has learned from logged requests", *notices]
     # A folder may hold a head that Outrider exported. vLLM also tells EAGLE-3 by its name.
     if method not in ("draft_model", "eagle3") and not is_local(model) and "eagle3" not in model.lower():
         raise ValueError(

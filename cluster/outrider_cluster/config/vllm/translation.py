@@ -92,7 +92,7 @@ def translate(given: Mapping[str, Any], spell: Callable[[str], str]) -> Translat
                 result.set(option, convert(value), origin)
     if speculation.options:
         with _naming(origin := next(iter(speculation.origins.values()))):
-            draft, notices = choose_draft(speculation.options)
+            draft, notices = choose_draft(speculation.options, result.options.get("target"))
         result.notices += [f"{origin} {notice}" for notice in notices]
         if draft:
             result.set("draft", draft, origin)
