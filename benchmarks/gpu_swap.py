@@ -120,7 +120,7 @@ def distil_model(draft: Path, traces: Sequence[Trace]) -> Student:
 
 def distil_head(target: Path, traces: Sequence[Trace]) -> HeadStudent:
     checkpoint = Checkpoint(target)
-    untrained = open_head(None, checkpoint.config, DRAFTERS["eagle"].design_head)
+    untrained = open_head("eagle", None, checkpoint, DRAFTERS["eagle"].design_head)
     student = HeadStudent(untrained, checkpoint, torch.device(DEVICE))
     records = [Record(str(index), 0.0, "", "", digest_prompt(trace), trace) for index, trace in enumerate(traces)]
     student.train(records, lambda some: (each.trace for each in some), Training.loss, LEARNING_RATE, lambda _: None)

@@ -191,7 +191,7 @@ def _reserve(
         bytes_per_token=sum(
             backend.cache_bytes_per_token(plan.kv_cache) + 2 * plan.hidden_state_width for plan in plans
         ),
-        weight_bytes=backend.dtype.itemsize * sum(plan.num_parameters for plan in plans),
+        weight_bytes=backend.dtype.itemsize * sum(plan.num_parameters + plan.num_shared_parameters for plan in plans),
         version_bytes=backend.dtype.itemsize * num_further_parameters + max_domains * domain_bytes,
         num_graphed=sum(plan.num_graphed for plan in plans) + min(max_domains, _DOMAINS_WITH_ROOM_FOR_GRAPHS),
         request_bytes=partial(count_request_bytes, limits.requests, vocab_size, num_caches),

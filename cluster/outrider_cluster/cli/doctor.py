@@ -51,9 +51,12 @@ def doctor(
         rows = read_workload(workload, skip, limit, is_timed=False)
         try:
             settings = load_settings({name: value for name, value in flags.items() if value not in (None, [])})
+            from outrider.models.hub import fetch_model
+            from outrider_cluster.config.resolved import with_own_draft
             from outrider_services.tools.doctor import report
             from outrider_services.tools.doctor.examination import Examiner
 
+            settings = with_own_draft(settings, fetch_model(settings.target))
             config = EngineConfig(**settings.model_dump(include=_ENGINE_OPTIONS))
             examiner = Examiner(settings.target, rows, max_tokens, temperature, config)
         except StartupError as error:

@@ -41,10 +41,8 @@ class Target:
                 from outrider.engine import Engine
 
             config, group = resolved.target_config, ranks.describe() if ranks else None
-            tokenizer = resolved.find_tokenizer()
-            parts = build_engine_parts(
-                folder, resolved.drafts, config, events.report_progress, remote, group, tokenizer
-            )
+            drafts, tokenizer = resolved.find_target_drafts(folder), resolved.find_tokenizer()
+            parts = build_engine_parts(folder, drafts, config, events.report_progress, remote, group, tokenizer)
             replica.give_notices(events, compare_limits(config, parts.info.device))
             return Engine.from_parts(parts)
 

@@ -36,7 +36,7 @@ class Export:
         drafter, _ = split_lineage(version.lineage if version else lineage)
         base = bases.get(drafter)
         if base is None and (version is None or drafter == MODEL):
-            raise NotFound(f"the {drafter} drafter has no base weights on this server")
+            raise NotFound(f"the {drafter} drafter has no base weights of its own on this server")
         self._base_files = _list_base_files(base, with_weights=version is None) if base else {}
 
     def list_files(self) -> list[ExportedFile]:

@@ -16,7 +16,7 @@ from outrider.models.linear_weight import LinearWeight
 from outrider.models.weight_format import WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from outrider.sampling.sampler import Logits, log_softmax
-from outrider.speculative.heads.checkpoint import HeadCheckpoint, HeadWeights
+from outrider.speculative.heads.checkpoint import HeadWeights
 from outrider.speculative.heads.eagle import EagleRunner
 from outrider.speculative.heads.loading import runner_type
 from outrider.trace import Trace
@@ -65,7 +65,7 @@ def run_draft_head(
 ) -> Iterator[DraftLogits]:
     """The traces must have been cut to their hidden states. A head that has no weights yet gives no logits."""
     cut_traces = [keep_reply(trace, slice(1, None)) for trace in traces]  # the first token is the target's alone
-    if not isinstance(weights, HeadCheckpoint):
+    if weights.is_random:
         yield from (DraftLogits(np.empty(0, np.float32), trace) for trace in cut_traces)
         return
     head, blocks = weights.head, range(count_blocks(max(len(trace.tokens) for trace in traces)))

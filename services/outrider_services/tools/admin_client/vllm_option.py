@@ -8,6 +8,7 @@ from typing import Any
 
 from outrider.model_files.layout import CONFIG, read_stated_config
 from outrider.models.head_layout import AUX_LAYERS_KEY, FORMAT_KEY, to_original_layout, with_sliding_window
+from outrider.models.mtp_layout import MTP_FORMAT_KEY
 from outrider.names import MODEL
 from outrider.speculative.drafters.eagle import EAGLE
 from outrider.speculative.registry import find_drafts
@@ -22,6 +23,11 @@ def describe_for_vllm(folder: Path, target: Mapping[str, Any] | None) -> str:
         return "vLLM cannot run this draft: it is a GGUF file. The learned versions are safetensors folders."
     folder = folder.absolute()
     [drafter] = find_drafts([folder])
+    if MTP_FORMAT_KEY in read_stated_config(folder):
+        return (
+            "vLLM cannot run this draft: it is the target's MTP layer, trained further, and vLLM reads that layer from "
+            "a whole checkpoint. Its tensors have the names of those that they replace there."
+        )
     if drafter not in (MODEL, EAGLE):
         return f"vLLM cannot run this draft: its {drafter} method is another network. It runs model and eagle drafts."
     config = read_stated_config(folder) if drafter == MODEL else with_sliding_window(to_original_layout(folder))

@@ -13,14 +13,14 @@ from outrider.builder import build_engine_parts
 from outrider.config import EngineConfig
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.names import MODEL
 from outrider.outputs import Output, join_outputs
 from outrider.runner.footprint import count_weight_bytes
 from outrider.runner.loader import choose_quantization
 from outrider.runner.memory import GIB
-from outrider.speculative.heads.checkpoint import HeadCheckpoint
+from outrider.speculative.heads.checkpoint import HeadWeights
+from outrider.speculative.heads.loading import open_head
 from outrider.speculative.profiler import CoreWait
-from outrider.speculative.registry import HEADS, find_drafts
+from outrider.speculative.registry import DRAFTERS, find_drafts
 from outrider.trace import Trace
 from outrider_learning.log.record import shorten
 from outrider_learning.storage.hidden_states import cut_to_features
@@ -70,14 +70,14 @@ class Examiner:
 
     def _examine(self, draft: str, on_prompt: Callable[[], None]) -> Findings:
         [(drafter, folder)] = [(_LOOKUP, None)] if draft == _LOOKUP else find_drafts([draft]).items()
-        if drafter in HEADS and folder is None:
+        weights = self._open_weights(drafter, folder)
+        if isinstance(weights, HeadWeights) and weights.is_random:
             raise StartupError(
                 "it has no weights until a server trains it; give a folder from `outrider drafts export`"
             )
         free_before = self._backend.free_memory()
         drafts = [] if draft == _LOOKUP else [folder or draft]
         engine = Engine.from_parts(build_engine_parts(self._target.folder, drafts, self._config))
-        weights = self._open_weights(drafter, folder)
         findings = Findings(draft, is_bit_exact=self._backend.is_batch_invariant)
         findings.context = _describe_context(engine.info.max_model_len, weights)
         findings.memory = self._describe_memory(engine, weights, free_before)
@@ -132,23 +132,24 @@ class Examiner:
             raise StartupError(f"the prompt on line {row.line} failed: {outputs[-1].error}")
         return join_outputs(outputs)
 
-    def _open_weights(self, drafter: str, folder: Path | None) -> Checkpoint | HeadCheckpoint | None:
-        if folder is None:
-            return None
-        return Checkpoint(folder) if drafter == MODEL else HeadCheckpoint(folder, self._target.config)
+    def _open_weights(self, drafter: str, folder: Path | None) -> Checkpoint | HeadWeights | None:
+        if design := DRAFTERS[drafter].design_head:
+            return open_head(drafter, folder, self._target, design)
+        return Checkpoint(folder) if folder else None
 
-    def _describe_memory(self, engine: Engine, weights: Checkpoint | HeadCheckpoint | None, free_bytes: int) -> str:
+    def _describe_memory(self, engine: Engine, weights: Checkpoint | HeadWeights | None, free_bytes: int) -> str:
         choose = partial(choose_quantization, self._config, self._backend)
         target = count_weight_bytes(self._target, self._backend, choose(is_draft=False))
         if isinstance(weights, Checkpoint):
             draft = count_weight_bytes(weights, self._backend, choose(is_draft=True))
         else:
-            draft = weights.num_parameters * self._backend.dtype.itemsize if weights else 0
+            count = weights.num_parameters + weights.num_frozen_parameters if weights else 0
+            draft = count * self._backend.dtype.itemsize
         context = engine.info.kv_cache_bytes / engine.info.kv_cache_tokens * engine.info.max_model_len
         sizes = (f"{size / GIB:.2f}" for size in (target, draft, context, free_bytes))
         return "target {}, draft {} and one full context {} GiB, of {} free".format(*sizes)
 
-    def _run_draft(self, weights: Checkpoint | HeadCheckpoint, traces: Sequence[Trace]) -> Iterable[DraftLogits]:
+    def _run_draft(self, weights: Checkpoint | HeadWeights, traces: Sequence[Trace]) -> Iterable[DraftLogits]:
         kernels = self._backend, choose_quantization(self._config, self._backend, is_draft=True)
         limit = weights.config.max_positions
         if isinstance(weights, Checkpoint):
@@ -170,7 +171,7 @@ def _encode(engine: Engine, preparer: RequestPreparer, row: Row) -> list[int]:
         raise CommandError(f"the prompt on line {row.line}: {error}") from None
 
 
-def _describe_context(length: int, weights: Checkpoint | HeadCheckpoint | None) -> str:
+def _describe_context(length: int, weights: Checkpoint | HeadWeights | None) -> str:
     if weights and (own := weights.config.max_positions) < length:
         return f"it reads only the last {own:,} of the target's {length:,} tokens"
     return f"it covers the target's {length:,} tokens"
