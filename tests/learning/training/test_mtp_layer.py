@@ -93,15 +93,18 @@ def test_a_job_starts_from_the_shipped_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "drafters"),
     [
-        pytest.param(name, marks=[] if name == "gemma4-small" else full)
-        for name in [*ARCHITECTURES, *(f"multimodal {name}" for name in MULTIMODAL)]
+        ("gemma3", ["eagle"]),
+        *(
+            pytest.param(name, ["eagle", "mtp", "medusa"], marks=full)
+            for name in [*ARCHITECTURES, *(f"multimodal {name}" for name in MULTIMODAL)]
+        ),
     ],
 )
-def test_heads_are_grown_on_every_family(tmp_path, name):
+def test_heads_are_grown_on_every_family(tmp_path, name, drafters):
     write = write_multimodal if " " in name else write_architecture
-    target, drafters = Checkpoint(write(tmp_path / "target", name.split()[-1])), ["eagle", "mtp", "medusa"]
+    target = Checkpoint(write(tmp_path / "target", name.split()[-1]))
     engine = create_engine(target.folder, drafters, dtype="float32")
     traces, prompt = log_replies(engine, 1, 24), random_prompts(1)[0]
     plain = reply(engine, prompt, speculation="off")
@@ -110,7 +113,7 @@ def test_heads_are_grown_on_every_family(tmp_path, name):
         torch.manual_seed(0)
         student = HeadStudent(open_head(drafter, None, target, DRAFTERS[drafter].design_head), target, CPU)
         # One batch is the same reply each time, which a head learns by heart.
-        records = [record_of(traces[0]) for _ in range(42)]
+        records = [record_of(traces[0]) for _ in range(84)]
         student.train(records, lambda some: iter([some[0].trace]), "forward-kl", 3e-3, lambda _: None)
         (folder := tmp_path / drafter).mkdir()
         student.save(folder)
