@@ -50,6 +50,7 @@ class LocalModelRunner:
 
     @property
     def output_layer(self) -> Sequence[Packed]:
+        assert isinstance(self._decoder, Decoder)
         return self._decoder.lm_head
 
     def submit(self, batch: ForwardBatch) -> Array:
