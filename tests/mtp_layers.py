@@ -4,9 +4,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import silu
 
+from outrider.models.checkpoint import Checkpoint
+from outrider.speculative.heads.mtp_weights import MtpWeights
 from tests import tiny
 from tests.architectures import build_architecture
-from tests.heads import hidden_states
+from tests.heads import hidden_states, write_head
 
 WIDTH, HEADS, KV_HEADS, DIM, ROTATED, THETA, EXPERTS, TOP_K = 64, 4, 2, 32, 8, 500.0, 6, 2
 LAYER = "mtp.layers.0"
@@ -54,6 +56,11 @@ def write_with_mtp(folder, kind="dense", *, is_forgetful=False, **overrides):
             f"{LAYER}.mlp.experts.down_proj": down,
         }
     return change_tensors(tiny.save(model, folder), tensors)
+
+
+def write_version(folder, target, tensors, **fields):
+    content = MtpWeights(Checkpoint(target)).head.content | fields
+    return write_head(folder, content, {key: value for key, value in tensors.items() if ".experts." not in key})
 
 
 def change_tensors(folder, changes):

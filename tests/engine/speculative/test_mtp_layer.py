@@ -17,8 +17,8 @@ from outrider.tree import ROOT
 from tests import tiny
 from tests.architectures import write_multimodal
 from tests.engine.rig import assert_same_reply, create_engine, record_drafts, reply
-from tests.heads import write_head
-from tests.mtp_layers import LAYER, change_tensors, mtp_logits, random_layer, write_with_mtp
+from tests.engine.runner.test_tensor_parallel import RANK, run_two_ranks
+from tests.mtp_layers import LAYER, change_tensors, mtp_logits, random_layer, write_version, write_with_mtp
 
 full = pytest.mark.full
 
@@ -107,11 +107,6 @@ def test_the_default_kernels_stay_close_to_the_formula(tmp_path, kind, options):
         assert measure_errors(draft_trees(engine), random_layer(kind), target)[0].max() < 0.05
 
 
-def write_version(folder, target, tensors, **fields):
-    content = MtpWeights(Checkpoint(target)).head.content | fields
-    return write_head(folder, content, {key: value for key, value in tensors.items() if ".experts." not in key})
-
-
 @full
 def test_a_version_serves_beside_the_shipped_layer_on_the_same_experts(shipped, tmp_path):
     base = random_layer("experts")
@@ -157,6 +152,18 @@ def test_a_multimodal_checkpoint_has_its_layer_read_whole_by_a_rank(tmp_path, pr
 
     assert ships_mtp_layer(tmp_path)
     assert all(torch.equal(weights.read(key, *shape), tensors[key]) for key, shape in weights.head.shapes().items())
+
+
+@full
+def test_two_ranks_draft_as_one_does(tmp_path, monkeypatch):
+    target = write_with_mtp(tmp_path / "target", "experts")
+    # The tree is wide, so that a random layer has some tokens accepted.
+    script = RANK.replace("Engine(folder, folder", "Engine(folder, 'mtp'").replace("[3, 2, 2]", "[7, 1]")
+    monkeypatch.setattr("tests.engine.runner.test_tensor_parallel.RANK", script.replace("max_tokens=24", "max_tokens=160"))
+    tokens, _, accepted = run_two_ranks(target, tmp_path / "meeting")
+
+    alone = reply(create_engine(target, "mtp", dtype="float32"), max_tokens=160, speculation={"tree": [7, 1]})
+    assert (tokens, accepted) == (alone.token_ids, alone.speculation.accepted) and accepted
 
 
 @pytest.mark.parametrize("name", ["mtp.pre_fc_norm_hidden.weight", f"{LAYER}.mlp.experts.4.up_proj.weight"])

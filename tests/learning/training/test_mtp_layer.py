@@ -42,7 +42,7 @@ def predict(weights, target, traces):
 
 @pytest.mark.parametrize("kind", [pytest.param("dense", marks=full), "experts", pytest.param("stacked", marks=full)])
 def test_the_trainers_network_gives_the_logits_that_serve(tmp_path, kind):
-    target = Checkpoint(write_with_mtp(tmp_path, kind))
+    target = Checkpoint(write_with_mtp(tmp_path, kind, tie_word_embeddings=kind == "dense"))
     shipped, traces = MtpWeights(target), log_replies(create_engine(tmp_path, "mtp", dtype="float32"), 2, 9)
     weights = {key: shipped.read(key, *shape).float() for key, shape in shipped.head.shapes().items()}
     network = MtpNetwork(

@@ -22,6 +22,7 @@ from tests.engine.models.quantized.archive import extract
 from tests.engine.rig import native_backends
 from tests.engine.speculative.simulator import CPU, Simulation, Speed
 from tests.heads import write_own_head
+from tests.mtp_layers import write_with_mtp
 from tests.services.rig import outrider
 
 
@@ -31,6 +32,15 @@ def prompts(tmp_path):
     batched = {"custom_id": "a", "body": {"messages": [{"role": "user", "content": parts, "weight": 0}], "n": 2}}
     (tmp_path / "prompts.jsonl").write_text(f'"Why is the sky blue?"\n{json.dumps(batched)}\n')
     return tmp_path / "prompts.jsonl"
+
+
+@pytest.mark.full
+def test_a_targets_own_mtp_layer_is_examined_by_default(tmp_path, prompts):
+    target = write_with_mtp(tmp_path / "target")
+    printed = outrider(None, "doctor", "--target", target, "--workload", prompts, "--max-tokens", "8", "--json")
+    [found] = json.JSONDecoder().raw_decode(printed)[0]["drafts"]
+    assert (found["draft"], found["problem"], found["changed_lines"]) == ("mtp", None, [])
+    assert found["agreement"]["kl"] > 0
 
 
 def test_agreement_matches_an_enumeration():
