@@ -71,8 +71,11 @@ def change_tensors(folder, changes):
     return folder
 
 
-def mtp_logits(tensors, target, tokens, draft_tokens, mistake=None):
-    """Returns the logits after `tokens` and `draft_tokens`. It recomputes the whole sequence for each draft token."""
+def mtp_logits(tensors, target, tokens, draft_tokens, mistake=None, states=None):
+    """Returns the logits after `tokens` and `draft_tokens`. It recomputes the whole sequence for each draft token.
+
+    `states` stand in for the last hidden states that transformers gives.
+    """
     weights = {key.removesuffix(".weight"): value.float() for key, value in tensors.items()}
     stored = load_file(target / "model.safetensors")
     embedding = next(value for key, value in stored.items() if key.endswith("embed_tokens.weight")).float()
@@ -117,7 +120,7 @@ def mtp_logits(tensors, target, tokens, draft_tokens, mistake=None):
         row = rows[-1] + attend(norm(rows, f"{LAYER}.input_layernorm"), f"{LAYER}.self_attn")
         return row + feed_forward(norm(row, f"{LAYER}.post_attention_layernorm"), f"{LAYER}.mlp")
 
-    ids, states = tokens[1:], hidden_states(target, tokens[:-1])[-1]
+    ids, states = tokens[1:], hidden_states(target, tokens[:-1])[-1] if states is None else states[: len(tokens) - 1]
     for token in draft_tokens:
         row = run_layer(ids, states)
         fed_back = row if mistake == "fed back before its norm" else norm(row, "mtp.norm")

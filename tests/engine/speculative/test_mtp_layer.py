@@ -12,11 +12,12 @@ from outrider import StartupError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.mtp_layout import ships_mtp_layer
 from outrider.models.sharding import Shard
+from outrider.outputs import join_outputs
 from outrider.speculative.heads.mtp_weights import MtpWeights
 from outrider.tree import ROOT
 from tests import tiny
 from tests.architectures import write_multimodal
-from tests.engine.rig import assert_same_reply, create_engine, record_drafts, reply
+from tests.engine.rig import PROMPT, assert_same_reply, create_engine, params, record_drafts, reply, run_to_end
 from tests.engine.runner.test_tensor_parallel import RANK, run_two_ranks
 from tests.mtp_layers import LAYER, change_tensors, mtp_logits, random_layer, write_version, write_with_mtp
 
@@ -57,12 +58,12 @@ def draft_trees(engine, speculation=()):
     return nodes, torch.stack(rows)
 
 
-def measure_errors(drafted, tensors, target, mistake=None):
+def measure_errors(drafted, tensors, target, mistake=None, states=None):
     """For each depth: how far the nodes' logits are from the formula's, in the median and at most."""
     nodes, rows = drafted
     errors = {}
     for tokens, path, children in nodes:
-        expected = mtp_logits(tensors, target, tokens, path, mistake)
+        expected = mtp_logits(tensors, target, tokens, path, mistake, states)
         error, nearest = ((rows - expected).norm(dim=1) / expected.norm()).min(0)
         errors.setdefault(len(path), []).append(float(error))
         if mistake is None and error < 0.05:  # so that row is this node's
@@ -75,7 +76,7 @@ def measure_errors(drafted, tensors, target, mistake=None):
     [
         pytest.param("dense", {"tie_word_embeddings": True}, marks=full),
         ("experts", {}),
-        ("dense", {}),
+        pytest.param("dense", {}, marks=full),
         pytest.param("stacked", {}, marks=full),
     ],
 )
@@ -103,8 +104,12 @@ def test_the_default_kernels_stay_close_to_the_formula(tmp_path, kind, options):
             engine, output := reply(engine, speculation={"tree": [2, 2]}), reply(engine, speculation="off")
         )
         assert output.speculation.drafted > 60
-    else:  # rounding can send a few tokens to another expert
-        assert measure_errors(draft_trees(engine), random_layer(kind), target)[0].max() < 0.05
+        return
+    # Rounding can send a few tokens to another expert. In the target, that changes every later hidden state.
+    engine.add_request(PROMPT, params(max_tokens=6), trace=True, features=True)
+    [[bits]] = (join_outputs(each).trace.features.by_layer.values() for each in run_to_end(engine).values())
+    states = torch.tensor(bits).view(torch.bfloat16).float()
+    assert measure_errors(draft_trees(engine), random_layer(kind), target, states=states)[0].max() < 0.03
 
 
 @full
@@ -159,7 +164,9 @@ def test_two_ranks_draft_as_one_does(tmp_path, monkeypatch):
     target = write_with_mtp(tmp_path / "target", "experts")
     # The tree is wide, so that a random layer has some tokens accepted.
     script = RANK.replace("Engine(folder, folder", "Engine(folder, 'mtp'").replace("[3, 2, 2]", "[7, 1]")
-    monkeypatch.setattr("tests.engine.runner.test_tensor_parallel.RANK", script.replace("max_tokens=24", "max_tokens=160"))
+    monkeypatch.setattr(
+        "tests.engine.runner.test_tensor_parallel.RANK", script.replace("max_tokens=24", "max_tokens=160")
+    )
     tokens, _, accepted = run_two_ranks(target, tmp_path / "meeting")
 
     alone = reply(create_engine(target, "mtp", dtype="float32"), max_tokens=160, speculation={"tree": [7, 1]})

@@ -36,6 +36,14 @@ def log_replies(engine, count, length):
     return [cut_to_features(join_outputs(outputs).trace) for outputs in run_to_end(engine).values()]
 
 
+def learn_by_heart(student, trace, count, folder, learning_rate=1e-2):
+    """Each batch is that one reply. `count` records decide how many there are."""
+    records = [record_of(trace) for _ in range(count)]
+    student.train(records, lambda _: iter([trace]), "forward-kl", learning_rate, lambda _: None)
+    folder.mkdir(exist_ok=True)
+    student.save(folder)
+
+
 def predict(weights, target, traces):
     return list(run_draft_head(weights, create_backend("torch"), None, target.read_embedding(), traces))
 
@@ -60,7 +68,21 @@ def test_the_trainers_network_gives_the_logits_that_serve(tmp_path, kind):
         np.testing.assert_allclose(logits[index][query], expected, atol=0.03)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("dense", marks=full), "experts"])
+def test_a_short_training_raises_acceptance_and_swaps_in(tmp_path):
+    target = Checkpoint(write_with_mtp(tmp_path / "target", "stacked"))
+    engine, prompt = create_engine(target.folder, "mtp", dtype="float32"), random_prompts(1)[0]
+    [trace] = log_replies(engine, 1, 12)
+    learn_by_heart(MtpStudent(MtpWeights(target), target, CPU), trace, 450, tmp_path)
+    engine.swap_draft(engine.load_draft(tmp_path, "v1"))
+    chain = {"drafter": "mtp", "length": 2}
+    after, base = (reply(engine, prompt, max_tokens=12, speculation=chain | more) for more in ({}, {"version": "base"}))
+
+    assert_same_reply(engine, after, base)
+    assert base.speculation.drafted and after.speculation.accepted > base.speculation.accepted + 3
+
+
+@full
+@pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_a_job_improves_on_the_shipped_layer_and_its_version_swaps_in(tmp_path, storage, kind):
     target = write_with_mtp(tmp_path / "target", kind, is_forgetful=True)
     FeatureSink(storage).append(records := serve_prompts(target, "mtp", 80))
@@ -84,9 +106,7 @@ def test_a_job_improves_on_the_shipped_layer_and_its_version_swaps_in(tmp_path, 
 def test_a_job_starts_from_the_shipped_weights(tmp_path):
     target = Checkpoint(write_with_mtp(tmp_path / "target", "stacked"))
     traces = log_replies(create_engine(target.folder, "mtp", dtype="float32"), 1, 9)
-    student = MtpStudent(MtpWeights(target), target, CPU)
-    student.train([record_of(traces[0])], lambda _: iter(traces), "forward-kl", 1e-12, lambda _: None)
-    student.save(tmp_path)
+    learn_by_heart(MtpStudent(MtpWeights(target), target, CPU), traces[0], 1, tmp_path, 1e-12)
 
     shipped = random_layer("stacked")
     assert all(torch.equal(value, shipped[key]) for key, value in load_file(tmp_path / "model.safetensors").items())
@@ -112,11 +132,7 @@ def test_heads_are_grown_on_every_family(tmp_path, name, drafters):
         random.seed(0)
         torch.manual_seed(0)
         student = HeadStudent(open_head(drafter, None, target, DRAFTERS[drafter].design_head), target, CPU)
-        # One batch is the same reply each time, which a head learns by heart.
-        records = [record_of(traces[0]) for _ in range(84)]
-        student.train(records, lambda some: iter([some[0].trace]), "forward-kl", 3e-3, lambda _: None)
-        (folder := tmp_path / drafter).mkdir()
-        student.save(folder)
+        learn_by_heart(student, traces[0], 84, folder := tmp_path / drafter, 3e-3)
         engine.swap_draft(engine.load_draft(folder, "v1", lineage=drafter))
         drafted = reply(engine, prompt, speculation={"drafter": drafter, "length": 1})
 
