@@ -88,8 +88,9 @@ class MtpWeights(HeadWeights):
         return (self._learned or self._shipped).read(key, *shape)
 
     def read_linear(self, module: str, out_features: int, in_features: int, split: int | None) -> LinearWeight:
-        source = super() if self._learned else self._shipped
-        return source.read_linear(module, out_features, in_features, None)
+        if self._learned:
+            return super().read_linear(module, out_features, in_features, None)
+        return self._shipped.read_linear(module, out_features, in_features, None)
 
     def read_experts(self, module: str, spec: MoeSpec, hidden_size: int) -> Iterator[Expert]:
         return self._shipped.read_experts(module, spec, hidden_size)
