@@ -2,26 +2,26 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
-from os.path import commonprefix
+from functools import cached_property, partial
 from typing import Any, Literal
 
-import transformers
 from transformers.utils import chat_template_utils
 
 from outrider.errors import RequestError, check_unicode, first_line
-from outrider.reply_format import MARKERS, MISTRAL_THINK, THINK
+from outrider.reply_format import LIST_CLOSE, LIST_OPEN, MARKERS, THINK_MARKERS
 from outrider.text.long_text import encode_in_pieces
+from outrider.text.media import MEDIA_PARTS, TEXT_ONLY
+from outrider.text.template_marks import ControlTokenEscaper, can_mark, match_any
 from outrider.text.template_words import parse_template_words
 
 _WRITTEN_BY_THE_MODEL = ("content", "reasoning_content")  # in an assistant's message
-_MAX_CONTROL_TOKENS = 8192  # Each is encoded by itself, in about 70 microseconds, while other prompts wait.
-_THINK_MARKER = "|".join(map(re.escape, (*THINK, *MISTRAL_THINK)))
+_THINK_MARKER = "|".join(re.escape(marker) for pair in THINK_MARKERS for marker in pair)
 _FINAL_MARKERS = re.compile(rf"(?:(?:{_THINK_MARKER})\s*)+\Z")
 _FINAL_CHARACTERS = 64  # that hold any markers with which a template opens or closes the reasoning
+_SAMPLE = "A sample of text."
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class PromptEnding:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reply_start: str = ""  # It follows the generation prompt, in place of any reasoning markers that end that.
+    header: str = ""  # Harmony's, before `reply_start`. It is the server's own text, so its control tokens are real.
 
 
 NEW_REPLY = PromptEnding()
@@ -41,7 +42,8 @@ class ChatTemplate:
         self._hf_tokenizer = hf_tokenizer
         self._source = source
         self._words = parse_template_words(source)
-        listed = getattr(hf_tokenizer, "chat_control_tokens", None) or ()
+        # Phi-4-mini's markers are neither flagged as special nor in its template.
+        listed = {*(getattr(hf_tokenizer, "chat_control_tokens", None) or ()), LIST_OPEN, LIST_CLOSE}
         controls = {
             token.content
             for token in hf_tokenizer.added_tokens_decoder.values()
@@ -60,13 +62,14 @@ class ChatTemplate:
     ) -> str:
         """Returns the prompt for `encode_marked`, with marks around the control tokens that must stay text."""
         self._check_variables(variables)
-        escaper = _ControlTokenEscaper(self._controls)
+        escaper = ControlTokenEscaper(self._controls)
         text = self.render(
             [self._mark_message(message, escaper) for message in messages],
             escaper.mark(tools, "tools"),
             escaper.mark(variables, "chat_template_kwargs"),
             ending,
         )
+        text = escaper.restore_marks(text) + ending.header
         if not ending.reply_start:
             return text
         markers = _FINAL_MARKERS.search(text, max(0, len(text) - _FINAL_CHARACTERS))
@@ -79,6 +82,26 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any],
         ending: PromptEnding = NEW_REPLY,
+    ) -> str:
+        written = list(map(_with_parts, messages)) if self._needs_parts else messages
+        return self._apply(written, tools, variables, ending)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some multimodal models' templates write a message's content only if it is a list of parts."""
+        message = {"role": "user", "content": _SAMPLE}
+        for needs_parts, sample in (False, message), (True, _with_parts(message)):
+            with suppress(RequestError):
+                if _SAMPLE in self._apply([sample], (), {}, NEW_REPLY):
+                    return needs_parts
+        return False
+
+    def _apply(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        ending: PromptEnding,
     ) -> str:
         try:
             return str(
@@ -96,8 +119,11 @@ class ChatTemplate:
             message = f"the chat template refused the messages: {first_line(error):.300}"
             raise RequestError(message, "messages") from error
 
-    def _mark_message(self, message: Mapping[str, Any], escaper: "_ControlTokenEscaper") -> dict[str, Any]:
+    def _mark_message(self, message: Mapping[str, Any], escaper: ControlTokenEscaper) -> dict[str, Any]:
         fields = dict(message)
+        for part in parts if isinstance(parts := fields.get("content"), list | tuple) else ():
+            if isinstance(part, Mapping) and part.get("type") in MEDIA_PARTS:
+                raise RequestError(f"messages has a part of type {part['type']!r}, but {TEXT_ONLY}", "messages")
         own = _WRITTEN_BY_THE_MODEL if fields.get("role") == "assistant" else ()
         said = {name: fields.pop(name) for name in own if isinstance(fields.get(name), str)}
         marked = {name: escaper.mark_text(text, self._controls_in_replies, "messages") for name, text in said.items()}
@@ -127,55 +153,14 @@ class _InPieces:
         return encode_plainly(self._hf_tokenizer, text)
 
 
-class _ControlTokenEscaper:
-    """Sets the control tokens in one request's strings apart from those that the template will write."""
-
-    def __init__(self, controls: re.Pattern[str]) -> None:
-        self._controls = controls
-        self._room = _MAX_CONTROL_TOKENS
-
-    def mark(self, content: Any, param: str) -> Any:
-        if isinstance(content, str):
-            return self.mark_text(content, self._controls, param)
-        if isinstance(content, Mapping):
-            # Only values can be marked, since a template looks its fields up by name.
-            if found := self._controls.search("\n".join(map(str, content))):
-                raise RequestError(f"{param} has the control token {found[0]} in the name of a field", param)
-            return {name: self.mark(value, param) for name, value in content.items()}
-        if isinstance(content, list | tuple):
-            return [self.mark(item, param) for item in content]
-        if callable(getattr(content, "model_dump", None)):  # transformers opens the openai SDK's objects too.
-            return self.mark(content.model_dump(), param)
-        return content
-
-    def mark_text(self, text: str, controls: re.Pattern[str], param: str) -> str:
-        for found in controls.finditer(text):
-            if not _can_mark():
-                cause = f"transformers {transformers.__version__} has no sanitize_control_tokens to keep it as text"
-                raise RequestError(f"{param} has the control token {found[0]}, and {cause}; install 5.27", param)
-            self._room -= 1
-            if self._room < 0:
-                raise RequestError(
-                    f"{param} spells out more than the limit of {_MAX_CONTROL_TOKENS} control tokens", param
-                )
-        return str(chat_template_utils.mark_control_tokens(text, controls)) if _can_mark() else text
-
-
-def match_any(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of the words. Shared prefixes are tried once, since a vocabulary may have a thousand."""
-
-    def spell(endings: list[str]) -> str:
-        shared = commonprefix(endings)  # noqa: RUF071 (they are not paths)
-        rests = [ending[len(shared) :] for ending in endings]
-        branches = [spell(list(group)) for first, group in groupby(rests, lambda rest: rest[:1]) if first]
-        return re.escape(shared) + (f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else "")
-
-    return re.compile(spell(sorted(set(words) - {""})) or "(?!)")
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = message.get("content")
+    return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 def encode_marked(hf_tokenizer: Any, text: str) -> list[int]:
     check_unicode(text, "messages")
-    if not _can_mark():
+    if not can_mark():
         return encode_plainly(hf_tokenizer, text)
     try:
         return chat_template_utils.encode_marked_chat(_InPieces(hf_tokenizer), text)
@@ -185,7 +170,3 @@ def encode_marked(hf_tokenizer: Any, text: str) -> list[int]:
 
 def encode_plainly(hf_tokenizer: Any, text: str) -> list[int]:
     return encode_in_pieces(partial(hf_tokenizer.encode, add_special_tokens=False, verbose=False), text)
-
-
-def _can_mark() -> bool:
-    return hasattr(chat_template_utils, "encode_marked_chat")

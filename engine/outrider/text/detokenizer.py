@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from outrider.params import SamplingParams
-from outrider.reply_format import MARKERS, AllAnswer
+from outrider.reply_format import AllAnswer
 from outrider.text.stops import StopMatch, StopMatcher
 from outrider.text.tokenizer import Tokenizer
 
@@ -18,7 +18,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         markers = params.reply_format.markers if params.reply_format else ()
-        shown = MARKERS if params.grammar is not None else markers  # A grammar reads every marker as text.
+        shown = markers if params.grammar is None else tokenizer.special_markers  # A grammar reads them all as text.
         self._hidden_markers = {token for text, token in tokenizer.special_markers.items() if text not in shown}
         self._skips_special = params.skip_special_tokens
         is_prompt_empty = len(prompt) <= _MAX_START_TOKENS and all(map(self._is_special, prompt))

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from outrider.errors import StartupError, first_line
 from outrider.model_files.gguf.model import is_gguf, open_gguf
-from outrider.model_files.layout import check_companions
+from outrider.model_files.json_files import read_json
+from outrider.model_files.layout import PROCESSOR_FILES, check_companions
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model*", "tekken.json", "tiktoken.model")
 
@@ -30,6 +31,16 @@ def load_hf_tokenizer(model: Path) -> tuple[Any, Any]:
         if not is_gguf(model):
             check_companions(model, thoroughly=True)  # It names the file, if one is damaged.
         raise StartupError(f"cannot load the tokenizer in {model}: {first_line(error)}") from error
+
+
+def read_processor_template(model: Path) -> str | None:
+    """A multimodal model may keep its chat template with its processor, where transformers' tokenizer does not look."""
+    for file in filter(Path.is_file, (model / name for name in PROCESSOR_FILES)):
+        if (template := read_json(file).get("chat_template")) is not None:
+            if not isinstance(template, str):
+                raise StartupError(f"{file}: chat_template must be a string")
+            return template
+    return None
 
 
 class _GgufTokenizer(TokenizersBackend):

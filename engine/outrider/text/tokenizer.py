@@ -13,16 +13,11 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from outrider.errors import RequestError, check_unicode
 from outrider.params import SamplingParams
-from outrider.reply_format import MARKERS
-from outrider.text.chat_prompt import (
-    NEW_REPLY,
-    ChatTemplate,
-    PromptEnding,
-    encode_marked,
-    encode_plainly,
-    match_any,
-)
-from outrider.text.loading import load_hf_tokenizer
+from outrider.reply_format import HARMONY_MARKERS, MARKERS, is_harmony
+from outrider.text.chat_prompt import NEW_REPLY, ChatTemplate, PromptEnding, encode_marked, encode_plainly
+from outrider.text.end_tokens import complete_end_tokens
+from outrider.text.loading import load_hf_tokenizer, read_processor_template
+from outrider.text.template_marks import match_any
 
 _BYTE_OF_CHARACTER = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -36,16 +31,25 @@ class Tokenizer:
         self.eos_token_id: int | None = self._hf_tokenizer.eos_token_id
         self.start_tokens = self._find_start_tokens()
         self._added_tokens = self._backend.get_added_tokens_decoder()
+        self._added_ids: dict[str, int] = {added.content: token for token, added in self._added_tokens.items()}
+        self._markers = (*MARKERS, *HARMONY_MARKERS) if is_harmony(self._added_ids) else MARKERS
         special = {added.content: token for token, added in self._added_tokens.items() if added.special}
-        self.special_markers = {marker: special[marker] for marker in MARKERS if marker in special}
+        self.special_markers = {marker: special[marker] for marker in self._markers if marker in special}
         self.control_tokens = frozenset(special.values()).difference(self.special_markers.values())  # never in a reply
-        self._control_pattern = match_any([*filter(str.strip, special), *MARKERS])
-        self._hf_tokenizer.chat_template = chat_template or self._hf_tokenizer.chat_template
+        self._control_pattern = match_any([*filter(str.strip, special), *self._markers])
+        self._hf_tokenizer.chat_template = (
+            chat_template or self._hf_tokenizer.chat_template or read_processor_template(model)
+        )
         self._templates: dict[str, ChatTemplate] = {}  # by source
         self._bytes: dict[int, bytes] = {}
         self._last_params: Callable[[], SamplingParams | None] = lambda: None  # weak, so it keeps no request's text
         self._last_hash = 0  # a list can change between two requests
         self._last_found: list[bool] = []
+
+    def find_end_tokens(self, stated: frozenset[int]) -> frozenset[int]:
+        """Returns all the tokens that end a reply, given those that the model's settings list."""
+        own = () if self.eos_token_id is None else (self.eos_token_id,)
+        return complete_end_tokens(stated.union(own), self._added_ids)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` gives the prompt the tokenizer's start token, once. It never adds an end token."""
@@ -117,7 +121,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         num_leading = len(backend.encode(_NEVER_MERGED, add_special_tokens=False))
-        markers = {added.content: token for token, added in self._added_tokens.items() if added.content in MARKERS}
+        markers = {marker: self._added_ids[marker] for marker in self._markers if marker in self._added_ids}
         split = re.compile(f"({match_any(markers).pattern})").split
 
         def encode_part(part: str) -> list[int]:

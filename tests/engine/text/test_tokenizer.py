@@ -5,8 +5,8 @@ from transformers.utils import chat_template_utils
 
 from outrider import RequestError, SamplingParams
 from outrider.text import long_text
-from outrider.text.chat_prompt import match_any
 from outrider.text.detokenizer import ReplyTextBuffer
+from outrider.text.template_marks import match_any
 from outrider.text.tokenizer import Tokenizer
 from outrider_services.gateway.chat.output_format import OutputFormat, ReasoningMode
 from outrider_services.gateway.chat.parser import ChatReplyFormat

@@ -6,6 +6,8 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from outrider.errors import RequestError
+from outrider.sampling.grammar.arguments.gemma import GemmaRules
+from outrider.sampling.grammar.arguments.xml import XmlRules
 from outrider.sampling.grammar.lark import SCHEMA_DIRECTIVE
 from outrider.sampling.grammar.probe import UNSATISFIABLE, as_lark, find_error
 from outrider.sampling.grammar.schema.document import Schema
@@ -13,10 +15,11 @@ from outrider.sampling.grammar.schema.rewriter import DEFINITIONS, Rewriter
 
 MAX_OPTIONAL_PROPERTIES = 1000  # the time of a mask grows with their square, and every stream waits for it
 _COMBINATIONS = ("oneOf", "allOf", "anyOf", "$ref")
+_SYNTAXES: dict[str, type[XmlRules | GemmaRules]] = {"xml": XmlRules, "gemma": GemmaRules}
 
 
 def expand_schemas(grammar: str) -> str:
-    pieces, position = [], 0
+    pieces, more_rules, position = [], [], 0
     while (start := grammar.find(SCHEMA_DIRECTIVE, position)) >= 0:
         pieces.append(grammar[position:start])
         try:
@@ -26,8 +29,13 @@ def expand_schemas(grammar: str) -> str:
             raise RequestError("a schema is nested too deeply", "grammar") from None
         _check_optional_properties(rewriter)
         _make_compile(rewriter)
-        pieces.append(as_lark(rewriter.root | {"$defs": rewriter.definitions}, lenient=rewriter.lenient))
-    return "".join([*pieces, grammar[position:]])
+        if syntax := directive.get("syntax"):
+            rules = _SYNTAXES[syntax](rewriter, directive["schema"], f"schema_{start}")
+            pieces.append(rules.write_root())
+            more_rules += rules.lines
+        else:
+            pieces.append(as_lark(rewriter.root | {"$defs": rewriter.definitions}, lenient=rewriter.lenient))
+    return "\n".join(["".join([*pieces, grammar[position:]]), *more_rules])
 
 
 def _check_optional_properties(rewriter: Rewriter) -> None:

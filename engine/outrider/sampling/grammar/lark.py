@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from outrider.sampling.grammar.unenforceable import Unenforceable
 
@@ -16,6 +16,11 @@ _RESPELLED = {"/": r"\x2f", r"\/": r"\x2f", '"': r"\x22", r"\"": r"\x22"}
 def json_value(schema: Mapping[str, Any], *, lenient: bool = False, name: str = "the schema") -> str:
     """A keyword that cannot be enforced fails the compilation, unless `lenient`. `name` is for that error."""
     return "%schema " + json.dumps({"name": name, "lenient": lenient, "schema": dict(schema)})
+
+
+def arguments(schema: Mapping[str, Any], syntax: Literal["xml", "gemma"], *, lenient: bool, name: str) -> str:
+    """Like `json_value`, for a tool's arguments in a syntax other than JSON."""
+    return "%schema " + json.dumps({"name": name, "lenient": lenient, "schema": dict(schema), "syntax": syntax})
 
 
 def literal(text: str) -> str:

@@ -1,12 +1,13 @@
 """A conversation in no API's format, and the form in which a chat template takes it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 
 from pydantic_core import from_json
 
+from outrider.sampling.grammar.arguments.xml_values import ArgumentTypes
 from outrider.text.chat_prompt import NEW_REPLY, PromptEnding
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -70,6 +71,11 @@ class ToolDefinition:
         }
         return cls(name, description, NO_PARAMETERS if parameters is None else parameters, bool(strict), for_template)
 
+    def describe(self) -> dict[str, Any]:
+        """It is the same whichever client sent the tool, since prompts are routed to a domain by their wording."""
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {name: value for name, value in fields.items() if value is not None}
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -94,6 +100,7 @@ class TemplateInput:
     ending: PromptEnding = NEW_REPLY
     add_start_token: bool = False
     banned_token: int | None = None  # it would open the reasoning, which the request has switched off
+    argument_types: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # by tool, if the parser needs them
 
 
 def is_call_or_result(message: TemplateMessage) -> bool:

@@ -5,10 +5,13 @@ What is not a call to a known tool stays content. The engine runs the same parse
 
 from dataclasses import dataclass
 
+from outrider.reply_format import GEMMA_THINK, HARMONY_THINK
 from outrider_services.gateway.chat.output_format import OutputFormat, ReasoningMode
 from outrider_services.gateway.chat.reply_reader import ReplyReader
 from outrider_services.gateway.chat.scanner import Reader
 from outrider_services.gateway.chat.tool_formats.base import ToolFormat
+from outrider_services.gateway.chat.tool_formats.gemma_reader import read_gemma
+from outrider_services.gateway.chat.tool_formats.harmony_reader import read_harmony
 from outrider_services.gateway.events import Event
 
 
@@ -18,7 +21,8 @@ class MessageParser:
     def __init__(self, output_format: OutputFormat) -> None:
         self.num_settled = 0
         self._format = output_format
-        self._reply = ReplyReader(output_format.tool_names, (output_format.tool_format or ToolFormat).new_call_id)
+        new_call_id = (output_format.tool_format or ToolFormat).new_call_id
+        self._reply = ReplyReader(output_format.tool_names, output_format.argument_types, new_call_id)
         self._reading = self._read_message()
 
     @property
@@ -43,10 +47,19 @@ class MessageParser:
         self.num_settled = reply.num_settled
 
     def _read_message(self) -> Reader[None]:
-        yield from self._read_reasoning()
-        if self._format.tool_format:
-            yield from self._format.tool_format.read_calls(self._reply)
-        yield from self._reply.scanner.copy_rest(self._reply.add_content)
+        reply, mode = self._reply, self._format.reasoning
+        if self._format.think_markers == HARMONY_THINK:
+            channels = {ReasoningMode.BEGUN: "analysis", ReasoningMode.NONE: "final"}
+            yield from read_harmony(reply, channels.get(mode))
+        elif self._format.think_markers == GEMMA_THINK:
+            if mode is ReasoningMode.BEGUN and not self._format.continues_text:
+                yield from reply.scanner.take_space()
+            yield from read_gemma(reply, is_thinking=mode is ReasoningMode.BEGUN)
+        else:
+            yield from self._read_reasoning()
+            if self._format.tool_format:
+                yield from self._format.tool_format.read_calls(reply)
+            yield from reply.scanner.copy_rest(reply.add_content)
 
     def _read_reasoning(self) -> Reader[None]:
         scanner, mode, (opening, closing) = self._reply.scanner, self._format.reasoning, self._format.think_markers

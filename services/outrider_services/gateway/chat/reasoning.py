@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, get_args
 
-from outrider.reply_format import MISTRAL_THINK, THINK
+from outrider.reply_format import GEMMA_THINK, HARMONY_THINK, THINK, THINK_MARKERS, is_harmony
 from outrider_services.gateway.chat.conversation import ChatMessage, ReasoningEffort
 
 _EFFORTS: tuple[ReasoningEffort, ...] = get_args(ReasoningEffort)  # from the lowest up
+_HARMONY_EFFORTS = ("low", "medium", "high")  # Its template writes any word, but the models know only these.
 _SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -22,6 +23,8 @@ class ReasoningControls:
         ]
         switched_on = dict.fromkeys(self._switches, True)
         efforts = _EFFORTS if "reasoning_effort" in mentioned else ()
+        if markers == HARMONY_THINK:
+            efforts = tuple(effort for effort in efforts if effort in _HARMONY_EFFORTS)
         prompts = {effort: render(reasoning_effort=effort, **switched_on) for effort in efforts}
         self._efforts = [effort for effort in efforts if prompts[effort]] if len(set(prompts.values())) > 1 else []
         off, on = (render(**self._variables(effort)) for effort in ("none", "minimal"))
@@ -65,14 +68,18 @@ class ReasoningControls:
     def _write_block(self, reasoning: str) -> str:
         if not self.markers:
             return ""
+        if self.markers == GEMMA_THINK:
+            return "\n".join(filter(None, [self.markers[0], reasoning, self.markers[1]]))
         return self._line_break.join([self.markers[0], reasoning, self.markers[1], "", ""])
 
     @property
     def _line_break(self) -> str:
-        return "\n" if self.markers == THINK else ""
+        return "\n" if self.markers in (THINK, GEMMA_THINK) else ""
 
 
 def find_think_markers(template: str, special_markers: Collection[str]) -> tuple[str, str] | None:
     """Returns None for a model that does not reason. A fine-tune may have the markers in its vocabulary alone."""
+    if is_harmony(template):
+        return HARMONY_THINK
     places = (template, special_markers)
-    return next((pair for place in places for pair in (THINK, MISTRAL_THINK) if pair[1] in place), None)
+    return next((pair for place in places for pair in THINK_MARKERS if pair[1] in place), None)

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from outrider.reply_format import GEMMA_CALL_OPEN, GEMMA_CHANNEL, GEMMA_THINK, HARMONY_CHANNEL, HARMONY_THINK
 from outrider.text.tokenizer import Tokenizer
 from outrider_services.gateway.chat.output_format import OutputFormat, ReasoningMode
+
+_CHANNELS = {HARMONY_THINK: HARMONY_CHANNEL.encode(), GEMMA_THINK: GEMMA_CHANNEL[0].encode()}
 
 
 class ReasoningCounter:
@@ -12,20 +15,29 @@ class ReasoningCounter:
         self._tokenizer = tokenizer
         self._mode = output_format.reasoning
         self._opening, self._closing = (marker.encode() for marker in output_format.think_markers)
-        self._num_read = 0
+        self._channel = _CHANNELS.get(output_format.think_markers)  # the token with which reasoning may begin again
+        is_ended_by_call = output_format.tool_format and output_format.think_markers == GEMMA_THINK
+        self._call = GEMMA_CALL_OPEN.encode() if is_ended_by_call else None
+        self._num_uncounted = 0  # since the place where the opening marker may have begun
         self._held = b""  # it may be the start of the marker that comes next
 
     def read(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            if self._mode is ReasoningMode.NONE:
+            if self._mode is ReasoningMode.NONE and not self._channel:
                 return
-            self._num_read += 1
-            if token not in self._tokenizer.control_tokens:
-                self._held += self._tokenizer.token_bytes(token)
+            piece = b"" if token in self._tokenizer.control_tokens else self._tokenizer.token_bytes(token)
+            if piece == self._channel and self._mode is not ReasoningMode.BEGUN:
+                self._mode, self._held, self._num_uncounted = ReasoningMode.POSSIBLE, b"", 0
+            if piece == self._call:
+                self._mode = ReasoningMode.NONE
+            if self._mode is ReasoningMode.NONE:
+                continue
+            self._num_uncounted += 1
+            self._held += piece
             if self._mode is ReasoningMode.POSSIBLE:
                 self._look_for_opening()
             if self._mode is ReasoningMode.BEGUN:
-                self.count = self._num_read
+                self.count, self._num_uncounted = self.count + self._num_uncounted, 0
                 if self._closing in self._held:
                     self._mode = ReasoningMode.NONE
                 self._held = self._held[-len(self._closing) :]

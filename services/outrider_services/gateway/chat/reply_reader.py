@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from pydantic_core import from_json
 
+from outrider.sampling.grammar.arguments.xml_values import ArgumentTypes
 from outrider_services.gateway.chat.scanner import Reader, Scanner
 from outrider_services.gateway.events import Event, ReasoningDelta, TextDelta, ToolArgumentsDelta, ToolCallStart
 
@@ -13,9 +14,12 @@ _HEADER = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|paramet
 
 
 class ReplyReader:
-    def __init__(self, tool_names: frozenset[str], new_call_id: Callable[[], str]) -> None:
+    def __init__(
+        self, tool_names: frozenset[str], argument_types: Mapping[str, ArgumentTypes], new_call_id: Callable[[], str]
+    ) -> None:
         self.scanner = Scanner()
         self.tool_names = tool_names
+        self.argument_types = argument_types
         self.num_settled = 0  # characters that are known to be reasoning, content or part of a call
         self.num_calls = 0
         self.events: list[Event] = []
@@ -45,15 +49,26 @@ class ReplyReader:
             self.add_content(opening + value)
             return False
         for name, arguments in calls:
-            self._begin_call(name, arguments)
+            self.begin_call(name, arguments)
         return True
+
+    def read_call_list(self, opening: str) -> Reader[bool]:
+        """Reads a list call by call, so that each is streamed. `opening` ends with the list's bracket."""
+        while (yield from self.read_json_calls(opening)):
+            if not (opening := (yield from self.scanner.skip(","))):
+                yield from self.scanner.skip("]")
+                return True
+        return False
 
     def read_arguments(self, name: str) -> Reader[None]:
         """Begins a call to `name`, whose arguments' opening brace has just been taken, and reads them to their end."""
-        self._begin_call(name, "{")
-        yield from self.scanner.copy_to_close(1, self._add_arguments)
+        self.begin_call(name, "{")
+        yield from self.scanner.copy_to_close(1, self.add_arguments)
 
     # Each of these must be given the text that the scanner took last.
+
+    def drop(self, text: str) -> None:
+        self.num_settled = self.scanner.offset
 
     def add_reasoning(self, text: str) -> None:
         self.num_settled = self.scanner.offset
@@ -67,13 +82,17 @@ class ReplyReader:
             self.events.append(TextDelta(content))
             self._follows_call = False
 
-    def _begin_call(self, name: str, arguments: str) -> None:
+    def begin_call(self, name: str, arguments: str) -> None:
         self.events.append(ToolCallStart(self.num_calls, self._new_call_id(), name))
         self.num_calls += 1
         self._follows_call = True
-        self._add_arguments(arguments)
+        self.add_arguments(arguments)
 
-    def _add_arguments(self, text: str) -> None:
+    def add_to_string(self, text: str) -> None:
+        """Adds to a string in the arguments, in a format that has no escapes."""
+        self.add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
+
+    def add_arguments(self, text: str) -> None:
         self.num_settled = self.scanner.offset
         if text:
             self.events.append(ToolArgumentsDelta(self.num_calls - 1, text))

@@ -5,6 +5,7 @@ A reader takes all but a marker's length of the text before it yields, so no cha
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeAlias, TypeVar
 
 _Result = TypeVar("_Result")
@@ -14,6 +15,11 @@ _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[A-Za-z0-9_.:-]*")
 _IN_STRING = re.compile(r'["\\]')
 _OUTSIDE_STRINGS = re.compile(r'["{}\[\]<]')
+
+
+@cache
+def _compile(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))
 
 
 class Scanner:
@@ -52,14 +58,24 @@ class Scanner:
         space = yield from self.take_space()
         if (yield from self.accept(expected)):
             return space + expected
-        self._give_back(space)
+        self.give_back(space)
         return ""
 
     def take_space(self) -> Reader[str]:
-        return self._take_run(_SPACE)
+        return self.take_run(_SPACE)
 
     def take_word(self) -> Reader[str]:
-        return self._take_run(_WORD)
+        return self.take_run(_WORD)
+
+    def take_run(self, pattern: re.Pattern[str]) -> Reader[str]:
+        """`pattern` is a class of characters, repeated."""
+        parts = []
+        while (yield from self.peek()) and (match := pattern.match(self._buffer, self._at)) and match[0]:
+            parts.append(self._take_to(match.end()))
+        return "".join(parts)
+
+    def take_character(self) -> Reader[str]:
+        return (yield from self.accept((yield from self.peek())))
 
     def copy_rest(self, add: Callable[[str], None]) -> Reader[None]:
         while (yield from self.peek()):
@@ -67,15 +83,19 @@ class Scanner:
 
     def copy_until(self, marker: str, add: Callable[[str], None]) -> Reader[str]:
         """Copies up to the marker. Returns it with the white space before it, or "" if the text ends first."""
+        return self.copy_until_any((marker,), add)
+
+    def copy_until_any(self, markers: tuple[str, ...], add: Callable[[str], None]) -> Reader[str]:
+        """Like `copy_until`, up to the first of several markers. None of them may hold another."""
         space: list[str] = []
-        while (found := self._buffer.find(marker, self._at)) >= 0 or not self._has_ended:
-            end = found if found >= 0 else len(self._buffer) - self._partial_marker_length(marker)
+        while (found := _compile(markers).search(self._buffer, self._at)) or not self._has_ended:
+            end = found.start() if found else len(self._buffer) - max(map(self._partial_marker_length, markers))
             if size := len(self._buffer[self._at : end].rstrip()):
                 add("".join(space) + self._take_to(self._at + size))
                 space.clear()
             space.append(self._take_to(end))
-            if found >= 0:
-                return "".join(space) + self._take_to(found + len(marker))
+            if found:
+                return "".join(space) + self._take_to(found.end())
             yield
         add("".join(space) + self._take_to(len(self._buffer)))
         return ""
@@ -108,18 +128,12 @@ class Scanner:
         while depth and (change := (yield from self.copy_to_bracket(add))):
             depth += change
 
-    def _give_back(self, text: str) -> None:
+    def give_back(self, text: str) -> None:
         """`text` must be what was taken last."""
         if len(text) <= self._at:
             self._at -= len(text)
         else:
             self._buffer, self._at = text + self._buffer[self._at :], 0
-
-    def _take_run(self, pattern: re.Pattern[str]) -> Reader[str]:
-        parts = []
-        while (yield from self.peek()) and (match := pattern.match(self._buffer, self._at)) and match[0]:
-            parts.append(self._take_to(match.end()))
-        return "".join(parts)
 
     def _partial_marker_length(self, marker: str) -> int:
         """Returns how many characters at the end of the text may be the start of the marker."""

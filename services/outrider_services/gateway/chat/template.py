@@ -1,9 +1,11 @@
 """One chat template: what to give it for a conversation, and the format in which its model then replies."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from outrider.errors import RequestError
-from outrider.reply_format import THINK
+from outrider.reply_format import HARMONY_THINK, THINK
+from outrider.sampling.grammar.arguments.xml_values import ArgumentTypes
 from outrider.text.chat_prompt import NEW_REPLY, PromptEnding
 from outrider.text.template_words import parse_template_words
 from outrider.text.tokenizer import Tokenizer
@@ -12,6 +14,7 @@ from outrider_services.gateway.chat.output_format import OutputFormat, Reasoning
 from outrider_services.gateway.chat.reasoning import ReasoningControls, find_think_markers
 from outrider_services.gateway.chat.template_traits import TemplateProbe
 from outrider_services.gateway.chat.tool_formats.detection import detect_tool_format
+from outrider_services.gateway.chat.tool_formats.harmony_reader import NEXT_MESSAGE
 from outrider_services.gateway.chat.turns import fit_first_turns, join_turns
 
 
@@ -21,9 +24,12 @@ class TemplateAdapter:
         source, probe = tokenizer.chat_template(with_tools=with_tools), TemplateProbe(tokenizer, with_tools=with_tools)
         self._tool_format = detect_tool_format(source)
         markers = find_think_markers(source, tokenizer.special_markers)
-        self._reasoning = ReasoningControls(markers, parse_template_words(source).variables, probe.render)
+        # Granite 3.3's switch does nothing beside tools, which must not be taken to mean that it always reasons.
+        plain_probe = TemplateProbe(tokenizer, with_tools=source != tokenizer.chat_template())
+        self._reasoning = ReasoningControls(markers, parse_template_words(source).variables, plain_probe.render)
         # Many models that do not reason have the markers in their vocabulary, and their prompts must not change.
         self._unwritten_opening = tokenizer.find_token(markers[0]) if markers and markers[1] not in source else None
+        self._is_harmony = markers == HARMONY_THINK
         self._traits = probe.find_tool_traits()
         self._turn_traits = probe.find_turn_traits()
 
@@ -37,27 +43,35 @@ class TemplateAdapter:
         if conversation.continue_final_message:
             turns, ending = self._leave_open(turns, reply_start)
         elif conversation.add_generation_prompt:
-            ending = PromptEnding(reply_start=reply_start)
+            ending = self._start_reply(reply_start)
         else:
             ending = PromptEnding(add_generation_prompt=False)
+        types: Mapping[str, ArgumentTypes] = {}
         if self._tool_format:
             messages, tools = self._tool_format.adapt(replace(conversation, messages=turns), self._traits)
+            types = self._tool_format.find_argument_types(conversation.tools)
         elif conversation.tools:
-            message = "tools cannot be used: the chat template's format is neither Hermes' nor Llama 3's nor Mistral's"
+            message = "tools cannot be used: the chat template asks for calls in a format that this server cannot read"
             raise RequestError(message, "tools", "unsupported_parameter")
         else:
             messages, tools = [turn.for_template() for turn in turns], []
         messages = fit_first_turns(messages, self._turn_traits)
-        return TemplateInput(messages, tools, variables, ending, conversation.add_start_token, banned_token)
+        return TemplateInput(messages, tools, variables, ending, conversation.add_start_token, banned_token, types)
 
     def output_format(
-        self, prompt_end: str, tool_names: frozenset[str], ending: PromptEnding = NEW_REPLY
+        self,
+        prompt_end: str,
+        tool_names: frozenset[str],
+        ending: PromptEnding = NEW_REPLY,
+        argument_types: Mapping[str, ArgumentTypes] | None = None,
     ) -> OutputFormat:
         """`prompt_end` is the text of the prompt's last tokens, where a template may open or close the reasoning."""
         opening, closing = markers = self._reasoning.markers or THINK
         if ending.reply_start or ending.continue_final_message:
-            is_inside = ending.reply_start and closing not in ending.reply_start
+            is_inside = ending.reply_start and (ending.header or closing not in ending.reply_start)
             reasoning = ReasoningMode.BEGUN if is_inside else ReasoningMode.NONE
+        elif self._is_harmony:  # A header comes next, even after an <|end|>.
+            reasoning = ReasoningMode.POSSIBLE
         elif prompt_end.rstrip().endswith(opening):
             reasoning = ReasoningMode.BEGUN
         elif self._reasoning.markers and not prompt_end.rstrip().endswith(closing):
@@ -66,13 +80,21 @@ class TemplateAdapter:
             reasoning = ReasoningMode.NONE
         written = ending.reply_start.rstrip()
         continues_text = ending.continue_final_message or bool(written and not written.endswith(markers))
-        return OutputFormat(reasoning, self._tool_format if tool_names else None, tool_names, markers, continues_text)
+        tool_format = self._tool_format if tool_names else None
+        return OutputFormat(reasoning, tool_format, tool_names, markers, continues_text, argument_types or {})
+
+    def _start_reply(self, empty_reasoning: str) -> PromptEnding:
+        if self._is_harmony and empty_reasoning:
+            return PromptEnding(header=empty_reasoning + NEXT_MESSAGE)
+        return PromptEnding(reply_start=empty_reasoning)
 
     def _leave_open(self, turns: list[ChatMessage], reply_start: str) -> tuple[list[ChatMessage], PromptEnding]:
         *earlier, last = turns
         if last.tool_calls or last.role == "tool":
             raise RequestError("messages ends with a tool call or its result, which cannot be continued", "messages")
-        written = self._reasoning.write_open_message(last)
+        written = "" if self._is_harmony else self._reasoning.write_open_message(last)  # Its template keeps reasoning.
         if earlier and last.role == "assistant" and (written or not last.content):
-            return earlier, PromptEnding(reply_start=written or reply_start)
+            if self._is_harmony and last.reasoning:
+                return earlier, PromptEnding(header=HARMONY_THINK[0], reply_start=last.reasoning)
+            return earlier, PromptEnding(reply_start=written) if written else self._start_reply(reply_start)
         return turns, PromptEnding(add_generation_prompt=False, continue_final_message=True)

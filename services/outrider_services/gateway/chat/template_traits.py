@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from outrider.errors import RequestError
+from outrider.reply_format import MISTRAL_THINK
 from outrider.text.tokenizer import Tokenizer
 
 MISTRAL_ID_LENGTH = 9  # the only length of call id that Mistral's older templates accept
@@ -13,6 +14,7 @@ MISTRAL_ID_LENGTH = 9  # the only length of call id that Mistral's older templat
 _USER = {"role": "user", "content": "Hi."}
 _CALL_ID = "a" * MISTRAL_ID_LENGTH
 _ARGUMENT = "an earlier argument"
+_RESULT, _SAID = "An earlier result.", "An earlier remark."
 _TEXT_ARGUMENTS = '{"a": "b"}'
 
 
@@ -28,6 +30,10 @@ class WritesEarlierCalls(Enum):
 class TemplateTraits:
     writes_earlier_calls: WritesEarlierCalls
     drops_earlier_calls: bool  # it accepts an assistant's `tool_calls`, and leaves them out of the prompt
+    drops_results: bool  # the same for a message with the role `tool`
+    writes_text_after_results: bool  # the content of a message with calls
+    needs_thinking_parts: bool  # it writes earlier reasoning from the content's parts, and not from `reasoning_content`
+    takes_empty_reply: bool
     takes_bare_tools: bool  # with no description or parameters
     takes_null_types: bool
     takes_any_call_id: bool
@@ -64,7 +70,15 @@ class TemplateProbe:
 
     def find_tool_traits(self) -> TemplateTraits:
         with_call = self.render(_call_and_result(_CALL_ID, {"a": _ARGUMENT}))
+        with_text = self.render(_call_and_result(_CALL_ID, content=_SAID))
+        thought = {"role": "assistant", "content": "Yes.", "reasoning_content": _SAID}
+        parts = {"role": "assistant", "content": [{"type": "thinking", "thinking": _SAID}]}
         return TemplateTraits(
+            drops_results=bool(with_call) and _RESULT not in with_call,
+            writes_text_after_results=0 <= with_text.find(_RESULT) < with_text.find(_SAID),
+            needs_thinking_parts=_SAID.join(MISTRAL_THINK) in self.render([_USER, parts, _USER])
+            and _SAID not in self.render([_USER, thought, _USER]),
+            takes_empty_reply=self._takes_empty_reply(),
             drops_earlier_calls=bool(with_call) and _ARGUMENT not in with_call,
             writes_earlier_calls=self._probe_earlier_calls(),
             takes_bare_tools=bool(self.render(tool={"name": "f"})),
@@ -83,12 +97,15 @@ class TemplateProbe:
             takes_system_before_any_end=self._takes("system user assistant"),
             takes_later_system=all(map(self._takes, later)),
             takes_assistant_first=self._takes("assistant user"),
-            takes_empty_reply=bool(self.render([user, said | {"content": ""}, user]))
-            or not self.render([user, said, user]),
+            takes_empty_reply=self._takes_empty_reply(),
             takes_call_after_text=bool(self.render([user, said, call, result]))
             or not self.render([user, call, result]),
             repeatable_roles=frozenset(["tool", *(role for role, roles in repeats.items() if self._takes(roles))]),
         )
+
+    def _takes_empty_reply(self) -> bool:
+        empty, said = ([_USER, {"role": "assistant", "content": content}, _USER] for content in ("", _SAID))
+        return bool(self.render(empty)) or not self.render(said)
 
     def _takes(self, roles: str) -> bool:
         if not self.render():  # nothing can be learned of a template that needs variables
@@ -111,5 +128,5 @@ def _function(parameter_type: str | list[str]) -> dict[str, Any]:
 
 def _call_and_result(call_id: str, arguments: object = None, content: str | None = "") -> list[dict[str, Any]]:
     call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": arguments or {"a": "b"}}}
-    result = {"role": "tool", "tool_call_id": call_id, "content": "Done."}
+    result = {"role": "tool", "tool_call_id": call_id, "content": _RESULT}
     return [_USER, {"role": "assistant", "content": content, "tool_calls": [call]}, result]

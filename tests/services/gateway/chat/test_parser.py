@@ -1,20 +1,40 @@
 """From a reply's text to its message, wherever the text is cut."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
+from outrider.reply_format import GEMMA_THINK, HARMONY_THINK
+from outrider.sampling.grammar.arguments.xml_values import find_argument_types
 from outrider_services.gateway.chat.output_format import OutputFormat, ReasoningMode
 from outrider_services.gateway.chat.parser import MessageParser
+from outrider_services.gateway.chat.tool_formats.gemma import GemmaFormat
+from outrider_services.gateway.chat.tool_formats.harmony import HarmonyFormat
 from outrider_services.gateway.chat.tool_formats.hermes import HermesFormat
+from outrider_services.gateway.chat.tool_formats.lists import GraniteFormat
 from outrider_services.gateway.chat.tool_formats.llama import LlamaFormat
 from outrider_services.gateway.chat.tool_formats.mistral import MistralListFormat
+from outrider_services.gateway.chat.tool_formats.xml import XmlFormat
 from outrider_services.gateway.events import ReasoningDelta, TextDelta, ToolArgumentsDelta, ToolCallStart
+from tests.services.gateway.chat.families import ANALYSIS, FINAL, NEXT, gemma_call, harmony_call, xml_call
 
 NAMES = frozenset({"f", "g"})
 HERMES = OutputFormat(ReasoningMode.POSSIBLE, HermesFormat(), NAMES)
 LLAMA = OutputFormat(ReasoningMode.NONE, LlamaFormat(), NAMES)
 MISTRAL = OutputFormat(ReasoningMode.POSSIBLE, MistralListFormat(), NAMES, ("[THINK]", "[/THINK]"))
+KINDS = {
+    "s": {"type": "string"},
+    "n": {"$ref": "#/$defs/n"},
+    "maybe": {"type": ["string", "null"]},
+    "b": {"enum": [True]},
+}
+TYPES = dict.fromkeys(NAMES, find_argument_types({"properties": KINDS, "$defs": {"n": {"type": "integer"}}}))
+XML = OutputFormat(ReasoningMode.POSSIBLE, XmlFormat(), NAMES, argument_types=TYPES)
+GEMMA = OutputFormat(ReasoningMode.POSSIBLE, GemmaFormat(), NAMES, GEMMA_THINK)
+HARMONY = OutputFormat(ReasoningMode.POSSIBLE, HarmonyFormat(), NAMES, HARMONY_THINK)
+GRANITE = OutputFormat(ReasoningMode.NONE, GraniteFormat(), NAMES)
+FORMATS = [HERMES, LLAMA, MISTRAL, XML, GEMMA, HARMONY, GRANITE]
 TRICKY = r'{"text": "} \" </tool_call> \\", "list": [{"é": 1}]}'
 
 
@@ -75,6 +95,66 @@ def parse(output_format, pieces):
             "",
             [("f", TRICKY), ("g", "{}")],
         ),
+        (HARMONY, f"{ANALYSIS}Hm.{NEXT}{FINAL}Say <|end|> so.<|end|>", "Hm.", "Say <|end|> so.", []),
+        (HARMONY, f"{ANALYSIS}A{NEXT}{ANALYSIS}B{NEXT}<|channel|>fin", "A\n\nB", "", []),
+        (
+            HARMONY,
+            f"{ANALYSIS}Hm.{NEXT}<|channel|>commentary<|message|>Wait.{NEXT}" + harmony_call("f", f'{{"a": "{NEXT}"}}'),
+            "Hm.",
+            "Wait.",
+            [("f", f'{{"a": "{NEXT}"}}')],
+        ),
+        (
+            HARMONY,
+            f" to=functions.f<|channel|>commentary json<|message|>{TRICKY}{NEXT}to=g{ANALYSIS}{{}}",
+            "",
+            "",
+            [("f", TRICKY), ("g", "{}")],
+        ),
+        (HARMONY, harmony_call("unknown", "{}"), "", "{}", []),
+        (HARMONY, "<|channel|>final <|constrain|>json<|message|>{}", "", "{}", []),
+        (
+            XML,
+            f"<think>Hm.</think>So.\n{xml_call('f', s=5, n=5, maybe=None, b=True, other=[1])}\n{xml_call('g')}",
+            "Hm.",
+            "So.",
+            [("f", '{"s": "5", "n": 5, "maybe": null, "b": true, "other": [1]}'), ("g", "{}")],
+        ),
+        (XML, xml_call("f", n="NaN", maybe=5, s=""), "", "", [("f", '{"n": "NaN", "maybe": "5", "s": ""}')]),
+        (
+            XML,
+            xml_call("f", s='\n "é" </parameter>, </function></tool_call>\\\n'),
+            "",
+            "",
+            [("f", r'{"s": "\n \"é\" </parameter>, </function></tool_call>\\\n"}')],
+        ),
+        (XML, xml_call("f", s="a").replace("</parameter>\n", ""), "", "", [("f", '{"s": "a"}')]),
+        (XML, "<tool_call><function=f><parameter=s>cut", "", "", [("f", '{"s": "cut')]),
+        (XML, xml_call("unknown", s=1), "", xml_call("unknown", s=1), []),
+        (
+            GEMMA,
+            "<|channel>thought\nHm.\n<channel|>So."
+            + gemma_call("f", """{a:[1.5,None,{b:true}],'c d':' "}<tool_call|>' x\n',e:{},}""")
+            + gemma_call("g", '{ "a" : "\\"" , b:word}'),
+            "Hm.",
+            "So.",
+            [
+                ("f", r'{"a": [1.5, null, {"b": true}], "c d": " \"}<tool_call|><|\"|> x\n", "e": {}}'),
+                ("g", r'{"a": "\"", "b": "word"}'),
+            ],
+        ),
+        (GEMMA, "<|channel>thought\nHm." + gemma_call("g", "{}"), "Hm.", "", [("g", "{}")]),
+        (GEMMA, "Yes.<|channel>thought\n<channel|><channel|>", "", "Yes.", []),
+        (GEMMA, gemma_call("unknown", "{}"), "", gemma_call("unknown", "{}"), []),
+        (GRANITE, '<tool_call>[{"arguments": {"a": 1}, "name": "f"}]', "", "", [("f", '{"a": 1}')]),
+        (GRANITE, '[{"name": "g", "arguments": {}}]', "", "", [("g", "{}")]),
+        (
+            GRANITE,
+            f'So. <|tool_call|>[{{"name": "f", "arguments": {TRICKY}}}, {{"name": "g"}}]<|/tool_call|>',
+            "",
+            "So.",
+            [("f", TRICKY), ("g", "{}")],
+        ),
     ],
 )
 def test_every_cut_gives_one_message(output_format, text, reasoning, content, calls):
@@ -83,7 +163,7 @@ def test_every_cut_gives_one_message(output_format, text, reasoning, content, ca
         assert parse(output_format, pieces) == (reasoning, content, calls)
 
 
-@pytest.mark.parametrize("output_format", [OutputFormat(), HERMES, LLAMA, MISTRAL])
+@pytest.mark.parametrize("output_format", [OutputFormat(), *FORMATS])
 @pytest.mark.parametrize(
     "text",
     [
@@ -112,15 +192,22 @@ def test_events_come_in_the_order_of_the_text():
     assert [type(event) for event in events] == kinds
 
 
-@pytest.mark.parametrize("output_format", [HERMES, LLAMA, MISTRAL])
+@pytest.mark.parametrize("output_format", FORMATS)
 def test_random_replies_give_one_message_and_true_offsets(output_format):
     call = '{"name": "f", "arguments": {'
     words = [*output_format.markers, call, '{"name": "g"}', *' \n{}[]",;<\\f', "}}", "word"]
+    words += {
+        XML: ["<tool_call><function=f>", "<parameter=s>", "<parameter=n>", "</parameter>", "</function>"] * 3,
+        GEMMA: ["<|tool_call>call:f{", "<|channel>thought", '<|"|>', ":"] * 3,
+        HARMONY: [ANALYSIS, FINAL, NEXT, harmony_call("f", "{"), "to="] * 3,
+    }.get(output_format, [])
     rng = random.Random(0)
     for _ in range(300):
         text = "".join(rng.choices(sorted(words), k=rng.randrange(14)))
         whole = parse(output_format, [text])
         assert parse(output_format, [*text, ""]) == whole
+        cuts = sorted(rng.choices(range(len(text) + 1), k=3))
+        assert parse(output_format, [text[start:end] for start, end in pairwise([0, *cuts, None])]) == whole
         finder, answer = MessageParser(output_format), ""
         for character in [*text, ""]:
             settled = finder.num_settled
@@ -131,8 +218,14 @@ def test_random_replies_give_one_message_and_true_offsets(output_format):
         assert "".join(answer.split()) == "".join(whole[1].split())
 
 
-@pytest.mark.parametrize("output_format", [HERMES, LLAMA, MISTRAL])
-@pytest.mark.parametrize("start", ["", "a", "<think>a", "<tool_call>", '{"name": "', "[TOOL_CALLS]", '{"name": "g"}'])
+@pytest.mark.parametrize("output_format", FORMATS)
+@pytest.mark.parametrize(
+    "start",
+    [
+        *["", "a", "<think>a", "<tool_call>", '{"name": "', "[TOOL_CALLS]", '{"name": "g"}'],
+        *["<|channel|>", f"{FINAL}<|end|>", "<|tool_call>call:f{", "<tool_call><function=f><parameter=s></parameter>"],
+    ],
+)
 def test_a_long_run_is_not_kept_in_the_buffer(output_format, start):
     for character in " a[":
         parser = MessageParser(output_format)

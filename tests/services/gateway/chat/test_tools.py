@@ -191,7 +191,7 @@ def test_the_older_functions_allow_one_call(rig_for):
 
 
 def test_tools_in_an_unknown_format_are_refused(rig_for):
-    with pytest.raises(openai.BadRequestError, match="neither Hermes' nor Llama 3's"):
+    with pytest.raises(openai.BadRequestError, match="calls in a format that this server cannot read"):
         ask(rig_for(templates.UNKNOWN), tools=[STAY])
 
 

@@ -11,8 +11,10 @@ from outrider_services.gateway.chat.tool_formats.base import CallSyntax, ToolFor
 class LlamaFormat(ToolFormat):
     """The reply is {"name": ..., "parameters": ...}, or several of those between semicolons."""
 
+    family = "Llama"
     markers = ()
     opening_marker = ""
+    bare_opening = r"\{|\["
     call_syntax = CallSyntax('function "}"', literal("; "))
 
     def read_calls(self, reply: ReplyReader) -> Reader[None]:

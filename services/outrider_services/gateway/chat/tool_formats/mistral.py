@@ -4,7 +4,7 @@ import hashlib
 import uuid
 from itertools import pairwise
 
-from outrider.reply_format import MISTRAL_ARGUMENTS, MISTRAL_CALL_ID, MISTRAL_CALLS
+from outrider.reply_format import MISTRAL_ARGUMENTS, MISTRAL_CALL_ID, MISTRAL_CALLS, MISTRAL_THINK
 from outrider.sampling.grammar.lark import literal
 from outrider_services.gateway.chat.conversation import TemplateMessage, is_call_or_result
 from outrider_services.gateway.chat.reply_reader import ReplyReader
@@ -19,6 +19,7 @@ _ID_FIELD = literal(', "id": "') + f" {_CALL_ID} " + literal('"')  # these model
 class _MistralFormat(ToolFormat):
     """The two formats differ in their grammars alone: the parser reads either."""
 
+    family = "Mistral"
     markers = (MISTRAL_CALLS, MISTRAL_CALL_ID, MISTRAL_ARGUMENTS)
     opening_marker = MISTRAL_CALLS
 
@@ -27,7 +28,7 @@ class _MistralFormat(ToolFormat):
         while opening := (yield from scanner.copy_until(MISTRAL_CALLS, reply.add_content)):
             opening += yield from scanner.take_space()
             if bracket := (yield from scanner.accept("[")):
-                yield from _read_list(reply, opening + bracket)
+                yield from reply.read_call_list(opening + bracket)
             elif name := (yield from scanner.take_word()):
                 yield from _read_named_call(reply, opening + name, name)
             else:
@@ -40,7 +41,11 @@ class _MistralFormat(ToolFormat):
     def adapt_messages(self, messages: list[TemplateMessage], traits: TemplateTraits) -> list[TemplateMessage]:
         if not traits.takes_any_call_id:
             messages = [_shorten_ids(message) for message in messages]
-        return messages if traits.takes_user_after_result else _alternate_turns(messages)
+        if traits.needs_thinking_parts:
+            messages = [_with_reasoning_as_content(message) for message in messages]
+        if traits.takes_user_after_result:
+            return messages
+        return _alternate_turns(messages, "" if traits.takes_empty_reply else " ")
 
 
 class MistralListFormat(_MistralFormat):
@@ -58,13 +63,6 @@ class MistralNamedFormat(_MistralFormat):
         return f"{literal(name)} ({literal(MISTRAL_CALL_ID)} {_CALL_ID})? {literal(MISTRAL_ARGUMENTS)}"
 
 
-def _read_list(reply: ReplyReader, opening: str) -> Reader[None]:
-    while (yield from reply.read_json_calls(opening)):
-        if not (opening := (yield from reply.scanner.skip(","))):
-            yield from reply.scanner.skip("]")
-            break
-
-
 def _read_named_call(reply: ReplyReader, opening: str, name: str) -> Reader[None]:
     scanner = reply.scanner
     if marker := (yield from scanner.accept(MISTRAL_CALL_ID)):
@@ -74,6 +72,13 @@ def _read_named_call(reply: ReplyReader, opening: str, name: str) -> Reader[None
         yield from reply.read_arguments(name)
     else:
         reply.add_content(opening)
+
+
+def _with_reasoning_as_content(message: TemplateMessage) -> TemplateMessage:
+    """It gives the same prompt as the thinking part that Ministral 3's template takes."""
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    return message | {"content": reasoning.join(MISTRAL_THINK) + message["content"]}
 
 
 def _shorten_ids(message: TemplateMessage) -> TemplateMessage:
@@ -91,7 +96,7 @@ def _shorten(call_id: str) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:MISTRAL_ID_LENGTH]
 
 
-def _alternate_turns(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+def _alternate_turns(messages: list[TemplateMessage], empty_reply: str) -> list[TemplateMessage]:
     """The older templates skip calls and results, and require user and assistant to alternate in the rest."""
     roles = [message["role"] for message in messages if not is_call_or_result(message)]
     if all(before != role for before, role in pairwise(roles)):
@@ -99,7 +104,7 @@ def _alternate_turns(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     turns = messages[:1]
     for before, message in pairwise(messages):
         if before["role"] == "tool" and message["role"] == "user":
-            turns.append({"role": "assistant", "content": ""})
+            turns.append({"role": "assistant", "content": empty_reply})
         if before["role"] == "assistant" and "tool_calls" not in before and "tool_calls" in message:
             turns[-1] = message | {"content": "\n\n".join(filter(None, [before["content"], message["content"]]))}
         else:

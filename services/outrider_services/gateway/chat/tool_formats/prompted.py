@@ -95,10 +95,7 @@ def _add_instructions(messages: list[TemplateMessage], tools: Sequence[ToolDefin
 
 
 def _describe_tool(tool: ToolDefinition) -> str:
-    """The text is the same whichever client sent the tool, since prompts are routed to a domain by their wording."""
-    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    function = {name: value for name, value in fields.items() if value is not None}
-    return _as_json({"type": "function", "function": function})
+    return _as_json({"type": "function", "function": tool.describe()})
 
 
 def _as_json(content: object) -> str:
