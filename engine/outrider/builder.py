@@ -136,7 +136,7 @@ def build_engine_parts(
         max_domains=max_domains,
         source=name_source(target.folder),
     )
-    end_tokens = target.config.end_tokens | (set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id})
+    end_tokens = tokenizer.find_end_tokens(target.config.end_tokens)
     controller, drafts = Controller(target_cost, costs, limits.requests), DraftStore(weights, main, runner)
     target_parts = runner, kernels, blocks, writer, limits.tokens
     return EngineParts(config, info, tokenizer, end_tokens, *target_parts, drafters, controller, drafts, remote)

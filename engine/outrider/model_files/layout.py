@@ -38,7 +38,8 @@ ALWAYS_READ = (*CONFIG_FILES, *_SETTINGS, *_TEMPLATES, *_TOKENIZERS)
 # transformers builds a tokenizer from these only where there is no tokenizer.json.
 USUAL_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
 RARE_VOCABULARIES = ("tekken.json", "tiktoken.model")
-USUAL_FILES = (*ALWAYS_READ, *USUAL_VOCABULARIES, "chat_template.json")
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")  # either may hold a multimodal model's template
+USUAL_FILES = (*ALWAYS_READ, *USUAL_VOCABULARIES, *PROCESSOR_FILES)
 # transformers reads one of these only if that key of that file lists it.
 _VERSIONED = {
     "config.*.json": (CONFIG, "configuration_files"),
