@@ -103,7 +103,7 @@ class RequestPreparer:
     ) -> OutputFormat:
         prompt_end = self._tokenizer.decode(tokens[-_PROMPT_END_TOKENS:], keep_control_tokens=True)
         tool_names = frozenset(tool.name for tool in constraints.tools)
-        return self._templates[bool(tool_names)].output_format(prompt_end, tool_names, chat.ending)
+        return self._templates[bool(tool_names)].output_format(prompt_end, tool_names, chat.ending, chat.argument_types)
 
     def _build_sampling(
         self,
