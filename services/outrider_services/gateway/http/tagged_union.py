@@ -8,10 +8,20 @@ from pydantic import BeforeValidator, Discriminator, GetCoreSchemaHandler, GetPy
 from pydantic_core import CoreSchema, PydanticCustomError
 
 from outrider.errors import shorten
+from outrider.text.media import MEDIA_PARTS, TEXT_ONLY
 from outrider_services.gateway.http.strict_body import UNION_TAG
+
+_FILE_SOURCES = ("base64", "url")  # of an Anthropic document
+
+
+def refuse_media(part: Any) -> None:
+    if isinstance(part, dict) and (kind := part.get("type")) in (*MEDIA_PARTS, *_FILE_SOURCES):
+        message = f"has the type {kind!r}, which is not supported: {TEXT_ONLY}"
+        raise PydanticCustomError("unsupported_value", message)
 
 
 def check_type(supported: Collection[str], content: Any) -> Any:
+    refuse_media(content)
     if isinstance(content, dict) and isinstance(kind := content.get("type"), str) and kind not in supported:
         message = "has the type {kind}, which is not supported; the server takes {supported}"
         context = {"supported": ", ".join(supported), "kind": repr(shorten(kind))}

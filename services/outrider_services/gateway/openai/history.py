@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic_core import PydanticCustomError
 
+from outrider_services.gateway.http.tagged_union import refuse_media
+
 _REASONING_TEXTS = ("reasoning_content", "reasoning", "reasoning_text")
 _REASONING_LISTS = ("thinking_blocks", "reasoning_details")  # LiteLLM's and OpenRouter's
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
@@ -48,6 +50,7 @@ def normalise_part(part: Any) -> Any:
             return part | {"type": "text"}
         case {"type": "refusal", "refusal": text, **others}:
             return others | {"type": "text", "text": text}
+    refuse_media(part)
     raise PydanticCustomError("unsupported_value", 'is not supported: only parts of type "text" are')
 
 

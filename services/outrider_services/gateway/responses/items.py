@@ -11,7 +11,7 @@ from outrider_services.gateway.chat.conversation import ChatMessage, EarlierTool
 from outrider_services.gateway.chat.packed_reasoning import unpack_reasoning
 from outrider_services.gateway.generation.fields import CACHE_HINTS, MAX_PARTS
 from outrider_services.gateway.http.strict_body import StrictObject
-from outrider_services.gateway.http.tagged_union import BY_TYPE
+from outrider_services.gateway.http.tagged_union import BY_TYPE, refuse_media
 from outrider_services.gateway.responses.tools import CUSTOM_ARGUMENT, qualify
 
 PART_LISTS = ("content", "summary", "output")  # the fields of items that hold parts
@@ -30,6 +30,7 @@ class ItemPart(StrictObject):
             case {"type": "refusal", "refusal": text}:
                 return {"type": "output_text", "text": text}
             case {"type": str(kind)} if kind not in _TEXT_PARTS:
+                refuse_media(content)
                 raise PydanticCustomError("unsupported_value", "is not supported: only parts of text are")
         return content
 
