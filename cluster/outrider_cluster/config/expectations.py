@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.model_files.quantization import name_quantization
-from outrider.reply_format import CALL_OPEN, MISTRAL_CALLS
 from outrider.runner.batch_limits import choose_batch_limits
 from outrider_cluster.config.settings import Settings, flag_name
 from outrider_cluster.config.vllm.values import QUANTIZATIONS, REASONING_FORMATS, TOOL_FORMATS
@@ -69,7 +68,7 @@ def _name_tool_format(tokenizer: "Tokenizer") -> str | None:
     from outrider_services.gateway.chat.tool_formats.detection import detect_tool_format
 
     found = detect_tool_format(tokenizer.chat_template(with_tools=True))
-    return {CALL_OPEN: "Hermes", MISTRAL_CALLS: "Mistral", "": "Llama"}[found.opening_marker] if found else None
+    return found.family if found else None
 
 
 def _name_reasoning_format(tokenizer: "Tokenizer") -> str | None:

@@ -124,7 +124,7 @@ def test_every_row_of_the_table_gets_a_notice_or_a_refusal():
         ("-pp 2", "--pipeline-parallel-size '2' is not supported: .*--tensor-parallel-size"),
         ("--kv-cache-dtype fp8\x1b[2J", r"--kv-cache-dtype 'fp8\\x1b"),
         ("--hf-token 987654", "--hf-token is not supported: set HF_TOKEN"),
-        ("--tool-call-parser qwen3_coder", "--tool-call-parser 'qwen3_coder' is not supported, only hermes"),
+        ("--tool-call-parser pythonic", "--tool-call-parser 'pythonic' is not supported, only hermes"),
         ("--reasoning-parser granite", "--reasoning-parser 'granite' is not supported"),
         ("-q bitsandbytes", "--quantization 'bitsandbytes' is not supported.* use --quantize"),
         ("--model other", "MODEL and --model are one option, but their values differ"),

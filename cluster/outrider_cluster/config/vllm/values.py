@@ -13,10 +13,17 @@ TOOL_FORMATS = {
     **dict.fromkeys(("hermes", "qwen3_json", "granite4"), "Hermes"),
     **dict.fromkeys(("llama3_json", "llama4_json"), "Llama"),
     "mistral": "Mistral",
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), "XML"),
+    "openai": "Harmony",
+    "gemma4": "Gemma",
+    "granite": "Granite",
+    "phi4_mini_json": "Phi",
 }
 REASONING_FORMATS = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "nemotron_v3", "granite_thinking_parser"), "<think>"),
     "mistral": "[THINK]",
+    "gemma4": "<|channel>thought",
+    "openai_gptoss": "<|channel|>analysis<|message|>",
 }
 # By vLLM's name for a method or for its kernels: the checkpoint's `quant_method`.
 QUANTIZATIONS = {
