@@ -95,7 +95,7 @@ def test_gpus_are_counted_as_torch_does():
         (templates.HERMES, {"reasoning_parser": "mistral"}, "has <think> blocks, and those are parsed"),
         (templates.LLAMA, {"reasoning_parser": "qwen3"}, "no reasoning markers"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_named_parser_gets_a_line_with_the_format_that_is_used(target, template, options, notice):
     [line] = compare_parsers(load_settings(options), Tokenizer(target, template))
