@@ -67,7 +67,8 @@ class XmlRules(ArgumentRules):
         the tag in it, or begins with a character that the string may not begin with.
         """
         shapes = self._shapes.list_for(node, path)
-        texts, options, reserved = [], [], [_READ_AS[kind] for kind in sorted(types) if kind != "string"]
+        options: list[str] = []
+        texts, reserved = [], [_READ_AS[kind] for kind in sorted(types) if kind != "string"]
         for shape in shapes:
             if "const" in shape:
                 options += (literal(text + _END) for text in _spell(shape["const"], types))
