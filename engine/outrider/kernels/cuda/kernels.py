@@ -12,13 +12,15 @@ from triton import next_power_of_2
 
 from outrider.kernels.cuda import attention, rowwise
 from outrider.kernels.cuda.batch_metadata import TritonBatch
+from outrider.kernels.cuda.delta_net import run_delta_net
+from outrider.kernels.cuda.moe.mixture import mix_experts
 from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.kernels import TensorKernels
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
-from outrider.models.kv_cache import HiddenStateCache
-from outrider.models.ops import AttentionLayer
+from outrider.models.kv_cache import HiddenStateCache, StateLayerCache
+from outrider.models.ops import AttentionLayer, DeltaNetLayer, MoeLayer
 from outrider.models.sharding import Shard
 
 _COMBINED_ROWS = 32  # splits times query heads, that a program merges at once
@@ -89,6 +91,9 @@ class TritonKernels(TensorKernels):
         residual.values, residual.update = total, None
         return output
 
+    def moe(self, x: Tensor, router_logits: Tensor, layer: MoeLayer) -> Tensor:
+        return mix_experts(self, x, router_logits, layer)
+
     def gated(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, width = len(gate_and_up), gate_and_up.shape[1] // 2
         output = gate_and_up.new_empty(num_tokens, width)
@@ -133,6 +138,9 @@ class TritonKernels(TensorKernels):
         grid = spec.num_kv_heads, num_tokens
         self._combine(grid, output, parts, part_weights, batch.num_splits, batch.first_parts, layer.sinks, **sizes)
         return output
+
+    def delta_net(self, batch: TritonBatch, inputs: Tensor, layer: DeltaNetLayer, cache: StateLayerCache) -> Tensor:
+        return run_delta_net(batch, inputs, layer, cache)
 
     def output_layer(self, layer: Callable[..., Tensor], *states: Tensor) -> PendingLogits:
         return PendingLogits(layer, states)
