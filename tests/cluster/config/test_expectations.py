@@ -108,12 +108,16 @@ def test_gpus_are_counted_as_torch_does():
         (templates.HERMES, {"tool_call_parser": "hermes"}, "already selects the Hermes format"),
         (templates.LLAMA, {"tool_call_parser": "hermes"}, "selects the Llama format, which is used"),
         (templates.NEMO, {"tool_call_parser": "mistral"}, "already selects the Mistral format"),
+        (templates.XML, {"tool_call_parser": "qwen3_coder"}, "already selects the XML format"),
+        (templates.HARMONY, {"tool_call_parser": "openai"}, "already selects the Harmony format"),
+        (templates.HARMONY, {"reasoning_parser": "openai_gptoss"}, "blocks are always parsed"),
+        (templates.GEMMA, {"reasoning_parser": "gemma4"}, "blocks are always parsed"),
         (templates.UNKNOWN, {"tool_call_parser": "mistral"}, "tools get a 400"),
         (templates.HERMES, {"reasoning_parser": "qwen3"}, "<think> blocks are always parsed"),
         (templates.HERMES, {"reasoning_parser": "mistral"}, "has <think> blocks, and those are parsed"),
         (templates.LLAMA, {"reasoning_parser": "qwen3"}, "no reasoning markers"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_named_parser_gets_a_line_with_the_format_that_is_used(target, template, options, notice):
     [line] = compare_parsers(load_settings(options), Tokenizer(target, template))
