@@ -138,7 +138,7 @@ def build_engine_parts(
         max_domains=max_domains,
         source=name_source(target.folder),
     )
-    end_tokens = target.config.end_tokens | (set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id})
+    end_tokens = tokenizer.find_end_tokens(target.config.end_tokens)
     controller, drafts = Controller(target_cost, costs, limits.requests), DraftStore(weights, main, runner)
     target_parts = runner, kernels, blocks, writer, limits.tokens
     return EngineParts(config, info, tokenizer, end_tokens, *target_parts, drafters, controller, drafts, remote)
@@ -193,7 +193,7 @@ def _reserve(
         bytes_per_token=sum(
             backend.cache_bytes_per_token(plan.kv_cache) + 2 * plan.hidden_state_width for plan in plans
         ),
-        weight_bytes=backend.dtype.itemsize * sum(plan.num_parameters for plan in plans),
+        weight_bytes=backend.dtype.itemsize * sum(plan.num_parameters + plan.num_shared_parameters for plan in plans),
         version_bytes=backend.dtype.itemsize * num_further_parameters + max_domains * domain_bytes,
         num_graphed=sum(plan.num_graphed for plan in plans) + min(max_domains, _DOMAINS_WITH_ROOM_FOR_GRAPHS),
         request_bytes=partial(count_request_bytes, limits.requests, vocab_size, num_caches),

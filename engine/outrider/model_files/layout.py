@@ -38,13 +38,16 @@ ALWAYS_READ = (*CONFIG_FILES, *_SETTINGS, *_TEMPLATES, *_TOKENIZERS)
 # transformers builds a tokenizer from these only where there is no tokenizer.json.
 USUAL_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
 RARE_VOCABULARIES = ("tekken.json", "tiktoken.model")
-USUAL_FILES = (*ALWAYS_READ, *USUAL_VOCABULARIES, "chat_template.json")
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")  # either may hold a multimodal model's template
+USUAL_FILES = (*ALWAYS_READ, *USUAL_VOCABULARIES, *PROCESSOR_FILES)
 # transformers reads one of these only if that key of that file lists it.
 _VERSIONED = {
     "config.*.json": (CONFIG, "configuration_files"),
     "tokenizer.*.json": (TOKENIZER_CONFIG, "fast_tokenizer_files"),
 }
 AUTOGPTQ_FILE = "gptq_model-*bit-*g.safetensors"
+# Quantizers copy the MTP layer, which transformers does not save, into one of these.
+_MTP_FILES = ("model_mtp.safetensors", "mtp.safetensors", "model_extra_tensors.safetensors")
 _RANK_FILES = "shard-{0}-model-{0}-of-{0}.safetensors".format("[0-9]" * 5)
 
 
@@ -75,13 +78,19 @@ def shard_index(folder: Path) -> Path | None:
     return entry if entry.suffix == ".json" else None
 
 
+def name_mtp_files(folder: Path) -> tuple[str, ...]:
+    """Returns the files that may hold the model's MTP layer, if no index lists its weights."""
+    return _MTP_FILES if str(read_json(folder / CONFIG).get("model_type")).startswith("qwen3_5") else ()
+
+
 def weight_files(model: Path) -> list[Path]:
     """Returns the files that should hold the weights. They need not exist."""
     if is_gguf(model):
         return list(open_gguf(model).parts)
     if (index := shard_index(model)) is None:
         entry = _find_entry(model)
-        return [entry] if os.path.lexists(entry) else sorted(model.glob(_RANK_FILES)) or [entry]
+        files = [entry] if os.path.lexists(entry) else sorted(model.glob(_RANK_FILES)) or [entry]
+        return [*files, *_glob(model, name_mtp_files(model))]
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise StartupError(f"{index} has no weight_map")
