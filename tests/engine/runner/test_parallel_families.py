@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.architectures import write_architecture
-from tests.engine.rig import PROMPT, oracle_logits
+from tests.engine.rig import PROMPT
 from tests.engine.runner.test_tensor_parallel import run_two_ranks
 
 
@@ -21,6 +22,8 @@ from tests.engine.runner.test_tensor_parallel import run_two_ranks
 def test_two_ranks_match_transformers(tmp_path, name, settings):
     folder = write_architecture(tmp_path / "model", name, **settings)
     tokens, logprobs, accepted = run_two_ranks(folder, tmp_path / "meeting")
-    expected = torch.tensor(oracle_logits(folder, PROMPT + tokens)[len(PROMPT) - 1 : -1]).log_softmax(1)
+    # transformers' grouped product takes no odd width.
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    expected = oracle(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1].detach().log_softmax(1)
     assert (tokens, accepted) == (expected.argmax(1).tolist(), 17)
     np.testing.assert_allclose(logprobs, expected.amax(1), atol=1e-4)

@@ -84,7 +84,8 @@ def _route(backend: Backend, config: ModelConfig, moe: MoeSpec, activation: Acti
         source.read(name, _count_context(backend), width).mul(width**0.5).to(backend.device, backend.dtype)
         for name, width in (("x", _WIDTH), ("logits", moe.num_experts))
     )
-    return backend.to_host(backend.create_kernels().moe(x, logits, layer))
+    output: np.ndarray = backend.create_kernels().moe(x, logits, layer).float().cpu().numpy()
+    return output
 
 
 def _count_context(backend: Backend) -> int:

@@ -45,7 +45,7 @@ def find_quantized_matrices(config: Mapping[str, Any], files: TensorFiles) -> di
     for key in keys:
         dtype, shape = files.describe(key)
         suffix = next(filter(key.endswith, _CODES_SUFFIXES[quantization.method]), None)
-        is_stacked = len(shape) == {"F8_E4M3": 3, "U8": 4}.get(dtype)
+        is_stacked = is_stack(key.removesuffix("_blocks")) and len(shape) == {"F8_E4M3": 3, "U8": 4}.get(dtype)
         if is_stacked and is_stack(key):
             suffix = ""
         if suffix is None or (suffix == ".weight" and dtype in READABLE_TYPES):
