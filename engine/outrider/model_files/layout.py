@@ -7,6 +7,7 @@ import codecs
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -116,6 +117,8 @@ def choose_dtype(model: Path, tensors: Mapping[str, Sequence[StoredTensor]]) -> 
     stored = next((dtype for ending in endings for name, dtype in matrices.items() if name.endswith(ending)), None)
     if stored not in ("BF16", "F16", "F32", "F64") and (norm := tensors.get("model.norm.weight")):
         stored = norm[0].dtype  # the embedding is quantized
+    if stored is None and matrices:  # a model without a family has other names
+        stored = matrices[max(matrices, key=lambda name: prod(tensors[name][0].shape))]
     return stored if stored in ("BF16", "F16") else "F32"
 
 

@@ -136,6 +136,7 @@ class ModelConfig:
     logits_multiplier: float = 1.0
     logits_cap: float | None = None  # as `attention_cap`
     layer_input_size: int = 0  # of the embedding that each layer has of the token, as in Gemma 4's small models
+    transformers_class: str | None = None  # runs a model that has no family; its layers then give only sizes
     # These two are no part of the architecture.
     model_type: str = field(default="llama", compare=False)
     end_tokens: frozenset[int] = field(default=frozenset(), compare=False)

@@ -36,8 +36,7 @@ class TensorFiles:
         tensor = self._take_share(self.read_stored(key), split)
         if tensor.dtype == torch.float64:
             tensor = tensor.float()
-        if self._require_finite and not tensor.sum(dtype=torch.float32).isfinite():
-            raise StartupError(f"{self.name}: {key} holds NaN or infinity")
+        self._check_finite(key, tensor)
         return tensor
 
     def read_integers(self, key: str, length: int) -> torch.Tensor:
@@ -58,6 +57,15 @@ class TensorFiles:
     def read_all(self, but: tuple[str, ...] = ()) -> dict[str, torch.Tensor]:
         """Every tensor but those whose names start so, in the type that it is stored in."""
         return self._map(key for key in self._pieces if not key.startswith(but))
+
+    def read_by_stored_name(self) -> dict[str, torch.Tensor]:
+        """As `read_all`, by the names in the files, for a caller that checks the shapes itself."""
+        tensors = self.read_all()
+        for key, tensor in tensors.items():
+            if tensor.is_floating_point() or key.endswith(".weight"):
+                self._check(key, tuple(tensor.shape))
+                self._check_finite(key, tensor)
+        return {self._pieces[key][0].name: tensor for key, tensor in tensors.items()}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)
@@ -99,6 +107,10 @@ class TensorFiles:
             hint = "; a rank's file may be missing" if self._pieces[key][0].corner else ""
             raise StartupError(f"{self.name}: {key} has shape {found}, but config.json implies {shape}{hint}")
         return dtype
+
+    def _check_finite(self, key: str, tensor: torch.Tensor) -> None:
+        if self._require_finite and not tensor.sum(dtype=torch.float32).isfinite():
+            raise StartupError(f"{self.name}: {key} holds NaN or infinity")
 
     def _check(self, key: str, shape: tuple[int, ...]) -> None:
         if key in self._pieces and (dtype := self._pieces[key][0].dtype) not in READABLE_TYPES:

@@ -82,8 +82,11 @@ class ReplayedForward:
         addresses = [*(each.ctypes.data for each in arrays), sequences.ctypes.data, self._scores.ctypes.data]
         if len(batch.tokens):
             counts = len(batch.tokens), len(batch.logit_rows), len(sequences)
-            self._library.replay(self._calls, CBatch(*counts, *addresses, self._scores.shape[2]))
+            self._replay(batch, CBatch(*counts, *addresses, self._scores.shape[2]))
         return self._logits[: len(batch.logit_rows)]
+
+    def _replay(self, batch: ForwardBatch, described: CBatch) -> None:
+        self._library.replay(self._calls, described)
 
     def _record(self, max_tokens: int) -> None:
         self._max_tokens = 0  # a recording that fails must not be replayed
