@@ -1,7 +1,8 @@
 """Start-up: checks the models, loads them, and puts an engine's parts together."""
 
+import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
 from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.hub import name_source
+from outrider.models.hub import name_source, require_family
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.sharding import Shard
 from outrider.models.tensor_files import FLOAT_TYPES
@@ -28,6 +29,7 @@ from outrider.runner.model_runner import LocalModelRunner
 from outrider.runner.tensor_parallel import Ranks
 from outrider.speculative.drafters.base import Drafter
 from outrider.speculative.drafters.draft_model import DRAFT, NUM_LEARNED_VERSIONS, build_model_drafter
+from outrider.speculative.drafters.layer_skip import SELF
 from outrider.speculative.drafters.spec import BuildContext, DrafterPlan, PlanContext
 from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.cost_model import CostModel
@@ -40,6 +42,8 @@ from outrider.speculative.versions.weights import DraftWeights
 from outrider.step.kernels import StepKernels
 from outrider.step.tables import TableWriter
 from outrider.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 Progress = Callable[[str, float], None]  # a model's role, and how much of it is loaded
 _STORED_BYTES_PER_PARAMETER = 2
@@ -75,6 +79,13 @@ def build_engine_parts(
 ) -> EngineParts:
     """With `remote`, the draft model is checked but not loaded: a draft replica runs it."""
     folders = find_drafts(draft_names)
+    wanted = {
+        "tensor parallelism": ranks and ranks.size > 1,
+        "the same bits in any batch (deterministic)": config.deterministic,
+        f"the {SELF} drafter": SELF in folders,
+    }
+    if features := [feature for feature, is_wanted in wanted.items() if is_wanted]:
+        require_family(target_name, " or ".join(features))
     target = Checkpoint(target_name, shard=Shard(0, ranks.size if ranks else 1))
     tokenizer, main = _load_tokenizer(target, tokenizer_path), main_drafter(folders)
     plans = {
@@ -135,6 +146,7 @@ def build_engine_parts(
         draft_version=BASE_VERSION if main in weights else None,
         max_domains=max_domains,
         source=name_source(target.folder),
+        transformers_note=_report_fallbacks(checkpoints),
     )
     end_tokens = target.config.end_tokens | (set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id})
     controller, drafts = Controller(target_cost, costs, limits.requests), DraftStore(weights, main, runner)
@@ -157,11 +169,26 @@ def build_draft_server(
     # The rows are as long as the target's context, although its own may be shorter.
     reserved = Reservation(num_graphed=NUM_LEARNED_VERSIONS, request_bytes=lambda max_model_len: request_bytes)
     models = load_models({DRAFT: draft}, backend, config, reserved, on_progress)
+    _report_fallbacks({DRAFT: draft})
     profiler = Profiler(backend.describe(), models.size.max_model_len, config.state_dir, backend.padded_sizes)
     kernels = backend.create_step_kernels(num_rows, target_max_model_len, target_vocab_size)
     drafter, cost, swappable = build_model_drafter(draft, models, profiler, kernels)
     weights = DraftWeights(MODEL, swappable)
     return DraftServer(drafter, kernels, target_max_model_len, cost, weights, backend.processors(), time.perf_counter)
+
+
+def _report_fallbacks(checkpoints: Mapping[str, Checkpoint]) -> str | None:
+    """Logs one line if any of the models, which go by role, runs through transformers' modules, and returns it."""
+    models = [
+        f"the {role} ({each.config.model_type})" for role, each in checkpoints.items() if each.config.transformers_class
+    ]
+    if not models:
+        return None
+    note = f"transformers' modules run {' and '.join(models)}: slower steps and no CUDA graphs"
+    if TARGET in checkpoints and checkpoints[TARGET].config.transformers_class:
+        note += f"; batching and speculation may change rounding; no tensor parallelism, LoRA or {SELF} drafter"
+    logger.warning("%s", note)
+    return note
 
 
 def _load_tokenizer(target: Checkpoint, path: Path | None) -> Tokenizer:

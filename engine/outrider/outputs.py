@@ -87,6 +87,7 @@ class EngineInfo:
     weights: str = ""  # the formats of the target's weights in memory, such as "Q4_K 79%, Q6_K 21%"
     draft_weights: str = ""  # the same of a draft model that it runs itself
     num_layers: int = 0  # the target's
+    transformers_note: str | None = None  # which models run through transformers' modules, and what that gives up
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

@@ -1,9 +1,10 @@
 """Reads a checkpoint's config.json into a ModelConfig. What the decoder cannot run is refused by name."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from outrider.model_files.generation_config import read_generation_config
 from outrider.model_files.gguf.model import is_gguf
 from outrider.model_files.layout import CONFIG, check_companions, read_stated_config
 from outrider.models.config import LayerSpec, ModelConfig
-from outrider.models.families.base import Family, find_family, is_multimodal, text_settings
+from outrider.models.fallback.trace import ModelTrace
+from outrider.models.families.base import Family, find_family, has_family, is_multimodal, text_settings
 from outrider.models.rope import count_positions, read_rope
 from outrider.models.support import check_support, unsupported
 
@@ -70,6 +72,8 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
     """`content` stands in for the folder's file."""
     stated = read_stated_config(folder) if content is None else content
     check_support(folder, stated)
+    if not has_family(stated):
+        return replace(read_trace(folder).config, end_tokens=_read_end_tokens(stated, folder))
     whole = read_hf_config(folder, content)
     check_support(folder, loaded := whole.to_dict())  # it may have read another file, named in configuration_files
     hf_config = whole.text_config if is_multimodal(loaded) else whole
@@ -94,6 +98,20 @@ def read_config(folder: Path, content: Mapping[str, Any] | None = None) -> Model
         return family.adapt_model(config, hf_config)
     except ValueError as error:
         raise StartupError(f"{_config_file(folder)}: {error}") from error
+
+
+def read_trace(folder: Path) -> ModelTrace:
+    """For a model that has no family. It needs only config.json."""
+    return _read_trace(folder, json.dumps(read_stated_config(folder)))
+
+
+@lru_cache(4)  # a process opens one model many times
+def _read_trace(folder: Path, content: str) -> ModelTrace:
+    from outrider.models.fallback.tracing import trace_model  # transformers' modules take seconds to import
+
+    if has_family((hf_config := read_hf_config(folder)).to_dict()):  # transformers has changed the stated type
+        raise unsupported(folder, f"another model type than {hf_config.model_type} for that architecture")
+    return trace_model(folder, hf_config)
 
 
 def unread_fields(config_class: type[PreTrainedConfig], family: Family) -> dict[str, Any]:

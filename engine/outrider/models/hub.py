@@ -1,4 +1,7 @@
-"""Turns a model's name into a local path. Imports neither torch nor transformers, so a launcher can call it early."""
+"""Turns a model's name into a local path. A launcher calls it early, so it imports neither torch nor transformers.
+
+The one exception is before it downloads the weights of a model that has no family, which it must trace.
+"""
 
 import glob
 import logging
@@ -17,11 +20,11 @@ from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.gguf.names import find_tag
 from outrider.model_files.json_files import read_json
 from outrider.model_files.layout import CONFIG, weight_files
-from outrider.models.families.base import find_family, registered_families, text_settings
+from outrider.models.families.base import has_family
 from outrider.models.gguf import hub as gguf_hub
 from outrider.models.head_layout import check_head_support, is_head, to_original_layout
 from outrider.models.model_names import HubName, find_path, split_local_tag, split_revision, strip_host
-from outrider.models.support import check_support
+from outrider.models.support import check_plain_attention, check_support
 
 _warn_once = cache(logging.getLogger(__name__).warning)  # a process looks for one model many times
 
@@ -46,6 +49,14 @@ def fetch_model(name: str | Path, *, complete_cache: bool = False) -> Path:
 def fetch_tokenizer(name: str | Path) -> Path:
     """A folder with all of a model but its weights. A GGUF model comes whole."""
     return _locate(str(name), with_weights=False)
+
+
+def require_family(name: str | Path, feature: str) -> None:
+    """Refuses a feature that transformers' modules do not have here, before any safetensors are downloaded."""
+    if is_gguf(folder := fetch_tokenizer(name)) or has_family(config := read_json(folder / CONFIG)) or is_head(config):
+        return
+    kind = config["model_type"]
+    raise StartupError(f"{name} is a {kind} model, which runs through transformers' modules, without {feature}")
 
 
 def use_download_dir(folder: Path | None) -> None:
@@ -203,14 +214,17 @@ def _check_metadata(folder: Path, name: str) -> None:
         raise StartupError(f"{name} has no {CONFIG}, so it is not a model in transformers' format")
     if is_head(config := read_json(folder / CONFIG)):
         return
-    if not find_family(family := text_settings(config).get("model_type")):
-        kind = f"is a {family!s:.100} model" if family else f"has no model_type in its {CONFIG}"
-        raise StartupError(f"{name} {kind}; supported are {', '.join(sorted(registered_families()))}")
+    if not has_family(config):
+        check_plain_attention(folder, config, name)
     layout.check_companions(folder)
 
 
 def _check_architecture(folder: Path) -> None:
     if is_head(config := read_json(folder / CONFIG)):
         check_head_support(folder, to_original_layout(folder))
-    else:
+    elif has_family(config):
         check_support(folder, config)
+    else:
+        from outrider.models.config_reader import read_config
+
+        read_config(folder)

@@ -3,14 +3,17 @@
 It imports neither torch nor transformers, so a model can be refused before its weights are downloaded.
 """
 
+import importlib.util
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from outrider.errors import StartupError
+from outrider.model_files.layout import CONFIG
 from outrider.model_files.quantization import read_quantization
-from outrider.models.families.base import Family, find_family, is_multimodal, text_settings
+from outrider.models.families.base import Family, find_family, has_family, is_multimodal, text_settings
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 # Fields that change the maths in some family, each with the values at which it changes nothing, beside null and false.
@@ -24,12 +27,41 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("rope_interleaved", "rope_interleave", "alibi", "use_qk_norm", "kv_lora_rank"), ()),
     **dict.fromkeys(("use_parallel_residual", "use_bidirectional_attention"), ()),
 }
+# Tracing a few tokens would not show the first three.
+_BEYOND_ATTENTION = {
+    "attention_chunk_size": "chunked attention",
+    "attn_temperature_tuning": "queries that are scaled by their place in the batch",
+    "use_bidirectional_attention": "attention to later tokens",
+    "alibi": "ALiBi",
+}
+# They state no layer types, and are not traced: building an RWKV layer may fetch a kernel from the hub.
+_RECURRENT = ("rwkv", "xlstm", "recurrent_gemma", "mamba", "mamba2", "falcon_mamba")
+_MODULE_COUNTS, _MAX_MODULES = re.compile(r"(\w+_)?(layers?|experts)"), 4096  # each takes time to build
 
 
 def check_support(folder: Path, config: Mapping[str, Any]) -> None:
-    if feature := _find_unsupported(config):
+    if not has_family(config):
+        check_plain_attention(folder, config)
+    elif feature := _find_unsupported(config):
         raise unsupported(folder, feature)
     read_quantization(folder, config)
+
+
+def check_plain_attention(folder: Path, config: Mapping[str, Any], name: str | None = None) -> None:
+    """Refuses what a config alone rules out for a model that has no family. Tracing the model finds the rest."""
+    name = name or str(folder)
+    if not isinstance(model_type := config.get("model_type"), str) or not model_type:
+        raise StartupError(f"{name} has no model_type in its {CONFIG}")
+    if not _may_be_known(model_type):
+        reason = "needs its own code, which is never run" if config.get("auto_map") else "transformers does not know"
+        raise StartupError(f"{name} is a {' '.join(model_type.split()):.100} model, which {reason}")
+    for settings in (config, config.get("text_config")):
+        if isinstance(settings, Mapping) and (feature := _find_beyond_attention(folder, settings)):
+            raise refuse_without_family(name, model_type, feature)
+
+
+def refuse_without_family(name: str | Path, model_type: str, feature: str) -> StartupError:
+    return StartupError(f"{name} is a {model_type:.100} model with {feature:.200}, which is not supported")
 
 
 def unsupported(folder: Path, feature: str) -> StartupError:
@@ -76,6 +108,34 @@ def _find_unsupported(config: Mapping[str, Any]) -> str | None:
             and name not in family.config_fields
         ):
             return f"{name} in a {config['model_type']} model"
+    return None
+
+
+def _may_be_known(model_type: str) -> bool:
+    """Searches transformers' lists of models as text, so that a wrong type is refused without importing them."""
+    spec = importlib.util.find_spec("transformers")
+    lists = list(Path(spec.origin).parent.glob("models/auto/*.py")) if spec and spec.origin else []
+    return not lists or any(json.dumps(model_type).encode() in file.read_bytes() for file in lists)
+
+
+def _find_beyond_attention(folder: Path, config: Mapping[str, Any]) -> str | None:
+    if isinstance(config.get("quantization"), dict) or read_quantization(folder, config):
+        return "quantized weights"
+    tasks = r"For(?!CausalLM|ConditionalGeneration)[A-Z]"
+    if others := [name for name in _names(config, "architectures") if re.search(tasks, name)]:
+        return f"the architecture {others[0]}"
+    if config.get("is_encoder_decoder") or config.get("add_cross_attention"):
+        return "an encoder beside its decoder"
+    if config.get("model_type") in _RECURRENT:
+        return "recurrent layers"
+    if kinds := set(_names(config, "layer_types")) - set(Family.layer_types):
+        return f"layers of type {min(kinds)}"
+    for name, feature in _BEYOND_ATTENTION.items():
+        if config.get(name):
+            return f"{feature} ({name})"
+    for name, value in config.items():
+        if isinstance(value, int) and value > _MAX_MODULES and _MODULE_COUNTS.fullmatch(name):
+            return f"more than {_MAX_MODULES} of {name}"
     return None
 
 

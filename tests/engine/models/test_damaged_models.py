@@ -114,7 +114,7 @@ def test_an_adapter_is_never_left_out_in_silence(folder, caplog):
         (changed(transformers_weights="../other/model.safetensors"), "not a file in the model's folder"),
         (changed(transformers_weights=7), "transformers_weights must name"),
         (changed(model_type=...), "no model_type"),
-        (changed(model_type="x" * 100_000), "supported are"),
+        (changed(model_type="x" * 100_000), "transformers does not know"),
         (changed(model_type="qwen2", num_hidden_layers=10**12), "num_hidden_layers must be from 1 to"),
         (changed(model_type="mistral", sliding_window=-1), "sliding_window must be"),
         (changed(rope_parameters={"full_attention": {"rope_type": "default"}}), "a RoPE variant for each layer"),

@@ -54,8 +54,8 @@ def test_an_interrupted_download_is_completed(remote):
 
 
 def test_an_unsupported_family_is_refused_before_its_weights_are_fetched(remote):
-    (remote / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(StartupError, match="is a gpt2 model"):
+    (remote / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(StartupError, match="is a mamba model"):
         hub.fetch_model("some/model")
     assert not list(remote.parent.glob("cache/*.safetensors"))
 

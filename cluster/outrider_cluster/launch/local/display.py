@@ -88,6 +88,8 @@ def describe_server(
         *(f"  Left     {line}" for line in deployment.describe_left_behind()),
         *(f"  Note     {notice}" for notice in suggest_draft(settings)),
     ]
+    if info["transformers_note"]:
+        lines.append(f"  Note     {info['transformers_note']}")
     if info["fallback_reason"]:
         lines.append(f"  Note     the fast kernels are off: {info['fallback_reason']}")
     if resolved.access.is_keyless and not resolved.access.own_names.loopback_only:

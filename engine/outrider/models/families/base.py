@@ -39,7 +39,7 @@ class Family:
     renamed: ClassVar[Mapping[str, str]] = {}  # parts of stored tensors' names, and what the decoder calls them
 
     def __init_subclass__(cls) -> None:
-        _registry.update(dict.fromkeys(vars(cls)["model_types"], cls()))
+        _registry.update({model_type: cls() for model_type in vars(cls)["model_types"]})
 
     def adapt_layer(self, layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
         """`layer` has the config's sizes and RoPE, full attention, and no biases."""
@@ -77,6 +77,11 @@ def registered_families() -> Mapping[str, Family]:
 
 def find_family(model_type: object) -> Family | None:
     return registered_families().get(model_type) if isinstance(model_type, str) else None
+
+
+def has_family(config: Mapping[str, Any]) -> bool:
+    """Whether an adapter describes this config.json's model. If not, transformers' modules may run it."""
+    return find_family(text_settings(config).get("model_type")) is not None
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:

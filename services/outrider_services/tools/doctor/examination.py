@@ -78,7 +78,8 @@ class Examiner:
         drafts = [] if draft == _LOOKUP else [folder or draft]
         engine = Engine.from_parts(build_engine_parts(self._target.folder, drafts, self._config))
         weights = self._open_weights(drafter, folder)
-        findings = Findings(draft, is_bit_exact=self._backend.is_batch_invariant)
+        is_bit_exact = self._backend.is_batch_invariant and not self._target.config.transformers_class
+        findings = Findings(draft, is_bit_exact=is_bit_exact)
         findings.context = _describe_context(engine.info.max_model_len, weights)
         findings.memory = self._describe_memory(engine, weights, free_before)
         traces = self._run_prompts(engine, drafter, findings, on_prompt)
