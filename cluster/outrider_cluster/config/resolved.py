@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outrider.config import EngineConfig
 from outrider.errors import StartupError
-from outrider.models.hub import fetch_model, use_download_dir
+from outrider.models.hub import fetch_model, require_family, use_download_dir
 from outrider.models.model_names import is_local
 from outrider.models.tokenizer_files import fetch_separate_tokenizer
 from outrider.names import MODEL
@@ -135,6 +135,8 @@ def resolve_for_this_machine(settings: Settings, *, loopback_only: bool) -> Reso
     access, template = _make_access(settings, loopback_only=loopback_only), _read_template(settings)
     settings = place_on_gpus(settings)
     use_download_dir(settings.download_dir)
+    if settings.tensor_parallel > 1:
+        require_family(settings.target, "tensor parallelism")
     target = fetch_model(settings.target).absolute()
     check_quantization(settings.quantization, target)
     if tokenizer := separate_tokenizer_name(settings):

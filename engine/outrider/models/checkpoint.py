@@ -13,10 +13,11 @@ from outrider.errors import StartupError
 from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.layout import CONFIG, choose_dtype, read_stated_config
 from outrider.models.config import ModelConfig, MoeSpec
-from outrider.models.config_reader import read_config
+from outrider.models.config_reader import read_config, read_trace
 from outrider.models.decoder import EMBEDDING, OUTPUT_LAYER, Decoder
 from outrider.models.experts import is_stacked, name_expert_tensors, read_stacked_experts
-from outrider.models.families.base import registered_families
+from outrider.models.fallback.trace import TracedFamily
+from outrider.models.families.base import find_family
 from outrider.models.gguf.tensors import GgufTensor
 from outrider.models.hub import fetch_model
 from outrider.models.linear_weight import LinearWeight
@@ -52,7 +53,6 @@ class Checkpoint(TensorFiles, WeightSource):
 
     def __init__(self, name: str | Path, *, require_finite: bool = False, shard: Shard = WHOLE) -> None:
         self.config = read_config(fetch_model(name))
-        family = registered_families()[self.config.model_type]
         super().__init__(name, require_finite=require_finite, shard=shard)
         self.dtype = FLOAT_TYPES[choose_dtype(self.folder, self._pieces)]
         # Both go by the name that a tensor's piece has, which no renaming changes.
@@ -62,6 +62,7 @@ class Checkpoint(TensorFiles, WeightSource):
             self._open_gguf()
         else:  # The readers get their own view of the files, in which each stored tensor stays as it is.
             self._add_quantized(find_quantized_matrices(read_stated_config(self.folder), TensorFiles(self.folder)))
+        family = find_family(self.config.model_type) or TracedFamily(read_trace(self.folder), self._pieces)
         # A tensor that is stored under the name that it is read by comes last, and so wins.
         stored = sorted(self._pieces.items(), key=lambda item: item[0] == family.rename_tensor(item[0]))
         self._pieces = {used: pieces for key, pieces in stored if (used := family.rename_tensor(key))}
@@ -75,7 +76,8 @@ class Checkpoint(TensorFiles, WeightSource):
         self._check(EMBEDDING, (self.config.vocab_size, self.config.hidden_size))
         if not self.shares_embedding and OUTPUT_LAYER not in self:
             raise StartupError(f"{self.name} has no tensor {OUTPUT_LAYER}, and its tie_word_embeddings is false")
-        self._refuse_unread_tensors()
+        if not self.config.transformers_class:  # transformers says what it lacks or leaves unread, as it loads
+            self._refuse_unread_tensors()
 
     def read(self, key: str, *shape: int, split: int | None = None) -> torch.Tensor:
         """transformers starts a missing bias at 0 and a missing norm at 1. A missing matrix would be random."""

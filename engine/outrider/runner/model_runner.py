@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from torch import Tensor
 
@@ -19,7 +19,11 @@ from outrider.models.weight_loader import WeightLoader
 from outrider.models.weights import Packed, WeightSource
 from outrider.runner.base import ModelRunner
 from outrider.runner.capture import capture_or_warn
+from outrider.runner.eager import make_eager
 from outrider.sampling.sampler import Logits
+
+if TYPE_CHECKING:
+    from outrider.models.fallback.decoder import FallbackDecoder
 
 
 class LocalModelRunner:
@@ -35,7 +39,7 @@ class LocalModelRunner:
         on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
         """The inputs of the layers in `aux_layers` are kept beside the KV cache, for draft heads to read."""
-        self._backend = backend
+        self._backend = make_eager(backend) if weights.config.transformers_class else backend
         self._shard = weights.shard
         self._config = weights.shard.narrow(weights.config)
         self._num_positions = num_positions
@@ -115,6 +119,13 @@ class LocalModelRunner:
                 on_progress(done)
 
         self._packer = self._backend.create_packer(pause)
+        self._decoder: Decoder | FallbackDecoder
+        if weights.config.transformers_class:
+            from outrider.runner.fallback import load_fallback  # transformers' modules take seconds to import
+
+            options = self._backend, self._packer, self._quantization, pause
+            self._decoder = load_fallback(weights, *options, report, is_serving=pauses)
+            return
         loader = WeightLoader(weights, self._packer, self._num_positions, self._quantization, pause)
         self._decoder = Decoder(
             weights.config, loader, shares_embedding=weights.shares_embedding, shard=self._shard, on_progress=report

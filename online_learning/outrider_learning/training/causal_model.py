@@ -11,6 +11,7 @@ from outrider.model_files.layout import QUANTIZATION_KEYS, read_stated_config, w
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import MoeSpec
 from outrider.models.config_reader import read_hf_config
+from outrider.models.fallback.modules import load_modules
 from outrider.models.families.base import is_multimodal, text_settings
 
 _CAUSAL_TYPES = {"qwen3_vl_text": "qwen3"}  # for the text decoders that have no causal class of their own
@@ -20,7 +21,7 @@ def state_causal_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the config.json of its text decoder alone, without quantization."""
     source = checkpoint.folder
     config = dict(read_stated_config(source) if is_gguf(source) else PreTrainedConfig.get_config_dict(source)[0])
-    if is_multimodal(config):
+    if is_multimodal(config) and not checkpoint.config.transformers_class:
         outer = {"eos_token_id": config["eos_token_id"]} if config.get("eos_token_id") is not None else {}
         config = {**text_settings(config), **outer, "tie_word_embeddings": checkpoint.config.ties_embeddings}
         config["model_type"] = _CAUSAL_TYPES.get(config["model_type"], config["model_type"])
@@ -32,6 +33,9 @@ def state_causal_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def load_causal_model(checkpoint: Checkpoint, attention: str) -> Any:
     """In float32, and dequantized."""
+    if checkpoint.config.transformers_class:  # it trains with its own attention
+        hf_config = read_hf_config(checkpoint.folder)
+        return load_modules(hf_config, checkpoint.read_by_stored_name(), torch.float32, checkpoint.name)
     config = state_causal_config(checkpoint)
     return _find_class(checkpoint, config).from_pretrained(
         None,

@@ -46,7 +46,7 @@ _ROWS: list[tuple[str, Kind, tuple[str, ...] | None, str]] = [
     ("hf-overrides rope-scaling", _VALUE, ("{}",), _EDIT_CONFIG),
     ("rope-theta hf-config-path", _VALUE, _NONE, _EDIT_CONFIG),
     ("disable-sliding-window", _SWITCH, _OFF, _EDIT_CONFIG),
-    ("model-impl", _VALUE, ("auto", "vllm"), "Outrider has its own model code"),
+    ("model-impl", _VALUE, ("auto", "vllm", "transformers"), "transformers runs only a model that has no adapter"),
     ("task runner convert", _VALUE, ("auto", "generate", "none"), "models only generate text"),
     ("limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb mm-encoder-tp-mode", _VALUE, _ANY, _TEXT_ONLY),
     ("mm-processor-cache-type media-io-kwargs allowed-local-media-path", _VALUE, _ANY, _TEXT_ONLY),
