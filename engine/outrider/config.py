@@ -1,9 +1,11 @@
 """The engine's options. They mean what the server's options of the same names do."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from outrider.errors import StartupError
+from outrider.names import ADAPTER_RULE, is_adapter_name
 
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
@@ -34,6 +36,7 @@ class EngineConfig:
     state_dir: Path | None = None  # keeps the start-up profile for the next start
     learn: bool = True  # whether requests may be traced, and their replies kept for the lookup drafter
     owns_gpu: bool = False  # whether no other process needs the GPU's memory
+    lora_modules: Mapping[str, str | Path] = field(default_factory=dict)  # each adapter's folder or hub name
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -44,3 +47,10 @@ class EngineConfig:
                 raise StartupError(f"{name} must be at least 1, not {value}")
         if (share := self.gpu_memory_utilization) is not None and not 0 < share <= 1:
             raise StartupError(f"gpu_memory_utilization must be above 0 and at most 1, not {share}")
+        if not isinstance(self.lora_modules, Mapping):
+            raise StartupError("lora_modules must map each adapter's name to its folder or hub name")
+        for name, source in self.lora_modules.items():
+            if not is_adapter_name(name):
+                raise StartupError(f"an adapter's name {ADAPTER_RULE}, not {name!r:.100}")
+            if not (isinstance(source, str | Path) and source):
+                raise StartupError(f"adapter {name}: its source must be a folder or a hub name, not {source!r:.100}")

@@ -17,8 +17,9 @@ from outrider.core.scheduler import ScheduledRequest, Scheduler
 from outrider.core.scope import name_owner, restore_scope
 from outrider.core.stats import EngineStats
 from outrider.core.tracer import Tracer
-from outrider.core.validation import check_request, read_prediction
+from outrider.core.validation import check_request, find_adapter, read_prediction
 from outrider.errors import RequestError
+from outrider.names import SHARED
 from outrider.outputs import Output, Resumption, join_outputs
 from outrider.params import SamplingParams
 from outrider.runner.model_runner import LocalModelRunner
@@ -47,7 +48,7 @@ class Engine:
     `draft` may list several: a draft model, heads, and the names `self` and `lookahead`.
     Call `generate`, or for streaming `add_request` and then `step` while `has_work`. Use it from one thread.
     `state_dir` keeps the start-up profile for next time. With `learn`, replies are kept in memory to draft from, for
-    later requests of the same tenant and cache_salt.
+    later requests of the same tenant and cache_salt. `lora_modules` names LoRA adapters, for `SamplingParams.lora`.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Engine:
         remote: RemoteDrafter | None = None,
         ranks: Ranks | None = None,
         owns_gpu: bool = False,
+        lora_modules: Mapping[str, str | Path] | None = None,
     ) -> None:
         config = EngineConfig(
             device=device,
@@ -86,6 +88,7 @@ class Engine:
             state_dir=None if state_dir is None else Path(state_dir).expanduser(),
             learn=learn,
             owns_gpu=owns_gpu,
+            lora_modules=lora_modules or {},
         )
         drafts = [draft] if isinstance(draft, str | Path) else draft or []
         self._assemble(build_engine_parts(target, drafts, config, on_progress, remote, ranks))
@@ -104,6 +107,7 @@ class Engine:
         self._end_tokens = parts.end_tokens
         self._runner = parts.runner
         self._drafts = parts.drafts
+        self._adapters = parts.adapters
         self._remote = parts.remote
         self._blocks = parts.blocks
         self._stats = EngineStats()
@@ -112,6 +116,7 @@ class Engine:
         self._scheduler = Scheduler(self._blocks, parts.max_batch_tokens, kernels.num_rows, on_stop=self._stop)
         self._target = TargetPass(self._runner, kernels, self._blocks, parts.writer, speculator, self.info.vocab_size)
         self._committer = Committer(kernels, self._blocks, speculator, parts.controller, self._drafts, self._stats)
+        self._target.has_adapters = bool(parts.adapters)
         self._overlaps = kernels.is_asynchronous and parts.config.overlap
         self._queued: QueuedStep | None = None
         self._on_host: set[Request] = set()  # those that cannot be scheduled or sampled without their latest tokens
@@ -162,12 +167,14 @@ class Engine:
         resume: Resumption | None = None,
         compiled: "LLMatcher | None" = None,
         arrived: float = math.inf,
+        domain: str = SHARED,
     ) -> str:
-        """Queues a request and returns its id. Cached prefixes are shared only within one tenant and cache_salt.
+        """Queues a request and returns its id. Cached prefixes are shared only within a tenant, cache_salt and adapter.
 
         With `trace`, the last output carries what a draft can learn from the request, unless nothing may be kept.
         With `features` too, that includes the hidden states that the loaded heads read.
         `arrived` is when the server got the request, so that `forget` also covers one that was on its way here.
+        `domain` is for the replay of a logged request. Unlike the one in `speculation`, it may be an adapter's.
         """
         params = params or SamplingParams()
         tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
@@ -178,6 +185,9 @@ class Engine:
         if resume and len(resume.token_ids) >= max_tokens > 0:  # replicas size their contexts by their own memory
             raise RequestError("the reply has outgrown this replica's context", None, "context_length_exceeded")
         speculation = self._speculator.resolve(parse_speculation(params.speculation), params.is_greedy)
+        adapter = find_adapter(params.lora, self._adapters)
+        if adapter.domain and speculation.domain:
+            raise RequestError("speculation's domain cannot be given with an adapter, which has its own", "speculation")
         if compiled is None and params.grammar is not None:
             compiled = self.compile_grammar(params.grammar, tenant, arrived)
         tokens = list(map(int, tokens))
@@ -199,7 +209,8 @@ class Engine:
             tenant=tenant,
             constraint=None if compiled is None else Constraint(compiled, len(tokens), self._end_tokens),
             token_filter=self._filters.find(params, tenant),
-            domain=self._drafts.choose_domain(speculation.domain, tokens, tenant),
+            domain=domain or adapter.domain or self._drafts.choose_domain(speculation.domain, tokens, tenant),
+            adapter=adapter,
         )
         request.table.is_forgotten = self._is_forgotten(tenant, arrived)
         if resume and resume.token_ids:
@@ -207,7 +218,7 @@ class Engine:
         else:
             self._stats.add_prompt(len(tokens))
             if trace and self._config.learn and params.store and max_tokens:
-                reply.tracer = Tracer(with_features=features)
+                reply.tracer = Tracer(with_features=features and self._drafts.trains_a_head(request.domain))
         self._requests[request_id] = request
         self._scheduler.add(request, tenant)
         self._speculator.add(request)

@@ -55,6 +55,7 @@ class SamplingParams:
     prediction: str | Sequence[int] | None = None  # text or token ids that the reply may resemble, to draft from
     cache_salt: str | None = None
     store: bool = True  # False: nothing of the request is logged, trained on or remembered for lookup
+    lora: str | None = None  # the name of one of the engine's `lora_modules`; None is the base model
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -86,8 +87,9 @@ class SamplingParams:
         _check_bad_words(self.bad_words)
         if not (isinstance(self.prediction, str | None) or _is_token_ids(self.prediction)):
             raise RequestError("prediction must be a string or a list of token ids", "prediction")
-        if not isinstance(self.cache_salt, str | None):
-            raise RequestError("cache_salt must be a string", "cache_salt")
+        for name in ("cache_salt", "lora"):
+            if not isinstance(getattr(self, name), str | None):
+                raise RequestError(f"{name} must be a string", name)
         if not isinstance(self.grammar, Mapping | str | None):
             raise RequestError("grammar must be a JSON schema or a string", "grammar")
         for name in ("min_tokens", "ignore_eos") if self.grammar is not None else ():

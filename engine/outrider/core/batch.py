@@ -54,6 +54,7 @@ class SequenceInput:
     blocks: Sequence[int]
     num_logits: int  # how many of the last tokens need logits
     tree_parents: Sequence[int] = field(default=())  # of the nodes in its last slots
+    adapter: int = 0
 
     @property
     def end_slot(self) -> int:
@@ -87,6 +88,7 @@ class ForwardBatch(NamedTuple):
     block_tables: Array  # [rows, most blocks]
     max_slots: int  # no sequence is longer
     shape: BatchShape
+    adapters: Array | None = None  # [sequences]: each one's LoRA adapter, where 0 is the base model. None is all 0.
 
     @classmethod
     def of(cls, sequences: Sequence[SequenceInput]) -> "ForwardBatch":
@@ -108,6 +110,7 @@ class ForwardBatch(NamedTuple):
             positions += sequence.positions()
             slot_mapping += find_slots(block_tables, row, np.arange(sequence.first_slot, sequence.end_slot)).tolist()
             logit_rows += range(len(tokens) - sequence.num_logits, len(tokens))
+        adapters = np.array([sequence.adapter for sequence in sequences], np.int64)
         return cls(
             np.array(tokens, np.int64),
             np.array(positions, np.int64),
@@ -118,7 +121,12 @@ class ForwardBatch(NamedTuple):
             block_tables,
             max((sequence.end_slot for sequence in sequences), default=0),
             BatchShape.of_arrays(table[:, SequenceField.NUM_TOKENS], table[:, SequenceField.FIRST_SLOT]),
+            adapters if adapters.any() else None,
         )
+
+    def list_token_adapters(self) -> Ints | None:
+        """Returns [tokens], for a batch of NumPy's arrays."""
+        return None if self.adapters is None else self.adapters.repeat(self.sequences[:, SequenceField.NUM_TOKENS])
 
 
 def pad_size(padded_sizes: Sequence[int], num_tokens: int) -> int:

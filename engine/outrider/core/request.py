@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 
+from outrider.core.adapters import BASE_MODEL, AdapterId
 from outrider.core.block_manager import BlockTable
 from outrider.core.reply import ReplyBuilder
 from outrider.core.scope import name_scope
@@ -29,11 +30,13 @@ class Request:
         constraint: Constraint | None = None,
         token_filter: TokenFilter | None = None,
         domain: str = SHARED,
+        adapter: AdapterId = BASE_MODEL,
     ) -> None:
         self.id = request_id
         self.params = params
         self.speculation = speculation
         self.domain = domain
+        self.adapter = adapter.number
         self.tokens = list(prompt)  # the prompt, then the reply so far
         self.num_prompt_tokens = len(prompt)
         self.max_length = len(prompt) + reply.max_tokens
@@ -41,7 +44,7 @@ class Request:
         self.num_in_flight = self.max_pending = 0
         self.row = 0  # of the device's state, while it runs
         self.num_stops = 0  # how often it has left its row; a step that was queued before that no longer counts
-        self.table = BlockTable(name_scope(tenant, params.cache_salt))
+        self.table = BlockTable(name_scope(tenant, params.cache_salt, adapter.digest))
         self.reply = reply
         self.usage = reply.usage
         seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64

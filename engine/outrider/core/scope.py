@@ -1,4 +1,7 @@
-"""Cache scopes. A scope is a tenant's hash, then a cache_salt's. Cached text is shared only within one scope."""
+"""Cache scopes. A scope is a tenant's hash, then one of a cache_salt and an adapter.
+
+Cached text is shared only within one scope.
+"""
 
 import hashlib
 
@@ -10,10 +13,12 @@ def name_owner(tenant: str) -> bytes:
     return _hash(tenant)
 
 
-def name_scope(tenant: str, cache_salt: str | None) -> bytes:
+def name_scope(tenant: str, cache_salt: str | None, adapter_digest: bytes = b"") -> bytes:
     """The log stores the salt's digest. It covers the tenant too, so it shows no link between two tenants' salts."""
     owner = name_owner(tenant)
-    return owner + _hash(owner.hex() + (cache_salt or ""))
+    digest = _hash(owner.hex() + (cache_salt or ""))
+    # No text starts with that byte, so no salt gives the base model an adapter's scope.
+    return owner + (hashlib.sha256(b"\xff" + digest + adapter_digest).digest() if adapter_digest else digest)
 
 
 def restore_scope(tenant: str, salt_digest: bytes) -> bytes:

@@ -1,9 +1,10 @@
 """Checks a request against the model that is to serve it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
-from outrider.errors import RequestError
+from outrider.core.adapters import BASE_MODEL, AdapterId
+from outrider.errors import RequestError, shorten
 from outrider.outputs import EngineInfo
 from outrider.params import SamplingParams
 from outrider.text.tokenizer import Tokenizer
@@ -25,6 +26,13 @@ def check_request(prompt: Sequence[int], params: SamplingParams, info: EngineInf
     _check_token_ids("stop_token_ids", params.stop_token_ids, info.vocab_size)
     _check_token_ids("allowed_token_ids", params.allowed_token_ids or (), info.vocab_size)
     return room if params.max_tokens is None else params.max_tokens
+
+
+def find_adapter(name: str | None, adapters: Mapping[str, AdapterId]) -> AdapterId:
+    if name is not None and name not in adapters:
+        loaded = shorten(", ".join(adapters), 300) or "none"
+        raise RequestError(f"there is no adapter {shorten(name)!r}; loaded are: {loaded}", "lora", "model_not_found")
+    return BASE_MODEL if name is None else adapters[name]
 
 
 def read_prediction(prediction: str | Sequence[int] | None, tokenizer: Tokenizer, info: EngineInfo) -> list[int]:

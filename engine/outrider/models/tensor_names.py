@@ -13,12 +13,15 @@ class TensorNames(Loader):
     def __init__(self) -> None:
         self.seen: set[str] = set()
         self.expert_modules: dict[str, MoeSpec] = {}  # the names of their tensors depend on the checkpoint
+        self.matrices: dict[str, tuple[int, int]] = {}  # the output and input features of each projection's module
 
     def linear(
         self, out_features: Projections, in_features: int, *, bias: bool = False, split: int | None = None
     ) -> list[Packed]:
-        modules = (part.module if isinstance(part, Rows) else part for part in out_features)
-        self.seen.update(f"{module}.{kind}" for module in modules for kind in ("weight", "bias")[: 1 + bias])
+        for part, width in out_features.items():
+            module, total = (part.module, part.total) if isinstance(part, Rows) else (part, width)
+            self.matrices[module] = total, in_features
+            self.seen.update(f"{module}.{kind}" for kind in ("weight", "bias")[: 1 + bias])
         return []
 
     def embedding(self, module: str, vocab_size: int, width: int) -> None:

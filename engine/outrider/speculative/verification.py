@@ -13,6 +13,7 @@ from outrider.core.scheduler import ScheduledRequest
 from outrider.runner.base import ModelRunner
 from outrider.speculative.speculator import Speculator
 from outrider.speculative.step_drafts import StepDrafts
+from outrider.step.adapters import with_adapters
 from outrider.step.kernels import Mark, StepKernels, as_ints
 from outrider.step.records import NO_LOGPROBS, Accepted, Sequences
 from outrider.step.tables import TableWriter
@@ -60,6 +61,7 @@ class TargetPass:
     writer: TableWriter
     speculator: Speculator
     vocab_size: int
+    has_adapters: bool = False
 
     def start(self, requests: Sequence[Request], scheduled: Sequence[ScheduledRequest]) -> None:
         """Gives the device the requests that have just started."""
@@ -104,6 +106,8 @@ class TargetPass:
         bound = BatchShape(size, plain.num_slots, plain.num_pairs + cached.num_new * plain.num_slots // len(scheduled))
         tables = self.writer.tables
         packed = kernels.pack(tables, sequences, cached, bound, max_committed=num_committed, vocab_size=self.vocab_size)
+        if self.has_adapters:
+            packed.batch = with_adapters(packed.batch, [item.request.adapter for item in scheduled], kernels)
         accepted = kernels.verify(trees, cached, sequences, packed, self.runner.submit(packed.batch), num_top)
         self.runner.copy_slots(*kernels.keep_accepted(tables, sequences, cached, accepted))
         on_received = self.speculator.keep_accepted(drafts, accepted)

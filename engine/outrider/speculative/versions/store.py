@@ -8,8 +8,9 @@ import torch
 from outrider.core.request import Request
 from outrider.core.scope import name_owner
 from outrider.errors import RequestError, StartupError
-from outrider.names import SHARED, join_lineage, split_lineage
+from outrider.names import SHARED, is_adapter_domain, join_lineage, split_lineage
 from outrider.runner.model_runner import LocalModelRunner
+from outrider.speculative.registry import HEADS
 from outrider.speculative.versions.domains import route
 from outrider.speculative.versions.weights import DraftWeights, LoadedDraft
 from outrider.trace import Features, feature_positions
@@ -48,6 +49,10 @@ class DraftStore:
             return SHARED
         signatures = {domain: each[tenant] for domain, each in self._main_weights.signatures.items() if tenant in each}
         return named or (route(prompt, signatures) if signatures else None) or SHARED
+
+    def trains_a_head(self, domain: str) -> bool:
+        """Whether the loaded heads can use this traffic's hidden states. An adapter's trains only the main drafter."""
+        return self.main in HEADS or not is_adapter_domain(domain)
 
     def forget(self, tenant: str) -> None:
         for by_tenant in self._main_weights.signatures.values() if self._main_weights else ():

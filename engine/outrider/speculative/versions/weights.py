@@ -7,7 +7,7 @@ from pathlib import Path
 
 from outrider.core.scope import name_owner
 from outrider.errors import StartupError
-from outrider.names import SHARED, join_lineage
+from outrider.names import SHARED, is_adapter_domain, join_lineage
 from outrider.outputs import BASE_VERSION
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.trained import PromptCheck, Swappable
@@ -56,6 +56,8 @@ class DraftWeights:
             raise StartupError(f"no room for the domain {domain}: domain_memory_gb holds {self._max_domains} drafts")
         weights, old = self._open_replacement(Path(folder)), self._find_runner(domain)
         runner = (old or self._shared_runner).with_weights(weights, on_progress, is_additional=old is None)
+        if is_adapter_domain(domain):  # only the adapter's own requests use it, whatever their wording
+            return LoadedDraft(self._name, domain, version, runner)
         if domain:
             return LoadedDraft(self._name, domain, version, runner, read_routing(Path(folder), tenants))
         checks: dict[bytes, PromptCheck] = {
