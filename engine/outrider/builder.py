@@ -1,12 +1,13 @@
 """Start-up: checks the models, loads them, and puts an engine's parts together."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
 from outrider.config import EngineConfig
+from outrider.core.adapters import AdapterId, number_adapters
 from outrider.core.block_manager import BLOCK_SIZE, BlockManager
 from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
@@ -14,6 +15,7 @@ from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.hub import name_source
 from outrider.models.linear_weight import LinearWeight
+from outrider.models.lora.adapter import count_adapter_bytes, open_adapters
 from outrider.models.sharding import Shard
 from outrider.models.tensor_files import FLOAT_TYPES
 from outrider.models.weights import Packed
@@ -62,6 +64,7 @@ class EngineParts:
     controller: Controller
     drafts: DraftStore
     remote: RemoteDrafter | None = None
+    adapters: Mapping[str, AdapterId] = field(default_factory=dict)
 
 
 def build_engine_parts(
@@ -76,6 +79,8 @@ def build_engine_parts(
     """With `remote`, the draft model is checked but not loaded: a draft replica runs it."""
     folders = find_drafts(draft_names)
     target = Checkpoint(target_name, shard=Shard(0, ranks.size if ranks else 1))
+    adapters = open_adapters(config.lora_modules, target)
+    adapter_ids = number_adapters((adapter.name, adapter.digest) for adapter in adapters)
     tokenizer, main = _load_tokenizer(target, tokenizer_path), main_drafter(folders)
     plans = {
         name: spec.plan(PlanContext(spec, folders.get(name), target, tokenizer, config))
@@ -94,7 +99,7 @@ def build_engine_parts(
     quantization = choose_quantization(config, backend, is_draft=True) if has_draft_weights else None
     checkpoints = {TARGET: target} | {role: model for plan in plans.values() for role, model in plan.models.items()}
     reserved = _reserve(plans.values(), backend, limits, target.config.vocab_size, max_domains, domain_bytes)
-    models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
+    models = load_models(checkpoints, backend, config, reserved, on_progress, ranks, adapters)
 
     runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
     profiler = Profiler(backend.describe(), size.max_model_len, config.state_dir, backend.padded_sizes)
@@ -135,11 +140,15 @@ def build_engine_parts(
         draft_version=BASE_VERSION if main in weights else None,
         max_domains=max_domains,
         source=name_source(target.folder),
+        adapters={name: each.domain for name, each in adapter_ids.items()},
+        adapter_bytes=count_adapter_bytes(adapters, backend.dtype),
     )
     end_tokens = target.config.end_tokens | (set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id})
     controller, drafts = Controller(target_cost, costs, limits.requests), DraftStore(weights, main, runner)
     target_parts = runner, kernels, blocks, writer, limits.tokens
-    return EngineParts(config, info, tokenizer, end_tokens, *target_parts, drafters, controller, drafts, remote)
+    return EngineParts(
+        config, info, tokenizer, end_tokens, *target_parts, drafters, controller, drafts, remote, adapter_ids
+    )
 
 
 def build_draft_server(

@@ -28,7 +28,9 @@ def name_adapter_domain(name: str, digest: bytes) -> str:
 
 
 def is_adapter_domain(name: object) -> bool:
-    return isinstance(name, str) and re.fullmatch(rf"[A-Za-z0-9_-]{{1,40}}{ADAPTER_MARK}[0-9a-f]{{12}}", name) is not None
+    return (
+        isinstance(name, str) and re.fullmatch(rf"[A-Za-z0-9_-]{{1,40}}{ADAPTER_MARK}[0-9a-f]{{12}}", name) is not None
+    )
 
 
 def is_retired(domain: str, served: Container[str]) -> bool:

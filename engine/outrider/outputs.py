@@ -87,6 +87,8 @@ class EngineInfo:
     weights: str = ""  # the formats of the target's weights in memory, such as "Q4_K 79%, Q6_K 21%"
     draft_weights: str = ""  # the same of a draft model that it runs itself
     num_layers: int = 0  # the target's
+    adapters: dict[str, str] = field(default_factory=dict)  # by name, each one's domain, which its content decides
+    adapter_bytes: int = 0
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

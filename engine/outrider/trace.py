@@ -33,7 +33,9 @@ class Trace:
     draft_version: str
     domain: str = SHARED
     features: "Features | None" = None
-    salt_digest: bytes | None = None  # the part of its cache scope that its cache_salt and adapter gave, if that is known
+    salt_digest: bytes | None = (
+        None  # the part of its cache scope that its cache_salt and adapter gave, if that is known
+    )
 
     @property
     def num_prompt_tokens(self) -> int:

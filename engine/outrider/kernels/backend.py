@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from outrider.core.batch import Array, ForwardBatch
@@ -56,8 +57,7 @@ class Backend(ABC):
         return values
 
     def upload_batch(self, batch: ForwardBatch) -> ForwardBatch:
-        *arrays, max_slots, shape = batch
-        return ForwardBatch._make((*map(self.upload, arrays), max_slots, shape))
+        return ForwardBatch._make(self.upload(each) if isinstance(each, ndarray) else each for each in batch)
 
     def to_host(self, values: Array) -> NDArray[Any]:
         """Waits for the device."""

@@ -156,7 +156,7 @@ def check_companions(folder: Path, *, thoroughly: bool = False) -> None:
 def refuse_adapter(folder: Path, name: str) -> None:
     """Raises if a folder that lacks a part of a model turns out to hold a PEFT adapter."""
     if (folder / ADAPTER_CONFIG).is_file():
-        raise StartupError(f"{name} holds a PEFT adapter and no whole model: merge it into its base (merge_and_unload)")
+        raise StartupError(f"{name} holds a PEFT adapter and no whole model: serve its base with --lora-modules")
 
 
 def find_leftovers(folder: Path) -> list[Path]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from outrider.models.config import Activation, DeltaNetSpec, LayerSpec, MoeSpec
 from outrider.models.kv_cache import HiddenStateCache, LayerCache, StateLayerCache
+from outrider.models.lora.stack import LoraStack
 from outrider.models.weights import Packed
 
 # Each back end has its own forms of these, which a model only passes along.
@@ -53,6 +54,15 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, x: Activations, weight: Packed) -> Activations:
         """[tokens, in_features] -> [tokens, out_features], by the matrix product for the weight's format."""
+
+    @abstractmethod
+    def add_lora(
+        self, batch: BatchMetadata, x: Activations, output: Activations, stack: LoraStack, *, logit_rows_only: bool
+    ) -> Activations:
+        """Adds each token's own adapter to the projection of x, in place. The base model's tokens keep their bits.
+
+        If `logit_rows_only`, both hold only the tokens that need logits.
+        """
 
     @abstractmethod
     def add(self, residual: Activations, update: Activations) -> Activations:

@@ -13,6 +13,7 @@ from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
 from outrider.kernels.cpu.backend import NativeBackend
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.lora.adapter import Adapter, count_adapter_bytes
 from outrider.models.quantizers import GROUP_SIZES, QUANTIZATIONS
 from outrider.models.weight_format import WeightFormat
 from outrider.runner.batch_limits import BATCH_LIMITS, BatchLimits
@@ -65,6 +66,7 @@ def load_models(
     reserved: Reservation,
     on_progress: Callable[[str, float], None] | None = None,
     ranks: Ranks | None = None,
+    adapters: Sequence[Adapter] = (),
 ) -> LoadedModels:
     """`checkpoints` go by role, and the first sets the context length. If they cannot fit, no weight is read."""
     formats = {role: choose_quantization(config, backend, is_draft=role != TARGET) for role in checkpoints}
@@ -91,6 +93,7 @@ def load_models(
         withheld_bytes=withheld_bytes,
     )
     weight_bytes = {role: count_weight_bytes(each, backend, formats[role]) for role, each in checkpoints.items()}
+    weight_bytes["adapters"] = count_adapter_bytes(adapters, backend.dtype)
     size = fit_cache(free_bytes=free_bytes, weight_bytes=sum(weight_bytes.values()) + reserved.weight_bytes)
 
     # A GPU starts with one block. Its cache is sized again below, once a forward pass has shown how much that needs.
@@ -106,6 +109,7 @@ def load_models(
             num_positions,
             quantization=formats[role],
             aux_layers=reserved.aux_layers if role == TARGET else (),
+            adapters=adapters if role == TARGET else (),
             on_progress=partial(on_progress, role) if on_progress else lambda fraction: None,
         )
     if on_gpu:

@@ -14,6 +14,9 @@ from outrider.core.block_manager import cache_slot
 from outrider.kernels.backend import Backend
 from outrider.models.config import SkippedLayers
 from outrider.models.decoder import NO_SKIPS, Decoder
+from outrider.models.lora.adapter import Adapter
+from outrider.models.lora.decoder import AdaptedDecoder
+from outrider.models.lora.loader import adapt_loader
 from outrider.models.weight_format import WeightFormat
 from outrider.models.weight_loader import WeightLoader
 from outrider.models.weights import Packed, WeightSource
@@ -32,6 +35,7 @@ class LocalModelRunner:
         *,
         quantization: WeightFormat | None = None,
         aux_layers: Collection[int] = (),
+        adapters: Sequence[Adapter] = (),
         on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
         """The inputs of the layers in `aux_layers` are kept beside the KV cache, for draft heads to read."""
@@ -41,6 +45,7 @@ class LocalModelRunner:
         self._num_positions = num_positions
         self._quantization = quantization
         self._aux_layers = aux_layers
+        self._adapters = adapters
         self._load(weights, on_progress, pauses=False)
         self._allocate(num_blocks)
 
@@ -116,8 +121,9 @@ class LocalModelRunner:
 
         self._packer = self._backend.create_packer(pause)
         loader = WeightLoader(weights, self._packer, self._num_positions, self._quantization, pause)
-        self._decoder = Decoder(
-            weights.config, loader, shares_embedding=weights.shares_embedding, shard=self._shard, on_progress=report
+        load = adapt_loader(loader, self._adapters, self._shard, self._backend.device, self._backend.dtype)
+        self._decoder = (AdaptedDecoder if self._adapters else Decoder)(
+            weights.config, load, shares_embedding=weights.shares_embedding, shard=self._shard, on_progress=report
         )
 
     def _allocate(self, num_blocks: int) -> None:

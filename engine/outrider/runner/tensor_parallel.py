@@ -47,10 +47,13 @@ class TensorParallelRunner(LocalModelRunner):
         super().resize_cache(num_blocks)
 
     def submit(self, batch: ForwardBatch) -> Array:
-        *arrays, sequences, parents, block_tables = map(torch.as_tensor, batch[:-2])
+        *arrays, sequences, parents, block_tables = map(torch.as_tensor, batch[:-3])
         # Only the rows and columns that this pass reads, in the order of its sequences.
         used = block_tables[:, : count_blocks(batch.max_slots)].index_select(0, sequences[:, SequenceField.TABLE_ROW])
-        self._channel.send([_Command.SUBMIT, batch.max_slots, *batch.shape], [*arrays, sequences, parents, used])
+        adapters = sequences[:0, 0] if batch.adapters is None else torch.as_tensor(batch.adapters)
+        self._channel.send(
+            [_Command.SUBMIT, batch.max_slots, *batch.shape], [*arrays, sequences, parents, used, adapters]
+        )
         return super().submit(batch)
 
     def copy_slots(self, sources: Array, destinations: Array) -> None:
@@ -78,6 +81,8 @@ def follow(ranks: Ranks, rank: int) -> None:
         elif command == _Command.COPY_SLOTS:
             runner.copy_slots(*convert(arrays))
         else:
-            *_, sequences, _, _ = arrays
+            *_, sequences, _, _, _ = arrays
             sequences[:, SequenceField.TABLE_ROW] = torch.arange(len(sequences), device=sequences.device)
-            runner.submit(ForwardBatch._make((*convert(arrays), numbers[0], BatchShape(*numbers[1:]))))
+            *columns, adapters = convert(arrays)
+            counts = numbers[0], BatchShape(*numbers[1:])
+            runner.submit(ForwardBatch._make((*columns, *counts, adapters if len(adapters) else None)))

@@ -91,7 +91,7 @@ class Speculator:
     def add(self, request: Request) -> None:
         options = request.options.draft_sampler, request.speculation, (), request.table, request.domain
         job = DraftJob(request.id, request.tokens, request.reply.prediction, request.table.scope, *options)
-        job.wants_base = request.speculation.wants_base
+        job.wants_base, job.adapter = request.speculation.wants_base, request.adapter
         self._jobs[request] = job
 
     def start(self, request: Request) -> None:

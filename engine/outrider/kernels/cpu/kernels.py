@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from outrider.kernels.cpu.kv_cache import NativeLayerCache
+from outrider.kernels.cpu.lora import record_lora
 from outrider.kernels.cpu.memory import padded
 from outrider.kernels.cpu.packing import PackedMatrix
 from outrider.kernels.cpu.recording import Buffer, Recording
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache
+from outrider.models.lora.stack import LoraStack
 from outrider.models.ops import AttentionLayer, Kernels
 
 _STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/layout.h
@@ -33,6 +35,11 @@ class NativeKernels(Kernels):
         staging = x.recording.allocate(padded(weight.depth, _STAGING_MULTIPLE))
         fields = _describe(x.recording, weight) | {"bias": weight.bias, "input_order": weight.input_order}
         return _apply("linear", x, weight.out_features, staging=staging.tensor, **fields)
+
+    def add_lora(
+        self, batch: Recording, x: Buffer, output: Buffer, stack: LoraStack, *, logit_rows_only: bool
+    ) -> Buffer:
+        return record_lora(x, output, stack)
 
     def add(self, residual: Buffer, update: Buffer) -> Buffer:
         return _apply("add", residual, residual.width, other=update.tensor)

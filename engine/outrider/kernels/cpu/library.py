@@ -17,6 +17,7 @@ class CBatch(ctypes.Structure):
         *_fields(c_int64, "num_rows num_logit_rows num_sequences"),
         *_fields(c_void_p, "tokens positions slot_mapping logit_rows blocks parents sequences scores"),
         ("score_stride", c_int64),
+        ("adapters", c_void_p),
     )
 
 

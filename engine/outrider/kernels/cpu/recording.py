@@ -82,7 +82,10 @@ class ReplayedForward:
         addresses = [*(each.ctypes.data for each in arrays), sequences.ctypes.data, self._scores.ctypes.data]
         if len(batch.tokens):
             counts = len(batch.tokens), len(batch.logit_rows), len(sequences)
-            self._library.replay(self._calls, CBatch(*counts, *addresses, self._scores.shape[2]))
+            record = CBatch(*counts, *addresses, self._scores.shape[2])
+            if (adapters := batch.list_token_adapters()) is not None:
+                record.adapters = adapters.ctypes.data
+            self._library.replay(self._calls, record)
         return self._logits[: len(batch.logit_rows)]
 
     def _record(self, max_tokens: int) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outrider.core.batch import ForwardBatch
 from outrider.kernels.cuda import tiling as limits
+from outrider.kernels.cuda.lora import TokenAdapters
 from outrider.kernels.cuda.planning import MASK_BITS, TASK_FIELDS, plan_batch
 from outrider.kernels.cuda.tiling import Tile, Tiling
 
@@ -49,6 +50,7 @@ class TritonBatch:
         self.num_splits, self.first_parts = splits
         self.paths, self.tree_masks = buffers.paths, buffers.tree_masks
         self.tiling = tiling
+        self.adapters = TokenAdapters(size, buffers.columns.device)
 
         tiles, counts = zip(*tiling.count_tasks(size), strict=True)
         tasks = buffers.tasks[: sum(counts)].split_with_sizes(counts)
@@ -76,6 +78,7 @@ class TritonBatch:
 
     def fill(self, batch: ForwardBatch) -> None:
         """Queues one launch. The tasks point into the batch's block tables, which are not copied."""
+        self.adapters.fill(batch)
         num_sequences = batch.sequences.shape[0]
         plan_batch[num_sequences + 1, len(self.tasks)](
             batch.tokens.contiguous(),

@@ -12,12 +12,14 @@ from triton import next_power_of_2
 
 from outrider.kernels.cuda import attention, rowwise
 from outrider.kernels.cuda.batch_metadata import TritonBatch
+from outrider.kernels.cuda.lora import add_updates
 from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.kernels import TensorKernels
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache
+from outrider.models.lora.stack import LoraStack
 from outrider.models.ops import AttentionLayer
 from outrider.models.sharding import Shard
 
@@ -67,6 +69,12 @@ class TritonKernels(TensorKernels):
 
     def multiply(self, x: Tensor, weight: TorchLinear) -> Tensor:
         return weight.multiply(x)
+
+    def add_lora(
+        self, batch: TritonBatch, x: Any, output: Tensor, stack: LoraStack, *, logit_rows_only: bool
+    ) -> Tensor:
+        logit_rows = batch.logit_rows if logit_rows_only else None
+        return add_updates(batch.adapters.numbers, logit_rows, _materialize(x), output, stack)
 
     def scale(self, x: Any, factor: float) -> Tensor:
         return _materialize(x) * factor

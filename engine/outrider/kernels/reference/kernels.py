@@ -11,10 +11,12 @@ from torch.nn import functional
 
 from outrider.core.batch import ForwardBatch, Ints, SequenceField, find_slots
 from outrider.kernels.reference.delta_net import find_inputs, run_sequence
+from outrider.kernels.reference.lora import add_updates
 from outrider.kernels.reference.moe import mix_experts
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache, StateLayerCache
+from outrider.models.lora.stack import LoraStack
 from outrider.models.ops import AttentionLayer, DeltaNetLayer, Kernels, MoeLayer
 from outrider.models.sharding import Shard
 from outrider.tree import ROOT
@@ -29,6 +31,7 @@ class TorchBatch:
         self.positions = indices(batch.positions)
         self.slot_mapping = indices(batch.slot_mapping)
         self.logit_rows = indices(batch.logit_rows)
+        self.adapters = None if batch.adapters is None else indices(batch.list_token_adapters())
         is_used = batch.sequences[:, SequenceField.NUM_TOKENS] > 0
         _, counts, first_slots, tree_starts, rows = batch.sequences[is_used].T.tolist()
         self.query_lengths: list[int] = counts
@@ -104,6 +107,13 @@ class TorchKernels(TensorKernels):
 
     def linear(self, x: Tensor, weight: TorchLinear) -> Tensor:
         return weight.multiply(x).float()
+
+    def add_lora(
+        self, batch: TorchBatch, x: Tensor, output: Tensor, stack: LoraStack, *, logit_rows_only: bool
+    ) -> Tensor:
+        if batch.adapters is None:
+            return output
+        return add_updates(batch.adapters[batch.logit_rows] if logit_rows_only else batch.adapters, x, output, stack)
 
     def add(self, residual: Tensor, update: Tensor) -> Tensor:
         return residual + update

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +58,11 @@ def open_adapters(sources: Mapping[str, str | Path], model: Checkpoint) -> list[
     return adapters
 
 
+def count_adapter_bytes(adapters: Iterable[Adapter], dtype: torch.dtype) -> int:
+    """A bound for one rank, which holds one factor of each pair whole and a share of the other."""
+    return dtype.itemsize * sum(adapter.num_parameters for adapter in adapters)
+
+
 class _AdapterReader:
     def __init__(self, folder: Path, model: Checkpoint) -> None:
         self._config, self._file, self._model = LoraConfig(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS, model
@@ -98,14 +103,18 @@ class _AdapterReader:
             if own is None or self._family.is_needless(own, self._model.config):
                 continue  # such as a vision encoder's, which text never passes through
             if tensor.dtype not in READABLE_TYPES:
-                raise StartupError(f"{tensor.name} is stored as {tensor.dtype}; supported are {', '.join(READABLE_TYPES)}")
+                raise StartupError(
+                    f"{tensor.name} is stored as {tensor.dtype}; supported are {', '.join(READABLE_TYPES)}"
+                )
             if ".experts." in own or ".lora_embedding_" in own:
                 kind = "experts" if ".experts." in own else "embeddings"
                 raise StartupError(f"it has the tensor {tensor.name}, but adapters of {kind} are not supported")
             if own in (EMBEDDING, OUTPUT_LAYER):
                 copies[tensor.name] = own
             elif not (found := _FACTOR.fullmatch(trained)):
-                raise StartupError(f"it has the tensor {tensor.name}, but only lora_A and lora_B matrices are supported")
+                raise StartupError(
+                    f"it has the tensor {tensor.name}, but only lora_A and lora_B matrices are supported"
+                )
             elif pairs.setdefault(found[1], {}).setdefault(found[2], tensor) is not tensor:
                 raise StartupError(f"it adapts {found[1]} twice")
         if not pairs:
@@ -147,7 +156,10 @@ class _AdapterReader:
         if saved.shape != (shape := self._shapes[OUTPUT_MODULE]):
             raise StartupError(f"{key} is {tuple(saved.shape)!s:.60}, not {shape}; another vocabulary is not supported")
         is_quantized = model.matrices[module := own.removesuffix(".weight")].quantized_as
-        tolerance, matrix = _QUANTIZATION_ERROR if is_quantized else _ROUNDING_ERROR, model.read_linear(module, *shape, None)
+        tolerance, matrix = (
+            _QUANTIZATION_ERROR if is_quantized else _ROUNDING_ERROR,
+            model.read_linear(module, *shape, None),
+        )
         for start in range(0, len(saved), _ROWS_AT_ONCE):
             rows = slice(start, min(start + _ROWS_AT_ONCE, len(saved)))
             expected = matrix.select_outputs(rows).dequantize().data.float()

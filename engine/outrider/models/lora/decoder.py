@@ -10,7 +10,7 @@ from outrider.models.weights import Packed
 
 
 class AdaptedDecoder(Decoder):
-    """It takes an AdapterLoader."""
+    """It takes the loader that `adapt_loader` returns."""
 
     def forward(self, ops: Kernels, *arguments: Any) -> Activations:
         *_, batch = arguments

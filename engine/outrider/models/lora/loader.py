@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from safetensors import safe_open
@@ -21,8 +21,14 @@ class AdaptedMatrix(NamedTuple):
     stack: LoraStack
 
 
-class AdapterLoader:
-    """A `Loader`. A projection that no adapter changes is loaded as it would be without them."""
+def adapt_loader(
+    base: Loader, adapters: Sequence[Adapter], shard: Shard, device: torch.device, dtype: torch.dtype
+) -> Loader:
+    return cast(Loader, _AdapterLoader(base, adapters, shard, device, dtype)) if adapters else base
+
+
+class _AdapterLoader:
+    """A projection that no adapter changes is loaded as it would be without them."""
 
     def __init__(
         self, base: Loader, adapters: Sequence[Adapter], shard: Shard, device: torch.device, dtype: torch.dtype

@@ -31,6 +31,7 @@ class DraftJob:
     target: BlockTable | None = None  # the request's blocks in the target's cache, for a drafter in its process
     domain: str = SHARED
     wants_base: bool = False
+    adapter: int = 0  # the target's LoRA adapter
     is_familiar: dict["Drafter", bool] = field(default_factory=dict)  # to each learned draft that has seen its prompt
     num_tokens_left: int = 0
     is_forgotten: bool = False  # its tenant was purged, so nothing of it may be kept after it ends

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from outrider.core.batch import SequenceInput
+from outrider.core.batch import Array, SequenceInput
 from outrider.core.block_manager import BLOCK_SIZE, BlockTable
 from outrider.errors import StartupError
 from outrider.models.config import ModelConfig, SkippedLayers
+from outrider.runner.base import SwappableRunner
 from outrider.sampling.sampler import log_softmax
 from outrider.speculative.drafters.autoregressive import AutoregressiveDrafter, DraftCache
 from outrider.speculative.drafters.base import DraftContext, DraftJob
 from outrider.speculative.drafters.spec import BuildContext, BuiltDrafter, DrafterPlan, DrafterSpec, PlanContext
-from outrider.step.records import Accepted
+from outrider.step.adapters import with_adapters
+from outrider.step.records import Accepted, PackedBatch
 
 if TYPE_CHECKING:
     from outrider.runner.model_runner import LocalModelRunner
@@ -84,13 +86,21 @@ class LayerSkipDrafter(AutoregressiveDrafter):
     def _caches_of(self, jobs: Sequence[DraftJob]) -> list[DraftCache]:
         return [DraftCache(job.target) for job in jobs if job.target]
 
+    def _forward(self, runner: SwappableRunner, packed: PackedBatch, *, is_first: bool) -> tuple[Array, Array | None]:
+        numbers = [job.adapter for job in self._runs[-1].jobs]
+        return runner.submit(with_adapters(packed.batch, numbers, self._kernels)), None
+
     def _try_other_skips(self, job: DraftJob, scratch: BlockTable) -> None:
         """Scores new skips against the present ones on the reply's last full block, recomputed in a scratch block."""
         assert job.target is not None
         start = _last_full_block(job) * BLOCK_SIZE
         tokens = job.tokens[start : start + BLOCK_SIZE + 1]
         sequence = SequenceInput(
-            tokens[:-1], start, job.target.blocks[: start // BLOCK_SIZE] + scratch.blocks, BLOCK_SIZE
+            tokens[:-1],
+            start,
+            job.target.blocks[: start // BLOCK_SIZE] + scratch.blocks,
+            BLOCK_SIZE,
+            adapter=job.adapter,
         )
 
         def score(runner: "LocalModelRunner") -> float:

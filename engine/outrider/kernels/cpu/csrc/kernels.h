@@ -24,6 +24,7 @@ typedef struct {
     const Sequence *sequences;
     float *scores; // attention's scratch space: for each thread, TILE_ROWS rows of score_stride
     int64_t score_stride;
+    const int64_t *adapters; // each row's LoRA adapter, or NULL if all are the base model's
 } Batch;
 
 // As Activation in models/config.py.
