@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.adapters import write_two_adapters
 
 pytest_plugins = ["tests.offline", "tests.selection"]
 
@@ -49,6 +50,23 @@ def forgetful(tmp_path_factory):
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.data.zero_()
     return tiny.save(model, tmp_path_factory.mktemp("forgetful"))
+
+
+@pytest.fixture(scope="session")
+def adapters(target, tmp_path_factory):
+    """Two LoRA adapters of the target, by name."""
+    return write_two_adapters(tmp_path_factory.mktemp("adapters"), target)
+
+
+@pytest.fixture(scope="session")
+def odd_target(tmp_path_factory):
+    """Its MLP is wider than a kernel's tile, and no vector divides it."""
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("odd"), intermediate_size=531, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def odd_adapters(odd_target, tmp_path_factory):
+    return write_two_adapters(tmp_path_factory.mktemp("odd-adapters"), odd_target)
 
 
 @pytest.fixture(scope="session")

@@ -128,6 +128,7 @@ class Training:
     learning_rate: float = 1e-4
     busy_share: float | None = None  # the most of the server's busy time that training gets; None is the default
     max_domains: int = 0
+    adapter_domains: frozenset[str] = frozenset()  # of the LoRA adapters that the targets serve
     # The triggers that start a job. 0 turns a trigger off.
     after_records: int = 64
     every_seconds: float = 0.0

@@ -8,7 +8,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from outrider.core.batch import SequenceInput
+from outrider.core.batch import ForwardBatch, SequenceInput
+from outrider.kernels.cuda import lora
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.cuda.quantized import linear
 from outrider.kernels.cuda.step import check, jit
@@ -16,6 +17,7 @@ from outrider.kernels.cuda.step.kernels import TritonStepKernels
 from outrider.kernels.cuda.tiling import MIN_PREFILL_PASS
 from outrider.models.config import LayerSpec, ModelConfig, RopeSpec
 from outrider.models.dummy_weights import RandomWeights
+from outrider.models.lora.stack import LoraStack, Update
 from outrider.models.weight_format import CODES, WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
 from tests.gpu.compiler import SHARED_MEMORY, compiling, count_spilled_bytes
@@ -78,11 +80,25 @@ def compile_quantized(cases, architecture):
                 packed.multiply(torch.zeros(count, 1024))
 
 
+def compile_lora(architecture):
+    """On all tokens, and on those that need logits."""
+    stack = LoraStack.pack([[Update(torch.zeros(16, 4096), torch.zeros(1024, 16), 0)] * 3], CPU, torch.bfloat16)
+    x, adapters = torch.zeros(1, 4096, dtype=torch.bfloat16), lora.TokenAdapters(1, CPU)
+    batch = TritonBackend(CPU, torch.bfloat16, 1).upload_batch(
+        ForwardBatch.of([SequenceInput([1], 0, [0], 1, adapter=1)])
+    )
+    with compiling(architecture, check_kernel):
+        adapters.fill(batch)
+        for logit_rows in (None, batch.logit_rows):
+            lora.add_updates(adapters.numbers, logit_rows, x, x, stack)
+
+
 SOME = [(WeightFormat.Q6_K, None, [1]), (WeightFormat.UINT4, 128, [1]), (WeightFormat.FP8, 128, [1024])]
 ALL = [(each, size, [1, 32, 64, 128, 1024]) for each in CODES for size in (32, 128)]
 PARTS = {
     "model": compile_model,
     "step": compile_step,
+    "lora": compile_lora,
     "quantized": partial(compile_quantized, SOME),
     "every_format": partial(compile_quantized, ALL),
 }

@@ -30,3 +30,9 @@ def test_every_kernel_compiles(architecture, tmp_path):
 @pytest.mark.parametrize("architecture", ["90", "80"])
 def test_every_format_compiles_in_every_block(architecture, tmp_path):
     assert compile_parts(tmp_path, architecture, "every_format") == QUANTIZED
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["90", "80"])
+def test_the_kernels_of_adapters_compile(architecture, tmp_path):
+    assert compile_parts(tmp_path, architecture, "lora") == {"spread_adapters", "shrink_lora", "expand_lora"}

@@ -72,8 +72,8 @@ def wait_until(condition, timeout=180):
 class SteerableEngine:
     """A real engine that a test can hold still or break, and that records what it was asked."""
 
-    def __init__(self, target, draft, learn, remote):
-        self._engine = Engine(target, draft, learn=learn, remote=remote, **OPTIONS)
+    def __init__(self, target, draft, learn, remote, lora_modules=None):
+        self._engine = Engine(target, draft, learn=learn, remote=remote, lora_modules=lora_modules, **OPTIONS)
         self.held = False
         self.broken = False
         self.requests = []
@@ -100,7 +100,8 @@ class SteerableEngine:
 class Replicas:
     """Stands in for Serve: it starts replicas on one event loop, and is their directory. Their links are real."""
 
-    def __init__(self, target, draft, storage, learn, deadline):
+    def __init__(self, target, draft, storage, learn, deadline, lora_modules=None):
+        self._lora_modules = lora_modules
         self._models, self._storage, self._learn, self._deadline = (target, draft), storage, learn, deadline
         self.running = {"gateway": [], "target": [], "draft": [], "trainer": []}
         self.engines, self.services, self._tasks, self._names = [], [], [], count()
@@ -119,7 +120,8 @@ class Replicas:
     async def add_target(self):
         target, draft = self._models
         remote = RemoteDrafter(self._deadline, time.perf_counter) if self._deadline else None
-        engine, rank = await asyncio.to_thread(SteerableEngine, target, draft, self._learn, remote), len(self.engines)
+        engine = await asyncio.to_thread(SteerableEngine, target, draft, self._learn, remote, self._lora_modules)
+        rank = len(self.engines)
         learning = TargetLearning(
             self._storage, {} if remote else bases_of(draft), logs=self._learn and draft is not None
         )
@@ -232,16 +234,18 @@ def serving(
     sampling_defaults=None,
     names=(MODEL,),
     stored_responses=None,
+    lora_modules=None,
     **gateway_options,
 ):
     """With a `deadline`, in seconds, placement is split, and there is no draft replica until one is added."""
     state = tempfile.TemporaryDirectory()
     storage = storage or Storage(Path(state.name), "target", "draft")
-    replicas = Replicas(target, draft, storage, learn, deadline)
+    replicas = Replicas(target, draft, storage, learn, deadline, lora_modules)
     gateway = GatewayApp(
         replicas,
         Tokenizer(target, template),
         names=names,
+        adapters=dict.fromkeys(lora_modules or (), names[0]),
         access=access,
         learning=AdminRoutes(storage, bases_of(draft), access, replicas, learn=learn),
         stored_responses=stored_responses or StoredResponses(storage, keeps_by_default=learn, max_bytes=64 << 20),

@@ -29,6 +29,9 @@ def train(
     domain: Annotated[
         str | None, typer.Option(metavar="NAME", help="Train this domain's draft, and label --data with it.")
     ] = None,
+    lora: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Train this LoRA adapter's draft, and send --data to it.")
+    ] = None,
     wait: Annotated[bool, typer.Option(help="Follow the job to its end.")] = True,
     history: Annotated[bool, typer.Option("--history", help="List the recent jobs instead.")] = False,
     status: Annotated[str | None, typer.Option(metavar="JOB", help="Show this job instead.")] = None,
@@ -52,10 +55,12 @@ def train(
     from outrider_services.tools.bench.workload import read_workload
 
     with exiting_on_error():
-        if sum(map(bool, (history, status, cancel, pause is not None, data or loss or drafter or domain))) > 1:
+        if sum(map(bool, (history, status, cancel, pause is not None, data or loss or drafter or domain or lora))) > 1:
             raise CommandError("--history, --status, --cancel, --pause and --resume each go alone")
         if loss not in (None, *get_args(Loss)):
             raise CommandError(f"--loss must be one of {', '.join(get_args(Loss))}")
+        if lora and domain:
+            raise CommandError("--lora cannot be used with --domain, since an adapter is a domain of its own")
         if (skip or limit) and not data:
             raise CommandError("--skip and --limit go with --data")
         rows = read_workload(data, skip, limit, is_timed=False) if data else []
@@ -69,6 +74,7 @@ def train(
             answer = admin.post("jobs", cancel, "cancel") if cancel else admin.get("jobs", status) if status else jobs
             print_json(answer) if as_json else print_jobs(answer.get("jobs", [answer]))
             return
+        domain = admin.find_adapter_domain(lora) if lora else domain
         loaded = [lineage for lineage in admin.get("drafts")["lineages"] if "/" not in lineage]
         if drafter not in (None, *loaded):
             raise CommandError(f"--drafter must be one that the server trains: {', '.join(loaded) or 'it has none'}")
@@ -78,7 +84,7 @@ def train(
         if data:
             from outrider_services.tools.warming import run_prompts
 
-            num_failed = run_prompts(data, rows, url, api_key, max_tokens, domain)
+            num_failed = run_prompts(data, rows, url, api_key, max_tokens, None if lora else domain, lora)
         drafters = [drafter] if drafter or domain or not loaded else loaded
         started = [admin.post("jobs", loss=loss, drafter=name, domain=domain) for name in drafters]
         results = [_report_job(admin, job, wait=wait, is_quiet=as_json) for job in started]

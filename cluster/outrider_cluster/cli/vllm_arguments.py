@@ -24,7 +24,7 @@ _SHORT = {
     "-O": "--optimization-level",
     "-asc": "--api-server-count",
 }
-_OWN_LISTS = ("--served-model-name", "--api-key")
+_OWN_LISTS = ("--served-model-name", "--api-key", "--lora-modules")
 _OWN_OBJECTS = ("--override-generation-config",)
 
 

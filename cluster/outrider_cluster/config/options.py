@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from outrider.config import EngineConfig
 from outrider_cluster.config.paths import default_state_dir
 from outrider_cluster.config.variables import PREFIX
+from outrider_cluster.config.vllm.lora_modules import LoraModule
 from outrider_learning.config import DEFAULT_BUSY_SHARE, KafkaConfig, Loss, Training
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -37,6 +38,9 @@ class Options(BaseSettings):
     download_dir: Path | None = Field(None, description="Where downloaded models are kept. Default: the hub's cache.")
     served_model_name: Annotated[tuple[_Name, ...] | None, NoDecode] = Field(
         None, description="The model's name in the API, or several. Default: the target's."
+    )
+    lora_modules: Annotated[tuple[LoraModule, ...] | None, NoDecode] = Field(
+        None, description="LoRA adapters, each as NAME=PATH or NAME=HUB_NAME. A request picks one by `model`."
     )
     chat_template: Path | None = Field(None, description="A Jinja file to use in place of the model's chat template.")
     generation_config: Literal["auto", "none"] = Field(

@@ -3,12 +3,14 @@
 import hashlib
 import socket
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.models.hub import fetch_model, use_download_dir
+from outrider.models.lora.hub import fetch_adapter, naming_adapter
 from outrider.models.model_names import is_local
 from outrider.models.tokenizer_files import fetch_separate_tokenizer
 from outrider.names import MODEL
@@ -27,7 +29,7 @@ from outrider_services.gateway.auth import Access
 from outrider_services.gateway.http.sites import AllowedHosts
 
 _RUNTIME_OPTIONS = {"device", "dtype", "draft_precision", "threads"}
-_ENGINE_OPTIONS = {each.name for each in fields(EngineConfig)}
+_ENGINE_OPTIONS = {each.name for each in fields(EngineConfig)} - {"device", "lora_modules"}
 _LIMITS = {"retention_days": "retention_seconds", "retention_gb": "retention_bytes", "features_gb": "features_bytes"}
 _TARGET_TO_HEAD_RATIO = 24  # a new head has at most about 1/24 of the target's parameters
 
@@ -51,6 +53,7 @@ class ResolvedSettings:
     drafts: tuple[str, ...]  # or a drafter's name
     tokenizer: str | None = None  # unless it is the target's own
     stored_key: StoredKey | None = None  # on one machine, if it needs an admin key and was given none
+    adapters: Mapping[str, str] = field(default_factory=dict)  # by name, as `target`
     created: float = field(default_factory=time.time)  # so that a replica that restarts cannot undo newer limits
 
     @property
@@ -63,8 +66,10 @@ class ResolvedSettings:
 
     @property
     def target_config(self) -> EngineConfig:
-        gpus, options = self.settings.target_gpus, self.settings.model_dump(include=_ENGINE_OPTIONS - {"device"})
-        return EngineConfig(**options, device=self._device(gpus), owns_gpu=self._owns_gpu(gpus))
+        gpus, options = self.settings.target_gpus, self.settings.model_dump(include=_ENGINE_OPTIONS)
+        return EngineConfig(
+            **options, lora_modules=self.adapters, device=self._device(gpus), owns_gpu=self._owns_gpu(gpus)
+        )
 
     @property
     def draft_config(self) -> EngineConfig:
@@ -135,6 +140,7 @@ def resolve_for_this_machine(settings: Settings, *, loopback_only: bool) -> Reso
     access, template = _make_access(settings, loopback_only=loopback_only), _read_template(settings)
     settings = place_on_gpus(settings)
     use_download_dir(settings.download_dir)
+    adapters = _find_adapters(settings, downloads=True)  # first, since a refused option needs no model
     target = fetch_model(settings.target).absolute()
     check_quantization(settings.quantization, target)
     if tokenizer := separate_tokenizer_name(settings):
@@ -143,7 +149,9 @@ def resolve_for_this_machine(settings: Settings, *, loopback_only: bool) -> Reso
     stored_key = (
         use_stored_key(settings.state_dir, access) if access.needs_admin_key and not settings.admin_key else None
     )
-    return ResolvedSettings(_without_keys(settings), access, template, str(target), drafts, tokenizer, stored_key)
+    return ResolvedSettings(
+        _without_keys(settings), access, template, str(target), drafts, tokenizer, stored_key, adapters
+    )
 
 
 def resolve_for_cluster(settings: Settings) -> ResolvedSettings:
@@ -156,8 +164,8 @@ def resolve_for_cluster(settings: Settings) -> ResolvedSettings:
     access, template = _make_access(settings, loopback_only=False), _read_template(settings)
     if (tokenizer := separate_tokenizer_name(settings)) and is_local(tokenizer):
         tokenizer = str(fetch_separate_tokenizer(tokenizer))
-    target = _make_absolute(settings.target)
-    return ResolvedSettings(_without_keys(settings), access, template, target, drafts, tokenizer)
+    target, adapters = _make_absolute(settings.target), _find_adapters(settings, downloads=False)
+    return ResolvedSettings(_without_keys(settings), access, template, target, drafts, tokenizer, adapters=adapters)
 
 
 def _combine_fingerprints(fingerprints: list[str]) -> str:
@@ -168,6 +176,14 @@ def _combine_fingerprints(fingerprints: list[str]) -> str:
 
 def _make_absolute(model: str) -> str:
     return str(fetch_model(model)) if is_local(model) else model
+
+
+def _find_adapters(settings: Settings, *, downloads: bool) -> dict[str, str]:
+    found = {}
+    for module in settings.lora_modules or ():
+        with naming_adapter(module.name):
+            found[module.name] = str(fetch_adapter(module.path)) if downloads or is_local(module.path) else module.path
+    return found
 
 
 def _make_access(settings: Settings, *, loopback_only: bool) -> Access:

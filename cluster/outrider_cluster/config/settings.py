@@ -19,6 +19,7 @@ from outrider_cluster.config.addresses import (
 from outrider_cluster.config.options import DEFAULT_DRAFT, DEFAULT_TARGET, Options
 from outrider_cluster.config.paths import expand_home
 from outrider_cluster.config.variables import PREFIX
+from outrider_cluster.config.vllm.lora_modules import read_lora_modules
 from outrider_cluster.config.vllm.values import VALUE_READERS
 
 __all__ = ["DEFAULT_DRAFT", "DEFAULT_TARGET", "Settings", "flag_name", "reveal", "variable_name"]
@@ -63,6 +64,11 @@ class Settings(Options):
     @classmethod
     def _read_vllms_spellings(cls, value: Any, info: ValidationInfo) -> Any:
         return None if value is None else VALUE_READERS[str(info.field_name)](value)
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _read_adapters(cls, value: Any) -> Any:
+        return None if value is None else read_lora_modules(value) or None
 
     @field_validator("state_dir", "download_dir")
     @classmethod
@@ -138,6 +144,13 @@ class Settings(Options):
         return self
 
     @model_validator(mode="after")
+    def _check_adapter_names(self) -> Self:
+        taken = {name.rstrip("/") for name in self.model_names}
+        if clashes := [name for name in self.adapter_parents if name.rstrip("/") in taken]:
+            raise ValueError(f"--lora-modules names an adapter {clashes[0]!r}, which is the model's own name")
+        return self
+
+    @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if self.admin_key in (self.api_key or ()):
             raise ValueError("the admin key must differ from the API key")
@@ -182,6 +195,10 @@ class Settings(Options):
     @property
     def model_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.served_model_name or [default_name(self.target)]))
+
+    @property
+    def adapter_parents(self) -> dict[str, str]:
+        return {module.name: module.base_model_name or self.model_names[0] for module in self.lora_modules or ()}
 
     @property
     def request_limit(self) -> int:

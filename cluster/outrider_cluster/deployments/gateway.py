@@ -49,6 +49,7 @@ class Gateway:
                 self._discovery,
                 tokenizer,
                 names=settings.model_names,
+                adapters=settings.adapter_parents,
                 access=resolved.access,
                 learning=AdminRoutes(
                     setup.storage, setup.bases, resolved.access, self._discovery, learn=settings.learn

@@ -16,6 +16,7 @@ class TargetFacts:
     vocab_size: int
     max_model_len: int
     max_domains: int
+    adapter_domains: frozenset[str]
 
 
 async def ask_target(resolved: ResolvedSettings) -> tuple[TargetFacts, LearningSetup]:

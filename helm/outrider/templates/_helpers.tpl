@@ -102,6 +102,7 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 
 {{- define "outrider.models" -}}
 {{ quote .Values.model.target }}{{ if include "outrider.hasDraft" . }}, {{ quote .Values.model.draft }}{{ end }}
+{{- range .Values.model.loraModules }}, {{ printf "--lora=%s" . | quote }}{{ end }}
 {{- end }}
 
 {{/* Takes a map with accessMode, size and storageClass. */}}

@@ -14,6 +14,9 @@
   "state_dir" "/state/outrider"
   "checkpoint_store" ($v.checkpoints.url | default "/checkpoints/outrider") -}}
 {{- if include "outrider.isSplit" . }}{{ $_ := set $options "draft_gpus" $v.draft.gpus }}{{ end -}}
+{{- range $name, $path := $v.model.loraModules -}}
+  {{- $_ := set $options "lora_modules" (append ($options.lora_modules | default list) (dict "name" $name "path" $path)) -}}
+{{- end -}}
 {{- if $v.secrets.keysFileSecret }}{{ $_ := set $options "keys_file" "/secrets/tenants/keys.yaml" }}{{ end -}}
 {{- if include "outrider.trains" . -}}
   {{- $kafka := dict

@@ -3,6 +3,9 @@
 Format 1: the bytes `OQL`, the format's number, a CRC-32 of the rest, and a MessagePack map. Its arrays are
 little-endian: token ids in `id_bytes` bytes each, logprobs in float16, and a byte for each verdict.
 A record without a `salt_digest` may or may not have had a cache_salt, so it belongs to no cache scope.
+
+Format 2 is the same, for a request to a LoRA adapter, whose `domain` is the adapter's. A release that reads only
+format 1 therefore skips such a record, and does not take it for the base model's.
 """
 
 import hashlib
@@ -12,11 +15,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from outrider.names import SHARED, is_domain
+from outrider.names import SHARED, is_adapter_domain, is_domain
 from outrider.trace import Trace, Verdict
 from outrider_learning.errors import BadRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, _BASE_MODEL_FORMAT = 2, 1
 _MAGIC = b"OQL"
 _HEADER_BYTES = 8
 _PROMPT_HEAD = 32  # a shortened prompt keeps its first tokens, since they act as attention sinks
@@ -79,8 +82,8 @@ def decode(payload: bytes) -> Record:
 
     if len(payload) < _HEADER_BYTES or not payload.startswith(_MAGIC):
         raise BadRecord("not a query record")
-    if payload[3] != FORMAT_VERSION:
-        raise BadRecord(f"the record has format {payload[3]}; this release reads format {FORMAT_VERSION}")
+    if not 1 <= payload[3] <= FORMAT_VERSION:
+        raise BadRecord(f"the record has format {payload[3]}; this release reads up to format {FORMAT_VERSION}")
     body = payload[_HEADER_BYTES:]
     if payload[4:_HEADER_BYTES] != zlib.crc32(body).to_bytes(4):
         raise BadRecord("the record's checksum is wrong")
@@ -88,9 +91,13 @@ def decode(payload: bytes) -> Record:
         record = _unpack(body)
     except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
         raise BadRecord("the record's fields are malformed") from error
-    if not _is_consistent(record):
+    if not _is_consistent(record) or payload[3] != _choose_format(record.trace):
         raise BadRecord("the record's fields contradict each other")
     return record
+
+
+def _choose_format(trace: Trace) -> int:
+    return FORMAT_VERSION if is_adapter_domain(trace.domain) else _BASE_MODEL_FORMAT
 
 
 def _count_head(num_prompt_tokens: int) -> int:
@@ -117,7 +124,7 @@ def _pack(record: Record, trace: Trace) -> bytes:
     }
     optional = {"domain": trace.domain, "has_features": record.has_features, "salt_digest": trace.salt_digest}
     body: bytes = msgpack.packb(fields | {name: value for name, value in optional.items() if value})
-    return _MAGIC + bytes([FORMAT_VERSION]) + zlib.crc32(body).to_bytes(4) + body
+    return _MAGIC + bytes([_choose_format(trace)]) + zlib.crc32(body).to_bytes(4) + body
 
 
 def _unpack(body: bytes) -> Record:
@@ -144,7 +151,7 @@ def _is_consistent(record: Record) -> bool:
     trace = record.trace
     return bool(
         all(isinstance(text, str) for text in (record.id, record.fingerprint, record.tenant, trace.draft_version))
-        and (trace.domain == SHARED or is_domain(trace.domain))
+        and (trace.domain == SHARED or is_domain(trace.domain) or is_adapter_domain(trace.domain))
         and isinstance(record.prompt_digest, bytes)
         and record.prompt_digest
         and isinstance(trace.salt_digest, bytes | None)

@@ -98,7 +98,7 @@ class Replayer:
                     reply = earlier.popleft()
                     scope = name_scope(reply.tenant, _name_salt(reply))
                     server.lookup.add_reply(scope, reply.trace.tokens.tolist(), reply.trace.num_prompt_tokens)
-                results[record.id] = self._serve(server, record, names_domain=arm.drafts)
+                results[record.id] = self._serve(server, record)
                 if error := engine.stats()["error"]:  # it is kept for only 256 steps
                     raise LearningError(f"the replay failed: {error}")
                 self._on_request()
@@ -115,7 +115,7 @@ class Replayer:
         num_domains = sum(bool(split_lineage(lineage)[1]) for lineage in arm.weights)
         return open_server(self._drafter, self._costs, max_length, vocab_size, num_domains if arm.drafts else None)
 
-    def _serve(self, server: ReplayServer, record: Record, *, names_domain: bool) -> Replayed:
+    def _serve(self, server: ReplayServer, record: Record) -> Replayed:
         (engine, playback, _), trace = server, record.trace
         prompt, reply = (
             trace.tokens[: trace.num_prompt_tokens].tolist(),
@@ -127,10 +127,9 @@ class Replayer:
             temperature=0,
             stop_token_ids=reply[-1:] if has_stopped else [],
             cache_salt=_name_salt(record),
-            speculation={"domain": trace.domain} if trace.domain and names_domain else "auto",
         )
         playback.play(trace, zlib.crc32(record.prompt_digest))
-        engine.add_request(prompt, params, tenant=record.tenant)
+        engine.add_request(prompt, params, tenant=record.tenant, domain=trace.domain)
         engine.step()
         first_token_at, num_steps = playback.now, 0
         while engine.has_work:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from outrider.errors import first_line
-from outrider.names import split_lineage
+from outrider.names import is_retired, split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider.speculative.registry import main_drafter
 from outrider_learning.config import Bases
@@ -62,6 +62,7 @@ class DraftUpdater:
         on_state: Callable[[State], None],
         on_purges: Callable[[Mapping[str, float]], None],
         max_domains: int,
+        adapter_domains: Collection[str],
     ) -> None:
         """`pause` is called between the chunks of a load, to give decoding priority."""
         self._deployment = deployment
@@ -72,6 +73,7 @@ class DraftUpdater:
         self._on_state = on_state
         self._on_purges = on_purges
         self._max_domains = max_domains
+        self._adapter_domains = adapter_domains
         self._skipped: list[str] = []  # the domains' lineages for which this replica has no room
         self._serving: dict[str, Version] = {}  # by lineage; one that serves its base is absent
         self._failed_loads: dict[tuple[str, str], tuple[float, str]] = {}  # failed loads: the retry time and the error
@@ -127,7 +129,11 @@ class DraftUpdater:
             state = registry.read()
         drafts = registry.apply_purges(state, self._deployment.record.purges).drafts
         self._epoch = drafts.epoch
-        domains = drafts.domain_lineages(main_drafter(self._bases) or "")
+        domains = [
+            lineage
+            for lineage in drafts.domain_lineages(main_drafter(self._bases) or "")
+            if not is_retired(split_lineage(lineage)[1], self._adapter_domains)
+        ]
         self._failed_loads = {
             key: failure for key, failure in self._failed_loads.items() if time.monotonic() < failure[0]
         }

@@ -5,7 +5,7 @@ A target also logs requests, and remembers the replies that other targets have l
 
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -43,7 +43,13 @@ class DraftLearning:
         self._idle = threading.Event()
         self._idle.set()
 
-    def start(self, holder: DraftHolder, between_steps: BetweenSteps, max_domains: int = 0) -> None:
+    def start(
+        self,
+        holder: DraftHolder,
+        between_steps: BetweenSteps,
+        max_domains: int = 0,
+        adapter_domains: Collection[str] = (),
+    ) -> None:
         """Starts polling, and waits briefly for the active drafts, so that a restart does not begin on the base."""
         pause = partial(self._idle.wait, _MAX_PAUSE_S)
         self._updater = DraftUpdater(
@@ -55,6 +61,7 @@ class DraftLearning:
             self._apply_switches,
             self._forget_tenants,
             max_domains,
+            adapter_domains,
         )
         self._updater.has_polled.wait(_FIRST_LOAD_TIMEOUT_S)
 
@@ -94,7 +101,7 @@ class TargetLearning(DraftLearning):
     def attach(self, engine: "Engine", between_steps: BetweenSteps) -> None:
         self._engine = engine
         self._between_steps = between_steps
-        self.start(engine, between_steps, engine.info.max_domains)
+        self.start(engine, between_steps, engine.info.max_domains, engine.info.adapters.values())
 
     def stop(self) -> None:
         super().stop()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from outrider.names import MODEL, split_lineage
+from outrider.names import ADAPTER_MARK, MODEL, split_lineage
 from outrider.speculative.registry import HEADS
 from outrider_learning.config import Storage
 from outrider_learning.database import used_bytes
@@ -40,6 +40,7 @@ _CHOOSE = """
     chosen AS (
         SELECT row FROM latest ORDER BY row_number() OVER (PARTITION BY tenant ORDER BY {order}), random() LIMIT ?)
     SELECT payload FROM records JOIN chosen ON records.rowid = chosen.row"""
+_OF_BASE_MODEL = f"instr(domain, '{ADAPTER_MARK}') = 0"
 _NEWEST = "arrived DESC, row DESC"
 
 
@@ -93,11 +94,13 @@ class ReplayBuffer:
         self._counts: dict[tuple[Any, ...], list[Any]] | None = None
 
     def for_lineage(self, lineage: str) -> Self:
-        """Returns a view that samples and counts only the records that this lineage can be trained on."""
+        """Returns a view that samples and counts only the records that this lineage can be trained on.
+
+        An adapter's replies are another model's, so they count only for its own domain.
+        """
         view, (drafter, domain) = copy.copy(self), split_lineage(lineage)
-        conditions, values = " AND has_features" if drafter in HEADS else "", []
-        if domain:
-            conditions, values = f"{conditions} AND domain = ?", [domain]
+        conditions, values = (" AND domain = ?", [domain]) if domain else (f" AND {_OF_BASE_MODEL}", [])
+        conditions += " AND has_features" if drafter in HEADS else ""
         view._lineage, view._scope = lineage, (conditions, values)
         return view
 
@@ -188,8 +191,8 @@ class ReplayBuffer:
         return self._choose("held_out = 1", [], _NEWEST, limit)
 
     def outside(self, domain: str, limit: int) -> list[bytes]:
-        """Returns a random sample of the training records that are not in the domain."""
-        return self._choose("held_out = 0 AND domain != ?", [domain], "random()", limit)
+        """Returns a random sample of the base model's training records that are not in the domain."""
+        return self._choose(f"held_out = 0 AND domain != ? AND {_OF_BASE_MODEL}", [domain], "random()", limit)
 
     def served_by(self, version: str | None, since: float, limit: int) -> list[bytes]:
         return self._choose(*_served_by(version, since), _NEWEST, limit)

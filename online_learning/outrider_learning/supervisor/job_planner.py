@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from outrider.names import MODEL, join_lineage, split_lineage
+from outrider.names import MODEL, is_retired, join_lineage, split_lineage
 from outrider.outputs import BASE_VERSION
 from outrider.speculative.registry import main_drafter
 from outrider_learning.config import Training
@@ -32,6 +32,7 @@ class JobPlanner:
             lineage
             for lineage in drafts.domain_lineages(self._main)
             if {drafts.head(lineage), drafts.active(lineage)} != {BASE_VERSION}
+            and not is_retired(split_lineage(lineage)[1], training.adapter_domains)
         ]
         self._busy_domains = [join_lineage(self._main, domain) for domain in busy_domains]
 
@@ -44,6 +45,8 @@ class JobPlanner:
             return f"this server does not train the drafter {drafter}"
         if domain and drafter != self._main:
             return f"only the main drafter, {self._main}, has a draft for each domain"
+        if is_retired(domain, self._training.adapter_domains):
+            return f"{domain} is the domain of an adapter that this server does not have"
         if domain and not max_domains:
             return "no room for domains: they need --placement colocated, and --domain-memory-gb for a draft or more"
         if domain and lineage not in self._trained_domains and len(self._trained_domains) >= max_domains:

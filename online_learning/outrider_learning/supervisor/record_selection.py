@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import islice
 
-from outrider.names import MODEL, join_lineage, split_lineage
+from outrider.names import MODEL, is_adapter_domain, join_lineage, split_lineage
 from outrider.speculative.drafters.ngram_index import MEMORY_TOKENS
 from outrider.speculative.registry import HEADS
 from outrider_learning.errors import LearningError
@@ -56,7 +56,7 @@ def plan_training(
         kind += " with stored hidden states" if drafter in HEADS else ""
         needed = f"{MIN_NEW_PROMPTS} different prompts{kind} that are new, from tenants that are opted in"
         raise LearningError(f"too little traffic: a job needs {needed}")
-    outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain else []
+    outsiders = traffic.outside(domain, _MAX_OUTSIDERS) if domain and not is_adapter_domain(domain) else []
     counts = len(new), taken.num_left, taken.num_deferred
     return TrainingTask(job_id, name, parent, records, held_out, now, lineage, outsiders, *counts)
 
@@ -71,6 +71,8 @@ def plan_gain(drafts: Drafts, traffic: ReplayBuffer, drafter: str, held_out: lis
             older = traffic.for_lineage(join_lineage(drafter, domain)).held_out(_MAX_HELD_OUT_OF_DOMAIN)
             own = max(own, older, key=len)
         by_domain[domain] = own
+    if len(latest) < MIN_PROMPTS:  # a server may be used only through its adapters
+        latest = latest + [payload for name, own in by_domain.items() if is_adapter_domain(name) for payload in own]
     serving = [version for name in drafts.serving(drafter).values() if (version := drafts.find(name))]
     return GainPlan(drafter, serving, latest, by_domain, traffic.count_logged())
 

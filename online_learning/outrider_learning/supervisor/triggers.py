@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from outrider.names import MODEL, join_lineage, split_lineage
+from outrider.names import MODEL, is_adapter_domain, join_lineage, split_lineage
 from outrider.trace import Trace, Verdict
 from outrider_learning.config import Training
 from outrider_learning.registry.state import State, Trigger
@@ -17,7 +17,7 @@ _MAX_DOUBLINGS = 4
 
 
 class AcceptanceDrift:
-    """A fast and a slow moving average of the live acceptance rate of the draft's first choice."""
+    """A fast and a slow moving average of the live acceptance rate of the draft's first choice, on the base model."""
 
     def __init__(self) -> None:
         self.fast: float | None = None
@@ -26,7 +26,7 @@ class AcceptanceDrift:
         self._num_verified = 0
 
     def observe(self, trace: Trace) -> None:
-        if num_verified := int(np.count_nonzero(trace.verdicts)):
+        if not is_adapter_domain(trace.domain) and (num_verified := int(np.count_nonzero(trace.verdicts))):
             acceptance = np.count_nonzero(trace.verdicts == Verdict.ACCEPTED) / num_verified
             self._num_verified += num_verified
             self.fast, self.slow = (

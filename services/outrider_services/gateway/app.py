@@ -53,10 +53,14 @@ class GatewayApp:
         is_split: bool,
         identity: Mapping[str, Any],
         sampling_defaults: Mapping[str, Any] = MappingProxyType({}),
+        adapters: Mapping[str, str] = MappingProxyType({}),
         strict_fields: bool = False,
         vllm_metrics: bool = False,
     ) -> None:
-        """`identity` is this replica's name, pid and node. `sampling_defaults` apply where a request sets no value."""
+        """`identity` is this replica's name, pid and node. `sampling_defaults` apply where a request sets no value.
+
+        `adapters` has the name of each LoRA adapter, with that of its parent.
+        """
         self._identity = identity
         self._access = access
         self._stored_responses = stored_responses
@@ -73,7 +77,7 @@ class GatewayApp:
             timeout_seconds=timeout_seconds,
             sampling_defaults=sampling_defaults,
         )
-        intake = Intake(names, access, self._metrics, strict_fields=strict_fields)
+        intake = Intake(names, adapters, access, self._metrics, strict_fields=strict_fields)
 
         self.asgi = app = FastAPI(lifespan=self._connected, openapi_url=None, redirect_slashes=False)
         for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
@@ -84,7 +88,7 @@ class GatewayApp:
         app.include_router(ModelRoutes(intake, service, learns=learning.is_on).router)
         app.include_router(learning.router)
         app.include_router(
-            MonitoringRoutes(intake.model, discovery, roles, learning, access, vllm_metrics=vllm_metrics).router
+            MonitoringRoutes(names[0], discovery, roles, learning, access, vllm_metrics=vllm_metrics).router
         )
         app.include_router(page_router())
         app.include_router(openapi_router())

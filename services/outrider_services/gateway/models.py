@@ -22,7 +22,7 @@ class ModelRoutes:
         self.router.get("/v1/models/{model:path}")(self._describe)
 
     async def _list(self, request: Request) -> dict[str, Any]:
-        names = self._intake.names
+        names = [model.name for model in self._intake.models]
         listing = {"object": "list", "data": [await self._describe(request, name) for name in names]}
         if is_anthropic(request.scope):
             return listing | {"has_more": False, "first_id": names[0], "last_id": names[-1]}
@@ -30,13 +30,14 @@ class ModelRoutes:
 
     async def _describe(self, request: Request, model: str) -> dict[str, Any]:
         tenant = self._intake.identify_tenant(request)
-        name = self._intake.find_name(model)
+        name, parent = self._intake.find_model(model)
         max_model_len = self._service.engine_info().max_model_len
         description = {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "outrider",
+            "parent": parent,
             "max_model_len": max_model_len,
             "learns_from_requests": self._learns and tenant.is_logged,
         }

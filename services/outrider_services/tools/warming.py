@@ -20,14 +20,22 @@ _ERRORS_SHOWN = 10
 _REQUEST_FIELDS = ("messages", "prompt", "max_tokens", "temperature", "top_p", "stop")
 
 
-def run_prompts(path: Path, rows: list[Row], url: str, api_key: str | None, max_tokens: int, domain: str | None) -> int:
+def run_prompts(
+    path: Path,
+    rows: list[Row],
+    url: str,
+    api_key: str | None,
+    max_tokens: int,
+    domain: str | None,
+    model: str | None = None,
+) -> int:
     """Returns how many prompts failed, after printing their line numbers."""
     console = Console(stderr=True, markup=False, highlight=False)
     if several := [row.line for row in rows if row.num_replies != 1]:
         warning = '"n" is ignored, as a job takes one reply a prompt'
         console.print(f"warning: {path}, {name_lines(several)}: {warning}", soft_wrap=True)
     rows = [_as_request(row, domain) for row in rows]
-    samples = asyncio.run(_send(rows, url, api_key, Settings(max_tokens=max_tokens), console))
+    samples = asyncio.run(_send(rows, url, api_key, model, Settings(max_tokens=max_tokens), console))
     failed = [sample for sample in samples if sample.error]
     for sample in failed[:_ERRORS_SHOWN]:
         console.print(f"error: {path}, line {sample.row.line}: {sample.error}", soft_wrap=True)
@@ -38,11 +46,11 @@ def run_prompts(path: Path, rows: list[Row], url: str, api_key: str | None, max_
 
 
 async def _send(
-    rows: list[Row], url: str, api_key: str | None, settings: Settings, console: Console
+    rows: list[Row], url: str, api_key: str | None, model: str | None, settings: Settings, console: Console
 ) -> list[RequestSample]:
     [arm] = parse_arms(url, None, api_key, None, [])
     async with open_client(settings.timeout) as client:
-        endpoint = await connect(client, replace(arm, name="server"), settings, rows[0].is_chat)
+        endpoint = await connect(client, replace(arm, name="server", model=model), settings, rows[0].is_chat)
         # The draft must learn the replies that ordinary clients get, so the model's own defaults apply.
         endpoint = replace(endpoint.for_training(), sampling={})
         with progress_bar(console) as progress:

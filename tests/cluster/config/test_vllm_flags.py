@@ -120,7 +120,7 @@ def test_every_row_of_the_table_gets_a_notice_or_a_refusal():
     ("line", "message"),
     [
         ("--no-enable-prefix-caching", "--no-enable-prefix-caching is not supported: .*cache_salt"),
-        ("--lora-modules a=b c=d", "--lora-modules is not supported: .*merge"),
+        ("--lora-target-modules a b", "--lora-target-modules is not supported: .*loaded whole"),
         ("-pp 2", "--pipeline-parallel-size '2' is not supported: .*--tensor-parallel-size"),
         ("--kv-cache-dtype fp8\x1b[2J", r"--kv-cache-dtype 'fp8\\x1b"),
         ("--hf-token 987654", "--hf-token is not supported: set HF_TOKEN"),
@@ -242,5 +242,5 @@ def test_the_command_prints_notices_and_refusals(monkeypatch):
     result = CliRunner().invoke(build_app(), ["serve", "m", "--trust-remote-code"])
     assert result.output == "Note: --trust-remote-code changes nothing here: a model's code is never run\n"
     assert launched[0].target == "m" and launched[0].api_key and "VLLM_API_KEY" not in os.environ
-    result = CliRunner().invoke(build_app(), ["serve", "m", "--enable-lora"])
-    assert (result.exit_code, len(launched)) == (1, 1) and result.output.startswith("error: --enable-lora is not")
+    result = CliRunner().invoke(build_app(), ["serve", "m", "--enable-sleep-mode"])
+    assert (result.exit_code, len(launched)) == (1, 1) and result.output.startswith("error: --enable-sleep-mode is not")

@@ -13,28 +13,36 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import Shard
 from outrider.runner.tensor_parallel import Ranks
 from tests import tiny
+from tests.adapters import write_adapter
+from tests.architectures import write_architecture
 from tests.engine.rig import PROMPT, oracle_logits
 from tests.gguf_files import write_gguf
 
 RANK = """
 import json, sys
+from dataclasses import replace
 from pathlib import Path
 from outrider.runner.tensor_parallel import Ranks, follow
-meeting, folder, rank, prompt = sys.argv[1:]
+meeting, folder, rank, prompt, *adapter = sys.argv[1:]
 if rank != "0":
     follow(Ranks(2, Path(meeting)), int(rank))
 from outrider import Engine, SamplingParams
-engine = Engine(folder, folder, device="cpu", dtype="float32", kv_cache_gb=0.01, ranks=Ranks(2, Path(meeting)))
+modules, ranks = dict(zip(adapter, adapter)), Ranks(2, Path(meeting))
+engine = Engine(folder, folder, device="cpu", dtype="float32", kv_cache_gb=0.01, ranks=ranks, lora_modules=modules)
 options = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=0, speculation={"tree": [3, 2, 2]})
-[reply] = engine.generate([json.loads(prompt)], options)
+*_, reply = engine.generate(
+    [json.loads(prompt)] * (1 + len(modules)), [replace(options, lora=name) for name in (None, *modules)]
+)
 print(json.dumps([reply.token_ids, [entry.logprob for entry in reply.logprobs], reply.speculation.accepted]))
 """
 
 
-def run_two_ranks(model, meeting):
+def run_two_ranks(model, meeting, *adapter):
     """Returns a reply's tokens, their logprobs, and how many were accepted drafts."""
     first, second = (
-        subprocess.Popen([sys.executable, "-c", RANK, meeting, model, rank, str(PROMPT)], stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [sys.executable, "-c", RANK, meeting, model, rank, str(PROMPT), *adapter], stdout=subprocess.PIPE
+        )
         for rank in "01"
     )
     try:
@@ -64,6 +72,17 @@ def test_two_ranks_match_transformers_with_biases_and_widths_that_do_not_divide(
     tokens, logprobs, accepted = run_two_ranks(model, tmp_path / "meeting")
     expected = torch.tensor(oracle_logits(folder, PROMPT + tokens)[len(PROMPT) - 1 : -1]).log_softmax(1)
     assert (tokens, accepted) == (expected.argmax(1).tolist(), 17)
+    np.testing.assert_allclose(logprobs, expected.amax(1), atol=1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["phi4-mini", "qwen3.5"])
+def test_two_ranks_share_an_adapter_with_one_kv_head_and_widths_that_do_not_divide(tmp_path, name):
+    base = write_architecture(tmp_path / "model", name, intermediate_size=97, num_key_value_heads=1)
+    adapter = write_adapter(tmp_path / "adapter", base)
+    tokens, logprobs, _ = run_two_ranks(base, tmp_path / "meeting", adapter)
+    expected = torch.tensor(oracle_logits(adapter / "merged", PROMPT + tokens)[len(PROMPT) - 1 : -1]).log_softmax(1)
+    assert tokens == expected.argmax(1).tolist()
     np.testing.assert_allclose(logprobs, expected.amax(1), atol=1e-4)
 
 

@@ -98,5 +98,5 @@ def test_a_well_framed_record_that_makes_no_sense_is_refused(change):
 
 def test_a_later_format_is_named():
     payload = encode(random_record(), 10_000)
-    with pytest.raises(BadRecord, match="format 2"):
-        decode(payload[:3] + b"\x02" + payload[4:])
+    with pytest.raises(BadRecord, match="format 3"):
+        decode(payload[:3] + b"\x03" + payload[4:])

@@ -18,7 +18,7 @@ class Rule(NamedTuple):
 
 _SWITCH, _VALUE, _LIST = Kind
 _ANY, _NONE, _ON, _OFF = None, (), ("true",), ("false",)
-_LORA = "there is no LoRA; merge the adapter into its base model"
+_LORA = "every adapter of --lora-modules is loaded whole at the start, at its own rank, and any may share a batch"
 _TEXT_ONLY = "only text is served"
 _ONE_NODE = "a target runs on one node; shard it with --tensor-parallel-size"
 _EDIT_CONFIG = "the model's own config.json is used; make the change in a copy of its folder"
@@ -52,9 +52,13 @@ _ROWS: list[tuple[str, Kind, tuple[str, ...] | None, str]] = [
     ("mm-processor-cache-type media-io-kwargs allowed-local-media-path", _VALUE, _ANY, _TEXT_ONLY),
     ("language-model-only skip-mm-profiling disable-mm-preprocessor-cache", _SWITCH, _ANY, _TEXT_ONLY),
     ("enable-prompt-embeds", _SWITCH, _OFF, _TEXT_ONLY),
-    ("enable-lora fully-sharded-loras", _SWITCH, _OFF, _LORA),
-    ("lora-modules", _LIST, _NONE, _LORA),
-    ("max-loras max-lora-rank max-cpu-loras lora-dtype", _VALUE, _NONE, _LORA),
+    ("enable-lora fully-sharded-loras specialize-active-lora", _SWITCH, _ANY, _LORA),
+    ("max-loras max-lora-rank max-cpu-loras", _VALUE, _ANY, _LORA),
+    ("lora-target-modules", _LIST, _NONE, _LORA),
+    ("lora-dtype", _VALUE, _ANY, "adapters have the type of --dtype"),
+    ("lora-extra-vocab-size", _VALUE, _ANY, "an adapter that adds tokens is refused"),
+    ("enable-tower-connector-lora", _SWITCH, _ANY, _TEXT_ONLY),
+    ("default-mm-loras", _VALUE, _ANY, _TEXT_ONLY),
     # The engine
     ("enable-prefix-caching", _SWITCH, _ON, "prefix caching is always on; a request's cache_salt keeps it apart"),
     ("prefix-caching-hash-algo", _VALUE, _ANY, "the prefix cache has its own hash"),

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from outrider.errors import RequestError
-from outrider.names import DOMAIN_RULE, is_domain, join_lineage
+from outrider.names import DOMAIN_RULE, is_adapter_domain, is_domain, join_lineage
 from outrider.speculative.registry import main_drafter
 from outrider_learning.config import Bases, Storage
 from outrider_learning.deployment.deployment import Deployment
@@ -48,7 +48,7 @@ class Lineages:
             raise Conflict("this server has no draft model or head")
         if drafter not in (None, *self.bases):
             raise RequestError(f"drafter must be one that this server trains: {', '.join(self.bases)}", "drafter")
-        if domain is not None and not is_domain(domain):
+        if domain is not None and not (is_domain(domain) or is_adapter_domain(domain)):
             raise RequestError(f"domain {DOMAIN_RULE}", "domain")
         if domain and drafter not in (None, self.main_drafter):
             raise RequestError(f"only the main drafter, {self.main_drafter}, has a draft for each domain", "domain")

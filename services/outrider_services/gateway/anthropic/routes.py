@@ -13,7 +13,7 @@ from outrider_services.gateway.anthropic.schemas import CountTokensBody, Message
 from outrider_services.gateway.anthropic.writer import MessageWriter, ReplyOptions
 from outrider_services.gateway.auth import Tenant
 from outrider_services.gateway.errors import ApiError, renaming_params
-from outrider_services.gateway.generation.intake import Intake
+from outrider_services.gateway.generation.intake import Intake, ServedModel
 from outrider_services.gateway.generation.requests import ChatRequest
 from outrider_services.gateway.generation.service import Generation, GenerationService
 from outrider_services.gateway.http.responses import CancellableResponse, encode_named_events, send_events, send_json
@@ -40,17 +40,24 @@ class AnthropicRoutes:
         record = self._service.start_record(f"msg_{uuid.uuid4().hex}")
         received = await self._intake.read(http_request, MessagesBody, convert, record)
         headers = received.headers | {"Request-Id": record.reply_id}
-        return CancellableResponse(partial(self._respond, *received.content, received.tenant, record), headers)
+        respond = partial(self._respond, *received.content, received.model, received.tenant, record)
+        return CancellableResponse(respond, headers)
 
     async def _respond(
-        self, request: ChatRequest, options: ReplyOptions, tenant: Tenant, record: RequestRecord, send: Send
+        self,
+        request: ChatRequest,
+        options: ReplyOptions,
+        model: ServedModel,
+        tenant: Tenant,
+        record: RequestRecord,
+        send: Send,
     ) -> None:
         with _in_anthropics_words():
-            async with self._service.generate(request, tenant, record) as generation:
+            async with self._service.generate(request, model, tenant, record) as generation:
                 is_streamed = request.stream
                 del request  # it can take tens of megabytes, and the reply can take minutes
                 self._check_length(generation)
-                writer = MessageWriter(record.reply_id, self._intake.model, generation, options)
+                writer = MessageWriter(record.reply_id, model.name, generation, options)
                 if is_streamed:
                     await send_events(send, writer.chunks(), describe_error=_encode_error)
                 else:

@@ -1,9 +1,9 @@
 """What every API does with a request first: it checks the key, reads the body, and checks the model's name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from starlette.requests import Request
 
@@ -19,19 +19,36 @@ _Body = TypeVar("_Body", bound=ModelBody)
 _Content = TypeVar("_Content")
 
 
+class ServedModel(NamedTuple):
+    name: str
+    parent: str | None = None  # only an adapter has one
+
+    @property
+    def lora(self) -> str | None:
+        return self.name if self.parent else None
+
+
 @dataclass(frozen=True)
 class Received(Generic[_Content]):
     content: _Content
     tenant: Tenant
+    model: ServedModel  # as the reply names it
     headers: dict[str, str]  # for the response
     num_bytes: int  # of the body
 
 
 class Intake:
-    def __init__(self, names: Sequence[str], access: Access, metrics: RequestMetrics, *, strict_fields: bool) -> None:
-        """A request may use any of the model's `names`. Replies use the first."""
-        self.names = names
-        self.model = names[0]
+    def __init__(
+        self,
+        names: Sequence[str],
+        adapters: Mapping[str, str],
+        access: Access,
+        metrics: RequestMetrics,
+        *,
+        strict_fields: bool,
+    ) -> None:
+        """A request may use any of the base model's `names`. Replies use the first. `adapters` gives their parents."""
+        self.models = [*map(ServedModel, names), *map(ServedModel._make, adapters.items())]
         self.identify_tenant = access.identify_tenant
         self._metrics = metrics
         self._strict_fields = strict_fields
@@ -46,23 +63,24 @@ class Intake:
         """`convert` runs with the parser, which is off the event loop for a large body."""
         unknown = UnknownFields()
 
-        def decode() -> _Content:
+        def decode() -> tuple[ServedModel, _Content]:
             body = body_type.parse(load_object(sent), None if self._strict_fields else unknown)
-            self.find_name(body.model)
-            return convert(body)
+            model = self.find_model(body.model)
+            return model if model.lora else self.models[0], convert(body)
 
         with record.recording_failure() if record else nullcontext():
             tenant = self.identify_tenant(request)
             if record:
                 record.tenant = tenant.name
             sent = await read_bytes(request)
-            content = await run_parser(len(sent), decode)
+            model, content = await run_parser(len(sent), decode)
         self._metrics.ignored_fields.inc(len(unknown))
-        return Received(content, tenant, unknown.headers(), len(sent))
+        return Received(content, tenant, model, unknown.headers(), len(sent))
 
-    def find_name(self, asked: str | None) -> str:
-        for name in self.names:
-            if asked is None or asked.rstrip("/") == name.rstrip("/"):  # a path loses its trailing slash
-                return name
-        message = f"there is no model {shorten(str(asked))!r}; this server has {', '.join(map(repr, self.names))}"
+    def find_model(self, asked: str | None) -> ServedModel:
+        for model in self.models:
+            if asked is None or asked.rstrip("/") == model.name.rstrip("/"):  # a path loses its trailing slash
+                return model
+        names = ", ".join(repr(model.name) for model in self.models)
+        message = f"there is no model {shorten(str(asked))!r}; this server has {names}"
         raise ApiError(404, message, "model", "model_not_found")

@@ -24,6 +24,7 @@ class _CommonFields:
     truncate_prompt_tokens: int | None = None  # the most tokens to keep; -1 keeps what leaves room for the reply
     truncation_side: Literal["left", "right"] = "left"  # the side that is dropped
     return_token_ids: bool = False
+    lora: str | None = None  # the service sets it, from the model's name
 
 
 @dataclass(frozen=True)

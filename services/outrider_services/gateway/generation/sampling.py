@@ -45,7 +45,7 @@ class SamplingDefaults:
             default_max_tokens = min(self._model_max_tokens, request.default_max_tokens or self._model_max_tokens)
         else:
             options.setdefault("max_tokens", request.default_max_tokens)
-        params = SamplingParams(**options)
+        params = SamplingParams(**options, lora=request.lora)
         if request.fits_context and params.max_tokens:
             return Sampling(replace(params, max_tokens=None), params.max_tokens)
         return Sampling(params, default_max_tokens)

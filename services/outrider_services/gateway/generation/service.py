@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from outrider.errors import RequestError
@@ -13,6 +14,7 @@ from outrider_services.gateway.auth import Access, Tenant
 from outrider_services.gateway.chat.conversation import Conversation
 from outrider_services.gateway.errors import ApiError
 from outrider_services.gateway.events import Event
+from outrider_services.gateway.generation.intake import ServedModel
 from outrider_services.gateway.generation.preparation import PreparedRequest, RequestPreparer
 from outrider_services.gateway.generation.requests import GenerationRequest
 from outrider_services.gateway.generation.sampling import MAX_HELD_LOGPROBS
@@ -110,7 +112,7 @@ class GenerationService:
 
     @asynccontextmanager
     async def generate(
-        self, request: GenerationRequest, tenant: Tenant, record: RequestRecord
+        self, request: GenerationRequest, model: ServedModel, tenant: Tenant, record: RequestRecord
     ) -> AsyncIterator[Generation]:
         """The request holds its admission slots until the block ends. Leaving early aborts it on the target."""
         deadline = asyncio.get_running_loop().time() + self._timeout_seconds
@@ -118,6 +120,7 @@ class GenerationService:
             max_model_len = self.engine_info().max_model_len
             with self._admit(tenant, request.num_choices, "n" if request.n > 1 else "prompt"):
                 store = True if tenant.ignores_store_false else None if tenant.may_store else False
+                request = replace(request, lora=model.lora)
                 prepared = await self._preparer.prepare(request, record.reply_id, max_model_len, store=store)
                 choices_per_prompt = request.n
                 del request  # it can take tens of megabytes, and the reply can take minutes

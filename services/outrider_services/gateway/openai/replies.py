@@ -147,6 +147,7 @@ class Model(ReplyShape):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: str | None  # of a LoRA adapter
     max_model_len: int
     learns_from_requests: bool
     # Only Anthropic's clients get these.

@@ -12,7 +12,7 @@ from outrider.text.detokenizer import Detokenizer
 from outrider_services.gateway.auth import Tenant
 from outrider_services.gateway.chat.conversation import Conversation
 from outrider_services.gateway.errors import ApiError, renaming_params
-from outrider_services.gateway.generation.intake import Intake
+from outrider_services.gateway.generation.intake import Intake, ServedModel
 from outrider_services.gateway.generation.requests import ChatRequest, GenerationRequest
 from outrider_services.gateway.generation.service import Generation, GenerationService
 from outrider_services.gateway.http.responses import CancellableResponse, encode_event, send_events, send_json
@@ -46,16 +46,23 @@ class OpenAIRoutes:
 
         record = self._service.start_record(f"{id_prefix}-{uuid.uuid4().hex}")
         received = await self._intake.read(http_request, body_type, convert, record)
-        return CancellableResponse(partial(self._respond, *received.content, received.tenant, record), received.headers)
+        respond = partial(self._respond, *received.content, received.model, received.tenant, record)
+        return CancellableResponse(respond, received.headers)
 
     async def _respond(
-        self, request: GenerationRequest, options: ReplyOptions, tenant: Tenant, record: RequestRecord, send: Send
+        self,
+        request: GenerationRequest,
+        options: ReplyOptions,
+        model: ServedModel,
+        tenant: Tenant,
+        record: RequestRecord,
+        send: Send,
     ) -> None:
-        model, tokenizer = self._intake.model, self._service.tokenizer
+        tokenizer = self._service.tokenizer
         with renaming_params(options.param_names):
-            async with self._service.generate(request, tenant, record) as generation:
+            async with self._service.generate(request, model, tenant, record) as generation:
                 writers = self._choice_writers(request, options, generation)
-                writer = ResponseWriter(record.reply_id, model, generation, writers, options, tokenizer)
+                writer = ResponseWriter(record.reply_id, model.name, generation, writers, options, tokenizer)
                 del request  # it can take tens of megabytes, and the reply can take minutes
                 if options.stream:
                     await send_events(send, writer.chunks(), describe_error=_encode_error, end=END_OF_STREAM)

@@ -10,7 +10,7 @@ from starlette.types import Send
 from outrider.errors import RequestError
 from outrider_services.gateway.auth import Tenant
 from outrider_services.gateway.errors import ApiError, renaming_params
-from outrider_services.gateway.generation.intake import Intake, Received
+from outrider_services.gateway.generation.intake import Intake, Received, ServedModel
 from outrider_services.gateway.generation.requests import ChatRequest
 from outrider_services.gateway.generation.service import GenerationService
 from outrider_services.gateway.http.request_body import run_parser
@@ -46,7 +46,7 @@ class ResponsesRoutes:
     async def _create(self, http_request: Request) -> Response:
         record = self._service.start_record(new_response_id())
         received = await self._intake.read(http_request, ResponseBody, lambda body: body, record)
-        body, tenant = received.content, received.tenant
+        body, model, tenant = received.content, received.model, received.tenant
         history = History(self._store, tenant)
         is_stored = body.store is not False and self._store.keeps(tenant)
 
@@ -56,20 +56,24 @@ class ResponsesRoutes:
             )
             save = partial(history.save, response_id=record.reply_id, conversation=conversation, arrived=record.arrived)
             echo = to_json(body.echo(), ensure_ascii=body.stream, inf_nan_mode="null")  # 1e999 is read as infinity
-            return ResponsePlan(
-                record.reply_id, self._intake.model, record.arrived, output, echo, save if is_stored else None
-            )
+            return ResponsePlan(record.reply_id, model.name, record.arrived, output, echo, save if is_stored else None)
 
         with record.recording_failure():
             request, conversation = await _build_request(received, history, is_stored=is_stored)
             planned = await run_parser(received.num_bytes, partial(plan, conversation))
-        return CancellableResponse(partial(self._respond, request, planned, tenant, record), received.headers)
+        return CancellableResponse(partial(self._respond, request, planned, model, tenant, record), received.headers)
 
     async def _respond(
-        self, request: ChatRequest, plan: ResponsePlan, tenant: Tenant, record: RequestRecord, send: Send
+        self,
+        request: ChatRequest,
+        plan: ResponsePlan,
+        model: ServedModel,
+        tenant: Tenant,
+        record: RequestRecord,
+        send: Send,
     ) -> None:
         with renaming_params(_PARAM_NAMES):
-            async with self._service.generate(request, tenant, record) as generation:
+            async with self._service.generate(request, model, tenant, record) as generation:
                 writer, is_streamed = ResponseWriter(plan, generation), request.stream
                 del request  # it can take tens of megabytes, and the reply can take minutes
                 if is_streamed:

@@ -87,8 +87,16 @@ API = [
         _MESSAGES,
         errors=_ANTHROPIC_ERROR,
     ),
-    Route("get /v1/models", "List the served model's names", None, openai.ModelList, errors=_EITHER_ERROR),
-    Route("get /v1/models/{model}", "Describe the served model", None, openai.Model, errors=_EITHER_ERROR),
+    Route(
+        "get /v1/models",
+        "List the served model's names, and its adapters",
+        None,
+        openai.ModelList,
+        errors=_EITHER_ERROR,
+    ),
+    Route(
+        "get /v1/models/{model}", "Describe the served model or an adapter", None, openai.Model, errors=_EITHER_ERROR
+    ),
     Route("post /tokenize", "A prompt's or a chat's tokens", TokenizeBody, openai.Tokens, _MESSAGES),
     Route("post /detokenize", "The text of tokens", DetokenizeBody, openai.Text, {"tokens": [72, 105]}),
 ]

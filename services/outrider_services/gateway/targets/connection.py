@@ -43,6 +43,9 @@ class TargetConnection:
     def is_draining(self) -> bool:
         return self._target_heartbeat.is_draining
 
+    def has_adapter(self, name: str, domain: str | None) -> bool:
+        return name in self.info.adapters and domain in (None, self.info.adapters[name])
+
     def submit(self, submit: Submit) -> Inbox:
         self._peer.send(submit)
         inbox = Inbox(self._pacer)

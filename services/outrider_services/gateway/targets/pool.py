@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -63,11 +63,11 @@ class TargetPool:
             return connection.info
         raise not_ready()
 
-    async def wait_until_ready(self, timeout: float) -> bool:
+    async def wait_until_ready(self, timeout: float, lora: str | None = None, domain: str | None = None) -> bool:
         with suppress(TimeoutError):
             async with PeerTimeout(timeout).waiting(), self._connected:
-                await self._connected.wait_for(self._available)
-        return bool(self._available())
+                await self._connected.wait_for(lambda: self._available(lora, domain))
+        return bool(self._available(lora, domain))
 
     async def generate(self, submit: Submit, deadline: float) -> AsyncGenerator[tuple[int, Output], None]:
         """Yields a prompt's index, and all of its outputs since the last time joined into one.
@@ -75,11 +75,15 @@ class TargetPool:
         Raises TimeoutError at `deadline`, on the loop's clock. Closing the generator aborts whatever has not finished.
         """
         self.require_ready()
+        lora, domain = submit.prompts[0].params.lora, None
+        if not self._available(lora):
+            raise not_ready()
         unfinished = {prompt.request_id: index for index, prompt in enumerate(submit.prompts)}
         delivered = [Resumption() for _ in submit.prompts]
         has_lost_target = False
         while True:
-            connection = self._choose(submit)
+            connection = self._choose(submit, self._available(lora, domain))
+            domain = lora and connection.info.adapters[lora]  # so that the reply goes on only under the same weights
             inbox, submitted = connection.submit(submit), time.monotonic()
             expiry = asyncio.get_running_loop().call_at(deadline, inbox.end, TimeoutError())
             try:
@@ -104,9 +108,9 @@ class TargetPool:
             else:
                 seconds, has_lost_target = self._failover_seconds, True
             async with asyncio.timeout_at(deadline):
-                is_ready = await self.wait_until_ready(seconds)
+                is_ready = await self.wait_until_ready(seconds, lora, domain)
             if not is_ready:
-                raise _lost(f"and no other replica came within {seconds:g} s")
+                raise _lost(f"and no other replica{' with the same adapter' * bool(lora)} came within {seconds:g} s")
             self.num_resumed += 1
             logger.warning("resuming a request of %s", connection.replica, extra={"prompt_ids": list(unfinished)})
             # New ids, since a draft replica may still hold the old ones.
@@ -117,15 +121,19 @@ class TargetPool:
             ]
             submit = replace(submit, prompts=prompts)
 
-    def _available(self) -> dict[str, TargetConnection]:
-        return {replica: connection for replica, connection in self._connections.items() if not connection.is_draining}
+    def _available(self, lora: str | None = None, domain: str | None = None) -> dict[str, TargetConnection]:
+        """An adapter's `domain` stands for its content, in which replicas differ if its files changed as they ran."""
+        return {
+            replica: connection
+            for replica, connection in self._connections.items()
+            if not connection.is_draining and (lora is None or connection.has_adapter(lora, domain))
+        }
 
-    def _choose(self, submit: Submit) -> TargetConnection:
-        loads = {replica: connection.load for replica, connection in self._available().items()}
+    def _choose(self, submit: Submit, connections: Mapping[str, TargetConnection]) -> TargetConnection:
+        loads = {replica: connection.load for replica, connection in connections.items()}
         first = submit.prompts[0]
-        return self._connections[
-            self._load_balancer.choose(loads, (submit.tenant, first.params.cache_salt), first.token_ids)
-        ]
+        namespace = submit.tenant, first.params.cache_salt, first.params.lora  # a replica has one adapter of a name
+        return connections[self._load_balancer.choose(loads, namespace, first.token_ids)]
 
     async def _discover(self) -> None:
         while True:

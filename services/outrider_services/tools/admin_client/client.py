@@ -81,6 +81,12 @@ class AdminClient:
     def main_drafter(self) -> str | None:
         return main_drafter(self.get("drafts")["lineages"])
 
+    def find_adapter_domain(self, name: str) -> str:
+        domains = {each: domain for target in self.replicas("target") for each, domain in target["adapters"].items()}
+        if name not in domains:
+            raise CommandError(f"--lora must be an adapter that the server has: {', '.join(domains) or 'it has none'}")
+        return str(domains[name])
+
     def wait_until_serving(self, timeout_s: float = 60, lineage: str | None = None) -> None:
         """Waits until every replica has the active version of a lineage, by default the main drafter's."""
         deadline = time.monotonic() + timeout_s
