@@ -1,7 +1,6 @@
 """Each LoRA adapter is a draft domain, whose traffic is not the base model's."""
 
 import time
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -97,8 +96,7 @@ def test_the_draft_learns_an_adapter_and_serves_only_its_requests(drafter, stora
     before, registry = serve(random_prompts(8, seed=1), "sql"), Registry(storage)
     records = [record_of(output.trace) for output in serve(random_prompts(160), "sql")]
     if drafter == "eagle":
-        with closing(FeatureSink(storage)) as sink:
-            sink.append(records)
+        FeatureSink(storage).append(records)
     fill(storage, [replace(record, has_features=drafter == "eagle") for record in records])
     lineage, buffer, drafts = f"{drafter}/{engine.info.adapters['sql']}", ReplayBuffer(storage), registry.read().drafts
     task = plan_training("job", "v1", drafts, buffer, time.time(), lineage)

@@ -116,7 +116,8 @@ def _count_integers(batch):
     sequences = np.array((ctypes.c_int64 * 6 * batch.num_sequences).from_address(batch.sequences))
     _, num_rows, first_slot, tree_start, first_block, first_parent = sequences.T
     end_slot = first_slot + num_rows
-    return dict.fromkeys(("tokens", "positions", "slot_mapping"), batch.num_rows) | {
+    by_row = ["tokens", "positions", "slot_mapping", *["adapters"] * bool(batch.adapters)]
+    return dict.fromkeys(by_row, batch.num_rows) | {
         "logit_rows": batch.num_logit_rows,
         "sequences": sequences.size,
         "blocks": int(max(first_block + -(-end_slot // BLOCK_SIZE))),

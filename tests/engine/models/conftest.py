@@ -6,6 +6,7 @@ from huggingface_hub import HfApi, constants, get_cached_repo_tree, snapshot_dow
 
 from outrider.models import hub
 from outrider.models.gguf import hub as gguf_hub
+from outrider.models.lora import hub as lora_hub
 from tests import gguf_files, tiny
 from tests.mock_hub import MockHub
 
@@ -22,6 +23,7 @@ def remote(tmp_path, monkeypatch):
         client = partial(snapshot_download, endpoint=server.url, cache_dir=tmp_path / "cache", token=False)
         monkeypatch.setattr(hub, "snapshot_download", client)
         monkeypatch.setattr(gguf_hub, "snapshot_download", client)
+        monkeypatch.setattr(lora_hub, "snapshot_download", client)
         monkeypatch.setattr(
             gguf_hub, "get_cached_repo_tree", partial(get_cached_repo_tree, cache_dir=tmp_path / "cache")
         )

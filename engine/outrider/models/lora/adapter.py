@@ -81,7 +81,7 @@ class _AdapterReader:
         self._check_later_layers(list(pairs))
         digest, num_parameters = hashlib.sha256(repr(name).encode()), 0
         with safe_open(self._file, "pt") as weights:
-            for module, (a, b, scale) in modules.items():
+            for module, (a, b, scale) in sorted(modules.items()):
                 for key in (a, b):
                     if not (tensor := weights.get_tensor(key).float()).isfinite().all():
                         raise StartupError(f"{key} holds NaN or infinity")
