@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 BLOCK_SIZE = 16
@@ -23,6 +23,16 @@ def hash_tokens(before: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(before + array("q", tokens).tobytes()).digest()
 
 
+@dataclass(slots=True)
+class HeldPages:
+    """A table's share of the pools, in a cache that has any. A boundary is a number of blocks."""
+
+    boundary: int  # its passes read nothing that a pass from this boundary would not
+    end: int  # its blocks from this one on have no window pages yet
+    checkpoints: Sequence[int]  # the boundaries whose states it leaves to the prefix cache, best first
+    states: list[int] = field(default_factory=list)  # the boundaries whose state pages it holds
+
+
 @dataclass
 class BlockTable:
     """One sequence's share of a cache."""
@@ -35,6 +45,7 @@ class BlockTable:
     first_token: int = 0  # the index of the request's token that its first slot holds
     num_written: int = 0  # how many of its blocks the device has been told
     is_forgotten: bool = False  # its tenant was purged, so none of its blocks is offered for reuse
+    pages: HeldPages | None = None
 
 
 class BlockManager:
@@ -51,6 +62,18 @@ class BlockManager:
     def num_free(self) -> int:
         return len(self._empty) + len(self._reusable)
 
+    @property
+    def unused_pages(self) -> range:
+        """The window pages that have never been given out."""
+        return range(0)
+
+    def describe(self) -> dict[str, int]:
+        return {"free_blocks": self.num_free, "total_blocks": self.num_blocks}
+
+    def is_short(self, count: int) -> bool:
+        """Whether so many tables could not grow by a block each."""
+        return self.num_free < count
+
     def reuse_prefix(self, table: BlockTable, tokens: Sequence[int]) -> None:
         """Starts an empty table on cached blocks. The last token is always left to compute, for its logits."""
         while table.first_token + table.num_computed + BLOCK_SIZE < len(tokens):
@@ -63,6 +86,10 @@ class BlockManager:
             table.blocks.append(block)
             table.block_hashes.append(block_hash)
             table.num_computed += BLOCK_SIZE
+
+    def can_share(self, source: BlockTable, num_blocks: int) -> bool:
+        """Whether the source still has all that a table would need to go on from its first blocks."""
+        return True
 
     def share_prefix(self, table: BlockTable, source: BlockTable, num_blocks: int) -> None:
         """Starts an empty table on the first blocks of another, which must be full and computed."""
@@ -89,7 +116,7 @@ class BlockManager:
                     self.first_unused += 1
             else:
                 block, _ = self._reusable.popitem(last=False)
-                del self._block_by_hash[self._offered.pop(block)[0]]
+                self._uncache(block)
             self._ref_counts[block] = 1
             table.blocks.append(block)
         return True
@@ -123,10 +150,22 @@ class BlockManager:
     def forget(self, owner: bytes) -> None:
         """Uncaches the prefixes of every scope that starts with `owner`. A block in use is emptied once released."""
         for block in [block for block, (_, scope) in self._offered.items() if scope.startswith(owner)]:
-            del self._block_by_hash[self._offered.pop(block)[0]]
-            if block in self._reusable:
-                del self._reusable[block]
-                self._empty.append(block)
+            self._withdraw(block)
+
+    def flush(self) -> None:
+        """Tells the device which pages the blocks now have. It must come before any pass or move that uses them."""
+
+    def prepare_pass(self, chunks: Iterable[tuple[BlockTable, int]]) -> None:
+        """As `flush`, just before a pass of the whole model that computes so many more tokens of these tables."""
+
+    def _withdraw(self, block: int) -> None:
+        self._uncache(block)
+        if block in self._reusable:
+            del self._reusable[block]
+            self._empty.append(block)
+
+    def _uncache(self, block: int) -> None:
+        del self._block_by_hash[self._offered.pop(block)[0]]
 
     def _shrink(self, table: BlockTable, num_blocks: int) -> None:
         # From the end, so that a prefix's tail is evicted before its head.

@@ -18,8 +18,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from outrider.core.block_manager import BLOCK_SIZE, BlockManager, BlockTable, count_blocks, hash_tokens
+from outrider.core.pooled_blocks import PooledBlockManager
 from outrider.core.request import Request
 from outrider.core.scope import name_owner
+from outrider.core.table_pages import TablePages
 
 _MAX_SCORED_TOKENS = 128  # tokens in a forward pass that give prompt logprobs, since each needs a whole row of logits
 
@@ -67,6 +69,7 @@ class Scheduler:
         self._on_stop = on_stop
         self._free_rows = list(range(max_running))[::-1]
         self._blocks = blocks
+        self._pages = blocks.pages if isinstance(blocks, PooledBlockManager) else None
         self._max_batch_tokens = max_batch_tokens
         self._max_running = max_running
         self._tenants: dict[str, _Tenant] = {}  # those with requests
@@ -125,6 +128,8 @@ class Scheduler:
         self._num_passes += 1
         batch = _BatchInProgress(self._max_batch_tokens)
         self._reserve_for_running()
+        if self._pages:
+            self._attach_for_running(self._pages)
         for request in self.running:
             if request.num_uncomputed == 1 and batch.budget and not _is_ending(request):
                 batch.scheduled[request] = ScheduledRequest(request, request.num_stops, 1, True)
@@ -136,6 +141,16 @@ class Scheduler:
         """The last request to be left is never preempted and always fits, so some request always advances."""
         for request in list(self.running):
             while request.table.blocks and not self._blocks.reserve(request.table, request.num_slots):
+                self._preempt(self._busiest_tenant())
+
+    def _attach_for_running(self, pages: TablePages) -> None:
+        """Each gets the window pages for its next token. A prompt takes the rest chunk by chunk."""
+        for request in self.running:
+            # Not past the tokens that the host has: the reply may end there, and its next turn resume there.
+            pages.slide(request.table, min(request.table.num_computed, len(request.tokens) - 1))
+        for request in list(self.running):
+            num_slots = request.num_slots if request.num_uncomputed == 1 else request.table.num_computed + 1
+            while request.table.blocks and pages.attach(request.table, num_slots) < num_slots:
                 self._preempt(self._busiest_tenant())
 
     def _take_turns(self, batch: _BatchInProgress) -> None:
@@ -170,6 +185,10 @@ class Scheduler:
         num_tokens, unscored = min(request.num_uncomputed, batch.budget), request.reply.first_unscored
         if unscored is not None:
             num_tokens = min(num_tokens, batch.scored_budget)
+        if self._pages:
+            start = request.table.num_computed
+            num_tokens = self._pages.attach(request.table, start + num_tokens) - start
+        if unscored is not None:
             batch.scored_budget -= num_tokens
         if request.num_uncomputed > 1 and (prompt_hash := self._prompt_hashes[request]) in self._unstarted:
             # It stops one token short, so that it cannot end before the others have taken its keys and values.
@@ -200,7 +219,8 @@ class Scheduler:
         for other in tenant.running if self._may_share(request) else ():
             has_prompt = self._prompt_hashes[other] == prompt_hash and other.table.num_computed >= num_needed
             # The source must not be preempted first, since its last block is copied only once the batch is complete.
-            if has_prompt and _priority(other) <= _priority(request):
+            is_safe = has_prompt and _priority(other) <= _priority(request)
+            if is_safe and self._blocks.can_share(other.table, num_needed // BLOCK_SIZE):
                 return other.table
         return None
 
@@ -240,10 +260,14 @@ class Scheduler:
             self._blocks.reuse_prefix(table, tokens if unscored is None else tokens[: unscored + 1])
         # Leaving a block for each running request to grow into keeps a newcomer from being preempted at once.
         keep_free = len(self.running) + sum(count_blocks(len(other.tokens)) + 1 for other in leave_room_for)
-        if not self._blocks.reserve(table, len(tokens), keep_free=keep_free):
+        fits = self._blocks.reserve(table, len(tokens), keep_free=keep_free)
+        if fits and self._pages:
+            lengths = [len(each.tokens) for each in (request, *leave_room_for)]
+            next_slots = table.num_computed + 1
+            fits = self._pages.has_room(table, lengths) and self._pages.attach(table, next_slots) == next_slots
+        if not fits:
             self._blocks.release(table)
-            return False
-        return True
+        return fits
 
     def _end_sharing(self, request: Request) -> None:
         if self._may_share(request):

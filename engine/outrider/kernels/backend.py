@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from outrider.core.batch import Array, ForwardBatch
+from outrider.core.page_pool import PoolSize
 from outrider.kernels.host.step import HostStepKernels
 from outrider.models.config import CacheSpec, DeltaNetSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
@@ -76,7 +77,7 @@ class Backend(ABC):
         """A packer for one model's weights. `pause` is called now and then while it packs a large matrix."""
 
     @abstractmethod
-    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> KVCache: ...
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int, pools: PoolSize | None = None) -> KVCache: ...
 
     @abstractmethod
     def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:

@@ -19,6 +19,7 @@ from outrider.runner.batch_limits import BATCH_LIMITS, BatchLimits
 from outrider.runner.footprint import count_weight_bytes, describe_weights
 from outrider.runner.memory import CacheSize, count_withheld_bytes, size_cache
 from outrider.runner.model_runner import LocalModelRunner
+from outrider.runner.pools import find_pool_cost
 from outrider.runner.tensor_parallel import Ranks, TensorParallelRunner
 
 TARGET = "target"  # the role of the model that answers. A model in any other role is a draft.
@@ -45,7 +46,6 @@ class LoadedModels:
     runners: Mapping[str, LocalModelRunner]  # by role; every cache has the same number of blocks
     weights: Mapping[str, str]  # by role, the formats that they have in memory
     size: CacheSize
-    bytes_per_token: int  # over all caches
 
 
 def choose_quantization(config: EngineConfig, backend: Backend, *, is_draft: bool) -> WeightFormat | None:
@@ -74,6 +74,13 @@ def load_models(
     on_gpu = backend.device.type == "cuda"
     aux_bytes = 2 * len(reserved.aux_layers) * models[0].hidden_size  # in bfloat16
     cache_bytes = sum(backend.cache_bytes_per_token(model.kv_cache) for model in models)
+    context = config.max_model_len or models[0].max_positions
+    pool_costs = {
+        role: cost
+        for role, model in zip(checkpoints, models, strict=True)
+        if (cost := find_pool_cost(backend, model.kv_cache, context))
+    }
+    cache_bytes -= sum(cost.page_bytes for cost in pool_costs.values()) // BLOCK_SIZE
     bytes_per_token = cache_bytes + aux_bytes + reserved.bytes_per_token
     free_bytes = backend.free_memory() // (ranks.size if ranks and not on_gpu else 1)
     withheld_bytes = None
@@ -89,13 +96,15 @@ def load_models(
         max_model_len=config.max_model_len,
         max_requests=reserved.limits.requests,
         withheld_bytes=withheld_bytes,
+        pool_costs=pool_costs,
+        chunk_tokens=reserved.limits.tokens,
     )
     weight_bytes = {role: count_weight_bytes(each, backend, formats[role]) for role, each in checkpoints.items()}
     size = fit_cache(free_bytes=free_bytes, weight_bytes=sum(weight_bytes.values()) + reserved.weight_bytes)
 
     # A GPU starts with one block. Its cache is sized again below, once a forward pass has shown how much that needs.
     num_blocks = 1 if on_gpu else size.num_blocks
-    num_positions = (config.max_model_len or models[0].max_positions) if on_gpu else size.max_model_len
+    num_positions = context if on_gpu else size.max_model_len
     runners: dict[str, LocalModelRunner] = {}
     for role, checkpoint in checkpoints.items():
         create = partial(TensorParallelRunner, ranks) if ranks and role == TARGET else LocalModelRunner
@@ -104,6 +113,7 @@ def load_models(
             backend,
             num_blocks,
             num_positions,
+            pools=None if on_gpu else size.pools.get(role),
             quantization=formats[role],
             aux_layers=reserved.aux_layers if role == TARGET else (),
             on_progress=partial(on_progress, role) if on_progress else lambda fraction: None,
@@ -122,10 +132,10 @@ def load_models(
         # The rows depend on the context length, which making room for them can only shorten.
         working_bytes += reserved.request_bytes(fit_cache(working_bytes=working_bytes).max_model_len)
         size = fit_cache(working_bytes=working_bytes)
-        for runner in runners.values():
-            runner.resize_cache(size.num_blocks)
+        for role, runner in runners.items():
+            runner.resize_cache(size.num_blocks, size.pools.get(role))
     weights = {role: describe_weights(each, backend, formats[role]) for role, each in checkpoints.items()}
-    return LoadedModels(runners, weights, size, bytes_per_token)
+    return LoadedModels(runners, weights, size)
 
 
 def largest_pass(num_positions: int, limits: BatchLimits = _GPU_LIMITS) -> list[SequenceInput]:

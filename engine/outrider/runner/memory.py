@@ -1,10 +1,13 @@
 """Decides how large the KV cache and the context are, before any weight is loaded."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from outrider.core.block_manager import BLOCK_SIZE, MAX_CACHED_NODES, count_blocks
+from outrider.core.page_pool import PoolSize
 from outrider.errors import StartupError
 from outrider.params import MAX_BIASED_TOKENS
+from outrider.runner.pools import CacheSplit, PoolCost
 
 GIB = 1 << 30
 _WORKING_MEMORY = GIB // 2  # activations, and one layer's weights while they are packed
@@ -20,6 +23,8 @@ _ROW_OPTIONS = 64  # words of a request's row, with its padding
 class CacheSize:
     num_blocks: int
     max_model_len: int
+    pools: Mapping[str, PoolSize] = field(default_factory=dict)  # by role, of the models that have any
+    num_bytes: int = 0
 
 
 def count_request_bytes(num_rows: int, vocab_size: int, num_caches: int, max_length: int) -> int:
@@ -47,13 +52,19 @@ def size_cache(
     working_bytes: int = _WORKING_MEMORY,
     max_requests: int = _DEFAULT_MAX_CONTEXTS,
     withheld_bytes: int | None = None,
+    pool_costs: Mapping[str, PoolCost] | None = None,
+    chunk_tokens: int = 0,
 ) -> CacheSize:
-    """With `withheld_bytes`, so much of the free memory stays free, and by default the cache fills the rest."""
+    """With `withheld_bytes`, so much of the free memory stays free, and by default the cache fills the rest.
+
+    `bytes_per_token` leaves out the layers that are in pools. `chunk_tokens` is the most that a pass prefills.
+    """
     if max_model_len is not None and not 2 <= max_model_len <= max_positions:
         raise StartupError(f"max_model_len must be from 2 to the model's {max_positions}, not {max_model_len}")
     if kv_cache_gb is not None and not 0 < kv_cache_gb < float("inf"):
         raise StartupError(f"kv_cache_gb must be a positive number, not {kv_cache_gb}")
-    block_bytes = bytes_per_token * BLOCK_SIZE
+    context = max_model_len or max_positions
+    split = CacheSplit(bytes_per_token * BLOCK_SIZE, pool_costs or {}, context, max_requests, chunk_tokens)
     needed_blocks = count_blocks(max_model_len or 1)
     free_bytes -= withheld_bytes or 0
     spare_bytes = free_bytes - weight_bytes - working_bytes
@@ -61,19 +72,20 @@ def size_cache(
     if kv_cache_gb is None:
         gpu_share = 1 if withheld_bytes is not None else _OWN_GPU_SHARE if owns_gpu else _DEFAULT_GPU_SHARE
         share = spare_bytes * gpu_share if on_gpu else min(spare_bytes * _DEFAULT_CPU_SHARE, _DEFAULT_CPU_CACHE)
-        useful_blocks = max(_DEFAULT_MAX_CONTEXTS, max_requests) * count_blocks(max_model_len or max_positions)
-        num_blocks = max(needed_blocks, min(int(share // block_bytes), useful_blocks))
+        useful_blocks = max(_DEFAULT_MAX_CONTEXTS, max_requests) * count_blocks(context)
+        num_blocks = max(needed_blocks, min(split.fit_blocks(share), useful_blocks))
     else:
-        num_blocks = int(kv_cache_gb * GIB // block_bytes)
+        num_blocks = split.fit_blocks(kv_cache_gb * GIB)
         if num_blocks < needed_blocks:
             raise StartupError(
                 f"a KV cache of {kv_cache_gb:g} GiB holds {num_blocks * BLOCK_SIZE} tokens, too few for one request "
                 f"of {max_model_len or BLOCK_SIZE}: raise kv_cache_gb or lower max_model_len"
             )
-    if num_blocks * block_bytes > spare_bytes:
+    if (num_bytes := split.count_bytes(num_blocks)) > spare_bytes:
         free = f"{free_bytes / GIB:.1f} GiB is free" + " within gpu_memory_utilization" * (withheld_bytes is not None)
         raise StartupError(
             f"too little memory: {free}, but the weights take {weight_bytes / GIB:.1f}, "
-            f"the KV cache {num_blocks * block_bytes / GIB:.1f} and working space {working_bytes / GIB:.1f}"
+            f"the KV cache {num_bytes / GIB:.1f} and working space {working_bytes / GIB:.1f}"
         )
-    return CacheSize(num_blocks, max_model_len or min(max_positions, num_blocks * BLOCK_SIZE))
+    length = max_model_len or min(max_positions, num_blocks * BLOCK_SIZE)
+    return CacheSize(num_blocks, length, split.size_pools(num_blocks), num_bytes)

@@ -2,15 +2,18 @@
 
 import copy
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Self
 
+import numpy as np
 from torch import Tensor
 
 from outrider.core.batch import Array, ForwardBatch, SequenceInput
-from outrider.core.block_manager import cache_slot
+from outrider.core.block_manager import BlockManager, cache_slot
+from outrider.core.page_pool import PoolSize
+from outrider.core.pooled_blocks import PooledBlockManager
 from outrider.kernels.backend import Backend
 from outrider.models.config import SkippedLayers
 from outrider.models.decoder import NO_SKIPS, Decoder
@@ -30,6 +33,7 @@ class LocalModelRunner:
         num_blocks: int,
         num_positions: int,
         *,
+        pools: PoolSize | None = None,
         quantization: WeightFormat | None = None,
         aux_layers: Collection[int] = (),
         on_progress: Callable[[float], None] = lambda fraction: None,
@@ -42,7 +46,7 @@ class LocalModelRunner:
         self._quantization = quantization
         self._aux_layers = aux_layers
         self._load(weights, on_progress, pauses=False)
-        self._allocate(num_blocks)
+        self._allocate(num_blocks, pools)
 
     @property
     def embedding(self) -> Packed:
@@ -53,6 +57,15 @@ class LocalModelRunner:
 
     def copy_slots(self, sources: Array, destinations: Array) -> None:
         self.cache.copy_slots_with(self.aux_states.values(), sources, destinations)
+
+    def write_pages(self, changes: Array) -> None:
+        self.cache.write_pages(changes)
+
+    def create_block_manager(self) -> BlockManager:
+        """For the cache as it is now. With pools, it decides from then on which blocks a pass can use."""
+        if self._pools is None:
+            return BlockManager(self._num_blocks)
+        return PooledBlockManager(self._num_blocks, self._pools, self._upload_pages)
 
     def execute(self, sequences: Sequence[SequenceInput], width: int | None = None) -> list[Logits]:
         return execute(self, self._backend, sequences, width)
@@ -65,9 +78,9 @@ class LocalModelRunner:
         slots = [cache_slot(blocks, position) for position in positions]
         return dict(zip(self.aux_states, self.cache.read_states(self.aux_states.values(), slots), strict=True))
 
-    def resize_cache(self, num_blocks: int) -> None:
+    def resize_cache(self, num_blocks: int, pools: PoolSize | None = None) -> None:
         """What the old cache held is lost."""
-        self._allocate(num_blocks)
+        self._allocate(num_blocks, pools)
 
     def with_weights(
         self, weights: WeightSource, on_progress: Callable[[float], None], *, is_additional: bool = False
@@ -120,8 +133,13 @@ class LocalModelRunner:
             weights.config, loader, shares_embedding=weights.shares_embedding, shard=self._shard, on_progress=report
         )
 
-    def _allocate(self, num_blocks: int) -> None:
-        self.cache = self._backend.create_cache(self._config.kv_cache, num_blocks)
+    def _upload_pages(self, *maps: Mapping[int, int]) -> None:
+        changes = [(index, *change) for index, entries in enumerate(maps) for change in entries.items()]
+        self.write_pages(self._backend.upload(np.array(changes, np.int64).T))
+
+    def _allocate(self, num_blocks: int, pools: PoolSize | None) -> None:
+        self._num_blocks, self._pools = num_blocks, pools
+        self.cache = self._backend.create_cache(self._config.kv_cache, num_blocks, pools)
         width = self._config.hidden_size
         self.aux_states = {layer: self.cache.allocate_hidden_states(width) for layer in self._aux_layers}
         self._compile()

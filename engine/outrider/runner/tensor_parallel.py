@@ -9,6 +9,7 @@ from torch import Tensor
 
 from outrider.core.batch import Array, BatchShape, ForwardBatch, SequenceField
 from outrider.core.block_manager import count_blocks
+from outrider.core.page_pool import PoolSize
 from outrider.kernels.backend import Backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import Shard
@@ -22,6 +23,7 @@ class _Command(IntEnum):
     SUBMIT = 0
     COPY_SLOTS = 1
     RESIZE_CACHE = 2
+    WRITE_PAGES = 3
 
 
 class TensorParallelRunner(LocalModelRunner):
@@ -42,9 +44,13 @@ class TensorParallelRunner(LocalModelRunner):
         self._channel.share((checkpoint.folder, backend, num_blocks, num_positions, shared_options))
         super().__init__(checkpoint, backend, num_blocks, num_positions, **options)
 
-    def resize_cache(self, num_blocks: int) -> None:
-        self._channel.send([_Command.RESIZE_CACHE, num_blocks], [])
-        super().resize_cache(num_blocks)
+    def resize_cache(self, num_blocks: int, pools: PoolSize | None = None) -> None:
+        self._channel.send([_Command.RESIZE_CACHE, num_blocks, *(pools or ())], [])
+        super().resize_cache(num_blocks, pools)
+
+    def write_pages(self, changes: Array) -> None:
+        self._channel.send([_Command.WRITE_PAGES], [torch.as_tensor(changes)])
+        super().write_pages(changes)
 
     def submit(self, batch: ForwardBatch) -> Array:
         *arrays, sequences, parents, block_tables = map(torch.as_tensor, batch[:-2])
@@ -74,7 +80,9 @@ def follow(ranks: Ranks, rank: int) -> None:
     while True:
         (command, *numbers), arrays = channel.receive(backend.device if uses_tensors else torch.device("cpu"))
         if command == _Command.RESIZE_CACHE:
-            runner.resize_cache(*numbers)
+            runner.resize_cache(numbers[0], PoolSize(*numbers[1:]) if numbers[1:] else None)
+        elif command == _Command.WRITE_PAGES:
+            runner.write_pages(*convert(arrays))
         elif command == _Command.COPY_SLOTS:
             runner.copy_slots(*convert(arrays))
         else:

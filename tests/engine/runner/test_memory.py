@@ -124,7 +124,7 @@ def test_a_gpu_is_filled_up_to_the_share_that_was_asked_for(target, free, utiliz
     ):
         config = EngineConfig(gpu_memory_utilization=utilization)
         models = load_models({TARGET: Checkpoint(target)}, gpu, config, Reservation())
-    assert models.size.num_blocks * 16 * models.bytes_per_token == cache * GIB
+    assert models.size.num_blocks * 16 << 20 == models.size.num_bytes == cache * GIB
 
 
 def test_an_error_names_the_share_that_was_asked_for():

@@ -21,6 +21,7 @@ NO_PEAK = tl.constexpr(-1e30)  # finite, since a split may hold nothing that a q
 def attend(
     qkv,
     cache,
+    pages,
     output,
     parts,
     part_weights,
@@ -53,7 +54,8 @@ def attend(
         is_node = oldest >= tree_start
         oldest = tl.where(is_node, tl.load(paths + tokens * max_nodes + oldest - tree_start, is_node, 0), oldest)
 
-        begin = tl.min(oldest) // KEYS * KEYS
+        first_read = tl.min(oldest)  # the blocks before its own may have lost their pages
+        begin = first_read // KEYS * KEYS
         span = ((end_slot - begin - 1) // (KEYS * num_splits) + 1) * KEYS
         start = begin + split * span
         stop = tl.minimum(start + span, end_slot)
@@ -65,7 +67,7 @@ def attend(
         shared_start = tl.maximum((tl.max(oldest) + KEYS - 1) // KEYS * KEYS, start)
         shared_stop = tl.minimum(tl.minimum(first_slot + 1, tree_start), stop) // KEYS * KEYS
         for first in range(shared_start, shared_stop, KEYS):
-            keys, values = load_keys(cache, blocks, first + tl.arange(0, KEYS), None, KV_HEADS, DIM, PADDED_DIM)
+            keys, values = load_keys(cache, pages, blocks, first + tl.arange(0, KEYS), None, KV_HEADS, DIM, PADDED_DIM)
             scores = score(query, keys, scale, CAP)
             peak, total, sums = accumulate(peak, total, sums, scores, values)
 
@@ -78,7 +80,8 @@ def attend(
             bits = tl.load(token_masks + (first // MASK_BITS - tree_start // MASK_BITS), sees_nodes, -1)
             visible = ((bits[:, None] >> (slots % MASK_BITS).to(tl.int64)[None, :]) & 1) != 0
             visible &= (oldest[:, None] <= slots[None, :]) & (slots[None, :] <= own_slots[:, None])
-            keys, values = load_keys(cache, blocks, slots, slots < stop, KV_HEADS, DIM, PADDED_DIM)
+            is_read = (first_read <= slots) & (slots < stop)
+            keys, values = load_keys(cache, pages, blocks, slots, is_read, KV_HEADS, DIM, PADDED_DIM)
             scores = score(query, keys, scale, CAP)
             peak, total, sums = accumulate(peak, total, sums, tl.where(visible, scores, -float("inf")), values)
 
@@ -174,13 +177,17 @@ def load_queries(
 
 
 @triton.jit
-def load_keys(cache, blocks, slots, is_slot, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
-    """Returns the keys and the values. With None for `is_slot`, all the slots exist."""
+def load_keys(
+    cache, pages, blocks, slots, is_slot, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr
+):
+    """Returns the keys and the values. With None for `is_slot`, all the slots exist. `pages` may be None too."""
     columns = tl.arange(0, PADDED_DIM)[None, :]
     if is_slot is None:
         block, inside = tl.load(blocks + slots // _BLOCK_SIZE), columns < DIM
     else:
         block, inside = tl.load(blocks + slots // _BLOCK_SIZE, is_slot, 0), is_slot[:, None] & (columns < DIM)
+    if pages is not None:
+        block = tl.load(pages + block)
     places = (block * _BLOCK_SIZE + slots % _BLOCK_SIZE) * 2 * KV_HEADS + tl.program_id(0)
     keys = cache + places[:, None] * DIM + columns
     return tl.load(keys, inside, 0.0), tl.load(keys + KV_HEADS * DIM, inside, 0.0)

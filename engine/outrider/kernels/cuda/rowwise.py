@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from outrider.kernels.cuda.moves import find_page_slots
+
 
 @triton.jit
 def add_and_norm(
@@ -49,6 +51,7 @@ def gated(
 def rotate_and_store(
     qkv,
     cache,
+    pages,
     table,
     norm_weight,
     query_factors,
@@ -91,6 +94,9 @@ def rotate_and_store(
 
     tl.store(source + lows, low, inside & (heads < HEADS))
     tl.store(source + highs, high, inside & (heads < HEADS))
-    slot = cache + (tl.load(slot_mapping + row) * 2 * KV_HEADS - HEADS) * 2 * HALF
+    place = tl.load(slot_mapping + row)
+    if pages is not None:
+        place = find_page_slots(pages, place)
+    slot = cache + (place * 2 * KV_HEADS - HEADS) * 2 * HALF
     tl.store(slot + lows, low, inside & (heads >= HEADS))
     tl.store(slot + highs, high, inside & (heads >= HEADS))

@@ -1,16 +1,33 @@
 """The KV cache of the torch and Triton back ends. A layer's is [slots, 2 * num_kv_heads, head_dim], keys first."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.core.batch import Ints
+from outrider.core.batch import Array, Ints
 from outrider.core.block_manager import BLOCK_SIZE
-from outrider.models.config import CacheSpec, DeltaNetSpec, KVCacheSpec
-from outrider.models.kv_cache import HiddenStateCache, KVCache, StateLayerCache
+from outrider.core.page_pool import PoolSize
+from outrider.models.config import CacheSpec, KVCacheSpec
+from outrider.models.kv_cache import HiddenStateCache, KVCache, find_page_slots
+
+
+class PooledLayerCache(NamedTuple):
+    """A sliding layer's, in a cache with pools."""
+
+    slots: Tensor
+    window_pages: Tensor
+
+
+TorchLayerCache: TypeAlias = Tensor | PooledLayerCache
+
+
+def split_layer(cache: TorchLayerCache) -> tuple[Tensor, Tensor | None]:
+    """Returns the layer's slots, and any map from blocks to their pages."""
+    return (cache, None) if isinstance(cache, Tensor) else cache
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
@@ -33,32 +50,40 @@ class TorchHiddenStateCache(HiddenStateCache):
 
 
 class TorchKVCache(KVCache):
-    def __init__(self, specs: Sequence[CacheSpec], num_blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        specs: Sequence[CacheSpec],
+        num_blocks: int,
+        pools: PoolSize | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
         self._device = device
         self._dtype = dtype
-        self._groups: list[Tensor] = []  # each [layers, slots, 2 * num_kv_heads, head_dim]
-        super().__init__(specs, num_blocks)
+        self._groups: list[tuple[Tensor, Tensor | None]] = []  # each [layers, slots, ...], with any map to its pages
+        super().__init__(specs, num_blocks, pools, device)
+
+    def write_pages(self, changes: Array) -> None:
+        maps, blocks, entries = torch.as_tensor(changes, device=self._device)
+        self._maps.index_put_((maps, blocks), entries)
 
     def copy_slots(self, sources: Ints, destinations: Ints) -> None:
         moves = sources != destinations
-        read, written = _indices(sources[moves], self._device), _indices(destinations[moves], self._device)
-        for group in self._groups:
+        slots = _indices(np.array([sources[moves], destinations[moves]]), self._device)
+        for group, pages in self._groups:
+            read, written = slots if pages is None else find_page_slots(pages, slots)
             group[:, written] = group[:, read]
 
     def allocate_hidden_states(self, width: int) -> HiddenStateCache:
         return TorchHiddenStateCache(torch.empty(self.num_slots, width, device=self._device, dtype=torch.bfloat16))
 
-    def _allocate_group(self, spec: KVCacheSpec, num_layers: int) -> Sequence[Tensor]:
-        shape = (num_layers, self.num_slots, 2 * spec.num_kv_heads, spec.head_dim)
-        self._groups.append(torch.empty(shape, device=self._device, dtype=self._dtype))
-        return self._groups[-1].unbind()
+    def _allocate_group(self, spec: KVCacheSpec, num_layers: int, num_pages: int) -> Sequence[TorchLayerCache]:
+        shape = (num_layers, num_pages * BLOCK_SIZE, 2 * spec.num_kv_heads, spec.head_dim)
+        group = torch.empty(shape, device=self._device, dtype=self._dtype)
+        self._groups.append((group, self.window_pages if spec.window else None))
+        return [PooledLayerCache(layer, self.window_pages) if spec.window else layer for layer in group]
 
-    def _allocate_states(self, spec: DeltaNetSpec, num_layers: int) -> Sequence[StateLayerCache]:
-        inputs = torch.zeros(num_layers, self.num_slots, spec.input_width, device=self._device, dtype=self._dtype)
-        states = inputs.new_zeros(
-            num_layers, 4, spec.num_value_heads, spec.key_dim, spec.value_dim, dtype=torch.float32
-        )
-        window_pages = torch.arange(self.num_slots // BLOCK_SIZE, device=inputs.device)
-        state_pages = torch.zeros_like(window_pages)
-        self._groups.append(inputs)
-        return [StateLayerCache(*own, window_pages, state_pages) for own in zip(inputs, states, strict=True)]
+    def _allocate_states(self, inputs: tuple[int, ...], states: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        group = torch.empty(inputs, device=self._device, dtype=self._dtype)
+        self._groups.append((group, self.window_pages))
+        return group, torch.empty(states, device=self._device, dtype=torch.float32)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outrider.core.batch import Array, BatchShape, pad_size
+from outrider.core.batch import Array, BatchShape, Ints, pad_size
 from outrider.core.block_manager import BlockManager, BlockTable
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.base import DraftContext, DraftJob, DraftOutput
@@ -95,10 +95,9 @@ class AutoregressiveDrafter(TrainedDrafter):
         uncomputed = [cache.num_uncomputed(job) for cache, job in zip(caches, jobs, strict=True)]
         budget, limits = _MAX_PREFILL_TOKENS + len(jobs), {}
         for place in sorted(range(len(jobs)), key=uncomputed.__getitem__):
-            table = caches[place].table
-            if budget and self._blocks.reserve(table, jobs[place].max_length - table.first_token):
-                limits[place] = min(budget, uncomputed[place])
-                budget -= limits[place]
+            if budget and (limit := self._reserve(jobs[place], caches[place], min(budget, uncomputed[place]))):
+                limits[place] = limit
+                budget -= limit
         for runner, places in self.group_by_weights(jobs, limits):
             own = as_ints(places)
             if seeds := extension.seeds and OfferedTrees(*(array[own] for array in extension.seeds)):
@@ -121,6 +120,14 @@ class AutoregressiveDrafter(TrainedDrafter):
     def _caches_of(self, jobs: Sequence[DraftJob]) -> list[DraftCache]:
         """The requests' caches, as `prepare` left them."""
 
+    def _reserve(self, job: DraftJob, cache: DraftCache, num_tokens: int) -> int:
+        """Makes room for the request's next tokens. Returns how many of them the pass can take."""
+        return num_tokens if self._blocks.reserve(cache.table, job.max_length - cache.table.first_token) else 0
+
+    def _limit_tokens(self, caches: Sequence[DraftCache]) -> Ints:
+        """The most tokens that the device may give each request, whatever the host expects."""
+        return np.full(len(caches), self.window)
+
     def _forward(self, runner: SwappableRunner, packed: PackedBatch, *, is_first: bool) -> tuple[Array, Array | None]:
         """Returns the logits, and the token of each of their columns if that is not its index."""
         return runner.submit(packed.batch), None
@@ -141,13 +148,14 @@ class AutoregressiveDrafter(TrainedDrafter):
             room = self._blocks.reserve_room(cache.table, num_slots, room)
             rooms.append((room, cache.table.first_token, self.window - num_slots + 1))
         self._writer.write([(job.row, cache.table) for job, cache in zip(jobs, caches, strict=True)])
+        self._blocks.flush()
         room_column, offsets, max_depths = as_ints(rooms).T.copy()
         growing = GrowingTrees(
             self._kernels,
             jobs,
             plan,
             offsets=offsets,
-            limits=np.full(len(jobs), self.window),
+            limits=self._limit_tokens(caches),
             max_depths=max_depths,
             rooms=room_column,
             offered=offered,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from outrider.core.batch import Ints
 from outrider.core.block_manager import BlockManager, BlockTable
+from outrider.core.pooled_blocks import PooledBlockManager
 from outrider.errors import StartupError
 from outrider.names import MODEL
 from outrider.runner.base import SwappableRunner
@@ -35,9 +36,9 @@ class ModelDrafter(AutoregressiveDrafter):
     keeps_nodes = True  # whether an accepted node's keys and values stay in the cache
 
     def __init__(
-        self, runner: SwappableRunner | None, kernels: StepKernels, num_blocks: int, window: int, vocab_size: int
+        self, runner: SwappableRunner | None, kernels: StepKernels, blocks: BlockManager, window: int, vocab_size: int
     ) -> None:
-        super().__init__(runner, kernels, BlockManager(num_blocks), TableWriter(kernels), window, vocab_size)
+        super().__init__(runner, kernels, blocks, TableWriter(kernels), window, vocab_size)
         self._caches: dict[str, DraftCache] = {}
 
     def prepare(self, jobs: Sequence[DraftJob]) -> list[int]:
@@ -49,8 +50,7 @@ class ModelDrafter(AutoregressiveDrafter):
                 self.release(job.request_id)
                 table = BlockTable(job.scope + self.name_weights(job), is_forgotten=job.is_forgotten)
                 table.first_token = self._window_start(job)
-                cache = self._caches[job.request_id] = DraftCache(table)
-                self._blocks.reuse_prefix(table, job.tokens)
+                cache = self._caches[job.request_id] = self._open_cache(job, table)
             counts.append(cache.num_uncomputed(job))
         return counts
 
@@ -84,7 +84,11 @@ class ModelDrafter(AutoregressiveDrafter):
             cache.table.is_forgotten |= cache.table.scope.startswith(owner)
 
     def stats(self) -> dict[str, int]:
-        return super().stats() | {"free_blocks": self._blocks.num_free, "total_blocks": self._blocks.num_blocks}
+        return super().stats() | self._blocks.describe()
+
+    def _open_cache(self, job: DraftJob, table: BlockTable) -> DraftCache:
+        self._blocks.reuse_prefix(table, job.tokens)
+        return DraftCache(table)
 
     def _caches_of(self, jobs: Sequence[DraftJob]) -> list[DraftCache]:
         return [self._caches[job.request_id] for job in jobs]
@@ -116,11 +120,17 @@ def build_model_drafter(
     kernels: StepKernels,
 ) -> tuple[ModelDrafter, CostModel, Swappable]:
     from outrider.models.checkpoint import open_replacement
+    from outrider.speculative.drafters.pooled_model import PooledModelDrafter
 
     runner, config = models.runners[DRAFT], draft.config
     cost = profiler.profile(runner, config, draft.num_parameters, f"{MODEL} {models.weights[DRAFT]}", is_drafter=True)
     window = limit_window(cost, min(config.max_positions, models.size.max_model_len))
-    drafter = ModelDrafter(runner, kernels, models.size.num_blocks, window, config.vocab_size)
+    blocks = runner.create_block_manager()
+    drafter = (
+        PooledModelDrafter(runner, kernels, blocks, window, config.vocab_size)
+        if isinstance(blocks, PooledBlockManager)
+        else ModelDrafter(runner, kernels, blocks, window, config.vocab_size)
+    )
     return drafter, cost, Swappable(drafter, runner, partial(open_replacement, config=config))
 
 

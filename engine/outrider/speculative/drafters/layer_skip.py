@@ -1,6 +1,7 @@
 """Drafts with the target itself, skipping some attention and MLP blocks (SWIFT). It has no weights or cache of its own.
 
 Its keys and values go into slots that the target's next forward pass overwrites, so they never affect the target.
+It saves no DeltaNet state, since only the target's own pass is asked to.
 Now and then it runs a trial of a slightly different set of skipped blocks, and keeps the better set.
 """
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import BLOCK_SIZE, BlockTable
+from outrider.core.pooled_blocks import PooledBlockManager
 from outrider.errors import StartupError
 from outrider.models.config import ModelConfig, SkippedLayers
 from outrider.sampling.sampler import log_softmax
@@ -70,7 +72,8 @@ class LayerSkipDrafter(AutoregressiveDrafter):
         scratch = BlockTable(b"")
         if job and self._blocks.reserve(scratch, BLOCK_SIZE):
             try:
-                self._try_other_skips(job, scratch)
+                if (first_block := self._find_trial_block(job, scratch)) is not None:
+                    self._try_other_skips(job, first_block, scratch)
             finally:
                 self._blocks.release(scratch)
 
@@ -84,14 +87,28 @@ class LayerSkipDrafter(AutoregressiveDrafter):
     def _caches_of(self, jobs: Sequence[DraftJob]) -> list[DraftCache]:
         return [DraftCache(job.target) for job in jobs if job.target]
 
-    def _try_other_skips(self, job: DraftJob, scratch: BlockTable) -> None:
-        """Scores new skips against the present ones on the reply's last full block, recomputed in a scratch block."""
+    def _find_trial_block(self, job: DraftJob, scratch: BlockTable) -> int | None:
+        """Returns the reply's last full block or, if the pages before that are gone, a next one that is half full."""
+        last = _last_full_block(job)
+        if not isinstance(self._blocks, PooledBlockManager):
+            return last
         assert job.target is not None
-        start = _last_full_block(job) * BLOCK_SIZE
+        pages = self._blocks.pages
+        pages.start(scratch, 0, ())
+        if not pages.attach(scratch, BLOCK_SIZE):
+            return None
+        pages.flush()
+        found = pages.find_boundary(job.target.blocks[:last])
+        if found < last and len(job.tokens) - (last + 1) * BLOCK_SIZE > BLOCK_SIZE // 2:
+            found = pages.find_boundary(job.target.blocks[: last + 1])
+        return found if found >= last else None
+
+    def _try_other_skips(self, job: DraftJob, first_block: int, scratch: BlockTable) -> None:
+        """Scores new skips against the present ones on one of the reply's blocks, recomputed in a scratch block."""
+        assert job.target is not None
+        start = first_block * BLOCK_SIZE
         tokens = job.tokens[start : start + BLOCK_SIZE + 1]
-        sequence = SequenceInput(
-            tokens[:-1], start, job.target.blocks[: start // BLOCK_SIZE] + scratch.blocks, BLOCK_SIZE
-        )
+        sequence = SequenceInput(tokens[:-1], start, job.target.blocks[:first_block] + scratch.blocks, len(tokens) - 1)
 
         def score(runner: "LocalModelRunner") -> float:
             [logits] = runner.execute([sequence])

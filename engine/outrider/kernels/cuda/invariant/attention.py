@@ -25,6 +25,7 @@ from outrider.kernels.cuda.planning import TASK_FIELDS
 def attend_by_position(
     qkv,
     cache,
+    pages,
     output,
     parts,
     part_weights,
@@ -53,7 +54,8 @@ def attend_by_position(
             qkv, first_token, num_tokens, HEADS, KV_HEADS, NEW_KV_HEADS, DIM, PADDED_DIM, QUERIES
         )
         position = tl.load(positions + first_token + steps).to(tl.int32)
-        begin, end = tl.maximum(tl.min(position) - window + 1, 0) // KEYS * KEYS, tl.max(position) + 1
+        first_read = tl.maximum(tl.min(position) - window + 1, 0)  # the blocks before its own may have lost their pages
+        begin, end = first_read // KEYS * KEYS, tl.max(position) + 1
         # From this tile of keys on, the tokens differ in their keys, so they take turns.
         first_own_tile = tl.where(end > tree_start, tree_start // KEYS, (end + KEYS - 1) // KEYS)
 
@@ -78,7 +80,8 @@ def attend_by_position(
                 is_node = (tree_start <= key_positions) & (key_positions <= last)
                 path = paths + (first_token + step) * max_nodes
                 slots = tl.where(is_node, tl.load(path + (key_positions - tree_start), is_node, 0), key_positions)
-                keys, values = load_keys(cache, blocks, slots, key_positions <= last, KV_HEADS, DIM, PADDED_DIM)
+                is_read = (first_read <= key_positions) & (key_positions <= last)
+                keys, values = load_keys(cache, pages, blocks, slots, is_read, KV_HEADS, DIM, PADDED_DIM)
 
                 distances = position[:, None] - key_positions[None, :]
                 visible = (distances >= 0) & (distances < window) & (is_shared | (steps == step))[:, None]
