@@ -96,7 +96,7 @@ def build_engine_parts(
     reserved = _reserve(plans.values(), backend, limits, target.config.vocab_size, max_domains, domain_bytes)
     models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
 
-    runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
+    runner, size, blocks = models.runners[TARGET], models.size, models.runners[TARGET].create_block_manager()
     profiler = Profiler(backend.describe(), size.max_model_len, config.state_dir, backend.padded_sizes)
     identity = f"{target.shard} {models.weights[TARGET]}"
     target_cost = profiler.profile(runner, target.config, target.num_parameters, identity, is_drafter=False)
@@ -130,7 +130,7 @@ def build_engine_parts(
         vocab_size=target.config.vocab_size,
         num_layers=target.config.num_layers,
         kv_cache_tokens=size.num_blocks * BLOCK_SIZE,
-        kv_cache_bytes=size.num_blocks * BLOCK_SIZE * models.bytes_per_token,
+        kv_cache_bytes=size.num_bytes,
         drafters=tuple(drafters),
         draft_version=BASE_VERSION if main in weights else None,
         max_domains=max_domains,

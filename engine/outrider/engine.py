@@ -116,7 +116,7 @@ class Engine:
         self._queued: QueuedStep | None = None
         self._on_host: set[Request] = set()  # those that cannot be scheduled or sampled without their latest tokens
         self._requests: dict[str, Request] = {}
-        self._num_prefaulted = 0  # blocks
+        self._num_prefaulted = self._num_prefaulted_pages = 0  # blocks, and window pages
         self._trials = TrialCache()
         self._filters = TokenFilters(self.tokenizer, self.info.vocab_size)
         self._forgotten_at: dict[str, float] = {}  # by tenant
@@ -240,7 +240,7 @@ class Engine:
         """
         self._committer.begin()
         # Each running request can need one block more once its tokens are known, and nobody may be preempted for that.
-        if (is_short_of_blocks := self._blocks.num_free < len(self._scheduler.running)) or self._on_host:
+        if (is_short_of_blocks := self._blocks.is_short(len(self._scheduler.running))) or self._on_host:
             self._receive(trims=is_short_of_blocks)
         done, queued = self._queued, None
         if scheduled := self._schedule():
@@ -255,11 +255,13 @@ class Engine:
         """For idle time: takes memory for a CPU's next KV blocks, so that no request waits for page faults."""
         first = self._blocks.first_unused
         blocks = range(max(first, self._num_prefaulted), min(first + _PREFAULTED_BLOCKS, self._blocks.num_blocks))
-        if blocks and isinstance(self._runner, LocalModelRunner):
-            for _ in self._runner.cache.prefault(blocks):
+        unused = self._blocks.unused_pages[:_PREFAULTED_BLOCKS]
+        pages = range(max(unused.start, self._num_prefaulted_pages), unused.stop)
+        if (blocks or pages) and isinstance(self._runner, LocalModelRunner):
+            for _ in self._runner.cache.prefault(blocks, pages):
                 if should_stop():
                     return
-            self._num_prefaulted = blocks.stop
+            self._num_prefaulted, self._num_prefaulted_pages = blocks.stop, pages.stop
 
     def load_draft(
         self,
@@ -317,8 +319,7 @@ class Engine:
             "running": len(self._scheduler.running),
             "waiting": self._scheduler.num_waiting,
             "queued_tokens": self._scheduler.num_queued_tokens,
-            "free_blocks": self._blocks.num_free,
-            "total_blocks": self._blocks.num_blocks,
+            **self._blocks.describe(),
             "preemptions": self._scheduler.num_preemptions,
             "prefix_cache_queries": self._scheduler.num_queried_tokens,
             "prefix_cache_hits": self._scheduler.num_cached_tokens,

@@ -40,6 +40,7 @@ class KVCacheSpec:
 
     num_kv_heads: int
     head_dim: int
+    window: int | None = None  # how many positions a token reads, if the layer slides
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class LayerSpec:
     qk_norm: bool = False  # an RMS norm on each query and key head, before RoPE
     value_norm: bool = False  # with `qk_norm`: one without a weight on each value head
     values_from_keys: bool = False  # the key projection gives the values too
-    kv_source: int | None = None  # an earlier layer whose keys and values it reads. Such layers come last.
+    kv_source: int | None = None  # an earlier layer, with its window, whose keys and values it reads. These come last.
     query_scaling: QueryScaling | None = None
     attention_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
     has_sinks: bool = False  # each head has a learned score that joins its softmax, and has no value
@@ -115,7 +116,7 @@ class LayerSpec:
 
     @property
     def kv_cache(self) -> CacheSpec:
-        return self.delta_net or KVCacheSpec(self.num_kv_heads, self.head_dim)
+        return self.delta_net or KVCacheSpec(self.num_kv_heads, self.head_dim, self.sliding_window)
 
     @property
     def num_new_kv_heads(self) -> int:

@@ -77,6 +77,7 @@ class TargetPass:
             sources, destinations, counts = as_ints(copies).T[:, :, None]
             slots = np.arange(BLOCK_SIZE)
             moves = (np.where(slots < counts, each * BLOCK_SIZE + slots, PADDING) for each in (sources, destinations))
+            self.blocks.flush()
             self.runner.copy_slots(*self.kernels.upload(_Moves(*moves)).device)
 
     def budget(self, scheduled: Sequence[ScheduledRequest], drafts: StepDrafts) -> Selection:
@@ -102,6 +103,7 @@ class TargetPass:
         )
         size = pad_size(kernels.padded_sizes, num_committed + cached.num_new)
         bound = BatchShape(size, plain.num_slots, plain.num_pairs + cached.num_new * plain.num_slots // len(scheduled))
+        self.blocks.prepare_pass((item.request.table, item.num_tokens) for item in scheduled)
         tables = self.writer.tables
         packed = kernels.pack(tables, sequences, cached, bound, max_committed=num_committed, vocab_size=self.vocab_size)
         accepted = kernels.verify(trees, cached, sequences, packed, self.runner.submit(packed.batch), num_top)

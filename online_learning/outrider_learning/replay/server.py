@@ -17,6 +17,7 @@ from outrider.outputs import BASE_VERSION, EngineInfo
 from outrider.runner.loader import TARGET, LoadedModels
 from outrider.runner.memory import CacheSize
 from outrider.runner.model_runner import LocalModelRunner
+from outrider.runner.pools import size_lone_pools
 from outrider.speculative.drafters.base import Drafter
 from outrider.speculative.drafters.ngram import NgramDrafter
 from outrider.speculative.drafters.spec import BuildContext, DrafterPlan
@@ -80,10 +81,17 @@ def open_server(
     weights = {}
     if name:
         runners = {TARGET: cast(LocalModelRunner, target)} | {
-            role: LocalModelRunner(model, backend, size.num_blocks, max_length, quantization=drafter.quantization)
+            role: LocalModelRunner(
+                model,
+                backend,
+                size.num_blocks,
+                max_length,
+                pools=size_lone_pools(backend, model.config.kv_cache, size.num_blocks, max_length),
+                quantization=drafter.quantization,
+            )
             for role, model in plan.models.items()
         }
-        models = LoadedModels(runners, dict.fromkeys(runners, ""), size, 0)
+        models = LoadedModels(runners, dict.fromkeys(runners, ""), size)
         profiler = cast(Profiler, _KnownCost(costs.model(name)))
         embedding = cast(Callable[[], Packed], drafter.target_embedding)
         built = plan.build(

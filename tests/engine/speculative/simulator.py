@@ -302,7 +302,7 @@ class Simulation:
     def _create_drafter(self, device, speed, logits_at, has_call_overhead=True):
         runner = self.create_runner(device, speed, logits_at)
         cost = self._profile(device, runner, speed(), has_call_overhead)
-        return ModelDrafter(runner, device, self._num_blocks, MAX_LENGTH, VOCAB_SIZE), cost
+        return ModelDrafter(runner, device, BlockManager(self._num_blocks), MAX_LENGTH, VOCAB_SIZE), cost
 
     def _profile(self, device, runner, speed, has_call_overhead):
         # As on real hardware, attention starts from a rough estimate and the round trip is unknown.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from outrider.core.page_pool import PoolSize
 from outrider.errors import StartupError
 from outrider.kernels.backend import Backend, CompiledForward, Forward
 from outrider.kernels.cpu.kernels import NativeKernels
@@ -36,9 +37,9 @@ class NativeBackend(Backend):
     def create_packer(self, pause: Callable[[], None] = lambda: None) -> NativePacker:
         return NativePacker(self.library.panel_width, pause)
 
-    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> NativeKVCache:
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int, pools: PoolSize | None = None) -> NativeKVCache:
         _check_head_dims(specs)  # a wider head would overrun attention's buffers
-        return NativeKVCache(specs, num_blocks, self.library.panel_width)
+        return NativeKVCache(specs, num_blocks, pools, self.library.panel_width)
 
     def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
         return ReplayedForward(forward, self.library, self.threads)

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
+from outrider.core.page_pool import PoolSize
 from outrider.errors import StartupError, first_line
 from outrider.kernels.backend import Backend, CompiledForward, Forward
 from outrider.kernels.cuda.packing import TritonPacker
@@ -67,10 +68,10 @@ class TritonBackend(Backend):
     def create_packer(self, pause: Callable[[], None] = lambda: None) -> TritonPacker:
         return TritonPacker(self.device, self.dtype, pause)
 
-    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> KVCache:
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int, pools: PoolSize | None = None) -> KVCache:
         from outrider.kernels.cuda.kv_cache import TritonKVCache
 
-        return TritonKVCache(specs, num_blocks, self.device, self.dtype)
+        return TritonKVCache(specs, num_blocks, pools, self.device, self.dtype)
 
     def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
         from outrider.kernels.cuda.forward import GraphedForward

@@ -15,6 +15,7 @@ from outrider.kernels.cuda.batch_metadata import TritonBatch
 from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.kernels import TensorKernels
+from outrider.kernels.reference.kv_cache import TorchLayerCache, split_layer
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache
@@ -97,8 +98,9 @@ class TritonKernels(TensorKernels):
         )
         return output
 
-    def attention(self, batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> Tensor:
+    def attention(self, batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: TorchLayerCache) -> Tensor:
         _rotate_and_store(batch, qkv, layer, cache)
+        stored, pages = split_layer(cache)
         spec, num_tokens = layer.spec, len(qkv)
         sizes = {"HEADS": spec.num_heads, "KV_HEADS": spec.num_kv_heads, "DIM": spec.head_dim}
         sizes["PADDED_DIM"] = max(16, next_power_of_2(spec.head_dim))
@@ -109,8 +111,10 @@ class TritonKernels(TensorKernels):
             self._attend(
                 (spec.num_kv_heads, len(tasks)),
                 batch.tiling,
+                int(pages is not None),
                 qkv,
-                cache,
+                stored,
+                pages,
                 output,
                 parts,
                 part_weights,
@@ -146,18 +150,21 @@ class TritonKernels(TensorKernels):
     def load_hidden(self, batch: TritonBatch, cache: HiddenStateCache) -> Tensor:
         return cache.tensor.index_select(0, batch.slot_mapping).float()
 
-    def _attend(self, grid: tuple[int, int], tiling: Tiling, *arguments: Any, **options: Any) -> None:
-        attention.attend[grid](*arguments, **options, num_stages=3)  # the block table, the keys, and the products
+    def _attend(
+        self, grid: tuple[int, int], tiling: Tiling, extra_stages: int, *arguments: Any, **options: Any
+    ) -> None:
+        """The block table, the keys and the products take a stage each, and so does a map to pages."""
+        attention.attend[grid](*arguments, **options, num_stages=3 + extra_stages)
 
     def _combine(self, grid: tuple[int, int], *arguments: Any, **options: Any) -> None:
         attention.combine[grid](*arguments, **options, AT_ONCE=max(1, _COMBINED_ROWS // options["PADDED_GROUP"]))
 
 
-def _rotate_and_store(batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> None:
+def _rotate_and_store(batch: TritonBatch, qkv: Tensor, layer: AttentionLayer, cache: TorchLayerCache) -> None:
     spec = layer.spec
     rowwise.rotate_and_store[len(qkv),](
         qkv,
-        cache,
+        *split_layer(cache),
         layer.rope_table,
         layer.head_norms,
         layer.query_factors,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from outrider.core.batch import ForwardBatch
+from outrider.core.page_pool import PoolSize
 from outrider.kernels.backend import Backend, CompiledForward, Forward
 from outrider.kernels.reference.kernels import TorchBatch, TorchKernels
 from outrider.kernels.reference.kv_cache import TorchKVCache
@@ -35,8 +36,8 @@ class TorchBackend(Backend):
     def create_packer(self, pause: Callable[[], None] = lambda: None) -> TorchPacker:
         return TorchPacker(self.device, self.dtype)
 
-    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> TorchKVCache:
-        return TorchKVCache(specs, num_blocks, self.device, self.dtype)
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int, pools: PoolSize | None = None) -> TorchKVCache:
+        return TorchKVCache(specs, num_blocks, pools, self.device, self.dtype)
 
     def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
         def run(batch: ForwardBatch) -> Logits:

@@ -11,10 +11,11 @@ from torch.nn import functional
 
 from outrider.core.batch import ForwardBatch, Ints, SequenceField, find_slots
 from outrider.kernels.reference.delta_net import find_inputs, run_sequence
+from outrider.kernels.reference.kv_cache import TorchLayerCache, split_layer
 from outrider.kernels.reference.moe import mix_experts
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
-from outrider.models.kv_cache import HiddenStateCache, StateLayerCache
+from outrider.models.kv_cache import HiddenStateCache, StateLayerCache, find_page_slots
 from outrider.models.ops import AttentionLayer, DeltaNetLayer, Kernels, MoeLayer
 from outrider.models.sharding import Shard
 from outrider.tree import ROOT
@@ -46,7 +47,7 @@ class TorchBatch:
 
 
 def _build_mask(first_slot: int, count: int, tree_start: int, parents: Ints, window: int | None) -> NDArray[np.bool_]:
-    """Returns which slots each of a sequence's tokens sees, as [count, first_slot + count]."""
+    """Returns which of a sequence's last slots each of its tokens sees. Those before every window are left out."""
     token_slots, slot_positions = np.arange(first_slot, first_slot + count), np.arange(first_slot + count)
     visible = slot_positions <= token_slots[:, None]
     ancestry = np.eye(max(0, first_slot + count - tree_start), dtype=np.bool_)
@@ -56,9 +57,10 @@ def _build_mask(first_slot: int, count: int, tree_start: int, parents: Ints, win
     if num_tree_tokens := min(count, len(ancestry)):
         visible[-num_tree_tokens:, tree_start:] = ancestry[-num_tree_tokens:]
         slot_positions[tree_start:] = tree_start + ancestry.sum(axis=1) - 1
-    if window is not None:
-        visible &= slot_positions > slot_positions[token_slots, None] - window
-    return visible
+    if window is None:
+        return visible
+    visible &= slot_positions > slot_positions[token_slots, None] - window
+    return visible[:, max(0, min(first_slot, tree_start) - window + 1) :].copy()
 
 
 class TensorKernels(Kernels):
@@ -126,18 +128,24 @@ class TorchKernels(TensorKernels):
         sequences = zip(batch.context_slots, batch.trees, strict=True)
         return torch.cat([run_sequence(layer, cache, slots, *tree) for slots, tree in sequences])
 
-    def attention(self, batch: TorchBatch, qkv: Tensor, layer: AttentionLayer, cache: Tensor) -> Tensor:
-        spec = layer.spec
+    def attention(self, batch: TorchBatch, qkv: Tensor, layer: AttentionLayer, cache: TorchLayerCache) -> Tensor:
+        spec, (stored, pages) = layer.spec, split_layer(cache)
         if not len(qkv):
             return qkv[:, : spec.num_heads * spec.head_dim]
         heads = qkv.view(len(qkv), -1, spec.head_dim)
         _norm_and_rotate(heads, layer, batch.positions)
-        heads = heads.to(cache.dtype)
+        heads = heads.to(stored.dtype)
+
+        def find(slots: Tensor) -> Tensor:
+            return slots if pages is None else find_page_slots(pages, slots)
+
         if spec.kv_source is None:
-            cache[batch.slot_mapping] = heads[:, spec.num_heads :]
+            stored[find(batch.slot_mapping)] = heads[:, spec.num_heads :]
         queries = torch.split(heads[:, : spec.num_heads], batch.query_lengths)
         sequences = zip(queries, batch.context_slots, batch.masks(spec.sliding_window), strict=True)
-        return torch.cat([_attend(own, cache[slots], mask, layer) for own, slots, mask in sequences])
+        return torch.cat(
+            [_attend(own, stored[find(slots[-mask.shape[1] :])], mask, layer) for own, slots, mask in sequences]
+        )
 
     def select_logit_rows(self, batch: TorchBatch, x: Tensor) -> Tensor:
         return x[batch.logit_rows]

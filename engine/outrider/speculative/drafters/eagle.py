@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from outrider.core.batch import Array
+from outrider.core.block_manager import BlockManager
 from outrider.models.config import ModelConfig
 from outrider.models.head_layout import AUX_LAYERS_KEY, default_aux_layers, is_head
 from outrider.runner.base import SwappableRunner
@@ -39,7 +40,7 @@ class EagleDrafter(ModelDrafter):
         vocab_size: int,
         target_tables: BlockTables,
     ) -> None:
-        super().__init__(runner, kernels, num_blocks, window, vocab_size)
+        super().__init__(runner, kernels, BlockManager(num_blocks), window, vocab_size)
         self._previous_tables = target_tables
 
     def serves(self, job: DraftJob) -> bool:

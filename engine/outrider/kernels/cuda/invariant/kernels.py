@@ -58,9 +58,11 @@ class InvariantKernels(TritonKernels):
 
     # Either kernel may merge a token's splits, so neither may fuse a multiplication into an addition.
 
-    def _attend(self, grid: tuple[int, int], tiling: Tiling, *arguments: Any, **options: Any) -> None:
+    def _attend(
+        self, grid: tuple[int, int], tiling: Tiling, extra_stages: int, *arguments: Any, **options: Any
+    ) -> None:
         # Keys are three loads away from the loop's index, and each of the four loads takes a stage.
-        options |= {"SPLIT_SIZE": tiling.split_size, "num_stages": 5, "enable_fp_fusion": False}
+        options |= {"SPLIT_SIZE": tiling.split_size, "num_stages": 5 + extra_stages, "enable_fp_fusion": False}
         attend_by_position[grid](*arguments, **options)
 
     def _combine(self, grid: tuple[int, int], *arguments: Any, **options: Any) -> None:
