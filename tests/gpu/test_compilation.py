@@ -9,7 +9,9 @@ import pytest
 
 MODEL = {"plan_batch", "add_and_norm", "gated", "rotate_and_store", "attend", "combine", "move_slots"}
 MODEL |= {"attend_by_position", "multiply"}
+DELTA_NET = {"store_inputs", "run_recurrence", "norm_reads"}
 QUANTIZED = {"multiply_quantized", "add_splits", "reorder_inputs", "embed_quantized"}
+EXPERTS = {"choose_experts", "group_pairs", "multiply_experts", "gated", "add_experts"}
 
 
 def compile_parts(cache, architecture, *parts):
@@ -23,10 +25,18 @@ def compile_parts(cache, architecture, *parts):
 
 @pytest.mark.parametrize("architecture", ["90", pytest.param("80", marks=pytest.mark.full)])
 def test_every_kernel_compiles(architecture, tmp_path):
-    assert compile_parts(tmp_path, architecture, "model", "quantized", "step") > MODEL | QUANTIZED
+    assert (
+        compile_parts(tmp_path, architecture, "model", "quantized", "step", "delta_net") > MODEL | QUANTIZED | DELTA_NET
+    )
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("architecture", ["90", "80"])
 def test_every_format_compiles_in_every_block(architecture, tmp_path):
     assert compile_parts(tmp_path, architecture, "every_format") == QUANTIZED
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["90", "80"])
+def test_the_kernels_of_experts_compile(architecture, tmp_path):
+    assert compile_parts(tmp_path, architecture, "experts") == EXPERTS
