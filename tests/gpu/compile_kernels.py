@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from outrider.core.batch import SequenceInput
+from outrider.core.page_pool import PoolSize
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.cuda.batch_metadata import Buffers, TritonBatch
 from outrider.kernels.cuda.delta_net import run_delta_net
@@ -49,16 +50,18 @@ def check_kernel(compiled, constants):
         assert "ttg.local_store" not in compiled.asm["ttgir"], constants
 
 
-def compile_model(architecture):
+def compile_model(architecture, window=None):
     """With Llama 8B's heads."""
     sizes = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "intermediate_size": 2048, "attention_scale": 0.1}
     layers = LayerSpec(**sizes, rope=RopeSpec((0.5,) * 64), qk_norm=True), LayerSpec(**sizes, rope=None)
+    if window:  # in a pool
+        layers = (replace(layers[0], sliding_window=window),)
     config = ModelConfig(vocab_size=4096, hidden_size=256, max_positions=16, norm_epsilon=1e-5, layers=layers)
     patch = compiling(architecture, check_kernel)
     for deterministic in (False, True):
         backend = TritonBackend(CPU, torch.bfloat16, 1, deterministic)
         with mock.patch.object(torch, "empty", torch.zeros):  # no kernel fills in the indices that torch then reads
-            runner = LocalModelRunner(RandomWeights(config), backend, 1, 16)
+            runner = LocalModelRunner(RandomWeights(config), backend, 1, 16, pools=window and PoolSize(window, 1))
         with patch:
             runner.execute([SequenceInput([1], 0, [0], 1)] * MIN_PREFILL_PASS)
             runner.copy_slots(*backend.upload(np.zeros((2, 1, 1), np.int64)))
@@ -113,6 +116,7 @@ SOME = [(WeightFormat.Q6_K, None, [1]), (WeightFormat.UINT4, 128, [1]), (WeightF
 ALL = [(each, size, [1, 32, 64, 128, 1024]) for each in CODES for size in (32, 128)]
 PARTS = {
     "model": compile_model,
+    "pooled": partial(compile_model, window=8),
     "delta_net": compile_delta_net,
     "step": compile_step,
     "quantized": partial(compile_quantized, SOME),

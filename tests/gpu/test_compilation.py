@@ -40,3 +40,9 @@ def test_every_format_compiles_in_every_block(architecture, tmp_path):
 @pytest.mark.parametrize("architecture", ["90", "80"])
 def test_the_kernels_of_experts_compile(architecture, tmp_path):
     assert compile_parts(tmp_path, architecture, "experts") == EXPERTS
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["90", "80"])
+def test_attention_compiles_with_a_map_to_window_pages(architecture, tmp_path):
+    assert compile_parts(tmp_path, architecture, "pooled") == MODEL

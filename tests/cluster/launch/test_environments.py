@@ -40,7 +40,9 @@ SHELL = 'ulimit -n 256; umask 0; trap "" HUP INT; exec "$@" <&- 2>&-'
 @contextmanager
 def started(folder, variables, *flags):
     """Starts `outrider serve` with no standard input or error, and with its output in a pipe."""
-    inherited = {name: os.environ[name] for name in ("PATH", "OMP_NUM_THREADS", "OMP_WAIT_POLICY") if name in os.environ}
+    inherited = {
+        name: os.environ[name] for name in ("PATH", "OMP_NUM_THREADS", "OMP_WAIT_POLICY") if name in os.environ
+    }
     command = ["/bin/sh", "-c", SHELL, "sh", COMMAND, "serve", "--threads", 1, "--kv-cache-gb", 0.05, *flags]
     environment = inherited | {"SPT_NOENV": "1"} | variables
     options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "start_new_session": True}

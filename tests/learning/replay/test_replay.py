@@ -20,6 +20,7 @@ from outrider_learning.replay.replayer import Arm, Replayer, Weights
 from outrider_learning.storage.hidden_states import cut_to_features
 from outrider_learning.training.judge import Judge
 from outrider_learning.training.recipes import open_recipe
+from tests.architectures import write_architecture
 from tests.engine.rig import create_engine, params, run_to_end
 from tests.heads import write_eagle
 from tests.learning.rig import COSTS, bases_of, random_prompts, random_record, record_of, training_of
@@ -48,9 +49,11 @@ def serve_in_turn(target, draft, count, **options):
     return Costs.read(engine.stats()["controller"]), records, steps
 
 
-@pytest.mark.parametrize("drafter", ["model", "eagle"])
+@pytest.mark.parametrize("drafter", ["model", "eagle", pytest.param("qwen3.5", marks=pytest.mark.full)])
 def test_a_replay_takes_the_steps_that_the_live_engine_took(storage, tmp_path, deep_target, target, student, drafter):
-    target, draft = (target, student) if drafter == "model" else (deep_target, write_eagle(tmp_path / "head"))
+    if drafter == "qwen3.5":  # its cache has pools
+        target = student = write_architecture(tmp_path / "hybrid", drafter)
+    target, draft = (deep_target, write_eagle(tmp_path / "head")) if drafter == "eagle" else (target, student)
     costs, records, steps = serve_in_turn(target, draft, 8)
     replayed = replayer_of(storage, target, draft, costs, records).replay(Arm(), records)
     assert [each.tokens for each in replayed] == [47] * 8

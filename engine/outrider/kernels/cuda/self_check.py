@@ -8,6 +8,7 @@ import torch
 
 from outrider.core.batch import ForwardBatch, SequenceInput
 from outrider.core.block_manager import cache_slot, count_blocks
+from outrider.core.page_pool import PoolSize
 from outrider.errors import StartupError, first_line
 from outrider.kernels.backend import Backend
 from outrider.kernels.reference.backend import TorchBackend
@@ -21,7 +22,7 @@ from outrider.tree import ROOT
 TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
 _CONTEXT, _VOCAB_SIZE = 140, 96  # long enough for prefill tiles, and to be split
 _INTERPRETED_CONTEXT = 24  # the interpreter takes a while for each token
-_WIDTH, _NUM_EXPERTS = 64, 3
+_WIDTH, _NUM_EXPERTS, _WINDOW = 64, 3, 20
 
 
 def find_fault(backend: Backend, config: ModelConfig) -> str | None:
@@ -30,7 +31,7 @@ def find_fault(backend: Backend, config: ModelConfig) -> str | None:
     kinds = list(dict.fromkeys(map(_shrink, config.layers)))
     attending = [kind for kind in kinds if kind.delta_net is None]
     owners = [kind for kind in kinds if kind.kv_source is None]
-    owners += [replace(kind, sliding_window=20) for kind in attending[:1]]
+    owners += [replace(kind, sliding_window=_WINDOW) for kind in attending[:1]]
     readers = [
         replace(kind, kv_source=owners.index(_shrink(config.layers[kind.kv_source])))
         for kind in kinds
@@ -41,8 +42,9 @@ def find_fault(backend: Backend, config: ModelConfig) -> str | None:
     small = replace(config, layers=layers, embedding_multiplier=1.0, norm_offset=0.0, **sizes)  # type: ignore[arg-type]
     reference = TorchBackend(backend.device, backend.dtype, backend.threads)
     mixtures = dict.fromkeys((layer.moe, layer.activation) for layer in config.layers if layer.moe)
+    slides = any(layer.sliding_window for layer in config.layers)
     try:
-        results = [(_run(backend, small), _run(reference, small))]
+        results = [(_run(backend, small, has_pools=slides), _run(reference, small))]
         results += [(_route(backend, small, *each), _route(reference, small, *each)) for each in mixtures]
     except Exception as error:  # no Triton, no compiler, or a GPU that it does not know
         return f"they cannot run: {first_line(error)}"
@@ -91,13 +93,14 @@ def _count_context(backend: Backend) -> int:
     return _CONTEXT if backend.device.type == "cuda" else min(_CONTEXT, _INTERPRETED_CONTEXT)
 
 
-def _run(backend: Backend, config: ModelConfig) -> np.ndarray:
+def _run(backend: Backend, config: ModelConfig, *, has_pools: bool = False) -> np.ndarray:
     """Returns the logits of a prefill without a graph, then of a tree beside another sequence, then of its path."""
     context = _count_context(backend)
     blocks, other_block = list(range(count_blocks(context + 5), 0, -1)), 0
     loader = WeightLoader(RandomWeights(config), backend.create_packer(), context + 5)
     decoder = Decoder(config, loader, shares_embedding=False)
-    cache = backend.create_cache(config.kv_cache, len(blocks) + 1)
+    num_blocks = len(blocks) + 1
+    cache = backend.create_cache(config.kv_cache, num_blocks, PoolSize(_WINDOW, num_blocks) if has_pools else None)
     run = backend.compile(partial(decoder.forward, backend.create_kernels(), cache, {}, NO_SKIPS), config.layers, cache)
 
     def execute(*sequences: SequenceInput) -> np.ndarray:
