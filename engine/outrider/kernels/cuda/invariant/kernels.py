@@ -11,9 +11,11 @@ from outrider.kernels.cuda import attention
 from outrider.kernels.cuda.invariant.attention import attend_by_position
 from outrider.kernels.cuda.invariant.matmul import multiply
 from outrider.kernels.cuda.kernels import TritonKernels
+from outrider.kernels.cuda.moe.mixture import mix_experts
 from outrider.kernels.cuda.quantized.linear import QuantizedLinear
 from outrider.kernels.cuda.tiling import Tiling
 from outrider.kernels.reference.packing import DenseLinear, TorchLinear
+from outrider.models.ops import MoeLayer
 
 _ROWS = 64
 _MANY_FEATURES = 16384  # from here on, wider tiles still give every processor one
@@ -45,6 +47,9 @@ class InvariantKernels(TritonKernels):
             )
         return output
 
+    def moe(self, x: Tensor, router_logits: Tensor, layer: MoeLayer) -> Tensor:
+        return mix_experts(self, x, router_logits, layer, one_block=True)
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """Adds in the order of the ranks. NCCL's order depends on the size of the message, and on the place in it."""
         if self._num_ranks == 1:
@@ -58,9 +63,11 @@ class InvariantKernels(TritonKernels):
 
     # Either kernel may merge a token's splits, so neither may fuse a multiplication into an addition.
 
-    def _attend(self, grid: tuple[int, int], tiling: Tiling, *arguments: Any, **options: Any) -> None:
+    def _attend(
+        self, grid: tuple[int, int], tiling: Tiling, extra_stages: int, *arguments: Any, **options: Any
+    ) -> None:
         # Keys are three loads away from the loop's index, and each of the four loads takes a stage.
-        options |= {"SPLIT_SIZE": tiling.split_size, "num_stages": 5, "enable_fp_fusion": False}
+        options |= {"SPLIT_SIZE": tiling.split_size, "num_stages": 5 + extra_stages, "enable_fp_fusion": False}
         attend_by_position[grid](*arguments, **options)
 
     def _combine(self, grid: tuple[int, int], *arguments: Any, **options: Any) -> None:
