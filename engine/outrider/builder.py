@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
 from outrider.config import EngineConfig
+from outrider.core.adapters import AdapterId, number_adapters
 from outrider.core.block_manager import BLOCK_SIZE, BlockManager
 from outrider.errors import StartupError
 from outrider.kernels.backend import Backend
@@ -15,6 +16,7 @@ from outrider.kernels.select import choose_backend
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.hub import name_source, require_family
 from outrider.models.linear_weight import LinearWeight
+from outrider.models.lora.adapter import count_adapter_bytes, open_adapters
 from outrider.models.sharding import Shard
 from outrider.models.tensor_files import FLOAT_TYPES
 from outrider.models.weights import Packed
@@ -66,6 +68,7 @@ class EngineParts:
     controller: Controller
     drafts: DraftStore
     remote: RemoteDrafter | None = None
+    adapters: Mapping[str, AdapterId] = field(default_factory=dict)
 
 
 def build_engine_parts(
@@ -81,12 +84,15 @@ def build_engine_parts(
     folders = find_drafts(draft_names)
     wanted = {
         "tensor parallelism": ranks and ranks.size > 1,
+        "LoRA": config.lora_modules,
         "the same bits in any batch (deterministic)": config.deterministic,
         f"the {SELF} drafter": SELF in folders,
     }
     if features := [feature for feature, is_wanted in wanted.items() if is_wanted]:
         require_family(target_name, " or ".join(features))
     target = Checkpoint(target_name, shard=Shard(0, ranks.size if ranks else 1))
+    adapters = open_adapters(config.lora_modules, target)
+    adapter_ids = number_adapters((adapter.name, adapter.digest) for adapter in adapters)
     tokenizer, main = _load_tokenizer(target, tokenizer_path), main_drafter(folders)
     plans = {
         name: spec.plan(PlanContext(spec, folders.get(name), target, tokenizer, config))
@@ -105,9 +111,9 @@ def build_engine_parts(
     quantization = choose_quantization(config, backend, is_draft=True) if has_draft_weights else None
     checkpoints = {TARGET: target} | {role: model for plan in plans.values() for role, model in plan.models.items()}
     reserved = _reserve(plans.values(), backend, limits, target.config.vocab_size, max_domains, domain_bytes)
-    models = load_models(checkpoints, backend, config, reserved, on_progress, ranks)
+    models = load_models(checkpoints, backend, config, reserved, on_progress, ranks, adapters)
 
-    runner, size, blocks = models.runners[TARGET], models.size, BlockManager(models.size.num_blocks)
+    runner, size, blocks = models.runners[TARGET], models.size, models.runners[TARGET].create_block_manager()
     profiler = Profiler(backend.describe(), size.max_model_len, config.state_dir, backend.padded_sizes)
     identity = f"{target.shard} {models.weights[TARGET]}"
     target_cost = profiler.profile(runner, target.config, target.num_parameters, identity, is_drafter=False)
@@ -141,17 +147,21 @@ def build_engine_parts(
         vocab_size=target.config.vocab_size,
         num_layers=target.config.num_layers,
         kv_cache_tokens=size.num_blocks * BLOCK_SIZE,
-        kv_cache_bytes=size.num_blocks * BLOCK_SIZE * models.bytes_per_token,
+        kv_cache_bytes=size.num_bytes,
         drafters=tuple(drafters),
         draft_version=BASE_VERSION if main in weights else None,
         max_domains=max_domains,
         source=name_source(target.folder),
         transformers_note=_report_fallbacks(checkpoints),
+        adapters={name: each.domain for name, each in adapter_ids.items()},
+        adapter_bytes=count_adapter_bytes(adapters, backend.dtype),
     )
     end_tokens = target.config.end_tokens | (set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id})
     controller, drafts = Controller(target_cost, costs, limits.requests), DraftStore(weights, main, runner)
     target_parts = runner, kernels, blocks, writer, limits.tokens
-    return EngineParts(config, info, tokenizer, end_tokens, *target_parts, drafters, controller, drafts, remote)
+    return EngineParts(
+        config, info, tokenizer, end_tokens, *target_parts, drafters, controller, drafts, remote, adapter_ids
+    )
 
 
 def build_draft_server(

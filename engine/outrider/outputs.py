@@ -88,6 +88,8 @@ class EngineInfo:
     draft_weights: str = ""  # the same of a draft model that it runs itself
     num_layers: int = 0  # the target's
     transformers_note: str | None = None  # which models run through transformers' modules, and what that gives up
+    adapters: dict[str, str] = field(default_factory=dict)  # by name, each one's domain, which its content decides
+    adapter_bytes: int = 0
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:

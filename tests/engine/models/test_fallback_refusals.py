@@ -71,6 +71,7 @@ def test_a_model_is_refused_before_its_weights_are_downloaded(remote, tmp_path, 
 def test_a_model_that_can_run_is_downloaded_unless_it_lacks_a_wanted_feature(remote, tmp_path):
     publish(remote, tmp_path, build_config("olmo2").to_dict())
     assert_refused("olmo2 model.* without tensor parallelism", Engine, NAME, ranks=SimpleNamespace(size=2))
+    assert_refused("without LoRA", Engine, NAME, lora_modules={"tuned": tmp_path})
     assert_refused("without .*deterministic", Engine, NAME, deterministic=True)
     assert_refused("without the self drafter", Engine, NAME, "self")
     assert "model.safetensors" not in remote.downloads

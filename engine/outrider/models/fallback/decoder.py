@@ -139,7 +139,8 @@ class FallbackDecoder:
         self.embedding: Packed = self._load.embedding(trace.embedding, *sizes)
         name = trace.embedding if output.weight is embedding.weight else trace.output_layer
         self._staged.stage(name, Matrix(output.weight, None))
-        output.__class__, output.matrices = _OutputLayer, self._load.output_layer(name, *sizes)
+        self.lm_head = self._load.output_layer(name, *sizes)
+        output.__class__, output.matrices = _OutputLayer, self.lm_head
         embedding.__class__, embedding.table = _with_packed_lookup(type(embedding)), self.embedding
         for module in (embedding, output):
             products.release(module, "weight")
