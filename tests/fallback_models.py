@@ -35,7 +35,10 @@ _SIZES = {
 }
 # What a type needs beside those, or the odd features of its published models.
 _OWN = {
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 500.0}, "ffn_config": {"ffn_hidden_size": 40}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 500.0, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 40},
+    },
     "dots1": {"n_shared_experts": 1},
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
     | {"hidden_size_per_layer_input": 8, "laurel_rank": 4},
