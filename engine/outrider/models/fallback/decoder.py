@@ -141,7 +141,7 @@ class FallbackDecoder:
         self._staged.stage(name, Matrix(output.weight, None))
         self.lm_head = self._load.output_layer(name, *sizes)
         output.__class__, output.matrices = _OutputLayer, self.lm_head
-        embedding.__class__, embedding.table = _with_packed_lookup(type(embedding)), self.embedding
+        embedding.__class__, embedding.table = _with_packed_lookup(embedding.__class__), self.embedding
         for module in (embedding, output):
             products.release(module, "weight")
 

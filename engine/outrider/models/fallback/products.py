@@ -44,8 +44,9 @@ def read_expert(experts: Any, index: int) -> list[Matrix]:
     """Returns its matrix into the inner features, and the one out of them."""
 
     def read(name: str) -> Matrix:
-        weight, bias = getattr(experts, name)[index], getattr(experts, f"{name}_bias", None)
-        return Matrix(weight.T if experts.is_transposed else weight, bias[index] if experts.has_bias else None)
+        weight = getattr(experts, name)[index]
+        bias = getattr(experts, f"{name}_bias")[index] if experts.has_bias else None
+        return Matrix(weight.T if experts.is_transposed else weight, bias)
 
     return list(map(read, _name_matrices(experts)))
 
@@ -85,7 +86,7 @@ def _mix_experts(
     """[tokens, width] and two of [tokens, top_k] -> [tokens, width]. Only the chosen experts are read."""
     activate = experts._apply_gate if experts.has_gate else experts.act_fn
     chosen, order = top_k_index.flatten().sort(stable=True)
-    indices, counts = chosen.unique_consecutive(return_counts=True)
+    indices, counts = torch.unique_consecutive(chosen, return_counts=True)
     inputs = hidden_states[order // top_k_index.shape[1]].split(counts.tolist())  # type: ignore[no-untyped-call]
     pairs = [products[index] for index in indices.tolist()]
     inner = activate(torch.cat([up(x) for (up, _), x in zip(pairs, inputs, strict=True)])).split(counts.tolist())
