@@ -97,7 +97,7 @@ def test_the_self_drafter_drafts_with_the_requests_adapter(target, tmp_path):
     assert outputs[0].token_ids != outputs[1].token_ids
 
 
-@pytest.mark.parametrize("name", [name if name in ("phi4-mini", "qwen3.5") else full(name) for name in ARCHITECTURES])
+@pytest.mark.parametrize("name", [name if name == "phi4-mini" else full(name) for name in ARCHITECTURES])
 def test_every_family_matches_its_merged_models(name, tmp_path, tmp_path_factory):
     base = write_once(tmp_path_factory.getbasetemp(), name)
     adapters = write_two_adapters(tmp_path, base)

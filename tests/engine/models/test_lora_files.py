@@ -152,7 +152,7 @@ def test_an_adapter_is_downloaded_once_and_alone(remote, adapters):
 def test_adapters_count_towards_the_memory_of_the_weights(tmp_path):
     base = tiny.write_checkpoint(tmp_path / "base")
     modules = {"large": write_adapter(tmp_path / "large", base, rank=2048)}
-    with mock.patch.object(Backend, "free_memory", lambda _: 8 << 20):
+    with mock.patch.object(Backend, "free_memory", lambda _: (512 + 4) << 20):  # working space, and 4 MiB
         assert Engine(base, device="cpu", max_model_len=64).info.adapter_bytes == 0
         with pytest.raises(StartupError, match="weights"):
             Engine(base, device="cpu", max_model_len=64, lora_modules=modules)

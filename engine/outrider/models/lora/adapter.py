@@ -17,7 +17,7 @@ from outrider.model_files.layout import ADAPTER_CONFIG
 from outrider.model_files.lora_config import LoraConfig
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import EMBEDDING, OUTPUT_LAYER, OUTPUT_MODULE, Decoder
-from outrider.models.families.base import registered_families
+from outrider.models.families.base import find_family
 from outrider.models.lora.hub import ADAPTER_WEIGHTS, fetch_adapter, naming_adapter
 from outrider.models.tensor_files import READABLE_TYPES
 from outrider.models.tensor_names import TensorNames
@@ -66,7 +66,9 @@ def count_adapter_bytes(adapters: Iterable[Adapter], dtype: torch.dtype) -> int:
 class _AdapterReader:
     def __init__(self, folder: Path, model: Checkpoint) -> None:
         self._config, self._file, self._model = LoraConfig(folder / ADAPTER_CONFIG), folder / ADAPTER_WEIGHTS, model
-        self._family = registered_families()[model.config.model_type]
+        if (family := find_family(model.config.model_type)) is None:
+            raise StartupError(f"{model.name} runs through transformers' modules, which take no adapters here")
+        self._family = family
         names = TensorNames()
         Decoder(model.config, names, shares_embedding=False)
         self._shapes = names.matrices
