@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from outrider.core.batch import Array, ForwardBatch
+from outrider.core.page_pool import PoolSize
 from outrider.kernels.host.step import HostStepKernels
 from outrider.models.config import CacheSpec, DeltaNetSpec, LayerSpec, ModelConfig
 from outrider.models.kv_cache import KVCache
@@ -56,8 +58,7 @@ class Backend(ABC):
         return values
 
     def upload_batch(self, batch: ForwardBatch) -> ForwardBatch:
-        *arrays, max_slots, shape = batch
-        return ForwardBatch._make((*map(self.upload, arrays), max_slots, shape))
+        return ForwardBatch._make(self.upload(each) if isinstance(each, ndarray) else each for each in batch)
 
     def to_host(self, values: Array) -> NDArray[Any]:
         """Waits for the device."""
@@ -76,7 +77,7 @@ class Backend(ABC):
         """A packer for one model's weights. `pause` is called now and then while it packs a large matrix."""
 
     @abstractmethod
-    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int) -> KVCache: ...
+    def create_cache(self, specs: Sequence[CacheSpec], num_blocks: int, pools: PoolSize | None = None) -> KVCache: ...
 
     @abstractmethod
     def compile(self, forward: Forward, layers: Sequence[LayerSpec], cache: KVCache) -> CompiledForward:
