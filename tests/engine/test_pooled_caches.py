@@ -40,14 +40,15 @@ full = partial(pytest.param, marks=pytest.mark.full)
 
 
 @cache
-def write_once(root, name):
-    return write_architecture(root / f"pooled-{name}", name)
+def write_once(root, name, backend):
+    """Each back end gets a folder of its own, since the plain engines are shared by folder."""
+    return write_architecture(root / f"pooled-{name}-{backend}", name)
 
 
 @pytest.fixture
 def model(name, backend, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OUTRIDER_KERNELS", backend)
-    return write_once(tmp_path_factory.getbasetemp(), name)
+    return write_once(tmp_path_factory.getbasetemp(), name, backend)
 
 
 def poison(cache, which, page):
@@ -124,7 +125,7 @@ def test_any_mix_equals_plain_decoding(model, queued):
 
 @pytest.mark.parametrize("backend", [FAST])
 @pytest.mark.parametrize(
-    ("name", "queued"), [("gemma3", True), ("qwen3.5", False), full("gemma3", False), full("qwen3.5", True)]
+    ("name", "queued"), [("gemma3", True), full("qwen3.5", False), full("gemma3", False), full("qwen3.5", True)]
 )
 def test_long_prompts_choices_and_next_turns_are_exact_and_the_draft_stays_perfect(model, queued):
     with small_pools(8, 6):

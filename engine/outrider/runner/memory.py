@@ -65,6 +65,7 @@ def size_cache(
         raise StartupError(f"kv_cache_gb must be a positive number, not {kv_cache_gb}")
     context = max_model_len or max_positions
     split = CacheSplit(bytes_per_token * BLOCK_SIZE, pool_costs or {}, context, max_requests, chunk_tokens)
+    useful_blocks = max(_DEFAULT_MAX_CONTEXTS, max_requests) * count_blocks(context)
     needed_blocks = count_blocks(max_model_len or 1)
     free_bytes -= withheld_bytes or 0
     spare_bytes = free_bytes - weight_bytes - working_bytes
@@ -72,10 +73,11 @@ def size_cache(
     if kv_cache_gb is None:
         gpu_share = 1 if withheld_bytes is not None else _OWN_GPU_SHARE if owns_gpu else _DEFAULT_GPU_SHARE
         share = spare_bytes * gpu_share if on_gpu else min(spare_bytes * _DEFAULT_CPU_SHARE, _DEFAULT_CPU_CACHE)
-        useful_blocks = max(_DEFAULT_MAX_CONTEXTS, max_requests) * count_blocks(context)
-        num_blocks = max(needed_blocks, min(split.fit_blocks(share), useful_blocks))
+        num_blocks = max(needed_blocks, split.fit_blocks(share, useful_blocks))
     else:
-        num_blocks = split.fit_blocks(kv_cache_gb * GIB)
+        # If every layer slides, a block takes no memory but the host's records of it.
+        max_blocks = int(kv_cache_gb * GIB // split.block_bytes) if split.block_bytes else useful_blocks
+        num_blocks = split.fit_blocks(kv_cache_gb * GIB, max_blocks)
         if num_blocks < needed_blocks:
             raise StartupError(
                 f"a KV cache of {kv_cache_gb:g} GiB holds {num_blocks * BLOCK_SIZE} tokens, too few for one request "

@@ -10,7 +10,6 @@ from outrider.kernels.backend import Backend
 from outrider.models.config import CacheSpec, DeltaNetSpec
 from outrider.models.kv_cache import is_pooled, state_shape
 
-_MAX_BLOCKS = 1 << 48  # beyond any memory
 _PAGES_AHEAD = 4  # of a request: for its own block, and for draft tokens
 _STATES_PER_REQUEST = STATES_PER_TABLE + 1  # one is for the prefix cache
 _BLOCKS_PER_CHUNK_PAGE = 8  # a small cache prefills in smaller chunks
@@ -83,11 +82,9 @@ class CacheSplit:
         pools = self.size_pools(num_blocks)
         return num_blocks * self.block_bytes + sum(self.costs[role].count_bytes(pools[role]) for role in pools)
 
-    def fit_blocks(self, num_bytes: float) -> int:
+    def fit_blocks(self, num_bytes: float, max_blocks: int) -> int:
         """Returns the most blocks that fit, with their pools."""
-        low, high = 0, 1
-        while self.count_bytes(high) <= num_bytes and high < _MAX_BLOCKS:
-            low, high = high, 2 * high
+        low, high = 0, max_blocks + 1
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (middle, high) if self.count_bytes(middle) <= num_bytes else (low, middle)

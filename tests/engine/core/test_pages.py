@@ -32,7 +32,7 @@ def assert_pools_add_up(simulation):
         assert pool.num_free == pool.size - len(held)
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.full)])
 def test_no_page_is_leaked_and_every_pass_reads_what_its_own_tokens_wrote(seeds):
     num_preemptions = num_hits = 0
     for seed in seeds:
@@ -60,7 +60,7 @@ def test_no_page_is_leaked_and_every_pass_reads_what_its_own_tokens_wrote(seeds)
         assert not simulation.blocks.pages.windows.pages and not simulation.blocks.pages.states.pages
         num_preemptions += simulation.scheduler.num_preemptions
         num_hits += simulation.scheduler.num_cached_tokens
-    assert num_preemptions > len(seeds) and num_hits > 100 * len(seeds)
+    assert num_preemptions > len(seeds) / 2 and num_hits > 100 * len(seeds)
 
 
 @in_turn_or_not

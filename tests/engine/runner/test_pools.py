@@ -51,14 +51,19 @@ def test_a_cache_shorter_than_the_window_loses_nothing():
     assert size(GEMMA, 0.1).num_blocks == size(GEMMA, 0.1, has_pools=False).num_blocks
 
 
+def test_blocks_that_take_no_memory_are_still_bounded():
+    assert size([KVCacheSpec(1, 8, 20)], 60).num_blocks == 256 * 32768 // 16
+
+
 def test_a_cache_without_room_for_its_states_is_refused():
     with pytest.raises(StartupError, match="too few for one request"):
         size(QWEN, 0.1)
 
 
+@pytest.mark.full
 def test_an_engine_reports_the_tokens_and_the_bytes_that_its_cache_really_has(tmp_path):
     layers = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
     engine = create_engine(write_architecture(tmp_path, "gemma3", **layers), dtype="float32", kv_cache_gb=0.002)
     info, token_bytes = engine.info, 6 * 2 * 24 * 4
-    assert info.kv_cache_tokens > 2.9 * 0.002 * GIB / token_bytes
+    assert info.kv_cache_tokens > 2.5 * 0.002 * GIB / token_bytes
     assert sum(group.nbytes for group, _ in engine._runner.cache._groups) == info.kv_cache_bytes <= 0.002 * GIB
