@@ -114,9 +114,9 @@ def plain_engine(model):
         full("qwen3.5", "torch", False),
     ],
 )
-def test_any_mix_equals_plain_decoding(model, queued):
+def test_any_mix_equals_plain_decoding(model, name, queued):
     plain_engine(model)
-    with small_pools(6, 8):
+    with small_pools(7 if name == "phi4" else 6, 8):
         engine = create_engine(model, [model, "self", "lookahead"], queued=queued, kv_cache_gb=0.002, max_model_len=128)
     check_a_mix(random.Random(1), engine, model, SPECULATIONS, [("model", model)], [*OPTIONS[:2], OPTIONS[-1]])
     stats = engine.stats()

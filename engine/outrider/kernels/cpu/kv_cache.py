@@ -25,7 +25,7 @@ class NativeLayerCache(NamedTuple):
     keys: int  # the address of the layer's keys in the first extent
     values: int
     extent_size: int  # in 16-bit elements, from there to the same place in the next extent
-    details: Tensor | None  # `window_pages`, for a layer in the pool
+    window_pages: Tensor | None  # for a layer in the pool
 
 
 class NativeHiddenStateCache(HiddenStateCache):

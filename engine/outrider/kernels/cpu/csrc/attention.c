@@ -2,7 +2,7 @@
 //
 // The cache is [extent][layer][KV head][EXTENT_BLOCKS]: one head's blocks lie together, yet a cache that is mostly
 // empty touches few pages. Within a block, keys are [head_dim / 2][BLOCK_SIZE][2] and values [panel][BLOCK_SIZE][PANEL].
-// If the call has details, they map each block to the page that stands in for it. A block before the window has none.
+// If the call has window_pages, they map each block to the page that stands in for it. A block before the window has none.
 //
 // A tree node gets the very bits that it would get had its path been decoded token by token: each score has a lane
 // to itself; the softmax runs on the path laid out by position; and values are summed in slot order, in which a
@@ -30,7 +30,7 @@ typedef struct {
 INLINE int64_t block_size(const Call *call) { return BLOCK_SIZE * padded(call->head_dim); }
 INLINE int64_t head_offset(const Call *call, int64_t head) { return head * EXTENT_BLOCKS * block_size(call); }
 INLINE int64_t block_offset(const Call *call, uint64_t block) {
-    if (call->details) block = ((const int64_t *)call->details)[block];
+    if (call->window_pages) block = call->window_pages[block];
     return block / EXTENT_BLOCKS * call->extent_size + block % EXTENT_BLOCKS * block_size(call);
 }
 
