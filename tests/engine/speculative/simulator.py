@@ -19,7 +19,7 @@ from outrider.core.block_manager import BlockManager
 from outrider.kernels.host.step import HostStepKernels
 from outrider.outputs import EngineInfo
 from outrider.runner.batch_limits import BATCH_LIMITS
-from outrider.speculative.drafters.draft_model import ModelDrafter
+from outrider.speculative.drafters.model_drafter import ModelDrafter
 from outrider.speculative.drafters.ngram import NgramDrafter
 from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.cost_model import CostModel

@@ -14,8 +14,8 @@ from outrider.models.head_layout import AUX_LAYERS_KEY, default_aux_layers, is_h
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.base import DraftJob
 from outrider.speculative.drafters.context_window import limit_window, window_start
-from outrider.speculative.drafters.draft_model import ModelDrafter
 from outrider.speculative.drafters.head import plan_head
+from outrider.speculative.drafters.model_drafter import ModelDrafter
 from outrider.speculative.drafters.spec import BuildContext, DrafterSpec
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.step.kernels import StepKernels

@@ -11,7 +11,7 @@ from outrider.core.pooled_blocks import PooledBlockManager
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.autoregressive import DraftCache, Run
 from outrider.speculative.drafters.base import DraftJob
-from outrider.speculative.drafters.draft_model import ModelDrafter
+from outrider.speculative.drafters.model_drafter import ModelDrafter
 from outrider.step.kernels import StepKernels, as_ints
 
 

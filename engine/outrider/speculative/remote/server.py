@@ -14,8 +14,8 @@ from outrider.names import MODEL
 from outrider.outputs import BASE_VERSION
 from outrider.speculative.drafters.autoregressive import Extension
 from outrider.speculative.drafters.base import DraftContext, DraftJob
-from outrider.speculative.drafters.draft_model import ModelDrafter
 from outrider.speculative.drafters.host_trees import HostTrees
+from outrider.speculative.drafters.model_drafter import ModelDrafter
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.speculative.goodput.plan import DraftPlan
 from outrider.speculative.remote import predraft
