@@ -52,6 +52,11 @@ class LocalModelRunner:
     def embedding(self) -> Packed:
         return self._decoder.embedding
 
+    @property
+    def output_layer(self) -> Sequence[Packed]:
+        assert isinstance(self._decoder, Decoder)
+        return self._decoder.lm_head
+
     def submit(self, batch: ForwardBatch) -> Array:
         return self._forward(batch)
 
