@@ -12,6 +12,7 @@ from outrider.model_files.gguf.vocabulary import MERGES, SCORES, TOKENS
 from outrider.model_files.json_files import StoredTensor
 from outrider.model_files.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors
 from outrider.model_files.quantization import count_parameters
+from outrider.models.families.base import IGNORED_TENSORS
 
 # Stored state is named by fingerprints, so a change to these lists must keep existing models' fingerprints.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -47,7 +48,8 @@ def inspect_model(folder: Path) -> ModelFacts:
 
     fingerprints = without(), without(CONFIG, *_TEMPLATE_FILES), without(*_TEMPLATE_FILES)
     dtype = choose_dtype(folder, tensors)
-    return ModelFacts(*fingerprints, dtype, count_parameters(folder, shards))
+    used = [shard for shard in shards if not IGNORED_TENSORS.search(shard.name)]
+    return ModelFacts(*fingerprints, dtype, count_parameters(folder, used))
 
 
 def _digest_companions(folder: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from outrider.models.config import LayerSpec, ModelConfig, MoeSpec
 
 # A text model needs none of these: buffers that older transformers saved, and the encoders of a multimodal model.
-_IGNORED_TENSORS = re.compile(
+IGNORED_TENSORS = re.compile(
     r"(^|\.)(position_ids$|(rotary_emb|vision_tower|vision_model|vision_embedder|visual|audio_tower"
     r"|multi_modal_projector|embed_vision|embed_audio)\.)"
 )
@@ -50,7 +50,7 @@ class Family:
 
     def rename_tensor(self, stored_name: str) -> str | None:
         """Returns the name that the decoder reads a stored tensor by, or None if the model does not use it."""
-        if _IGNORED_TENSORS.search(stored_name):
+        if IGNORED_TENSORS.search(stored_name):
             return None
         for prefix, own in _WRAPPED.items():
             if stored_name.startswith(prefix):
