@@ -8,7 +8,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from outrider.core.batch import SequenceInput
+from outrider.core.batch import ForwardBatch, SequenceInput
+from outrider.core.page_pool import PoolSize
+from outrider.kernels.cuda import lora
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.cuda.batch_metadata import Buffers, TritonBatch
 from outrider.kernels.cuda.delta_net import run_delta_net
@@ -19,6 +21,7 @@ from outrider.kernels.cuda.tiling import MIN_PREFILL_PASS, Tile, Tiling
 from outrider.models.config import DeltaNetSpec, LayerSpec, ModelConfig, RopeSpec
 from outrider.models.dummy_weights import RandomWeights
 from outrider.models.kv_cache import StateLayerCache
+from outrider.models.lora.stack import LoraStack, Update
 from outrider.models.ops import DeltaNetLayer
 from outrider.models.weight_format import CODES, WeightFormat
 from outrider.runner.model_runner import LocalModelRunner
@@ -49,16 +52,18 @@ def check_kernel(compiled, constants):
         assert "ttg.local_store" not in compiled.asm["ttgir"], constants
 
 
-def compile_model(architecture):
+def compile_model(architecture, window=None):
     """With Llama 8B's heads."""
     sizes = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "intermediate_size": 2048, "attention_scale": 0.1}
     layers = LayerSpec(**sizes, rope=RopeSpec((0.5,) * 64), qk_norm=True), LayerSpec(**sizes, rope=None)
+    if window:  # in a pool
+        layers = (replace(layers[0], sliding_window=window),)
     config = ModelConfig(vocab_size=4096, hidden_size=256, max_positions=16, norm_epsilon=1e-5, layers=layers)
     patch = compiling(architecture, check_kernel)
     for deterministic in (False, True):
         backend = TritonBackend(CPU, torch.bfloat16, 1, deterministic)
         with mock.patch.object(torch, "empty", torch.zeros):  # no kernel fills in the indices that torch then reads
-            runner = LocalModelRunner(RandomWeights(config), backend, 1, 16)
+            runner = LocalModelRunner(RandomWeights(config), backend, 1, 16, pools=window and PoolSize(window, 1))
         with patch:
             runner.execute([SequenceInput([1], 0, [0], 1)] * MIN_PREFILL_PASS)
             runner.copy_slots(*backend.upload(np.zeros((2, 1, 1), np.int64)))
@@ -109,12 +114,27 @@ def compile_experts(architecture):
                 backend.create_kernels().moe(x, x[:, :32], layer)
 
 
+def compile_lora(architecture):
+    """On all tokens, and on those that need logits."""
+    stack = LoraStack.pack([[Update(torch.zeros(16, 4096), torch.zeros(1024, 16), 0)] * 3], CPU, torch.bfloat16)
+    x, adapters = torch.zeros(1, 4096, dtype=torch.bfloat16), lora.TokenAdapters(1, CPU)
+    batch = TritonBackend(CPU, torch.bfloat16, 1).upload_batch(
+        ForwardBatch.of([SequenceInput([1], 0, [0], 1, adapter=1)])
+    )
+    with compiling(architecture, check_kernel):
+        adapters.fill(batch)
+        for logit_rows in (None, batch.logit_rows):
+            lora.add_updates(adapters.numbers, logit_rows, x, x, stack)
+
+
 SOME = [(WeightFormat.Q6_K, None, [1]), (WeightFormat.UINT4, 128, [1]), (WeightFormat.FP8, 128, [1024])]
 ALL = [(each, size, [1, 32, 64, 128, 1024]) for each in CODES for size in (32, 128)]
 PARTS = {
     "model": compile_model,
+    "pooled": partial(compile_model, window=8),
     "delta_net": compile_delta_net,
     "step": compile_step,
+    "lora": compile_lora,
     "quantized": partial(compile_quantized, SOME),
     "experts": compile_experts,
     "every_format": partial(compile_quantized, ALL),

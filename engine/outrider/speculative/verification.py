@@ -13,6 +13,7 @@ from outrider.core.scheduler import ScheduledRequest
 from outrider.runner.base import ModelRunner
 from outrider.speculative.speculator import Speculator
 from outrider.speculative.step_drafts import StepDrafts
+from outrider.step.adapters import with_adapters
 from outrider.step.kernels import Mark, StepKernels, as_ints
 from outrider.step.records import NO_LOGPROBS, Accepted, Sequences
 from outrider.step.tables import TableWriter
@@ -60,6 +61,7 @@ class TargetPass:
     writer: TableWriter
     speculator: Speculator
     vocab_size: int
+    has_adapters: bool = False
 
     def start(self, requests: Sequence[Request], scheduled: Sequence[ScheduledRequest]) -> None:
         """Gives the device the requests that have just started."""
@@ -77,6 +79,7 @@ class TargetPass:
             sources, destinations, counts = as_ints(copies).T[:, :, None]
             slots = np.arange(BLOCK_SIZE)
             moves = (np.where(slots < counts, each * BLOCK_SIZE + slots, PADDING) for each in (sources, destinations))
+            self.blocks.flush()
             self.runner.copy_slots(*self.kernels.upload(_Moves(*moves)).device)
 
     def budget(self, scheduled: Sequence[ScheduledRequest], drafts: StepDrafts) -> Selection:
@@ -102,8 +105,11 @@ class TargetPass:
         )
         size = pad_size(kernels.padded_sizes, num_committed + cached.num_new)
         bound = BatchShape(size, plain.num_slots, plain.num_pairs + cached.num_new * plain.num_slots // len(scheduled))
+        self.blocks.prepare_pass((item.request.table, item.num_tokens) for item in scheduled)
         tables = self.writer.tables
         packed = kernels.pack(tables, sequences, cached, bound, max_committed=num_committed, vocab_size=self.vocab_size)
+        if self.has_adapters:
+            packed.batch = with_adapters(packed.batch, [item.request.adapter for item in scheduled], kernels)
         accepted = kernels.verify(trees, cached, sequences, packed, self.runner.submit(packed.batch), num_top)
         self.runner.copy_slots(*kernels.keep_accepted(tables, sequences, cached, accepted))
         on_received = self.speculator.keep_accepted(drafts, accepted)

@@ -19,7 +19,7 @@ from outrider.core.block_manager import BlockManager
 from outrider.kernels.host.step import HostStepKernels
 from outrider.outputs import EngineInfo
 from outrider.runner.batch_limits import BATCH_LIMITS
-from outrider.speculative.drafters.draft_model import ModelDrafter
+from outrider.speculative.drafters.model_drafter import ModelDrafter
 from outrider.speculative.drafters.ngram import NgramDrafter
 from outrider.speculative.goodput.controller import Controller
 from outrider.speculative.goodput.cost_model import CostModel
@@ -304,7 +304,7 @@ class Simulation:
     def _create_drafter(self, device, speed, logits_at, has_call_overhead=True):
         runner = self.create_runner(device, speed, logits_at)
         cost = self._profile(device, runner, speed(), has_call_overhead)
-        return ModelDrafter(runner, device, self._num_blocks, MAX_LENGTH, VOCAB_SIZE), cost
+        return ModelDrafter(runner, device, BlockManager(self._num_blocks), MAX_LENGTH, VOCAB_SIZE), cost
 
     def _profile(self, device, runner, speed, has_call_overhead):
         # As on real hardware, attention starts from a rough estimate and the round trip is unknown.

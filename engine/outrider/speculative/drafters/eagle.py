@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from outrider.core.batch import Array
+from outrider.core.block_manager import BlockManager
 from outrider.models.config import ModelConfig
 from outrider.models.head_layout import AUX_LAYERS_KEY, default_aux_layers, is_head
 from outrider.models.mtp_layout import MTP_FORMAT_KEY
@@ -16,8 +17,8 @@ from outrider.names import MTP
 from outrider.runner.base import SwappableRunner
 from outrider.speculative.drafters.base import DraftJob
 from outrider.speculative.drafters.context_window import limit_window, window_start
-from outrider.speculative.drafters.draft_model import ModelDrafter
 from outrider.speculative.drafters.head import plan_head
+from outrider.speculative.drafters.model_drafter import ModelDrafter
 from outrider.speculative.drafters.spec import BuildContext, DrafterSpec
 from outrider.speculative.goodput.cost_model import CostModel
 from outrider.step.kernels import StepKernels
@@ -42,7 +43,7 @@ class EagleDrafter(ModelDrafter):
         vocab_size: int,
         target_tables: BlockTables,
     ) -> None:
-        super().__init__(runner, kernels, num_blocks, window, vocab_size)
+        super().__init__(runner, kernels, BlockManager(num_blocks), window, vocab_size)
         self._previous_tables = target_tables
 
     def serves(self, job: DraftJob) -> bool:
