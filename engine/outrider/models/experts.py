@@ -79,7 +79,7 @@ def is_stacked(stored: Container[str], module: str) -> bool:
 
 
 def is_stack(key: str) -> bool:
-    return key.rpartition(".")[2] in _STACKS
+    return key.endswith(tuple(f".experts.{stack}" for stack in _STACKS))
 
 
 def count_idle_parameters(config: ModelConfig) -> int:
