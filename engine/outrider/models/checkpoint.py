@@ -114,7 +114,7 @@ class Checkpoint(TensorFiles, WeightSource):
     @property
     def num_active_parameters(self) -> int:
         """Those that one token's pass reads."""
-        return self.num_parameters - experts.count_idle_parameters(self.config)
+        return self.num_parameters - self.config.num_idle_parameters
 
     @property
     def matrices(self) -> dict[str, MatrixHeader]:

@@ -147,6 +147,12 @@ class ModelConfig:
         return len(self.layers)
 
     @property
+    def num_idle_parameters(self) -> int:
+        """Those of the experts that a token does not choose."""
+        mixtures = (layer.moe for layer in self.layers if layer.moe)
+        return 3 * self.hidden_size * sum((moe.num_experts - moe.top_k) * moe.intermediate_size for moe in mixtures)
+
+    @property
     def kv_cache(self) -> list[CacheSpec]:
         return [layer.kv_cache for layer in self.layers if layer.kv_source is None]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 
-from outrider.models.config import ModelConfig, MoeSpec
+from outrider.models.config import MoeSpec
 from outrider.models.linear_weight import LinearWeight
 from outrider.models.weights import Expert, WeightSource
 
@@ -80,9 +80,3 @@ def is_stacked(stored: Container[str], module: str) -> bool:
 
 def is_stack(key: str) -> bool:
     return key.endswith(tuple(f".experts.{stack}" for stack in _STACKS))
-
-
-def count_idle_parameters(config: ModelConfig) -> int:
-    """Those of the experts that a token does not choose."""
-    mixtures = (layer.moe for layer in config.layers if layer.moe)
-    return 3 * config.hidden_size * sum((moe.num_experts - moe.top_k) * moe.intermediate_size for moe in mixtures)

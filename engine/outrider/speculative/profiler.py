@@ -17,7 +17,6 @@ import numpy as np
 from outrider.core.batch import SequenceInput
 from outrider.core.block_manager import BLOCK_SIZE
 from outrider.models.config import ModelConfig
-from outrider.models.experts import count_idle_parameters
 from outrider.runner.base import ModelRunner
 from outrider.speculative.goodput.cost_model import KNOTS, CostModel
 from outrider.speculative.profile_text import choose_profile_tokens
@@ -81,10 +80,8 @@ class Profiler:
         `num_parameters` counts those that one token reads, so only the experts that it chooses.
         """
         sizes = runner, min(config.max_positions, self.max_model_len)
-        tokens, max_reads = (
-            choose_profile_tokens(config, self.encode),
-            1 + count_idle_parameters(config) / num_parameters,
-        )
+        tokens = choose_profile_tokens(config, self.encode)
+        max_reads = 1 + config.num_idle_parameters / num_parameters
         measure = partial(measure_curve, *sizes, time.perf_counter, tokens, max_reads)
         probe = partial(time_pass, *sizes, tokens=tokens)
         curve = cached_curve(self.state_dir, f"{self.hardware} {config} {identity}", measure, probe)

@@ -9,13 +9,13 @@ from torch.nn.functional import channel_shuffle, pad
 
 from outrider.kernels.cpu.layouts import Layout, find_layout
 from outrider.kernels.cpu.memory import Arena, padded
-from outrider.kernels.cpu.moe import PackedExperts
 from outrider.models.config import MoeSpec
 from outrider.models.linear_weight import LinearWeight, feature_slices
 from outrider.models.weight_format import WeightFormat
 from outrider.models.weights import Expert, WeightPacker
 
 _WEIGHTS_AT_ONCE = 1 << 22  # several huge pages, or the threads would all wait for the same page fault
+_MIXTURE_FIELDS, _MATRIX_FIELDS = 4, 7  # of the records in csrc/moe.c and csrc/linear.h, each of 64 bits
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class PackedMatrix:
     def depth(self) -> int:
         """The weights of one output feature, with their padding."""
         return self.panels.shape[1] * self.layout.unit_depth
+
+
+@dataclass(frozen=True)
+class PackedExperts:
+    matrices: Sequence[PackedMatrix]  # each expert's gate, up and down projections in turn, each in its own layout
+    mixture: Tensor  # room for their record in C, which moe.py writes
 
 
 class NativePacker(WeightPacker):
@@ -76,7 +82,9 @@ class NativePacker(WeightPacker):
                 up = replace(up, input_order=gate.input_order)
             matrices += gate, up, down
             self._pause()
-        return PackedExperts(matrices, spec, self._arena)
+        return PackedExperts(
+            matrices, self._arena.zeros((_MIXTURE_FIELDS + _MATRIX_FIELDS * len(matrices),), torch.int64)
+        )
 
     def pack_embedding(self, table: LinearWeight) -> PackedMatrix:
         is_packed = self.supports(table.format, table.group_size) and table.input_order is None

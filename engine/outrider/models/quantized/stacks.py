@@ -38,10 +38,14 @@ class StoredStack:
         """`codes` names the tensor of the weights themselves."""
         self.key = codes.removesuffix("_blocks")  # the name of the stack in floats
         self.num_experts = files.describe(codes)[1][0]
-        self._open = lambda index: open_matrix(_OneExpert(files, self.num_experts, index))
+        self._files = files
+        self._open_matrix = open_matrix
         first = self._open(0)
         self.header, self.tensor_names = first.header, first.tensor_names  # the header is one expert's
 
     def read(self) -> Iterator[LinearWeight]:
         """One expert at a time, so that the unpacked codes stay small."""
         return (self._open(index).read() for index in range(self.num_experts))
+
+    def _open(self, index: int) -> StoredMatrix:
+        return self._open_matrix(_OneExpert(self._files, self.num_experts, index))
