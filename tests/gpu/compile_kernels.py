@@ -21,7 +21,7 @@ from outrider.kernels.cuda.tiling import MIN_PREFILL_PASS, Tile, Tiling
 from outrider.models.config import DeltaNetSpec, LayerSpec, ModelConfig, RopeSpec
 from outrider.models.dummy_weights import RandomWeights
 from outrider.models.kv_cache import StateLayerCache
-from outrider.models.lora.stack import LoraStack, Update
+from outrider.models.lora_stack import LoraStack, Update
 from outrider.models.ops import DeltaNetLayer
 from outrider.models.weight_format import CODES, WeightFormat
 from outrider.runner.model_runner import LocalModelRunner

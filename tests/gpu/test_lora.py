@@ -11,7 +11,7 @@ from outrider.kernels.cuda import lora
 from outrider.kernels.reference.lora import add_updates
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.lora.adapter import open_adapters
-from outrider.models.lora.stack import LoraStack, Update
+from outrider.models.lora_stack import LoraStack, Update
 from tests.engine.rig import PROMPT, params
 from tests.gpu.rig import DEVICE, HALF_TYPES, both_runners, create_engine_on, round_rows_alike
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from outrider.models.config import Activation, DeltaNetSpec, LayerSpec, MoeSpec
 from outrider.models.kv_cache import HiddenStateCache, LayerCache, StateLayerCache
-from outrider.models.lora.stack import LoraStack
+from outrider.models.lora_stack import LoraStack
 from outrider.models.weights import Packed
 
 # Each back end has its own forms of these, which a model only passes along.

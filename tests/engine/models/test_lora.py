@@ -126,6 +126,8 @@ def test_a_gguf_base_takes_the_adapters_of_its_original(backend, target, tmp_pat
     folder = shutil.copytree(target, tmp_path / "model")
     file = write_gguf(folder, tmp_path / "model.gguf", ("Q4_0", "Q8_0"))  # the folder gets the rounded weights
     adapters = write_two_adapters(tmp_path, folder)
+    unrounded = {"lm_head.base_layer.weight": Checkpoint(target).read_output_layer()}  # as PEFT saves it
+    edit_adapter(adapters["sql"], lambda tensors: tensors | unrounded)
     errors = find_errors(adapted_runner(file, adapters, backend), folder, adapters)
     assert max(map(np.median, errors)) < (5e-5 if backend == "torch" else 0.05)
 

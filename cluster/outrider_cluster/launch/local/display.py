@@ -75,6 +75,7 @@ def describe_server(
     lines = [
         f"  Target   {settings.target}",
         f"  Draft    {', '.join(settings.drafts) or 'none'}{learned}{place}",
+        *([f"  Adapters {', '.join(info['adapters'])}"] if info["adapters"] else []),
         f"  Runs on  {info['device']}, {info['backend']} kernels, {info['dtype']}",
         f"  Weights  {info['weights']}" + (f"; the draft's: {info['draft_weights']}" if info["draft_weights"] else ""),
         f"  Context  {info['max_model_len']:,} tokens; the KV cache holds {info['kv_cache_tokens']:,}"

@@ -13,7 +13,7 @@ from outrider.kernels.cpu.packing import PackedMatrix
 from outrider.kernels.cpu.recording import Buffer, Recording
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache, StateLayerCache
-from outrider.models.lora.stack import LoraStack
+from outrider.models.lora_stack import LoraStack
 from outrider.models.ops import AttentionLayer, DeltaNetLayer, Kernels, MoeLayer
 
 _STAGING_MULTIPLE = 256  # CHUNK_DEPTH in csrc/layout.h

@@ -1,7 +1,7 @@
 """Records `Kernels.add_lora` for csrc/lora.c."""
 
 from outrider.kernels.cpu.recording import Buffer
-from outrider.models.lora.stack import LoraStack
+from outrider.models.lora_stack import LoraStack
 
 
 def record_lora(x: Buffer, output: Buffer, stack: LoraStack) -> Buffer:

@@ -22,7 +22,7 @@ from outrider.kernels.reference.kv_cache import TorchLayerCache, split_layer
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache, StateLayerCache
-from outrider.models.lora.stack import LoraStack
+from outrider.models.lora_stack import LoraStack
 from outrider.models.ops import AttentionLayer, DeltaNetLayer, MoeLayer
 from outrider.models.sharding import Shard
 

@@ -8,7 +8,7 @@ from triton import cdiv
 
 from outrider.core.batch import ForwardBatch
 from outrider.kernels.cuda import lora_kernels as kernels
-from outrider.models.lora.stack import LoraStack
+from outrider.models.lora_stack import LoraStack
 
 
 class TokenAdapters:

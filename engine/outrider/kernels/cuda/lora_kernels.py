@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from outrider.core.batch import SequenceField
-from outrider.models.lora.stack import UpdateField
+from outrider.models.lora_stack import UpdateField
 
 ROWS = tl.constexpr(16)
 RANKS = tl.constexpr(16)

@@ -17,7 +17,7 @@ from outrider.kernels.reference.moe import mix_experts
 from outrider.kernels.reference.packing import TorchLinear
 from outrider.models.config import Activation
 from outrider.models.kv_cache import HiddenStateCache, StateLayerCache, find_page_slots
-from outrider.models.lora.stack import LoraStack
+from outrider.models.lora_stack import LoraStack
 from outrider.models.ops import AttentionLayer, DeltaNetLayer, Kernels, MoeLayer
 from outrider.models.sharding import Shard
 from outrider.tree import ROOT

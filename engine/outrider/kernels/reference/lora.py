@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from outrider.models.lora.stack import LoraStack
+from outrider.models.lora_stack import LoraStack
 
 
 def add_updates(adapters: Tensor, x: Tensor, output: Tensor, stack: LoraStack) -> Tensor:
     """`adapters` is [tokens]."""
-    for adapter in adapters.unique().tolist():
+    for adapter in set(adapters.tolist()):
         rows = adapters == adapter
         for rank, a_start, b_start, first_column, width in stack.updates[adapter].tolist():
             if rank:

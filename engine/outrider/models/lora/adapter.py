@@ -155,13 +155,12 @@ class _AdapterReader:
         """PEFT saves the whole output layer beside an adapter of it, and both matrices if the vocabulary has grown."""
         model = self._model
         own = EMBEDDING if model.shares_embedding else own
-        if saved.shape != (shape := self._shapes[OUTPUT_MODULE]):
+        vocab_size, width = shape = self._shapes[OUTPUT_MODULE]
+        if saved.shape != shape:
             raise StartupError(f"{key} is {tuple(saved.shape)!s:.60}, not {shape}; another vocabulary is not supported")
         is_quantized = model.matrices[module := own.removesuffix(".weight")].quantized_as
-        tolerance, matrix = (
-            _QUANTIZATION_ERROR if is_quantized else _ROUNDING_ERROR,
-            model.read_linear(module, *shape, None),
-        )
+        tolerance = _QUANTIZATION_ERROR if is_quantized else _ROUNDING_ERROR
+        matrix = model.read_linear(module, vocab_size, width, None)
         for start in range(0, len(saved), _ROWS_AT_ONCE):
             rows = slice(start, min(start + _ROWS_AT_ONCE, len(saved)))
             expected = matrix.select_outputs(rows).dequantize().data.float()

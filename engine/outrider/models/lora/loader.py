@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from outrider.models.decoder import OUTPUT_MODULE
 from outrider.models.lora.adapter import Adapter
-from outrider.models.lora.stack import LoraStack, Update
+from outrider.models.lora_stack import LoraStack, Update
 from outrider.models.sharding import COLUMN_PARALLEL, ROW_PARALLEL, Shard
 from outrider.models.weights import Loader, Packed, Projections, Rows
 

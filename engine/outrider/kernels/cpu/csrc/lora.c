@@ -1,6 +1,6 @@
 // output += input x A^T x B^T, with the A and B of each row's own adapter. A row of the base model is not touched.
 //
-// The call holds a LoraStack (models/lora/stack.py): `details` is its table of updates, `num_heads` the updates of one
+// The call holds a LoraStack (models/lora_stack.py): `details` is its table of updates, `num_heads` the updates of one
 // adapter, `depth` its largest rank, and `other_width` its widest update. Adjacent rows of one adapter share a tile.
 #include "simd.h"
 

@@ -42,7 +42,7 @@ class LoraStack:
     @classmethod
     def pack(cls, by_adapter: Sequence[Sequence[Update]], device: torch.device, dtype: torch.dtype) -> Self:
         table = torch.zeros(1 + len(by_adapter), max(map(len, by_adapter)), len(UpdateField), dtype=torch.int64)
-        pieces, size = [], 0
+        pieces, size = list[Tensor](), 0
         for adapter, updates in enumerate(by_adapter, 1):
             for index, update in enumerate(updates):
                 a, b = (pad(each, (0, 0, 0, -len(each) % _RANK_MULTIPLE)) for each in (update.a, update.b.T))
