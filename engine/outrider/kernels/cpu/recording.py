@@ -85,8 +85,11 @@ class ReplayedForward:
             record = CBatch(*counts, *addresses, self._scores.shape[2])
             if (adapters := batch.list_token_adapters()) is not None:
                 record.adapters = adapters.ctypes.data
-            self._library.replay(self._calls, record)
+            self._replay(batch, record)
         return self._logits[: len(batch.logit_rows)]
+
+    def _replay(self, batch: ForwardBatch, described: CBatch) -> None:
+        self._library.replay(self._calls, described)
 
     def _record(self, max_tokens: int) -> None:
         self._max_tokens = 0  # a recording that fails must not be replayed

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from outrider.models.config import LayerSpec, ModelConfig, MoeSpec
 
 # A text model needs none of these: buffers that older transformers saved, and the encoders of a multimodal model.
-_IGNORED_TENSORS = re.compile(
+IGNORED_TENSORS = re.compile(
     r"(^|\.)(position_ids$|(rotary_emb|vision_tower|vision_model|vision_embedder|visual|audio_tower"
     r"|multi_modal_projector|embed_vision|embed_audio)\.)"
 )
@@ -39,7 +39,7 @@ class Family:
     renamed: ClassVar[Mapping[str, str]] = {}  # parts of stored tensors' names, and what the decoder calls them
 
     def __init_subclass__(cls) -> None:
-        _registry.update(dict.fromkeys(vars(cls)["model_types"], cls()))
+        _registry.update({model_type: cls() for model_type in vars(cls)["model_types"]})
 
     def adapt_layer(self, layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
         """`layer` has the config's sizes and RoPE, full attention, and no biases."""
@@ -50,7 +50,7 @@ class Family:
 
     def rename_tensor(self, stored_name: str) -> str | None:
         """Returns the name that the decoder reads a stored tensor by, or None if the model does not use it."""
-        if _IGNORED_TENSORS.search(stored_name):
+        if IGNORED_TENSORS.search(stored_name):
             return None
         for prefix, own in _WRAPPED.items():
             if stored_name.startswith(prefix):
@@ -77,6 +77,11 @@ def registered_families() -> Mapping[str, Family]:
 
 def find_family(model_type: object) -> Family | None:
     return registered_families().get(model_type) if isinstance(model_type, str) else None
+
+
+def has_family(config: Mapping[str, Any]) -> bool:
+    """Whether an adapter describes this config.json's model. If not, transformers' modules may run it."""
+    return find_family(text_settings(config).get("model_type")) is not None
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
