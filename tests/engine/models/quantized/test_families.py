@@ -26,6 +26,10 @@ MIXTRAL = "model.layers.0.block_sparse_moe"
 ROUTER = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
 
 
+def further(*cases):
+    return [pytest.param(case, marks=pytest.mark.full) for case in cases]
+
+
 def rewrite(source, folder, change, **settings):
     """`change` takes the tensors and returns the new ones."""
     folder.mkdir()
@@ -57,7 +61,7 @@ def write_mixtral(source, folder, change=make_experts):
     return rewrite(source, folder, change, model_type="mixtral", num_local_experts=3, num_experts_per_tok=2, **llamas)
 
 
-@pytest.mark.parametrize("case", ["awq", "autogptq-desc-act", "compressed-w4a16", "fp8-blocks"])
+@pytest.mark.parametrize("case", ["autogptq-desc-act", *further("awq", "compressed-w4a16", "fp8-blocks")])
 def test_experts_with_a_tensor_each_and_one_projection_left_in_floats(cases, case, tmp_path):
     plain = write_mixtral(dequantized(cases / case), tmp_path / "plain")
     module = f"{MIXTRAL}.experts.2.w3"
@@ -111,6 +115,7 @@ def test_stacks_stay_packed_and_count_towards_the_memory(gpt_oss, backend):
     assert plain.matrices["model.layers.0.mlp.experts.down_proj"][:2] == (4 * 64, 96)
 
 
+@pytest.mark.full
 def test_stacks_in_fp8_have_a_scale_for_each_block_of_each_expert(tmp_path):
     source, stacks = write_architecture(tmp_path / "source", "gemma4-moe"), {}
 
@@ -129,6 +134,7 @@ def test_stacks_in_fp8_have_a_scale_for_each_block_of_each_expert(tmp_path):
     assert measure_divergence(packed, "torch", rewrite(source, tmp_path / "plain", lambda all: all | stacks)) < 1e-6
 
 
+@pytest.mark.full
 def test_fused_projections_are_cut_apart_without_unpacking(cases, tmp_path):
     def fuse(tensors):
         for fused, parts in {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}.items():
@@ -144,7 +150,7 @@ def test_fused_projections_are_cut_apart_without_unpacking(cases, tmp_path):
     assert_same_logits(phi, dequantized(cases / "gptq-v2"))
 
 
-@pytest.mark.parametrize("case", ["fp8-tensor", "compressed-w4a16"])
+@pytest.mark.parametrize("case", ["fp8-tensor", *further("compressed-w4a16")])
 def test_a_multimodal_checkpoint_is_read_whatever_its_vision_tower_holds(cases, case, tmp_path):
     """The first is laid out as Ministral 3 is. The second names its targets as transformers' modules are named."""
     text = json.loads((cases / case / "config.json").read_text())
@@ -167,7 +173,7 @@ def test_a_multimodal_checkpoint_is_read_whatever_its_vision_tower_holds(cases, 
 
 
 @native_backends
-@pytest.mark.parametrize("name", ["qwen3.5-moe", pytest.param("gemma4-moe", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", *further("gemma4-moe")])
 def test_rounding_takes_the_experts_but_not_routers_or_gates(backend, name, tmp_path, monkeypatch):
     checkpoint, native, dense = Checkpoint(write_architecture(tmp_path, name)), create_backend(backend), set()
     pack = type(native.create_packer()).pack_linear
