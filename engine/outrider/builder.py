@@ -136,6 +136,7 @@ def build_engine_parts(
         elif remote and name == MODEL:
             remote.attach(backend.processors(), drafters, costs)
 
+    end_tokens = tokenizer.find_end_tokens(target.config.end_tokens)
     info = EngineInfo(
         backend=backend.name,
         fallback_reason=backend.fallback_reason,
@@ -157,8 +158,8 @@ def build_engine_parts(
         transformers_note=_report_fallbacks(checkpoints),
         adapters={name: each.domain for name, each in adapter_ids.items()},
         adapter_bytes=count_adapter_bytes(adapters, backend.dtype),
+        end_tokens=tuple(sorted(end_tokens)),
     )
-    end_tokens = tokenizer.find_end_tokens(target.config.end_tokens)
     controller, drafts = Controller(target_cost, costs, limits.requests), DraftStore(weights, main, runner)
     target_parts = runner, kernels, blocks, writer, limits.tokens
     return EngineParts(

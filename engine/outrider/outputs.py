@@ -90,6 +90,7 @@ class EngineInfo:
     transformers_note: str | None = None  # which models run through transformers' modules, and what that gives up
     adapters: dict[str, str] = field(default_factory=dict)  # by name, each one's domain, which its content decides
     adapter_bytes: int = 0
+    end_tokens: tuple[int, ...] = ()  # from the model's settings and its vocabulary
 
 
 def join_outputs(outputs: Sequence[Output]) -> Output:
