@@ -129,6 +129,7 @@ class Training:
     busy_share: float | None = None  # the most of the server's busy time that training gets; None is the default
     max_domains: int = 0
     adapter_domains: frozenset[str] = frozenset()  # of the LoRA adapters that the targets serve
+    end_tokens: frozenset[int] = frozenset()  # the targets', some of which only their tokenizer names
     # The triggers that start a job. 0 turns a trigger off.
     after_records: int = 64
     every_seconds: float = 0.0

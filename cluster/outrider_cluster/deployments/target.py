@@ -78,8 +78,8 @@ class Target:
 
     async def facts(self) -> TargetFacts:
         info = self._host.info
-        domains = frozenset(info.adapters.values())
-        return TargetFacts(self._model, info.vocab_size, info.max_model_len, info.max_domains, domains)
+        domains, end_tokens = frozenset(info.adapters.values()), frozenset(info.end_tokens)
+        return TargetFacts(self._model, info.vocab_size, info.max_model_len, info.max_domains, domains, end_tokens)
 
     async def status(self) -> dict[str, Any]:
         return replica.with_errors(await self._host.status(), self._binding_error.message, self._discovery.error)

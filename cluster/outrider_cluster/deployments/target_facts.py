@@ -17,6 +17,7 @@ class TargetFacts:
     max_model_len: int
     max_domains: int
     adapter_domains: frozenset[str]
+    end_tokens: frozenset[int]
 
 
 async def ask_target(resolved: ResolvedSettings) -> tuple[TargetFacts, LearningSetup]:

@@ -28,7 +28,12 @@ class Trainer:
         identity = replica.set_up(TRAINING, resolved.settings)
         target, setup = await ask_target(resolved)
         assert setup.training is not None
-        training = replace(setup.training, max_domains=target.max_domains, adapter_domains=target.adapter_domains)
+        training = replace(
+            setup.training,
+            max_domains=target.max_domains,
+            adapter_domains=target.adapter_domains,
+            end_tokens=target.end_tokens,
+        )
         self._drafters = training.runtime.bases.keys()
         self._costs: Costs | None = None
         self._loop, self._discovery = asyncio.get_running_loop(), ServeDiscovery()

@@ -61,9 +61,14 @@ class Replayer:
         costs: Costs,
         memory: Sequence[Record],
         on_request: Callable[[], None] = lambda: None,
+        end_tokens: frozenset[int] = frozenset(),
     ) -> None:
-        """`memory` has the logged replies. A request is replayed with only those that arrived before it."""
+        """`memory` has the logged replies. A request is replayed with only those that arrived before it.
+
+        `end_tokens` are the live engine's, which may be more than the model's config lists.
+        """
         self._drafter = drafter
+        self._end_tokens = end_tokens | drafter.target.end_tokens
         self._costs = costs
         self._memory = sorted(memory, key=lambda record: record.created)
         self._on_request = on_request
@@ -121,7 +126,7 @@ class Replayer:
             trace.tokens[: trace.num_prompt_tokens].tolist(),
             trace.tokens[trace.num_prompt_tokens :].tolist(),
         )
-        has_stopped = reply[-1] in self._drafter.target.end_tokens and reply.count(reply[-1]) == 1
+        has_stopped = reply[-1] in self._end_tokens and reply.count(reply[-1]) == 1
         params = SamplingParams(
             max_tokens=len(reply) + _ROOM_AFTER_END * has_stopped,
             temperature=0,

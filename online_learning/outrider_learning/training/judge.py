@@ -23,11 +23,18 @@ _PASSES_OF_A_COMPARISON = 5  # over its requests: two for the acceptance rates, 
 
 class Judge:
     def __init__(
-        self, recipe: TrainingRecipe, costs: Costs, memory: Sequence[bytes], on_progress: Callable[[float], None]
+        self,
+        recipe: TrainingRecipe,
+        costs: Costs,
+        memory: Sequence[bytes],
+        on_progress: Callable[[float], None],
+        end_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self._recipe = recipe
         self._on_progress = on_progress
-        self._replayer = Replayer(recipe.for_replay(), costs, list(map(decode, memory)), self._count_request)
+        self._replayer = Replayer(
+            recipe.for_replay(), costs, list(map(decode, memory)), self._count_request, end_tokens
+        )
         self._traces: dict[str, Trace] = {}  # by the record's id
         self._num_done = self._num_wanted = 0
 

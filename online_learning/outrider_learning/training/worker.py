@@ -49,7 +49,9 @@ class Worker:
                 share = training.memory_bytes / torch.cuda.mem_get_info()[1]
                 torch.cuda.set_per_process_memory_fraction(min(1.0, share))
             costs, memory = self._worker_config.costs, self._worker_config.memory
-            self._judge = Judge(self._recipe, costs, memory, lambda done: self._report(fraction=done))
+            self._judge = Judge(
+                self._recipe, costs, memory, lambda done: self._report(fraction=done), training.end_tokens
+            )
             with self._folders:
                 if isinstance(task, TrainingTask):
                     self._train(task)

@@ -95,6 +95,16 @@ def test_a_reply_sees_only_the_earlier_replies_of_its_own_scope(storage, target)
     assert count_steps(record, copy()) < 8
 
 
+def test_a_replay_does_not_know_the_length_of_a_reply_that_an_end_token_of_the_vocabulary_ended(storage, target):
+    """Drafts then run past the reply's end, as they did live, and cost time."""
+    record, drafter = random_record(reply=6, vocab_size=250), recipe_of(storage, target, target).for_replay()
+    cut, stopped = (
+        Replayer(drafter, COSTS, [], end_tokens=frozenset(ends)).replay(Arm(), [record])[0]
+        for ends in ([], record.trace.tokens[-1:].tolist())
+    )
+    assert cut.tokens == stopped.tokens and cut.seconds < stopped.seconds
+
+
 def test_each_arm_runs_its_own_weights_and_plain_decoding_takes_a_step_for_each_token(
     storage, target, student, traffic
 ):
