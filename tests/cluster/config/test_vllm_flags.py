@@ -92,6 +92,11 @@ def test_spellings(line, expected):
     assert parse(f"m {line}")[0] == {"target": "m"} | expected
 
 
+def test_the_flags_of_hybrid_models_and_mixtures_of_experts_are_needless():
+    changed, notices = parse("--enable-expert-parallel --mamba-cache-mode align --mamba-ssm-cache-dtype bfloat16")
+    assert (changed, len(notices)) == ({}, 3)
+
+
 def test_each_needless_flag_gets_one_line():
     words = ["--trust-remote-code", "--no-enable-lora", "--swap-space 4", "--kv-cache-dtype auto", "-pp 1", "-O3"]
     words += ["--limit-mm-per-prompt.image 0", "--ignore-patterns *.pth original/*", "--disable-log-requests"]

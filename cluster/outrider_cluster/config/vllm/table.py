@@ -29,6 +29,7 @@ _GRAPHS = "nothing is compiled with torch, and CUDA graphs have fixed sizes; --e
 _HF_FILES = "the model's files in transformers' format, or its GGUF file, are read"
 _CORS = "--allowed-origins opens the API's methods to any header, with no cookies"
 _PREEMPTION = "the KV cache is paged in blocks of 16 tokens, and a preempted request is computed again"
+_STATES = "DeltaNet's states are in float32, and are always saved for the prefix cache"
 _USAGE = "usage always has the cached tokens, and a stream has usage if its stream_options ask"
 
 _ROWS: list[tuple[str, Kind, tuple[str, ...] | None, str]] = [
@@ -46,7 +47,7 @@ _ROWS: list[tuple[str, Kind, tuple[str, ...] | None, str]] = [
     ("hf-overrides rope-scaling", _VALUE, ("{}",), _EDIT_CONFIG),
     ("rope-theta hf-config-path", _VALUE, _NONE, _EDIT_CONFIG),
     ("disable-sliding-window", _SWITCH, _OFF, _EDIT_CONFIG),
-    ("model-impl", _VALUE, ("auto", "vllm", "transformers"), "transformers runs only a model that has no adapter"),
+    ("model-impl", _VALUE, ("auto", "vllm", "transformers"), "transformers runs only a model of an unknown family"),
     ("task runner convert", _VALUE, ("auto", "generate", "none"), "models only generate text"),
     ("limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb mm-encoder-tp-mode", _VALUE, _ANY, _TEXT_ONLY),
     ("mm-processor-cache-type media-io-kwargs allowed-local-media-path", _VALUE, _ANY, _TEXT_ONLY),
@@ -65,6 +66,14 @@ _ROWS: list[tuple[str, Kind, tuple[str, ...] | None, str]] = [
     ("enable-chunked-prefill", _SWITCH, _ON, "prefill is always chunked, to --max-num-batched-tokens"),
     ("kv-cache-dtype", _VALUE, ("auto",), "the KV cache has the type of --dtype"),
     ("calculate-kv-scales", _SWITCH, _OFF, "the KV cache has the type of --dtype"),
+    ("mamba-cache-mode mamba-block-size", _VALUE, _ANY, _STATES),
+    ("mamba-cache-dtype mamba-ssm-cache-dtype", _VALUE, _ANY, _STATES),
+    (
+        "disable-hybrid-kv-cache-manager",
+        _SWITCH,
+        _ANY,
+        "sliding layers always free the blocks that they no longer read",
+    ),
     ("block-size swap-space", _VALUE, _ANY, _PREEMPTION),
     ("num-gpu-blocks-override", _VALUE, _NONE, "size the KV cache with --kv-cache-gb"),
     ("cpu-offload-gb", _VALUE, ("0", "0.0"), "weights stay on their device; --quantize makes them smaller"),
@@ -77,7 +86,7 @@ _ROWS: list[tuple[str, Kind, tuple[str, ...] | None, str]] = [
     ),
     ("num-scheduler-steps", _VALUE, _ANY, "the host prepares a step while the GPU runs the one before"),
     ("seed", _VALUE, _ANY, "each request has its own seed, which is random unless the request gives one"),
-    ("attention-backend moe-backend", _VALUE, _ANY, _KERNELS),
+    ("attention-backend moe-backend linear-backend mamba-backend gdn-prefill-backend", _VALUE, _ANY, _KERNELS),
     ("disable-cascade-attn disable-custom-all-reduce", _SWITCH, _ANY, _KERNELS),
     ("compilation-config optimization-level max-cudagraph-capture-size max-seq-len-to-capture", _VALUE, _ANY, _GRAPHS),
     ("cudagraph-capture-sizes", _LIST, _ANY, _GRAPHS),
@@ -89,7 +98,7 @@ _ROWS: list[tuple[str, Kind, tuple[str, ...] | None, str]] = [
     ("data-parallel-size", _VALUE, ("1",), "for N copies of the model, use --target-replicas N --target-gpus 1"),
     ("api-server-count", _VALUE, ("1",), "for N API servers, use --gateway-replicas N"),
     ("distributed-executor-backend", _VALUE, ("mp", "ray", "uni"), "ranks run on Ray; --ray-address joins a cluster"),
-    ("enable-expert-parallel", _SWITCH, _OFF, "only dense models are served"),
+    ("enable-expert-parallel", _SWITCH, _ANY, "each rank of --tensor-parallel-size holds a slice of every expert"),
     # Replies
     ("enable-auto-tool-choice", _SWITCH, _ANY, "tool calls are always parsed"),
     ("enable-reasoning", _SWITCH, _ANY, "reasoning is always parsed"),
