@@ -8,7 +8,7 @@ image:
 model:
   target: HuggingFaceTB/SmolLM2-1.7B-Instruct
   draft: HuggingFaceTB/SmolLM2-135M-Instruct  # or none, or several with commas between, as for --draft
-  loraModules: {}  # LoRA adapters, as NAME: HUB_NAME, or with a path that every target's pod has
+  loraModules: {}  # LoRA adapters, as NAME: HUB_NAME, or with an absolute path in extraVolumeMounts
 
 # split: the draft has replicas of its own. colocated: it runs inside each target.
 placement: split

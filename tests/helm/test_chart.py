@@ -174,8 +174,9 @@ def test_compose_passes_on_every_option_that_is_set_and_no_other():
 
 
 def test_adapters_reach_the_server_and_the_prefetch():
-    objects = render(model={"loraModules": {"name": "org/sql"}}, modelCache={"prefetch": True, "persistent": True})
+    adapters = {"name": "org/sql", "on-a-volume": "/adapters/support"}
+    objects = render(model={"loraModules": adapters}, modelCache={"prefetch": True, "persistent": True})
     settings = load_arguments(serve_config(objects)["applications"][0]["args"])
-    assert [(module.name, module.path) for module in settings.lora_modules] == [("name", "org/sql")]
+    assert [(module.name, module.path) for module in settings.lora_modules] == [*adapters.items()]
     [job] = [item for (kind, _), item in objects.items() if kind == "Job"]
     assert job["spec"]["template"]["spec"]["containers"][0]["command"][-1] == "--lora=org/sql"

@@ -100,9 +100,10 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
   {{- end }}
 {{- end }}
 
+{{/* The arguments of `outrider fetch`. Its containers lack the volume of an adapter that is given by its path. */}}
 {{- define "outrider.models" -}}
 {{ quote .Values.model.target }}{{ if include "outrider.hasDraft" . }}, {{ quote .Values.model.draft }}{{ end }}
-{{- range .Values.model.loraModules }}, {{ printf "--lora=%s" . | quote }}{{ end }}
+{{- range .Values.model.loraModules }}{{ if not (isAbs .) }}, {{ printf "--lora=%s" . | quote }}{{ end }}{{ end }}
 {{- end }}
 
 {{/* Takes a map with accessMode, size and storageClass. */}}
