@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.reply_format import GEMMA_THINK, HARMONY_CHANNEL, HARMONY_END, HARMONY_MESSAGE, HARMONY_THINK
+from outrider.reply_format import HARMONY_CHANNEL, HARMONY_END, HARMONY_MESSAGE, HARMONY_THINK
 from outrider.sampling.grammar.arguments.strings import ANY_TEXT
 from outrider.sampling.grammar.lark import json_value, literal
 from outrider_services.gateway.chat.conversation import ToolDefinition
@@ -64,11 +64,14 @@ def _reply_rules(constraints: OutputConstraints, output_format: OutputFormat) ->
         if marker:
             rules["lead[lazy]"] = f"TEXT {marker}"
             bodies[0] = "lead? calls" if tool_format.bare_opening else "lead calls"
+        if tool_format.short_opening:
+            rules["short_lead[lazy]"] = f"TEXT {literal(tool_format.short_opening)}"
+            bodies.append("short_lead opened_calls")
     rules["start"] = body = f"({' | '.join(bodies)})"
     if reasoning is not ReasoningMode.NONE:
         rules["thought[lazy]"] = f"{ANY_TEXT} {literal(think_close)}"
         rules["start"] = rf'thought "\n\n"? {body}'
-        if marker and output_format.think_markers == GEMMA_THINK:  # A call ends its reasoning too.
+        if tool_format and tool_format.ends_reasoning:
             rules["thought_and_marker[lazy]"] = f"{ANY_TEXT} {marker}"
             rules["start"] += " | thought_and_marker calls"
     if reasoning is ReasoningMode.POSSIBLE:
@@ -103,5 +106,5 @@ def _call_rules(constraints: OutputConstraints, tool_format: ToolFormat) -> dict
         alternatives.append(f"{tool_format.header_grammar(tool.name)} arguments_{index}")
     syntax = tool_format.call_syntax
     more = f"({syntax.separator} call)*" if constraints.may_call_several else ""
-    calls = f"{syntax.before} call {more} {syntax.after}"
-    return rules | {"function": " | ".join(alternatives), "call": syntax.call, "calls": calls}
+    rules |= {"function": " | ".join(alternatives), "call": syntax.call}
+    return rules | {"opened_calls": f"call {more} {syntax.after}", "calls": f"{syntax.before} opened_calls"}

@@ -66,7 +66,10 @@ class MessageParser:
         if mode is ReasoningMode.BEGUN or (mode is ReasoningMode.POSSIBLE and (yield from scanner.skip(opening))):
             if not self._format.continues_text:
                 yield from scanner.take_space()
-            yield from scanner.copy_until(closing, self._reply.add_reasoning)
+            if self._format.tool_format:
+                yield from self._format.tool_format.read_reasoning(self._reply, closing)
+            else:
+                yield from scanner.copy_until(closing, self._reply.add_reasoning)
             yield from scanner.take_space()
 
 

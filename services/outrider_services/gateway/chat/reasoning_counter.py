@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from outrider.reply_format import GEMMA_CALL_OPEN, GEMMA_CHANNEL, GEMMA_THINK, HARMONY_CHANNEL, HARMONY_THINK
+from outrider.reply_format import GEMMA_CHANNEL, GEMMA_THINK, HARMONY_CHANNEL, HARMONY_THINK
 from outrider.text.tokenizer import Tokenizer
 from outrider_services.gateway.chat.output_format import OutputFormat, ReasoningMode
 
@@ -16,8 +16,8 @@ class ReasoningCounter:
         self._mode = output_format.reasoning
         self._opening, self._closing = (marker.encode() for marker in output_format.think_markers)
         self._channel = _CHANNELS.get(output_format.think_markers)  # the token with which reasoning may begin again
-        is_ended_by_call = output_format.tool_format and output_format.think_markers == GEMMA_THINK
-        self._call = GEMMA_CALL_OPEN.encode() if is_ended_by_call else None
+        calls = output_format.tool_format
+        self._call = calls.opening_marker.encode() if calls and calls.ends_reasoning else None
         self._num_uncounted = 0  # since the place where the opening marker may have begun
         self._held = b""  # it may be the start of the marker that comes next
 

@@ -48,6 +48,7 @@ class TemplateAdapter:
             ending = PromptEnding(add_generation_prompt=False)
         types: Mapping[str, ArgumentTypes] = {}
         if self._tool_format:
+            _check_turns(turns, self._tool_format.max_turns)
             messages, tools = self._tool_format.adapt(replace(conversation, messages=turns), self._traits)
             types = self._tool_format.find_argument_types(conversation.tools)
         elif conversation.tools:
@@ -98,3 +99,9 @@ class TemplateAdapter:
                 return earlier, PromptEnding(header=HARMONY_THINK[0], reply_start=last.reasoning)
             return earlier, PromptEnding(reply_start=written) if written else self._start_reply(reply_start)
         return turns, PromptEnding(add_generation_prompt=False, continue_final_message=True)
+
+
+def _check_turns(turns: list[ChatMessage], limit: int | None) -> None:
+    if limit and (count := sum(1 + len(turn.tool_calls) for turn in turns)) > limit:
+        message = f"messages has {count} messages and tool calls, but this model's chat template is limited to {limit}"
+        raise RequestError(message, "messages", "invalid_value")

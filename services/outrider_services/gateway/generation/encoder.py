@@ -17,6 +17,7 @@ _MAX_RUN_BYTES = 256 << 10  # of text in which no word ends, since that is token
 _MAX_TOKENS_PER_CHARACTER = 4  # one for each byte
 # What a template may write of a chat that is truncated: so many times the text that is tokenised, and so much in all.
 _MAX_WRITTEN_RATIO, _MAX_WRITTEN_CHARACTERS = 5, 5 << 20
+_MANY_TURNS = 128  # messages and calls, on which some templates spend a tenth of a second
 _Result = TypeVar("_Result")
 
 
@@ -28,6 +29,7 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         # One thread: encoding switches options on the shared tokenizer.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
+        self._long_chats = ThreadPoolExecutor(1, thread_name_prefix="template")  # so that no other prompt waits for one
 
     async def encode(
         self,
@@ -83,9 +85,9 @@ class PromptEncoder:
                 message = f"messages and tools have more than {most} characters that truncation cannot drop unread"
                 raise RequestError(message, "messages", "invalid_value")
         await self._reject_if_far_too_long(chat.variables, max_model_len, "chat_template_kwargs")
-        return await self._run(
-            partial(self._tokenizer.write_chat, chat.messages, chat.tools, chat.variables, chat.ending)
-        )
+        write = partial(self._tokenizer.write_chat, chat.messages, chat.tools, chat.variables, chat.ending)
+        is_long = sum(1 + len(message.get("tool_calls", ())) for message in chat.messages) > _MANY_TURNS
+        return await asyncio.wrap_future((self._long_chats if is_long else self._thread).submit(write))
 
     async def _encode_kept_end(
         self, text: str, encode: Callable[[str], list[int]], truncation: Truncation, param: str

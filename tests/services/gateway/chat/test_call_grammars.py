@@ -183,6 +183,8 @@ def test_a_strict_call_is_enforced_wherever_the_parser_would_find_one():
         (GRANITE, ReasoningMode.NONE, listed),
         (GRANITE, ReasoningMode.NONE, "[1] So <tool_call>" + listed),
         (GRANITE, ReasoningMode.NONE, "<|tool_call|>" + listed),
+        (XML, ReasoningMode.BEGUN, "Hm.\n" + xml_call("f", a="%s")),
+        (XML, ReasoningMode.NONE, "So <functional>." + xml_call("f", a="%s").removeprefix("<tool_call>")),
         (GEMMA, ReasoningMode.BEGUN, "Hm." + gemma_call("f", "{a:%s}")),
         (HARMONY, ReasoningMode.NONE, f"So.{NEXT}" + harmony_call("f", '{"a": %s}')),
         (

@@ -31,6 +31,7 @@ from tests.vocabularies import real_template, script, template_folder
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 GO, OSLO = {"name": "go", "parameters": SCHEMA}, '{"city": "Oslo"}'
+WHOLE = {"max_tokens": 200, "ignore_eos": False}
 LISTED = f'[{{"name": "go", "arguments": {OSLO}}}]'
 # The reasoning, a call with the token that ends the reply, and an answer with that token.
 REPLIES = {
@@ -149,6 +150,15 @@ def test_media_is_refused_in_each_api(rig_for):
         for content in (block, {"type": "tool_result", "tool_use_id": "1", "content": [block]}):
             with pytest.raises(anthropic.BadRequestError, match=cause):
                 messages_api.ask(rig, messages=[said("user", [content])])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_an_xml_call_ends_reasoning_that_is_still_open(rig_for, say, tool_choice):
+    say(rig := rig_for("xml"), "Hm.\n" + REPLIES["xml"][1])
+    reply = rig.chat([USER], tools=[{"type": "function", "function": GO}], tool_choice=tool_choice, **WHOLE)
+    assert summary(reply.choices[0]) == ("Hm.", None, [("go", OSLO)], "tool_calls")
+    assert reply.usage.completion_tokens_details.reasoning_tokens == len("Hm.\n")
 
 
 def test_harmony_gets_each_call_before_its_own_result(text_for):

@@ -131,6 +131,15 @@ def parse(output_format, pieces):
         (XML, xml_call("f", s="a").replace("</parameter>\n", ""), "", "", [("f", '{"s": "a"}')]),
         (XML, "<tool_call><function=f><parameter=s>cut", "", "", [("f", '{"s": "cut')]),
         (XML, xml_call("unknown", s=1), "", xml_call("unknown", s=1), []),
+        (XML, "So.\n" + xml_call("f", n=1).removeprefix("<tool_call>"), "", "So.", [("f", '{"n": 1}')]),
+        (XML, "Use <functional> or <function=h>.", "", "Use <functional> or <function=h>.", []),
+        (
+            XML,
+            f"<think>A <tool_call> or <function=g>.\n{xml_call('f', n=1)}\n{xml_call('g')}\n</think>\n\nSo.",
+            "A <tool_call> or <function=g>.",
+            "So.",
+            [("f", '{"n": 1}'), ("g", "{}")],
+        ),
         (
             GEMMA,
             "<|channel>thought\nHm.\n<channel|>So."
@@ -197,7 +206,8 @@ def test_random_replies_give_one_message_and_true_offsets(output_format):
     call = '{"name": "f", "arguments": {'
     words = [*output_format.markers, call, '{"name": "g"}', *' \n{}[]",;<\\f', "}}", "word"]
     words += {
-        XML: ["<tool_call><function=f>", "<parameter=s>", "<parameter=n>", "</parameter>", "</function>"] * 3,
+        XML: ["<tool_call>", "<function=f>", "<tool_call><function=f>"] * 2
+        + ["<parameter=s>", "<parameter=n>", "</parameter>", "</function>"] * 3,
         GEMMA: ["<|tool_call>call:f{", "<|channel>thought", '<|"|>', ":"] * 3,
         HARMONY: [ANALYSIS, FINAL, NEXT, harmony_call("f", "{"), "to="] * 3,
     }.get(output_format, [])

@@ -39,11 +39,18 @@ class ToolFormat(ABC):
     opening_marker: ClassVar[str]  # what comes before the first call, or "" if a call is the whole reply
     other_openings: ClassVar[tuple[str, ...]] = ()  # that some models write in its place
     bare_opening: ClassVar[str] = ""  # a pattern for the start of a reply that is read as calls without any marker
+    short_opening: ClassVar[str] = ""  # the end of the opening marker and `before`, with which a call may begin too
+    ends_reasoning: ClassVar[bool] = False  # whether a call may begin before the reasoning is closed
+    max_turns: ClassVar[int | None] = None  # messages and calls, if the template's time grows with their square
     call_syntax: ClassVar[CallSyntax]
 
     @abstractmethod
     def read_calls(self, reply: ReplyReader) -> Reader[None]:
         """Reads on from the end of the reasoning, until no further call can come. The rest is content."""
+
+    def read_reasoning(self, reply: ReplyReader, closing: str) -> Reader[None]:
+        """Reads on from the start of the reasoning, up to and including its closing marker."""
+        yield from reply.scanner.copy_until(closing, reply.add_reasoning)
 
     def header_grammar(self, name: str) -> str:
         """Returns the Lark expression for a call to this tool, up to its arguments."""

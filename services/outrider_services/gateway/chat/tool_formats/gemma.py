@@ -23,6 +23,8 @@ class GemmaFormat(ToolFormat):
     family = "Gemma"
     markers = (GEMMA_CALL_OPEN, GEMMA_CALL_CLOSE, GEMMA_QUOTE)
     opening_marker = GEMMA_CALL_OPEN
+    ends_reasoning = True
+    max_turns = 2048
     call_syntax = CallSyntax(f"function {literal(GEMMA_CALL_CLOSE)}", literal(GEMMA_CALL_OPEN))
 
     def read_calls(self, reply: ReplyReader) -> Reader[None]:

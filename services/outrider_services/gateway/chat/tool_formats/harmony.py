@@ -28,6 +28,7 @@ class HarmonyFormat(ToolFormat):
     family = "Harmony"
     markers = HARMONY_MARKERS
     opening_marker = NEXT_MESSAGE
+    max_turns = 4096
     call_syntax = CallSyntax("function", literal(HARMONY_END + NEXT_MESSAGE))
 
     def read_calls(self, reply: ReplyReader) -> Reader[None]:

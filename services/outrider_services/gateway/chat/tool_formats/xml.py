@@ -24,6 +24,7 @@ from outrider_services.gateway.chat.tool_formats.base import CallSyntax, ToolFor
 
 FUNCTION_OPEN, FUNCTION_CLOSE = "<function=", "</function>"
 _NAME = re.compile(r"[^>]*")
+_BEFORE_NAME = literal(f"\n{FUNCTION_OPEN}")
 
 
 class XmlFormat(ToolFormat):
@@ -32,23 +33,27 @@ class XmlFormat(ToolFormat):
     family = "XML"
     markers = (CALL_OPEN, CALL_CLOSE)
     opening_marker = CALL_OPEN
+    short_opening = FUNCTION_OPEN  # Qwen3-Coder may leave <tool_call> out.
+    ends_reasoning = True  # Qwen3.5 may leave </think> out.
     call_syntax = CallSyntax(
-        rf'"\n" function {literal(FUNCTION_CLOSE)} "\n" {literal(CALL_CLOSE)}', rf'"\n" {literal(CALL_OPEN)}'
+        rf'function {literal(FUNCTION_CLOSE)} "\n" {literal(CALL_CLOSE)}',
+        rf'"\n" {literal(CALL_OPEN)} {_BEFORE_NAME}',
+        before=_BEFORE_NAME,
     )
 
     def read_calls(self, reply: ReplyReader) -> Reader[None]:
-        scanner = reply.scanner
-        while opening := (yield from scanner.copy_until(CALL_OPEN, reply.add_content)):
-            tag = yield from scanner.skip(FUNCTION_OPEN)
-            name = (yield from scanner.take_word()) if tag else ""
-            if name in reply.tool_names and (yield from scanner.accept(">")):
-                yield from _read_parameters(reply, name)
-                yield from scanner.skip(CALL_CLOSE)
-            else:
-                reply.add_content(opening + tag + name)
+        while opening := (yield from reply.scanner.copy_until_any((CALL_OPEN, FUNCTION_OPEN), reply.add_content)):
+            yield from _read_call(reply, opening, reply.add_content)
+
+    def read_reasoning(self, reply: ReplyReader, closing: str) -> Reader[None]:
+        """What follows a call is content, but for a late closing marker."""
+        add = reply.add_reasoning
+        while (opening := (yield from reply.scanner.copy_until_any((CALL_OPEN, closing), add))).endswith(CALL_OPEN):
+            if (yield from _read_call(reply, opening, add)):
+                add = reply.add_content
 
     def header_grammar(self, name: str) -> str:
-        return literal(f"{FUNCTION_OPEN}{name}>\n")
+        return literal(f"{name}>\n")
 
     def arguments_grammar(self, schema: dict[str, Any], *, lenient: bool, name: str) -> str:
         return arguments(schema, "xml", lenient=lenient, name=name)
@@ -58,6 +63,20 @@ class XmlFormat(ToolFormat):
 
     def adapt_messages(self, messages: list[TemplateMessage], traits: TemplateTraits) -> list[TemplateMessage]:
         return list(map(with_object_arguments, messages))
+
+
+def _read_call(reply: ReplyReader, opening: str, add: Callable[[str], None]) -> Reader[bool]:
+    """Returns whether a call to a known tool follows `opening`. If none does, `add` gets the text that was taken."""
+    scanner = reply.scanner
+    if opening.endswith(CALL_OPEN):
+        opening += yield from scanner.skip(FUNCTION_OPEN)
+    name = (yield from scanner.take_word()) if opening.endswith(FUNCTION_OPEN) else ""
+    if name not in reply.tool_names or not (yield from scanner.accept(">")):
+        add(opening + name)
+        return False
+    yield from _read_parameters(reply, name)
+    yield from scanner.skip(CALL_CLOSE)
+    return True
 
 
 def _read_parameters(reply: ReplyReader, name: str) -> Reader[None]:
