@@ -204,3 +204,10 @@ def test_a_keyword_that_only_json_can_enforce_is_refused_if_the_tool_is_strict(o
         compile_for(output_format, schema)
     matcher, _ = compile_for(output_format, schema, strict=False, must_call=True)
     assert allows(matcher, xml_call("f", a="x")) or allows(matcher, gemma_call("f", "{a:'x'}"))
+
+
+@pytest.mark.parametrize("output_format", [XML, GEMMA])
+def test_arguments_are_an_object_even_if_a_lenient_schema_loses_its_type(output_format):
+    matcher, _ = compile_for(output_format, {"enum": [[], {"a": 1}], "$ref": "#"}, strict=False, must_call=True)
+    assert allows(matcher, xml_call("f", a=1)) or allows(matcher, gemma_call("f", "{a:1}"))
+    assert not allows(matcher, gemma_call("f", "[]"))

@@ -6,6 +6,7 @@ from typing import Any
 
 from outrider.sampling.grammar.arguments.shapes import PATTERNS, Shapes
 from outrider.sampling.grammar.arguments.strings import FORMATS, containing, without
+from outrider.sampling.grammar.arguments.xml_values import type_of
 from outrider.sampling.grammar.lark import literal, regex
 from outrider.sampling.grammar.probe import UNSATISFIABLE, as_lark
 from outrider.sampling.grammar.schema.document import Schema
@@ -36,7 +37,9 @@ class ArgumentRules(ABC):
     def write_root(self) -> str:
         """Returns the expression for the arguments. It adds the rules that this uses to `lines`."""
         try:
-            options = self._write_arguments(self._shapes.list_for(self._rewriter.root, ""))
+            shapes = self._shapes.list_for(self._rewriter.root, "")  # A lenient rewriter may have dropped its type.
+            objects = [shape for shape in shapes if shape.get("type", type_of(shape.get("const"))) == "object"]
+            options = self._write_arguments(objects)
         except RecursionError:
             raise self._rewriter.refuse("", "it is nested too deeply") from None
         if not options:
