@@ -81,7 +81,8 @@ def shard_index(folder: Path) -> Path | None:
 
 def name_mtp_files(folder: Path) -> tuple[str, ...]:
     """Returns the files that may hold the model's MTP layer, if no index lists its weights."""
-    return _MTP_FILES if str(read_json(folder / CONFIG).get("model_type")).startswith("qwen3_5") else ()
+    has_design = str(read_json(folder / CONFIG).get("model_type")).startswith("qwen3_5")
+    return _MTP_FILES if has_design and not shard_index(folder) else ()
 
 
 def weight_files(model: Path) -> list[Path]:
@@ -124,8 +125,8 @@ def choose_dtype(model: Path, tensors: Mapping[str, Sequence[StoredTensor]]) -> 
     # With tied weights, the output layer may be stored in the embedding's place.
     endings = ("embed_tokens.weight", "lm_head.weight")
     stored = next((dtype for ending in endings for name, dtype in matrices.items() if name.endswith(ending)), None)
-    if stored not in ("BF16", "F16", "F32", "F64") and (norm := tensors.get("model.norm.weight")):
-        stored = norm[0].dtype  # the embedding is quantized
+    if stored not in ("BF16", "F16", "F32", "F64"):  # the embedding is quantized
+        stored = next((each[0].dtype for name, each in tensors.items() if name.endswith("model.norm.weight")), stored)
     if stored is None and matrices:  # a model without a family has other names
         stored = matrices[max(matrices, key=lambda name: prod(tensors[name][0].shape))]
     return stored if stored in ("BF16", "F16") else "F32"

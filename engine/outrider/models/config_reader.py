@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from functools import cache, lru_cache
 from itertools import product
@@ -34,6 +34,7 @@ _SIZES = (
 _MAX_SIZE = 1 << 31
 # transformers makes lists this long.
 _LIMITS = {"num_hidden_layers": 4096, "head_dim": 1 << 16, "num_labels": 1 << 20}
+_PART_LIMITS = dict.fromkeys(("num_hidden_layers", "num_layers", "depth"), 4096) | {"num_labels": 1 << 20}
 _COMMON_FIELDS = (*_SIZES, "hidden_act", "rms_norm_eps", "rope_parameters", "tie_word_embeddings", "eos_token_id")
 _FIELDS_WITHOUT_EFFECT = (
     "attention_dropout",
@@ -58,6 +59,9 @@ def read_hf_config(folder: Path, content: Mapping[str, Any] | None = None) -> An
         value, low, high = settings.get(name), int(name != "num_labels"), _LIMITS.get(name, _MAX_SIZE)
         if isinstance(value, int) and not low <= value <= high:
             raise StartupError(f"{_config_file(folder)}: {name} must be from {low} to {high}, not {value!r:.100}")
+    for (key, settings), (name, high) in product(_find_parts(stated), _PART_LIMITS.items()):
+        if isinstance(value := settings.get(name), int) and value > high:
+            raise StartupError(f"{_config_file(folder)}: {key:.100}.{name} must be at most {high}, not {value!r:.100}")
     try:
         if is_on_disk:
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -161,6 +165,14 @@ def _read_plain_layer(folder: Path, hf_config: Any, layer_type: str | None, *, i
         attention_scale=1 / math.sqrt(head_dim),
         rope=read_rope(hf_config, layer_type, head_dim, _config_file(folder), is_partial=is_partial),
     )
+
+
+def _find_parts(config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The nested configs, such as a vision tower's. transformers builds them although nothing here runs them."""
+    for key, part in config.items():
+        if key.endswith("_config") and isinstance(part, dict):
+            yield key, part
+            yield from _find_parts(part)
 
 
 def _config_file(folder: Path) -> Path:

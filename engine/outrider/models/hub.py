@@ -128,7 +128,9 @@ def _find_cached(name: str, *, with_weights: bool, complete: bool = False) -> Pa
         return None
     if not (folder / CONFIG).is_file():
         return None
-    if not (is_head(read_json(folder / CONFIG)) or (folder / layout.TOKENIZER_CONFIG).is_file()):
+    config = read_json(folder / CONFIG)
+    # Some of Mistral's repositories have no other tokenizer file than tekken.json.
+    if not (is_head(config) or any((folder / file).is_file() for file in (layout.TOKENIZER_CONFIG, "tekken.json"))):
         return None
     snapshot, entry = _Snapshot(name, folder), layout.named_weights(folder)
     has_weights = (not entry or entry.is_file()) and all(file.is_file() for file in weight_files(folder))
@@ -140,6 +142,8 @@ def _find_cached(name: str, *, with_weights: bool, complete: bool = False) -> Pa
     if not (folder / layout.TOKENIZER).is_file():
         essential += layout.USUAL_VOCABULARIES
         wanted += [*layout.USUAL_VOCABULARIES, *layout.RARE_VOCABULARIES]
+    if "text_config" in config:
+        wanted += layout.PROCESSOR_FILES
     if with_weights and not entry:
         wanted += [layout.SINGLE_FILE, *layout.name_mtp_files(folder)]
     if missing := snapshot.find_missing(wanted):
@@ -168,11 +172,9 @@ def _download(name: str, hub_name: HubName, *, with_weights: bool) -> Path:
         if with_weights:
             _check_architecture(folder)  # before gigabytes are fetched
             print(f"Downloading {name}", file=sys.stderr, flush=True)  # the hub's bars do not name it
-            if mtp_files := layout.name_mtp_files(folder):
-                snapshot.fetch(mtp_files)
             # Only once that first file has been asked for is it known whether an index counts.
             snapshot.fetch(_as_patterns(folder, [layout.named_weights(folder) or folder / layout.SINGLE_FILE]))
-            snapshot.fetch(_as_patterns(folder, weight_files(folder)))
+            snapshot.fetch([*_as_patterns(folder, weight_files(folder)), *layout.name_mtp_files(folder)])
             if not any(file.exists() for file in weight_files(folder)):
                 snapshot.fetch([layout.AUTOGPTQ_FILE])
     return folder

@@ -16,6 +16,7 @@ from outrider.model_files.quantization import read_quantization
 from outrider.models.families.base import Family, find_family, has_family, is_multimodal, text_settings
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+_GELU = "gelu_pytorch_tanh"
 # Fields that change the maths in some family, each with the values at which it changes nothing, beside null and false.
 # A config may carry any other field: published ones have many that no forward pass reads.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
@@ -26,6 +27,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("attention_multiplier", "query_pre_attn_scalar", "attention_chunk_size", "clip_qkv"), ()),
     **dict.fromkeys(("rope_interleaved", "rope_interleave", "alibi", "use_qk_norm", "kv_lora_rank"), ()),
     **dict.fromkeys(("use_parallel_residual", "use_bidirectional_attention"), ()),
+    "output_gate_type": ("silu", "swish"),
 }
 # Tracing a few tokens would not show the first three.
 _BEYOND_ATTENTION = {
@@ -60,6 +62,11 @@ def check_plain_attention(folder: Path, config: Mapping[str, Any], name: str | N
             raise refuse_without_family(name, model_type, feature)
 
 
+def overflows_float16(model_type: str) -> bool:
+    """Whether published models of this type have activations beyond float16's range."""
+    return model_type.startswith(("gemma2", "gemma3", "gemma4")) or model_type == "glm4"
+
+
 def refuse_without_family(name: str | Path, model_type: str, feature: str) -> StartupError:
     return StartupError(f"{name} is a {model_type:.100} model with {feature:.200}, which is not supported")
 
@@ -73,14 +80,21 @@ def _find_unsupported(config: Mapping[str, Any]) -> str | None:
     if isinstance(quantization := config.get("quantization"), dict) and "bits" in quantization:
         return "MLX's quantized weights (quantization)"
     # A class with another task's head is not a language model. A bare decoder with tied embeddings is one.
-    tasks = "CausalLM|ConditionalGeneration" if is_multimodal(config) else "CausalLM"
+    # A text decoder that was saved alone may keep the name of the multimodal class.
+    was_wrapped = is_multimodal(config) or str(config.get("model_type")).endswith("_text")
+    tasks = "CausalLM|ConditionalGeneration" if was_wrapped else "CausalLM"
     if others := [name for name in _names(config, "architectures") if re.search(rf"For(?!{tasks})[A-Z]", name)]:
         return f"the architecture {others[0]}"
+    if is_multimodal(config) and "num_hidden_layers" in config and not config.get("text_config"):
+        # transformers would leave these sizes unread, and take its defaults.
+        return f"the model_type {config['model_type']} in place of {text_settings(config)['model_type']}"
     config = text_settings(config)
     family = find_family(config.get("model_type"))
     traits = family or Family
     if config.get("is_causal") is False:
         return "attention to later tokens (is_causal)"
+    if config.get("use_bidirectional_attention") not in (None, False, "vision"):
+        return "attention to later tokens (use_bidirectional_attention)"
     if (layers := config.get("per_layer_config")) and not (
         "per_layer_config" in traits.config_fields and _sets_only_head_sizes(layers)
     ):
@@ -88,6 +102,8 @@ def _find_unsupported(config: Mapping[str, Any]) -> str | None:
     activation = config.get("hidden_act", "silu")
     if activation not in ("silu", "swish") and "hidden_act" not in traits.config_fields:
         return f"the activation {activation}"
+    if "hidden_activation" in traits.config_fields and (activation := config.get("hidden_activation", _GELU)) != _GELU:
+        return f"the activation {activation} (hidden_activation)"
     if kinds := set(_names(config, "layer_types")) - set(traits.layer_types):
         return f"layers of type {min(kinds)}"
     if isinstance(rope := config.get("rope_scaling") or config.get("rope_parameters"), dict):
@@ -95,7 +111,8 @@ def _find_unsupported(config: Mapping[str, Any]) -> str | None:
         if by_layer_type and not traits.has_rope_by_layer_type:
             return "a RoPE variant for each layer"
         for each in by_layer_type or [rope]:
-            if (rope_type := each.get("rope_type", each.get("type", "default"))) not in _ROPE_TYPES:
+            rope_type = each.get("rope_type", each.get("type", "default"))
+            if rope_type not in (*_ROPE_TYPES, *traits.old_rope_types):
                 return f"the RoPE variant {rope_type}"
         config = {**rope, **config}
     for name, neutral in _NEUTRAL_VALUES.items():
@@ -128,7 +145,7 @@ def _find_beyond_attention(folder: Path, config: Mapping[str, Any]) -> str | Non
         return "an encoder beside its decoder"
     if config.get("model_type") in _RECURRENT:
         return "recurrent layers"
-    if kinds := set(_names(config, "layer_types")) - set(Family.layer_types):
+    if kinds := set(_names(config, "layer_types")) - {*Family.layer_types, "attention"}:  # the last is Granite 4's
         return f"layers of type {min(kinds)}"
     for name, feature in _BEYOND_ATTENTION.items():
         if config.get(name):

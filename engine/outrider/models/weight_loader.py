@@ -44,8 +44,8 @@ class WeightLoader(Loader):
         read_whole = lru_cache(1)(self._source.read_linear)  # neighbours are often parts of one matrix
         for part, width in out_features.items():
             rows = part if isinstance(part, Rows) else Rows(part, width)
-            features = rows.select(width)
-            weight = read_whole(rows.module, rows.total, in_features, None).select_outputs(features)
+            whole = read_whole(rows.module, rows.total, in_features, None)  # first, since it checks the config's sizes
+            weight = whole.select_outputs(features := rows.select(width))
             biases = self._source.read(f"{rows.module}.bias", rows.total)[features] if bias else None
             weight = self._prepare(replace(weight, bias=biases), split, is_roundable(rows.module))
             if not (runs and runs[-1][0].can_stack(weight)):

@@ -1,7 +1,9 @@
 """Downloads, with the hub's client replaced by one that copies from a folder."""
 
+import json
 import shutil
 from fnmatch import fnmatch
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -23,9 +25,10 @@ def remote(tmp_path, monkeypatch):
         if local_files_only and not cache.is_dir():
             raise errors.LocalEntryNotFoundError(name)
         cache.mkdir(exist_ok=True)
-        for file in [] if local_files_only else source.iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                shutil.copy(file, cache)
+        for file in [] if local_files_only else filter(Path.is_file, source.rglob("*")):
+            if any(fnmatch(str(path := file.relative_to(source)), pattern) for pattern in allow_patterns):
+                (cache / path).parent.mkdir(exist_ok=True)
+                shutil.copy(file, cache / path)
         return str(cache)
 
     monkeypatch.setattr(hub, "snapshot_download", download)
@@ -45,6 +48,58 @@ def test_an_mtp_layer_in_a_file_of_its_own_is_fetched(remote, model_type, is_fet
     (remote / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
     (remote / "model_mtp.safetensors").touch()
     assert (hub.fetch_model("some/model") / "model_mtp.safetensors").exists() == is_fetched
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shard", "others"),
+    [
+        ("gpt_oss", "model-00000-of-00002.safetensors", "original/model.safetensors original/config.json metal/x.bin"),
+        ("mistral3", "model-00001-of-00004.safetensors", "consolidated.safetensors params.json tekken.json"),
+        ("qwen3_5", "model.safetensors-00001-of-00001.safetensors", "mtp.safetensors preprocessor_config.json"),
+    ],
+)
+def test_of_a_published_repository_only_what_its_index_lists_is_fetched(remote, model_type, shard, others):
+    (remote / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (remote / "model.safetensors").rename(remote / shard)
+    (remote / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": shard}}))
+    needed = {file.name for file in remote.iterdir()}
+    for other in others.split():
+        (remote / other).parent.mkdir(exist_ok=True)
+        (remote / other).touch()
+    assert {file.name for file in hub.fetch_model("some/model").iterdir()} == needed
+
+
+def test_a_cached_model_with_only_a_tekken_file_needs_no_network(remote, monkeypatch):
+    (remote / "tokenizer.json").rename(remote / "tekken.json")
+    (remote / "tokenizer_config.json").unlink()
+    folder = hub.fetch_model("some/model")
+    monkeypatch.setattr(hub, "snapshot_download", client := mock.Mock(wraps=hub.snapshot_download))
+    assert hub.fetch_model("some/model") == folder
+    assert all(call.kwargs["local_files_only"] for call in client.call_args_list)
+
+
+def test_a_cached_multimodal_model_gets_its_processors_template(remote, monkeypatch):
+    (remote / "config.json").write_text('{"model_type": "mistral3", "text_config": {}}')
+    (remote / "chat_template.json").write_text("{}")
+    (template := hub.fetch_model("some/model") / "chat_template.json").unlink()
+    download = hub.snapshot_download
+
+    def download_with_list(name, revision, allow_patterns, local_files_only):
+        if local_files_only and template.name in allow_patterns:
+            raise errors.LocalEntryNotFoundError(name)
+        return download(name, revision, allow_patterns, local_files_only)
+
+    monkeypatch.setattr(hub, "snapshot_download", download_with_list)
+    hub.fetch_model("some/model", complete_cache=True)
+    assert template.is_file()
+
+
+@pytest.mark.parametrize("change", [{"use_bidirectional_attention": True}, {"hidden_activation": "relu"}])
+def test_an_unsupported_gemma_is_refused_before_its_weights_are_fetched(remote, change):
+    (remote / "config.json").write_text(json.dumps({"model_type": "gemma3_text"} | change))
+    with pytest.raises(StartupError, match=next(iter(change))):
+        hub.fetch_model("some/model")
+    assert not list(remote.parent.glob("cache/*.safetensors"))
 
 
 def test_a_revision_is_fetched_apart_and_a_folder_may_have_an_at_sign(remote):

@@ -15,8 +15,9 @@ IGNORED_TENSORS = re.compile(
     r"(^|\.)(position_ids$|(rotary_emb|vision_tower|vision_model|vision_embedder|visual|audio_tower"
     r"|multi_modal_projector|embed_vision|embed_audio)\.)"
 )
-# Where a multimodal checkpoint has its text decoder, and what a text model calls that.
-_WRAPPED = {"model.language_model.": "model.", "language_model.": ""}
+# Where a multimodal checkpoint has its text decoder.
+# Some releases of transformers repeat `language_model.` when they save a fine-tune.
+_WRAPPED = re.compile(r"^(model\.)?(language_model\.)+")
 # The multimodal models whose text decoder is a plain causal model, each with the type that the decoder has by default.
 _WRAPPERS = {"mistral3": "mistral"} | {
     name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
@@ -36,6 +37,7 @@ class Family:
     config_fields: ClassVar[tuple[str, ...]] = ()
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     has_rope_by_layer_type: ClassVar[bool] = False
+    old_rope_types: ClassVar[tuple[str, ...]] = ()  # which its class in transformers renames
     renamed: ClassVar[Mapping[str, str]] = {}  # parts of stored tensors' names, and what the decoder calls them
 
     def __init_subclass__(cls) -> None:
@@ -52,9 +54,7 @@ class Family:
         """Returns the name that the decoder reads a stored tensor by, or None if the model does not use it."""
         if IGNORED_TENSORS.search(stored_name):
             return None
-        for prefix, own in _WRAPPED.items():
-            if stored_name.startswith(prefix):
-                stored_name = own + stored_name.removeprefix(prefix)
+        stored_name = _WRAPPED.sub(r"\1", stored_name)
         for stored, own in self.renamed.items():
             stored_name = stored_name.replace(stored, own)
         # A bare decoder is saved without the `model.` prefix, and a wrapped model with one more.

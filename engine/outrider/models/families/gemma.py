@@ -6,6 +6,7 @@ from typing import Any
 from outrider.models.config import GELU_TANH, LayerSpec, ModelConfig, MoeSpec
 from outrider.models.families.base import Family, positive_integer, positive_number, read_moe, window_by_layer_type
 
+# support.py checks `hidden_activation` and `use_bidirectional_attention`, before any weights are downloaded.
 _FIELDS = (
     *("attention_bias", "final_logit_softcapping", "hidden_activation", "use_bidirectional_attention"),
     *("layer_types", "sliding_window"),
@@ -13,10 +14,6 @@ _FIELDS = (
 
 
 def _adapt_layer(layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
-    if hf_config.hidden_activation != "gelu_pytorch_tanh":
-        raise ValueError(f"hidden_activation must be gelu_pytorch_tanh, not {hf_config.hidden_activation!r:.100}")
-    if hf_config.use_bidirectional_attention not in (None, False, "vision"):
-        raise ValueError("use_bidirectional_attention lets tokens see later ones, which is not supported")
     bias, window = hf_config.attention_bias, window_by_layer_type(hf_config, index)
     return replace(
         layer, activation=GELU_TANH, has_output_norms=True, qkv_bias=bias, output_bias=bias, sliding_window=window

@@ -11,7 +11,7 @@ class GptOss(Family):
     model_types = ("gpt_oss",)
     config_fields = (
         *("attention_bias", "layer_types", "sliding_window"),
-        *("num_local_experts", "num_experts_per_tok", "swiglu_alpha", "swiglu_limit"),
+        *("num_local_experts", "num_experts", "num_experts_per_tok", "swiglu_alpha", "swiglu_limit"),
     )
 
     def adapt_layer(self, layer: LayerSpec, hf_config: Any, index: int) -> LayerSpec:
