@@ -21,10 +21,11 @@ def state_causal_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the config.json of its text decoder alone, without quantization."""
     source = checkpoint.folder
     config = dict(read_stated_config(source) if is_gguf(source) else PreTrainedConfig.get_config_dict(source)[0])
-    if is_multimodal(config) and not checkpoint.config.transformers_class:
+    if is_wrapped := is_multimodal(config) and not checkpoint.config.transformers_class:
         outer = {"eos_token_id": config["eos_token_id"]} if config.get("eos_token_id") is not None else {}
         config = {**text_settings(config), **outer, "tie_word_embeddings": checkpoint.config.ties_embeddings}
-        config["model_type"] = _CAUSAL_TYPES.get(config["model_type"], config["model_type"])
+    if is_wrapped or checkpoint.config.model_type in _CAUSAL_TYPES:
+        config["model_type"] = _find_type(checkpoint)
         config["architectures"] = [_find_class(checkpoint, config).__name__]
     for key in ("_commit_hash", *QUANTIZATION_KEYS):
         config.pop(key, None)
@@ -36,7 +37,7 @@ def load_causal_model(checkpoint: Checkpoint, attention: str) -> Any:
     if checkpoint.config.transformers_class:  # it trains with its own attention
         hf_config = read_hf_config(checkpoint.folder)
         return load_modules(hf_config, checkpoint.read_by_stored_name(), torch.float32, checkpoint.name)
-    config = state_causal_config(checkpoint)
+    config = state_causal_config(checkpoint) | {"model_type": _find_type(checkpoint)}
     return _find_class(checkpoint, config).from_pretrained(
         None,
         config=read_hf_config(checkpoint.folder, config),
@@ -44,6 +45,11 @@ def load_causal_model(checkpoint: Checkpoint, attention: str) -> Any:
         dtype=torch.float32,
         attn_implementation=attention,
     )
+
+
+def _find_type(checkpoint: Checkpoint) -> str:
+    """It may not be the stated one: transformers reads a Mistral that has `layer_types` as a Ministral."""
+    return _CAUSAL_TYPES.get(checkpoint.config.model_type, checkpoint.config.model_type)
 
 
 def _find_class(checkpoint: Checkpoint, config: dict[str, Any]) -> Any:
