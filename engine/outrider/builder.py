@@ -104,7 +104,8 @@ def build_engine_parts(
 
     domain_bytes = _STORED_BYTES_PER_PARAMETER * _count_parameters(plans[main]) if main in plans else 0  # for each
     max_domains = int(config.domain_memory_gb * GIB // domain_bytes) if domain_bytes else 0
-    backend = drop_graphs_if_eager(choose_backend(config, target.dtype, target.shard.size), config)
+    backend = choose_backend(config, target.dtype, target.shard.size, target.config.model_type)
+    backend = drop_graphs_if_eager(backend, config)
     limits = choose_batch_limits(config, backend.device.type)
     # A draft replica has its own back end, which may round weights although this one cannot.
     has_draft_weights = any(map(_count_parameters, plans.values()))
@@ -175,7 +176,9 @@ def build_draft_server(
     on_progress: Progress | None = None,
 ) -> DraftServer:
     """For a replica that runs only the draft model. `target_dtype` is as safetensors names it."""
-    draft, backend = Checkpoint(name), drop_graphs_if_eager(choose_backend(config, FLOAT_TYPES[target_dtype]), config)
+    draft = Checkpoint(name)
+    backend = choose_backend(config, FLOAT_TYPES[target_dtype], model_type=draft.config.model_type)
+    backend = drop_graphs_if_eager(backend, config)
     num_rows = _TARGETS_PER_DRAFT * choose_batch_limits(config, backend.device.type).requests
     request_bytes = count_request_bytes(num_rows, target_vocab_size, 1, target_max_model_len)
     # The rows are as long as the target's context, although its own may be shorter.

@@ -112,6 +112,7 @@ class Runtime:
     draft_precision: str = "auto"
     threads: int | None = None
     target: str = ""  # a folder or a hub name; a head is trained on its embedding and its output layer
+    target_type: str = ""  # its `model_type`, which may rule out float16
 
     @property
     def engine_config(self) -> EngineConfig:

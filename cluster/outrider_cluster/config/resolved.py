@@ -117,7 +117,7 @@ class ResolvedSettings:
             return LearningSetup(bases, storage, None)
         options = self.settings.model_dump(include=_RUNTIME_OPTIONS)
         options["device"] = self._device(self.settings.trainer_gpus)
-        runtime = Runtime(bases, target.dtype, **options, target=self.target)
+        runtime = Runtime(bases, target.dtype, **options, target=self.target, target_type=target.model_type)
         sizes = [
             facts[name].num_parameters if name in facts else target.num_parameters // _TARGET_TO_HEAD_RATIO
             for name in bases

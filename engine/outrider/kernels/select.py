@@ -1,5 +1,6 @@
 """Chooses the device, the dtype and the back end."""
 
+import logging
 import os
 
 import torch
@@ -12,15 +13,22 @@ from outrider.kernels.cpu.builds import INSTRUCTION_SETS
 from outrider.kernels.cpu.library import Library, load_library
 from outrider.kernels.cuda.backend import TritonBackend
 from outrider.kernels.reference.backend import TorchBackend
+from outrider.models.support import overflows_float16
 from outrider.resources import available_cores
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # NVIDIA's, by CUDA's major version
 
 
-def choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_ranks: int = 1) -> Backend:
-    """`checkpoint_dtype` is the target's, which `dtype="auto"` follows. On a CPU, this also sets torch's threads."""
-    backend = _choose_backend(config, checkpoint_dtype, num_ranks)
+def choose_backend(
+    config: EngineConfig, checkpoint_dtype: torch.dtype, num_ranks: int = 1, model_type: str = ""
+) -> Backend:
+    """`dtype="auto"` follows the target's `checkpoint_dtype` and type. On a CPU, this also sets torch's threads."""
+    backend = _choose_backend(config, checkpoint_dtype, num_ranks, overflows := overflows_float16(model_type))
+    if overflows and backend.dtype == torch.float16:
+        logger.warning("a %s model may overflow in float16, and then writes nonsense; use dtype auto", model_type)
     if config.deterministic and not backend.is_batch_invariant:
         raise StartupError(
             f"deterministic needs the Triton or the native CPU kernels, but torch runs here: {backend.fallback_reason}"
@@ -28,7 +36,7 @@ def choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_rank
     return backend
 
 
-def _choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_ranks: int) -> Backend:
+def _choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_ranks: int, overflows: bool) -> Backend:
     device, dtype, threads = config.device, config.dtype, config.threads or max(1, available_cores() // num_ranks)
     forced = os.environ.get("OUTRIDER_KERNELS") or "auto"
     if forced not in ("auto", "torch", "triton", *INSTRUCTION_SETS):
@@ -37,8 +45,7 @@ def _choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_ran
         )
     if device != "cpu" and torch.cuda.is_available():
         gpu = torch.device("cuda")
-        lacks_bf16 = checkpoint_dtype == torch.bfloat16 and not is_fast_at_bf16(gpu)
-        wanted = DTYPES.get(dtype, torch.float16 if lacks_bf16 else checkpoint_dtype)
+        wanted = DTYPES.get(dtype) or _choose_gpu_dtype(checkpoint_dtype, is_fast_at_bf16(gpu), overflows)
         if forced == "torch":
             return TorchBackend(gpu, wanted, threads, "OUTRIDER_KERNELS is torch")
         return TritonBackend(gpu, wanted, threads, config.deterministic)
@@ -59,6 +66,14 @@ def _choose_backend(config: EngineConfig, checkpoint_dtype: torch.dtype, num_ran
     if dtype == "auto" and not is_fast_at_bf16(cpu):
         wanted = torch.float32
     return TorchBackend(cpu, wanted, threads, reason or "they need dtype bfloat16")
+
+
+def _choose_gpu_dtype(stored: torch.dtype, has_bf16: bool, overflows: bool) -> torch.dtype:
+    if stored == torch.float32:
+        return stored
+    if overflows:
+        return torch.bfloat16 if has_bf16 else torch.float32
+    return stored if has_bf16 else torch.float16
 
 
 def _describe_driver() -> str:

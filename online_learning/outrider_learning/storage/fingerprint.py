@@ -10,7 +10,7 @@ from outrider.model_files.gguf.model import is_gguf, open_gguf
 from outrider.model_files.gguf.rope import ROPE_TENSORS
 from outrider.model_files.gguf.vocabulary import MERGES, SCORES, TOKENS
 from outrider.model_files.json_files import StoredTensor
-from outrider.model_files.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors
+from outrider.model_files.layout import CONFIG, RARE_VOCABULARIES, choose_dtype, find_tensors, read_stated_config
 from outrider.model_files.quantization import count_parameters
 from outrider.models.families.base import IGNORED_TENSORS
 
@@ -27,6 +27,7 @@ class ModelFacts:
     as_draft: str  # the same with its config, which a learned version must match
     dtype: str  # the one that it runs in by default, as safetensors names it
     num_parameters: int
+    model_type: str
 
 
 def inspect_model(folder: Path) -> ModelFacts:
@@ -47,9 +48,9 @@ def inspect_model(folder: Path) -> ModelFacts:
         return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
 
     fingerprints = without(), without(CONFIG, *_TEMPLATE_FILES), without(*_TEMPLATE_FILES)
-    dtype = choose_dtype(folder, tensors)
+    dtype, model_type = choose_dtype(folder, tensors), str(read_stated_config(folder).get("model_type"))
     used = [shard for shard in shards if not IGNORED_TENSORS.search(shard.name)]
-    return ModelFacts(*fingerprints, dtype, count_parameters(folder, used))
+    return ModelFacts(*fingerprints, dtype, count_parameters(folder, used), model_type)
 
 
 def _digest_companions(folder: Path) -> dict[str, str]:

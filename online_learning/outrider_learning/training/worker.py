@@ -42,7 +42,8 @@ class Worker:
     def run(self) -> None:
         runtime, task = self._runtime, self._worker_config.task
         try:
-            self._backend = choose_backend(runtime.engine_config, FLOAT_TYPES[runtime.target_dtype])
+            dtype = FLOAT_TYPES[runtime.target_dtype]
+            self._backend = choose_backend(runtime.engine_config, dtype, model_type=runtime.target_type)
             storage, training = self._worker_config.storage, self._worker_config.training
             self._recipe = open_recipe(split_lineage(task.lineage)[0], self._backend, storage, training)
             if self._backend.device.type == "cuda":

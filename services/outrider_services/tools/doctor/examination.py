@@ -60,7 +60,7 @@ class Examiner:
         self._max_tokens = max_tokens
         self._temperature = temperature
         self._config = config
-        self._backend = choose_backend(config, self._target.dtype)
+        self._backend = choose_backend(config, self._target.dtype, model_type=self._target.config.model_type)
 
     def examine(self, draft: str, on_prompt: Callable[[], None]) -> Findings:
         try:
