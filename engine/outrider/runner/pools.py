@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, prod
+from typing import TYPE_CHECKING
 
 from outrider.core.block_manager import BLOCK_SIZE, count_blocks
 from outrider.core.page_pool import STATES_PER_TABLE, PoolSize
-from outrider.kernels.backend import Backend
 from outrider.models.config import CacheSpec, DeltaNetSpec
-from outrider.models.kv_cache import is_pooled, state_shape
+
+if TYPE_CHECKING:
+    from outrider.kernels.backend import Backend
 
 _PAGES_AHEAD = 4  # of a request: for its own block, and for draft tokens
 _STATES_PER_REQUEST = STATES_PER_TABLE + 1  # one is for the prefix cache
@@ -40,8 +42,10 @@ class PoolCost:
         return self.count_bytes(PoolSize(self.window, num_pages, num_states))
 
 
-def find_pool_cost(backend: Backend, specs: Sequence[CacheSpec], context: int) -> PoolCost | None:
+def find_pool_cost(backend: "Backend", specs: Sequence[CacheSpec], context: int) -> PoolCost | None:
     """Returns None if every layer keeps all of a context this long."""
+    from outrider.models.kv_cache import is_pooled, state_shape  # the CLI and the gateway must not import torch
+
     states = [spec for spec in specs if isinstance(spec, DeltaNetSpec)]
     windows = [spec.window for spec in specs if not isinstance(spec, DeltaNetSpec) and spec.window]
     reaches = [*(window for window in windows if window < context), *(spec.num_taps for spec in states)]
@@ -52,7 +56,7 @@ def find_pool_cost(backend: Backend, specs: Sequence[CacheSpec], context: int) -
     return PoolCost(window, page_bytes, sum(4 * prod(state_shape(spec)) for spec in states))  # in float32
 
 
-def size_lone_pools(backend: Backend, specs: Sequence[CacheSpec], num_blocks: int, context: int) -> PoolSize | None:
+def size_lone_pools(backend: "Backend", specs: Sequence[CacheSpec], num_blocks: int, context: int) -> PoolSize | None:
     """For a cache that runs one request at a time, and keeps a few prefixes."""
     cost = find_pool_cost(backend, specs, context)
     return cost.size(num_blocks, 2, context) if cost else None
