@@ -146,6 +146,22 @@ def test_long_prompts_choices_and_next_turns_are_exact_and_the_draft_stays_perfe
     assert_idle(engine)
 
 
+@pytest.mark.parametrize("backend", [FAST])
+@pytest.mark.parametrize("name", ["qwen3.5"])
+def test_an_interrupted_pass_leaves_no_state_that_it_never_saved(model):
+    """Accepted draft tokens fill a block, which is cached before the next pass saves its state."""
+    with small_pools(16, 8):
+        engine = create_engine(model, model, kv_cache_gb=0.002)
+    tokens = PROMPT[:30]
+    request_id = engine.add_request(tokens, params(speculation=3))
+    while len(tokens) <= 32:
+        tokens += engine.step()[0].token_ids
+    with mock.patch.object(engine._runner, "submit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        engine.step()
+    engine.abort(request_id)
+    assert_same_reply(engine, *(reply(each, tokens, speculation="off") for each in (engine, plain_engine(model))))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("backend", [FAST])
 @pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])

@@ -158,6 +158,9 @@ class BlockManager:
     def prepare_pass(self, chunks: Iterable[tuple[BlockTable, int]]) -> None:
         """As `flush`, just before a pass of the whole model that computes so many more tokens of these tables."""
 
+    def confirm_pass(self) -> None:
+        """That pass has been queued whole. If it failed or was interrupted, the states that it was to save are lost."""
+
     def _withdraw(self, block: int) -> None:
         self._uncache(block)
         if block in self._reusable:

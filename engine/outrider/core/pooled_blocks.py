@@ -17,6 +17,7 @@ class PooledBlockManager(BlockManager):
     def __init__(self, num_blocks: int, size: PoolSize, write: WriteMaps) -> None:
         super().__init__(num_blocks)
         self.pages = TablePages(size, write)
+        self._plans: list[tuple[BlockTable, list[int], int]] = []  # the arguments of `confirm_states`, for one pass
 
     @property
     def unused_pages(self) -> range:
@@ -80,10 +81,12 @@ class PooledBlockManager(BlockManager):
 
     def prepare_pass(self, chunks: Iterable[tuple[BlockTable, int]]) -> None:
         ends = [(table, table.num_computed + num_tokens) for table, num_tokens in chunks if self.pages.states.size]
-        plans = [self.pages.plan_states(table, end) for table, end in ends]
+        self._plans = [(table, self.pages.plan_states(table, end), end) for table, end in ends]
         self.pages.flush()
-        for (table, end), planned in zip(ends, plans, strict=True):
-            self.pages.confirm_states(table, planned, end)
+
+    def confirm_pass(self) -> None:
+        while self._plans:
+            self.pages.confirm_states(*self._plans.pop())
 
     def _uncache(self, block: int) -> None:
         super()._uncache(block)

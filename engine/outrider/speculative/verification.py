@@ -110,7 +110,9 @@ class TargetPass:
         packed = kernels.pack(tables, sequences, cached, bound, max_committed=num_committed, vocab_size=self.vocab_size)
         if self.has_adapters:
             packed.batch = with_adapters(packed.batch, [item.request.adapter for item in scheduled], kernels)
-        accepted = kernels.verify(trees, cached, sequences, packed, self.runner.submit(packed.batch), num_top)
+        logits = self.runner.submit(packed.batch)
+        self.blocks.confirm_pass()
+        accepted = kernels.verify(trees, cached, sequences, packed, logits, num_top)
         self.runner.copy_slots(*kernels.keep_accepted(tables, sequences, cached, accepted))
         on_received = self.speculator.keep_accepted(drafts, accepted)
 

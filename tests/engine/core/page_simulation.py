@@ -77,6 +77,7 @@ class Simulation:
         self.blocks.prepare_pass((item.request.table, item.num_tokens) for item in scheduled)
         written, passes = set(), list(zip(scheduled, rooms, strict=True))
         emitted = [self._compute(item, room, written) for item, room in passes]
+        self.blocks.confirm_pass()
         for item, room in passes:
             item.request.table.num_computed += item.num_tokens
             item.request.num_in_flight += item.emits
