@@ -260,11 +260,11 @@ class Scheduler:
             self._blocks.reuse_prefix(table, tokens if unscored is None else tokens[: unscored + 1])
         # Leaving a block for each running request to grow into keeps a newcomer from being preempted at once.
         keep_free = len(self.running) + sum(count_blocks(len(other.tokens)) + 1 for other in leave_room_for)
-        fits = self._blocks.reserve(table, len(tokens), keep_free=keep_free)
+        # The pools are asked first, since taking blocks evicts prefixes, and a waiting request tries in every step.
+        fits = not self._pages or self._pages.has_room(table, [len(each.tokens) for each in (request, *leave_room_for)])
+        fits = fits and self._blocks.reserve(table, len(tokens), keep_free=keep_free)
         if fits and self._pages:
-            lengths = [len(each.tokens) for each in (request, *leave_room_for)]
-            next_slots = table.num_computed + 1
-            fits = self._pages.has_room(table, lengths) and self._pages.attach(table, next_slots) == next_slots
+            fits = self._pages.attach(table, table.num_computed + 1) > table.num_computed
         if not fits:
             self._blocks.release(table)
         return fits

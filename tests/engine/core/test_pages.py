@@ -114,6 +114,17 @@ def test_choices_share_one_prefill(kind):
     assert [choice.usage.cached_tokens for choice in choices] == [0, 96, 96]
 
 
+def test_a_request_that_waits_for_a_pool_evicts_no_prefix():
+    simulation = Simulation(30, PoolSize(4, 20, 3))
+    simulation.run(text(0, 90), 1)
+    simulation.add(text(1, 5), 8)
+    waiting = simulation.add(text(2, 420), 1)
+    simulation.step()
+    assert simulation.scheduler.num_waiting == 1
+    simulation.remove(waiting)
+    assert simulation.run(text(0, 90), 1).usage.cached_tokens == 80
+
+
 @pytest.mark.parametrize(("size", "num_running"), [(PoolSize(40, 10), 2), (PoolSize(4, 40, 6), 3)])
 def test_requests_wait_for_the_fullest_pool_and_the_gauge_shows_it(size, num_running):
     simulation = Simulation(1000, size, batch_tokens=512)
