@@ -16,6 +16,7 @@ _DEFAULT_CPU_SHARE, _DEFAULT_GPU_SHARE = 0.25, 0.5  # of what the weights leave;
 _OWN_GPU_SHARE = 0.9
 _FRAGMENTATION = 0.02  # of a GPU's free memory, which is never filled
 _DEFAULT_MAX_CONTEXTS = 256  # a small model needs no more than this many full contexts, unless more requests may run
+_MIN_STATE_CONTEXT = 4096  # tokens that a default cache with DeltaNet states holds, if the memory is there
 _ROW_OPTIONS = 64  # words of a request's row, with its padding
 
 
@@ -73,6 +74,8 @@ def size_cache(
     if kv_cache_gb is None:
         gpu_share = 1 if withheld_bytes is not None else _OWN_GPU_SHARE if owns_gpu else _DEFAULT_GPU_SHARE
         share = spare_bytes * gpu_share if on_gpu else min(spare_bytes * _DEFAULT_CPU_SHARE, _DEFAULT_CPU_CACHE)
+        if any(cost.state_bytes for cost in split.costs.values()):  # one request's states can take the whole share
+            share = max(share, min(spare_bytes, split.count_bytes(count_blocks(min(context, _MIN_STATE_CONTEXT)))))
         num_blocks = max(needed_blocks, split.fit_blocks(share, useful_blocks))
     else:
         # If every layer slides, a block takes no memory but the host's records of it.

@@ -13,6 +13,7 @@ from outrider.models.kv_cache import is_pooled, state_shape
 _PAGES_AHEAD = 4  # of a request: for its own block, and for draft tokens
 _STATES_PER_REQUEST = STATES_PER_TABLE + 1  # one is for the prefix cache
 _BLOCKS_PER_CHUNK_PAGE = 8  # a small cache prefills in smaller chunks
+_SHORT_WINDOW = 1024  # most requests outgrow a window up to this long
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def size_lone_pools(backend: Backend, specs: Sequence[CacheSpec], num_blocks: in
 class CacheSplit:
     """The pools take about as much memory as the blocks, until every request that may run has its share.
 
-    They always have room for as many full contexts as the blocks hold.
+    They always have room for as many full contexts as the blocks hold. A longer window's pool takes more in
+    proportion, since a request that is shorter than the window needs a page for each of its blocks.
     """
 
     block_bytes: int
@@ -74,7 +76,8 @@ class CacheSplit:
     def size_pools(self, num_blocks: int) -> dict[str, PoolSize]:
         if not self.costs:
             return {}
-        even = num_blocks * self.block_bytes / sum(cost.request_bytes for cost in self.costs.values())
+        weighted_bytes = sum(cost.request_bytes / max(1, cost.window / _SHORT_WINDOW) for cost in self.costs.values())
+        even = num_blocks * self.block_bytes / weighted_bytes
         num_requests = max(1, min(even, self.max_requests), num_blocks / count_blocks(self.context))
         return {role: cost.size(num_blocks, num_requests, self.chunk_tokens) for role, cost in self.costs.items()}
 

@@ -15,12 +15,12 @@ MISTRAL = [KVCacheSpec(8, 128, 4096)] * 32
 QWEN = [DeltaNetSpec(16, 32, 128, 128, 4)] * 24 + [KVCacheSpec(4, 256)] * 8  # Qwen3.5 4B
 
 
-def size(specs, gib, context=32768, *, has_pools=True):
+def size(specs, gib, context=32768, *, has_pools=True, free_gib=100, head_bytes=0):
     cost = find_pool_cost(BACKEND, specs, context) if has_pools else None
     return size_cache(
-        free_bytes=100 * GIB,
+        free_bytes=int(free_gib * GIB),
         weight_bytes=0,
-        bytes_per_token=BACKEND.cache_bytes_per_token(specs) - (cost.page_bytes // 16 if cost else 0),
+        bytes_per_token=BACKEND.cache_bytes_per_token(specs) - (cost.page_bytes // 16 if cost else 0) + head_bytes,
         max_positions=context,
         on_gpu=False,
         kv_cache_gb=gib,
@@ -41,6 +41,19 @@ def test_pools_hold_several_times_the_tokens_in_the_same_memory(specs, gain, gib
     num_contexts = found.num_blocks * 16 // found.max_model_len
     assert pools.num_pages >= num_contexts * (pools.num_behind + 2)
     assert pools.num_states >= 2 * num_contexts if specs is QWEN else not pools.num_states
+
+
+@pytest.mark.parametrize("gib", [1, 4, 60])
+@pytest.mark.parametrize("head_kib", [0, 8, 20, 36, 120])
+def test_a_long_window_keeps_most_of_the_room_for_short_requests(gib, head_kib):
+    pooled, plain = (size(MISTRAL, gib, has_pools=each, head_bytes=head_kib << 10) for each in (True, False))
+    assert pooled.pools["target"].num_pages >= 0.8 * plain.num_blocks
+    assert pooled.num_blocks >= plain.num_blocks
+
+
+@pytest.mark.parametrize(("free_gib", "context"), [(1.5, 4096), (1.05, 1024)])
+def test_states_leave_a_default_cache_a_useful_context_in_little_memory(free_gib, context):
+    assert size(QWEN, None, free_gib=free_gib).max_model_len >= context
 
 
 def test_a_window_as_long_as_the_context_needs_no_pool():
