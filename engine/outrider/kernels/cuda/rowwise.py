@@ -40,7 +40,7 @@ def gated(
     LIMIT: tl.constexpr,
     OFFSET: tl.constexpr,
 ):
-    row, columns = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     inside = columns < WIDTH
     gate = tl.load(gate_and_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_and_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)

@@ -7,15 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.core.block_manager import BLOCK_SIZE
-from outrider.models.kv_cache import StateLayerCache
+from outrider.models.kv_cache import StateLayerCache, find_page_slots
 from outrider.models.ops import DeltaNetLayer
 
 L2_EPSILON = 1e-6
-
-
-def find_inputs(cache: StateLayerCache, cache_slots: Tensor) -> Tensor:
-    """Returns the rows of `cache.inputs` for slots of the whole cache."""
-    return cache.window_pages[cache_slots // BLOCK_SIZE] * BLOCK_SIZE + cache_slots % BLOCK_SIZE
 
 
 def run_sequence(
@@ -63,7 +58,7 @@ def _prepare(layer: DeltaNetLayer, cache: StateLayerCache, cache_slots: Tensor, 
     Returns their queries, keys, values, decays and betas, each as [tokens, num_value_heads, 1, width].
     """
     spec, key_size = layer.spec, layer.spec.num_key_heads * layer.spec.key_dim
-    rows = find_inputs(cache, cache_slots[histories.clamp(min=0)])
+    rows = find_page_slots(cache.window_pages, cache_slots[histories.clamp(min=0)])
     mixed = layer.taps.new_zeros(histories.shape[1], spec.conv_width)
     for taps, own_rows, slots in zip(layer.taps.flip(0), rows, histories, strict=True):
         mixed.addcmul_(cache.inputs[own_rows, : spec.conv_width].masked_fill_(slots[:, None] < 0, 0), taps)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.core.batch import ForwardBatch, Ints, SequenceField, find_slots
-from outrider.kernels.reference.delta_net import find_inputs, run_sequence
+from outrider.kernels.reference.delta_net import run_sequence
 from outrider.kernels.reference.kv_cache import TorchLayerCache, split_layer
 from outrider.kernels.reference.lora import add_updates
 from outrider.kernels.reference.moe import mix_experts
@@ -134,7 +134,7 @@ class TorchKernels(TensorKernels):
     def delta_net(self, batch: TorchBatch, inputs: Tensor, layer: DeltaNetLayer, cache: StateLayerCache) -> Tensor:
         if not len(inputs):
             return inputs[:, : layer.spec.num_value_heads * layer.spec.value_dim]
-        cache.inputs[find_inputs(cache, batch.slot_mapping)] = inputs.to(cache.inputs.dtype)
+        cache.inputs[find_page_slots(cache.window_pages, batch.slot_mapping)] = inputs.to(cache.inputs.dtype)
         sequences = zip(batch.context_slots, batch.trees, strict=True)
         return torch.cat([run_sequence(layer, cache, slots, *tree) for slots, tree in sequences])
 
