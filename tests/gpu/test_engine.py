@@ -306,7 +306,8 @@ def test_the_reservation_covers_the_requests_rows_and_tables(vocab_size, max_len
 
 def test_the_cache_leaves_room_for_the_requests_at_the_context_that_it_holds(target):
     figures = {"free_memory": lambda: GIB, "measure_memory": lambda work: 0}
-    gpu = mock.Mock(wraps=TorchBackend(torch.device("cpu"), torch.float32, 1), device=torch.device("cuda"), **figures)
+    cpu = TorchBackend(torch.device("cpu"), torch.float32, 1)
+    gpu = mock.Mock(wraps=cpu, device=torch.device("cuda"), dtype=cpu.dtype, **figures)
     arguments = {loader.TARGET: Checkpoint(target)}, gpu, EngineConfig(kv_cache_gb=1e-4)
     length = loader.load_models(*arguments, loader.Reservation()).size.max_model_len
     assert length < Checkpoint(target).config.max_positions

@@ -48,7 +48,7 @@ def test_what_does_not_fit_is_refused(options, message):
 def test_a_gpus_cache_leaves_room_for_the_graphs_of_drafters(target):
     cpu = TorchBackend(torch.device("cpu"), torch.float32, 1)
     figures = {"free_memory": lambda: 4 * GIB, "measure_memory": lambda work: GIB, "capture": lambda forward: GIB}
-    gpu = mock.Mock(wraps=cpu, device=torch.device("cuda"), **figures)
+    gpu = mock.Mock(wraps=cpu, device=torch.device("cuda"), dtype=cpu.dtype, **figures)
     arguments = {TARGET: Checkpoint(target)}, gpu, EngineConfig(kv_cache_gb=0.01)
     load_models(*arguments, Reservation(num_graphed=2))
     with pytest.raises(StartupError, match=r"working space 4\.0"):
@@ -59,7 +59,7 @@ def test_a_gpus_cache_leaves_room_for_the_graphs_of_drafters(target):
 def test_a_gpus_cache_leaves_room_for_a_quantized_drafts_learned_versions(target, learns):
     cpu, draft = TorchBackend(torch.device("cpu"), torch.float32, 1), Checkpoint(target)
     figures = {"free_memory": lambda: 4 * GIB, "measure_memory": lambda work: 0, "supports": lambda *_: True}
-    gpu = mock.Mock(wraps=cpu, device=torch.device("cuda"), **figures)
+    gpu = mock.Mock(wraps=cpu, device=torch.device("cuda"), dtype=cpu.dtype, **figures)
     gpu.bytes_per_weight = lambda weight_format, group_size: 2 if weight_format is WeightFormat.DENSE else 1
     matrices = {"lm_head": MatrixHeader(1000, 64, WeightFormat.INT8, 64, "int8")}
     with (
@@ -117,7 +117,9 @@ def test_a_gpu_is_filled_up_to_the_share_that_was_asked_for(target, free, utiliz
     cpu = TorchBackend(torch.device("cpu"), torch.float32, 1)
     readings = iter([free * GIB, (free - 4) * GIB])
     figures = {"free_memory": lambda: next(readings), "measure_memory": lambda work: GIB}
-    gpu = mock.Mock(wraps=cpu, device=torch.device("cuda"), cache_bytes_per_token=lambda specs: 1 << 20, **figures)
+    gpu = mock.Mock(
+        wraps=cpu, device=torch.device("cuda"), dtype=cpu.dtype, cache_bytes_per_token=lambda specs: 1 << 20, **figures
+    )
     with (
         mock.patch("torch.cuda.mem_get_info", return_value=(free * GIB, 64 * GIB)),
         mock.patch("outrider.runner.loader.LocalModelRunner.resize_cache"),
