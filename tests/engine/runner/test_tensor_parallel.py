@@ -93,8 +93,9 @@ def test_a_rank_reads_only_its_part(target):
 
 
 @pytest.mark.parametrize(
-    ("size", "named"), [(3, "num_attention_heads, which is 4"), (4, "num_key_value_heads, which is 2")]
+    ("size", "named"), [(3, "num_attention_heads, which is 20"), (2, "num_key_value_heads, which is 5")]
 )
-def test_heads_that_do_not_divide_are_refused_by_name(target, tmp_path, size, named):
+def test_heads_that_do_not_divide_are_refused_by_name(tmp_path, size, named):
+    target = tiny.write_checkpoint(tmp_path / "model", hidden_size=80, num_attention_heads=20, num_key_value_heads=5)
     with pytest.raises(StartupError, match=named):
         Engine(target, ranks=Ranks(size, tmp_path / "meeting"))

@@ -102,7 +102,7 @@ class Crasher:
 
 
 class FakeEngine:
-    info = SimpleNamespace(max_domains=0)
+    info = SimpleNamespace(max_domains=0, adapters={})
 
     def __init__(self, report):
         self.report, self.version, self.weights = report, "base", b""
