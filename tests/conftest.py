@@ -1,3 +1,7 @@
+import subprocess
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 
@@ -87,6 +91,15 @@ def s3(tmp_path_factory):
 
     with serving_s3(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def forked_workers():
+    from tests.forked_worker import start_worker
+
+    spawner = SimpleNamespace(Popen=start_worker, PIPE=subprocess.PIPE)
+    with mock.patch("outrider_learning.supervisor.worker_process.subprocess", spawner):
+        yield
 
 
 @pytest.fixture

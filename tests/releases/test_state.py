@@ -18,6 +18,8 @@ from tests.learning.rig import COSTS_OF_TINY_MODELS, files_holding, random_promp
 from tests.releases.inventory import open_storage, probe, take_inventory
 from tests.services.rig import serving, wait_until, with_keys
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name.partition(".")[0])
 def root(request, tmp_path):

@@ -28,7 +28,7 @@ def test_the_reference_reads_only_the_latest_state_and_the_inputs_since():
     assert_close(run_with_saved_states(create_reference()), expected_results())
 
 
-@pytest.mark.parametrize("backend", every_build())
+@pytest.mark.parametrize("backend", every_build(full=("avx512", "avx512vnni")))
 def test_saved_states_chunks_and_trees_change_no_bit(backend):
     results = run_with_saved_states(Rig(create_backend(backend)))
     assert_close(results, expected_results())

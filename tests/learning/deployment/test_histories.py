@@ -1,7 +1,6 @@
 """Random histories of a deployment. After each run of a server, every stored byte is searched for users' text."""
 
 import json
-import multiprocessing
 import random
 import shutil
 import signal
@@ -16,6 +15,7 @@ import redis
 
 from outrider_learning.config import KafkaConfig, Storage
 from outrider_learning.deployment.deployment import Deployment
+from tests.forked_worker import FORKS
 from tests.learning.deployment import server_process
 from tests.s3_rig import BUCKET
 
@@ -38,8 +38,6 @@ class History:
         self.kept = set()  # acknowledged, and never yet past the retention
         self.drafts = {"old": [], "new": []}
         self.serving, self.seen = b"", Counter()
-        self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload([server_process.__name__])
 
     def run_next_server(self):
         chance, retention = self.random.random, None
@@ -99,7 +97,7 @@ class History:
         environment = self.cluster.s3.environment("full") if self.cluster else {}
         arguments = self._flags(retention), environment, self.consenting, trains, steps, crash, journal
         print(self.model, self.store, retention, [step[0] for step in steps], crash, flush=True)
-        (process := self.context.Process(target=server_process.run_server, args=arguments)).start()
+        (process := FORKS.Process(target=server_process.run_server, args=arguments)).start()
         process.join()
         assert process.exitcode in ((0, -signal.SIGKILL) if crash else (0,))
         self.serving, unfinished = b"", None

@@ -24,6 +24,8 @@ from outrider_learning.tasks import find_tenants
 from tests.learning.rig import files_holding, fill, publish, supervising, supervisor_of, training_of
 from tests.services.rig import wait_until
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 def start_job(registry):
     return registry.update(lambda state: state.request_job("manual")).id

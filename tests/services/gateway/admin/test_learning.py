@@ -25,6 +25,8 @@ from outrider_services.gateway.auth import ApiKey
 from tests.learning.rig import fill, publish, random_prompts, random_record, supervising, training_of
 from tests.services.rig import outrider, serving, wait_until, with_keys
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 @pytest.fixture
 def storage(tmp_path):

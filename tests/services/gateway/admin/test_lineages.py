@@ -11,6 +11,8 @@ from tests.heads import write_eagle
 from tests.learning.rig import publish, random_prompts, supervising, training_of
 from tests.services.rig import outrider, serving, wait_until
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 @pytest.fixture
 def storage(tmp_path):
