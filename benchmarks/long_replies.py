@@ -24,7 +24,8 @@ def main(recordings: str, *drafts: str) -> None:
     backend = choose_backend(config, torch.bfloat16)
     quantization = choose_quantization(config, backend, is_draft=True)
     for draft in drafts:
-        replies, rates = list(run_draft_model(Checkpoint(draft), backend, quantization, traces)), []
+        passes = run_draft_model(Checkpoint(draft), backend, quantization, traces)
+        replies, rates = [(logits.copy(), trace) for logits, trace in passes], []  # the next pass reuses their memory
         for span in (slice(start, start + SPAN) for start in range(0, LONG_TOKENS, SPAN)):
             scores = score(
                 (DraftLogits(logits[span], keep_reply(trace, span)) for logits, trace in replies), lambda: None
