@@ -250,7 +250,7 @@ def test_the_kernels_pass_the_check_at_start_up(target, deterministic):
 
 @pytest.mark.parametrize("fault", ["differ from torch", "cannot run"])
 def test_kernels_that_fail_the_check_are_refused_unless_torch_is_asked_for(target, fault, monkeypatch):
-    def broken(self, gate_and_up):
+    def broken(self, gate_and_up, activation):
         if fault == "cannot run":
             raise RuntimeError("no kernel image")
         return gate_and_up.chunk(2, 1)[1]

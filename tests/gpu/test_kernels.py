@@ -176,5 +176,5 @@ def test_slots_move_in_every_layer_and_hidden_state(target, shape):
 
 def test_a_tied_output_layer_is_the_embedding_itself(tmp_path):
     runners = both_runners(tiny.write_checkpoint(tmp_path, tie_word_embeddings=True))
-    assert [runner._decoder._lm_head[0].matrix is runner.embedding for runner in runners] == [True, True]
+    assert [runner._decoder.lm_head[0].matrix is runner.embedding for runner in runners] == [True, True]
     compare(runners, [SequenceInput([1, 2], 0, [0], 2)])

@@ -36,7 +36,7 @@ def measure_divergence(logits, folder):
 @pytest.mark.parametrize("dtype", [torch.float32, *HALF_TYPES])
 def test_a_model_of_every_format_is_close_to_its_dequantized_weights_in_transformers(folder, dtype):
     runner = both_runners(folder, dtype)[0]
-    assert runner._decoder._lm_head == [runner.embedding] and runner.embedding.tiles.layout.format == "Q6_K"
+    assert runner._decoder.lm_head == [runner.embedding] and runner.embedding.tiles.layout.format == "Q6_K"
     assert measure_divergence(runner.execute(PASS)[0], folder) < MOST_DIVERGENCE[dtype]
 
 
@@ -69,6 +69,6 @@ def test_quantize_rounds_the_target_and_a_draft_stays_dense_by_default(tmp_path,
     folder = tiny.write_checkpoint(tmp_path, hidden_size=256, num_hidden_layers=1, initializer_range=0.05)
     engine = create_engine_on("triton", folder, folder, quantize=option, draft_precision="auto")
     draft = engine._speculator._drafters["model"].runners[SHARED]
-    assert engine._runner._decoder._layers[0]._qkv[0].tiles.layout.format == weight_format
-    assert isinstance(draft._decoder._layers[0]._qkv[0], DenseLinear)
+    assert engine._runner._decoder._layers[0].attend._qkv[0].tiles.layout.format == weight_format
+    assert isinstance(draft._decoder._layers[0].attend._qkv[0], DenseLinear)
     assert 0 < measure_divergence(engine._runner.execute(PASS)[0], folder) < {"int8": 2e-4, "int4": 0.02}[option]
