@@ -114,9 +114,10 @@ class Engine:
         self._kernels = kernels = parts.kernels
         self._speculator = speculator = Speculator(parts.drafters, parts.controller, kernels, self.info.vocab_size)
         self._scheduler = Scheduler(self._blocks, parts.max_batch_tokens, kernels.num_rows, on_stop=self._stop)
-        self._target = TargetPass(self._runner, kernels, self._blocks, parts.writer, speculator, self.info.vocab_size)
+        self._target = TargetPass(
+            self._runner, kernels, self._blocks, parts.writer, speculator, self.info.vocab_size, bool(parts.adapters)
+        )
         self._committer = Committer(kernels, self._blocks, speculator, parts.controller, self._drafts, self._stats)
-        self._target.has_adapters = bool(parts.adapters)
         self._overlaps = kernels.is_asynchronous and parts.config.overlap
         self._queued: QueuedStep | None = None
         self._on_host: set[Request] = set()  # those that cannot be scheduled or sampled without their latest tokens

@@ -61,7 +61,7 @@ class TargetPass:
     writer: TableWriter
     speculator: Speculator
     vocab_size: int
-    has_adapters: bool = False
+    has_adapters: bool
 
     def start(self, requests: Sequence[Request], scheduled: Sequence[ScheduledRequest]) -> None:
         """Gives the device the requests that have just started."""
