@@ -7,7 +7,7 @@ other tokens, so a token's sums run in the same order in any batch. A tile of th
 import triton
 import triton.language as tl
 
-from outrider.core.batch import SequenceField
+from outrider.kernels.cuda.planning import FIRST_TOKEN, NUM_TOKENS, SEQUENCE_FIELDS
 from outrider.models.lora_stack import UpdateField
 
 ROWS = tl.constexpr(16)
@@ -17,9 +17,6 @@ SPLIT_TERMS = tl.constexpr(1024)  # of A's product, so that a few tokens still o
 _TERMS = tl.constexpr(128)
 _CHUNK = tl.constexpr(256)
 _NO_ADAPTER = tl.constexpr(1 << 30)
-_SEQUENCE_FIELDS = tl.constexpr(len(SequenceField))
-_FIRST_TOKEN = tl.constexpr(SequenceField.FIRST_TOKEN.value)
-_NUM_TOKENS = tl.constexpr(SequenceField.NUM_TOKENS.value)
 _UPDATE_FIELDS = tl.constexpr(len(UpdateField))
 _RANK = tl.constexpr(UpdateField.RANK.value)
 _A_START = tl.constexpr(UpdateField.A_START.value)
@@ -31,8 +28,8 @@ _WIDTH = tl.constexpr(UpdateField.WIDTH.value)
 @triton.jit(do_not_specialize=["sequences", "by_sequence"])
 def spread_adapters(sequences, by_sequence, by_token):
     """A program takes one sequence."""
-    sequence, adapter = sequences + tl.program_id(0) * _SEQUENCE_FIELDS, tl.load(by_sequence + tl.program_id(0))
-    first_token, count = tl.load(sequence + _FIRST_TOKEN), tl.load(sequence + _NUM_TOKENS).to(tl.int32)
+    sequence, adapter = sequences + tl.program_id(0) * SEQUENCE_FIELDS, tl.load(by_sequence + tl.program_id(0))
+    first_token, count = tl.load(sequence + FIRST_TOKEN), tl.load(sequence + NUM_TOKENS).to(tl.int32)
     for first in range(0, count, _CHUNK):
         steps = first + tl.arange(0, _CHUNK)
         tl.store(by_token + first_token + steps, adapter.to(tl.int32), steps < count)

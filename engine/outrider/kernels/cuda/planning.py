@@ -7,8 +7,8 @@ from outrider.core.batch import PADDING, SequenceField
 
 _PADDING = tl.constexpr(PADDING)
 SEQUENCE_FIELDS = tl.constexpr(len(SequenceField))
-_FIRST_TOKEN = tl.constexpr(SequenceField.FIRST_TOKEN.value)
-_NUM_TOKENS = tl.constexpr(SequenceField.NUM_TOKENS.value)
+FIRST_TOKEN = tl.constexpr(SequenceField.FIRST_TOKEN.value)
+NUM_TOKENS = tl.constexpr(SequenceField.NUM_TOKENS.value)
 _FIRST_SLOT = tl.constexpr(SequenceField.FIRST_SLOT.value)
 _TREE_START = tl.constexpr(SequenceField.TREE_START.value)
 _TABLE_ROW = tl.constexpr(SequenceField.TABLE_ROW.value)
@@ -104,7 +104,7 @@ def plan_batch(
             tl.store(columns + 4 * capacity + rows, 0, is_row & (rows >= end_token))
     elif num_splits > 0:
         sequence = sequences + index * SEQUENCE_FIELDS
-        first_token, count = tl.load(sequence + _FIRST_TOKEN), tl.load(sequence + _NUM_TOKENS)
+        first_token, count = tl.load(sequence + FIRST_TOKEN), tl.load(sequence + NUM_TOKENS)
         first_slot, tree_start = tl.load(sequence + _FIRST_SLOT), tl.load(sequence + _TREE_START)
         table = (block_tables + tl.load(sequence + _TABLE_ROW) * tables_stride).to(tl.int64)
         used = used_sequences + tl.sum(used_before) * SEQUENCE_FIELDS
@@ -148,7 +148,7 @@ def plan_batch(
 def _load_sizes(sequences, indices, num_sequences, min_prefill, is_prefill):
     """Returns the sequences' numbers of tokens, the same where they take this kind of tile, and their lengths."""
     rows, inside = sequences + indices * SEQUENCE_FIELDS, indices < num_sequences
-    counts = tl.load(rows + _NUM_TOKENS, inside, 0)
+    counts = tl.load(rows + NUM_TOKENS, inside, 0)
     own_counts = tl.where((counts >= min_prefill) == is_prefill, counts, 0)
     return counts, own_counts, tl.load(rows + _FIRST_SLOT, inside, 0) + counts
 
