@@ -12,6 +12,7 @@ MODEL |= {"attend_by_position", "multiply"}
 DELTA_NET = {"store_inputs", "run_recurrence", "norm_reads"}
 QUANTIZED = {"multiply_quantized", "add_splits", "reorder_inputs", "embed_quantized"}
 EXPERTS = {"choose_experts", "group_pairs", "multiply_experts", "gated", "add_experts"}
+LORA = {"spread_adapters", "shrink_lora", "expand_lora"}
 
 
 def compile_parts(cache, architecture, *parts):
@@ -32,23 +33,8 @@ def test_every_kernel_compiles(architecture, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("architecture", ["90", "80"])
-def test_every_format_compiles_in_every_block(architecture, tmp_path):
-    assert compile_parts(tmp_path, architecture, "every_format") == QUANTIZED
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("architecture", ["90", "80"])
-def test_the_kernels_of_experts_compile(architecture, tmp_path):
-    assert compile_parts(tmp_path, architecture, "experts") == EXPERTS
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("architecture", ["90", "80"])
-def test_attention_compiles_with_a_map_to_window_pages(architecture, tmp_path):
-    assert compile_parts(tmp_path, architecture, "pooled") == MODEL
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("architecture", ["90", "80"])
-def test_the_kernels_of_adapters_compile(architecture, tmp_path):
-    assert compile_parts(tmp_path, architecture, "lora") == {"spread_adapters", "shrink_lora", "expand_lora"}
+@pytest.mark.parametrize(
+    ("part", "kernels"), [("every_format", QUANTIZED), ("experts", EXPERTS), ("pooled", MODEL), ("lora", LORA)]
+)
+def test_each_further_part_compiles(part, kernels, architecture, tmp_path):
+    assert compile_parts(tmp_path, architecture, part) == kernels
