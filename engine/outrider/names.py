@@ -10,13 +10,14 @@ from collections.abc import Container
 MODEL = "model"  # the drafter that runs a whole draft model, and the only one that can run in a replica of its own
 MTP = "mtp"  # the target's own MTP layer, or else a head that is grown on its last hidden state
 SHARED = ""  # the domain of requests that have none
+DOMAIN_PATTERN = r"[A-Za-z0-9_-]{1,40}"
 DOMAIN_RULE = "must be 1 to 40 letters, digits, hyphens or underscores"
 ADAPTER_MARK = "@"  # only in the domains of adapters
 ADAPTER_RULE = "must be 1 to 200 printable characters, with no space at either end"
 
 
 def is_domain(name: object) -> bool:
-    return isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,40}", name) is not None
+    return isinstance(name, str) and re.fullmatch(DOMAIN_PATTERN, name) is not None
 
 
 def is_adapter_name(name: object) -> bool:

@@ -11,6 +11,7 @@ from outrider.speculation_params import parse_speculation
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024  # each costs time at every node, in a step that all requests share
+MAX_BIAS = 100  # in either direction
 MAX_STOP_TOKENS = 1024
 MAX_ALLOWED_TOKENS = 1024
 MAX_BAD_WORDS, MAX_BAD_WORD_CHARACTERS = 128, 8192  # of all words together, which are tokenised between two steps
@@ -76,7 +77,7 @@ class SamplingParams:
         for token, bias in self.logit_bias.items():
             if not isinstance(token, (int, Integral)) or token < 0:
                 raise RequestError(f"logit_bias keys must be token ids, not {token!r}", "logit_bias")
-            _check_number("logit_bias", bias, -100, 100)
+            _check_number("logit_bias", bias, -MAX_BIAS, MAX_BIAS)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise RequestError("stop must hold strings that are not empty", "stop")
         if not _is_token_ids(self.stop_token_ids) or len(self.stop_token_ids) > MAX_STOP_TOKENS:

@@ -24,7 +24,7 @@ def _or_text(block_type: Any) -> BeforeValidator:
     """A string stands for a list of one text block."""
     return BeforeValidator(
         lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content,
-        json_schema_input_type=str | list[block_type],
+        json_schema_input_type=str | Annotated[list[block_type], _LIMITS],
     )
 
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator
 from pydantic_core import PydanticCustomError
 
-from outrider.outputs import BASE_VERSION
 from outrider.params import NUMBER_RANGES, SamplingParams
+from outrider_services.gateway.generation.speculation_schema import SPECULATION_SCHEMA
 from outrider_services.gateway.http import json_size
-from outrider_services.gateway.http.strict_body import ModelBody
+from outrider_services.gateway.http.strict_body import ModelBody, documented
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 16_384  # content parts and tool calls, in all messages together
@@ -20,7 +20,7 @@ MAX_GRAMMAR_BYTES = 512 << 10
 CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-StopString = Annotated[str, Field(max_length=1024)]
+StopString = Annotated[str, Field(max_length=1024), documented(minLength=1)]
 StopStrings = Annotated[list[StopString], Field(max_length=64)]
 Stop = Annotated[
     StopStrings,
@@ -30,14 +30,6 @@ Stop = Annotated[
 ]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 TemplateVariables = Annotated[dict[str, Any], Field(max_length=256)]
-_VERSION_SCHEMA = {
-    "enum": [BASE_VERSION, None],
-    "description": "Draft with the weights that the server was started with. It cannot be combined with domain.",
-}
-_SPECULATION_OBJECT = {"type": "object", "properties": {"version": _VERSION_SCHEMA}}
-_Speculation = Annotated[
-    Any, WithJsonSchema({"anyOf": [{"enum": ["auto", "off"]}, {"type": "integer"}, _SPECULATION_OBJECT]})
-]
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 _MAX_ARGUMENT_NUMBERS = json_size.MAX_NUMBERS // 2  # they are parsed while the body is held
 
@@ -50,9 +42,9 @@ def _ranged(name: str) -> Any:
 class SamplingBody(ModelBody):
     """The sampling options of every API. None leaves one to the model's default, or else to that of SamplingParams."""
 
-    min_tokens: Int64 | None = None
+    min_tokens: Annotated[Int64, documented(minimum=0)] | None = None
     temperature: float | None = _ranged("temperature")
-    top_k: Int64 | None = None
+    top_k: Annotated[Int64, documented(minimum=-1)] | None = None
     top_p: float | None = _ranged("top_p")
     min_p: float | None = _ranged("min_p")
     presence_penalty: float | None = _ranged("presence_penalty")
@@ -60,7 +52,7 @@ class SamplingBody(ModelBody):
     repetition_penalty: float | None = _ranged("repetition_penalty")
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     ignore_eos: bool | None = None
-    speculation: _Speculation = None
+    speculation: Annotated[Any, WithJsonSchema(SPECULATION_SCHEMA)] = None
     priority: Int64 | None = None
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     store: bool | None = None

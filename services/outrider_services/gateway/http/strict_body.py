@@ -3,7 +3,15 @@
 from functools import cache
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import CoreSchema, PydanticCustomError, to_json
 
 from outrider.errors import RequestError, shorten
@@ -60,9 +68,9 @@ class StrictObject(BaseModel):
         fields = schema["properties"]
         for name in [name for name in fields | cls.neutral_values if name not in schema.get("required", ())]:
             own = fields.get(name, {"anyOf": []})
-            default = {"default": own.pop("default")} if "default" in own else {}
+            notes = {key: own.pop(key) for key in ("default", "description") if key in own}
             kinds = [kind for kind in own.get("anyOf", [own]) if kind != {"type": "null"}]
-            fields[name] = {"anyOf": [*kinds, {"enum": [*cls.neutral_values.get(name, ()), None]}], **default}
+            fields[name] = {"anyOf": [*kinds, {"enum": [*cls.neutral_values.get(name, ()), None]}], **notes}
         fields |= {name: {} for name in cls.ignored_fields} | cls.alias_schemas
         schema.pop("additionalProperties")
         schema.pop("description", None)  # a docstring, written for those who read the code
@@ -81,6 +89,11 @@ class ModelBody(StrictObject):
     """The body of a request to the served model."""
 
     model: str | None = None
+
+
+def documented(**keywords: Any) -> Any:
+    """Puts a limit in the JSON schema only, for one that later code enforces with an error of its own."""
+    return Field(json_schema_extra=keywords)
 
 
 def leave_out(info: ValidationInfo, name: str, reason: str) -> None:

@@ -8,9 +8,16 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
 from outrider.errors import RequestError
-from outrider.sampling.grammar.answers import MAX_CHOICES, choice_rules, grammar_rules, regex_rules
+from outrider.sampling.grammar.answers import (
+    MAX_CHOICES,
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_REGEX_CHARACTERS,
+    choice_rules,
+    grammar_rules,
+    regex_rules,
+)
 from outrider_services.gateway.generation.fields import MAX_GRAMMAR_BYTES
-from outrider_services.gateway.http.strict_body import StrictObject
+from outrider_services.gateway.http.strict_body import StrictObject, documented
 
 _ANY_OBJECT = {"type": "object"}
 _RULES = {"regex": regex_rules, "choice": choice_rules, "grammar": grammar_rules}
@@ -28,7 +35,9 @@ def _parse_schema(schema: Any) -> Any:
 
 
 _Schema = Annotated[dict[str, Any], BeforeValidator(_parse_schema, json_schema_input_type=dict[str, Any] | str)]
-_Choices = Annotated[list[str], Field(max_length=MAX_CHOICES, fail_fast=True)]
+_Choices = Annotated[list[str], Field(max_length=MAX_CHOICES, fail_fast=True), documented(minItems=1)]
+_Regex = Annotated[str, documented(maxLength=MAX_REGEX_CHARACTERS)]
+_Grammar = Annotated[str, documented(maxLength=MAX_GRAMMAR_CHARACTERS)]
 
 
 class JsonSchema(StrictObject):
@@ -71,9 +80,9 @@ class StructuredOutputs(StrictObject):
 
     json_: _Schema | None = Field(None, alias="json")
     json_object: bool = False
-    regex: str | None = None
+    regex: _Regex | None = None
     choice: _Choices | None = None
-    grammar: str | None = None
+    grammar: _Grammar | None = None
 
 
 class FormatFields(StrictObject):
@@ -82,11 +91,11 @@ class FormatFields(StrictObject):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: _Schema | None = None
-    guided_regex: str | None = None
+    guided_regex: _Regex | None = None
     guided_choice: _Choices | None = None
-    guided_grammar: str | None = None
+    guided_grammar: _Grammar | None = None
     json_schema: _Schema | None = None
-    grammar: str | None = None
+    grammar: _Grammar | None = None
 
     def format_fields(self) -> dict[str, Any]:
         """Returns the fields of the generation request that say what form the answer has."""

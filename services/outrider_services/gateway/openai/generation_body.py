@@ -3,15 +3,23 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, PrivateAttr, field_validator
+from pydantic import AfterValidator, Field, PrivateAttr, WithJsonSchema, field_validator
 from pydantic_core import PydanticCustomError
 
 from outrider.errors import RequestError
-from outrider.params import MAX_ALLOWED_TOKENS, MAX_BAD_WORDS, MAX_BIASED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from outrider.params import (
+    MAX_ALLOWED_TOKENS,
+    MAX_BAD_WORD_CHARACTERS,
+    MAX_BAD_WORDS,
+    MAX_BIAS,
+    MAX_BIASED_TOKENS,
+    MAX_STOP_TOKENS,
+    MAX_TOP_LOGPROBS,
+)
 from outrider_services.gateway.generation.field_tables import HINTS, NEUTRAL_VALUES, NO_LIMIT, PENALTY_WINDOWS, SYNONYMS
 from outrider_services.gateway.generation.fields import Int64, SamplingBody, Stop
 from outrider_services.gateway.generation.requests import GenerationRequest
-from outrider_services.gateway.http.strict_body import StrictObject
+from outrider_services.gateway.http.strict_body import StrictObject, documented
 from outrider_services.gateway.http.unknown_fields import UnknownFields
 from outrider_services.gateway.openai.formats import FormatFields
 from outrider_services.gateway.openai.messages import Content
@@ -19,7 +27,17 @@ from outrider_services.gateway.openai.reply_options import ReplyOptions
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 NumTop = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-_Biases = Annotated[dict[Annotated[TokenId, Field(strict=False)], float], Field(max_length=MAX_BIASED_TOKENS)]
+_Biases = Annotated[
+    dict[Annotated[TokenId, Field(strict=False)], Annotated[float, documented(minimum=-MAX_BIAS, maximum=MAX_BIAS)]],
+    Field(max_length=MAX_BIASED_TOKENS),
+    documented(propertyNames={"pattern": "^[0-9]+$"}),
+]
+_BadWord = Annotated[str, documented(pattern=r"\S", maxLength=MAX_BAD_WORD_CHARACTERS)]
+_AllowedIds = Annotated[list[TokenId], Field(max_length=MAX_ALLOWED_TOKENS, fail_fast=True), documented(minItems=1)]
+_POSITIVE = {"type": "integer", "format": "int64", "minimum": 1}
+_NO_REPLY = {"const": 0, "description": "Only with the prompt's logprobs"}
+_TokenLimit = Annotated[Int64 | None, WithJsonSchema({"anyOf": [_POSITIVE, _NO_REPLY]})]
+_KeptTokens = Annotated[Annotated[Int64, Field(ge=-1)] | None, WithJsonSchema({"anyOf": [_POSITIVE, {"const": -1}]})]
 _DISCARD = AfterValidator(lambda _: None)
 
 
@@ -38,26 +56,26 @@ class Prediction(StrictObject):
 class GenerationBody(SamplingBody, FormatFields):
     neutral_values: ClassVar = NEUTRAL_VALUES | FormatFields.neutral_values
     ignored_fields: ClassVar[tuple[str, ...]] = HINTS
-    alias_schemas: ClassVar = {alias: {"description": f"The same as {name}"} for alias, name in SYNONYMS.items()}
+    alias_schemas: ClassVar = {alias: {} for alias in SYNONYMS}
 
     n: Annotated[int, Field(ge=1, le=128)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    truncate_prompt_tokens: Annotated[Int64, Field(ge=-1)] | None = None
+    truncate_prompt_tokens: _KeptTokens = None
     truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
     # None leaves it to the model's default, or else to that of SamplingParams.
-    max_tokens: Int64 | None = None
+    max_tokens: _TokenLimit = None
     max_completion_tokens: Annotated[Int64, Field(ge=1)] | None = None
     logit_bias: _Biases | None = None
     stop: Stop | None = None
     stop_token_ids: Annotated[list[TokenId], Field(max_length=MAX_STOP_TOKENS, fail_fast=True)] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    bad_words: Annotated[list[str], Field(max_length=MAX_BAD_WORDS, fail_fast=True)] | None = None
-    allowed_token_ids: Annotated[list[TokenId], Field(max_length=MAX_ALLOWED_TOKENS, fail_fast=True)] | None = None
+    bad_words: Annotated[list[_BadWord], Field(max_length=MAX_BAD_WORDS, fail_fast=True)] | None = None
+    allowed_token_ids: _AllowedIds | None = None
     prompt_logprobs: NumTop | None = None
     prediction: Prediction | None = None
 

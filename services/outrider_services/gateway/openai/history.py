@@ -18,7 +18,12 @@ ALIAS_FIELD_SCHEMAS = {
 }
 ALIAS_PART_SCHEMA = {
     "type": "object",
-    "properties": {"type": {"enum": [*_TEXT_PARTS[1:], "refusal", *_REASONING_PARTS]}},
+    "properties": {
+        "type": {
+            "enum": [*_TEXT_PARTS[1:], "refusal", *_REASONING_PARTS],
+            "description": "A part as another API writes it. It is read as text, or as reasoning.",
+        }
+    },
     "required": ["type"],
 }
 

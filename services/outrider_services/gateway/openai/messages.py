@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from outrider_services.gateway.chat.conversation import ChatMessage, EarlierToolCall
 from outrider_services.gateway.generation.fields import CACHE_HINTS, MAX_PARTS
-from outrider_services.gateway.http.strict_body import StrictObject
+from outrider_services.gateway.http.strict_body import StrictObject, documented
 from outrider_services.gateway.openai.history import (
     ALIAS_FIELD_SCHEMAS,
     ALIAS_PART_SCHEMA,
@@ -33,13 +33,13 @@ class TextPart(StrictObject):
         return normalise_part(content)
 
 
+_SentPart = TextPart | str | Annotated[dict[str, Any], WithJsonSchema(ALIAS_PART_SCHEMA)]
 Content = Annotated[
     list[TextPart],
     Field(max_length=MAX_PARTS, fail_fast=True),
     BeforeValidator(
         lambda content: [content] if isinstance(content, str) else content,
-        json_schema_input_type=str
-        | list[TextPart | str | Annotated[dict[str, Any], WithJsonSchema(ALIAS_PART_SCHEMA)]],
+        json_schema_input_type=str | Annotated[list[_SentPart], Field(max_length=MAX_PARTS)],
     ),
 ]
 
@@ -76,7 +76,7 @@ class Message(StrictObject):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # another name for the same
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True), documented(maxItems=MAX_PARTS)] | None = None
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
     # On the last message, either asks for it to be continued.

@@ -40,7 +40,7 @@ _Parts = Annotated[
     Field(max_length=MAX_PARTS, fail_fast=True),
     BeforeValidator(
         lambda parts: [{"type": "text", "text": parts}] if isinstance(parts, str) else parts,
-        json_schema_input_type=str | list[ItemPart],
+        json_schema_input_type=str | Annotated[list[ItemPart], Field(max_length=MAX_PARTS)],
     ),
 ]
 

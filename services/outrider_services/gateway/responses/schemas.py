@@ -25,7 +25,7 @@ from outrider_services.gateway.generation.requests import ChatRequest, ToolChoic
 from outrider_services.gateway.http.strict_body import StrictObject
 from outrider_services.gateway.responses.items import PART_LISTS, FunctionCallItem, Item, ResolvedItem, to_chat_messages
 from outrider_services.gateway.responses.tools import (
-    AllowedTools,
+    AllowedToolsChoice,
     CallTarget,
     ChosenTool,
     Tool,
@@ -39,7 +39,7 @@ _Metadata = Annotated[dict[str, Any], Field(max_length=64)]
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"}
 _ECHOED_OBJECTS = {"reasoning", "text", "tool_choice", "tools"}
 _Summary = Literal["auto", "concise", "detailed", "none"]
-_ChosenTools = Annotated[ChosenTool | AllowedTools, Field(discriminator="type")]
+_ChosenTools = Annotated[ChosenTool | AllowedToolsChoice, Field(discriminator="type")]
 
 
 class ReasoningOptions(StrictObject):
@@ -176,7 +176,7 @@ class ResponseBody(SamplingBody):
     def _to_tool_choice(self) -> ToolChoice:
         if isinstance(choice := self.tool_choice, ChosenTool):
             return ToolChoice(must_call=True, may_call_several=False, name=qualify(choice.namespace, choice.name))
-        if not isinstance(choice, AllowedTools):
+        if not isinstance(choice, AllowedToolsChoice):
             return ToolChoice(must_call=choice == "required", may_call_several=self.parallel_tool_calls)
         allowed = {qualify(tool.namespace, tool.name) for tool in choice.tools}
         return ToolChoice(must_call=choice.mode == "required", may_call_several=self.parallel_tool_calls, among=allowed)

@@ -93,7 +93,7 @@ class ChosenTool(StrictObject):
     namespace: str | None = None
 
 
-class AllowedTools(StrictObject):
+class AllowedToolsChoice(StrictObject):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[ChosenTool], Field(max_length=MAX_TOOLS, fail_fast=True)]

@@ -16,6 +16,7 @@ JSON = "application/json"
 BYTES = "application/octet-stream"
 _QUESTION = "Why is the sky blue?"
 _MESSAGES = {"messages": [{"role": "user", "content": _QUESTION}]}
+_BASE = {"version": "base"}
 
 
 class Route(NamedTuple):
@@ -103,21 +104,21 @@ API = [
 ADMIN = [
     Route("get /admin/status", "The replicas and their statistics"),
     Route("get /admin/drafts", "List the drafts' versions"),
-    Route("post /admin/drafts/pin", "Serve one version until it is unpinned", admin.PinBody),
-    Route("post /admin/drafts/activate", "Serve one version, and learn on from it", admin.PinBody),
-    Route("post /admin/drafts/unpin", "Follow promotions again", admin.LineageBody),
-    Route("post /admin/drafts/rollback", "Retire the active version", admin.RollbackBody),
+    Route("post /admin/drafts/pin", "Serve one version until it is unpinned", admin.PinBody, example=_BASE),
+    Route("post /admin/drafts/activate", "Serve one version, and learn on from it", admin.PinBody, example=_BASE),
+    Route("post /admin/drafts/unpin", "Follow promotions again", admin.LineageBody, example={}),
+    Route("post /admin/drafts/rollback", "Retire the active version", admin.RollbackBody, example={"version": "v1"}),
     Route("get /admin/drafts/{version}/files", "List a version's files"),
     Route("get /admin/drafts/{version}/files/{name}", "Up to 2 MiB of a file", None, BYTES),
     Route("get /admin/jobs", "List training jobs"),
-    Route("post /admin/jobs", "Start a training job", admin.JobBody),
+    Route("post /admin/jobs", "Start a training job", admin.JobBody, example={}),
     Route("get /admin/jobs/{job_id}", "Describe a job"),
     Route("post /admin/jobs/{job_id}/cancel", "Cancel a job"),
     Route("get /admin/gain", "What learning has gained, and what training has cost"),
-    Route("post /admin/gain", "Ask for a new measurement of the gain", admin.GainBody),
-    Route("post /admin/learning", "Pause or resume learning", admin.LearningBody),
-    Route("post /admin/speculation", "Switch speculation on or off", admin.SpeculationBody),
-    Route("post /admin/purge", "Erase a tenant's records", admin.PurgeBody),
-    Route("post /admin/forget", "Give up a checkpoint store that is gone", admin.ForgetBody),
+    Route("post /admin/gain", "Ask for a new measurement of the gain", admin.GainBody, example={}),
+    Route("post /admin/learning", "Pause or resume learning", admin.LearningBody, example={"paused": False}),
+    Route("post /admin/speculation", "Switch speculation on or off", admin.SpeculationBody, example={"enabled": True}),
+    Route("post /admin/purge", "Erase a tenant's records", admin.PurgeBody, example={"tenant": "example"}),
+    Route("post /admin/forget", "Give up a checkpoint store that is gone", admin.ForgetBody, example={"store": "s3://example"}),
 ]
 OPTIONAL_BODIES = (admin.GainBody, admin.JobBody, admin.LineageBody, admin.RollbackBody)
