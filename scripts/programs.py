@@ -70,6 +70,11 @@ def why_missing(name: str) -> str | None:
     return failure.read_text() if failure.exists() else f"{name} is not installed: run `make programs`"
 
 
+def has_chromium() -> bool:
+    """The tests prefer it to Firefox, but conda-forge does not have it."""
+    return bool(shutil.which("chromium") and shutil.which("chromedriver"))
+
+
 def _stamp(name: str) -> Path:
     return FOLDER / f"{name}.installed"
 
@@ -168,7 +173,9 @@ PARTS = {
     # For Ray's nodes, the command that the server prints, and the chart's probes.
     "shell": Part(_conda_packages, ["bash", "curl", "coreutils", *["util-linux"] * (sys.platform == "linux")]),
     # The package leaves the desktop's libraries to the system, and loads them even with no display.
-    "firefox": Part(_conda_packages, ["firefox", "geckodriver", "gtk3", "alsa-lib", "dbus"]),
+    "firefox": Part(
+        _conda_packages, ["firefox", "geckodriver", "gtk3", "alsa-lib", "dbus"], only_when_named=has_chromium()
+    ),
     # For the builds of the kernels that this CPU cannot run.
     "simde": Part(_conda_packages, ["simde 0.8.*"]),
     "aarch64": Part(

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.browser import browser as browser
 from tests.services.rig import serving
 
 

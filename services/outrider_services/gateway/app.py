@@ -17,6 +17,7 @@ from outrider_services.gateway.admin.routes import AdminRoutes
 from outrider_services.gateway.admission import Admission
 from outrider_services.gateway.anthropic.routes import AnthropicRoutes
 from outrider_services.gateway.auth import Access
+from outrider_services.gateway.console import console_router
 from outrider_services.gateway.errors import EXPECTED_ERRORS, ApiError, to_api_error
 from outrider_services.gateway.generation.intake import Intake
 from outrider_services.gateway.generation.service import GenerationService
@@ -28,7 +29,6 @@ from outrider_services.gateway.monitoring import MonitoringRoutes
 from outrider_services.gateway.openai.routes import OpenAIRoutes
 from outrider_services.gateway.responses.routes import ResponsesRoutes
 from outrider_services.gateway.spec import openapi_router
-from outrider_services.gateway.status_page import page_router
 from outrider_services.gateway.stored_responses import StoredResponses
 from outrider_services.gateway.targets.pool import TargetPool
 from outrider_services.rpc.discovery import Discovery, Role
@@ -90,7 +90,7 @@ class GatewayApp:
         app.include_router(
             MonitoringRoutes(names[0], discovery, roles, learning, access, vllm_metrics=vllm_metrics).router
         )
-        app.include_router(page_router())
+        app.include_router(console_router())
         app.include_router(openapi_router())
         if cors_origins:
             app.add_middleware(ApiCors, cors_origins)

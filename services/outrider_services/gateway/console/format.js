@@ -1,0 +1,8 @@
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+export const times = (ratio) => `${ratio.toFixed(2)}×`;
+export const range = ([low, high]) => `${low.toFixed(2)}–${high.toFixed(2)}`;
+export const moment = (seconds) => new Date(1000 * seconds).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+// The server's messages start in lower case and have no full stop.
+export const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");
