@@ -21,7 +21,7 @@ _RECORD_FAULTS = """() => {
     performance.setResourceTimingBufferSize(100000);
     addEventListener("error", (event) => faults.push(event.message ?? `${event.target.outerHTML} did not load`), true);
     addEventListener("unhandledrejection", (event) => faults.push(String(event.reason)));
-    addEventListener("securitypolicyviolation", (event) => faults.push(`${event.violatedDirective} ${event.blockedURI}`));
+    addEventListener("securitypolicyviolation", (event) => faults.push(`blocked: ${event.violatedDirective}`));
 }"""
 _CHROMIUM_ARGUMENTS = [
     "--headless",
@@ -55,7 +55,6 @@ def browser(tmp_path_factory):
 def _start_chromium(process):
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    options.ignore_local_proxy_environment_variables()
     for argument in _CHROMIUM_ARGUMENTS:
         options.add_argument(argument)
     browser = webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"), **process))
