@@ -1,6 +1,7 @@
 """Each request field in the OpenAPI document has a description, and the limits that the server enforces."""
 
 import json
+import re
 
 import jsonschema_rs
 import pytest
@@ -191,6 +192,10 @@ def complete(path, body):
         return body | {"tools": tools[:512]}
     if body.get("max_tokens") == 0 and path.endswith("completions"):
         return body | {"prompt_logprobs": 0}
+    if variables := body.get("chat_template_kwargs"):  # the template takes none, but a false asks for nothing
+        return body | {"chat_template_kwargs": dict.fromkeys(variables, False)}
+    if body.get("input") == []:
+        return body | {"instructions": "a"}
     return body | {"logprobs": True} if "top_logprobs" in body else body
 
 
@@ -209,9 +214,11 @@ def test_the_server_takes_each_stated_limit_and_nothing_beyond_it(rig, path, is_
         if (len(json.dumps(body)) > 4000 or body.get("n") == 128) == is_large:
             response = rig.http.post(path, json=complete(path, body))
             assert response.status_code in (200, 400), response.text
-            if (response.status_code == 200 or "context" in response.text) != is_valid:
-                wrong.append((at, is_valid, json.dumps(body)[:200], response.text[:200]))
-    assert wrong == []
+            # The number of tokens is a limit of its own, which depends on the model.
+            is_too_long = re.search("context|most that can be counted|prompt is too long", response.text)
+            if bool(response.status_code == 200 or is_too_long) != is_valid:
+                wrong.append(f"{at}, valid: {is_valid}: {json.dumps(body)[:200]} got {response.text[:200]}")
+    assert not wrong, "\n".join(wrong)
 
 
 @pytest.mark.parametrize("route", [route for route in ADMIN if route.body], ids=lambda route: route.name)

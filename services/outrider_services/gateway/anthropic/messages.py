@@ -20,11 +20,11 @@ _ROLES = {
 }
 
 
-def _or_text(block_type: Any) -> BeforeValidator:
+def _or_text(block_type: Any, max_blocks: int = MAX_PARTS) -> BeforeValidator:
     """A string stands for a list of one text block."""
     return BeforeValidator(
         lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content,
-        json_schema_input_type=str | Annotated[list[block_type], _LIMITS],
+        json_schema_input_type=str | Annotated[list[block_type], Field(max_length=max_blocks)],
     )
 
 
@@ -87,7 +87,8 @@ class ToolResultBlockParam(_Block):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_ResultBlock], _LIMITS, _or_text(_ResultBlock)] = Field([])
+    # The result itself counts towards the limit on all blocks.
+    content: Annotated[list[_ResultBlock], _LIMITS, _or_text(_ResultBlock, MAX_PARTS - 1)] = Field([])
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 

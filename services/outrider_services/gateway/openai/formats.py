@@ -37,7 +37,7 @@ def _parse_schema(schema: Any) -> Any:
 _Schema = Annotated[dict[str, Any], BeforeValidator(_parse_schema, json_schema_input_type=dict[str, Any] | str)]
 _Choices = Annotated[list[str], Field(max_length=MAX_CHOICES, fail_fast=True), documented(minItems=1)]
 _Regex = Annotated[str, documented(maxLength=MAX_REGEX_CHARACTERS)]
-_Grammar = Annotated[str, documented(maxLength=MAX_GRAMMAR_CHARACTERS)]
+_Grammar = Annotated[str, documented(minLength=1, maxLength=MAX_GRAMMAR_CHARACTERS)]
 
 
 class JsonSchema(StrictObject):

@@ -117,4 +117,4 @@ def _as_code(value: object) -> Markup:
 
 def _mark_code(markdown: str) -> Markup:
     """Code spans are the only Markdown that the descriptions use."""
-    return Markup(re.sub("`(.+?)`", r"<code>\1</code>", escape(markdown)))
+    return Markup(re.sub("`(.+?)`", r"<code>\1</code>", str(escape(markdown))))

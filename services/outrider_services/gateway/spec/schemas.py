@@ -44,9 +44,6 @@ def build_schemas(models: Iterable[type[BaseModel]]) -> dict[str, Any]:
     schemas: dict[str, Any] = {str(name): schema for name, schema in definitions.items()}
     for name, model in generator.models.items():
         if issubclass(model, StrictObject):
-            described = schemas[name]["properties"]
-            order = [field.alias or key for key, field in model.model_fields.items()]
-            schemas[name]["properties"] = {
-                field: describe_field(model, field) | described[field] for field in (*order, *described)
-            }
+            fields = schemas[name]["properties"]
+            fields |= {field: describe_field(model, field) | schema for field, schema in fields.items()}
     return schemas

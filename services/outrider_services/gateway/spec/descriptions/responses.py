@@ -6,7 +6,7 @@ _NAMESPACE = {"namespace": "The namespace that holds the tool, if one does."}
 
 BY_CLASS = {
     "ResponseBody": {
-        "input": "The user's text, or the items of a conversation.",
+        "input": "The user's text, or a conversation's items. It is required if no other field gives a message.",
         "instructions": "The first system message. It is not carried over from an earlier response.",
         "previous_response_id": "Puts that stored response's input and output before `input`.",
         "reasoning": "How much the model reasons, and where the response shows it.",
