@@ -22,6 +22,7 @@ from outrider_services.workers.reply_source import ReplySource
 from tests.engine.rig import PROMPT, create_engine
 from tests.learning.rig import files_holding, fill, random_record
 from tests.services.rig import serving, wait_until
+from tests.sleeps import skip_sleeps
 
 LETTERS = {"logit_bias": dict.fromkeys(range(97, 123), 100), "temperature": 2, "max_tokens": 46}
 
@@ -84,13 +85,10 @@ def test_long_replies_are_indexed_no_faster_than_short_ones_while_requests_run(t
         replies = [Reply(name, "ann", b"salt", time.time(), tokens.tobytes(), 8) for name in "ab"]
         return [ReplyBatch(Cursor("buffer"), replies)]
 
-    async def sleep(seconds):
-        pauses.append(seconds)
-
     engine, learning, pauses = create_engine(target, kv_cache_gb=0.01), TargetLearning(storage, {}, logs=False), []
     learning.deployment.read()
     engine.add_request(PROMPT)
-    monkeypatch.setattr(asyncio, "sleep", sleep)
+    skip_sleeps(monkeypatch, pauses.append)
     with ThreadPoolExecutor(1) as thread:
         updater = ReplyMemoryUpdater(engine, SimpleNamespace(call=thread.submit), learning, SimpleNamespace(ask=ask))
         asyncio.run(updater._load_batch(SharedReplies(learning.deployment)))
