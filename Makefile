@@ -12,7 +12,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(B
 ENGINE_TESTS := tests/engine -m 'not real_weights' \
 	-k 'not (follow_the_target or test_controller or test_selection or test_remote or test_kernels or test_tensor_parallel or test_long_context)'
 
-.PHONY: install programs serve test test-full test-clients check dashboards gpu-check
+.PHONY: install programs serve test test-full test-clients test-cluster check dashboards gpu-check
 
 install:
 	@$(PYTHON) -m scripts.environment project $(INSTALLER)
@@ -36,6 +36,12 @@ test-clients: install
 	@$(BIN)/python -m scripts.programs litellm npm-clients
 	CI=true OMP_NUM_THREADS=1 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
 		$(BIN)/pytest tests/clients/test_sdks.py tests/clients/heavy.py $(ARGS)
+
+# Everything runs in namespaces of its own, with no route out, and ends with pytest.
+test-cluster: install programs
+	@$(BIN)/python -m scripts.programs kuberay bubblewrap
+	CI=true unshare --map-root-user --net --mount --pid --kill-child --mount-proc \
+		$(BIN)/pytest -v -x -o faulthandler_timeout=0 tests/kubernetes/fresh_install.py tests/kubernetes/upgrades.py $(ARGS)
 
 check: install
 	$(BIN)/ruff check

@@ -128,6 +128,15 @@ def _go_module_files(folder: Path, sources: list[str]) -> None:
             shutil.copyfile(source := Path(json.loads(answer)["Dir"], file), folder / source.name)
 
 
+def _go_program(folder: Path, sources: list[str]) -> None:
+    """Builds the module that is the first source, without optimising it, and copies the files that the rest name."""
+    go = install("go") / "bin" / "go"
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = ["-modcacherw", "-gcflags=all=-N -l", "-ldflags=-s -w"]
+        _run(go, "install", *flags, sources[0], cwd=scratch, GOPATH=scratch, GOCACHE=scratch, GOBIN=str(folder / "bin"))
+    _go_module_files(folder, [f"{sources[0]} {file}" for file in sources[1:]])
+
+
 def _wheel_contents(folder: Path, requirements: list[str]) -> None:
     _run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", folder, *requirements)
 
@@ -143,7 +152,7 @@ def _npm_packages(folder: Path, packages: list[str]) -> None:
     _run(programs / "npm", "install", "--ignore-scripts", "--prefix", folder, *packages, PATH=path)
 
 
-_KUBERAY = "github.com/ray-project/kuberay/ray-operator@v1.7.0 config/crd/bases"
+_KUBERAY = "github.com/ray-project/kuberay/ray-operator@v1.7.0"
 _MONITORING = "github.com/prometheus-operator/prometheus-operator@v0.85.0 example/prometheus-operator-crd"
 
 PARTS = {
@@ -151,7 +160,7 @@ PARTS = {
     "crds": Part(
         _go_module_files,
         [
-            f"{_KUBERAY}/ray.io_rayservices.yaml",
+            f"{_KUBERAY} config/crd/bases/ray.io_rayservices.yaml",
             f"{_MONITORING}/monitoring.coreos.com_podmonitors.yaml",
             f"{_MONITORING}/monitoring.coreos.com_prometheusrules.yaml",
         ],
@@ -175,6 +184,17 @@ PARTS = {
         _conda_packages, ["gcc_impl_linux-aarch64 14.*", "sysroot_linux-aarch64 2.28.*", "qemu-execve-aarch64"]
     ),
     "data": Part(_wheel_contents, ["trl==1.20.0", "mistral-common==1.13.1"]),
+    # For `make test-cluster`.
+    "kuberay": Part(
+        _go_program,
+        [
+            _KUBERAY,
+            "config/rbac/role.yaml",
+            *(f"config/crd/bases/ray.io_ray{kind}s.yaml" for kind in ("cluster", "job")),
+        ],
+        only_when_named=True,
+    ),
+    "bubblewrap": Part(_conda_packages, ["bubblewrap"], only_when_named=True),
     # For `make test-clients`. They have no versions, since users run the latest.
     "litellm": Part(_python_environment, ["litellm"], only_when_named=True),
     "node": Part(_conda_packages, ["nodejs 24.*"], only_when_named=True),

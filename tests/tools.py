@@ -13,13 +13,17 @@ from scripts.programs import FOLDER, why_missing
 from tests.watchdog import watch
 
 _PART_OF = {
+    "bwrap": "bubblewrap",
     "docker-compose": "compose",
     "etcd": "kubernetes",
     "geckodriver": "firefox",
     "helm": "helm",
     "kube-apiserver": "kubernetes",
+    "kube-controller-manager": "kubernetes",
+    "kube-scheduler": "kubernetes",
     "nginx": "nginx",
     "prometheus": "prometheus",
+    "ray-operator": "kuberay",
     "redis-server": "redis",
     "weed": "seaweedfs",
 }
