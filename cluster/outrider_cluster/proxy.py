@@ -1,8 +1,11 @@
 """What runs inside Serve's proxy. RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names `middlewares`."""
 
+import os
+
 from starlette.middleware import Middleware
 from uvicorn.config import HTTP_PROTOCOLS, WS_PROTOCOLS
 
+from outrider_cluster.handover import Handover
 from outrider_cluster.process_setup import bypass_proxy_for_grpc
 from outrider_services.gateway.http.slow_readers import DropSlowReaders
 
@@ -14,4 +17,8 @@ def middlewares() -> list[Middleware]:
     # An offer of a WebSocket then reaches its route as a plain request, and gets that route's own status.
     WS_PROTOCOLS["auto"] = WS_PROTOCOLS["none"]
     bypass_proxy_for_grpc()
-    return [Middleware(DropSlowReaders)]
+    found = [Middleware(DropSlowReaders)]
+    # The chart sets the first, and KubeRay the second.
+    if (service := os.environ.get("KUBERAY_SERVE_SERVICE")) and (cluster := os.environ.get("RAY_CLUSTER_NAME")):
+        found.append(Middleware(Handover, cluster, service))
+    return found
