@@ -16,6 +16,8 @@ WORKDIR /home/outrider
 # Without this file, Ray's head asks cloud metadata addresses what it runs on.
 RUN echo '{}' > ray_bootstrap_config.yaml
 ENV HF_HOME=/models OUTRIDER_STATE_DIR=/state/outrider NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts NVIDIA's driver here, and tells the loader nothing. It must be version 580 or newer.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 
 EXPOSE 8000
 # It refuses to start without OUTRIDER_API_KEY, OUTRIDER_KEYS_FILE or OUTRIDER_KEYLESS=true.

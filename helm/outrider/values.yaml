@@ -6,12 +6,18 @@ image:
   pullSecrets: []
 
 model:
+  # A hub name, as NAME[:GGUF_TAG][@REVISION], or the absolute path of a folder or a GGUF file in extraVolumeMounts.
   target: HuggingFaceTB/SmolLM2-1.7B-Instruct
-  draft: HuggingFaceTB/SmolLM2-135M-Instruct  # or none, or several with commas between, as for --draft
+  # As for --draft: a model, eagle, mtp, none, or several with commas between.
+  # Empty: SmolLM2-135M-Instruct for the target above, and no draft model for any other.
+  draft: ""
+  name: ""  # in the API, or a list of names. Empty: the target's. Set it, and clients need not know of a new target.
+  quantize: ""  # int8 or int4 rounds an unquantised target as it loads, which changes replies
+  tokenizer: ""  # a hub name or a path to take it from instead
   loraModules: {}  # LoRA adapters, as NAME: HUB_NAME, or with an absolute path in extraVolumeMounts
 
-# split: the draft has replicas of its own. colocated: it runs inside each target.
-placement: split
+# colocated: the draft runs inside each target. split: it has replicas of its own, which `draft` describes.
+placement: colocated
 learn: true
 # Other options of `outrider serve`, such as max_model_len, store_responses, strict_fields or vllm_metrics.
 options: {}
@@ -50,7 +56,8 @@ draft:
   tolerations: []
   affinity: {}
 trainer:
-  gpus: 1
+  gpus: 0  # it trains on its pod's CPUs, which suits a draft of the default's size
+  # A job may take 4 GiB, plus 24 bytes a parameter of the draft. Leave 1.5 GiB more for the rest of the pod.
   resources:
     requests: {cpu: "2", memory: 10Gi}
     limits: {memory: 10Gi}
@@ -64,6 +71,7 @@ head:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  serviceAccountName: ""  # KubeRay lets it patch pods, for the autoscaler. Empty: KubeRay makes one.
   # Serving goes on while the head restarts. Ray keeps its state in a Redis of its own.
   faultTolerance:
     enabled: false
@@ -76,8 +84,13 @@ extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 extraContainers: []
-serviceAccountName: ""
+serviceAccountName: ""  # for every Ray pod but the head, such as for a bucket. Its API token is not mounted.
 
+tls:
+  secret: ""  # a Secret with tls.crt and tls.key. Port 8000 then speaks HTTPS.
+  host: ""  # a name in that certificate by which pods reach the Service. Empty: the Service's own.
+
+# A render that cannot ask the cluster, as under `helm template` or Argo CD, needs existingSecret and servicesSecret.
 secrets:
   # Your own Secret, in place of the values below. Its keys: api-key, admin-key, hub-token, kafka-password,
   # redis-url and head-redis-password. The first two are required.
@@ -88,6 +101,9 @@ secrets:
   kafkaPassword: ""
   redisUrl: ""
   headRedisPassword: ""
+  # Your own Secret with the passwords, in letters and digits, of the Redis nodes that the chart installs.
+  # Its keys: redis and head-redis. Empty: random ones, kept across upgrades.
+  servicesSecret: ""
   keysFileSecret: ""  # a Secret whose keys.yaml lists tenants. Only those that opt in are then logged.
   rayTokenSecret: ""  # a Secret with auth_token. Empty: KubeRay makes one.
 
@@ -106,7 +122,7 @@ checkpoints:
   url: ""  # s3://..., gs://..., with credentials in extraEnv or the service account. Empty: a shared volume.
   existingClaim: ""
   storageClass: ""
-  accessMode: ReadWriteMany
+  accessMode: ReadWriteMany  # ReadWriteOnce, here or above, keeps every Ray pod on one node
   size: 20Gi
 
 # Each pod's own disk.

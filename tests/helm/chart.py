@@ -9,9 +9,13 @@ from tests.tools import ROOT, output_of
 CHART = ROOT / "helm" / "outrider"
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
 
+# A render with no cluster to ask makes no passwords.
+OWN_SECRETS = {"existingSecret": "keys", "servicesSecret": "passwords"}
+
 
 def render(example=None, **values):
     """The objects, by kind and name."""
+    values.setdefault("secrets", OWN_SECRETS)
     files = ["-f", CHART / "examples" / f"{example}.yaml"] if example else []
     text = output_of("helm", "template", "outrider", CHART, "-n", "llm", *files, "-f", "-", input=json.dumps(values))
     return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(text) if item}

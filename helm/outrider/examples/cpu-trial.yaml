@@ -4,13 +4,7 @@ target:
   resources:
     requests: {cpu: "2", memory: 10Gi}
     limits: {cpu: "4", memory: 10Gi}
-draft:
-  gpus: 0
-  resources:
-    requests: {cpu: "1", memory: 4Gi}
-    limits: {cpu: "2", memory: 4Gi}
 trainer:
-  gpus: 0
   resources:
     requests: {cpu: "1", memory: 9Gi}
     limits: {cpu: "2", memory: 9Gi}
@@ -21,4 +15,4 @@ head:
   resources:
     requests: {cpu: 500m}
 checkpoints:
-  accessMode: ReadWriteOnce  # enough while every pod is on one node
+  accessMode: ReadWriteOnce  # the chart then keeps every Ray pod on one node

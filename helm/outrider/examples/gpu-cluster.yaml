@@ -3,6 +3,7 @@
 model:
   target: meta-llama/Llama-3.1-8B-Instruct
   draft: meta-llama/Llama-3.2-1B-Instruct
+placement: split
 options:
   max_model_len: 16384
   draft_kv_cache_gb: 6  # two drafts share a 24 GB GPU
@@ -30,6 +31,7 @@ draft:
   nodeSelector: {pool: small-gpus}
   tolerations: *gpu
 trainer:
+  gpus: 1
   resources:
     requests: {cpu: "4", memory: 40Gi}
     limits: {memory: 40Gi}

@@ -3,6 +3,7 @@
 model:
   target: meta-llama/Llama-3.3-70B-Instruct
   draft: meta-llama/Llama-3.2-1B-Instruct
+placement: split
 options:
   max_model_len: 32768
 target:
@@ -17,6 +18,7 @@ draft:
     limits: {memory: 16Gi}
   tolerations: *gpu
 trainer:
+  gpus: 1
   resources:
     requests: {cpu: "4", memory: 40Gi}
     limits: {memory: 40Gi}

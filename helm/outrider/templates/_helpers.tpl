@@ -32,10 +32,24 @@ metadata:
 {{ .Values.secrets.existingSecret | default (include "outrider.name" .) }}
 {{- end }}
 
+{{- define "outrider.servicesSecretName" -}}
+{{ .Values.secrets.servicesSecret | default (printf "%s-services" (include "outrider.name" .)) }}
+{{- end }}
+
+{{- define "outrider.host" }}{{ (.Values.tls).host | default (include "outrider.name" .) }}{{ end }}
+{{- define "outrider.scheme" }}{{ if (.Values.tls).secret }}https{{ else }}http{{ end }}{{ end }}
+
+{{/* As in the CLI, only the default target comes with a draft model. Empty leaves a target its own MTP layer. */}}
+{{- define "outrider.draft" -}}
+{{- $isDefault := regexMatch `^HuggingFaceTB/SmolLM2-1\.7B-Instruct(-GGUF)?([:@].*)?$` .Values.model.target -}}
+{{ .Values.model.draft | default (ternary "HuggingFaceTB/SmolLM2-135M-Instruct" "" $isDefault) }}
+{{- end }}
+
 {{/* Each is empty for false. */}}
-{{- define "outrider.hasDraft" }}{{ if ne (lower .Values.model.draft) "none" }}true{{ end }}{{ end }}
-{{- define "outrider.isSplit" }}{{ if and (include "outrider.hasDraft" .) (eq .Values.placement "split") (without (splitList "," (nospace .Values.model.draft)) "eagle" "mtp" "medusa" "self" "lookahead") }}true{{ end }}{{ end }}
-{{- define "outrider.trains" }}{{ if and (include "outrider.hasDraft" .) .Values.learn (without (splitList "," (nospace .Values.model.draft)) "self" "lookahead") }}true{{ end }}{{ end }}
+{{- define "outrider.hasDraft" }}{{ if not (has (include "outrider.draft" . | lower) (list "" "none")) }}true{{ end }}{{ end }}
+{{- define "outrider.isSplit" }}{{ if and (include "outrider.hasDraft" .) (eq .Values.placement "split") (without (splitList "," (include "outrider.draft" . | nospace)) "eagle" "mtp" "medusa" "self" "lookahead") }}true{{ end }}{{ end }}
+{{- define "outrider.trains" }}{{ if and (include "outrider.hasDraft" .) .Values.learn (without (splitList "," (include "outrider.draft" . | nospace)) "self" "lookahead") }}true{{ end }}{{ end }}
+{{- define "outrider.ownHeadRedis" }}{{ with .Values.head.faultTolerance }}{{ if and .enabled (not .redisAddress) }}true{{ end }}{{ end }}{{ end }}
 {{- define "outrider.ownKafka" }}{{ if and (include "outrider.trains" .) (not .Values.kafka.servers) }}true{{ end }}{{ end }}
 
 {{- define "outrider.workerRoles" -}}
@@ -100,10 +114,25 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
   {{- end }}
 {{- end }}
 
-{{/* The arguments of `outrider fetch`. Its containers lack the volume of an adapter that is given by its path. */}}
+{{/* The arguments of `outrider fetch`. An adapter that is given by its path needs no download. */}}
 {{- define "outrider.models" -}}
-{{ quote .Values.model.target }}{{ if include "outrider.hasDraft" . }}, {{ quote .Values.model.draft }}{{ end }}
+{{ quote .Values.model.target }}{{ if include "outrider.hasDraft" . }}, {{ include "outrider.draft" . | quote }}{{ end }}
+{{- with .Values.model.tokenizer }}, {{ printf "--tokenizer=%s" . | quote }}{{ end }}
 {{- range .Values.model.loraModules }}{{ if not (isAbs .) }}, {{ printf "--lora=%s" . | quote }}{{ end }}{{ end }}
+{{- end }}
+
+{{/* Takes the root and a pod's own affinity. A ReadWriteOnce claim can be mounted on only one node at a time. */}}
+{{- define "outrider.affinity" -}}
+{{- $root := index . 0 }}{{ $v := $root.Values }}{{ $affinity := deepCopy (index . 1) -}}
+{{- $modes := list (and (not $v.checkpoints.url) $v.checkpoints.accessMode) (and $v.modelCache.persistent $v.modelCache.accessMode) -}}
+{{- if has "ReadWriteOnce" $modes -}}
+  {{- $users := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "head" "gateway" "target" "draft" "trainer" "prefetch") -}}
+  {{- $selector := dict "matchLabels" (include "outrider.selector" $root | fromYaml) "matchExpressions" (list $users) -}}
+  {{- $rules := $affinity.podAffinity | default dict }}{{ $key := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+  {{- $_ := set $rules $key (append (get $rules $key | default list) (dict "labelSelector" $selector "topologyKey" "kubernetes.io/hostname")) -}}
+  {{- $_ := set $affinity "podAffinity" $rules -}}
+{{- end -}}
+affinity: {{ toJson $affinity }}
 {{- end }}
 
 {{/* Takes a map with accessMode, size and storageClass. */}}

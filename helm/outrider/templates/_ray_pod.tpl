@@ -5,28 +5,33 @@
 {{- $name := include "outrider.name" $root }}{{ $secret := include "outrider.secretName" $root -}}
 {{- $resources := deepCopy $group.resources -}}
 {{- if $group.gpus }}{{ $_ := set $resources "limits" (merge (dict $v.gpuResource ($group.tensorParallel | default 1 | int)) ($resources.limits | default dict)) }}{{ end -}}
-{{- $mounted := dict "tenants" $v.secrets.keysFileSecret "kafka-ca" $v.kafka.caSecret "kafka-client" $v.kafka.clientSecret -}}
+{{- $mounted := dict "tls" ($v.tls).secret "tenants" $v.secrets.keysFileSecret "kafka-ca" $v.kafka.caSecret "kafka-client" $v.kafka.clientSecret -}}
 metadata:
   labels:
     {{- include "outrider.componentLabels" (list $root $role) | nindent 4 }}
-  # A change here starts a new cluster. One model's gateway must not meet another's target, and KubeRay ignores tolerations.
-  annotations: {{ merge (dict "outrider/built-for" (toJson (list $v.model $group.tolerations))) $v.podAnnotations | toJson }}
+  # A change here starts a new cluster. One model's gateway must not meet another's target. KubeRay would also
+  # ignore tolerations, and add a new role to the live cluster.
+  annotations: {{ merge (dict "outrider/built-for" (toJson (list $v.model $v.learn (include "outrider.workerRoles" $root) $group.tolerations))) $v.podAnnotations | toJson }}
 spec:
   {{- include "outrider.pod" $root | nindent 2 }}
-  {{- with $v.serviceAccountName }}
+  {{- /* KubeRay lets the head's account patch every pod of the namespace, for the autoscaler. */}}
+  {{- with ternary $v.head.serviceAccountName $v.serviceAccountName (eq $role "head") }}
   serviceAccountName: {{ quote . }}
   {{- end }}
+  automountServiceAccountToken: {{ eq $role "head" }}
   terminationGracePeriodSeconds: {{ add $v.drainSeconds 15 }}
   nodeSelector: {{ toJson $group.nodeSelector }}
   tolerations: {{ toJson $group.tolerations }}
-  affinity: {{ toJson $group.affinity }}
+  {{- include "outrider.affinity" (list $root $group.affinity) | nindent 2 }}
   {{- if and $v.modelCache.prefetch (ne $role "head") }}
   initContainers:
     - name: wait-for-models
       {{- include "outrider.image" $root | nindent 6 }}
       command: [sh, -c, 'until outrider fetch "$@"; do sleep 10; done', sh, {{ include "outrider.models" $root }}]
       env: [{name: HF_HOME, value: /models}, {name: HF_HUB_OFFLINE, value: "1"}]
-      volumeMounts: [{name: models, mountPath: /models}]
+      volumeMounts:
+        - {name: models, mountPath: /models}
+        {{- with $v.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   {{- end }}
   containers:
     - name: ray
@@ -40,9 +45,11 @@ spec:
         {{- end }}
       {{- if eq $role "gateway" }}
       readinessProbe:
-        httpGet: {path: /health, port: serve}
+        # It also fails while another cluster is the active one. Three failures give that one's pods time to be ready.
+        httpGet: {path: "/health?active", port: serve, scheme: {{ include "outrider.scheme" $root | upper }}}
         periodSeconds: 5
-        timeoutSeconds: 3
+        timeoutSeconds: 4
+        failureThreshold: 3
       lifecycle:
         preStop:
           sleep: {seconds: {{ max $v.drainSeconds 1 }}}
@@ -66,6 +73,7 @@ spec:
         - {name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1"}
         - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
         - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: outrider_cluster.proxy.middlewares}
+        - {name: KUBERAY_SERVE_SERVICE, value: "{{ $name }}-serve-svc:8000"}
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ quote $v.drainSeconds }}}
         - {name: RAY_ROTATION_MAX_BYTES, value: {{ mul $v.storage.logFileMiB 1048576 | quote }}}
         - {name: RAY_ROTATION_BACKUP_COUNT, value: {{ quote $v.storage.logBackups }}}
@@ -81,7 +89,7 @@ spec:
         {{- if $v.redis.external }}
         {{- include "outrider.secretEnv" (list "OUTRIDER_REDIS" $secret "redis-url" false) | nindent 8 }}
         {{- else }}
-        {{- include "outrider.secretEnv" (list "REGISTRY_PASSWORD" (printf "%s-services" $name) "redis" false) | nindent 8 }}
+        {{- include "outrider.secretEnv" (list "REGISTRY_PASSWORD" (include "outrider.servicesSecretName" $root) "redis" false) | nindent 8 }}
         - {name: OUTRIDER_REDIS, value: "redis://:$(REGISTRY_PASSWORD)@{{ $name }}-redis:6379/0"}
         {{- end }}
         {{- with $v.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}

@@ -3,7 +3,6 @@
 {{- $v := .Values -}}
 {{- $options := dict
   "target" $v.model.target
-  "draft" $v.model.draft
   "placement" (ternary "split" "colocated" (ne (include "outrider.isSplit" .) ""))
   "learn" $v.learn
   "node_groups" true
@@ -13,6 +12,8 @@
   "drain_seconds" $v.drainSeconds
   "state_dir" "/state/outrider"
   "checkpoint_store" ($v.checkpoints.url | default "/checkpoints/outrider") -}}
+{{- $optional := dict "draft" (include "outrider.draft" .) "served_model_name" $v.model.name "tokenizer" $v.model.tokenizer "quantize" $v.model.quantize -}}
+{{- range $name, $value := $optional }}{{ if $value }}{{ $_ := set $options $name $value }}{{ end }}{{ end -}}
 {{- if include "outrider.isSplit" . }}{{ $_ := set $options "draft_gpus" $v.draft.gpus }}{{ end -}}
 {{- range $name, $path := $v.model.loraModules -}}
   {{- $_ := set $options "lora_modules" (append ($options.lora_modules | default list) (dict "name" $name "path" $path)) -}}
@@ -31,7 +32,7 @@
 {{- end -}}
 {{- range $given, $value := $v.options -}}
   {{- $name := replace "-" "_" $given -}}
-  {{- if or (hasKey $options $name) (regexMatch "_(key|replicas|gpus)$|^(kafka.*|redis|host|port|keyless|ray_address)$" $name) -}}
+  {{- if or (hasKey $options $name) (regexMatch "_(key|replicas|gpus)$|^(kafka.*|ssl_.*|model|draft|speculative_config|redis|host|port|keyless|ray_address)$" $name) -}}
     {{- fail (printf "options.%s is set by the chart's own values" $given) -}}
   {{- end -}}
   {{- $_ := set $options $name $value -}}
@@ -56,7 +57,13 @@ so counts are kept out of the first, and a fixed count keeps the second. */}}
 {{- end }}
 
 {{- define "outrider.serveConfig" -}}
-http_options: {host: 0.0.0.0, port: 8000}
+http_options:
+  host: 0.0.0.0
+  port: 8000
+  {{- if (.Values.tls).secret }}
+  ssl_certfile: /secrets/tls/tls.crt
+  ssl_keyfile: /secrets/tls/tls.key
+  {{- end }}
 logging_config: {enable_access_log: false, encoding: JSON}
 applications:
   - name: outrider

@@ -11,6 +11,8 @@
 {{- if and $v.modelCache.existingClaim (not $v.modelCache.persistent) }}{{ fail "modelCache.existingClaim needs modelCache.persistent" }}{{ end -}}
 {{- if and $v.ingress.enabled (not $v.ingress.host) }}{{ fail "ingress.enabled needs ingress.host" }}{{ end -}}
 {{- if and $v.ingress.enabled (not (or $v.ingress.tlsSecret $v.ingress.allowPlainHttp)) }}{{ fail "ingress.enabled needs ingress.tlsSecret, or ingress.allowPlainHttp to send keys and prompts unencrypted" }}{{ end -}}
+{{- if and ($v.tls).host (not ($v.tls).secret) }}{{ fail "tls.host needs tls.secret" }}{{ end -}}
+{{- if and $v.head.serviceAccountName (eq $v.head.serviceAccountName $v.serviceAccountName) }}{{ fail "head.serviceAccountName must differ from serviceAccountName, because KubeRay lets it patch pods" }}{{ end -}}
 {{- if and $v.retraining.enabled (not (include "outrider.trains" .)) }}{{ fail "retraining.enabled needs learn and a draft model" }}{{ end -}}
 {{- if and (or $v.kafka.tls $v.kafka.sasl) (not $v.kafka.servers) }}{{ fail "kafka.tls and kafka.sasl need kafka.servers" }}{{ end -}}
 {{- if and (or $v.kafka.caSecret $v.kafka.clientSecret) (not $v.kafka.tls) }}{{ fail "kafka.caSecret and kafka.clientSecret need kafka.tls" }}{{ end -}}

@@ -4,6 +4,7 @@ metadata:
     {{- include "outrider.componentLabels" (list . "prefetch") | nindent 4 }}
 spec:
   {{- include "outrider.pod" . | nindent 2 }}
+  {{- include "outrider.affinity" (list . dict) | nindent 2 }}
   restartPolicy: OnFailure
   automountServiceAccountToken: false
   containers:
@@ -14,9 +15,12 @@ spec:
       env:
         {{- include "outrider.hubEnv" . | nindent 8 }}
         {{- with .Values.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
-      volumeMounts: [{name: models, mountPath: /models}]
+      volumeMounts:
+        - {name: models, mountPath: /models}
+        {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     {{- include "outrider.modelsVolume" . | nindent 4 }}
+    {{- with .Values.extraVolumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 {{- if .Values.modelCache.prefetch }}
 {{- $pod := include "outrider.prefetchPod" . }}
@@ -52,8 +56,14 @@ spec:
           containers:
             - name: train
               {{- include "outrider.image" . | nindent 14 }}
-              command: [outrider, train, --url, "http://{{ include "outrider.name" . }}:8000"]
+              command: [outrider, train, --url, {{ printf "%s://%s:8000" (include "outrider.scheme" .) (include "outrider.host" .) | quote }}]
               resources: {requests: {cpu: 100m, memory: 256Mi}}
               env:
                 {{- include "outrider.secretEnv" (list "OUTRIDER_ADMIN_KEY" (include "outrider.secretName" .) "admin-key" false) | nindent 16 }}
+          {{- with (.Values.tls).secret }}
+                - {name: SSL_CERT_FILE, value: /secrets/tls/tls.crt}
+              volumeMounts: [{name: tls, mountPath: /secrets/tls, readOnly: true}]
+          volumes:
+            - {name: tls, secret: {secretName: {{ quote . }}, items: [{key: tls.crt, path: tls.crt}]}}
+          {{- end }}
 {{- end }}

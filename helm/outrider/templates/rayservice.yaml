@@ -3,7 +3,19 @@
 apiVersion: ray.io/v1
 kind: RayService
 {{ include "outrider.metadata" (list . "") }}
+  # KubeRay would add it by rewriting the object, and so own fields that Helm's server-side apply must change.
+  finalizers: [ray.io/rayservice-finalizer]
+  {{- if .Values.head.faultTolerance.enabled }}
+  annotations:
+    # After an uninstall, KubeRay's clean-up Job has no Redis password, and it would wait five minutes for the Job.
+    ray.io/gcs-ft-deletion-timeout: {{ add .Values.drainSeconds 30 | quote }}
+  {{- end }}
 spec:
+  # The old gateways leave the Service within 20 s of a switch, and their requests then get drainSeconds.
+  rayClusterDeletionDelaySeconds: {{ add .Values.drainSeconds 30 }}
+  {{- if (.Values.tls).secret }}
+  excludeHeadPodFromServeSvc: true  # KubeRay would check its proxy over plain HTTP
+  {{- end }}
   serveConfigV2: |
     {{- include "outrider.serveConfig" . | nindent 4 }}
   rayClusterConfig:
@@ -26,7 +38,7 @@ spec:
           {{- if .redisAddress }}
           secretKeyRef: {name: {{ include "outrider.secretName" $ | quote }}, key: head-redis-password, optional: true}
           {{- else }}
-          secretKeyRef: {name: {{ $name }}-services, key: head-redis}
+          secretKeyRef: {name: {{ include "outrider.servicesSecretName" $ | quote }}, key: head-redis}
           {{- end }}
     {{- end }}{{ end }}
     headGroupSpec:

@@ -4,10 +4,9 @@
 command: [redis-server, --dir, /data, --appendonly, "yes", --requirepass, $(PASSWORD){{ $limits }}]
 resources: {requests: {cpu: 100m, memory: 384Mi}, limits: {memory: 1Gi}}
 env:
-  {{- include "outrider.secretEnv" (list "PASSWORD" (printf "%s-services" (include "outrider.name" (index . 0))) (index . 1) false) | nindent 2 }}
+  {{- include "outrider.secretEnv" (list "PASSWORD" (include "outrider.servicesSecretName" (index . 0)) (index . 1) false) | nindent 2 }}
 {{- end }}
-{{- $tolerance := .Values.head.faultTolerance }}
-{{- range $name, $isWanted := dict "redis" (not .Values.redis.external) "head-redis" (and $tolerance.enabled (not $tolerance.redisAddress)) }}
+{{- range $name, $isWanted := dict "redis" (not .Values.redis.external) "head-redis" (include "outrider.ownHeadRedis" .) }}
 {{- if $isWanted }}
 ---
 {{ include "outrider.singleNode" (dict "root" $ "name" $name "port" 6379 "user" 999 "values" $.Values.redis "container" (include "outrider.redisContainer" (list $ $name))) }}

@@ -1,4 +1,5 @@
 # KubeRay's own Service sends clients to a proxy on any worker, so a GPU node would take their streams down with it.
+# This one selects the gateways of every Ray cluster, but only the active cluster's are ready.
 apiVersion: v1
 kind: Service
 {{ include "outrider.metadata" (list . "") }}
@@ -6,7 +7,7 @@ spec:
   selector:
     {{- include "outrider.componentLabels" (list . "gateway") | nindent 4 }}
   ports:
-    - {name: http, port: 8000, targetPort: serve}
+    - {name: http, port: 8000, targetPort: serve{{ if (.Values.tls).secret }}, appProtocol: https{{ end }}}
 {{- with .Values.ingress }}{{ if .enabled }}
 ---
 apiVersion: networking.k8s.io/v1
