@@ -31,17 +31,21 @@ async def run_parser(num_bytes: int, parse: Callable[[], _Body]) -> _Body:
     return parse() if num_bytes <= _SMALL_BODY_BYTES else await asyncio.wrap_future(_PARSER.submit(parse))
 
 
-async def read_bytes(request: Request) -> bytearray:
+async def read_bytes(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytearray:
     encoding = request.headers.get("content-encoding", "").strip()
     if encoding.lower() not in ("", "identity", "utf-8", "utf8"):  # some clients put their charset here
         message = f"the Content-Encoding {encoding[:40]!r} is not supported; send the body uncompressed"
         raise ApiError(415, message, code="unsupported_media_type")
     body = bytearray()
     async for piece in request.stream():
-        if len(body) + len(piece) > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
+        check_size(len(body) + len(piece), max_bytes)
         body += piece
     return body
+
+
+def check_size(num_bytes: int, max_bytes: int = MAX_BODY_BYTES) -> None:
+    if num_bytes > max_bytes:
+        raise ApiError(413, f"the body is larger than {max_bytes >> 20} MiB", code="request_too_large")
 
 
 def load_object(body: bytearray) -> dict[str, Any]:
