@@ -52,7 +52,7 @@ def train(
     from outrider_learning.config import Loss
     from outrider_services.tools.admin_client.client import AdminClient
     from outrider_services.tools.admin_client.display import print_jobs, print_json
-    from outrider_services.tools.bench.workload import read_workload
+    from outrider_services.tools.bench.workload import print_warning, read_for_training
 
     with exiting_on_error():
         if sum(map(bool, (history, status, cancel, pause is not None, data or loss or drafter or domain or lora))) > 1:
@@ -63,7 +63,7 @@ def train(
             raise CommandError("--lora cannot be used with --domain, since an adapter is a domain of its own")
         if (skip or limit) and not data:
             raise CommandError("--skip and --limit go with --data")
-        rows = read_workload(data, skip, limit, is_timed=False) if data else []
+        rows = list(read_for_training(data, skip, limit, print_warning)) if data else []
         admin = AdminClient(url, admin_key)
         if pause is not None:
             admin.post("learning", paused=pause)

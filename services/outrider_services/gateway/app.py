@@ -31,6 +31,7 @@ from outrider_services.gateway.spec import openapi_router
 from outrider_services.gateway.status_page import page_router
 from outrider_services.gateway.stored_responses import StoredResponses
 from outrider_services.gateway.targets.pool import TargetPool
+from outrider_services.gateway.warming.routes import WarmRoutes
 from outrider_services.rpc.discovery import Discovery, Role
 
 _FIRST_CONNECTION_S = 10
@@ -87,6 +88,7 @@ class GatewayApp:
         app.include_router(AnthropicRoutes(intake, service).router)
         app.include_router(ModelRoutes(intake, service, learns=learning.is_on).router)
         app.include_router(learning.router)
+        app.include_router(WarmRoutes(intake, service, self._admission, access, learning, discovery).router)
         app.include_router(
             MonitoringRoutes(names[0], discovery, roles, learning, access, vllm_metrics=vllm_metrics).router
         )

@@ -96,6 +96,9 @@ class Access:
         tenant = self._tenants.get(_digest(secret))
         return tenant.name if tenant else None
 
+    def find_tenant(self, name: str) -> Tenant | None:
+        return self._by_name.get(name)
+
     def identify_tenant(self, request: Request) -> Tenant:
         if self.is_keyless:
             return Tenant(DEFAULT_TENANT)
@@ -116,7 +119,8 @@ class Access:
     def _grant(self, tenants: dict[bytes, Tenant]) -> None:
         self._tenants = tenants
         everyone = {Tenant(DEFAULT_TENANT)} if self.is_keyless else set(tenants.values())
-        self._names = frozenset(tenant.name for tenant in everyone)
+        self._by_name = {tenant.name: tenant for tenant in everyone}
+        self._names = frozenset(self._by_name)
         self._consenting = frozenset(tenant.name for tenant in everyone if tenant.is_logged)
 
 

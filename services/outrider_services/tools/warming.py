@@ -10,14 +10,12 @@ from outrider_services.tools.bench.arms import parse_arms
 from outrider_services.tools.bench.endpoint import connect, open_client
 from outrider_services.tools.bench.runner import RequestSample, run_closed_loop
 from outrider_services.tools.bench.settings import Settings
-from outrider_services.tools.bench.workload import Row, name_lines
+from outrider_services.tools.bench.workload import Row
 from outrider_services.tools.errors import CommandError
 from outrider_services.tools.terminal import progress_bar
 
 _CLIENTS = 16
 _ERRORS_SHOWN = 10
-# Data sets carry ids, answers and the like, which the server would refuse.
-_REQUEST_FIELDS = ("messages", "prompt", "max_tokens", "temperature", "top_p", "stop")
 
 
 def run_prompts(
@@ -31,10 +29,8 @@ def run_prompts(
 ) -> int:
     """Returns how many prompts failed, after printing their line numbers."""
     console = Console(stderr=True, markup=False, highlight=False)
-    if several := [row.line for row in rows if row.num_replies != 1]:
-        warning = '"n" is ignored, as a job takes one reply a prompt'
-        console.print(f"warning: {path}, {name_lines(several)}: {warning}", soft_wrap=True)
-    rows = [_as_request(row, domain) for row in rows]
+    if domain:
+        rows = [replace(row, fields=row.fields | {"speculation": {"domain": domain}}) for row in rows]
     samples = asyncio.run(_send(rows, url, api_key, model, Settings(max_tokens=max_tokens), console))
     failed = [sample for sample in samples if sample.error]
     for sample in failed[:_ERRORS_SHOWN]:
@@ -58,8 +54,3 @@ async def _send(
             if not console.is_terminal:
                 console.print(f"Running {len(rows)} prompts")
             return await run_closed_loop(client, endpoint, rows, _CLIENTS, lambda: progress.advance(task))
-
-
-def _as_request(row: Row, domain: str | None) -> Row:
-    fields = {name: value for name, value in row.fields.items() if name in _REQUEST_FIELDS} | row.template_fields
-    return replace(row, fields=fields | ({"speculation": {"domain": domain}} if domain else {}))

@@ -19,32 +19,32 @@ from outrider_services.rpc.discovery import Discovery
 
 class AdminRoutes:
     def __init__(self, storage: Storage, bases: Bases, access: Access, discovery: Discovery, *, learn: bool) -> None:
-        self._state = LearningState(storage)
-        self._lineages = Lineages(bases)
-        why_off = "it runs with --no-learn" if not learn else None if bases else "it has no draft model or head"
+        self.state = LearningState(storage)
+        self.lineages = Lineages(bases)
+        self.why_off = why_off = "it runs with --no-learn" if not learn else None if bases else "it has no draft model or head"
         self.is_on = why_off is None
-        self._gain = GainRoutes(self._state, why_off)
+        self._gain = GainRoutes(self.state, why_off)
 
         async def require_admin(request: Request) -> None:
             access.require_admin(request)
 
         self.router = router = APIRouter(prefix="/admin", dependencies=[Depends(require_admin)])
-        DraftRoutes(self._state, self._lineages).add_to(router)
-        JobRoutes(self._state, self._lineages, why_off).add_to(router)
+        DraftRoutes(self.state, self.lineages).add_to(router)
+        JobRoutes(self.state, self.lineages, why_off).add_to(router)
         self._gain.add_to(router)
-        PurgeRoutes(self._state, access, discovery).add_to(router)
+        PurgeRoutes(self.state, access, discovery).add_to(router)
         router.post("/learning")(self._pause_or_resume)
         router.post("/speculation")(self._switch_speculation)
 
     async def status(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """Returns the `learning` part of /admin/status, and a list with the trainer's entry if one is alive."""
         try:
-            state = await self._state.read()
+            state = await self.state.read()
         except LearningError as error:
             return self._describe_deployment() | {"error": str(error)}, []
         scored = [job for job in state.jobs if job.held_out]
         summary = self._describe_deployment() | {
-            **self._lineages.describe(state.drafts),
+            **self.lineages.describe(state.drafts),
             "rolled_back": [version.version for version in state.drafts.versions if version.state == "rolled_back"],
             "paused": state.paused,
             "job_outcomes": state.count_outcomes(),
@@ -56,20 +56,20 @@ class AdminRoutes:
 
     async def _pause_or_resume(self, request: Request) -> dict[str, Any]:
         body = await read_body(request, LearningBody.parse)
-        await self._state.update(lambda state: setattr(state, "paused", body.paused))
+        await self.state.update(lambda state: setattr(state, "paused", body.paused))
         return {"paused": body.paused}
 
     async def _switch_speculation(self, request: Request) -> dict[str, Any]:
         body = await read_body(request, SpeculationBody.parse)
-        await self._state.update(lambda state: setattr(state, "speculation", body.enabled))
+        await self.state.update(lambda state: setattr(state, "speculation", body.enabled))
         return {"enabled": body.enabled}
 
     def _describe_deployment(self) -> dict[str, Any]:
-        storage = self._state.deployment.storage
+        storage = self.state.deployment.storage
         return {
             "enabled": self.is_on,
             "namespace": storage.namespace,
             "deployment": storage.deployment_id,
-            "stores": sorted(self._state.deployment.record.markers),
+            "stores": sorted(self.state.deployment.record.markers),
             "retention_days": storage.retention_seconds / 86400,
         }

@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from outrider_learning.config import Loss
 from outrider_services.gateway.http.strict_body import StrictObject
 
+MAX_WARM_ROWS = 20_000
 _Name = Annotated[str, Field(min_length=1, max_length=100)]
 
 
@@ -29,6 +30,20 @@ class RollbackBody(LineageBody):
 
 class GainBody(StrictObject):
     pass
+
+
+class WarmQuery(StrictObject):
+    """The options of an upload. They are in the URL, since the body is the file."""
+
+    model_config = ConfigDict(strict=False)
+
+    tenant: _Name = Field(description="Whose text the prompts are. It must have opted in to learning.")
+    name: str = Field("the file", min_length=1, max_length=255, description="The file's name, with its suffix")
+    skip: int = Field(0, ge=0, le=10**9, description="Leave out this many rows at the start")
+    limit: int | None = Field(None, ge=1, le=MAX_WARM_ROWS, description="Use only this many rows")
+    max_tokens: int = Field(128, ge=1, le=10**9, description="The longest reply, for rows that do not set their own")
+    domain: _Name | None = Field(None, description="Label the prompts with this domain, and train its draft")
+    lora: str | None = Field(None, max_length=200, description="Send the prompts to this adapter, and train its draft")
 
 
 class PurgeBody(StrictObject):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from starlette.requests import Request
 
@@ -64,7 +64,7 @@ class Intake:
         unknown = UnknownFields()
 
         def decode() -> tuple[ServedModel, _Content]:
-            body = body_type.parse(load_object(sent), None if self._strict_fields else unknown)
+            body = self.parse(load_object(sent), body_type, unknown)
             model = self.find_model(body.model)
             return model if model.lora else self.models[0], convert(body)
 
@@ -76,6 +76,9 @@ class Intake:
             model, content = await run_parser(len(sent), decode)
         self._metrics.ignored_fields.inc(len(unknown))
         return Received(content, tenant, model, unknown.headers(), len(sent))
+
+    def parse(self, content: dict[str, Any], body_type: type[_Body], unknown: UnknownFields) -> _Body:
+        return body_type.parse(content, None if self._strict_fields else unknown)
 
     def find_model(self, asked: str | None) -> ServedModel:
         for model in self.models:

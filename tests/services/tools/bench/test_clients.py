@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from outrider_services.tools.admin_client.client import AdminClient
-from outrider_services.tools.bench.workload import read_workload
+from outrider_services.tools.bench.workload import print_warning, read_for_training
 from outrider_services.tools.warming import run_prompts
 
 NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
@@ -33,7 +33,8 @@ def test_train_runs_a_row_with_n_once_as_an_ordinary_client_and_says_so(serve, w
     chat = f'{{"messages": [{{"role": "user", "content": "row 1"}}], "n": 2, "id": 7, "tools": {tools}}}'
     workload.write_text(f'"row 0"\n{chat}')
     server = serve()
-    assert run_prompts(workload, read_workload(workload, is_timed=False), server.url, None, 8, None) == 0
+    rows = list(read_for_training(workload, 0, None, print_warning))
+    assert run_prompts(workload, rows, server.url, None, 8, None) == 0
     assert 'rows.jsonl, line 2: "n" is ignored' in capsys.readouterr().err
     assert sorted("tools" in body for body in server.measured) == [False, True]
     assert not any(body.keys() & {"n", "id", *NEUTRAL} for body in server.measured)

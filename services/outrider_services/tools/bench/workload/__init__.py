@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from outrider_services.tools.bench.workload.text import WorkloadText, open_text
 from outrider_services.tools.errors import CommandError
 from outrider_services.tools.text_file import PIECE, BadLine
 
-__all__ = ["MAX_ROWS", "Row", "name_lines", "read_workload"]
+__all__ = ["MAX_ROWS", "Row", "print_warning", "read_for_training", "read_workload"]
 
 MAX_ROWS = 500_000
 _BUILT_IN = Path(__file__).parent.with_name("prompts.jsonl")
@@ -23,6 +24,8 @@ _JSON_SUFFIXES, _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv
 _UNREAD_SUFFIXES = (".yaml", ".yml", ".toml", ".xml", ".html", ".rtf")
 _OBJECT_START = re.compile(r"""\{\s*("|'\w+':)""")
 _ARRAY_START = re.compile(r'\[\s*[]{"]')
+# Data sets carry ids, answers and the like, which the server would refuse.
+_REQUEST_FIELDS = ("messages", "prompt", "max_tokens", "temperature", "top_p", "stop")
 
 
 def read_workload(
@@ -34,10 +37,40 @@ def read_workload(
     is_wanted: Callable[[Row], bool] | None = None,
 ) -> list[Row]:
     """Reads no further than the last row that is wanted. With `is_timed`, a row is sent with all its fields."""
-    name, num_seen = path or "the built-in workload", 0
-    rows: list[Row] = []
+    return list(_select_rows(path, None, skip, limit, print_warning, is_timed=is_timed, is_wanted=is_wanted))
+
+
+def read_for_training(
+    path: Path, skip: int, limit: int | None, warn: Callable[[str], None], content: bytes | None = None
+) -> Iterator[Row]:
+    """Yields rows with only the fields of the requests that warm a draft. With `content`, the path is only its name."""
+    several = []
+    for row in _select_rows(path, content, skip, limit, warn, is_timed=False, is_wanted=None):
+        if row.num_replies != 1:
+            several.append(row.line)
+        fields = {name: value for name, value in row.fields.items() if name in _REQUEST_FIELDS}
+        yield replace(row, fields=fields | row.template_fields)
+    if several:
+        warn(f'{path}, {_name_lines(several)}: "n" is ignored, as a job takes one reply a prompt')
+
+
+def print_warning(warning: str) -> None:
+    typer.echo(f"warning: {warning}", err=True)
+
+
+def _select_rows(
+    path: Path | None,
+    content: bytes | None,
+    skip: int,
+    limit: int | None,
+    warn: Callable[[str], None],
+    *,
+    is_timed: bool,
+    is_wanted: Callable[[Row], bool] | None,
+) -> Iterator[Row]:
+    name, num_seen, num_taken = path or "the built-in workload", 0, 0
     try:
-        with open_text(path or _BUILT_IN, is_read_whole=limit is None) as text:
+        with open_text(path or _BUILT_IN, content, is_read_whole=limit is None) as text:
             for num_seen, row in enumerate(_read_rows(text), start=1):
                 if num_seen > MAX_ROWS:
                     raise BadLine(row.line, f"past the limit of {MAX_ROWS:,} rows; give --limit, or split the file")
@@ -50,8 +83,9 @@ def read_workload(
                     if is_timed:
                         text.warnings["the chat's last answer is left out, for the server to give"].append(row.line)
                 if is_wanted is None or is_wanted(row):
-                    rows.append(row)
-                if len(rows) == limit:
+                    num_taken += 1
+                    yield row
+                if num_taken == limit:
                     break
     except BadLine as error:
         raise CommandError(f"{name}, line {error.line}: {error}") from None
@@ -60,11 +94,10 @@ def read_workload(
     if num_seen <= skip:
         raise CommandError(f"--skip {skip} leaves none of the {num_seen} rows of {name}")
     for warning, lines in text.warnings.items():
-        typer.echo(f"warning: {name}, {name_lines(lines)}: {warning}", err=True)
-    return rows
+        warn(f"{name}, {_name_lines(lines)}: {warning}")
 
 
-def name_lines(lines: Sequence[int]) -> str:
+def _name_lines(lines: Sequence[int]) -> str:
     return f"line {lines[0]}" + f" and {len(lines) - 1:,} more" * (len(lines) > 1)
 
 

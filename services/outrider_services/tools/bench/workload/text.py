@@ -75,14 +75,14 @@ def _read_pieces(file: io.BufferedIOBase) -> Iterator[tuple[int, str]]:
 
 
 @contextmanager
-def open_text(path: Path, *, is_read_whole: bool) -> Iterator[WorkloadText]:
-    """Opens the file once and never seeks, so it may be a pipe."""
+def open_text(path: Path, content: bytes | None, *, is_read_whole: bool) -> Iterator[WorkloadText]:
+    """Opens the file once and never seeks, so it may be a pipe. With `content`, the path is only its name."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") if content is None else io.BufferedReader(io.BytesIO(content)) as file:
             start = file.peek()
             if kind := next((kind for mark, kind in _OTHER_FILES.items() if start.startswith(mark)), None):
                 raise CommandError(f"{path} is {kind}")
-            if is_read_whole and os.fstat(file.fileno()).st_size > _MAX_READ:
+            if is_read_whole and content is None and os.fstat(file.fileno()).st_size > _MAX_READ:
                 raise CommandError(f"{path} is larger than the limit of {_MAX_READ >> 20} MiB; {_ADVICE}")
             yield WorkloadText(path, gzip.GzipFile(fileobj=file) if start.startswith(_GZIP) else file)
     except (gzip.BadGzipFile, EOFError, zlib.error):

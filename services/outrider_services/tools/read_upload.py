@@ -1,0 +1,45 @@
+"""The process in which a gateway reads an uploaded file of prompts, with the reader of `outrider train --data`.
+
+Its input is a line of JSON options, and then the file. It prints a line for each row: the row's line number, the name
+of its kind, and its request in JSON. The last line is JSON too, with either the `warnings` or an `error`.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from outrider_services.tools.bench.workload import read_for_training
+from outrider_services.tools.errors import CommandError
+
+_MAX_OUTPUT_BYTES = 64 << 20  # a small gzip file can hold much more
+_ADVICE = "give a limit, or split the file"
+
+
+def _format_rows(
+    content: bytes, warn: Callable[[str], None], name: str, skip: int, limit: int | None, max_rows: int
+) -> Iterator[str]:
+    num_bytes = 0
+    for count, row in enumerate(read_for_training(Path(name), skip, limit, warn, content), start=1):
+        line = f"{row.line} {'chat' if row.is_chat else 'completion'} {json.dumps(row.fields)}"
+        num_bytes += len(line)
+        if count > max_rows or num_bytes > _MAX_OUTPUT_BYTES:
+            most = f"{max_rows:,} rows" if count > max_rows else f"{_MAX_OUTPUT_BYTES >> 20} MiB of requests"
+            raise CommandError(f"{name}, line {row.line}: past an upload's limit of {most}; {_ADVICE}")
+        yield line
+
+
+def main() -> None:
+    options = json.loads(sys.stdin.buffer.readline())
+    warnings: list[str] = []
+    try:
+        for line in _format_rows(sys.stdin.buffer.read(), warnings.append, **options):
+            print(line)
+    except CommandError as error:
+        print(json.dumps({"error": str(error)}))
+    else:
+        print(json.dumps({"warnings": warnings}))
+
+
+if __name__ == "__main__":
+    main()
