@@ -37,8 +37,9 @@ from tests.learning.rig import bases_of
 
 MODEL = "tiny/model"
 OPTIONS = {"device": "cpu", "dtype": "float32", "draft_precision": "exact", "kv_cache_gb": 0.05, "threads": 1}
-OPEN = Access()
 _RIGS_ADMIN_KEY = "the-rigs-own-admin-key"
+OPEN = Access()
+OPEN.set_admin_key(_RIGS_ADMIN_KEY)  # as the launcher does for a server with no keys
 
 
 def with_keys(keys, admin_key=None):

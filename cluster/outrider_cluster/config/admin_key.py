@@ -1,4 +1,4 @@
-"""The admin key that a server makes for itself, when it needs one and was given none."""
+"""The admin key that a server makes for itself, when it was given none."""
 
 import os
 import secrets

@@ -53,7 +53,7 @@ class ResolvedSettings:
     target: str
     drafts: tuple[str, ...]  # or a drafter's name
     tokenizer: str | None = None  # unless it is the target's own
-    stored_key: StoredKey | None = None  # on one machine, if it needs an admin key and was given none
+    stored_key: StoredKey | None = None  # on one machine, if it was given no admin key
     adapters: Mapping[str, str] = field(default_factory=dict)  # by name, as `target`
     created: float = field(default_factory=time.time)  # so that a replica that restarts cannot undo newer limits
 
@@ -159,9 +159,7 @@ def resolve_for_this_machine(settings: Settings, *, loopback_only: bool) -> Reso
     if tokenizer := separate_tokenizer_name(settings):
         tokenizer = str(fetch_separate_tokenizer(tokenizer))
     drafts = tuple(str(folder or drafter) for drafter, folder in find_drafts(settings.drafts).items())
-    stored_key = (
-        use_stored_key(settings.state_dir, access) if access.needs_admin_key and not settings.admin_key else None
-    )
+    stored_key = None if settings.admin_key else use_stored_key(settings.state_dir, access)
     return ResolvedSettings(
         _without_keys(settings), access, template, str(target), drafts, tokenizer, stored_key, adapters
     )

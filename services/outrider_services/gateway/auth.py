@@ -12,6 +12,8 @@ from outrider_services.gateway.errors import ApiError
 from outrider_services.gateway.http.sites import AllowedHosts, is_forwarded, is_same_origin
 
 DEFAULT_TENANT = "default"  # of --api-key, and of everyone on a server with no keys
+# They change nothing, and hold neither users' text nor weights.
+_REPORTS = ("/admin/status", "/admin/drafts", "/admin/jobs", "/admin/jobs/{job_id}", "/admin/gain", "/admin/warm")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Access:
     ) -> None:
         self.default_digests = frozenset(map(_digest, api_keys))
         self.admin_digest = None if admin_key is None else _digest(admin_key)
+        self._was_given_admin_key = admin_key is not None
         self.own_names = own_names or AllowedHosts()
         self.is_keyless = not api_keys
         self.keys_error: str | None = None
@@ -82,11 +85,12 @@ class Access:
         return len(self._names) > 1
 
     @property
-    def needs_admin_key(self) -> bool:
-        """A proxy on this machine looks like a local caller, so only a keyless loopback server can do without."""
-        return not (self.is_keyless and self.own_names.loopback_only)
+    def has_open_reports(self) -> bool:
+        """Only reports can be open: a proxy on this machine looks like a local caller, and nginx adds no header."""
+        return self.is_keyless and self.own_names.loopback_only and not self._was_given_admin_key
 
     def set_admin_key(self, key: str) -> None:
+        """Sets the key that the server has made for itself."""
         self.admin_digest = _digest(key)
 
     def is_reserved(self, secret: str) -> bool:
@@ -105,16 +109,14 @@ class Access:
         return self._tenants[_match_key(request, list(self._tenants), "API key")]
 
     def require_admin(self, request: Request) -> None:
-        if self.admin_digest is not None:
-            _match_key(request, [self.admin_digest], "admin key")
-        elif self.needs_admin_key:
+        # A key that is sent is always checked, so that a wrong one is named before an action depends on it.
+        has_key = self.admin_digest is not None and any(_list_keys(request))
+        if self.has_open_reports and not has_key and _is_local_call_of_report(request):
+            return
+        if self.admin_digest is None:
             raise ApiError(403, "admin routes are closed, because this server has no admin key; give it --admin-key")
-        elif is_forwarded(request):
-            raise ApiError(403, "without --admin-key, admin routes answer no request that a proxy has forwarded")
-        elif not (AllowedHosts().admits(request) and is_same_origin(request)):
-            raise ApiError(
-                403, "without --admin-key, admin routes answer only at a loopback name, and to no other site"
-            )
+        name = "admin key" if self._was_given_admin_key else "admin key (the file admin-key in the state folder)"
+        _match_key(request, [self.admin_digest], name)
 
     def _grant(self, tenants: dict[bytes, Tenant]) -> None:
         self._tenants = tenants
@@ -124,11 +126,19 @@ class Access:
         self._consenting = frozenset(tenant.name for tenant in everyone if tenant.is_logged)
 
 
-def _match_key(request: Request, digests: Sequence[bytes], name: str) -> bytes:
+def _is_local_call_of_report(request: Request) -> bool:
+    is_report = request.method == "GET" and request.scope["route"].path in _REPORTS
+    return is_report and AllowedHosts().admits(request) and is_same_origin(request) and not is_forwarded(request)
+
+
+def _list_keys(request: Request) -> list[str]:
     """Anthropic's clients may send both headers, with a placeholder in one."""
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    for key in (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
-        given = _digest(key.strip())
+    return [bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "").strip()]
+
+
+def _match_key(request: Request, digests: Sequence[bytes], name: str) -> bytes:
+    for given in map(_digest, _list_keys(request)):
         if sum(hmac.compare_digest(given, digest) for digest in digests):
             return given
     message = f"missing or wrong {name}; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"

@@ -58,8 +58,8 @@ def listening(folder, address, port, key=None):
             echo.kill()
 
 
-def test_a_key_is_made_only_where_one_is_needed_and_then_kept(resolve, tmp_path):
-    assert resolve().stored_key is resolve(api_key="api", admin_key="admin").stored_key is None
+def test_a_key_is_made_unless_one_is_given_and_then_kept(resolve, tmp_path):
+    assert resolve(admin_key="admin").stored_key is resolve(api_key="api", admin_key="admin").stored_key is None
     assert not (tmp_path / "state").exists()
     first = resolve(api_key="api")
     path, key = first.stored_key.path, first.stored_key.path.read_text().strip()
@@ -72,6 +72,8 @@ def test_a_key_is_made_only_where_one_is_needed_and_then_kept(resolve, tmp_path)
     (keys := tmp_path / "keys.yaml").write_text("team: key")
     assert resolve(keys_file=keys).access.admin_digest == first.access.admin_digest
     assert path.stat().st_mode & 0o777 == 0o600
+    assert resolve().access.is_reserved(key) and resolve().access.has_open_reports
+    assert not resolve(admin_key="admin").access.has_open_reports
     assert not resolve(api_key="api", admin_key="admin").access.is_reserved(key)
 
 
@@ -90,7 +92,7 @@ def test_without_a_usable_key_the_server_starts_with_its_admin_routes_closed(res
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text(content)
     closed = resolve(api_key="api")
-    assert closed.access.admin_digest is None and closed.access.needs_admin_key
+    assert closed.access.admin_digest is None and not closed.access.has_open_reports
     warning = _describe_admin_key(closed, "")[0]
     assert "admin routes are closed" in warning and reason in warning
 

@@ -196,7 +196,7 @@ def test_listening_beyond_loopback_needs_an_api_key_or_the_flag(where, target, t
     config.write_text("team: key")
     for options in ({"api_key": "key"}, {"keys_file": config}, {"keyless": True}):
         access = resolve(**options).access
-        assert access.needs_admin_key and access.is_keyless == ("keyless" in options)
+        assert not access.has_open_reports and access.is_keyless == ("keyless" in options)
         assert (access.admin_digest is None) == (where == "cluster")
 
 

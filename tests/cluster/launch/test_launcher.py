@@ -236,7 +236,7 @@ def test_a_stalled_start_says_what_it_waited_for(create_run, monkeypatch, kinds,
 
 
 @pytest.mark.parametrize("flag", ["target_gpus", "trainer_gpus"])
-def test_a_reserved_gpu_that_is_missing_names_the_driver(target, monkeypatch, flag):
+def test_a_reserved_gpu_that_is_missing_names_the_driver(target, home, monkeypatch, flag):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     resolved = resolve_for_this_machine(
         load_settings({"target": str(target), "draft": "eagle", flag: 1}), loopback_only=True

@@ -74,16 +74,35 @@ def test_behind_nginx_no_admin_route_of_a_server_with_an_api_key_answers_without
         }
 
 
+def test_behind_a_plain_nginx_a_keyless_server_changes_nothing_and_gives_no_weights_without_its_admin_key(
+    rig, tmp_path
+):
+    with behind_nginx(rig, tmp_path) as proxied:
+        answered = {route for route in routes_of(rig, "/admin") if statuses(proxied, [route]) != {401}}
+        assert answered == {
+            ("get", f"/admin/{name}") for name in ("status", "drafts", "jobs", "jobs/x", "gain", "warm")
+        }
+        assert statuses(proxied, answered, Authorization="Bearer wrong") == {401}
+        assert statuses(proxied, [("post", "/admin/drafts/unpin")], Authorization=f"Bearer {rig.admin_key}") == {200}
+
+
+@pytest.mark.full
+def test_a_keyless_server_that_could_not_keep_a_key_only_reports(target):
+    with serving(target, access=Access()) as rig:
+        assert statuses(rig.http, [route for route in routes_of(rig, "/admin") if route[0] == "post"]) == {403}
+        assert rig.http.get("/admin/status").status_code == 200
+
+
 @pytest.mark.parametrize("more", ["proxy_http_version 1.0;", "proxy_set_header X-Forwarded-For $remote_addr;"])
 def test_a_keyless_server_refuses_the_admin_requests_that_nginx_forwards(rig, tmp_path, more):
     with behind_nginx(rig, tmp_path, more) as proxied:
-        assert statuses(proxied, routes_of(rig, "/admin")) == {403}
+        assert statuses(proxied, routes_of(rig, "/admin")) == {401}
         assert proxied.get("/v1/models").status_code == 200
 
 
 @pytest.mark.parametrize("header", ["Forwarded", "Via", "X-Forwarded-Proto", "X-Real-IP", "CF-Connecting-IP"])
 def test_a_keyless_server_knows_other_proxies_too(rig, header):
-    assert rig.http.get("/admin/status", headers={header: "x"}).status_code == 403
+    assert rig.http.get("/admin/status", headers={header: "x"}, auth=None).status_code == 401
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ class AdminRoutes:
     def __init__(self, storage: Storage, bases: Bases, access: Access, discovery: Discovery, *, learn: bool) -> None:
         self.state = LearningState(storage)
         self.lineages = Lineages(bases)
-        self.why_off = why_off = "it runs with --no-learn" if not learn else None if bases else "it has no draft model or head"
+        self.why_off = why_off = (
+            "it runs with --no-learn" if not learn else None if bases else "it has no draft model or head"
+        )
         self.is_on = why_off is None
         self._gain = GainRoutes(self.state, why_off)
 

@@ -43,7 +43,7 @@ def is_same_origin(request: HTTPConnection) -> bool:
 
 
 def is_forwarded(request: HTTPConnection) -> bool:
-    """Returns whether a proxy seems to have sent it. nginx may add no header, but it uses HTTP/1.0 by default."""
+    """Returns whether a proxy seems to have sent it. Only older versions of nginx show it, by HTTP/1.0."""
     return request.scope.get("http_version") == "1.0" or any(map(_PROXY_HEADERS.fullmatch, request.headers))
 
 

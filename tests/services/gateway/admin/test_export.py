@@ -74,10 +74,10 @@ def test_an_export_holds_no_routing_and_a_speculator_names_the_real_target(tmp_p
     publish(Registry(storage), write_eagle(tmp_path / "last", eagle_config={AUX_LAYERS_KEY: [1, 3, 7]}), "eagle/math")
     with serving(deep_target, base, storage=storage) as rig:
         for version in ("base", "v1"):
-            download_draft(AdminClient(rig.url, None), version, tmp_path / "out" / version)
+            download_draft(AdminClient(rig.url, rig.admin_key), version, tmp_path / "out" / version)
             assert json.loads((tmp_path / "out" / version / "config.json").read_text()) == expected
-        download_draft(AdminClient(rig.url, None), "v1", tmp_path / "speculator", as_speculators=True)
-        assert "after its norm" in download_draft(AdminClient(rig.url, None), "v2", tmp_path / "unfit")
+        download_draft(AdminClient(rig.url, rig.admin_key), "v1", tmp_path / "speculator", as_speculators=True)
+        assert "after its norm" in download_draft(AdminClient(rig.url, rig.admin_key), "v2", tmp_path / "unfit")
     config = (tmp_path / "speculator/config.json").read_text()
     assert CONFIG_KEY not in config
     assert json.loads(config)["speculators_config"]["verifier"]["name_or_path"] == str(deep_target)

@@ -48,7 +48,8 @@ def registry(server):
 
 
 def outrider(rig, *arguments, status=0):
-    result = CliRunner().invoke(build_app(), [*map(str, arguments), "--url", rig.url], catch_exceptions=False)
+    command, environment = [*map(str, arguments), "--url", rig.url], {"OUTRIDER_ADMIN_KEY": rig.admin_key}
+    result = CliRunner().invoke(build_app(), command, env=environment, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
 
