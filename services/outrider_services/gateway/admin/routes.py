@@ -49,6 +49,7 @@ class AdminRoutes:
             **self.lineages.describe(state.drafts),
             "rolled_back": [version.version for version in state.drafts.versions if version.state == "rolled_back"],
             "paused": state.paused,
+            "speculation": state.speculation,
             "job_outcomes": state.count_outcomes(),
             "last_job": scored[-1].model_dump() if scored else None,
             "gain": self._gain.describe(state),
