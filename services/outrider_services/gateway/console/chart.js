@@ -1,44 +1,44 @@
-const MARGIN = { left: 36, right: 8, top: 14, bottom: 18 };
+// Axes for ratios around 1, and the marks that both charts draw.
 
-function shape(tag, attributes, text = "") {
+import { patch } from "./patch.js";
+
+const MARGIN = { left: 46, right: 14, top: 20, bottom: 22 };
+
+export function shape(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.textContent = text;
+  node.append(...children.filter(Boolean));
   return node;
 }
 
-function roundUp(value) {
-  const power = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
-  return [1, 2, 4, 6, 8, 10].map((digit) => digit * power).find((bound) => bound >= value);
+// Round numbers that span `low` to `high` in about `steps` steps.
+export function ticks(low, high, steps) {
+  const least = (high - low) / steps;
+  const step = [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(least))).find((size) => size >= least * 0.999);
+  const [first, last] = [Math.floor(low / step + 1e-6), Math.ceil(high / step - 1e-6)];
+  return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * step);
 }
 
-// Points are {time, value}, with null for a gap. Marks are {time, label}. Times are in seconds.
-export function drawChart(svg, points, marks, fixedTop) {
+// The vertical axis spans 1 and all of `ratios`. `x` places a share of the width, and `y` a ratio.
+export function frame(svg, ratios) {
   const { width, height } = svg.getBoundingClientRect();
-  const end = points.at(-1)?.time ?? 0;
-  const span = 60 * Math.max(1, Math.ceil((end - (points[0]?.time ?? 0)) / 60));
-  const top = fixedTop ?? roundUp(Math.max(10, ...points.map((point) => point.value ?? 0)));
-  const x = (time) => width - MARGIN.right - ((end - time) / span) * (width - MARGIN.left - MARGIN.right);
-  const y = (value) => height - MARGIN.bottom - (value / top) * (height - MARGIN.top - MARGIN.bottom);
-
-  const grid = [0, top / 2, top].flatMap((value) => [
-    shape("line", { class: "grid", x1: x(end - span), x2: x(end), y1: y(value), y2: y(value) }),
-    shape("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, value),
+  const levels = ticks(Math.min(1, ...ratios), Math.max(1.04, ...ratios), 4);
+  const [low, high] = [levels[0], levels.at(-1)];
+  const x = (share) => MARGIN.left + share * (width - MARGIN.left - MARGIN.right);
+  const y = (ratio) => MARGIN.top + ((high - ratio) / (high - low)) * (height - MARGIN.top - MARGIN.bottom);
+  const across = (ratio, kind) => shape("line", { class: kind, x1: x(0), x2: x(1), y1: y(ratio), y2: y(ratio) });
+  const grid = levels.flatMap((level) => [
+    across(level, "grid"),
+    shape("text", { x: x(0) - 8, y: y(level) + 4, "text-anchor": "end" }, `${level.toFixed(2)}×`),
   ]);
-  const times = [
-    shape("text", { x: x(end - span), y: height - 3 }, `${span / 60} min ago`),
-    shape("text", { x: x(end), y: height - 3, "text-anchor": "end" }, "now"),
-  ];
-  const swaps = marks
-    .filter((mark) => mark.time >= end - span)
-    .flatMap((mark) => [
-      shape("line", { class: "swap", x1: x(mark.time), x2: x(mark.time), y1: y(top), y2: y(0) }),
-      shape("text", { class: "swap", x: x(mark.time), y: 10, "text-anchor": "end" }, mark.label),
-    ]);
-  const steps = points.map((point, index) => {
-    if (point.value === null) return "";
-    const place = `${x(point.time)},${y(point.value)}`;
-    return (points[index - 1]?.value ?? null) === null ? `M${place}L${place}` : `L${place}`;
-  });
-  svg.replaceChildren(...grid, ...times, ...swaps, shape("path", { class: "series", d: steps.join("") }));
+  return {
+    x,
+    y,
+    tick: (share, text) => shape("text", { x: x(share), y: height - 4, "text-anchor": "middle" }, text),
+    interval: (share, [from, to]) => shape("line", { class: "interval", x1: x(share), x2: x(share), y1: y(from), y2: y(to) }),
+    draw(description, ...marks) {
+      svg.ariaLabel = description;
+      patch(svg, shape("g", {}, ...grid, across(1, "baseline")), ...marks);
+    },
+  };
 }

@@ -16,7 +16,11 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
 _STATIC_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    # With Trusted Types required and no policy allowed, a script cannot turn a string into markup.
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src data:; object-src 'none'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

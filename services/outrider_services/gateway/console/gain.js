@@ -1,0 +1,39 @@
+// How much of the speed learning has brought, from the trainer's last replay.
+
+import { act } from "./actions.js";
+import { element } from "./dom.js";
+import { count, range, sentence, times } from "./format.js";
+import { patch } from "./patch.js";
+import { replicasOf } from "./snapshot.js";
+import { answer, button, contentOf, note } from "./widgets.js";
+
+function compare(gain) {
+  const speeds = { "Plain decoding": 1, "A new server": gain.over_plain / gain.over_base, "This server": gain.over_plain };
+  const max = Math.max(...Object.values(speeds));
+  const rows = Object.entries(speeds).flatMap(([name, value]) => [
+    element("dt", {}, name),
+    element("dd", {}, element("progress", { max, value, "aria-hidden": true }), times(value)),
+  ]);
+  return element("dl", { className: "bars" }, ...rows);
+}
+
+function describe(gain) {
+  if (!gain.measured) return [answer("Not measured", ""), note(sentence(gain.reason))];
+  const failure = gain.current && gain.error && `The last measurement failed: ${gain.error}`;
+  const warning = gain.current ? failure : `This is out of date: ${gain.reason}`;
+  return [
+    answer(times(gain.over_base), "as fast as a new server"),
+    compare(gain),
+    note(`From a replay of ${count(gain.prompts, "held-out prompt")}, one at a time. The 95% interval is ${range(gain.intervals.over_base)}.`),
+    note(warning && sentence(warning), "warning"),
+  ];
+}
+
+export function showGain({ gain, status }) {
+  const isOff = status?.learning.enabled === false;
+  const measure = () => act("gain", { path: "gain", done: () => "" });
+  const isAtWork = replicasOf("trainer")[0]?.activity === "measuring";
+  const text = gain.measuring ? (isAtWork ? "Measuring…" : "Waiting for the trainer…") : "Measure now";
+  const controls = element("div", { className: "controls foot" }, button("measure", text, measure, { isOff: isOff || gain.measuring }));
+  patch(contentOf("gain"), ...describe(gain), controls);
+}
