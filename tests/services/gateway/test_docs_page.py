@@ -29,12 +29,12 @@ def test_it_works_by_keyboard_and_nothing_is_clipped(browser, rig, path, size, s
 
 @pytest.mark.full
 def test_each_example_works_as_it_is_shown(browser, target):
-    access = with_keys([ApiKey("example", "api-key")], "admin-key")
+    access = with_keys([ApiKey("default", "api-key", learn=True), ApiKey("example", "other-key")], "admin-key")
     environment = shell_environment() | {"OUTRIDER_API_KEY": "api-key", "OUTRIDER_ADMIN_KEY": "admin-key"}
     with serving(target, target, access) as rig, visiting(browser, f"{rig.url}/docs") as page:
         statuses = {}
         for command in page.read(".route pre"):
-            assert command.startswith(f"curl {rig.url}/")
+            assert command.split()[1].strip("'").startswith(f"{rig.url}/")
             arguments = ["/bin/sh", "-c", command + " --noproxy '*' -so /dev/null -w '%{http_code}'"]
             result = subprocess.run(arguments, env=environment, capture_output=True, text=True, check=True)
             statuses.setdefault(result.stdout, set()).add(command.split()[1].removeprefix(rig.url))

@@ -115,6 +115,8 @@ def test_no_request_field_lacks_a_description_and_no_description_is_left_over():
         walk(reference(route.body) if route.body else {}, forms)
     fields = [(form.get("title"), *field) for form in forms.values() for field in form.get("properties", {}).items()]
     assert [(owner, name) for owner, name, field in fields if not field.get("description")] == []
+    operations = [operation for methods in DOCUMENT["paths"].values() for operation in methods.values()]
+    assert all(parameter["description"] for operation in operations for parameter in operation["parameters"])
     used = {(name, field["description"]) for _, name, field in fields}
     for table in BY_CLASS.values():
         for name, text in table.items():

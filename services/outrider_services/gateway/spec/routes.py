@@ -119,6 +119,11 @@ ADMIN = [
     Route("post /admin/learning", "Pause or resume learning", admin.LearningBody, example={"paused": False}),
     Route("post /admin/speculation", "Switch speculation on or off", admin.SpeculationBody, example={"enabled": True}),
     Route("post /admin/purge", "Erase a tenant's records", admin.PurgeBody, example={"tenant": "example"}),
-    Route("post /admin/forget", "Give up a checkpoint store that is gone", admin.ForgetBody, example={"store": "s3://example"}),
+    Route(
+        "post /admin/forget",
+        "Give up a checkpoint store that is gone",
+        admin.ForgetBody,
+        example={"store": "s3://example"},
+    ),
 ]
 OPTIONAL_BODIES = (admin.GainBody, admin.JobBody, admin.LineageBody, admin.RollbackBody)

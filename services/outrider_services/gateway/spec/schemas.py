@@ -23,7 +23,7 @@ class _Generator(GenerateJsonSchema):
         return super().model_schema(schema)
 
     def int_schema(self, schema: core_schema.IntSchema) -> JsonSchemaValue:
-        """The width of an integer is its format. As a maximum it would promise more than a context or vocabulary has."""
+        """An integer's width is its format. As a maximum it would promise more than a context or vocabulary has."""
         described = super().int_schema(schema)
         for bits in 32, 64:
             if described.get("exclusiveMaximum") == (end := 2 ** (bits - 1)):

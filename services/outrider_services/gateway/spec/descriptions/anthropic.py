@@ -11,7 +11,7 @@ BY_CLASS = {
         "output_format": "The older name of `output_config.format`.",
     },
     "MessagesBody": {
-        "max_tokens": "The most tokens to generate. It may exceed the context. With 0, only the prefix cache is filled.",
+        "max_tokens": "The most tokens to generate. It may exceed the context. 0 only fills the prefix cache.",
         "stop_sequences": BY_NAME["stop"],
     },
     "MessageParam": {
