@@ -41,7 +41,8 @@ test-clients: install
 test-cluster: install programs
 	@$(BIN)/python -m scripts.programs kuberay bubblewrap
 	CI=true unshare --map-root-user --net --mount --pid --kill-child --mount-proc \
-		$(BIN)/pytest -v -x -o faulthandler_timeout=0 tests/kubernetes/fresh_install.py tests/kubernetes/upgrades.py $(ARGS)
+		$(BIN)/pytest -v -x -o faulthandler_timeout=0 -W error::pytest.PytestUnhandledThreadExceptionWarning \
+		tests/kubernetes/fresh_install.py tests/kubernetes/upgrades.py $(ARGS)
 
 check: install
 	$(BIN)/ruff check

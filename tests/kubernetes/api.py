@@ -54,10 +54,10 @@ class Kubernetes:
         return self.create(path, {"spec": {"expirationSeconds": 86400} | spec})["status"]["token"]
 
     def watch(self, path, on_change):
-        """Calls `on_change(item, exists)` on a new thread, for each present item and each change, until the server ends."""
+        """Calls `on_change(item, exists)` on a new thread, for each present item and each change."""
 
         def follow():
-            parameters = {"watch": "true", "timeoutSeconds": 86400}
+            parameters = {"watch": "true", "resourceVersion": "0", "timeoutSeconds": 86400}
             with (
                 suppress(httpx.TransportError),
                 self.http.stream("GET", path, params=parameters, timeout=None) as events,

@@ -18,7 +18,7 @@ def reply_of(model):
 
 @contextmanager
 def steady_load(release):
-    """Yields the replies so far, and fails if any request did. Two clients keep their connection, and one never does."""
+    """Yields the replies so far, and fails if any request did. Two of three clients keep their connection."""
     replies, failures, done = [], [], threading.Event()
 
     def run(headers):

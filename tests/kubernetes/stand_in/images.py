@@ -4,7 +4,6 @@ import re
 import shlex
 import subprocess
 import sys
-import tarfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -28,16 +27,15 @@ def release_source():
     """Its kernels are not built, so it runs on torch."""
     folder = ROOT / "build" / RELEASE
     with subprocess.Popen(["git", "archive", RELEASE], cwd=ROOT, stdout=subprocess.PIPE) as git:
-        tarfile.open(fileobj=git.stdout, mode="r|").extractall(folder, filter="data")
+        folder.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["tar", "-x"], cwd=folder, stdin=git.stdout, check=True)
     return folder
 
 
 def find_image(name):
     """The tag RELEASE has that commit's code, and any other tag this checkout's. Both use the tests' libraries."""
     if name.startswith("redis:"):
-        return Image(
-            {"PATH": f"{installed('redis').resolve()}/bin:{_SYSTEM_PATH}"}, [installed("redis").resolve()], "/data"
-        )
+        return Image({"PATH": f"{installed('redis')}/bin:{_SYSTEM_PATH}"}, [installed("redis")], "/data")
     assert name.startswith(f"{REPOSITORY}:"), f"the stand-in has no image {name}"
     source = release_source() if name.endswith(RELEASE) else ROOT
     lines = re.findall(r"^ENV (.*)", (source / "Dockerfile").read_text().replace("\\\n", ""), re.MULTILINE)
