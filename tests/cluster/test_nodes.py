@@ -253,7 +253,7 @@ def test_scaling_down_drains_and_a_queue_scales_up(deployed):
 @pytest.mark.full
 def test_the_cpu_examples_config_serves_too(deployed):
     old = deployed.replicas("gateway")[0]["pid"]
-    deployed.apply("cpu-trial")
+    deployed.apply("cpu-trial", placement="split", draft={"gpus": 0})
     wait_until(lambda: not psutil.pid_exists(old), TIMEOUT_S)
     deployed.wait_until_bound(1)
     assert deployed.complete(prompt=PROMPTS[0])["choices"][0]["text"] == deployed.expected[PROMPTS[0]]

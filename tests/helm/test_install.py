@@ -108,7 +108,7 @@ def test_each_example_installs_upgrades_and_has_restricted_pods(kubernetes, exam
     rendered["metadata"]["name"] = "strict"  # the server would otherwise drop a misspelt field in silence
     kubernetes.create(f"/apis/ray.io/v1/namespaces/{namespace}/rayservices", rendered, dryRun="All")
     templates = list(pod_templates(objects))
-    assert len(templates) >= 7
+    assert len(templates) >= (6 if example.stem in ("cpu-trial", "one-gpu") else 7)  # those two have no draft pod
     for template in templates:
         template["spec"].setdefault("volumes", []).append({"name": "data", "emptyDir": {}})  # a StatefulSet's claim
         kubernetes.create(f"{root}/pods", template | {"metadata": template["metadata"] | {"name": "pod"}}, dryRun="All")
