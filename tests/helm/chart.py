@@ -4,7 +4,8 @@ import json
 
 import yaml
 
-from tests.tools import ROOT, output_of
+from outrider_cluster.config.loading import load_arguments
+from tests.tools import ROOT, output_of, run
 
 CHART = ROOT / "helm" / "outrider"
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
@@ -21,6 +22,13 @@ def render(example=None, **values):
     return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(text) if item}
 
 
+def refusal(setting):
+    """What Helm says of a `--set`."""
+    result = run("helm", "template", "outrider", CHART, "--set", setting)
+    assert result.returncode != 0
+    return result.stderr
+
+
 def ray_service(objects):
     return objects["RayService", "outrider"]["spec"]
 
@@ -34,5 +42,13 @@ def groups(objects):
     return {"head": cluster["headGroupSpec"]} | {group["groupName"]: group for group in cluster["workerGroupSpecs"]}
 
 
+def pod(objects, role):
+    return groups(objects)[role]["template"]["spec"]
+
+
 def container(objects, role):
-    return groups(objects)[role]["template"]["spec"]["containers"][0]
+    return pod(objects, role)["containers"][0]
+
+
+def settings(objects):
+    return load_arguments(serve_config(objects)["applications"][0]["args"])

@@ -11,16 +11,16 @@ from outrider_cluster.config.loading import load_arguments
 from outrider_cluster.config.resolved import resolve_for_cluster
 from outrider_cluster.config.settings import Settings, variable_name
 from outrider_cluster.deployments import replica
-from tests.helm.chart import CHART, container, groups, ray_service, render, serve_config
+from tests.helm.chart import OWN_SECRETS, container, groups, ray_service, refusal, render, serve_config, settings
 from tests.tools import ROOT, output_of, run, shell_environment
 
 
 @pytest.mark.parametrize(
     ("example", "values", "roles"),
     [
-        (None, {}, "gateway target draft trainer"),
-        ("cpu-trial", {"placement": "colocated"}, "gateway target trainer"),
-        ("cpu-trial", {"learn": False}, "gateway target draft"),
+        (None, {}, "gateway target trainer"),
+        ("one-gpu", {}, "gateway target trainer"),
+        ("cpu-trial", {"placement": "split", "learn": False}, "gateway target draft"),
         ("llama-70b", {}, "gateway target draft trainer"),
         (None, {"model": {"draft": "none"}}, "gateway target"),
         (None, {"model": {"draft": "eagle, lookahead"}, "placement": "split"}, "gateway target trainer"),
@@ -135,16 +135,18 @@ def test_a_worker_is_ready_only_while_a_replica_has_marked_it(tmp_path):
         ("ingress.enabled=true", "ingress.host"),
         ("ingress.enabled=true,ingress.host=llm.example", "ingress.tlsSecret"),
         ("options.keyless=true", "options.keyless"),
-        ("redis.external=true", "secrets.redisUrl"),
+        ("redis.external=true,secrets.existingSecret=,secrets.apiKey=a,secrets.adminKey=b", "secrets.redisUrl"),
         ("kafka.tls=true", "kafka.servers"),
         ("options.api-key=x", "options.api-key"),
         ("retraining.enabled=true,learn=false", "retraining.enabled"),
+        ("options.ssl_certfile=/cert.pem", "options.ssl_certfile"),
+        ("options.draft_kv_cache_gb=6", "placement=split"),
+        ("tls.host=llm.example", "tls.secret"),
+        ("serviceAccountName=bucket,head.serviceAccountName=bucket", "must differ"),
     ],
 )
 def test_a_bad_value_is_named(setting, named):
-    result = run("helm", "template", "outrider", CHART, "--set", setting)
-    assert result.returncode != 0
-    assert named in result.stderr
+    assert named in refusal(",".join([*(f"secrets.{name}={value}" for name, value in OWN_SECRETS.items()), setting]))
 
 
 def test_the_compose_file_is_valid_and_needs_a_key():
@@ -176,7 +178,6 @@ def test_compose_passes_on_every_option_that_is_set_and_no_other():
 def test_adapters_reach_the_server_and_the_prefetch():
     adapters = {"name": "org/sql", "on-a-volume": "/adapters/support"}
     objects = render(model={"loraModules": adapters}, modelCache={"prefetch": True, "persistent": True})
-    settings = load_arguments(serve_config(objects)["applications"][0]["args"])
-    assert [(module.name, module.path) for module in settings.lora_modules] == [*adapters.items()]
+    assert [(module.name, module.path) for module in settings(objects).lora_modules] == [*adapters.items()]
     [job] = [item for (kind, _), item in objects.items() if kind == "Job"]
     assert job["spec"]["template"]["spec"]["containers"][0]["command"][-1] == "--lora=org/sql"

@@ -1,4 +1,5 @@
 # One node with about 8 cores and 32 GiB, and no GPU. Kafka and Redis come with the chart.
+# With Ray's autoscaler and the KubeRay operator it requests 26.4 GiB, of the 28.3 that such a node gives to pods.
 target:
   gpus: 0
   resources:
@@ -13,6 +14,7 @@ gateway:
     requests: {cpu: 500m}
 head:
   resources:
-    requests: {cpu: 500m}
+    requests: {cpu: 500m, memory: 3Gi}
+    limits: {memory: 3Gi}
 checkpoints:
   accessMode: ReadWriteOnce  # the chart then keeps every Ray pod on one node

@@ -1,4 +1,5 @@
-# An 8B target on one pool of GPUs, and its draft and trainer on a cheaper one, with your own Kafka, Redis and bucket.
+# An 8B target and the trainer on a pool of 80 GB GPUs, and the drafts on a pool of 24 GB ones, with your own Kafka,
+# Redis and bucket. It has never run on a GPU. docs/kubernetes.md says when a split draft pays.
 # First make the Secret: see secrets.existingSecret in ../values.yaml.
 model:
   target: meta-llama/Llama-3.1-8B-Instruct
@@ -35,7 +36,7 @@ trainer:
   resources:
     requests: {cpu: "4", memory: 40Gi}
     limits: {memory: 40Gi}
-  nodeSelector: {pool: small-gpus}
+  nodeSelector: {pool: large-gpus}  # a job on this draft may take 31.6 GiB of its GPU
   tolerations: *gpu
 head:
   faultTolerance: {enabled: true}

@@ -1,4 +1,6 @@
-# A 70B target on four 80 GB GPUs of one node, with a 1B draft and the trainer on a GPU each. docs/gpu.md has the sizes.
+# One node with eight GPUs of 80 GB: four for a 70B target, and one each for a 1B draft and the trainer.
+# The KV cache holds about 460,000 tokens. That is calculated: this has never run on a GPU.
+# docs/kubernetes.md lists what else fits.
 # Add --set secrets.hubToken=..., and the production settings of gpu-cluster.yaml.
 model:
   target: meta-llama/Llama-3.3-70B-Instruct

@@ -35,6 +35,9 @@
   {{- if or (hasKey $options $name) (regexMatch "_(key|replicas|gpus)$|^(kafka.*|ssl_.*|model|draft|speculative_config|redis|host|port|keyless|ray_address)$" $name) -}}
     {{- fail (printf "options.%s is set by the chart's own values" $given) -}}
   {{- end -}}
+  {{- if and (has $name (list "draft_kv_cache_gb" "draft_deadline_ms")) (not (include "outrider.isSplit" $)) -}}
+    {{- fail (printf "options.%s needs placement=split and a draft model" $given) -}}
+  {{- end -}}
   {{- $_ := set $options $name $value -}}
 {{- end -}}
 {{- toJson $options -}}
