@@ -122,7 +122,7 @@ checkpoints:
   url: ""  # s3://..., gs://..., with credentials in extraEnv or the service account. Empty: a shared volume.
   existingClaim: ""
   storageClass: ""
-  accessMode: ReadWriteMany  # ReadWriteOnce, here or above, keeps every Ray pod on one node
+  accessMode: ReadWriteMany  # ReadWriteOnce, here or above, keeps the pods that mount it on one node
   size: 20Gi
 
 # Each pod's own disk.

@@ -44,7 +44,7 @@ def test_the_trainers_pod_and_gpu_hold_a_job(name):
     budget = default_training_memory(PARAMETERS[arguments["draft"]])
     assert requested(container(objects, "trainer")) >= budget + 1.5 * GIB
     if arguments["trainer_gpus"]:
-        assert GPU_BYTES[pod(objects, "trainer")["nodeSelector"].get("pool", name)] >= budget
+        assert GPU_BYTES[pod(objects, "trainer").get("nodeSelector", {}).get("pool", name)] >= budget
 
 
 def test_the_cpu_trial_fits_a_node_of_32_gib():
@@ -69,7 +69,18 @@ def test_pods_that_share_a_read_write_once_claim_share_a_node():
         assert rule["labelSelector"]["matchLabels"].items() <= labels.items()
         assert labels[expression["key"]] in expression["values"]
     assert pod(objects, "target")["affinity"]["podAffinity"][required][0] == own
-    assert pod(example("cpu-trial"), "gateway")["affinity"] and not pod(example(None), "gateway")["affinity"]
+
+
+def test_the_head_mounts_the_checkpoints_and_joins_their_node_only_for_a_model_in_them():
+    def sharers(objects):
+        pods = {role: pod(objects, role) for role in groups(objects)}
+        mounting = [role for role, spec in pods.items() if "checkpoints" in [each["name"] for each in spec["volumes"]]]
+        assert mounting == [role for role, spec in pods.items() if "affinity" in spec]
+        return mounting
+
+    assert sharers(example("cpu-trial")) == ["gateway", "target", "trainer"]
+    assert "head" in sharers(render("cpu-trial", model={"draft": "/checkpoints/exported"}))
+    assert "affinity" not in pod(example(None), "gateway")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What the chart renders for KubeRay's upgrades, rights and clean-up. tests/cluster/test_handover.py has the probe."""
 
 import base64
+import json
 
 import pytest
 
@@ -46,6 +47,11 @@ def test_an_old_cluster_outlives_its_last_request():
 
 def test_kuberay_has_no_need_to_rewrite_the_ray_service(default):
     assert default["RayService", "outrider"]["metadata"]["finalizers"] == ["ray.io/rayservice-finalizer"]
+
+
+def test_the_ray_service_has_no_empty_map(default):
+    """Server-side apply would make a null of one that had entries, and the upgrade or rollback would be refused."""
+    assert ": {}" not in json.dumps(ray_service(default))
 
 
 def test_an_uninstall_waits_a_minute_at_most_for_the_redis_clean_up():

@@ -17,4 +17,4 @@ head:
     requests: {cpu: 500m, memory: 3Gi}
     limits: {memory: 3Gi}
 checkpoints:
-  accessMode: ReadWriteOnce  # the chart then keeps every Ray pod on one node
+  accessMode: ReadWriteOnce  # the chart then keeps the pods that mount it on one node

@@ -121,18 +121,30 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 {{- range .Values.model.loraModules }}{{ if not (isAbs .) }}, {{ printf "--lora=%s" . | quote }}{{ end }}{{ end }}
 {{- end }}
 
-{{/* Takes the root and a pod's own affinity. A ReadWriteOnce claim can be mounted on only one node at a time. */}}
+{{/* Takes the root and a component. The head only builds the applications, so it needs no more than the files they name. */}}
+{{- define "outrider.mountsCheckpoints" -}}
+{{- $v := (index . 0).Values }}{{ $component := index . 1 -}}
+{{- $isNamed := contains "/checkpoints/" (toJson (list $v.model $v.options $v.extraEnv)) -}}
+{{- if and (not $v.checkpoints.url) (ne $component "prefetch") (or (ne $component "head") $isNamed) }}true{{ end -}}
+{{- end }}
+
+{{/* Takes the root, a component and its own affinity. Pods that share a ReadWriteOnce claim must share a node. */}}
 {{- define "outrider.affinity" -}}
-{{- $root := index . 0 }}{{ $v := $root.Values }}{{ $affinity := deepCopy (index . 1) -}}
-{{- $modes := list (and (not $v.checkpoints.url) $v.checkpoints.accessMode) (and $v.modelCache.persistent $v.modelCache.accessMode) -}}
-{{- if has "ReadWriteOnce" $modes -}}
-  {{- $users := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "head" "gateway" "target" "draft" "trainer" "prefetch") -}}
-  {{- $selector := dict "matchLabels" (include "outrider.selector" $root | fromYaml) "matchExpressions" (list $users) -}}
+{{- $root := index . 0 }}{{ $v := $root.Values }}{{ $affinity := deepCopy (index . 2) }}{{ $sharers := list -}}
+{{- $sharesModels := and $v.modelCache.persistent (eq $v.modelCache.accessMode "ReadWriteOnce") -}}
+{{- range $component := list "head" "gateway" "target" "draft" "trainer" "prefetch" -}}
+  {{- if or $sharesModels (and (include "outrider.mountsCheckpoints" (list $root $component)) (eq $v.checkpoints.accessMode "ReadWriteOnce")) -}}
+    {{- $sharers = append $sharers $component -}}
+  {{- end -}}
+{{- end -}}
+{{- if has (index . 1) $sharers -}}
+  {{- $among := dict "key" "app.kubernetes.io/component" "operator" "In" "values" $sharers -}}
+  {{- $selector := dict "matchLabels" (include "outrider.selector" $root | fromYaml) "matchExpressions" (list $among) -}}
   {{- $rules := $affinity.podAffinity | default dict }}{{ $key := "requiredDuringSchedulingIgnoredDuringExecution" -}}
   {{- $_ := set $rules $key (append (get $rules $key | default list) (dict "labelSelector" $selector "topologyKey" "kubernetes.io/hostname")) -}}
   {{- $_ := set $affinity "podAffinity" $rules -}}
 {{- end -}}
-affinity: {{ toJson $affinity }}
+{{- with $affinity }}affinity: {{ toJson . }}{{ end -}}
 {{- end }}
 
 {{/* Takes a map with accessMode, size and storageClass. */}}

@@ -20,9 +20,12 @@ spec:
   {{- end }}
   automountServiceAccountToken: {{ eq $role "head" }}
   terminationGracePeriodSeconds: {{ add $v.drainSeconds 15 }}
-  nodeSelector: {{ toJson $group.nodeSelector }}
+  {{- /* No empty map: server-side apply turns one that had entries into a null, which the RayService's schema refuses. */}}
+  {{- with $group.nodeSelector }}
+  nodeSelector: {{ toJson . }}
+  {{- end }}
   tolerations: {{ toJson $group.tolerations }}
-  {{- include "outrider.affinity" (list $root $group.affinity) | nindent 2 }}
+  {{- include "outrider.affinity" (list $root $role $group.affinity) | nindent 2 }}
   {{- if and $v.modelCache.prefetch (ne $role "head") }}
   initContainers:
     - name: wait-for-models
@@ -97,7 +100,7 @@ spec:
         - {name: ray-logs, mountPath: /tmp/ray}
         - {name: state, mountPath: /state}
         - {name: models, mountPath: /models}
-        {{- if not $v.checkpoints.url }}
+        {{- if include "outrider.mountsCheckpoints" (list $root $role) }}
         - {name: checkpoints, mountPath: /checkpoints}
         {{- end }}
         {{- range $volume, $source := $mounted }}{{ if $source }}
@@ -109,7 +112,7 @@ spec:
     - {name: ray-logs, emptyDir: {sizeLimit: {{ $v.storage.logs }}}}
     - {name: state, emptyDir: {sizeLimit: {{ $v.storage.state }}}}
     {{- include "outrider.modelsVolume" $root | nindent 4 }}
-    {{- if not $v.checkpoints.url }}
+    {{- if include "outrider.mountsCheckpoints" (list $root $role) }}
     - name: checkpoints
       persistentVolumeClaim: {claimName: {{ $v.checkpoints.existingClaim | default (printf "%s-checkpoints" $name) | quote }}}
     {{- end }}

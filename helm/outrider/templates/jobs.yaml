@@ -4,7 +4,7 @@ metadata:
     {{- include "outrider.componentLabels" (list . "prefetch") | nindent 4 }}
 spec:
   {{- include "outrider.pod" . | nindent 2 }}
-  {{- include "outrider.affinity" (list . dict) | nindent 2 }}
+  {{- include "outrider.affinity" (list . "prefetch" dict) | nindent 2 }}
   restartPolicy: OnFailure
   automountServiceAccountToken: false
   containers:
