@@ -39,7 +39,7 @@ test-clients: install
 
 # Everything runs in namespaces of its own, with no route out, and ends with pytest.
 test-cluster: install programs
-	@$(BIN)/python -m scripts.programs kuberay bubblewrap
+	@$(BIN)/python -m scripts.programs kuberay node-tools
 	CI=true unshare --map-root-user --net --mount --pid --kill-child --mount-proc \
 		$(BIN)/pytest -v -x -o faulthandler_timeout=0 -W error::pytest.PytestUnhandledThreadExceptionWarning \
 		tests/kubernetes/fresh_install.py tests/kubernetes/upgrades.py $(ARGS)

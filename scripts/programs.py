@@ -194,7 +194,7 @@ PARTS = {
         ],
         only_when_named=True,
     ),
-    "bubblewrap": Part(_conda_packages, ["bubblewrap"], only_when_named=True),
+    "node-tools": Part(_conda_packages, ["bubblewrap", "kubernetes-client 1.34.*"], only_when_named=True),
     # For `make test-clients`. They have no versions, since users run the latest.
     "litellm": Part(_python_environment, ["litellm"], only_when_named=True),
     "node": Part(_conda_packages, ["nodejs 24.*"], only_when_named=True),

@@ -13,7 +13,7 @@ from scripts.programs import FOLDER, why_missing
 from tests.watchdog import watch
 
 _PART_OF = {
-    "bwrap": "bubblewrap",
+    "bwrap": "node-tools",
     "docker-compose": "compose",
     "etcd": "kubernetes",
     "geckodriver": "firefox",
@@ -21,6 +21,7 @@ _PART_OF = {
     "kube-apiserver": "kubernetes",
     "kube-controller-manager": "kubernetes",
     "kube-scheduler": "kubernetes",
+    "kubectl": "node-tools",
     "nginx": "nginx",
     "prometheus": "prometheus",
     "ray-operator": "kuberay",

@@ -11,16 +11,16 @@ from tests.tools import output_of
 
 class Kubernetes:
     def __init__(self, folder, url, token):
-        self.folder, self.url = folder, url
+        self.folder, self.url, self.token = folder, url, token
         headers = {"Authorization": f"Bearer {token}"}
         self.http = httpx.Client(base_url=url, headers=headers, verify=False, trust_env=False, timeout=60)
         self.config = self.write_config("admin", token)
 
-    def write_config(self, name, token):
+    def write_config(self, name, token, namespace="default"):
         entries = {
             "cluster": {"server": self.url, "insecure-skip-tls-verify": True},
             "user": {"token": token},
-            "context": {"cluster": "test", "user": "test"},
+            "context": {"cluster": "test", "user": "test", "namespace": namespace},
         }
         content = {f"{kind}s": [{"name": "test", kind: entry}] for kind, entry in entries.items()}
         (file := self.folder / f"{name}.kubeconfig").touch(0o600)

@@ -1,9 +1,12 @@
 """A Helm release of the chart with tiny models, as an operator and a client see it."""
 
 import json
+import os
 import shutil
+import subprocess
 from base64 import b64decode
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import openai
@@ -11,6 +14,7 @@ import openai
 from tests.kubernetes.stand_in.network import NODE_ADDRESS
 from tests.learning.rig import LEARNING_RATE
 from tests.services.rig import wait_until
+from tests.tools import ROOT, find
 
 KAFKA, MODEL, TIMEOUT_S = f"{NODE_ADDRESS}:9092", "chat", 900
 PROMPT, NUM_TOKENS = "Once upon", 100
@@ -29,18 +33,28 @@ class Release:
         shutil.copytree(models, node.folder_of(claim), dirs_exist_ok=True)
         options = {"served_model_name": MODEL, "device": "cpu", "dtype": "float32", "threads": 1, "kv_cache_gb": 0.05}
         options |= {"train_learning_rate": LEARNING_RATE, "train_after": 0, "train_on_drift": 0}
-        self._values = {
+        values = {
             "model": {"target": "/tiny/first", "draft": "/tiny/draft"},
             "options": options,
             "kafka": {"servers": KAFKA, "topic": namespace},
             "extraVolumes": [{"name": "tiny", "persistentVolumeClaim": {"claimName": "tiny"}}],
             "extraVolumeMounts": [{"name": "tiny", "mountPath": "/tiny", "readOnly": True}],
         }
+        self._folder = kubernetes.folder / namespace
+        self._folder.mkdir()
+        (self._folder / "values.yaml").write_text(json.dumps(values))
+        (self._folder / "helm").symlink_to(ROOT / "helm")
 
     def apply(self, action, chart, *settings):
         """`helm install` or `helm upgrade`. Each setting is NAME=VALUE."""
-        (file := self._kubernetes.folder / "values.json").write_text(json.dumps(self._values))
-        self.helm(action, chart, "-f", file, *(f"--set={setting}" for setting in settings))
+        self.helm(action, chart, "-f", self._folder / "values.yaml", *(f"--set={setting}" for setting in settings))
+
+    def shell(self, script):
+        """Runs commands from the docs, beside the chart and the values, with kubectl and helm set up."""
+        config = self._kubernetes.write_config(self._namespace, self._kubernetes.token, self._namespace)
+        path = os.pathsep.join([*(str(Path(find(name)).parent) for name in ("helm", "kubectl")), os.environ["PATH"]])
+        environment = os.environ | {"KUBECONFIG": str(config), "KUBECACHEDIR": str(self._folder), "PATH": path}
+        subprocess.run(["sh", "-ec", script], cwd=self._folder, env=environment, check=True, timeout=TIMEOUT_S)
 
     def helm(self, action, *arguments):
         return self._kubernetes.helm(action, "outrider", *arguments, "-n", self._namespace)
