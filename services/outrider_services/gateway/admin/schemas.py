@@ -38,12 +38,12 @@ class WarmQuery(StrictObject):
     model_config = ConfigDict(strict=False)
 
     tenant: _Name = Field(description="Whose text the prompts are. It must have opted in to learning.")
-    name: str = Field("the file", min_length=1, max_length=255, description="The file's name, with its suffix")
-    skip: int = Field(0, ge=0, le=10**9, description="Leave out this many rows at the start")
-    limit: int | None = Field(None, ge=1, le=MAX_WARM_ROWS, description="Use only this many rows")
-    max_tokens: int = Field(128, ge=1, le=10**9, description="The longest reply, for rows that do not set their own")
-    domain: _Name | None = Field(None, description="Label the prompts with this domain, and train its draft")
-    lora: str | None = Field(None, max_length=200, description="Send the prompts to this adapter, and train its draft")
+    name: str = Field("the file", min_length=1, max_length=255, description="The file's name, with its suffix.")
+    skip: int = Field(0, ge=0, le=10**9, description="How many rows to leave out at the start.")
+    limit: int | None = Field(None, ge=1, le=MAX_WARM_ROWS, description="The most rows to use.")
+    max_tokens: int = Field(128, ge=1, le=10**9, description="The longest reply, for rows that do not set their own.")
+    domain: _Name | None = Field(None, description="The domain of the prompts, whose draft is trained.")
+    lora: str | None = Field(None, max_length=200, description="The adapter that answers, and whose draft is trained.")
 
 
 class PurgeBody(StrictObject):

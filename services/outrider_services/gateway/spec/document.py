@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from outrider_services.gateway.http.unknown_fields import HEADER
 from outrider_services.gateway.spec.routes import ADMIN, API, BYTES, JSON, OPEN, OPTIONAL_BODIES, Route
 from outrider_services.gateway.spec.schemas import REFERENCE, build_schemas
+from outrider_services.gateway.spec.upload import UPLOAD, describe_upload
 
 _DESCRIPTION = (
     "Bodies are JSON. A `null` means the same as a field left out. An unknown field is ignored, and named in the "
@@ -23,7 +24,7 @@ _KEYS = {
     ),
     "admin_key": (
         "The admin key opens `/admin`, and is sent in the same way. It comes from `--admin-key`, or else the server "
-        "writes one to `STATE_DIR/admin-key`. A server on loopback that has no keys needs none. "
+        "writes one to `STATE_DIR/admin-key`. A server on loopback that was given no keys needs none for reports. "
         "Neither kind of key opens the other's routes."
     ),
 }
@@ -90,4 +91,4 @@ def _describe(route: Route, key: str | None) -> dict[str, Any]:
     if route.body:
         body = _refer([route.body]) | ({"example": route.example} if route.example is not None else {})
         return operation | {"requestBody": {"required": route.body not in OPTIONAL_BODIES, "content": {JSON: body}}}
-    return operation
+    return operation | describe_upload() if route.name == UPLOAD else operation

@@ -37,8 +37,8 @@ def render_page(document: dict[str, Any], root: str) -> str:
 
 
 def _write_command(route: dict[str, Any], body: dict[str, Any] | None) -> Markup | None:
-    """A route with a parameter in its path has no command that would work as it stands."""
-    if "{" in route["path"] or (body and "example" not in body):
+    """A route with a required parameter has no command that would work as it stands."""
+    if any(parameter.get("required") for parameter in route["parameters"]) or (body and "example" not in body):
         return None
     options = [f'-H "Authorization: Bearer $OUTRIDER_{key.upper()}"' for keys in route["security"] for key in keys]
     if body:

@@ -11,9 +11,11 @@ from outrider_services.gateway.openai import replies as openai
 from outrider_services.gateway.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from outrider_services.gateway.responses import replies as responses
 from outrider_services.gateway.responses.schemas import ResponseBody
+from outrider_services.gateway.spec.upload import UPLOAD, WarmProgress
 
 JSON = "application/json"
 BYTES = "application/octet-stream"
+EVENTS = "text/event-stream"
 _QUESTION = "Why is the sky blue?"
 _MESSAGES = {"messages": [{"role": "user", "content": _QUESTION}]}
 _BASE = {"version": "base"}
@@ -30,6 +32,7 @@ class Route(NamedTuple):
 
 
 _DONE = (openai.Error, "[DONE]")
+_WARM_EVENTS = (WarmProgress, openai.Error)
 _ANTHROPIC_ERROR = (anthropic.AnthropicError,)
 _EITHER_ERROR = (openai.Error, anthropic.AnthropicError)
 
@@ -114,6 +117,8 @@ ADMIN = [
     Route("post /admin/jobs", "Start a training job", admin.JobBody, example={}),
     Route("get /admin/jobs/{job_id}", "Describe a job"),
     Route("post /admin/jobs/{job_id}/cancel", "Cancel a job"),
+    Route("get /admin/warm", "The tenants and adapters that an upload may name, and its limits"),
+    Route(UPLOAD, "Run the file of prompts in the body, and queue a job", None, EVENTS, events=_WARM_EVENTS),
     Route("get /admin/gain", "What learning has gained, and what training has cost"),
     Route("post /admin/gain", "Ask for a new measurement of the gain", admin.GainBody, example={}),
     Route("post /admin/learning", "Pause or resume learning", admin.LearningBody, example={"paused": False}),

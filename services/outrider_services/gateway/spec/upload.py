@@ -1,0 +1,36 @@
+"""The OpenAPI parts of POST /admin/warm, whose body is a file and whose options are in the query."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from outrider_services.gateway.admin.schemas import WarmQuery
+
+UPLOAD = "post /admin/warm"
+
+
+class FailedRow(BaseModel):
+    line: int
+    message: str
+
+
+class WarmProgress(BaseModel):
+    state: Literal["running", "waiting", "done"]
+    rows: int
+    ran: int
+    failed: int
+    failures: list[FailedRow] = Field(description="The rows that failed since the last event, up to 100 in all.")
+    next_skip: int = Field(description="The `skip` with which a new upload of the file continues this one.")
+    warnings: list[str] = Field([], description="Only in the first event.")
+    jobs: list[dict[str, Any]] = Field([], description="Only in the last event: the jobs that were queued.")
+
+
+def describe_upload() -> dict[str, Any]:
+    query, parameters = WarmQuery.model_json_schema(), []
+    for name, field in WarmQuery.model_fields.items():
+        schema = query["properties"][name].get("anyOf", [query["properties"][name]])[0]  # a query has no null
+        where = {"name": name, "in": "query", "required": field.is_required()}
+        parameters.append(where | {"description": field.description, "schema": schema})
+    file = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    description = "The file itself, in any format that `outrider train --data` reads."
+    return {"parameters": parameters, "requestBody": {"description": description, "required": True, "content": file}}
