@@ -9,10 +9,12 @@ from outrider_services.rpc.discovery import Discovery
 
 _TIMEOUT_S, _ASK_TIMEOUT_S = 30, 8
 _POLL_S = 0.2
+_FIGURES_AGE_S = 0.3  # a busy target's status may be this old, and then lacks the last rows
 
 
 async def wait_until_logged(discovery: Discovery) -> None:
     """Waits only for the records that are queued now, since under traffic a queue may never be empty."""
+    await asyncio.sleep(_FIGURES_AGE_S)
     logs, deadline = await _read_logs(discovery), time.monotonic() + _TIMEOUT_S
     wanted = {name: log["logged"] + log["queued"] for name, log in logs.items()}
     while late := [log for name, log in logs.items() if log["logged"] < wanted.get(name, 0)]:

@@ -14,6 +14,7 @@ from outrider_learning.log.sqlite import SqliteLog
 from outrider_learning.registry.registry import Registry
 from outrider_services.gateway.admin.schemas import MAX_WARM_ROWS
 from outrider_services.gateway.auth import ApiKey
+from outrider_services.gateway.spec.upload import WarmProgress
 from outrider_services.gateway.warming.upload import MAX_UPLOAD_BYTES
 from outrider_services.tools.bench.workload import read_for_training
 from outrider_services.tools.errors import CommandError
@@ -80,6 +81,7 @@ def test_the_rows_are_logged_as_the_tenants_before_a_job_is_queued_and_failures_
     content = gzip.compress("\r\n\r\n".join(map(json.dumps, rows)).encode("utf-16"))
     events = upload(rig, content, name="rows.jsonl.gz", skip=1, limit=4, domain="sql")
     records, last = take_records(rig), events[-1]
+    assert all(WarmProgress.model_validate(event).model_dump(exclude_unset=True) == event for event in events)
     assert [(one.tenant, one.trace.domain, bytes(one.trace.tokens[:3].tolist())) for one in records] == [
         ("in", "sql", b"one"),
         ("in", "sql", b"two"),
@@ -92,6 +94,7 @@ def test_the_rows_are_logged_as_the_tenants_before_a_job_is_queued_and_failures_
     assert last["jobs"] == jobs_of(rig) and [job["lineage"] for job in last["jobs"]] == ["model/sql"]
 
 
+@pytest.mark.full
 def test_an_adapter_answers_the_prompts_and_gets_the_job(rig):
     assert rig.http.get("/admin/warm").json().items() >= {"tenants": ["in", "other"]}.items()
     [job], domain = upload(rig, "Hello", lora="sql")[-1]["jobs"], rig.replica("target")["adapters"]["sql"]
@@ -139,13 +142,17 @@ def test_a_bad_option_is_refused_before_anything_runs(rig, options, status, caus
     assert answer[0] == status and cause in answer[1]
 
 
-def test_it_is_refused_where_no_job_would_train(rig, target):
+def test_it_is_refused_where_no_job_would_train(rig):
     rig.http.post("/admin/learning", json={"paused": True})
     paused = refusal(rig)
     rig.http.post("/admin/learning", json={"paused": False})
     assert paused[0] == 409 and "paused" in paused[1]
     rig.http.post("/admin/drafts/pin", json={"version": "base"}).raise_for_status()
     assert refusal(rig) == (409, "base is pinned, so no job would train; unpin it first")
+
+
+@pytest.mark.full
+def test_it_is_refused_by_a_server_that_does_not_learn(target):
     with serving(target, learn=False) as plain:
         assert refusal(plain, tenant="default") == (409, "this server does not train: it runs with --no-learn")
 
