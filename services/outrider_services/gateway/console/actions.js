@@ -10,7 +10,7 @@ const KEY_REASONS = ["no-key", "wrong-key"];
 const title = element("h2", { id: "dialog-title" });
 const text = element("p", { id: "dialog-text" });
 const login = element("div", { onsubmit: () => dialog.close("yes") }, keyForm("admin", "dialog-key"));
-const back = element("button", { id: "dismiss", type: "button", onclick: () => dialog.close("") }, "Go back");
+const back = element("button", { id: "dismiss", type: "button", onclick: () => dialog.close("") }, "Not now");
 const agree = element("button", { id: "confirm", type: "button", className: "primary", onclick: () => dialog.close("yes") });
 const labels = { "aria-labelledby": title.id, "aria-describedby": text.id };
 const dialog = element("dialog", labels, title, text, login, element("div", { className: "controls choices" }, back, agree));

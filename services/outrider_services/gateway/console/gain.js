@@ -5,16 +5,13 @@ import { element } from "./dom.js";
 import { count, range, sentence, times } from "./format.js";
 import { patch } from "./patch.js";
 import { replicasOf } from "./snapshot.js";
-import { answer, button, contentOf, note } from "./widgets.js";
+import { answer, button, contentOf, figures, note } from "./widgets.js";
 
 function compare(gain) {
   const speeds = { "Plain decoding": 1, "A new server": gain.over_plain / gain.over_base, "This server": gain.over_plain };
   const max = Math.max(...Object.values(speeds));
-  const rows = Object.entries(speeds).flatMap(([name, value]) => [
-    element("dt", {}, name),
-    element("dd", {}, element("progress", { max, value, "aria-hidden": true }), times(value)),
-  ]);
-  return element("dl", { className: "bars" }, ...rows);
+  const bar = (value) => element("progress", { max, value, "aria-hidden": true });
+  return figures(Object.entries(speeds).map(([name, value]) => [name, bar(value), times(value)]), "bars");
 }
 
 function describe(gain) {

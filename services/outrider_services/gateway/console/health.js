@@ -4,15 +4,16 @@ import { percent } from "./format.js";
 import { patch } from "./patch.js";
 import { replicasOf, sum } from "./snapshot.js";
 import { recent, totals } from "./traffic.js";
+import { figures } from "./widgets.js";
 
 function describeTraffic() {
   const [lately, all] = [recent(), totals()];
-  const figures = {
+  const values = {
     "Requests in progress": String(sum(replicasOf("gateway"), (gateway) => gateway.requests)),
     "Tokens a second": lately ? (lately.tokens / lately.elapsed).toFixed(1) : "–",
     "Draft tokens accepted": all.drafted ? percent(all.accepted / all.drafted) : "–",
   };
-  return element("dl", {}, ...Object.entries(figures).flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+  return figures(Object.entries(values));
 }
 
 export function showHealth(snapshot) {

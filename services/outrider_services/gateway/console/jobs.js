@@ -9,6 +9,7 @@ import { Fold, badge, button, contentOf, detail, note, speedOf, table } from "./
 
 const SHOWN = 4;
 const TONES = { running: "busy", promoted: "good", failed: "bad" };
+const SPEED_IN_REASON = /[\d.]+ times as fast \([\d.]+ to [\d.]+\), /; // it has its own column
 const fold = new Fold();
 
 function start() {
@@ -39,10 +40,10 @@ function controls({ enabled, paused }) {
 }
 
 function describeResult(job, paused) {
-  if (job.finished) return job.reason && sentence(job.reason);
+  if (job.finished) return job.reason && sentence(job.reason.replace(SPEED_IN_REASON, ""));
   if (job.state === "queued") return paused ? "It waits until learning is resumed." : "It waits for the trainer.";
   const phase = sentence(job.phase ?? "starting").slice(0, -1);
-  return [element("progress", { value: job.progress, "aria-label": phase }), ` ${phase}, ${Math.round(100 * job.progress)}%${paused ? ", paused" : ""}`];
+  return [`${phase}, ${Math.round(100 * job.progress)}%${paused ? ", paused" : ""}`, element("progress", { value: job.progress, "aria-label": phase })];
 }
 
 function row(job, paused) {

@@ -33,7 +33,7 @@ function markIfStale(id, source, polls) {
 }
 
 function showKeyButton() {
-  setText(byId("switch-key"), getKey("admin") ? "Forget admin key" : "Enter admin key");
+  setText(byId("switch-key"), getKey("admin") ? "Forget key" : "Admin key");
 }
 
 // All are revealed before any is drawn, since a chart's width depends on its neighbour.

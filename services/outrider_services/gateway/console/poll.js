@@ -7,7 +7,7 @@ import { publish, refresh, refreshRequests, snapshot } from "./snapshot.js";
 
 export const PERIOD_S = 2;
 export const SILENCE_S = 5;
-const LATE_S = 6; // over SILENCE_S, so that a silent server is not first blamed on a replica
+const LATE_S = PERIOD_S + SILENCE_S; // so that a silent server is not first blamed on a replica
 const STATUS_TIMEOUT_S = 12;
 
 export const isUnreachable = (error) => ["stopped", "silent"].includes(error?.reason);

@@ -4,8 +4,8 @@ import { act } from "./actions.js";
 import { element } from "./dom.js";
 import { count, moment, times } from "./format.js";
 import { patch } from "./patch.js";
-import { WINDOW_S, recent, totals } from "./traffic.js";
-import { answer, button, contentOf, note } from "./widgets.js";
+import { recent, totals } from "./traffic.js";
+import { answer, button, contentOf, figures, note } from "./widgets.js";
 
 const SWITCH_OFF = {
   question: "Turn speculation off?",
@@ -13,28 +13,25 @@ const SWITCH_OFF = {
   verb: "Turn off",
 };
 
-const estimate = (counted, when) =>
-  counted?.tokens && counted.seconds && counted.plainSeconds && [counted.plainSeconds / counted.seconds, `estimated from the ${count(counted.tokens, "token")} ${when}`];
-
-// Each is a ratio and where it comes from. The one that best describes the server as it is now comes first.
-function listFigures(gain) {
-  const live = estimate(recent(), `of the last ${WINDOW_S} seconds`);
-  const total = estimate(totals(), "since the server started");
-  const drafts = gain?.current ? "" : ", with other drafts";
-  const replay = gain?.measured && [gain.over_plain, `measured in a replay of ${count(gain.prompts, "prompt")} on ${moment(gain.measured)}${drafts}`];
-  return [live, ...(gain?.current ? [replay, total] : [total, replay])].filter(Boolean);
+function estimate(counted, name, when) {
+  if (!(counted?.tokens && counted.seconds && counted.plainSeconds)) return null;
+  return { name, ratio: counted.plainSeconds / counted.seconds, source: `Estimated from the ${count(counted.tokens, "token")} decoded ${when}.` };
 }
 
-function describe(learning) {
-  if (learning.speculation === false) return [answer("Off", ""), note("Speculation is off, so the server decodes plainly.")];
-  const [best, ...others] = listFigures(learning.gain);
+function replayed(gain) {
+  if (!gain?.measured) return null;
+  const source = `Measured in a replay of ${count(gain.prompts, "prompt")} on ${moment(gain.measured)}${gain.current ? "" : ", with other drafts"}.`;
+  return { name: gain.current ? "In the last replay" : "In an older replay", ratio: gain.over_plain, source };
+}
+
+// The large figure is the one that best describes the server as it is now.
+function describe({ speculation, gain }) {
+  if (speculation === false) return [answer("Off", ""), note("Speculation is off, so the server decodes plainly.")];
+  const [live, total] = [estimate(recent(), "Just now", "just now"), estimate(totals(), "Since the start", "since the server started")];
+  const [best, ...others] = [live, ...(gain?.current ? [replayed(gain), total] : [total, replayed(gain)])].filter(Boolean);
   if (!best) return [answer("Not known yet", ""), note("The server has decoded nothing yet. Send it a request.")];
-  const [ratio, source] = best;
-  return [
-    answer(times(ratio), "as fast as plain decoding"),
-    note(`This is ${source}.`),
-    ...others.map(([other, from]) => note(`${times(other)} is ${from}.`)),
-  ];
+  const rest = figures(others.map(({ name, ratio }) => [name, times(ratio)]));
+  return [answer(times(best.ratio), "as fast as plain decoding"), note(best.source), rest];
 }
 
 function switchSpeculation(enabled) {

@@ -2,7 +2,7 @@
 
 import { replicasOf, snapshot, sum } from "./snapshot.js";
 
-export const WINDOW_S = 30;
+const WINDOW_S = 30;
 
 const COUNTERS = {
   tokens: (target) => target.completion_tokens,

@@ -10,6 +10,9 @@ export const detail = (text) => (text ? element("small", {}, text) : null);
 // A figure in large type, and the words that finish its sentence.
 export const answer = (figure, words) => element("p", { className: "answer" }, figure, " ", element("span", {}, words));
 
+export const figures = (pairs, className = "") =>
+  element("dl", { className }, ...pairs.flatMap(([name, ...value]) => [element("dt", {}, name), element("dd", {}, ...value)]));
+
 // A button that is off can still hold the focus.
 export function button(key, text, onclick, { isOff = false, ...properties } = {}) {
   const state = { "data-key": key, "aria-disabled": Boolean(isOff), onclick: isOff ? null : onclick };
