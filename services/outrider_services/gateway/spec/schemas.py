@@ -23,7 +23,7 @@ class _Generator(GenerateJsonSchema):
         return super().model_schema(schema)
 
     def int_schema(self, schema: core_schema.IntSchema) -> JsonSchemaValue:
-        """The width of an integer is its format. As a maximum it would promise more than a context or vocabulary has."""
+        """An integer's width is its format. As a maximum it would promise more than a context or vocabulary has."""
         described = super().int_schema(schema)
         for bits in 32, 64:
             if described.get("exclusiveMaximum") == (end := 2 ** (bits - 1)):
@@ -44,9 +44,6 @@ def build_schemas(models: Iterable[type[BaseModel]]) -> dict[str, Any]:
     schemas: dict[str, Any] = {str(name): schema for name, schema in definitions.items()}
     for name, model in generator.models.items():
         if issubclass(model, StrictObject):
-            described = schemas[name]["properties"]
-            order = [field.alias or key for key, field in model.model_fields.items()]
-            schemas[name]["properties"] = {
-                field: describe_field(model, field) | described[field] for field in (*order, *described)
-            }
+            fields = schemas[name]["properties"]
+            fields |= {field: describe_field(model, field) | schema for field, schema in fields.items()}
     return schemas
