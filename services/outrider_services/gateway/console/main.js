@@ -29,7 +29,7 @@ function markIfStale(id, source, polls) {
   const section = byId(id);
   const mark = section.querySelector(".stale-mark") ?? section.querySelector("h2").appendChild(element("span", { className: "stale-mark" }));
   const isOld = section.classList.toggle("stale", Boolean(polls[source].at && isStale(source)));
-  setText(mark, isOld ? `Stale: figures from ${new Date(1000 * polls[source].at).toLocaleTimeString()}` : "");
+  setText(mark, isOld ? `Stale since ${new Date(1000 * polls[source].at).toLocaleTimeString()}` : "");
 }
 
 function showKeyButton() {

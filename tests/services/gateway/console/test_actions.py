@@ -91,6 +91,7 @@ def test_drafts_are_pinned_and_rolled_back_once_and_only_when_confirmed(browser,
         assert registry.read().drafts.active() == "v7"
 
 
+@pytest.mark.full
 def test_heads_domains_and_adapters_each_have_their_own_actions(browser, target, adapters, storage, registry):
     for lineage in ("model", "model/sql"):
         publish(registry, target, lineage)

@@ -79,7 +79,7 @@ def test_a_wrong_key_a_silent_server_and_a_stopped_one_are_named(browser, target
             refresh(page)
             page.wait_for("#verdict", "Not answering")
             assert page.read("[data-source]:not(.stale)") == []
-            page.wait_for("#speed h2", "Stale: figures from")
+            page.wait_for("#speed h2", "Stale since")
             thawed.set()
             refresh(page)
             page.wait_for("#health:not(.stale) #verdict", "Healthy")
