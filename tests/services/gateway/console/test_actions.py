@@ -1,5 +1,7 @@
 """Each of the console's actions, and the server's state after it."""
 
+# ruff: noqa: RUF001
+
 import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select

@@ -1,5 +1,7 @@
 """What the console says about a server: its health, its speed and what it has learned."""
 
+# ruff: noqa: RUF001
+
 import asyncio
 import threading
 from contextlib import ExitStack
