@@ -29,11 +29,11 @@ function markIfStale(id, source, polls) {
   const section = byId(id);
   const mark = section.querySelector(".stale-mark") ?? section.querySelector("h2").appendChild(element("span", { className: "stale-mark" }));
   const isOld = section.classList.toggle("stale", Boolean(polls[source].at && isStale(source)));
-  setText(mark, isOld ? `Stale: figures from ${new Date(1000 * polls[source].at).toLocaleTimeString()}` : "");
+  setText(mark, isOld ? `Stale since ${new Date(1000 * polls[source].at).toLocaleTimeString()}` : "");
 }
 
 function showKeyButton() {
-  setText(byId("switch-key"), getKey("admin") ? "Forget admin key" : "Enter admin key");
+  setText(byId("switch-key"), getKey("admin") ? "Forget key" : "Admin key");
 }
 
 // All are revealed before any is drawn, since a chart's width depends on its neighbour.
