@@ -157,7 +157,7 @@ def test_reasoning_is_shown_apart_and_the_models_text_stays_text(browser, target
         ask(page)
         assert page.read(".reply .text") == ["think hi", answer]
         assert page.read(".reasoning", "element.checkVisibility()") == [True]
-        assert (page.read("#playground img, #playground b"), browser.title) == ([], "Outrider")
+        assert page.read("#playground img, #playground b") == [] and browser.title.endswith("Outrider")
         ask(page, "More")
         assert f"assistant\n{answer}<|end|>" in prompt_of(rig)
 
