@@ -10,79 +10,12 @@ from outrider import RequestError
 from outrider_services.gateway.spec.descriptions import BY_CLASS
 from outrider_services.gateway.spec.document import build_document
 from outrider_services.gateway.spec.routes import ADMIN, API
+from tests.services.gateway.limit_samples import SAMPLES
 
 DOCUMENT = build_document()
 SCHEMAS = DOCUMENT["components"]["schemas"]
 LIMITS = {"pattern", "exclusiveMaximum", "minimum", "maximum"}
 LIMITS |= {end + size for end in ("min", "max") for size in ("Length", "Items", "Properties")}
-TEXT = {"type": "text", "text": "a"}
-USER = {"role": "user", "content": "a"}
-FUNCTION = {"type": "function", "function": {"name": "f"}}
-RESPONSE_TOOL = {"type": "function", "name": "f"}
-SAMPLING = [
-    *({name: 1} for name in ("temperature", "top_k", "top_p", "min_p", "seed", "priority", "speculation")),
-    *({f"{name}_penalty": 1} for name in ("presence", "frequency", "repetition")),
-    *({"speculation": value} for value in ({"length": 1}, {"tree": [1]}, {"domain": "a"})),
-    {"min_tokens": 1},
-    {"cache_salt": "a"},
-]
-GENERATION = [
-    *SAMPLING,
-    *({name: 1} for name in ("n", "max_tokens", "truncate_prompt_tokens", "prompt_logprobs")),
-    *({name: [1]} for name in ("stop_token_ids", "allowed_token_ids")),
-    *({name: ["a"]} for name in ("stop", "bad_words", "guided_choice")),
-    *({name: "a"} for name in ("stop", "guided_regex")),
-    *({name: 'root ::= "a" #'} for name in ("grammar", "guided_grammar")),
-    *({"structured_outputs": form} for form in ({"regex": "a"}, {"choice": ["a"]}, {"grammar": 'root ::= "a" #'})),
-    {"max_completion_tokens": 1, "max_tokens": None},
-    {"logit_bias": {"1": 1}},
-    {"prediction": {"type": "content", "content": [TEXT]}},
-]
-CONVERSATION = [
-    {"messages": [USER]},
-    {"messages": [{"role": "user", "content": [TEXT]}]},
-    {"messages": [{"role": "assistant", "tool_calls": [FUNCTION | {"id": "a"}]}]},
-    {"tools": [FUNCTION]},
-    {"functions": [{"name": "f"}]},
-    {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [FUNCTION]}}},
-    {"chat_template_kwargs": {"a": 1}},
-]
-RESPONSE = [
-    *SAMPLING,
-    *({name: {"a": 1}} for name in ("metadata", "chat_template_kwargs")),
-    *({name: ["a"]} for name in ("stop", "include")),
-    {"stop": "a"},
-    {"max_output_tokens": 1},
-    {"input": [{"role": "user", "content": [TEXT]}]},
-    {"input": [{"type": "reasoning", "content": [TEXT], "summary": [TEXT]}]},
-    {"input": [{"type": "function_call_output", "call_id": "a", "output": [TEXT]}]},
-    {"tools": [{"type": "custom", "name": "f"}]},
-    {"tools": [{"type": "namespace", "name": "n", "tools": [RESPONSE_TOOL]}]},
-    {"tool_choice": {"type": "allowed_tools", "tools": [RESPONSE_TOOL]}},
-]
-COUNTED = [
-    {"system": [TEXT]},
-    {"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [TEXT]}]}]},
-    {"tools": [{"name": "f", "input_schema": {"type": "object"}}]},
-    {"thinking": {"type": "enabled", "budget_tokens": 1}},
-    {"chat_template_kwargs": {"a": 1}},
-]
-# By route: a body that works, and changes to it that between them reach every number and limit of its schema.
-SAMPLES = {
-    "/v1/chat/completions": ({"messages": [USER], "max_tokens": 1}, [*GENERATION, *CONVERSATION, {"top_logprobs": 1}]),
-    "/v1/completions": (
-        {"prompt": "a", "max_tokens": 1},
-        [*GENERATION, {"logprobs": 1}, {"prompt": [1]}, {"prompt": [[1]]}],
-    ),
-    "/v1/responses": ({"input": "a", "max_output_tokens": 1}, RESPONSE),
-    "/v1/messages": (
-        {"messages": [USER], "max_tokens": 1},
-        [*SAMPLING, *COUNTED, {"max_tokens": 1}, {"stop_sequences": ["a"]}],
-    ),
-    "/v1/messages/count_tokens": ({"messages": [USER]}, COUNTED),
-    "/tokenize": ({"messages": [USER]}, CONVERSATION),
-    "/detokenize": ({}, [{"tokens": [1]}]),
-}
 
 
 def reference(model):
@@ -160,11 +93,12 @@ def edges(form, value):
     return [resize(value, length) for length in (0, *((high, high + 1) if high else ()))]
 
 
-def vary(schema, value, reached, path=""):
+def vary(schema, value, reached, path):
     """Yields the path of each number or limited part of the value, with the value in which that part is at an edge."""
     for form in [form for form in options_of(schema) if takes(form, value)]:
-        reached.add(id(form))
-        yield from ((path, edge) for edge in edges(form, value))
+        if id(form) not in reached:
+            reached.add(id(form))
+            yield from ((path, edge) for edge in edges(form, value))
         if isinstance(value, list):
             yield from ((at, [item]) for at, item in vary(form["items"], value[0], reached, f"{path}[]"))
         for name, inner in value.items() if isinstance(value, dict) else ():
@@ -177,10 +111,10 @@ def list_cases(model, start, changes):
     validator = jsonschema_rs.validator_for(reference(model) | {"components": DOCUMENT["components"]})
     reached, cases = set(), []
     for change in changes:
-        required = {name: start[name] for name in resolve(reference(model)).get("required", ()) if name in start}
-        for at, varied in vary(reference(model), required | change, reached):
-            if at.replace("[", ".").split(".")[1] in change:
-                cases.append((at, start | varied, validator.is_valid(start | varied)))
+        for name, value in change.items():
+            for at, varied in vary(SCHEMAS[model.__name__]["properties"][name], value, reached, name):
+                body = start | change | {name: varied}
+                cases.append((at, body, validator.is_valid(body)))
     forms = walk(reference(model), {}).items()
     missed = [form for key, form in forms if key not in reached]
     assert [form for form in missed if LIMITS & form.keys() or form.get("type") in ("integer", "number")] == []
@@ -196,8 +130,6 @@ def complete(path, body):
         return body | {"prompt_logprobs": 0}
     if variables := body.get("chat_template_kwargs"):  # the template takes none, but a false asks for nothing
         return body | {"chat_template_kwargs": dict.fromkeys(variables, False)}
-    if body.get("input") == []:
-        return body | {"instructions": "a"}
     return body | {"logprobs": True} if "top_logprobs" in body else body
 
 

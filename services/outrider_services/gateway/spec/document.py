@@ -15,7 +15,8 @@ from outrider_services.gateway.spec.upload import UPLOAD, describe_upload
 _DESCRIPTION = (
     "Bodies are JSON. A `null` means the same as a field left out. An unknown field is ignored, and named in the "
     f"`{HEADER}` header, but the admin routes refuse one. The model's `generation_config.json` may change the "
-    "defaults of sampling. Token counts are also limited by the context length, and token ids by the vocabulary."
+    "defaults of sampling. Token counts are also limited by the context length, and token ids by the vocabulary. "
+    "The limit on a message's parts and calls also holds for those of all messages together."
 )
 _KEYS = {
     "api_key": (

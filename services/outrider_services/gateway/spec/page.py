@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlencode
 
 from jinja2 import Environment
 from markupsafe import Markup, escape
 
 from outrider_services.gateway.spec.descriptions import KIND
-from outrider_services.gateway.spec.routes import JSON
+from outrider_services.gateway.spec.routes import BYTES, JSON
 
 Schema = dict[str, Any]
 _DEFAULT_URL = "http://127.0.0.1:8000/"  # the page's script replaces it with the address that the reader used
@@ -37,16 +38,20 @@ def render_page(document: dict[str, Any], root: str) -> str:
 
 
 def _write_command(route: dict[str, Any], body: dict[str, Any] | None) -> Markup | None:
-    """A route with a required parameter has no command that would work as it stands."""
-    if any(parameter.get("required") for parameter in route["parameters"]) or (body and "example" not in body):
+    """A route with a parameter in its path has no command that would work as it stands."""
+    if "{" in route["path"] or (body and "example" not in body):
         return None
     options = [f'-H "Authorization: Bearer $OUTRIDER_{key.upper()}"' for keys in route["security"] for key in keys]
     if body:
         options += [f'-H "Content-Type: {JSON}"', f"-d {shlex.quote(json.dumps(body['example']))}"]
+    elif file := route.get("requestBody", {}).get("content", {}).get(BYTES):
+        options.append(f"--data-binary {shlex.quote(file['example'])}")
     elif route["method"] != "GET":
         options.append(f"-X {route['method']}")
-    start = Markup('curl <span class="url">{}</span>{}').format(_DEFAULT_URL, route["path"].removeprefix("/"))
-    return Markup(" \\\n  ").join([start, *options])
+    url = Markup('<span class="url">{}</span>{}').format(_DEFAULT_URL, route["path"].removeprefix("/"))
+    if query := {each["name"]: each["example"] for each in route["parameters"] if "example" in each}:
+        url = Markup("'{}?{}'").format(url, urlencode(query))
+    return Markup(" \\\n  ").join([Markup("curl {}").format(url), *options])
 
 
 def _name_type(schema: Schema) -> Markup:

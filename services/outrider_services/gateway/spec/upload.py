@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field
 from outrider_services.gateway.admin.schemas import WarmQuery
 
 UPLOAD = "post /admin/warm"
+_EXAMPLE_QUERY = {"tenant": "default"}
+_EXAMPLE = '{"prompt": "Why is the sky blue?"}'
 
 
 class FailedRow(BaseModel):
@@ -30,7 +32,9 @@ def describe_upload() -> dict[str, Any]:
     for name, field in WarmQuery.model_fields.items():
         schema = query["properties"][name].get("anyOf", [query["properties"][name]])[0]  # a query has no null
         where = {"name": name, "in": "query", "required": field.is_required()}
+        if name in _EXAMPLE_QUERY:
+            where["example"] = _EXAMPLE_QUERY[name]
         parameters.append(where | {"description": field.description, "schema": schema})
-    file = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    file = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}, "example": _EXAMPLE}}
     description = "The file itself, in any format that `outrider train --data` reads."
     return {"parameters": parameters, "requestBody": {"description": description, "required": True, "content": file}}
