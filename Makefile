@@ -42,7 +42,7 @@ test-cluster: install programs
 	@$(BIN)/python -m scripts.programs kuberay node-tools
 	CI=true unshare --map-root-user --net --mount --pid --kill-child --mount-proc \
 		$(BIN)/pytest -v -x -o faulthandler_timeout=0 -W error::pytest.PytestUnhandledThreadExceptionWarning \
-		tests/kubernetes/fresh_install.py tests/kubernetes/upgrades.py $(ARGS)
+		$(addprefix tests/kubernetes/,fresh_install.py upgrades.py https.py) $(ARGS)
 
 check: install
 	$(BIN)/ruff check

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import ssl
 import subprocess
 from base64 import b64decode
 from contextlib import suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import trustme
 
 from tests.kubernetes.stand_in.network import NODE_ADDRESS
 from tests.learning.rig import LEARNING_RATE
@@ -24,7 +26,8 @@ class Release:
     def __init__(self, kubernetes, node, namespace, models):
         self._kubernetes, self._namespace = kubernetes, namespace
         self._core, self._ray = (f"/{api}/v1/namespaces/{namespace}" for api in ("api", "apis/ray.io"))
-        self.url = f"http://outrider.{namespace}:8000"
+        self.host = f"outrider.{namespace}"
+        self.url, self._verify = f"http://{self.host}:8000", True
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         kubernetes.create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
         spec = {"accessModes": ["ReadOnlyMany"], "resources": {"requests": {"storage": "1Gi"}}}
@@ -59,21 +62,33 @@ class Release:
     def helm(self, action, *arguments):
         return self._kubernetes.helm(action, "outrider", *arguments, "-n", self._namespace)
 
-    def list(self, kind):
-        return self._kubernetes.list(f"{self._ray if kind.startswith('ray') else self._core}/{kind}")
+    def list(self, kind, **parameters):
+        return self._kubernetes.list(f"{self._ray if kind.startswith('ray') else self._core}/{kind}", **parameters)
+
+    def add_certificate(self, secret):
+        """Clients then speak HTTPS, and trust only this certificate's authority."""
+        authority = trustme.CA()
+        certificate = authority.issue_cert(self.host, "outrider")
+        chain = certificate.cert_chain_pems[0].bytes() + authority.cert_pem.bytes()
+        files = {"tls.crt": chain.decode(), "tls.key": certificate.private_key_pem.bytes().decode()}
+        self._kubernetes.create(f"{self._core}/secrets", {"metadata": {"name": secret}, "stringData": files})
+        self.url = f"https://{self.host}:8000"
+        self._verify = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
 
     def key(self, name):
         return b64decode(self._kubernetes.get(f"{self._core}/secrets/outrider")["data"][name]).decode()
 
     def client(self):
         """It keeps its connections alive, as the library does by default, and tries nothing twice."""
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key("api-key"), max_retries=0, timeout=120)
+        http = openai.DefaultHttpxClient(verify=self._verify, trust_env=False)
+        key = self.key("api-key")
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, http_client=http, max_retries=0, timeout=120)
 
     def admin(self, path, body=None):
         headers = {"Authorization": f"Bearer {self.key('admin-key')}"}
         method = "GET" if body is None else "POST"
-        response = httpx.request(method, f"{self.url}/admin/{path}", json=body, headers=headers, timeout=60)
-        return response.raise_for_status().json()
+        with httpx.Client(headers=headers, verify=self._verify, trust_env=False, timeout=60) as http:
+            return http.request(method, f"{self.url}/admin/{path}", json=body).raise_for_status().json()
 
     def replicas(self, role):
         with suppress(httpx.HTTPError):
@@ -92,8 +107,8 @@ class Release:
 
         return wait_until(is_done, TIMEOUT_S)
 
-    def train(self, prompts):
-        """Returns the version that a job on these prompts promotes."""
+    def send(self, prompts):
+        """Returns once the trainer has them."""
         with self.client() as client:
             client.completions.create(
                 model=MODEL, prompt=prompts, max_tokens=64, temperature=0, extra_body={"ignore_eos": True}
@@ -103,6 +118,10 @@ class Release:
             return sum((entry.get("buffer") or {}).get("records", 0) for entry in self.replicas("trainer"))
 
         wait_until(lambda: num_records() >= len(prompts), TIMEOUT_S)
+
+    def train(self, prompts):
+        """Returns the version that a job on these prompts promotes."""
+        self.send(prompts)
         job = self.admin("jobs", {})["id"]
         wait_until(lambda: self.admin(f"jobs/{job}")["finished"], TIMEOUT_S)
         drafts = self.admin("drafts")

@@ -9,6 +9,8 @@ from tests.kubernetes.stand_in.network import pod_network
 from tests.kubernetes.stand_in.pod_spec import MissingError, PodSpec
 
 _RETRY_S = 2
+# Ray gives a node 30 s to start, which a few cores cannot do for every pod at once.
+_START_GAP_S, _starting = 5, threading.Lock()
 
 
 class Pod:
@@ -41,6 +43,8 @@ class Pod:
             init_policy = "Never" if policy == "Never" else "OnFailure"
             has_passed = all(self._keep(spec, entry, init_policy) for entry in self._spec.get("initContainers", []))
             if has_passed:
+                with _starting:
+                    self._is_deleted.wait(_START_GAP_S)
                 self._phase = "Running"
                 with ThreadPoolExecutor() as threads:
                     runs = [threads.submit(self._keep, spec, entry, policy) for entry in self._spec["containers"]]
