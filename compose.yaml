@@ -1,6 +1,6 @@
 # The whole stack on one machine: OUTRIDER_API_KEY=... OUTRIDER_ADMIN_KEY=... docker compose up
 # The container listens beyond its own loopback, so with no API key it needs OUTRIDER_KEYLESS=true.
-# The API and its status page are at 127.0.0.1:8000, and Grafana at 127.0.0.1:3000 (admin, and the same key).
+# The API and its console are at 127.0.0.1:8000, and Grafana at 127.0.0.1:3000 (admin, and the same key).
 name: outrider
 
 # Each reaches the container only if it is set. A file that one names needs a volume too.
