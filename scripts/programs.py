@@ -23,7 +23,7 @@ from pathlib import Path
 from scripts import ROOT
 from scripts.once import run_once
 
-FOLDER = ROOT / ".services"
+FOLDER = (ROOT / ".services").resolve()  # several checkouts may link to one
 JAVA = FOLDER / "java" / "lib" / "jvm" / "bin" / "java"
 KAFKA_POM = ROOT / "scripts" / "kafka-pom.xml"
 
@@ -46,7 +46,7 @@ def install(name: str) -> Path:
     part, folder, failure = PARTS[name], FOLDER / name, FOLDER / f"{name}.failed"
 
     def make() -> None:
-        print(f"Installing {folder.relative_to(ROOT)}", file=sys.stderr)
+        print(f"Installing .services/{name}", file=sys.stderr)
         failure.unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()

@@ -47,7 +47,6 @@ def test_a_part_that_fails_leaves_its_tests_out_with_the_reason_and_is_made_anew
         (folder / "half").touch()
         raise OSError("no network")
 
-    monkeypatch.setattr(programs, "ROOT", tmp_path)
     monkeypatch.setattr(programs, "FOLDER", tmp_path)
     monkeypatch.setitem(programs.PARTS, "part", programs.Part(interrupted, []))
     programs.main(["part"])
