@@ -190,7 +190,9 @@ def build_draft_server(
     kernels = backend.create_step_kernels(num_rows, target_max_model_len, target_vocab_size)
     drafter, cost, swappable = build_model_drafter(draft, models, profiler, kernels)
     weights = DraftWeights(MODEL, swappable)
-    return DraftServer(drafter, kernels, target_max_model_len, cost, weights, backend.processors(), time.perf_counter)
+    info = {"backend": backend.name, "fallback_reason": backend.fallback_reason, "device": backend.device.type}
+    processors = backend.processors()
+    return DraftServer(drafter, kernels, target_max_model_len, cost, weights, processors, time.perf_counter, info)
 
 
 def _report_fallbacks(checkpoints: Mapping[str, Checkpoint]) -> str | None:

@@ -1,6 +1,6 @@
 """The draft's end: one draft model that answers the calls of any number of targets. Use it from one thread."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -52,8 +52,10 @@ class DraftServer:
         weights: DraftWeights | None,
         processors: frozenset[str],
         clock: Callable[[], float],
+        info: Mapping[str, Any] | None = None,
     ) -> None:
-        """The kernels hold requests of up to `max_length` tokens."""
+        """The kernels hold requests of up to `max_length` tokens. `info` is added to the stats."""
+        self._info = dict(info or {})
         self.version = BASE_VERSION
         self.busy_seconds = 0.0  # leaving out pre-drafting, which fills whatever time there is
         self._drafter = drafter
@@ -139,7 +141,7 @@ class DraftServer:
     def stats(self) -> dict[str, Any]:
         load = {"requests": sum(len(own.jobs) for own in self._targets.values()), "calls": self._num_calls}
         versions = {"draft_version": self.version, "draft_versions": {MODEL: self.version}}
-        return versions | {"busy_seconds": self.busy_seconds} | load | self._drafter.stats()
+        return self._info | versions | {"busy_seconds": self.busy_seconds} | load | self._drafter.stats()
 
     def _release(self, own: _Target, request_id: str) -> None:
         self._requests.release(own.jobs.pop(request_id))
