@@ -11,6 +11,7 @@ from outrider.speculative.remote.codec import decode, encode
 from outrider.speculative.remote.messages import MAX_UNANSWERED, DraftCall, Message, Swapped
 from outrider_learning.serving.hooks import DraftLearning
 from outrider_services.rpc.socket import Address, Listener, Peer
+from outrider_services.workers.figures import PublishedFigures
 from outrider_services.workers.model_thread import ModelThread
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class DraftWorker:
         self._learning = learning
         self._identity = identity
         self._thread = ModelThread("draft")
+        self._figures = PublishedFigures(self._thread, self._describe)
         self._listener = Listener(self._serve)
         self._num_failures = 0
         self._targets: set[Peer] = set()  # those that got the handshake; only the draft's thread uses it
@@ -40,6 +42,7 @@ class DraftWorker:
         await self._listener.start(self._identity["replica"], host)
         await self._thread.start(self._load, self._work, self._listener.close)
         await asyncio.to_thread(self._learning.start, self._server, self._swap)
+        await self._figures.refresh()
 
     async def stop(self) -> None:
         await asyncio.to_thread(self._learning.stop)
@@ -54,8 +57,7 @@ class DraftWorker:
         return await asyncio.wrap_future(self._thread.call(lambda: self._listener.address))
 
     async def status(self) -> dict[str, Any]:
-        self.check_health()
-        return await asyncio.wrap_future(self._thread.call(self._describe))
+        return await self._figures.read(is_idle=not self._thread.busy_seconds)
 
     async def _serve(self, target: Peer) -> None:
         self._thread.post(partial(self._send_handshake, target))
@@ -78,6 +80,7 @@ class DraftWorker:
     def _swap(self, swap: Callable[[], None]) -> None:
         def swap_and_announce() -> None:
             swap()
+            self._figures.publish()
             for target in self._targets:
                 self._send(target, Swapped(self._server.version))
 
@@ -90,7 +93,7 @@ class DraftWorker:
 
     def _work(self) -> None:
         while self._thread.run_job():
-            pass
+            self._figures.publish_if_due()
 
     def _send_handshake(self, target: Peer) -> None:
         self._targets.add(target)

@@ -57,10 +57,15 @@ class ModelThread:
         self._jobs.put(None)
         await asyncio.to_thread(self._thread.join)
 
+    @property
+    def busy_seconds(self) -> float:
+        """How long the present job or step has taken, or 0 if there is none."""
+        return time.monotonic() - since if (since := self._busy_since) else 0.0
+
     def check_health(self) -> None:
         if self._stop_reason:
             raise RuntimeError(self._stop_reason)
-        if (since := self._busy_since) and time.monotonic() - since > _HUNG_AFTER_S:
+        if self.busy_seconds > _HUNG_AFTER_S:
             raise RuntimeError(f"the {self._name}'s thread has hung")
 
     def post(self, job: Callable[[], object]) -> None:

@@ -5,12 +5,11 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from outrider.errors import RequestError
-from outrider_learning.last_error import first_error
 from outrider_learning.serving.hooks import TargetLearning
 from outrider_services.background import is_stopping, until_first_ends
 from outrider_services.rpc.discovery import Discovery
@@ -27,6 +26,7 @@ from outrider_services.rpc.socket import Address, Listener, Peer
 from outrider_services.workers.grammar_threads import GrammarThreads
 from outrider_services.workers.model_thread import ModelThread
 from outrider_services.workers.reply_memory import ReplyMemoryUpdater
+from outrider_services.workers.target_figures import TargetFigures
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -75,7 +75,8 @@ class TargetWorker:
         self._loop = asyncio.get_running_loop()
         await self._listener.start(self._identity["replica"], host)
         await self._thread.start(self._load, self._work, self._listener.close)
-        await asyncio.to_thread(self._learning.attach, self._engine, lambda call: self._thread.call(call).result())
+        await asyncio.to_thread(self._learning.attach, self._engine, self._between_steps)
+        await self._figures.refresh()
         self.info = self._engine.info
         updater = ReplyMemoryUpdater(self._engine, self._thread, self._learning, self._discovery)
         self._updating_memory = asyncio.create_task(updater.run())
@@ -101,8 +102,14 @@ class TargetWorker:
         return self._listener.address
 
     async def status(self) -> dict[str, Any]:
-        self.check_health()
-        return await asyncio.wrap_future(self._thread.call(self._describe))
+        return await self._figures.status()
+
+    def _between_steps(self, change: Callable[[], None]) -> None:
+        def change_and_publish() -> None:  # the next step may be a long one
+            change()
+            self._figures.publish()
+
+        self._thread.call(change_and_publish).result()
 
     async def _serve(self, gateway: Peer) -> None:
         gateway.send(self.info)
@@ -123,7 +130,7 @@ class TargetWorker:
                         compiling[request_id].cancel()
                     self._thread.post(partial(self._abort, command.request_ids))
                 elif isinstance(command, Submit) and command.prompts[0].params.grammar is None:
-                    self._thread.post(partial(self._submit, gateway, command, None))
+                    self._post_submit(gateway, command, None)
                 elif isinstance(command, Submit):
                     first = command.prompts[0].request_id
                     compiling[first] = asyncio.create_task(self._compile_and_submit(gateway, command))
@@ -149,7 +156,11 @@ class TargetWorker:
             logger.exception("the grammar of request %s could not be compiled", first.request_id)
             gateway.send([RequestRejected(first.request_id, 500, "the engine could not take this request")])
         else:
-            self._thread.post(partial(self._submit, gateway, submit, compiled))
+            self._post_submit(gateway, submit, compiled)
+
+    def _post_submit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> None:
+        self._figures.posted.add(submit)
+        self._thread.post(partial(self._submit, gateway, submit, compiled))
 
     async def _send_heartbeats(self, gateway: Peer) -> None:
         """Returns once the gateway has been silent, or has not read its replies, for too long."""
@@ -180,6 +191,7 @@ class TargetWorker:
 
     def _load(self) -> None:
         self._engine = self._build_engine()
+        self._figures = TargetFigures(self._thread, self._engine, self._learning, self._identity)
         with suppress(RequestError):
             self._engine.compile_grammar({})  # the first grammar indexes the vocabulary, which would stall the streams
 
@@ -198,6 +210,7 @@ class TargetWorker:
             self._learning.set_busy(False)
 
     def _step(self) -> None:
+        self._figures.publish_if_due()
         updates: dict[Peer, Updates] = defaultdict(list)
         for output in self._engine.step():
             origin = self._origins[output.request_id]
@@ -211,6 +224,7 @@ class TargetWorker:
             self._loop.call_soon_threadsafe(self._deliver, updates)
 
     def _submit(self, gateway: Peer, submit: Submit, compiled: "LLMatcher | None") -> None:
+        self._figures.taken.add(submit)
         if rejection := self._add_requests(gateway, submit, compiled):
             self._abort([prompt.request_id for prompt in submit.prompts])
             self._loop.call_soon_threadsafe(gateway.send, [rejection])
@@ -245,9 +259,3 @@ class TargetWorker:
 
     def _abort_all_of(self, gateway: Peer) -> None:
         self._abort([request_id for request_id, origin in self._origins.items() if origin.gateway is gateway])
-
-    def _describe(self) -> dict[str, Any]:
-        stats = self._engine.stats()  # first, because it brings `info` up to date
-        learning = self._learning.status()
-        error = first_error(stats["error"], learning["error"])
-        return {"role": "target", **self._identity, **asdict(self._engine.info), **stats, **learning, "error": error}
