@@ -44,11 +44,9 @@ def test_a_badly_named_gauge_would_be_found(name):
     assert misnamed(f"# HELP {name} {'' if name == 'unexplained' else 'Text'}\n# TYPE {name} gauge\n") == [name]
 
 
-@pytest.mark.full
-def test_promtool_accepts_the_metrics(target):
-    with serving(target, target) as rig:
-        rig.complete(speculation=4)
-        promtool("check", "metrics", input=scrape(rig)[0])
+def test_promtool_accepts_the_metrics(rig):
+    rig.complete(speculation=4)
+    promtool("check", "metrics", input=scrape(rig)[0])
 
 
 def test_counters_reconcile_with_usage_when_a_reply_ends_within_a_run(target):

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from outrider_services.gateway import monitoring
+from outrider_services.gateway.metrics import exposition
 from tests.cluster.nodes import prometheus
 from tests.services.rig import MODEL, serving, wait_until
 from tests.services.sockets import start_request
@@ -15,7 +15,7 @@ from tests.services.sockets import start_request
 @pytest.fixture(scope="module")
 def two(target):
     with serving(target, target, vllm_metrics=True) as rig, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(monitoring, "_METRICS_LIFETIME_S", 0)
+        patch.setattr(exposition, "LIFETIME_S", 0)
         rig.run(rig.replicas.add_target()).result()
         yield rig
 
@@ -76,6 +76,7 @@ def test_a_gauge_has_one_series_for_all_targets(two, monkeypatch):
         assert gauge("num_requests_running").value == gauge("kv_cache_usage_perc").value == 0
         for target, engine in zip(two.replicas.running["target"], (first, second), strict=True):
             target._thread.call(engine._engine.step).result()
+            two.run(target._figures.refresh()).result()
         targets = two.statuses("target")
         num_blocks, num_free = (sum(entry[key] for entry in targets) for key in ("total_blocks", "free_blocks"))
         assert gauge("num_requests_running").value == sum(entry["running"] for entry in targets) > 0
@@ -102,7 +103,7 @@ def test_prometheus_answers_the_usual_queries(two, tmp_path):
         "histogram_quantile(0.95, sum by (le) (rate(vllm:time_to_first_token_seconds_bucket[1m])))",
         "rate(vllm:spec_decode_num_accepted_tokens_total[1m]) / rate(vllm:spec_decode_num_draft_tokens_total[1m])",
     ]
-    with prometheus(tmp_path, two.url.rpartition(":")[2]) as values:
+    with prometheus(tmp_path, outrider={two.url.rpartition(":")[2]: {}}) as values:
 
         def all_answer():
             two.complete(speculation=3)

@@ -1,1 +1,1 @@
-"""Prometheus metrics. Any gateway answers for the whole cluster."""
+"""Prometheus metrics. A gateway answers for the whole cluster, and a node's metrics port for that node."""

@@ -32,6 +32,10 @@ def _draft_version(replica: Entry) -> dict[str, dict[str, int]]:
     return {replica["role"]: {replica["draft_version"]: 1}} if replica["draft_version"] else {}
 
 
+def _device(replica: Entry) -> dict[str, dict[str, dict[str, int]]]:
+    return {replica["role"]: {replica["device"]: {replica["backend"]: 1}}}
+
+
 def _has_error(path: str) -> Callable[[Entry], int | None]:
     parent, _, key = path.rpartition(".")
     return lambda entry: int(bool(found[key])) if key in (found := _look_up(entry, parent) or {}) else None
@@ -50,7 +54,9 @@ _EVERY_REPLICA = [
     D("replica_up", "gauge", "1 for each replica that answered", lambda entry: {entry["role"]: 1}, ("role",)),
     D("replica_error", "gauge", "1 while its status shows an error, such as a bad keys file", _error, ("role",)),
 ]
-_HOLDS_DRAFT = [
+_RUNS_A_MODEL = [
+    D("device_info", "gauge", "Where a replica's model runs", _device, ("role", "device", "kernels")),
+    D("figures_age_seconds", "gauge", "Since the model's thread published its figures", "age_seconds"),
     D("draft_info", "gauge", "The draft version that a replica uses", _draft_version, ("role", "version")),
     D("draft_swaps", "counter", "Draft versions swapped in", "draft_swaps"),
     D("draft_error", "gauge", "1 while it cannot follow the registry", _has_error("draft_error")),
@@ -99,12 +105,12 @@ DEFINITIONS = {
         D("query_log_error", "gauge", "1 while the log cannot be written", _has_error("query_log.error")),
         D("feature_log_dropped", "counter", "Requests whose hidden states found no room", "feature_log.dropped"),
         D("feature_log_error", "gauge", "1 while hidden states cannot be stored", _has_error("feature_log.error")),
-        *_HOLDS_DRAFT,
+        *_RUNS_A_MODEL,
     ],
     "draft": [
         *_EVERY_REPLICA,
         D("draft_busy_seconds", "counter", "Time spent on calls that a target waits for", "busy_seconds"),
-        *_HOLDS_DRAFT,
+        *_RUNS_A_MODEL,
     ],
     "trainer": [
         *_EVERY_REPLICA,
@@ -144,18 +150,21 @@ DEFINITIONS = {
 
 def read_metrics(status: Entry) -> Iterator[Metric]:
     """Yields a metric family for each replica and definition. The caller merges those of one name."""
-    for entry in (*status["replicas"], status["learning"] | {"role": "learning"}):
-        replica_label = {"replica": entry["replica"]} if "replica" in entry else {}
+    entries = [(entry, {"replica": entry["replica"]}) for entry in status["replicas"]]
+    if summary := status["learning"]:
+        # Every gateway repeats these. The label lets a query count them once, and keep two models' apart.
+        entries.append((summary | {"role": "learning"}, {"registry": summary.get("namespace", "")}))
+    for entry, owner in entries:
         for definition in DEFINITIONS[entry["role"]]:
             source = definition.source
             family = Metric(f"outrider_{definition.name}", definition.text, definition.kind)
             name = family.name + ("_total" if definition.kind == "counter" else "")
             values = source(entry) if callable(source) else _look_up(entry, source)
             for labels, value in _flatten(values, definition.labels):
-                family.add_sample(name, replica_label | labels, value)
+                family.add_sample(name, owner | labels, value)
             yield family
         if entry["role"] == "target":
-            yield _chosen_lengths(entry["controller"]["lengths"], replica_label)
+            yield _chosen_lengths(entry["controller"]["lengths"], owner)
 
 
 def _chosen_lengths(lengths: Mapping[str, int], labels: dict[str, str]) -> Metric:

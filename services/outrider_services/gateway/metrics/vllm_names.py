@@ -1,11 +1,11 @@
 """vLLM's main metrics, with its names, labels and buckets, for --vllm-metrics.
 
-A gauge has one series for the whole server, because some routers read only one and KEDA refuses several.
+At a gateway, a gauge has one series for the whole server, because some routers read only one and KEDA refuses several.
 A counter or histogram has one for each replica, as vLLM's have for each data-parallel engine. Their sum would fall
 whenever a replica went, and Prometheus would take that for a reset.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
@@ -60,8 +60,11 @@ class ChoiceMetrics:
         self._reply_tokens.observe(usage.completion_tokens)
 
 
-def read_metrics(status: Entry, families: Iterable[Metric]) -> Iterator[Metric]:
-    """`families` are all that the replicas gave, each with a `replica` label. The caller merges those of one name."""
+def select(status: Entry, families: Sequence[Metric], *, is_on: bool, engine: str) -> Iterator[Metric]:
+    """Yields Outrider's own families, and vLLM's if they are on. `engine` labels the gauges of the status's targets."""
+    yield from (family for family in families if not family.name.startswith(PREFIX))
+    if not is_on:
+        return
     model = {"model_name": status["model"]}
     for family in families:
         if family.name.startswith(PREFIX):
@@ -69,10 +72,10 @@ def read_metrics(status: Entry, families: Iterable[Metric]) -> Iterator[Metric]:
         for name in _COUNTERS.get(family.name, ()):
             yield _rename(family, PREFIX + name, model)
     if targets := [entry for entry in status["replicas"] if entry["role"] == "target"]:
-        yield from _read_gauges(targets, model)
+        yield from _read_gauges(targets, model, engine)
 
 
-def _read_gauges(targets: list[Entry], model: dict[str, str]) -> Iterator[Metric]:
+def _read_gauges(targets: list[Entry], model: dict[str, str], engine: str) -> Iterator[Metric]:
     running, waiting, free_blocks, num_blocks, num_tokens = (
         sum(target[key] for target in targets)
         for key in ("running", "waiting", "free_blocks", "total_blocks", "kv_cache_tokens")
@@ -87,7 +90,7 @@ def _read_gauges(targets: list[Entry], model: dict[str, str]) -> Iterator[Metric
         ("cache_config_info", "The size of the targets' KV caches together", cache, 1),
     ):
         family = Metric(PREFIX + name, text, "gauge")
-        family.add_sample(family.name, labels | {"engine": "0"}, value)
+        family.add_sample(family.name, labels | {"engine": engine}, value)
         yield family
 
 

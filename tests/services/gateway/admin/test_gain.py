@@ -35,7 +35,7 @@ def server(target, tmp_path_factory):
 @pytest.fixture
 def rig(server, monkeypatch):
     monkeypatch.setattr(waiting, "_POLL_S", 0.02)
-    monkeypatch.setattr("outrider_services.gateway.monitoring._METRICS_LIFETIME_S", 0)
+    monkeypatch.setattr("outrider_services.gateway.metrics.exposition.LIFETIME_S", 0)
     return server[0]
 
 

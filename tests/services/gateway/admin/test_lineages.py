@@ -58,7 +58,7 @@ def test_a_domain_starts_from_the_shared_draft_and_has_its_own_versions(tmp_path
         asked = [report(rig, domain="sql"), report(rig, "Tables of mine in one query"), report(rig)]
         assert [one["draft_version"] for one in asked] == ["v2", "v2", "v1"]
         metrics = rig.http.get("/metrics").text
-        assert 'outrider_training_loss{lineage="model"}' in metrics and "sql" not in metrics
+        assert 'outrider_training_loss{lineage="model",registry="' in metrics and "sql" not in metrics
 
         assert "no room for the domain math" in outrider(rig, "train", "--domain", "math")
         assert "Serving the shared draft" in outrider(rig, "drafts", "rollback", "--domain", "sql")
