@@ -1,9 +1,24 @@
 # Prometheus alert rules, for any job with "outrider" in its name. docs/runbook.md has an entry for each.
+# They hold whether the job scrapes one gateway or every node. `or 0 * ...` gives a sum of no series the value 0.
 groups:
   - name: outrider
     rules:
+      - alert: OutriderNotScraped
+        expr: absent(up{job=~".*outrider.*"})
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: Prometheus finds nothing to scrape.}
+      - alert: OutriderHeadDown
+        expr: >-
+          sum by (job, ray_cluster) (up{job=~".*outrider.*",ray_node_type="head"}
+          or 0 * up{job=~".*outrider.*",ray_node_type="worker"}) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Ray's head is absent, or does not answer."}
       - alert: OutriderDown
-        expr: max by (job) (up{job=~".*outrider.*"}) == 0
+        expr: >-
+          sum by (job) (outrider_replica_up{job=~".*outrider.*",role="gateway"} or 0 * outrider_replica_up{job=~".*outrider.*"}
+          or 0 * up{job=~".*outrider.*",ray_node_type!=""} or up{job=~".*outrider.*"} == 0) == 0
         for: 5m
         labels: {severity: critical}
         annotations: {summary: No gateway answers the scrape.}
@@ -24,6 +39,14 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A replica reports an error, such as a bad keys file."}
+      - alert: OutriderGpuLost
+        expr: >-
+          max by (job, role) (outrider_device_info{job=~".*outrider.*",device="cpu"}
+          and on (job, role) max_over_time(outrider_device_info{job=~".*outrider.*",device="cuda"}[1d])
+          or 0 * outrider_device_info{job=~".*outrider.*"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A replica runs on a CPU, though its role has run on a GPU in the last day."}
       - alert: OutriderOverloaded
         expr: >-
           sum by (job) (rate(outrider_requests_total{job=~".*outrider.*",status="429"}[5m]))
@@ -79,12 +102,22 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations: {summary: No trainer holds the lease.}
+      - alert: OutriderTrainerStarved
+        expr: >-
+          max by (job) (outrider_trainer_activity{job=~".*outrider.*",activity="starved"}
+          or 0 * outrider_trainer_activity{job=~".*outrider.*"}) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: The trainer has work but gets no time for it.}
       - alert: OutriderTrainerBehind
         expr: max by (job) (outrider_consumer_lag{job=~".*outrider.*"}) > 10000
         for: 30m
         labels: {severity: warning}
         annotations: {summary: The trainer is far behind the query log.}
       - alert: OutriderJobsFailing
-        expr: max by (job) (increase(outrider_jobs_total{job=~".*outrider.*",outcome="failed"}[6h])) > 2.5
+        # Not increase(), which would lose the count whenever the gateways that repeat it are replaced.
+        expr: >-
+          max by (job) (max by (job, registry) (outrider_jobs_total{job=~".*outrider.*",outcome="failed"})
+          - min by (job, registry) (min_over_time(outrider_jobs_total{job=~".*outrider.*",outcome="failed"}[6h]))) > 2.5
         labels: {severity: warning}
         annotations: {summary: Three training jobs have failed in six hours.}

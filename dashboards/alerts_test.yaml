@@ -164,3 +164,110 @@ tests:
         exp_alerts:
           - exp_labels: {job: outrider, severity: warning}
             exp_annotations: {summary: Three training jobs have failed in six hours.}
+  # The job goes, and another stays.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="outrider"}', values: 1x60 stale}
+      - {series: 'up{job="other"}', values: 1x121}
+    alert_rule_test:
+      - {alertname: OutriderNotScraped, eval_time: 55m}
+      - alertname: OutriderNotScraped
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: Prometheus finds nothing to scrape.}
+  # One head restarts for two minutes, and later its pod goes. A job that scrapes a gateway has no head.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="outrider",ray_cluster="old",ray_node_type="head"}', values: 1x51 0x2 1x5 stale}
+      - {series: 'up{job="outrider",ray_cluster="old",ray_node_type="worker"}', values: 1x121}
+      - {series: 'up{job="outrider",ray_cluster="new",ray_node_type="head"}', values: 1x121}
+      - {series: 'up{job="outrider",ray_cluster="new",ray_node_type="worker"}', values: 0x121}
+      - {series: 'up{job="outrider-gateway"}', values: 1x121}
+    alert_rule_test:
+      - {alertname: OutriderHeadDown, eval_time: 55m}
+      - alertname: OutriderHeadDown
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, ray_cluster: old, severity: critical}
+            exp_annotations: {summary: "Ray's head is absent, or does not answer."}
+  # An upgrade removes the old cluster, head first. Later the new head stops answering.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="outrider",ray_cluster="old",ray_node_type="head"}', values: 1x30 stale}
+      - {series: 'up{job="outrider",ray_cluster="old",ray_node_type="worker"}', values: 1x32 stale}
+      - {series: 'up{job="outrider",ray_cluster="new",ray_node_type="head"}', values: 1x60 0x60}
+    alert_rule_test:
+      - {alertname: OutriderHeadDown, eval_time: 55m}
+      - alertname: OutriderHeadDown
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, ray_cluster: new, severity: critical}
+            exp_annotations: {summary: "Ray's head is absent, or does not answer."}
+  # Every pod answers, but the gateways are gone. Another program's job has outrider in its name.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="outrider",ray_cluster="a",ray_node_type="head"}', values: 1x121}
+      - {series: 'up{job="outrider",ray_cluster="a",ray_node_type="worker"}', values: 1x121}
+      - {series: 'outrider_replica_up{job="outrider",role="gateway"}', values: 1x60 stale}
+      - {series: 'up{job="outrider-kafka"}', values: 1x121}
+    alert_rule_test:
+      - {alertname: OutriderDown, eval_time: 55m}
+      - alertname: OutriderDown
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: critical}
+            exp_annotations: {summary: No gateway answers the scrape.}
+  # Nodes are scraped with no labels for Ray. One is down all along.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="outrider",instance="a"}', values: 1x121}
+      - {series: 'up{job="outrider",instance="b"}', values: 0x60 stale}
+      - {series: 'outrider_replica_up{job="outrider",role="target"}', values: 1x121}
+      - {series: 'outrider_replica_up{job="outrider",role="gateway"}', values: 1x60 stale}
+    alert_rule_test:
+      - {alertname: OutriderDown, eval_time: 55m}
+      - alertname: OutriderDown
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: critical}
+            exp_annotations: {summary: No gateway answers the scrape.}
+  # The target restarts on the CPU. The draft has always run there.
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_device_info{job="outrider",role="target",replica="a",device="cuda"}', values: 1x60 stale}
+      - {series: 'outrider_device_info{job="outrider",role="target",replica="b",device="cpu"}', values: _x62 1x58}
+      - {series: 'outrider_device_info{job="outrider",role="draft",replica="c",device="cpu"}', values: 1x121}
+    alert_rule_test:
+      - {alertname: OutriderGpuLost, eval_time: 55m}
+      - alertname: OutriderGpuLost
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, role: target, severity: warning}
+            exp_annotations: {summary: "A replica runs on a CPU, though its role has run on a GPU in the last day."}
+  # A short wait for idle time, and then a long one.
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_trainer_activity{job="outrider",activity="training"}', values: 1x39 stale}
+      - {series: 'outrider_trainer_activity{job="outrider",activity="starved"}', values: _x40 1x80}
+    alert_rule_test:
+      - {alertname: OutriderTrainerStarved, eval_time: 55m}
+      - alertname: OutriderTrainerStarved
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: The trainer has work but gets no time for it.}
+  # Two gateways repeat two failures, and are replaced before the third. Another model's registry has old ones.
+  - interval: 1m
+    input_series:
+      - {series: 'outrider_jobs_total{job="outrider",outcome="failed",registry="a",instance="1"}', values: 0x20 2x40 stale}
+      - {series: 'outrider_jobs_total{job="outrider",outcome="failed",registry="a",instance="2"}', values: 0x21 2x39 stale}
+      - {series: 'outrider_jobs_total{job="outrider",outcome="failed",registry="a",instance="3"}', values: _x60 2x20 3x40}
+      - {series: 'outrider_jobs_total{job="outrider",outcome="failed",registry="b",instance="4"}', values: 9x121}
+    alert_rule_test:
+      - {alertname: OutriderJobsFailing, eval_time: 55m}
+      - alertname: OutriderJobsFailing
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {job: outrider, severity: warning}
+            exp_annotations: {summary: Three training jobs have failed in six hours.}

@@ -21,6 +21,11 @@ def series(name: str, *matchers: str) -> str:
     return f"outrider_{name}{{" + ",".join(['job="$job"', *matchers]) + "}"
 
 
+def registry(name: str, *matchers: str, by: str = "") -> str:
+    """Every gateway repeats the registry's figures. During a change of model there are two registries."""
+    return f"max by (registry{by and ', '}{by}) ({series(name, *matchers)})"
+
+
 def rate(name: str, *matchers: str, by: str = "") -> str:
     return f"sum by ({by}) (rate({series(name, *matchers)}[$__rate_interval]))"
 
@@ -53,8 +58,8 @@ def chart(title: str, unit: str, queries: dict[str, str] | str, note: str = "") 
 
 def event(name: str, colour: str, metric: str, title: str) -> dashboard.AnnotationQuery:
     """A version that the metric did not have a moment ago. The last term leaves out gaps in the data."""
-    now, before = (f"max by (version) ({series(metric)}{offset})" for offset in ("", " offset 30s"))
-    expression = f"({now} unless {before}) and on () {series('active_draft')} offset 30s"
+    now, before = (f"max by (registry, version) ({series(metric)}{offset})" for offset in ("", " offset 30s"))
+    expression = f"({now} unless {before}) and on (registry) {series('active_draft')} offset 30s"
     annotation = dashboard.AnnotationQuery().name(name).datasource(SOURCE).enable(True).icon_color(colour)
     return annotation.expr(expression).step("15s").title_format(title).tag_keys("version")
 
@@ -82,6 +87,9 @@ def board(name: str, rows: dict[str, list[stat.Panel | timeseries.Panel]]) -> st
         for panel in panels:
             builder.with_panel(panel)
     content = json.loads(JSONEncoder().encode(builder.build()))
+    # The SDK gives each of these a placement, with which Grafana hides it in a menu.
+    for control in (*content["links"], *content["annotations"]["list"]):
+        del control["placement"]
     for number, panel_content in enumerate(content["panels"], 1):
         panel_content["id"] = number
     return json.dumps(content, indent=1, sort_keys=True) + "\n"
@@ -96,6 +104,13 @@ FIRST_TOKEN_ACCEPTANCE = " / ".join(
 GAIN_NOTE = "Held-out requests, replayed one at a time. It is absent until the drafts that serve have been measured."
 OVER_BASE = 'domain="all"', 'baseline="base"'
 GATE_SPEED_NOTE = "The candidate's replayed speed over its parent's, on held-out requests."
+GAIN = {
+    baseline: registry("gain", 'domain="all"', f'baseline="{baseline}"') for baseline in ("base", "base_draft", "plain")
+}
+GATE_ACCEPTANCE = {"{{lineage}} {{draft}}": registry("gate_acceptance", by="lineage, draft")}
+GATE_SPEED = {"{{lineage}}": registry("gate_speed", by="lineage")}
+# The gateways of two clusters that share a registry both report its trainer.
+REPLICAS = f"count by (role) (max by (role, replica) ({series('replica_up')}))"
 FAILED = rate("requests_total", 'status=~"5..|429"')
 
 SERVING = {
@@ -117,7 +132,18 @@ SERVING = {
         chart("Tokens a second", "short", {kind: rate(f"{kind}_tokens_total") for kind in ("prompt", "generation")}),
     ],
     "Are the replicas well?": [
-        chart("Replicas", "short", {"{{role}}": f"sum by (role) ({series('replica_up')})"}),
+        chart("Replicas", "short", {"{{role}}": REPLICAS}),
+        chart(
+            "Replicas by device and kernels",
+            "short",
+            {"{{role}}: {{device}}, {{kernels}}": f"count by (role, device, kernels) ({series('device_info')})"},
+        ),
+        chart(
+            "Age of the figures",
+            "s",
+            {"{{replica}}": series("figures_age_seconds")},
+            "It grows while a replica is in one long step.",
+        ),
         chart("Targets' busy time", "percentunit", {"{{replica}}": rate("step_seconds_total", by="replica")}),
         chart("Requests resumed on another target", "reqps", rate("resumed_requests_total")),
     ],
@@ -166,29 +192,29 @@ SPECULATION = {
 
 LEARNING = {
     "What has learning gained?": [
-        figure("Over a new server", "suffix:x", series("gain", *OVER_BASE), GAIN_NOTE),
-        figure("Over the base draft", "suffix:x", series("gain", 'domain="all"', 'baseline="base_draft"'), GAIN_NOTE),
-        figure("Over no speculation", "suffix:x", series("gain", 'domain="all"', 'baseline="plain"'), GAIN_NOTE),
+        figure("Over a new server", "suffix:x", GAIN["base"], GAIN_NOTE),
+        figure("Over the base draft", "suffix:x", GAIN["base_draft"], GAIN_NOTE),
+        figure("Over no speculation", "suffix:x", GAIN["plain"], GAIN_NOTE),
         figure("Paused", "bool_yes_no", f"max({series('learning_paused')})"),
         chart(
             "Over a new server, with its 95% interval",
             "suffix:x",
-            {"gain": series("gain", *OVER_BASE), "{{bound}}": series("gain_interval", *OVER_BASE)},
+            {"gain": GAIN["base"], "{{bound}}": registry("gain_interval", *OVER_BASE, by="bound")},
             GAIN_NOTE,
         ),
         chart(
             "By domain",
             "suffix:x",
-            {"{{domain}} over {{baseline}}": series("gain")},
+            {"{{domain}} over {{baseline}}": registry("gain", by="domain, baseline")},
             "A domain goes by the version of its draft. `outrider gain` shows the names.",
         ),
-        chart("Time spent training", "s", series("training_seconds_total")),
+        chart("Time spent training", "s", registry("training_seconds_total")),
     ],
     "Is the draft getting better?": [
-        figure("Held-out acceptance, last job", "percentunit", {"{{lineage}} {{draft}}": series("gate_acceptance")}),
-        figure("Speed, last job", "suffix:x", {"{{lineage}}": series("gate_speed")}, GATE_SPEED_NOTE),
-        figure("Drafts promoted", "short", series("jobs_total", 'outcome="promoted"')),
-        figure("Rolled back", "short", f"count({series('rolled_back_draft')}) or vector(0)"),
+        figure("Held-out acceptance, last job", "percentunit", GATE_ACCEPTANCE),
+        figure("Speed, last job", "suffix:x", GATE_SPEED, GATE_SPEED_NOTE),
+        figure("Drafts promoted", "short", registry("jobs_total", 'outcome="promoted"')),
+        figure("Rolled back", "short", f"count({registry('rolled_back_draft', by='version')}) or vector(0)"),
         chart("Acceptance rate of the first draft token", "percentunit", FIRST_TOKEN_ACCEPTANCE),
         chart("Tokens a step", "short", TOKENS_A_STEP),
         chart(
@@ -198,15 +224,15 @@ LEARNING = {
         ),
     ],
     "How do jobs end?": [
-        chart("Jobs", "short", {"{{outcome}}": f"max by (outcome) ({series('jobs_total')})"}),
+        chart("Jobs", "short", {"{{outcome}}": registry("jobs_total", by="outcome")}),
         chart(
             "The gate: speed",
             "suffix:x",
-            {"{{lineage}}": series("gate_speed"), "{{lineage}} {{bound}}": series("gate_speed_interval")},
+            GATE_SPEED | {"{{lineage}} {{bound}}": registry("gate_speed_interval", by="lineage, bound")},
             GATE_SPEED_NOTE,
         ),
-        chart("The gate: acceptance", "percentunit", {"{{lineage}} {{draft}}": series("gate_acceptance")}),
-        chart("Final loss", "short", {"{{lineage}}": series("training_loss")}),
+        chart("The gate: acceptance", "percentunit", GATE_ACCEPTANCE),
+        chart("Final loss", "short", {"{{lineage}}": registry("training_loss", by="lineage")}),
     ],
     "Is data reaching the trainer?": [
         chart(

@@ -12,8 +12,11 @@ ALERTS = yaml.safe_load((FOLDER / "alerts.yaml").read_text())["groups"][0]["rule
 
 
 def all_queries(job):
-    """By name. An alert's comparison is made to yield 0 or 1, or it would return nothing while all is well."""
-    queries = {alert["alert"]: re.sub(r"(==|<|>) ([\d.]+)$", r"\1 bool \2", alert["expr"]) for alert in ALERTS}
+    """By name. An alert is changed to yield a value while all is well."""
+    queries = {
+        alert["alert"]: re.sub(r"(==|<|>) ([\d.]+)$", r"\1 bool \2", alert["expr"]).removeprefix("absent")
+        for alert in ALERTS
+    }
     for file in FOLDER.glob("*.json"):
         board = json.loads(file.read_text())
         queries |= {f"{file.stem}: {entry['name']}": entry["expr"] for entry in board["annotations"]["list"]}
