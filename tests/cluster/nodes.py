@@ -43,6 +43,7 @@ class Nodes:
         self.environment = inherited | {"RAY_AUTH_TOKEN": secrets.token_hex(), "HF_HUB_OFFLINE": "1"} | variables
         self.environment["PATH"] += f"{os.pathsep}{installed('shell') / 'bin'}"  # `ray start` needs bash
         self.sessions = []
+        self.metrics_ports = {}  # by the node's session
 
     def start_head(self, resources):
         ports = [f"--port={self.address.partition(':')[2]}", f"--dashboard-port={self._dashboard_port}"]
@@ -54,8 +55,8 @@ class Nodes:
             f"--temp-dir={self.run.ray_files}",
         )
 
-    def start_worker(self, resources):
-        self._start(resources, f"--address={self.address}")
+    def start_worker(self, resources, metrics_port=None):
+        self._start(resources, f"--address={self.address}", metrics_port=metrics_port)
 
     def serve(self, method, config=None):
         """Serve's REST API, through which KubeRay deploys too."""
@@ -66,12 +67,15 @@ class Nodes:
         return response.json()["applications"] if method == "GET" else None
 
     def kill_node_of(self, pid):
+        """Returns the node's metrics port, for the node that replaces it."""
         session = os.getsid(pid)
         assert session in self.sessions
         kill_session(session)
+        return self.metrics_ports.pop(session)
 
-    def _start(self, resources, *flags):
-        """Every node declares a GPU, which Ray only counts."""
+    def _start(self, resources, *flags, metrics_port=None):
+        """Every node declares a GPU, which Ray only counts. Unlike pods, they share an address but no metrics port."""
+        metrics_port = metrics_port or reserve_port()
         command = [
             *(sys.executable, "-c", RAY_ON_LOOPBACK),
             "start",
@@ -83,9 +87,10 @@ class Nodes:
         command += ["--object-store-memory=80000000", "--dashboard-agent-listen-port=0", "--include-log-monitor=false"]
         command += ["--min-worker-port=0", "--max-worker-port=0", *flags]
         with tempfile.NamedTemporaryFile(dir=self.run.path, suffix=".log", delete=False) as log:
-            variables = self.environment | {"PYTHONUNBUFFERED": "1"}
+            variables = self.environment | {"PYTHONUNBUFFERED": "1", "OUTRIDER_METRICS_PORT": str(metrics_port)}
             process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
         self.sessions.append(process.pid)
+        self.metrics_ports[process.pid] = metrics_port
         watch(process.pid)
         wait_until(lambda: "Ray runtime started" in Path(log.name).read_text() or process.poll() is not None, 180)
         assert process.poll() is None, Path(log.name).read_text()
@@ -103,15 +108,23 @@ def cluster(variables):
 
 
 @contextmanager
-def prometheus(folder, port):
-    """Scrapes the port as the job `outrider`. Yields a function from a query to all its values since the start."""
-    job = {"job_name": "outrider", "scrape_interval": "3s", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
-    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+def prometheus(folder, **jobs):
+    """Each job maps its ports to their labels. Yields a function from a query to all its values since the start."""
+    configs = [
+        {
+            "job_name": name,
+            "scrape_interval": "3s",
+            "static_configs": [{"targets": [f"127.0.0.1:{port}"], "labels": labels} for port, labels in ports.items()],
+        }
+        for name, ports in jobs.items()
+    ]
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": configs}))
     address, started = f"127.0.0.1:{reserve_port()}", time.time()
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={address}"]
 
-    def values(query):
-        span = {"query": query, "start": started, "end": time.time(), "step": 3}
+    def values(query, *, only_now=False):
+        now = time.time()
+        span = {"query": query, "start": now if only_now else started, "end": now, "step": 3}
         answer = http.get("/query_range", params=span).json()
         assert answer["status"] == "success", (query, answer)
         return [float(value) for series in answer["data"]["result"] for _, value in series["values"] if value != "NaN"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 import uuid
@@ -111,7 +112,9 @@ def deployed(tmp_path_factory, target, student, services):
             engine = Engine(target, dtype="float32", kv_cache_gb=0.05, threads=1)
             replies = engine.generate(PROMPTS, SamplingParams(**BODY))
             deployed.expected = {prompt: reply.text for prompt, reply in zip(PROMPTS, replies, strict=True)}
-            with prometheus(folder, deployed.port) as deployed.query:
+            head, *workers = nodes.metrics_ports.values()
+            each_node = {head: {"ray_node_type": "head"}} | {port: {"ray_node_type": "worker"} for port in workers}
+            with prometheus(folder, outrider=each_node, gateway={deployed.port: {}}) as deployed.query:
                 yield deployed
     finally:
         services.run("start")
@@ -165,11 +168,11 @@ def test_killing_a_replica_under_load_fails_no_request(deployed, role, whole_nod
             os.kill(pid, signal.SIGSTOP)
             ended = len(outcomes)
             wait_until(lambda: len(outcomes) > ended + 1, TIMEOUT_S)
-        deployed.nodes.kill_node_of(pid) if whole_node else os.kill(pid, signal.SIGKILL)
+        metrics_port = deployed.nodes.kill_node_of(pid) if whole_node else os.kill(pid, signal.SIGKILL)
         ended = len(outcomes)
         wait_until(lambda: len(outcomes) > ended + 2 * len(PROMPTS), TIMEOUT_S)  # some began after the kill
     if whole_node:
-        deployed.nodes.start_worker(resources_of(role))
+        deployed.nodes.start_worker(resources_of(role), metrics_port)
     deployed.wait_until_bound(without=pid)
     assert (deployed.replicas("gateway")[0]["resumed_requests"] > resumed) == (role == "target")
 
@@ -217,7 +220,7 @@ def test_the_switch_reaches_every_target(deployed):
 
 
 def test_every_query_of_the_dashboards_and_alerts_returns_data(deployed):
-    empty = all_queries("outrider")
+    empty = {(job, name): query for job in ("outrider", "gateway") for name, query in all_queries(job).items()}
     deployed.admin("gain", {}).raise_for_status()  # the rollback has made the last one out of date
 
     def all_have_answered():
@@ -230,6 +233,26 @@ def test_every_query_of_the_dashboards_and_alerts_returns_data(deployed):
         wait_until(all_have_answered, TIMEOUT_S)
     assert list(empty) == []
     assert not deployed.query("outrider_no_such_metric")
+
+
+def test_each_node_has_its_own_replicas_and_both_ways_of_scraping_agree(deployed):
+    """By now, replicas have restarted in place and on a new node."""
+    entries = deployed.admin("status").json()["replicas"]
+    for session, port in deployed.nodes.metrics_ports.items():
+        text = deployed.http.get(f"http://127.0.0.1:{port}/metrics").text
+        own = {entry["replica"] for entry in entries if os.getsid(entry["pid"]) == session}
+        assert set(re.findall(r'replica="(\w+)"', text)) == own != set()
+    head = next(iter(deployed.nodes.metrics_ports.values()))
+    listeners = [one for one in psutil.net_connections() if one.status == "LISTEN" and one.laddr.port == head]
+    assert [one.laddr.ip for one in listeners] == ["127.0.0.1"] * 3  # the gateway, the trainer and Serve's proxy
+
+    def figures(job):
+        steady = ("Replicas", "Drafts promoted", "Rolled back", "Jobs", "Over a new server", "Records", "Switched on")
+        queries = {name: query for name, query in all_queries(job).items() if any(part in name for part in steady)}
+        queries["tokens"] = f'sum(outrider_generation_tokens_total{{job="{job}"}})'
+        return {name: sorted(deployed.query(query, only_now=True)) for name, query in queries.items()}
+
+    wait_until(lambda: figures("outrider") == figures("gateway"), 60)
 
 
 def test_scaling_down_drains_and_a_queue_scales_up(deployed):

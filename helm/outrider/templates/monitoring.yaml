@@ -1,16 +1,23 @@
 {{- $name := include "outrider.name" . }}
 {{- if .Values.monitoring.podMonitor }}
 ---
-# Any gateway answers for the whole cluster, so it is scraped once, through the head's proxy.
+# Each Ray pod answers for its own replicas. The head has none, and is scraped to learn that it is up.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 {{ include "outrider.metadata" (list . "" .Values.monitoring.labels) }}
 spec:
   selector:
     matchLabels:
-      {{- include "outrider.componentLabels" (list . "head") | nindent 6 }}
+      {{- include "outrider.selector" . | nindent 6 }}
+    matchExpressions:
+      - {key: ray.io/node-type, operator: In, values: [head, worker]}
   podMetricsEndpoints:
-    - {port: serve, path: /metrics, interval: 15s}
+    - port: replica-metrics
+      path: /metrics
+      interval: 15s
+      relabelings:
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_ray_io_cluster], targetLabel: ray_cluster}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_ray_io_node_type], targetLabel: ray_node_type}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---
