@@ -150,7 +150,7 @@ DEFINITIONS = {
 
 def read_metrics(status: Entry) -> Iterator[Metric]:
     """Yields a metric family for each replica and definition. The caller merges those of one name."""
-    entries = [(entry, {"replica": entry["replica"]}) for entry in status["replicas"]]
+    entries = [(entry, {"replica": entry.get("replica", "")}) for entry in status["replicas"]]
     if summary := status["learning"]:
         # Every gateway repeats these. The label lets a query count them once, and keep two models' apart.
         entries.append((summary | {"role": "learning"}, {"registry": summary.get("namespace", "")}))
