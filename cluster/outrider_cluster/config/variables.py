@@ -8,7 +8,8 @@ from collections.abc import Collection
 from outrider.errors import StartupError, shorten
 
 PREFIX = "OUTRIDER_"
-_READ_ELSEWHERE = ("OUTRIDER_KERNELS", "OUTRIDER_URL")
+METRICS_PORT = "OUTRIDER_METRICS_PORT"
+_READ_ELSEWHERE = ("OUTRIDER_KERNELS", METRICS_PORT, "OUTRIDER_URL")
 # Kubernetes sets these in every pod, for each Service whose name starts with outrider.
 _LINK_NAME = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
 _NEGATED = re.compile(r"(no|disable|without)_?(.+)")
@@ -39,5 +40,6 @@ def suggest_option(name: str, options: Collection[str], switches: Collection[str
     """
     if (negated := _NEGATED.fullmatch(name)) and (found := [one for one in switches if negated[2].startswith(one)]):
         return found[0], True
-    candidates = [option for option in options if option != "keyless" or "less" in name]
+    needs = {"keyless": "less", "metrics_port": "metr"}  # the second is close to any other NAME_PORT
+    candidates = [option for option in options if needs.get(option, "") in name]
     return next(iter(difflib.get_close_matches(name, candidates, 1)), None), False
