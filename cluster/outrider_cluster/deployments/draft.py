@@ -10,6 +10,7 @@ from outrider.names import MODEL
 from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import DRAFTING
+from outrider_cluster.deployments.node_metrics import create_node_metrics
 from outrider_cluster.deployments.target_facts import ask_target
 from outrider_cluster.startup_events import StartupEvents
 from outrider_learning.serving.hooks import DraftLearning
@@ -31,11 +32,13 @@ class Draft:
 
         with events.reporting_errors("the draft"):
             identity = replica.set_up(DRAFTING, resolved.settings)
+            self._metrics = create_node_metrics(resolved.settings)
             # slow, so overlap it with the target's load.
             await asyncio.to_thread(importlib.import_module, "outrider.builder")
             target, setup = await ask_target(resolved)
             self._host = DraftWorker(build_server, DraftLearning(setup.storage, {MODEL: setup.bases[MODEL]}), identity)
             await self._host.start(replica.node_address())
+        self._metrics.serve_model(self.status)
         self._last_reading = (time.monotonic(), 0.0)
         self._mark_ready = partial(replica.mark_ready, resolved.settings.state_dir, "draft")
         self._mark_ready()
@@ -48,7 +51,7 @@ class Draft:
         return await self._host.address()
 
     async def status(self) -> dict[str, Any]:
-        return await self._host.status()
+        return replica.with_errors(await self._host.status(), self._metrics.error)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         then, busy_then = self._last_reading

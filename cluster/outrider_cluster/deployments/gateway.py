@@ -14,6 +14,7 @@ from outrider_cluster.config.keys_file import KeysFileWatcher
 from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import SERVING, ServeDiscovery
+from outrider_cluster.deployments.node_metrics import create_node_metrics
 from outrider_cluster.deployments.target_facts import ask_target
 from outrider_cluster.process_setup import importing_without_gc
 from outrider_cluster.startup_events import StartupEvents
@@ -33,6 +34,7 @@ class Gateway:
         resolved, settings = self._resolved, self._resolved.settings
         with self._events.reporting_errors("the gateway"):
             identity = replica.set_up(SERVING, settings)
+            self._metrics = create_node_metrics(settings)
             tokenizer, sampling_defaults = await asyncio.to_thread(self._read_model)
             with importing_without_gc():
                 from outrider_services.gateway.admin.routes import AdminRoutes
@@ -45,15 +47,14 @@ class Gateway:
                 keys = KeysFileWatcher(settings.keys_file, resolved.access)
                 await keys.refresh()  # the keys from the server's start may be revoked by now
                 self._keys_task = asyncio.create_task(keys.watch())
+            admin = AdminRoutes(setup.storage, setup.bases, resolved.access, self._discovery, learn=settings.learn)
             self._app = GatewayApp(
                 self._discovery,
                 tokenizer,
                 names=settings.model_names,
                 adapters=settings.adapter_parents,
                 access=resolved.access,
-                learning=AdminRoutes(
-                    setup.storage, setup.bases, resolved.access, self._discovery, learn=settings.learn
-                ),
+                learning=admin,
                 stored_responses=StoredResponses(
                     setup.storage,
                     keeps_by_default=settings.stores_responses,
@@ -69,10 +70,11 @@ class Gateway:
                 strict_fields=settings.strict_fields,
                 vllm_metrics=settings.vllm_metrics,
             )
+        self._metrics.serve_gateway(self.status, self._app.metrics, admin)
         return self._app.asgi
 
     async def status(self) -> dict[str, Any]:
-        return replica.with_errors(self._app.status(), self._discovery.error)
+        return replica.with_errors(self._app.status(), self._discovery.error, self._metrics.error)
 
     async def consent(self) -> frozenset[str]:
         return self._resolved.access.consenting

@@ -14,6 +14,7 @@ from outrider_cluster.config.expectations import check_quantization, compare_lim
 from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import SERVING, ServeDiscovery
+from outrider_cluster.deployments.node_metrics import create_node_metrics
 from outrider_cluster.deployments.ranks import RankTasks
 from outrider_cluster.deployments.target_facts import TargetFacts
 from outrider_cluster.process_setup import importing_without_gc
@@ -48,6 +49,7 @@ class Target:
 
         with events.reporting_errors("the target"):
             identity = replica.set_up(SERVING, settings)
+            self._metrics = create_node_metrics(settings)
             folder = await asyncio.to_thread(fetch_model, resolved.target)
             check_quantization(settings.quantization, folder)
             self._model = await asyncio.to_thread(resolved.identify, folder)
@@ -65,6 +67,7 @@ class Target:
         if remote:
             binding = keep_draft_connected(remote, self._discovery, replica.rank, self._binding_error)
             self._binding = asyncio.create_task(binding)
+        self._metrics.serve_model(self.status)
         events.report("loaded", info=asdict(host.info))
         self._mark_ready = partial(replica.mark_ready, settings.state_dir, "target")
         self._mark_ready()
@@ -82,7 +85,8 @@ class Target:
         return TargetFacts(self._model, info.vocab_size, info.max_model_len, info.max_domains, domains, end_tokens)
 
     async def status(self) -> dict[str, Any]:
-        return replica.with_errors(await self._host.status(), self._binding_error.message, self._discovery.error)
+        errors = self._binding_error.message, self._discovery.error, self._metrics.error
+        return replica.with_errors(await self._host.status(), *errors)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         status = await self._host.status()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from outrider_cluster.config.resolved import ResolvedSettings
 from outrider_cluster.deployments import replica
 from outrider_cluster.deployments.discovery import TRAINING, ServeDiscovery
+from outrider_cluster.deployments.node_metrics import create_node_metrics
 from outrider_cluster.deployments.target_facts import ask_target
 from outrider_learning.costs import Costs
 from outrider_learning.errors import Unavailable
@@ -26,6 +27,7 @@ class Trainer:
 
         self._stopping = threading.Event()
         identity = replica.set_up(TRAINING, resolved.settings)
+        self._metrics = create_node_metrics(resolved.settings)
         target, setup = await ask_target(resolved)
         assert setup.training is not None
         training = replace(
@@ -43,6 +45,7 @@ class Trainer:
         self._reply_source = ReplySource(supervisor.deployment, ask_consent)
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
+        self._metrics.serve_trainer(identity["replica"], supervisor.deployment)
         self._mark_ready = partial(replica.mark_ready, resolved.settings.state_dir, "trainer")
         self._mark_ready()
 
