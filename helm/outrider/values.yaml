@@ -153,7 +153,8 @@ disruptionBudget:
   enabled: true
 networkPolicy:
   enabled: true
-  # Who may reach the API's port, as NetworkPolicy peers. Empty: anyone. Include Prometheus and the ingress controller.
+  # Who may reach the API and the pods' metrics, as NetworkPolicy peers. Empty: anyone.
+  # Include Prometheus and the ingress controller.
   apiFrom: []
   operatorFrom:
     - namespaceSelector: {}

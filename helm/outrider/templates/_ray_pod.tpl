@@ -39,6 +39,7 @@ spec:
       resources: {{ toJson $resources }}
       ports:
         - {name: serve, containerPort: 8000}
+        - {name: replica-metrics, containerPort: 8001}  # KubeRay gives the name metrics to Ray's own
         {{- if eq $role "head" }}
         - {name: gcs-server, containerPort: 6379}
         - {name: dashboard, containerPort: 8265}
@@ -77,6 +78,7 @@ spec:
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ quote $v.drainSeconds }}}
         - {name: RAY_ROTATION_MAX_BYTES, value: {{ mul $v.storage.logFileMiB 1048576 | quote }}}
         - {name: RAY_ROTATION_BACKUP_COUNT, value: {{ quote $v.storage.logBackups }}}
+        - {name: OUTRIDER_METRICS_PORT, value: "8001"}
         {{- include "outrider.hubEnv" $root | nindent 8 }}
         {{- if $v.modelCache.prefetch }}
         - {name: HF_HUB_OFFLINE, value: "1"}

@@ -33,7 +33,7 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "outrider.selector" $ | nindent 14 }}
-    - ports: [{port: 8000}]
+    - ports: [{port: 8000}, {port: 8001}]
       from: {{ toJson .apiFrom }}
     - ports: [{port: 8000}, {port: 8265}]
       from: {{ toJson (required "networkPolicy.operatorFrom must not be empty" (.operatorFrom | default nil)) }}
