@@ -16,6 +16,7 @@ from outrider_learning.config import Storage
 from outrider_learning.deployment import inheritance
 from outrider_learning.deployment.backends import (
     LoadedRecord,
+    RecordBackend,
     has_local_record,
     is_same_deployment,
     open_local_backend,
@@ -32,7 +33,6 @@ from outrider_learning.deployment.record import (
     redis_homes,
 )
 from outrider_learning.errors import ErrorCollector, NotFound, Unavailable
-from outrider_learning.registry.backends import RegistryBackend
 from outrider_learning.registry.drafts import Drafts
 from outrider_learning.registry.registry import Registry, read_drafts_if_present
 from outrider_learning.storage.locations import UNKNOWN_STORE, store_location, store_url, topic_location
@@ -46,6 +46,7 @@ class Deployment:
         self._flags = flags
         self.is_serving = is_serving
         self._location = store_location(flags.store_url, flags.state_dir)
+        self._local_backend = open_local_backend(flags)
         self._lock = threading.Lock()
         self._ids: frozenset[str] = frozenset()
         self.stored = DeploymentRecord()  # the part of the record that has reached the state folder or Redis
@@ -150,14 +151,14 @@ class Deployment:
         return limit.value if limit else float(getattr(self._flags, name))
 
     @cached_property
-    def _shared_backends(self) -> list[RegistryBackend]:
+    def _shared_backends(self) -> list[RecordBackend]:
         return open_shared_backends(self._flags, by_models=self.is_serving)
 
     def _sync_backends(self) -> ErrorCollector:
         """Reads every backend before writing any, so that a new id is created only if none of them has one."""
-        errors, flags, local, shared = ErrorCollector(), self._flags, None, None
+        errors, local, shared = ErrorCollector(), None, None
         with errors.catching():
-            local = LoadedRecord(open_local_backend(flags))
+            local = LoadedRecord(self._local_backend)
         with errors.catching():
             shared = list(map(LoadedRecord, self._shared_backends))
         loaded = list(filter(None, [local, *(shared or [])]))

@@ -18,6 +18,9 @@ class RegistryBackend(Protocol):
     def get(self) -> bytes:
         """Returns the document, or empty bytes if it was never set."""
 
+    def get_head(self, size: int) -> bytes:
+        """Returns the document's first bytes."""
+
     def compare_and_set(self, expected: bytes, value: bytes) -> bool: ...
 
 
@@ -41,6 +44,13 @@ class SqliteBackend:
         with self._database.reading() as connection:
             return bytes(connection.execute(f"SELECT CAST(document AS BLOB) FROM {self._table}").fetchone()[0])
 
+    def get_head(self, size: int) -> bytes:
+        with (
+            self._database.reading() as connection,
+            connection.blobopen(self._table, "document", 1, readonly=True) as document,  # of the only row
+        ):
+            return document.read(size)
+
     def compare_and_set(self, expected: bytes, value: bytes) -> bool:
         with self._database.writing() as connection:
             query = f"UPDATE {self._table} SET document = ? WHERE CAST(document AS BLOB) = ?"
@@ -58,6 +68,10 @@ class RedisBackend:
     def get(self) -> bytes:
         with self._redis.calling() as client:
             return cast(bytes | None, client.get(self._key)) or b""
+
+    def get_head(self, size: int) -> bytes:
+        with self._redis.calling() as client:
+            return cast(bytes, client.getrange(self._key, 0, size - 1))
 
     def compare_and_set(self, expected: bytes, value: bytes) -> bool:
         with self._redis.calling() as client:

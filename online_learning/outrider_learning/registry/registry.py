@@ -16,10 +16,12 @@ from outrider_learning.errors import Unavailable
 from outrider_learning.registry.backends import REGISTRY_FILE, open_registry_backend
 from outrider_learning.registry.checkpoints import CheckpointStore
 from outrider_learning.registry.drafts import Drafts
-from outrider_learning.registry.state import FORMAT_VERSION, State
+from outrider_learning.registry.polling import PolledDocument, with_digest
+from outrider_learning.registry.state import FORMAT_VERSION, ServingState, State
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+AnyState = TypeVar("AnyState", bound=ServingState)
 
 _COPIED = "taken over from another deployment, whose drafts were in the store at the first start"
 
@@ -36,11 +38,16 @@ class Registry:
 
     def __init__(self, storage: Storage) -> None:
         self._backend = open_registry_backend(storage)
+        self._polled = PolledDocument(self._backend, lambda document: _parse(document) if document else None)
         self.store = CheckpointStore(storage)
 
     def read(self) -> State:
         document = self._backend.get()
         return self._parse(document) if document else self.update(lambda state: state)
+
+    def poll(self) -> ServingState:
+        """Reads only a digest while nothing has changed. Only `apply_purges` may change the result."""
+        return self._polled.poll()[1] or self.read()
 
     def update(self, change: Callable[[State], Result]) -> Result:
         """Applies `change` with compare-and-set, and returns its result.
@@ -57,7 +64,7 @@ class Registry:
                 if is_decision and self._restore(document, self.store.read_decisions()):
                     continue
             state.drafts.epoch += is_decision
-            if self._backend.compare_and_set(document, state.model_dump_json().encode()):
+            if self._backend.compare_and_set(document, _encode(state)):
                 break
         if is_decision:
             try:
@@ -66,9 +73,10 @@ class Registry:
                 logger.warning("%s", error)
         return result
 
-    def apply_purges(self, state: State, purges: Mapping[str, float]) -> State:
+    def apply_purges(self, state: AnyState, purges: Mapping[str, float]) -> AnyState:
         """Retires purged versions in `state`, which is returned, and in the stored document if there were any."""
         if state.drafts.purge(purges):
+            self._polled.forget()  # so that the next poll tries again if this update fails
             self.update(lambda stored: stored.drafts.purge(purges))
         return state
 
@@ -91,7 +99,7 @@ class Registry:
             return False
         logger.warning("the registry was older than its copy in the checkpoint store, and is restored from that")
         state.drafts = self._rebuild()
-        self._backend.compare_and_set(document, state.model_dump_json().encode())
+        self._backend.compare_and_set(document, _encode(state))
         return True
 
     def _parse(self, document: bytes) -> State:
@@ -129,6 +137,10 @@ class Registry:
                 logger.warning("%s is %s", version.version, _COPIED)
                 version.reason = version.reason or _COPIED
         return drafts
+
+
+def _encode(state: State) -> bytes:
+    return with_digest(state.model_dump_json(), watched=state.model_dump_json(include=set(ServingState.model_fields)))
 
 
 def _parse(document: bytes) -> State:

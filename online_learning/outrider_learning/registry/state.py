@@ -58,13 +58,18 @@ class Lease(BaseModel):
     trainer: dict[str, Any] = {}  # the holder's entry in /admin/status
 
 
-class State(BaseModel):
+class ServingState(BaseModel):
+    """The part that targets and drafts follow. They do not read the document again when only the rest changes."""
+
     format_version: int = FORMAT_VERSION
     drafts: Drafts = Drafts()
+    speculation: bool = True
+
+
+class State(ServingState):
     jobs: list[Job] = []  # oldest first
     lease: Lease | None = None
     paused: bool = False
-    speculation: bool = True
     forgotten_outcomes: dict[str, int] = {}  # counts of the old jobs that are no longer listed
     gains: list[Gain] = []  # oldest first; only the last has its domains
     gain_is_wanted: bool = False  # set by an operator, and cleared once the trainer has tried to measure it

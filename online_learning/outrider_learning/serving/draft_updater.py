@@ -20,7 +20,7 @@ from outrider_learning.last_error import LastError
 from outrider_learning.purge.sweeper import Sweeper
 from outrider_learning.registry.drafts import Drafts, Version
 from outrider_learning.registry.registry import Registry
-from outrider_learning.registry.state import State
+from outrider_learning.registry.state import ServingState
 from outrider_learning.threads import PollingThread
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class DraftUpdater:
         bases: Bases,
         between_steps: BetweenSteps,
         pause: Callable[[], object],
-        on_state: Callable[[State], None],
+        on_state: Callable[[ServingState], None],
         on_purges: Callable[[Mapping[str, float]], None],
         max_domains: int,
         adapter_domains: Collection[str],
@@ -117,7 +117,7 @@ class DraftUpdater:
             self._sweeper.request_sweep(purges)
 
     def _update_drafts(self, registry: Registry) -> None:
-        state = registry.read()
+        state = registry.poll()
         self._on_state(state)  # first, so that an operator's switches do not depend on the checkpoint store
         # This holds on the first poll, after a change of namespace, and if Redis has gone back to an old dump.
         if state.drafts.epoch < self._epoch or self._deployment.storage.namespace != self._namespace:
@@ -126,7 +126,7 @@ class DraftUpdater:
             registry, self._namespace = self._deployment.registry(), self._deployment.storage.namespace
             self._epoch = math.inf
             registry.reconcile()
-            state = registry.read()
+            state = registry.poll()
         drafts = registry.apply_purges(state, self._deployment.record.purges).drafts
         self._epoch = drafts.epoch
         domains = [

@@ -18,7 +18,7 @@ from outrider_learning.deployment.deployment import Deployment
 from outrider_learning.log.backends import open_sink
 from outrider_learning.log.record import Record, digest_prompt
 from outrider_learning.log.writer import LogWriter
-from outrider_learning.registry.state import State
+from outrider_learning.registry.state import ServingState
 from outrider_learning.serving.draft_updater import BetweenSteps, DraftHolder, DraftUpdater
 from outrider_learning.serving.purge_aware_sink import PurgeAwareSink
 from outrider_learning.serving.shared_replies import SharedReplies
@@ -75,7 +75,7 @@ class DraftLearning:
     def status(self) -> dict[str, Any]:
         return self._updater.status()
 
-    def _apply_switches(self, state: State) -> None:
+    def _apply_switches(self, state: ServingState) -> None:
         """Applies the registry's switches, such as speculation on or off. A draft replica has none."""
 
     def _forget_tenants(self, purges: Mapping[str, float]) -> None:
@@ -124,7 +124,7 @@ class TargetLearning(DraftLearning):
         parts = {"query_log": self._writer, "feature_log": self._feature_writer, "shared_replies": self.shared_replies}
         return super().status() | {name: part.status() if part else None for name, part in parts.items()}
 
-    def _apply_switches(self, state: State) -> None:
+    def _apply_switches(self, state: ServingState) -> None:
         self._engine.switch_speculation(state.speculation)
 
     def _forget_tenants(self, purges: Mapping[str, float]) -> None:
