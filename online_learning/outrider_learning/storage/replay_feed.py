@@ -58,6 +58,7 @@ class ReplyBatch:
     cursor: Cursor  # to ask with next
     replies: Sequence[Reply] = ()  # oldest first
     error: str | None = None
+    wait_seconds: float = 0.0  # until the target's next turn to ask
 
 
 def read_replies(

@@ -36,19 +36,24 @@ class ReplyMemoryUpdater:
 
     async def _follow(self, shared: SharedReplies) -> None:
         while True:
-            await self._load_batch(shared)
-            await asyncio.sleep(_POLL_S)
+            next_turn = await self._load_batch(shared)
+            await asyncio.sleep(max(_POLL_S, next_turn - time.monotonic()))
 
-    async def _load_batch(self, shared: SharedReplies) -> None:
-        """Nothing may refer to the batch afterwards, since a purge reaches only the engine's copy."""
+    async def _load_batch(self, shared: SharedReplies) -> float:
+        """Returns when the trainers may be asked again.
+
+        Nothing may refer to the batch afterwards, since a purge reaches only the engine's copy.
+        """
         fingerprint = self._learning.deployment.storage.target_fingerprint
         answers = await self._discovery.ask("trainer", "replies", _ANSWER_TIMEOUT_S, fingerprint, shared.cursor)
+        next_turn = time.monotonic() + max((answer.wait_seconds for answer in answers), default=0)
         if batch := shared.choose(answers):
             for piece in shared.split_new(batch.replies):
                 await self._between_steps(partial(shared.add, self._engine, piece))
                 if self._engine.has_work:
                     await asyncio.sleep(sum(reply.weight for reply in piece) / _BUSY_TOKENS_PER_S)
             shared.cursor = batch.cursor
+        return next_turn
 
     async def _expire(self) -> None:
         while True:

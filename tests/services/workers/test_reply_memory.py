@@ -1,10 +1,12 @@
 """Targets that share their memory of replies through a real query log and replay buffer."""
 
 import asyncio
+import heapq
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -90,11 +92,42 @@ def test_long_replies_are_indexed_no_faster_than_short_ones_while_requests_run(t
     engine, learning, pauses = create_engine(target, kv_cache_gb=0.01), TargetLearning(storage, {}, logs=False), []
     learning.deployment.read()
     engine.add_request(PROMPT)
-    monkeypatch.setattr(asyncio, "sleep", sleep)
+    own_asyncio = SimpleNamespace(sleep=sleep, wrap_future=asyncio.wrap_future)
+    monkeypatch.setattr("outrider_services.workers.reply_memory.asyncio", own_asyncio)
     with ThreadPoolExecutor(1) as thread:
         updater = ReplyMemoryUpdater(engine, SimpleNamespace(call=thread.submit), learning, SimpleNamespace(ask=ask))
         asyncio.run(updater._load_batch(SharedReplies(learning.deployment)))
     assert (engine.stats()["drafters"]["lookup"]["remembered_tokens"], pauses) == (8000, [0.4, 0.4])
+
+
+@pytest.mark.parametrize(("read_seconds", "calls_per_second"), [(0, 20), (0.5, 1)])
+def test_the_trainers_work_has_a_bound_for_any_number_of_targets(storage, read_seconds, calls_per_second):
+    async def run():
+        nonlocal now
+        due = [0.0] * 200
+        for _ in range(600):
+            now = heapq.heappop(due)
+            heapq.heappush(due, now + max(2, (await source.replies("target", Cursor())).wait_seconds))
+        return due
+
+    now, source = 0.0, ReplySource(Deployment(storage), frozenset, clock=lambda: now)
+    source._read = lambda *_: (ReplyBatch(Cursor()), read_seconds)
+    turns = sorted(asyncio.run(run()))
+    assert np.diff(turns) == pytest.approx(1 / calls_per_second)
+
+
+def test_targets_that_ask_within_a_second_share_one_call_to_the_gateways(storage):
+    def count(cursor):
+        return len(asyncio.run(source.replies("target", cursor)).replies)
+
+    now, answers, deployment = 0.0, [frozenset(), frozenset(["default"])], Deployment(storage)
+    record = random_record()
+    fill(deployment.read(), [replace(record, trace=replace(record.trace, salt_digest=bytes(32)))])
+    source = ReplySource(deployment, answers.pop, clock=lambda: now)
+    start = asyncio.run(source.replies("target", Cursor())).cursor
+    assert [count(start) for _ in range(3)] == [1, 1, 1]
+    now = 1.1
+    assert count(start) == 0
 
 
 @pytest.mark.full
