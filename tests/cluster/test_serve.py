@@ -122,6 +122,7 @@ def test_the_key_stays_in_the_launcher(server):
     texts = [server.output, *(file.read_text(errors="replace") for file in files)]
     texts += [str([process.cmdline(), process.environ()]) for process in children]
     assert not any(ADMIN_KEY in text for text in texts)
+    assert not any("caller_proof" in text for text in texts)  # no log has a replica's metadata, with its secrets
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads memory maps")

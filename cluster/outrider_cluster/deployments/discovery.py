@@ -2,14 +2,18 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 
 from ray import serve
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
+from ray.serve.handle import DeploymentBroadcastResponse
 
 from outrider.errors import StartupError, first_line
+from outrider_cluster.deployments import address_book
 from outrider_learning.last_error import LastError, first_error
+from outrider_services.rpc.address import Address
 from outrider_services.rpc.discovery import Question, Role
 
 # Three applications, because Serve routes to none of one's deployments until all of them have started.
@@ -21,6 +25,7 @@ _DEPLOYMENTS = {
     "trainer": ("Trainer", TRAINING),
 }
 _RETRY_S = 0.25
+_COLLECT_S = 0.1  # for answers that have already arrived
 _SHOWN_S = 30  # an error stays in the status for this long, unless the same call is made again
 _MAX_FAULTS = 20  # in a row, while a replica starts
 # The errors of a replica that is starting, stopping, frozen or dead. Its absence is reported elsewhere.
@@ -37,6 +42,11 @@ class ServeDiscovery:
     def error(self) -> str | None:
         is_recent = time.monotonic() < self._last_fault + _SHOWN_S
         return first_error(*(last_error.message for last_error in self._last_errors.values())) if is_recent else None
+
+    async def addresses(self, role: Role) -> list[Address]:
+        with suppress(RayActorError):  # Serve's controller is down
+            await self._open_handle(role)
+        return address_book.read(role)
 
     async def ask(self, role: Role, question: Question, timeout: float, *arguments: object) -> list[Any]:
         return (await self._ask(role, question, timeout, *arguments))[0]
@@ -75,13 +85,28 @@ class ServeDiscovery:
 
     async def _broadcast(self, role: Role, question: Question, timeout: float, *arguments: object) -> list[Any]:
         """Returns each replica's answer or error."""
+        if (handle := await self._open_handle(role)) is None:
+            return []
+        response: DeploymentBroadcastResponse = handle.broadcast(question, *arguments)
+        try:
+            return await response.results_async(timeout_s=timeout, return_exceptions=True)
+        except TimeoutError:
+            return await asyncio.to_thread(_collect_arrived, response)
+
+    async def _open_handle(self, role: Role) -> Any:
+        """Returns None if the role is not deployed."""
         if role not in self._handles:
             try:
-                self._handles[role] = await asyncio.to_thread(serve.get_deployment_handle, *_DEPLOYMENTS[role])
-            except KeyError:  # it is not deployed
-                return []
-        # Serve's public `results_async` has one timeout for all, so a frozen replica would hide the others' answers.
-        response = self._handles[role].broadcast(question, *arguments)
-        calls = await asyncio.wait_for(response._fetch_replica_results_async(), timeout)
-        waiting = [asyncio.wait_for(call.get_async(), timeout) for call in calls]
-        return await asyncio.gather(*waiting, return_exceptions=True)
+                handle = await asyncio.to_thread(serve.get_deployment_handle, *_DEPLOYMENTS[role])
+            except KeyError:
+                return None
+            self._handles[role] = handle.options()  # which starts its router, and Serve's updates to that
+        return self._handles[role]
+
+
+def _collect_arrived(response: DeploymentBroadcastResponse) -> list[Any]:
+    """Only the blocking `results` times out for each replica, so that a frozen one does not hide the others."""
+    try:
+        return response.results(timeout_s=_COLLECT_S, return_exceptions=True)
+    except Exception:  # the time ran out before Serve had listed the replicas, and no call was sent
+        return []

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from outrider.names import MODEL
 from outrider_cluster.config.resolved import ResolvedSettings
-from outrider_cluster.deployments import replica
+from outrider_cluster.deployments import address_book, replica
 from outrider_cluster.deployments.discovery import DRAFTING
 from outrider_cluster.deployments.target_facts import ask_target
 from outrider_cluster.startup_events import StartupEvents
 from outrider_learning.serving.hooks import DraftLearning
-from outrider_services.rpc.socket import Address
 from outrider_services.workers.draft import DraftWorker
 
 if TYPE_CHECKING:
@@ -44,8 +43,8 @@ class Draft:
         self._host.check_health()
         self._mark_ready()
 
-    async def address(self) -> Address:
-        return await self._host.address()
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return address_book.to_metadata(await self._host.address())
 
     async def status(self) -> dict[str, Any]:
         return await self._host.status()

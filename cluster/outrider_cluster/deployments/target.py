@@ -12,7 +12,7 @@ from outrider.names import MODEL
 from outrider.speculative.remote.client import RemoteDrafter
 from outrider_cluster.config.expectations import check_quantization, compare_limits
 from outrider_cluster.config.resolved import ResolvedSettings
-from outrider_cluster.deployments import replica
+from outrider_cluster.deployments import address_book, replica
 from outrider_cluster.deployments.discovery import SERVING, ServeDiscovery
 from outrider_cluster.deployments.ranks import RankTasks
 from outrider_cluster.deployments.target_facts import TargetFacts
@@ -20,7 +20,6 @@ from outrider_cluster.process_setup import importing_without_gc
 from outrider_cluster.startup_events import StartupEvents
 from outrider_learning.last_error import LastError
 from outrider_learning.serving.hooks import TargetLearning
-from outrider_services.rpc.socket import Address
 from outrider_services.workers.draft_binding import keep_draft_connected
 from outrider_services.workers.target import TargetWorker
 
@@ -73,8 +72,8 @@ class Target:
         self._host.check_health()
         self._mark_ready()
 
-    async def address(self) -> Address:
-        return self._host.address()
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return address_book.to_metadata(self._host.address())
 
     async def facts(self) -> TargetFacts:
         info = self._host.info

@@ -9,34 +9,22 @@ import hmac
 import logging
 import pickle
 import secrets
-import socket
 import struct
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from outrider.errors import first_line
+from outrider_services.rpc.address import HANDSHAKE_S, PROOF_BYTES, Address, open_socket, open_streams
 from outrider_services.rpc.timeout import PeerTimeout
 
 logger = logging.getLogger(__name__)
 
 _LENGTH = struct.Struct("!I")
-_PROOF_BYTES = 32
-_HANDSHAKE_S = 5
 
 
 class BadMessage(ConnectionError):
     """A message does not unpickle, as may happen between two releases. The connection is then of no more use."""
-
-
-@dataclass(frozen=True)
-class Address:
-    replica: str
-    host: str
-    port: int
-    caller_proof: bytes = field(repr=False)
-    listener_proof: bytes = field(repr=False)
 
 
 class Peer:
@@ -51,7 +39,7 @@ class Peer:
 
     @classmethod
     async def connect(cls, address: Address) -> "Peer":
-        return cls(*await asyncio.open_connection(sock=await asyncio.to_thread(_connect, address)))
+        return cls(*await open_streams(address, address.caller_proof, HANDSHAKE_S))
 
     @property
     def unsent_bytes(self) -> int:
@@ -81,7 +69,7 @@ class BlockingPeer:
     """A connection for the engine's thread, which then need not wait for another thread to get the GIL."""
 
     def __init__(self, address: Address) -> None:
-        self._socket = _connect(address)
+        self._socket = open_socket(address)
         self._buffer = bytearray()
 
     @property
@@ -122,14 +110,18 @@ class BlockingPeer:
 class Listener:
     """Runs `serve` for each caller that knows the secret, until either side ends the connection."""
 
-    def __init__(self, serve: Callable[[Peer], Awaitable[None]]) -> None:
+    def __init__(
+        self, serve: Callable[[Peer], Awaitable[None]], check: Callable[[], Awaitable[object]] | None = None
+    ) -> None:
+        """A probe is answered once `check` has returned."""
         self._serve = serve
+        self._check = check
         self.peers: set[Peer] = set()
 
     async def start(self, replica: str, host: str) -> None:
         self._server = await asyncio.start_server(self._accept, host, 0)
         port = self._server.sockets[0].getsockname()[1]
-        self.address = Address(replica, host, port, *(secrets.token_bytes(_PROOF_BYTES) for _ in range(2)))
+        self.address = Address(replica, host, port, *(secrets.token_bytes(PROOF_BYTES) for _ in range(2)))
 
     def close(self) -> None:
         self._server.close()
@@ -139,8 +131,12 @@ class Listener:
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = Peer(reader, writer)
         try:
-            async with PeerTimeout(_HANDSHAKE_S).waiting():
-                proof = await reader.readexactly(_PROOF_BYTES)
+            async with PeerTimeout(HANDSHAKE_S).waiting():
+                proof = await reader.readexactly(PROOF_BYTES)
+                if hmac.compare_digest(proof, self.address.probe_proof):
+                    if self._check:
+                        await self._check()
+                    writer.write(self.address.listener_proof)
             if hmac.compare_digest(proof, self.address.caller_proof):
                 writer.write(self.address.listener_proof)
                 self.peers.add(peer)
@@ -163,19 +159,3 @@ def _unpack(payload: bytes | bytearray) -> Any:
         return pickle.loads(payload)
     except Exception as error:  # unpickling can raise anything
         raise BadMessage(f"it sent a message that cannot be read: {first_line(error)}") from error
-
-
-def _connect(address: Address) -> socket.socket:
-    connection = socket.create_connection((address.host, address.port), _HANDSHAKE_S)
-    try:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.sendall(address.caller_proof)
-        proof = b""
-        while len(proof) < _PROOF_BYTES and (piece := connection.recv(_PROOF_BYTES - len(proof))):
-            proof += piece
-        if not hmac.compare_digest(proof, address.listener_proof):  # the port may have a new owner
-            raise ConnectionError(f"{address.host}:{address.port} is not the replica {address.replica}")
-    except OSError:
-        connection.close()
-        raise
-    return connection

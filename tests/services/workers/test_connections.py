@@ -1,10 +1,13 @@
 """The connections between replicas, when one end pauses, stops reading or sends nonsense."""
 
 import asyncio
+import socket
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,7 +29,7 @@ class FixedDiscovery:
         self.address = address
         self.faults = []
 
-    async def ask(self, role, question, timeout):
+    async def addresses(self, role):
         if self.faults:
             raise self.faults.pop()
         return [self.address]
@@ -148,6 +151,29 @@ def test_an_error_in_service_discovery_is_shown_and_cuts_no_connection(own_rig):
             assert (pool.error, pool._available()) == ("renamed", connections)
 
     asyncio.run(run())
+
+
+def test_targets_that_are_listed_but_frozen_or_dead_take_no_thread_and_are_logged_once(own_rig, caplog, monkeypatch):
+    async def addresses(role):
+        rounds.append(role)
+        return listed
+
+    async def run():
+        asyncio.get_running_loop().set_default_executor(stopped)
+        async with connected(SimpleNamespace(addresses=addresses)) as pool, asyncio.timeout(60):
+            while len(rounds) < 3:
+                await asyncio.sleep(0.01)
+            return list(pool._available())
+
+    monkeypatch.setattr("outrider_services.gateway.targets.pool._EAGER_DISCOVERY_PERIOD_S", 0.1)
+    healthy, rounds, stopped = own_rig.host.address(), [], ThreadPoolExecutor(1)
+    stopped.shutdown()
+    with socket.create_server(("127.0.0.1", 0)) as frozen, socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        ports = {"frozen": frozen.getsockname()[1], "dead": dead.getsockname()[1]}
+        listed = [*(replace(healthy, replica=name, port=port) for name, port in ports.items()), healthy]
+        assert asyncio.run(run()) == [healthy.replica]
+    assert caplog.text.count("lost the target dead") == 1
 
 
 def test_binding_outlives_a_handshake_that_does_not_unpickle():

@@ -27,7 +27,7 @@ def bind_among(greetings):
             peer.close()
 
     class Discovery(list):
-        async def ask(self, *_):
+        async def addresses(self, role):
             return [listener.address for listener in self]
 
     async def run():

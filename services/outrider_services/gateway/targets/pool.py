@@ -16,9 +16,10 @@ from outrider_services.gateway.targets.connection import TargetConnection
 from outrider_services.gateway.targets.inbox import ConnectionLost, Unread
 from outrider_services.gateway.targets.load_balancer import LoadBalancer
 from outrider_services.gateway.targets.pacer import Pacer
+from outrider_services.rpc.address import Address
 from outrider_services.rpc.discovery import Discovery
 from outrider_services.rpc.messages import RequestRejected, Submit
-from outrider_services.rpc.socket import Address, BadMessage, Peer
+from outrider_services.rpc.socket import BadMessage, Peer
 from outrider_services.rpc.timeout import PeerTimeout
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class TargetPool:
         self._failover_seconds = failover_seconds
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by replica, from before it is connected
         self._connections: dict[str, TargetConnection] = {}
+        self._lost: set[str] = set()  # logged once, since a dead target stays listed for a while
         self._connected = asyncio.Condition()
         self._load_balancer = LoadBalancer()
         self._pacer = Pacer()
@@ -137,7 +139,9 @@ class TargetPool:
 
     async def _discover(self) -> None:
         while True:
-            for address in await self._discovery.ask("target", "address", _DISCOVERY_PERIOD_S):
+            addresses = await self._discovery.addresses("target")
+            self._lost &= {address.replica for address in addresses}
+            for address in addresses:
                 if address.replica not in self._tasks:
                     self._tasks[address.replica] = asyncio.create_task(self._run_connection(address))
             for _ in range(round(_DISCOVERY_PERIOD_S / _EAGER_DISCOVERY_PERIOD_S)):
@@ -155,10 +159,13 @@ class TargetPool:
             async with self._connected:
                 self._connections[address.replica] = connection
                 self._connected.notify_all()
+            self._lost.discard(address.replica)
             self._connection_error.clear()
             await connection.run()
         except Exception as error:
-            logger.warning("lost the target %s: %s", address.replica, first_line(error))
+            if address.replica not in self._lost:
+                self._lost.add(address.replica)
+                logger.warning("lost the target %s: %s", address.replica, first_line(error))
             if isinstance(error, BadMessage) or not isinstance(error, OSError):  # any other is a target's normal end
                 self._connection_error.report(error)
         finally:
