@@ -14,6 +14,7 @@ from ray import serve
 from outrider.errors import StartupError
 from outrider_cluster.config.loading import load_arguments
 from outrider_cluster.config.resolved import ResolvedSettings, resolve_for_cluster
+from outrider_cluster.deployments.address_book import router_config
 from outrider_cluster.deployments.discovery import DRAFTING, SERVING, TRAINING
 from outrider_cluster.deployments.draft import Draft
 from outrider_cluster.deployments.gateway import Gateway
@@ -59,6 +60,7 @@ class ApplicationBuilder:
     def serving(self, target_runtime_env: dict[str, Any] | None = None) -> serve.Application:
         settings = self.resolved.settings
         target = self._deployment(Target, "target", settings.target_gpus, settings.drain_seconds, target_runtime_env)
+        target = target.options(request_router_config=router_config("target"))
         if settings.tensor_parallel > 1:
             # Ray refuses an empty bundle.
             bundle = {"GPU": settings.target_gpus} if settings.target_gpus else {"memory": 1}
@@ -73,6 +75,7 @@ class ApplicationBuilder:
 
     def drafting(self) -> serve.Application:
         draft = self._deployment(Draft, "draft", self.resolved.settings.draft_gpus, 0)
+        draft = draft.options(request_router_config=router_config("draft"))
         application: serve.Application = draft.bind(self.resolved, self.events)
         return application
 

@@ -109,6 +109,9 @@ class Replicas:
     def identity(self):
         return {"replica": f"replica-{next(self._names)}", "pid": 1, "node": "here"}
 
+    async def addresses(self, role):
+        return [host._listener.address for host in self.running[role]]
+
     async def ask(self, role, question, timeout, *arguments):
         answers = []
         for replica in list(self.running[role]):

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from outrider.speculative.remote.codec import decode, encode
 from outrider.speculative.remote.messages import MAX_UNANSWERED, DraftCall, Message, Swapped
 from outrider_learning.serving.hooks import DraftLearning
-from outrider_services.rpc.socket import Address, Listener, Peer
+from outrider_services.rpc.address import Address
+from outrider_services.rpc.socket import Listener, Peer
 from outrider_services.workers.model_thread import ModelThread
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class DraftWorker:
         self._learning = learning
         self._identity = identity
         self._thread = ModelThread("draft")
-        self._listener = Listener(self._serve)
+        self._listener = Listener(self._serve, check=self.address)
         self._num_failures = 0
         self._targets: set[Peer] = set()  # those that got the handshake; only the draft's thread uses it
 

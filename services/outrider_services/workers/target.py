@@ -13,6 +13,7 @@ from outrider.errors import RequestError
 from outrider_learning.last_error import first_error
 from outrider_learning.serving.hooks import TargetLearning
 from outrider_services.background import is_stopping, until_first_ends
+from outrider_services.rpc.address import Address
 from outrider_services.rpc.discovery import Discovery
 from outrider_services.rpc.messages import (
     HEARTBEAT_S,
@@ -23,7 +24,7 @@ from outrider_services.rpc.messages import (
     Updates,
     compact,
 )
-from outrider_services.rpc.socket import Address, Listener, Peer
+from outrider_services.rpc.socket import Listener, Peer
 from outrider_services.workers.grammar_threads import GrammarThreads
 from outrider_services.workers.model_thread import ModelThread
 from outrider_services.workers.reply_memory import ReplyMemoryUpdater
