@@ -1,8 +1,10 @@
-# An 8B target on one pool of GPUs, and its draft and trainer on a cheaper one, with your own Kafka, Redis and bucket.
+# An 8B target and the trainer on a pool of 80 GB GPUs, and the drafts on a pool of 24 GB ones, with your own Kafka,
+# Redis and bucket. It has never run on a GPU. docs/kubernetes.md says when a split draft pays.
 # First make the Secret: see secrets.existingSecret in ../values.yaml.
 model:
   target: meta-llama/Llama-3.1-8B-Instruct
   draft: meta-llama/Llama-3.2-1B-Instruct
+placement: split
 options:
   max_model_len: 16384
   draft_kv_cache_gb: 6  # two drafts share a 24 GB GPU
@@ -30,10 +32,11 @@ draft:
   nodeSelector: {pool: small-gpus}
   tolerations: *gpu
 trainer:
+  gpus: 1
   resources:
     requests: {cpu: "4", memory: 40Gi}
     limits: {memory: 40Gi}
-  nodeSelector: {pool: small-gpus}
+  nodeSelector: {pool: large-gpus}  # a job on this draft may take 31.6 GiB of its GPU
   tolerations: *gpu
 head:
   faultTolerance: {enabled: true}
