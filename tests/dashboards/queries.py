@@ -25,4 +25,7 @@ def all_queries(job):
                 f"{file.stem}: {panel['id']} {panel['title']} {target['refId']}": target["expr"]
                 for target in panel.get("targets", ())
             }
-    return {name: query.replace("$job", job).replace("$__rate_interval", "1m") for name, query in queries.items()}
+    return {
+        name: query.replace('=~".*outrider.*"', '="$job"').replace("$job", job).replace("$__rate_interval", "1m")
+        for name, query in queries.items()
+    }
