@@ -1,5 +1,9 @@
 """A split cluster with a fault-tolerant head, under the real operator. The tests run in order."""
 
+import re
+
+import httpx
+
 from tests.helm.chart import CHART
 from tests.kubernetes.load import SteadyLoad, reply_of
 from tests.kubernetes.release import TIMEOUT_S, stream
@@ -22,6 +26,17 @@ def test_an_install_streams_a_reply_through_the_service(release, models):
     pieces = stream(release.client())
     assert len(pieces) > 1
     assert "".join(pieces) == reply_of(models / "first")
+
+
+def test_each_pod_reports_the_metrics_of_its_own_replicas_alone(release):
+    found = []
+    for pod in release.list("pods", labelSelector="ray.io/cluster"):
+        ports = {port["name"]: port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]}
+        answer = httpx.get(f"http://{pod['status']['podIP']}:{ports['replica-metrics']}/metrics", trust_env=False)
+        roles = re.findall(r'^outrider_device_info\{.*role="(\w+)"', answer.raise_for_status().text, re.MULTILINE)
+        found.append((pod["metadata"]["labels"]["app.kubernetes.io/component"], *roles))
+    targets = [("target", "target")] * 2
+    assert sorted(found) == [("draft", "draft", "draft"), ("gateway",), ("head",), *targets, ("trainer",)]
 
 
 def test_a_job_promotes_a_draft_on_every_replica(release):
