@@ -129,6 +129,7 @@ def test_a_worker_is_ready_only_while_a_replica_has_marked_it(tmp_path):
     [
         ("target.replica=2", "replica"),
         ("target.gpus=2", "gpus"),
+        ("target.gpus=1.5", "gpus"),
         ("placement=beside", "placement"),
         ("target.replicas=3,target.maxReplicas=2", "target.maxReplicas"),
         ("modelCache.prefetch=true", "modelCache.persistent"),
@@ -181,3 +182,7 @@ def test_adapters_reach_the_server_and_the_prefetch():
     assert [(module.name, module.path) for module in settings(objects).lora_modules] == [*adapters.items()]
     [job] = [item for (kind, _), item in objects.items() if kind == "Job"]
     assert job["spec"]["template"]["spec"]["containers"][0]["command"][-1] == "--lora=org/sql"
+
+
+def test_a_share_of_a_gpu_may_be_the_string_that_set_makes_of_it():
+    assert render(placement="split", draft={"gpus": "0.5"}) == render(placement="split", draft={"gpus": 0.5})

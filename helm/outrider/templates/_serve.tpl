@@ -1,4 +1,5 @@
 {{/* The options of `outrider serve`. Secrets are not among them: they come from the pods' variables. */}}
+{{/* A share of a GPU may be a string, as --set makes every fraction. */}}
 {{- define "outrider.arguments" -}}
 {{- $v := .Values -}}
 {{- $options := dict
@@ -6,15 +7,15 @@
   "placement" (ternary "split" "colocated" (ne (include "outrider.isSplit" .) ""))
   "learn" $v.learn
   "node_groups" true
-  "target_gpus" $v.target.gpus
+  "target_gpus" (float64 $v.target.gpus)
   "tensor_parallel" $v.target.tensorParallel
-  "trainer_gpus" $v.trainer.gpus
+  "trainer_gpus" (float64 $v.trainer.gpus)
   "drain_seconds" $v.drainSeconds
   "state_dir" "/state/outrider"
   "checkpoint_store" ($v.checkpoints.url | default "/checkpoints/outrider") -}}
 {{- $optional := dict "draft" (include "outrider.draft" .) "served_model_name" $v.model.name "tokenizer" $v.model.tokenizer "quantize" $v.model.quantize -}}
 {{- range $name, $value := $optional }}{{ if $value }}{{ $_ := set $options $name $value }}{{ end }}{{ end -}}
-{{- if include "outrider.isSplit" . }}{{ $_ := set $options "draft_gpus" $v.draft.gpus }}{{ end -}}
+{{- if include "outrider.isSplit" . }}{{ $_ := set $options "draft_gpus" (float64 $v.draft.gpus) }}{{ end -}}
 {{- range $name, $path := $v.model.loraModules -}}
   {{- $_ := set $options "lora_modules" (append ($options.lora_modules | default list) (dict "name" $name "path" $path)) -}}
 {{- end -}}
