@@ -10,11 +10,13 @@ from pydantic import BaseModel
 from outrider_services.gateway.http.unknown_fields import HEADER
 from outrider_services.gateway.spec.routes import ADMIN, API, BYTES, JSON, OPEN, OPTIONAL_BODIES, Route
 from outrider_services.gateway.spec.schemas import REFERENCE, build_schemas
+from outrider_services.gateway.spec.upload import UPLOAD, describe_upload
 
 _DESCRIPTION = (
     "Bodies are JSON. A `null` means the same as a field left out. An unknown field is ignored, and named in the "
     f"`{HEADER}` header, but the admin routes refuse one. The model's `generation_config.json` may change the "
-    "defaults of sampling. Token counts are also limited by the context length, and token ids by the vocabulary."
+    "defaults of sampling. Token counts are also limited by the context length, and token ids by the vocabulary. "
+    "The limit on a message's parts and calls also holds for those of all messages together."
 )
 _KEYS = {
     "api_key": (
@@ -23,7 +25,7 @@ _KEYS = {
     ),
     "admin_key": (
         "The admin key opens `/admin`, and is sent in the same way. It comes from `--admin-key`, or else the server "
-        "writes one to `STATE_DIR/admin-key`. A server on loopback that has no keys needs none. "
+        "writes one to `STATE_DIR/admin-key`. A server on loopback that was given no keys needs none for reports. "
         "Neither kind of key opens the other's routes."
     ),
 }
@@ -90,4 +92,4 @@ def _describe(route: Route, key: str | None) -> dict[str, Any]:
     if route.body:
         body = _refer([route.body]) | ({"example": route.example} if route.example is not None else {})
         return operation | {"requestBody": {"required": route.body not in OPTIONAL_BODIES, "content": {JSON: body}}}
-    return operation
+    return operation | describe_upload() if route.name == UPLOAD else operation
