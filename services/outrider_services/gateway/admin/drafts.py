@@ -19,7 +19,7 @@ from outrider_learning.registry.checkpoints import WEIGHTS_FILE
 from outrider_learning.registry.drafts import Drafts, Version
 from outrider_learning.registry.export import Export
 from outrider_learning.registry.state import State
-from outrider_services.gateway.admin.schemas import LineageBody, PinBody, RollbackBody
+from outrider_services.gateway.admin.schemas import LineageBody, PinBody, RollbackBody, UnpinBody
 from outrider_services.gateway.admin.state import LearningState, Lineages
 from outrider_services.gateway.http.request_body import read_body
 
@@ -66,9 +66,17 @@ class DraftRoutes:
         return await self._change_drafts(activate)
 
     async def _unpin(self, request: Request) -> dict[str, Any]:
-        body = await read_body(request, LineageBody.parse, may_be_empty=True)
-        lineage = self._lineages.find(body.drafter, body.domain)
-        return await self._change_drafts(lambda drafts: drafts.unpin(lineage))
+        body = await read_body(request, UnpinBody.parse, may_be_empty=True)
+        named = await self._find_lineage_of(body.version, body)
+
+        def unpin(drafts: Drafts) -> None:
+            version = drafts.find(body.version or BASE_VERSION)
+            lineage = version.lineage if version else named
+            if body.version and (pinned := drafts.pins.get(lineage)) not in (None, body.version):
+                raise Conflict(f"{pinned} is pinned, not {body.version!r:.100}")
+            drafts.unpin(lineage)
+
+        return await self._change_drafts(unpin)
 
     async def _roll_back(self, request: Request) -> dict[str, Any]:
         body = await read_body(request, RollbackBody.parse, may_be_empty=True)

@@ -24,6 +24,10 @@ class PinBody(LineageBody):
     version: _Name
 
 
+class UnpinBody(LineageBody):
+    version: _Name | None = None  # refuse if another is pinned, so that a stale page cannot end a newer pin
+
+
 class RollbackBody(LineageBody):
     version: _Name | None = None  # refuse unless this one is active, so that a retry cannot go back twice
 

@@ -109,7 +109,7 @@ ADMIN = [
     Route("get /admin/drafts", "List the drafts' versions"),
     Route("post /admin/drafts/pin", "Serve one version until it is unpinned", admin.PinBody, example=_BASE),
     Route("post /admin/drafts/activate", "Serve one version, and learn on from it", admin.PinBody, example=_BASE),
-    Route("post /admin/drafts/unpin", "Follow promotions again", admin.LineageBody, example={}),
+    Route("post /admin/drafts/unpin", "Follow promotions again", admin.UnpinBody, example={}),
     Route("post /admin/drafts/rollback", "Retire the active version", admin.RollbackBody, example={"version": "v1"}),
     Route("get /admin/drafts/{version}/files", "List a version's files"),
     Route("get /admin/drafts/{version}/files/{name}", "Up to 2 MiB of a file", None, BYTES),
@@ -131,4 +131,4 @@ ADMIN = [
         example={"store": "s3://example"},
     ),
 ]
-OPTIONAL_BODIES = (admin.GainBody, admin.JobBody, admin.LineageBody, admin.RollbackBody)
+OPTIONAL_BODIES = (admin.GainBody, admin.JobBody, admin.UnpinBody, admin.RollbackBody)

@@ -7,6 +7,7 @@ BY_CLASS = {
     },
     "JobBody": {"loss": "The distillation loss. The default is the server's."},
     "PinBody": {"version": "`base`, or a learned version such as `v3`."},
+    "UnpinBody": {"version": "Refuse if another version than this is pinned."},
     "RollbackBody": {"version": "Refuse unless this version is the active one, so that a retry cannot go back twice."},
     "PurgeBody": {"tenant": "The tenant whose text is erased. On a server with no keys file, that is `default`."},
     "ForgetBody": {"store": "The store's path or URL, as the deployment's record has it."},
