@@ -94,8 +94,9 @@ class Page:
         pytest.fail(f"{selector} holds {self.read(selector, **options)}, and the faults are {self.faults()}")
 
     def find(self, selector):
-        """Waits until a user could use it."""
+        """Waits until a user could use it. A section ignores clicks while its last action is under way."""
         usable = "element.checkVisibility() && !element.disabled && element.ariaDisabled !== 'true'"
+        usable += " && !element.closest('section')?.querySelector('[aria-busy]')"
         self.wait_for(selector, bool, expression=usable)
         return self.browser.find_element(By.CSS_SELECTOR, selector)
 

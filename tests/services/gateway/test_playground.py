@@ -91,7 +91,6 @@ def test_it_compares_fairly_and_holds_a_conversation(browser, target, wrong_draf
         assert prompt_of(rig).startswith("<|start|>user\nAnew") and page.read(".question") == ["Anew"]
 
 
-@pytest.mark.full
 def test_stop_works_with_empty_fields_and_ends_the_comparison(browser, rig, monkeypatch):
     sent = fix_chains(rig, monkeypatch)
     hold_after(rig, monkeypatch, 3)
@@ -120,7 +119,7 @@ def test_it_says_when_nothing_is_learned_and_when_the_texts_differ(browser, rig,
     force_reply(rig, monkeypatch, lambda prompt: next(texts))
     with visiting(browser, rig.url) as page:
         ask(page, button="compare")
-        assert page.read(".reply footer")[2].startswith("Nothing is learned yet")
+        assert page.read(".reply footer")[2].startswith("The base draft serves this request.")
         assert page.read(".verdict")[0].startswith("Both texts are the same.")
         assert page.read(".reply .cut") == ["", ""]
         ask(page, "Again", button="compare")

@@ -49,7 +49,8 @@ function notes({ status: { learning }, jobs }) {
 function connectionVerdict({ health, status }) {
   const lost = [health.error, status.error?.reason === "stopped" && status.error].find(isUnreachable);
   if (lost) return { tone: "bad", verdict: lost.reason === "silent" ? "Not answering" : "Stopped", problems: [lost.message] };
-  const problems = [status.error?.message, health.error?.message].filter(Boolean);
+  const problems = [status.error?.message, health.error?.message].filter(Boolean); // the list merges equal ones
+  if (status.error && health.error?.status === 503) return { tone: "bad", verdict: "Not serving", problems };
   switch (status.error?.reason) {
     case undefined:
       return null;

@@ -14,7 +14,7 @@ const fold = new Fold();
 // By route.
 const ACTIONS = {
   pin: { verb: "Pin", effect: "It serves on every replica, and nothing is promoted or rolled back until you unpin it." },
-  unpin: { verb: "Unpin", effect: "The latest promoted version serves again, and jobs can promote new ones." },
+  unpin: { verb: "Unpin", effect: "The version that was active before the pin serves again, and jobs can promote new ones." },
   rollback: { verb: "Roll back", effect: "The version before it serves on every replica, and training goes on from that one." },
   activate: { verb: "Activate", effect: "It serves on every replica, and training goes on from it. Any pin is removed." },
 };
@@ -22,7 +22,7 @@ const ACTIONS = {
 const stateOf = (drafts, lineage) => drafts.lineages[lineage] ?? { active: BASE, pinned: null };
 const nameOf = (version, lineage) => (version === BASE && fieldsOf(lineage).domain ? "the shared draft" : version);
 
-// A rollback names the version that was shown. The server refuses it if another has become active since.
+// Each names the version that was shown, so the server refuses a rollback or an unpin that another operator has overtaken.
 function actionButton(route, { version, lineage }) {
   const { verb, effect } = ACTIONS[route];
   const words = `${verb} ${nameOf(version, lineage)} for the ${labelOf(lineage)}`;
@@ -30,7 +30,7 @@ function actionButton(route, { version, lineage }) {
     const { active, pinned } = stateOf(drafts, lineage);
     return `The ${labelOf(lineage)} now serves ${nameOf(active, lineage)}${pinned ? ", pinned" : ""}.`;
   };
-  const json = { ...fieldsOf(lineage), ...(route !== "unpin" && { version }) };
+  const json = { ...fieldsOf(lineage), version };
   const run = () => act("drafts", { path: `drafts/${route}`, json, confirm: { question: `${words}?`, effect, verb }, done });
   // Pin and Unpin are one button, which keeps the focus.
   return button(route === "unpin" ? "pin" : route, verb, run, { "aria-label": words });

@@ -4,5 +4,7 @@ export const times = (ratio) => `${ratio.toFixed(2)}×`;
 export const range = ([low, high]) => `${low.toFixed(2)}–${high.toFixed(2)}`;
 export const moment = (seconds) => new Date(1000 * seconds).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
-// The server's messages start in lower case and have no full stop.
-export const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");
+export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString();
+
+// The server's messages start in lower case and have no full stop. A name such as v3 or max_tokens keeps its case.
+export const sentence = (text) => text.replace(/^[a-z](?=[a-z']*[,:]?( |$))/, (first) => first.toUpperCase()) + (/[.?]$/.test(text) ? "" : ".");

@@ -10,8 +10,8 @@ function describeTraffic() {
   const [lately, all] = [recent(), totals()];
   const values = {
     "Requests in progress": String(sum(replicasOf("gateway"), (gateway) => gateway.requests)),
-    "Tokens a second": lately ? (lately.tokens / lately.elapsed).toFixed(1) : "–",
-    "Draft tokens accepted": all.drafted ? percent(all.accepted / all.drafted) : "–",
+    "Tokens a second, lately": lately ? (lately.tokens / lately.elapsed).toFixed(1) : "–",
+    "Draft tokens accepted, in all": all.drafted ? percent(all.accepted / all.drafted) : "–",
   };
   return figures(Object.entries(values));
 }

@@ -3,6 +3,7 @@
 import { scoredJobs, showCurve, showJobGains } from "./curves.js";
 import { byId, element, setText } from "./dom.js";
 import { showDrafts } from "./drafts.js";
+import { clock } from "./format.js";
 import { showGain } from "./gain.js";
 import { showHealth } from "./health.js";
 import { showJobs } from "./jobs.js";
@@ -25,11 +26,12 @@ const SECTIONS = {
   replicas: [({ status }) => status, showReplicas],
 };
 
+// The verdict on health is always fresh, so its mark names only the last status.
 function markIfStale(id, source, polls) {
   const section = byId(id);
   const mark = section.querySelector(".stale-mark") ?? section.querySelector("h2").appendChild(element("span", { className: "stale-mark" }));
   const isOld = section.classList.toggle("stale", Boolean(polls[source].at && isStale(source)));
-  setText(mark, isOld ? `Stale since ${new Date(1000 * polls[source].at).toLocaleTimeString()}` : "");
+  setText(mark, isOld ? `${id === "health" ? "Last status at" : "Stale since"} ${clock(polls[source].at)}` : "");
 }
 
 function showKeyButton() {

@@ -4,7 +4,7 @@ import { times } from "./format.js";
 import { ReplyView } from "./playground_reply.js";
 
 const NO_DRAFT = "This server has no draft model or head in service, so it has nothing to learn.";
-const NOTHING_LEARNED = "Nothing is learned yet for this request: the base draft is the one that serves it.";
+const NONE_SERVES = "The base draft serves this request. Nothing is learned yet, or a pin or a rollback has set it aside.";
 
 const randomNumbers = (size) => crypto.getRandomValues(new Uint32Array(size));
 
@@ -18,7 +18,7 @@ export async function compare([off, base, learned], generate) {
   // Even a reply without speculation names the version that would have drafted for it.
   const { draft_version: version } = await run(off, "off");
   if (version === null) base.setTitle("Lookup, with no draft");
-  if (version === null || version === "base") learned.say(version ? NOTHING_LEARNED : NO_DRAFT);
+  if (version === null || version === "base") learned.say(version ? NONE_SERVES : NO_DRAFT);
   await run(base, { version: "base" });
   if (version !== null && version !== "base") {
     const served = (await run(learned, "auto")).draft_version;
@@ -38,6 +38,6 @@ function judge(off, others) {
     return `${title}: ${times(result.tokensPerSecond / off.result.tokensPerSecond)} the speed of plain decoding.`;
   });
   const isUnused = others.some(({ result }) => !result.drafted);
-  const why = isUnused ? ["The server drafts only where it expects a gain, and never while speculation is paused."] : [];
+  const why = isUnused ? ["The server drafts only where it expects a gain, and never while speculation is turned off."] : [];
   return [texts, ...speeds, ...why].join(" ");
 }

@@ -14,7 +14,7 @@ function describe(replica) {
     case "draft":
       return `${count(replica.requests, "request")} from ${count(replica.targets, "target")}`;
     default:
-      return [replica.activity, replica.buffer && `${count(replica.buffer.records, "record")} to learn from`].filter(Boolean).join(", ");
+      return [replica.activity, replica.buffer && `${count(replica.buffer.records, "record")} in its buffer`].filter(Boolean).join(", ");
   }
 }
 

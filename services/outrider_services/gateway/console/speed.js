@@ -20,7 +20,7 @@ function estimate(counted, name, when) {
 
 function replayed(gain) {
   if (!gain?.measured) return null;
-  const source = `Measured in a replay of ${count(gain.prompts, "prompt")} on ${moment(gain.measured)}${gain.current ? "" : ", with other drafts"}.`;
+  const source = `Predicted for one request at a time, by a replay ${gain.current ? "" : "with other drafts "}on ${moment(gain.measured)}.`;
   return { name: gain.current ? "In the last replay" : "In an older replay", ratio: gain.over_plain, source };
 }
 

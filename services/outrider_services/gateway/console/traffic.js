@@ -1,5 +1,6 @@
 // The targets' counters: in total, and over the last half minute.
 
+import { isStale } from "./poll.js";
 import { replicasOf, snapshot, sum } from "./snapshot.js";
 
 const WINDOW_S = 30;
@@ -9,7 +10,8 @@ const COUNTERS = {
   drafted: (target) => target.drafted,
   accepted: (target) => target.accepted,
   seconds: (target) => sum(Object.values(target.controller.seconds), Number),
-  plainSeconds: (target) => target.controller.plain_seconds,
+  // The controller's figure has only the forward passes, but plain decoding also schedules and samples.
+  plainSeconds: ({ controller }) => controller.plain_seconds + (controller.seconds.control ?? 0),
 };
 const eachCounter = (find) => Object.fromEntries(Object.entries(COUNTERS).map(([name, read]) => [name, find(read)]));
 
@@ -17,14 +19,15 @@ let samples = [];
 
 export const totals = () => eachCounter((read) => sum(replicasOf("target"), read));
 
-// Returns null until there are two polls. Each replica is compared with itself, so one that restarts causes no dip.
+// Returns null until there are two polls, and while the last is stale.
+// Each replica is compared with itself, so one that restarts causes no dip.
 export function recent() {
   const { at } = snapshot.polls.status;
   if (samples.at(-1)?.at !== at) {
     const targets = new Map(replicasOf("target").map((target) => [target.replica, target]));
     samples = [...samples.filter((sample) => sample.at > at - WINDOW_S), { at, targets }];
   }
-  if (samples.length < 2) return null;
+  if (samples.length < 2 || isStale("status")) return null;
   const first = (target) => samples.find(({ targets }) => targets.has(target.replica))?.targets.get(target.replica) ?? target;
   const gained = eachCounter((read) => sum(replicasOf("target"), (target) => read(target) - read(first(target))));
   return { ...gained, elapsed: at - samples[0].at };

@@ -52,6 +52,7 @@ def test_a_job_is_started_followed_and_cancelled_and_the_switches_switch(browser
         page.click("[data-key=speculation]")
         page.click("#confirm")
         page.wait_for("#speed .answer", "Off")
+        page.wait_for("#gain .warning", "Speculation is off")
         wait_until(lambda: not rig.replica("target")["speculation"])
         page.click("[data-key=speculation]")
         page.wait_for("[data-key=speculation]", "Turn speculation off")
@@ -75,18 +76,27 @@ def test_drafts_are_pinned_and_rolled_back_once_and_only_when_confirmed(browser,
         page.click("#drafts [data-key=fold]")
         page.wait_for("#drafts tr", lambda text: text.startswith("v3") and "active, pinned" in text)
         assert page.read("#drafts strong") == ["v7", "v6", "v5", "v3", "base"]
-        confirm(page, "Unpin v3 for the draft model")
+        page.click(labelled("Unpin v3 for the draft model"))
+        registry.update(lambda state: state.drafts.pin("v4"))  # another operator is quicker
+        page.click("#confirm")
+        page.wait_for("#drafts .outcome.error", "v4 is pinned, not 'v3'")
+        assert registry.read().drafts.pins == {"model": "v4"}
+        confirm(page, "Unpin v4 for the draft model")
         page.wait_for("#drafts .outcome", "now serves v7.")
         assert registry.read().drafts.pins == {}
+        assert page.read("#drafts .outcome time", "element.checkVisibility()") == [True]
 
-        confirm(page, "Roll back v7 for the draft model")
+        page.click(labelled("Roll back v7 for the draft model"))
+        ask_again = "document.querySelector('dialog').close(); arguments[0].click()"  # as Escape and Enter in one frame
+        browser.execute_script(ask_again, page.find(labelled("Roll back v7 for the draft model")))
+        page.click("#confirm")
         wait_until(lambda: version_served(rig) == "v6")
         page.click(labelled("Roll back v6 for the draft model"))
         rig.http.post("/admin/drafts/rollback").raise_for_status()  # another operator is quicker
         refresh(page)
         page.find(labelled("Roll back v5 for the draft model"))
         page.click("#confirm")
-        page.wait_for("#drafts .outcome.error", "is active, not 'v6'")
+        page.wait_for("#drafts .outcome.error", "v5 is active, not 'v6'")
         assert registry.read().drafts.active() == "v5"
         confirm(page, "Activate v7 for the draft model")
         page.wait_for("#drafts .outcome", "now serves v7.")

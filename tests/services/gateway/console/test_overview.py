@@ -8,12 +8,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from outrider_learning.registry.backends import open_registry_backend
 from outrider_services.gateway.auth import ApiKey
 from tests.browser import MARKUP, PHONE, visiting
 from tests.learning.rig import publish, version_of
 from tests.services.gains import lease_of, measure
 from tests.services.gateway.console.rig import end_job, refresh
-from tests.services.rig import serving, with_keys
+from tests.services.rig import serving, wait_until, with_keys
 
 
 def test_the_first_screen_answers_and_its_curves_survive_a_restart(browser, target, storage, registry):
@@ -24,14 +25,16 @@ def test_the_first_screen_answers_and_its_curves_survive_a_restart(browser, targ
         page.wait_for("#findings", "No trainer is running")
         page.wait_for("#gain", "Nothing has been measured yet.")
         assert page.read("#verdict, #speed .answer") == ["Serving, with problems", "Not known yet "]
-        rig.complete(max_tokens=40, speculation={"length": 3})
+        rig.complete(max_tokens=10, speculation="off")
         refresh(page)
-        page.wait_for("#speed", "Estimated from the 40 tokens decoded just now.")
+        page.wait_for("#speed", "1.00× as fast as plain decodingEstimated from the 10 tokens decoded just now.")
+        rig.complete(max_tokens=30, speculation={"length": 3})
 
         page.reload()
-        stats = rig.replica("target")["controller"]
-        page.wait_for("#speed .answer", f"{stats['plain_seconds'] / sum(stats['seconds'].values()):.2f}× as fast")
         page.wait_for("#speed", "Estimated from the 40 tokens decoded since the server started.")
+        stats = rig.replica("target")["controller"]
+        ratio = (stats["plain_seconds"] + stats["seconds"]["control"]) / sum(stats["seconds"].values())
+        page.wait_for("#speed .answer", f"{ratio:.2f}× as fast")
 
         for name, speed, over_base, requests in [("v1", 1.2, 1.2, 100), ("v2", 1.15, 1.4, 500)]:
             publish(registry, target)
@@ -45,12 +48,14 @@ def test_the_first_screen_answers_and_its_curves_survive_a_restart(browser, targ
         assert [bar[:5] for bar in drawn[1].split("; ")] == ["1.20×", "1.15×", "0.99×"]
 
     with serving(target, target, storage=storage) as rig, visiting(browser, rig.url) as page:
-        page.wait_for("#speed", "2.80× as fast as plain decodingMeasured in a replay of 40 prompts")
-        page.wait_for("#gain", "1.40× as fast as a new serverPlain decoding1.00×A new server2.00×This server2.80×")
+        page.wait_for("#speed", "2.80× as fast as plain decodingPredicted for one request at a time")
+        page.wait_for("#gain", "1.40× as fast as a new serverPlain decoding1.00×A new server2.00×After learning2.80×")
         assert charts() == drawn
+        registry.update(lambda state: setattr(state, "paused", True))  # which is not the cause
         rig.http.post("/admin/drafts/rollback").raise_for_status()
         refresh(page)
-        page.wait_for("#gain", "out of date: other drafts serve now")
+        page.wait_for("#gain .answer", "1.40× as fast as a new server, with other drafts")
+        assert page.read("#gain .warning") == ["This is out of date: other drafts serve now."]
 
 
 def test_a_wrong_key_a_silent_server_and_a_stopped_one_are_named(browser, target, storage):
@@ -77,11 +82,14 @@ def test_a_wrong_key_a_silent_server_and_a_stopped_one_are_named(browser, target
 
             longest_wait = "return import('./page/poll.js').then(poll => poll.PERIOD_S + poll.SILENCE_S)"
             assert browser.execute_script(longest_wait) < 10
+            refresh(page)
+            page.wait_for("#traffic dd", "0.0")
             rig.run(freeze())
             refresh(page)
             page.wait_for("#verdict", "Not answering")
             assert page.read("[data-source]:not(.stale)") == []
             page.wait_for("#speed h2", "Stale since")
+            assert "Last status at" in page.read("#health h2")[0] and page.read("#traffic dd")[1] == "–"
             thawed.set()
             refresh(page)
             page.wait_for("#health:not(.stale) #verdict", "Healthy")
@@ -96,13 +104,17 @@ def test_a_dead_target_and_a_damaged_registry_are_named(browser, target, storage
         page.wait_for("#verdict", "Healthy")
         page.wait_for("#jobs", "This server runs with --no-learn")
         assert page.read("[data-key=start], [data-key=measure]", "element.ariaDisabled") == ["true", "true"]
-        for file in storage.state_dir.rglob("registry.sqlite*"):
-            file.write_bytes(b"not a database" * 4096)
+        backend = open_registry_backend(storage)  # overwriting its file empties it first, and a poll may make a new one
+        wait_until(lambda: backend.compare_and_set(backend.get(), b"not a registry"))
         page.wait_for("#findings", "The registry cannot be read")
         page.wait_for("#drafts h2", "Stale")
         assert page.read("#speed.stale") == []
         rig.engine.broken = True
         rig.http.post("/v1/completions", json={"prompt": "Once upon"})
+        page.wait_for("#verdict", "Not serving")
+        page.click("#switch-key")
+        page.enter_key("#admin-key", "a wrong key")  # so that there is no status, as while a server starts
+        page.wait_for("#findings", "The admin key is wrong.")
         page.wait_for("#verdict", "Not serving")
 
 
@@ -127,7 +139,7 @@ def test_a_phone_loses_no_column_and_text_stays_text(browser, target, storage, r
         end_job(state, "promoted", 1.1, "v1")
         state.request_job("manual")
         state.take_lease(lease_of())
-        state.lease.trainer["error"] = MARKUP
+        state.lease.trainer |= {"error": MARKUP, "buffer": {"records": 7}}
         measure(state)
 
     registry.update(fill)
@@ -139,6 +151,7 @@ def test_a_phone_loses_no_column_and_text_stays_text(browser, target, storage, r
         assert page.overflowing() == []
         cells = "element.checkVisibility() && element.scrollWidth <= element.clientWidth"
         assert set(page.read("td:not(:empty)", cells)) == {True}
+        page.wait_for("#replicas", "7 records in its buffer")
         assert page.read("a[href=docs]") == ["API reference"]
 
         if browser.name != "firefox":
