@@ -54,6 +54,8 @@ def test_a_confident_but_useless_draft_costs_under_3_percent(machine, clients, s
     plain_seconds, _ = off.closed_loop(clients, 16, speculation="off", topic=HOPELESS)
     assert auto.closed_loop(clients, 16, speculation=speculation, topic=HOPELESS)[0] <= 1.03 * plain_seconds
     assert controller_stats(auto)["fallbacks"]["model"]["low_acceptance"] > 500
+    stats = controller_stats(off)  # the estimate of the speed-up is 1 for plain decoding itself
+    assert stats["plain_seconds"] == pytest.approx(sum(stats["seconds"].values()))
 
 
 def test_probes_bring_back_a_draft_that_has_become_useful():

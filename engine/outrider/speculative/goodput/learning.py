@@ -42,7 +42,9 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
     stats.seconds["control"] += times.control
     num_verified = nodes.num_verified
     stats.lengths.update(num_verified[policy.emits > 0].tolist())
-    stats.plain_seconds += times.verifying * _plain_ratio(controller, policy, times.shape, counts, num_verified)
+    # Plain decoding schedules and samples too. Charging that once, and not for each of its steps, favours it.
+    plain_ratio = _plain_ratio(controller, policy, times.shape, counts, num_verified)
+    stats.plain_seconds += times.verifying * plain_ratio + times.control
 
     paths = nodes.floats[FloatField.PATH_PROBABILITY]
     is_adaptive = nodes.is_verified & nodes.is_adaptive

@@ -10,8 +10,7 @@ const COUNTERS = {
   drafted: (target) => target.drafted,
   accepted: (target) => target.accepted,
   seconds: (target) => sum(Object.values(target.controller.seconds), Number),
-  // The controller's figure has only the forward passes, but plain decoding also schedules and samples.
-  plainSeconds: ({ controller }) => controller.plain_seconds + (controller.seconds.control ?? 0),
+  plainSeconds: (target) => target.controller.plain_seconds,
 };
 const eachCounter = (find) => Object.fromEntries(Object.entries(COUNTERS).map(([name, read]) => [name, find(read)]));
 

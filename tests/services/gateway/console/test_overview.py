@@ -33,7 +33,7 @@ def test_the_first_screen_answers_and_its_curves_survive_a_restart(browser, targ
         page.reload()
         page.wait_for("#speed", "Estimated from the 40 tokens decoded since the server started.")
         stats = rig.replica("target")["controller"]
-        ratio = (stats["plain_seconds"] + stats["seconds"]["control"]) / sum(stats["seconds"].values())
+        ratio = stats["plain_seconds"] / sum(stats["seconds"].values())
         page.wait_for("#speed .answer", f"{ratio:.2f}× as fast")
 
         for name, speed, over_base, requests in [("v1", 1.2, 1.2, 100), ("v2", 1.15, 1.4, 500)]:
