@@ -72,7 +72,7 @@ class Options(BaseSettings):
     keys_file: Path | None = Field(None, description="A YAML file of tenants, each with its own API key.")
     admin_key: SecretStr | None = Field(
         None,
-        description="The key that /admin routes require. Default: made where needed, and kept in the state folder.",
+        description="The key that /admin routes require. Default: on one machine, made and kept in the state folder.",
     )
     keyless: bool = Field(False, description="Serve beyond loopback with no API key, to anyone who can reach the port.")
     allowed_hosts: _Name | None = Field(

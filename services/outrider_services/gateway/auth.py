@@ -109,6 +109,9 @@ class Access:
         return self._tenants[_match_key(request, list(self._tenants), "API key")]
 
     def require_admin(self, request: Request) -> None:
+        if self.has_open_reports and not is_same_origin(request):
+            advice = "behind a proxy, pass the Host header on"
+            raise ApiError(403, f"without --admin-key, admin routes answer no page of another origin; {advice}")
         # A key that is sent is always checked, so that a wrong one is named before an action depends on it.
         has_key = self.admin_digest is not None and any(_list_keys(request))
         if self.has_open_reports and not has_key and _is_local_call_of_report(request):
@@ -128,7 +131,7 @@ class Access:
 
 def _is_local_call_of_report(request: Request) -> bool:
     is_report = request.method == "GET" and request.scope["route"].path in _REPORTS
-    return is_report and AllowedHosts().admits(request) and is_same_origin(request) and not is_forwarded(request)
+    return is_report and AllowedHosts().admits(request) and not is_forwarded(request)
 
 
 def _list_keys(request: Request) -> list[str]:

@@ -228,3 +228,4 @@ def test_listed_origins_may_call_the_api_but_not_the_admin_routes(target, header
         answer = rig.http.post(CHAT[0], json=CHAT[1] | {"stream": True}, headers={"Origin": "https://app.example"})
         assert answer.headers["access-control-allow-origin"] == "https://app.example"
         error_of(rig.http.post("/admin/drafts/unpin", headers=headers), 403)
+        error_of(rig.http.get("/admin/status", headers=headers, auth=None), 403)
