@@ -19,7 +19,13 @@ _PROBE_QUERY = b"active"
 
 class Handover:
     def __init__(
-        self, app: ASGIApp, cluster: str, service: str, period_seconds: float = 1, timeout_seconds: float = 2
+        self,
+        app: ASGIApp,
+        cluster: str,
+        service: str,
+        period_seconds: float = 1,
+        timeout_seconds: float = 2,
+        patience_seconds: float = 20,
     ) -> None:
         """`service` is the HOST:PORT of KubeRay's Service, which is asked at most once a period."""
         self._app = app
@@ -27,7 +33,8 @@ class Handover:
         self._service = service
         self._period_seconds = period_seconds
         self._timeout_seconds = timeout_seconds
-        self._asked_at = -math.inf
+        self._patience_seconds = patience_seconds
+        self._asked_at = self._answered_at = -math.inf
         self._stands_by = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,9 +60,14 @@ class Handover:
         if time.monotonic() < self._asked_at + self._period_seconds:
             return
         self._asked_at = time.monotonic()
-        with suppress(TimeoutError):  # a slow answer says nothing new
+        try:
             async with asyncio.timeout(self._timeout_seconds):
                 self._stands_by = await self._is_another_healthy()
+            self._answered_at = time.monotonic()
+        except TimeoutError:
+            # One slow answer says nothing new. But a proxy whose cluster has lost its gateways never answers.
+            if time.monotonic() > self._answered_at + self._patience_seconds:
+                self._stands_by = False
 
     async def _is_another_healthy(self) -> bool:
         """False if nothing answers, as before KubeRay has made any cluster active."""

@@ -84,6 +84,26 @@ def test_the_active_clusters_gateway_still_needs_a_target():
     asyncio.run(run())
 
 
+@pytest.mark.parametrize(("patience", "takes_over"), [(3600, False), (0, True)])
+def test_a_gateway_stands_by_only_so_long_for_a_cluster_that_has_fallen_silent(patience, takes_over):
+    port, answers = reserve_port(), [HEALTHY]
+
+    async def service(scope, receive, send):
+        if answers:
+            await answers.pop()(scope, receive, send)
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    async def run():
+        waiting = proxy("new", port, patience_seconds=patience)
+        async with listening(service, port), listening(waiting) as pod:
+            assert not await is_ready(pod)
+            waiting._timeout_seconds = 0.05
+            assert await is_ready(pod) == takes_over
+
+    asyncio.run(run())
+
+
 def test_a_silent_service_fails_no_probe_and_is_asked_at_most_once_a_period():
     async def run(silent):
         port = silent.getsockname()[1]
