@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from outrider_services.tools.admin_client.client import AdminClient
+from outrider_services.tools.bench.learning.stages import read_stages
+from outrider_services.tools.bench.settings import Settings
 from outrider_services.tools.bench.workload import print_warning, read_for_training
 from outrider_services.tools.warming import run_prompts
 
@@ -38,6 +40,16 @@ def test_train_runs_a_row_with_n_once_as_an_ordinary_client_and_says_so(serve, w
     assert 'rows.jsonl, line 2: "n" is ignored' in capsys.readouterr().err
     assert sorted("tools" in body for body in server.measured) == [False, True]
     assert not any(body.keys() & {"n", "id", *NEUTRAL} for body in server.measured)
+
+
+def test_no_command_that_trains_drops_a_rows_store_false(serve, workload, capsys):
+    workload.write_text('{"prompt": "row 0", "store": false}\n{"prompt": "row 1", "store": true}')
+    server = serve()
+    run_prompts(workload, list(read_for_training(workload, 0, None, print_warning)), server.url, None, 8, None)
+    assert {body["prompt"]: body.get("store") for body in server.measured} == {"row 0": False, "row 1": None}
+    assert "rows.jsonl, line 1: not logged" in capsys.readouterr().err
+    [stage] = read_stages([workload], ["1"], Settings(), costs=False)
+    assert [row.line for row in stage.steps[0]] == [2]
 
 
 @pytest.mark.parametrize("scheme", ["http", "socks5"])

@@ -32,7 +32,7 @@ def read_stages(files: Sequence[Path], after: Sequence[str], settings: Settings,
         if counts != sorted(set(counts)):
             raise CommandError("--after takes totals that grow, such as 64,200,500")
         wanted = counts[-1] + (_SPARE_ROWS if costs and not index else 0)
-        rows = read_workload(path, settings.skip, wanted, is_wanted=lambda row: _is_new(row, seen))
+        rows = read_workload(path, settings.skip, wanted, is_wanted=lambda row: row.may_store and _is_new(row, seen))
         if len(rows) < counts[-1]:
             raise CommandError(f"{path} has {len(rows)} different prompts, too few to send {counts[-1]}")
         steps = [rows[start:end] for start, end in zip([0, *counts], counts, strict=False)]

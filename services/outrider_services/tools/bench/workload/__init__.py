@@ -44,14 +44,21 @@ def read_for_training(
     path: Path, skip: int, limit: int | None, warn: Callable[[str], None], content: bytes | None = None
 ) -> Iterator[Row]:
     """Yields rows with only the fields of the requests that warm a draft. With `content`, the path is only its name."""
-    several = []
+    several, private = [], []
     for row in _select_rows(path, content, skip, limit, warn, is_timed=False, is_wanted=None):
         if row.num_replies != 1:
             several.append(row.line)
         fields = {name: value for name, value in row.fields.items() if name in _REQUEST_FIELDS}
+        if not row.may_store:
+            private.append(row.line)
+            fields["store"] = False
         yield replace(row, fields=fields | row.template_fields)
     if several:
         warn(f'{path}, {_name_lines(several)}: "n" is ignored, as a job takes one reply a prompt')
+    if private:
+        warn(
+            f"{path}, {_name_lines(private)}: not logged, as \"store\" is false, unless the tenant has 'learn: always'"
+        )
 
 
 def print_warning(warning: str) -> None:

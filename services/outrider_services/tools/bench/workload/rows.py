@@ -20,6 +20,7 @@ class Row:
     line: int
     category: str | None
     fields: dict[str, Any]
+    may_store: bool = True  # False if its client said `store: false`
 
     @property
     def is_chat(self) -> bool:
@@ -66,7 +67,7 @@ def parse_row(line: int, value: Any) -> Row | None:
     if "max_tokens" in fields:
         # pandas writes a column with gaps as floats.
         fields["max_tokens"] = int(fields["max_tokens"])
-    return Row(line, None if category is None else str(category), fields)
+    return Row(line, None if category is None else str(category), fields, value.get("store") is not False)
 
 
 def _unwrap_batch_request(value: dict[str, Any]) -> dict[str, Any]:
