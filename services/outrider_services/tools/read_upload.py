@@ -6,6 +6,7 @@ of its kind, and its request in JSON. The last line is JSON too, with either the
 
 import json
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -18,10 +19,11 @@ _ADVICE = "give a limit, or split the file"
 
 def _format_rows(
     content: bytes, warn: Callable[[str], None], name: str, skip: int, limit: int | None, max_rows: int
-) -> Iterator[str]:
+) -> Iterator[bytes]:
     num_bytes = 0
     for count, row in enumerate(read_for_training(Path(name), skip, limit, warn, content), start=1):
-        line = f"{row.line} {'chat' if row.is_chat else 'completion'} {json.dumps(row.fields)}"
+        text = f"{row.line} {'chat' if row.is_chat else 'completion'} {json.dumps(row.fields, ensure_ascii=False)}\n"
+        line = text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape again
         num_bytes += len(line)
         if count > max_rows or num_bytes > _MAX_OUTPUT_BYTES:
             most = f"{max_rows:,} rows" if count > max_rows else f"{_MAX_OUTPUT_BYTES >> 20} MiB of requests"
@@ -32,13 +34,15 @@ def _format_rows(
 def main() -> None:
     options = json.loads(sys.stdin.buffer.readline())
     warnings: list[str] = []
+    outcome: dict[str, object] = {"warnings": warnings}
     try:
-        for line in _format_rows(sys.stdin.buffer.read(), warnings.append, **options):
-            print(line)
+        sys.stdout.buffer.writelines(_format_rows(sys.stdin.buffer.read(), warnings.append, **options))
     except CommandError as error:
-        print(json.dumps({"error": str(error)}))
-    else:
-        print(json.dumps({"warnings": warnings}))
+        outcome = {"error": str(error)}
+    except Exception as error:
+        # This goes to the server's log, so it leaves out the message, which may quote the file.
+        sys.exit("".join(traceback.format_tb(error.__traceback__)) + type(error).__name__)
+    sys.stdout.buffer.write(json.dumps(outcome).encode())
 
 
 if __name__ == "__main__":

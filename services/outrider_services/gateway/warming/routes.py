@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from starlette.types import Send
 
 from outrider.errors import RequestError, shorten
 from outrider.names import DOMAIN_RULE, is_domain
-from outrider_learning.errors import Conflict, NotFound, Unavailable
+from outrider_learning.errors import Conflict, NotFound
 from outrider_learning.registry.state import State
 from outrider_services.gateway.admin.routes import AdminRoutes
 from outrider_services.gateway.admin.schemas import MAX_WARM_ROWS, WarmQuery
@@ -23,9 +23,10 @@ from outrider_services.gateway.errors import EXPECTED_ERRORS, ApiError, to_api_e
 from outrider_services.gateway.generation.intake import Intake
 from outrider_services.gateway.generation.service import GenerationService
 from outrider_services.gateway.http.responses import CancellableResponse, encode_event, send_events
+from outrider_services.gateway.warming.purge_watch import PurgeWatch
 from outrider_services.gateway.warming.query_log import wait_until_logged
 from outrider_services.gateway.warming.runner import Plan, RowRunner
-from outrider_services.gateway.warming.upload import MAX_UPLOAD_BYTES, read_upload
+from outrider_services.gateway.warming.upload import MAX_UPLOAD_BYTES, read_upload, receive_file
 from outrider_services.rpc.discovery import Discovery
 
 _REPORT_PERIOD_S = 0.5
@@ -71,60 +72,52 @@ class WarmRoutes:
         if query.max_tokens >= (context := self._service.engine_info().max_model_len):
             raise RequestError(f"max_tokens leaves no room for a prompt in the context of {context}", "max_tokens")
         self._require_idle()
-        upload = await read_upload(request, query)
-        plan = Plan(query, upload.rows, arrived, partial(self._find_tenant, query.tenant))
-        return CancellableResponse(partial(self._respond, plan, lineages, upload.warnings), {})
+        content = await receive_file(request)
+        return CancellableResponse(partial(self._respond, query, arrived, content, lineages), {})
 
-    async def _respond(self, plan: Plan, lineages: list[str], warnings: list[str], send: Send) -> None:
-        self._require_idle()  # again, since another file may have been read meanwhile
+    async def _respond(
+        self, query: WarmQuery, arrived: float, content: bytearray, lineages: list[str], send: Send
+    ) -> None:
+        self._require_idle()  # again, since another file may have arrived meanwhile
         self._is_running = True
         try:
-            async with aclosing(self._report(plan, lineages, warnings)) as events:
+            async with aclosing(self._report(query, arrived, content, lineages)) as events:
                 await send_events(send, events, describe_error=lambda error: encode_event(error.openai_body()))
         finally:
             self._is_running = False
 
-    async def _report(self, plan: Plan, lineages: list[str], warnings: list[str]) -> AsyncGenerator[bytes, None]:
+    async def _report(
+        self, query: WarmQuery, arrived: float, content: bytearray, lineages: list[str]
+    ) -> AsyncGenerator[bytes, None]:
         """Reports even when nothing has changed, so that neither a proxy nor the page takes the server for silent."""
+        purges = PurgeWatch(self._learning.state, query.tenant, arrived)
+        upload = await purges.run(read_upload(content, query))
+        plan = Plan(query, upload.rows, arrived, partial(self._find_tenant, query.tenant))
         runner = RowRunner(plan, self._intake, self._service, self._admission)
-        yield encode_event(runner.report() | {"warnings": warnings})
-        warming = asyncio.create_task(self._warm(plan, runner, lineages))
-        watching = asyncio.create_task(self._watch_for_purge(plan))
+        yield encode_event(runner.report() | {"warnings": upload.warnings})
+        warming = asyncio.create_task(purges.run(self._warm(plan, runner, purges, lineages)))
         try:
-            wait = partial(asyncio.wait, timeout=_REPORT_PERIOD_S, return_when=asyncio.FIRST_COMPLETED)
-            while not (await wait([warming, watching]))[0]:
+            while not (await asyncio.wait([warming], timeout=_REPORT_PERIOD_S))[0]:
                 yield encode_event(runner.report())
-            jobs = (watching if watching.done() else warming).result()
+            jobs = warming.result()
         except EXPECTED_ERRORS as error:
             yield encode_event(runner.report())
             raise to_api_error(error) from None
         finally:
             warming.cancel()
-            watching.cancel()
         yield encode_event(runner.report() | {"state": "done", "jobs": jobs})
 
-    async def _warm(self, plan: Plan, runner: RowRunner, lineages: list[str]) -> list[dict[str, Any]]:
+    async def _warm(
+        self, plan: Plan, runner: RowRunner, purges: PurgeWatch, lineages: list[str]
+    ) -> list[dict[str, Any]]:
         await runner.run()
         if not runner.num_ran:
             raise ApiError(400, f"none of the {len(plan.rows)} prompts could be run")
         await wait_until_logged(self._discovery)
-        await self._check_for_purge(plan)
+        await purges.check()
         return await self._learning.state.update(
             lambda state: [state.request_job("manual", None, lineage).model_dump() for lineage in lineages]
         )
-
-    async def _watch_for_purge(self, plan: Plan) -> None:
-        while True:
-            await asyncio.sleep(_REPORT_PERIOD_S)
-            await self._check_for_purge(plan)
-
-    async def _check_for_purge(self, plan: Plan) -> None:
-        """The targets keep no row of a purged upload anyway. This drops the file too, and tells the operator."""
-        state = self._learning.state
-        with suppress(Unavailable):
-            await state.call(state.deployment.read)
-        if state.deployment.record.is_purged(plan.query.tenant, plan.arrived):
-            raise Conflict(f"the tenant {plan.query.tenant!r} was purged, and this upload with it")
 
     def _require_idle(self) -> None:
         if self._is_running:

@@ -36,6 +36,10 @@ class Plan:
     arrived: float  # when the upload began, in Unix time
     find_tenant: Callable[[], Tenant]  # raises once the tenant is no longer opted in
 
+    def date_row(self, index: int) -> float:
+        """Never after the upload began, so that any later purge covers every row. The gain's replay needs an order."""
+        return self.arrived - (len(self.rows) - 1 - index) * 1e-6
+
 
 class RowRunner:
     def __init__(self, plan: Plan, intake: Intake, service: GenerationService, admission: Admission) -> None:
@@ -83,6 +87,7 @@ class RowRunner:
             self._is_over[index] = True
             while self._num_leading < len(self._is_over) and self._is_over[self._num_leading]:
                 self._num_leading += 1
+            await asyncio.sleep(0)  # a bad row awaits nothing, so a file of them would hold up every stream
 
     async def _run_row(self, index: int) -> ApiError | None:
         """Returns the row's own fault, if it has one."""
@@ -125,8 +130,7 @@ class RowRunner:
 
     async def _generate(self, request: GenerationRequest, tenant: Tenant, index: int) -> None:
         record = RequestRecord(self._metrics, f"warm-{uuid.uuid4().hex}")
-        # The text arrived with the upload, so any later purge covers all of it. The gain's replay needs an order.
-        record.tenant, record.arrived = tenant.name, self._plan.arrived + index * 1e-6
+        record.tenant, record.arrived = tenant.name, self._plan.date_row(index)
         self._num_running += 1
         try:
             async with self._service.generate(request, self._model, tenant, record) as generation:

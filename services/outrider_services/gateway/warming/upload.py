@@ -4,7 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from starlette.requests import Request
@@ -14,9 +14,8 @@ from outrider_services.gateway.errors import ApiError
 from outrider_services.gateway.http.request_body import check_size, read_bytes
 
 MAX_UPLOAD_BYTES = 32 << 20
-_READER = "outrider_services.tools.read_upload"
+_READER = (sys.executable, "-P", "-m", "outrider_services.tools.read_upload")
 _TIMEOUT_S = 60
-_WAITER = ThreadPoolExecutor(1, thread_name_prefix="upload")  # so that one reader runs at a time
 
 
 class UploadedRow(NamedTuple):
@@ -30,26 +29,44 @@ class Upload(NamedTuple):
     warnings: list[str]
 
 
-async def read_upload(request: Request, query: WarmQuery) -> Upload:
+async def receive_file(request: Request) -> bytearray:
     if (announced := request.headers.get("content-length", "")).isdecimal():
         check_size(int(announced), MAX_UPLOAD_BYTES)
     # A form's boundaries and headers would pass for prompts.
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         message = "send the file itself as the body, as curl's --data-binary does, and not in a form"
         raise ApiError(415, message, code="unsupported_media_type")
-    content = await read_bytes(request, MAX_UPLOAD_BYTES)
-    return await asyncio.wrap_future(_WAITER.submit(_run_reader, content, query))
+    return await read_bytes(request, MAX_UPLOAD_BYTES)
 
 
-def _run_reader(content: bytearray, query: WarmQuery) -> Upload:
-    options = json.dumps({"name": query.name, "skip": query.skip, "limit": query.limit, "max_rows": MAX_WARM_ROWS})
-    command, sent = [sys.executable, "-P", "-m", _READER], f"{options}\n".encode() + content
+async def read_upload(content: bytearray, query: WarmQuery) -> Upload:
+    """Empties `content`, so that the text is held only once. Cancelling it ends the reader."""
+    # Not asyncio's subprocess: under uvloop that would fork the whole replica, with gRPC's threads.
+    reader = subprocess.Popen(_READER, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     try:
-        output = subprocess.run(command, input=sent, stdout=subprocess.PIPE, timeout=_TIMEOUT_S, check=True).stdout
-    except subprocess.TimeoutExpired:
+        return await asyncio.wait_for(asyncio.to_thread(_exchange, reader, content, query), _TIMEOUT_S)
+    except TimeoutError:
         raise ApiError(408, f"{query.name} was not read within {_TIMEOUT_S} s; give a limit, or split it") from None
-    *lines, last = output.splitlines()
-    if error := (outcome := json.loads(last)).get("error"):
+    finally:
+        reader.kill()
+
+
+def _exchange(reader: subprocess.Popen[bytes], content: bytearray, query: WarmQuery) -> Upload:
+    """The reader takes all of its input before it prints, so the two pipes cannot block each other."""
+    assert reader.stdin and reader.stdout
+    options = json.dumps({"name": query.name, "skip": query.skip, "limit": query.limit, "max_rows": MAX_WARM_ROWS})
+    with reader:
+        with suppress(BrokenPipeError), reader.stdin:
+            reader.stdin.writelines([f"{options}\n".encode(), content])
+        content.clear()
+        lines = list(reader.stdout)
+    if status := reader.returncode:
+        end = f"was killed by signal {-status}" if status < 0 else "failed; the server's log has the cause"
+        raise ApiError(500, f"the process that read {query.name} {end}")
+    if error := (outcome := json.loads(lines.pop())).get("error"):
         raise ApiError(400, error)
-    parts = (line.split(b" ", 2) for line in lines)
-    return Upload([UploadedRow(int(line), kind == b"chat", body) for line, kind, body in parts], outcome["warnings"])
+    rows = []
+    while lines:  # each line is freed as its row is made
+        line, kind, body = lines.pop().split(b" ", 2)
+        rows.append(UploadedRow(int(line), kind == b"chat", body))
+    return Upload(rows[::-1], outcome["warnings"])

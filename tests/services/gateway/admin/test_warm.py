@@ -3,18 +3,20 @@
 import gzip
 import json
 import socket
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
 from outrider_learning.config import Storage
 from outrider_learning.log.record import decode
-from outrider_learning.log.sqlite import SqliteLog
+from outrider_learning.log.sqlite import LOG_FILE, SqliteLog
 from outrider_learning.registry.registry import Registry
 from outrider_services.gateway.admin.schemas import MAX_WARM_ROWS
 from outrider_services.gateway.auth import ApiKey
 from outrider_services.gateway.spec.upload import WarmProgress
+from outrider_services.gateway.warming import query_log, runner
 from outrider_services.gateway.warming.upload import MAX_UPLOAD_BYTES
 from outrider_services.tools.bench.workload import read_for_training
 from outrider_services.tools.errors import CommandError
@@ -217,6 +219,47 @@ def test_a_purge_covers_the_rows_that_have_not_run_yet(rig):
         *_, last = events
     wait_until(lambda: rig.num_in_engine() == rig.replica("target")["query_log"]["queued"] == 0)
     assert "was purged" in last["error"]["message"] and not take_records(rig) and not jobs_of(rig)
+
+
+@pytest.mark.full
+def test_a_row_that_says_store_false_is_logged_only_for_a_tenant_that_always_learns(rig):
+    content = '{"prompt": "private", "store": false}\n{"prompt": "public", "store": true}'
+    for learn, expected in (True, [b"pub"]), ("always", [b"pri", b"pub"]):
+        rig.access.set_keys([ApiKey("in", "key-in", learn)])
+        [warning] = upload(rig, content)[0]["warnings"]
+        assert warning.startswith('the file, line 1: not logged, as "store" is false')
+        assert [bytes(record.trace.tokens[:3].tolist()) for record in take_records(rig)] == expected
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_it_waits_for_a_target_but_not_for_ever(target, monkeypatch, comes_back):
+    monkeypatch.setattr(runner, "_MAX_OUTAGE_S", 3600 if comes_back else 0.1)
+    with serving(target, target, max_requests=16) as rig, ExitStack() as upload_end:
+        with rig.holding():
+            events = upload_end.enter_context(uploading(rig, TWELVE, tenant="default"))
+            wait_until(lambda: len(rig.engine.requests) == 8)
+            rig.run(rig.host.drain())
+            wait_until(lambda: rig.http.get("/health").status_code == 503)
+        next(event for event in events if event["ran"] == 8)
+        if comes_back:
+            rig.run(rig.replicas.add_target()).result(60)
+        *_, last = events
+        if comes_back:
+            assert (last["ran"], last["failed"], len(jobs_of(rig))) == (12, 0, 1)
+        else:
+            assert last["error"]["code"] == "not_ready" and not jobs_of(rig)
+
+
+@pytest.mark.full
+def test_no_job_is_queued_while_the_query_log_takes_no_writes(rig, monkeypatch):
+    upload(rig, "Hello")
+    Registry(rig.storage).update(lambda state: state.jobs.clear())
+    monkeypatch.setattr(query_log, "_TIMEOUT_S", 0.1)
+    with closing(sqlite3.connect(rig.storage.folder / LOG_FILE, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        *_, progress, last = upload(rig, "Hello")
+    assert progress["ran"] == 1 and "not in the query log yet" in last["error"]["message"] and not jobs_of(rig)
 
 
 @pytest.mark.full
