@@ -54,7 +54,7 @@ def test_it_lists_every_route_and_the_page_shows_them(rig, document):
     routes = {path: set(methods) for path, methods in served.items() if not re.match("/$|/page|/docs|/openapi", path)}
     assert {path: set(methods) for path, methods in document["paths"].items()} == routes
     page = rig.http.get("/docs").text
-    assert all(path in page for path in routes)
+    assert all(path in page for path in routes) and '<dd><a href="#WarmProgress">' in page
     assert set(re.findall(r'href="#(\w+)"', page)) <= set(re.findall(r'id="(\w+)"', page))
 
 
@@ -78,6 +78,9 @@ def test_real_requests_and_replies_fit_it(rig, document, path, body, stream):
     check(operation["requestBody"]["content"]["application/json"], body)
     response = rig.http.post(path, json=body).raise_for_status()
     described = operation["responses"]["200"]["content"][response.headers["content-type"].partition(";")[0]]
+    if stream:
+        field = described["schema"]["properties"]["data"]
+        described = {"schema": field.get("anyOf", [field])[0]["contentSchema"]}
     for data in re.findall(r"data: (\{.*)", response.text) if stream else [response.text]:
         check(described, json.loads(data))
 

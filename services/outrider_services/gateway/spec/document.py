@@ -58,11 +58,18 @@ def build_document() -> dict[str, Any]:
     }
 
 
-def _refer(kinds: Sequence[type[BaseModel] | str]) -> dict[str, Any]:
-    schemas = [
-        {"const": kind} if isinstance(kind, str) else {"$ref": REFERENCE.format(model=kind.__name__)} for kind in kinds
-    ]
+def _refer(kinds: Sequence[type[BaseModel]]) -> dict[str, Any]:
+    schemas = [{"$ref": REFERENCE.format(model=kind.__name__)} for kind in kinds]
     return {"schema": {"anyOf": schemas} if len(schemas) > 1 else schemas[0]}
+
+
+def _describe_event(kinds: Sequence[type[BaseModel] | str]) -> dict[str, Any]:
+    """OpenAPI's tools read a server-sent event as an object of its fields, in which `data` is a string."""
+    models = _refer([kind for kind in kinds if isinstance(kind, type)])["schema"]
+    data: dict[str, Any] = {"type": "string", "contentMediaType": JSON, "contentSchema": models}
+    if words := [kind for kind in kinds if isinstance(kind, str)]:
+        data = {"anyOf": [data, {"enum": words}]}
+    return {"schema": {"type": "object", "required": ["data"], "properties": {"data": data}}}
 
 
 def _describe(route: Route, key: str | None) -> dict[str, Any]:
@@ -72,7 +79,7 @@ def _describe(route: Route, key: str | None) -> dict[str, Any]:
     else:
         content = {JSON: _refer([route.reply])}
     if route.events:
-        content["text/event-stream"] = _refer(route.events)
+        content["text/event-stream"] = _describe_event(route.events)
     parameters: list[dict[str, Any]] = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"\{(\w+)\}", route.name)

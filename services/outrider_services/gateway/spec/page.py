@@ -61,6 +61,8 @@ def _name_type(schema: Schema) -> Markup:
 
 
 def _list_options(schema: Schema) -> list[Schema]:
+    if "contentSchema" in schema:
+        return _list_options(schema["contentSchema"])
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return [inner for option in options for inner in _list_options(option)]
     return [schema]
