@@ -57,9 +57,7 @@ class Committer:
     def pause(self) -> None:
         """The engine has run out of work, so the time until its next step is no step's."""
         if self._last_end is not None and not self._kernels.is_asynchronous:
-            self._controller.stats.seconds["control"] += self._kernels.seconds_between(
-                self._last_end, self._kernels.mark()
-            )
+            self._controller.stats.add_control(self._kernels.seconds_between(self._last_end, self._kernels.mark()))
         self._last_end = None
 
     def receive(self, step: QueuedStep, *, trims: bool) -> None:

@@ -39,12 +39,10 @@ def learn_step(controller: Controller, policy: StepPolicy, times: StepTimes, nod
     stats.num_steps += 1
     refits = controller.is_due_to_refit(times.verifying) or policy.has_probe
     stats.seconds["verify"] += times.verifying
-    stats.seconds["control"] += times.control
+    stats.add_control(times.control)
     num_verified = nodes.num_verified
     stats.lengths.update(num_verified[policy.emits > 0].tolist())
-    # Plain decoding schedules and samples too. Charging that once, and not for each of its steps, favours it.
-    plain_ratio = _plain_ratio(controller, policy, times.shape, counts, num_verified)
-    stats.plain_seconds += times.verifying * plain_ratio + times.control
+    stats.plain_seconds += times.verifying * _plain_ratio(controller, policy, times.shape, counts, num_verified)
 
     paths = nodes.floats[FloatField.PATH_PROBABILITY]
     is_adaptive = nodes.is_verified & nodes.is_adaptive

@@ -35,6 +35,11 @@ class ControllerStats:
     num_steps: int = 0
     _recent: list[float] = field(default_factory=lambda: [0.0] * 4)
 
+    def add_control(self, seconds: float) -> None:
+        """Plain decoding schedules and samples too. It is charged that once, which favours it, as it has more steps."""
+        self.seconds["control"] += seconds
+        self.plain_seconds += seconds
+
     def compare(self, predicted_tokens: float, predicted_seconds: float, tokens: int, seconds: float) -> None:
         latest = (predicted_tokens, predicted_seconds, tokens, seconds)
         self._recent = [total * _RECENT_FADE + value for total, value in zip(self._recent, latest, strict=True)]
