@@ -45,7 +45,7 @@ class Trainer:
         self._reply_source = ReplySource(supervisor.deployment, ask_consent)
         self._thread = threading.Thread(target=supervisor.run, args=[self._stopping], name="trainer", daemon=True)
         self._thread.start()
-        self._metrics.serve_trainer(identity["replica"], supervisor.deployment)
+        self._metrics.serve_trainer(supervisor.deployment)
         self._mark_ready = partial(replica.mark_ready, resolved.settings.state_dir, "trainer")
         self._mark_ready()
 

@@ -57,14 +57,13 @@ class NodeMetrics:
 
         self._serve(read)
 
-    def serve_trainer(self, replica: str, deployment: Deployment) -> None:
-        """A trainer has figures only while it holds the lease, as in /admin/status."""
+    def serve_trainer(self, deployment: Deployment) -> None:
+        """Every trainer gives the figures of the lease's holder, as /admin/status does. It may be another cluster's."""
 
         async def read() -> bytes | None:
             with suppress(LearningError, TimeoutError):  # the gateways report a registry that fails
                 reading = asyncio.to_thread(lambda: deployment.registry().read())
-                lease = (await asyncio.wait_for(reading, _REGISTRY_TIMEOUT_S)).live_lease
-                if lease and lease.trainer["replica"] == replica:
+                if lease := (await asyncio.wait_for(reading, _REGISTRY_TIMEOUT_S)).live_lease:
                     return self._render(lease.trainer)
             return None
 

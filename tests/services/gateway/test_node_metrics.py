@@ -143,18 +143,32 @@ def test_a_registry_that_hangs_is_an_error_and_hides_no_gateway(two, monkeypatch
     assert [value for (name, _), value in series.items() if name == "outrider_registry_error"] == [1]
 
 
-def test_only_the_trainer_that_holds_the_lease_has_figures(two, tmp_path):
-    port, deployment = reserve_port(), Deployment(Storage(tmp_path, "target", "draft"))
-    with (
-        on_node(two, port, lambda metrics: metrics.serve_trainer("holder", deployment)),
-        on_node(two, port, lambda metrics: metrics.serve_trainer("spare", deployment)),
-    ):
+def test_a_trainer_reports_whichever_holds_the_lease_so_that_no_cluster_misses_it(two, tmp_path):
+    port, (ours, theirs) = reserve_port(), (Deployment(Storage(tmp_path, "target", "draft")) for _ in range(2))
+    with on_node(two, port, lambda metrics: metrics.serve_trainer(ours)):
         assert scrape(two, port) == {}
         entry = {"role": "trainer", "replica": "holder", "activity": "starved"}
-        LeaseHolder().take(deployment.registry(), lambda state: entry)
+        LeaseHolder().take(theirs.registry(), lambda state: entry)
         series = scrape(two, port)
     assert labels(series, "outrider_replica_up") == ["holder"]
     assert labels(series, "outrider_trainer_activity", "activity") == ["starved"]
+
+
+def test_clients_that_stay_connected_take_a_bounded_number_of_threads(monkeypatch):
+    def is_answered(client):
+        with suppress(httpx.TransportError):
+            return client.get(f"http://{HOST}:{port}/metrics").is_success
+
+    monkeypatch.setattr(node_server, "_MAX_CONNECTIONS", 2)
+    port, limits = reserve_port(), httpx.Limits(keepalive_expiry=None)
+    with ExitStack() as stack:
+        stack.callback(node_server.NodeServer(HOST, port).stop)
+        first, second, third = (
+            stack.enter_context(httpx.Client(timeout=60, trust_env=False, limits=limits)) for _ in range(3)
+        )
+        assert [bool(is_answered(client)) for client in (first, second, third, first)] == [True, True, False, True]
+        second.close()
+        wait_until(lambda: is_answered(third))
 
 
 @pytest.mark.full

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
+from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from outrider_services.gateway.metrics import exposition
 
 _MAX_REPLICAS = 256  # on a node
+_MAX_CONNECTIONS = 32  # the port needs no key, and each takes a thread and a descriptor in a process that serves
 _TIMEOUT_S = 5  # for all of them together; Prometheus waits for 10
 _END = b"# EOF\n"  # tells a whole answer from that of a replica that died in the middle
 
@@ -38,11 +40,20 @@ class NodeServer(ThreadingTCPServer):
         self._names = _name_sockets(host, port)
         self._answer = (-float("inf"), b"")
         self._scraping = threading.Lock()
+        self._connections: set[socket.socket] = set()
         threading.Thread(target=self.serve_forever, name="metrics", daemon=True).start()
 
     def stop(self) -> None:
         self.shutdown()
         self.server_close()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        self._connections.add(request)
+        return len(self._connections) <= _MAX_CONNECTIONS
+
+    def shutdown_request(self, request: Any) -> None:
+        self._connections.discard(request)
+        super().shutdown_request(request)
 
     def scrape(self) -> bytes:
         with self._scraping:
