@@ -9,12 +9,10 @@ from outrider_services.rpc.discovery import Discovery
 
 _TIMEOUT_S, _ASK_TIMEOUT_S = 30, 8
 _POLL_S = 0.2
-_FIGURES_AGE_S = 0.3  # a busy target's status may be this old, and then lacks the last rows
 
 
 async def wait_until_logged(discovery: Discovery) -> None:
     """Waits only for the records that are queued now, since under traffic a queue may never be empty."""
-    await asyncio.sleep(_FIGURES_AGE_S)
     logs, deadline = await _read_logs(discovery), time.monotonic() + _TIMEOUT_S
     wanted = {name: log["logged"] + log["queued"] for name, log in logs.items()}
     while late := [log for name, log in logs.items() if log["logged"] < wanted.get(name, 0)]:
@@ -26,6 +24,12 @@ async def wait_until_logged(discovery: Discovery) -> None:
 
 
 async def _read_logs(discovery: Discovery) -> dict[tuple[str, str], dict[str, Any]]:
-    targets = await discovery.ask("target", "status", _ASK_TIMEOUT_S)
-    kinds = "query_log", "feature_log"
-    return {(target["replica"], kind): target[kind] for target in targets for kind in kinds if target[kind]}
+    """A busy target's figures are from its last step, so this waits for some that are newer than the call."""
+    started = time.monotonic()
+    while True:
+        waited = time.monotonic() - started
+        targets = await discovery.ask("target", "status", _ASK_TIMEOUT_S)
+        if waited > _TIMEOUT_S or all(target["age_seconds"] <= waited for target in targets):
+            kinds = "query_log", "feature_log"
+            return {(target["replica"], kind): target[kind] for target in targets for kind in kinds if target[kind]}
+        await asyncio.sleep(_POLL_S)

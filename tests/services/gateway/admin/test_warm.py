@@ -1,11 +1,13 @@
 """An uploaded file of prompts, on a real engine."""
 
+import asyncio
 import gzip
 import json
 import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -277,3 +279,15 @@ def test_the_job_trains_on_the_upload(target, student, tmp_path):
         upload(rig, content, tenant="default", max_tokens=64)
         wait_until(lambda: jobs_of(rig)[-1]["finished"])
         assert [(job["trigger"], job["state"]) for job in jobs_of(rig)] == [("manual", "promoted")]
+
+
+def test_figures_from_before_the_last_rows_do_not_end_the_wait_for_the_query_log():
+    answers = [(5, 1, 0), (5, 1, 0), (0, 1, 1), (0, 2, 0)]  # the figures' age, records logged, and records queued
+
+    async def ask(*question):
+        age, logged, queued = answers.pop(0)
+        log = {"logged": logged, "queued": queued}
+        return [{"replica": "target", "age_seconds": age, "query_log": log, "feature_log": None}]
+
+    asyncio.run(query_log.wait_until_logged(SimpleNamespace(ask=ask)))
+    assert answers == []
