@@ -157,7 +157,7 @@ def test_it_serves_from_a_cold_start_without_kafka_and_redis_and_each_replica_ha
 
 @pytest.mark.parametrize(
     ("role", "whole_node"),
-    [("draft", False), pytest.param("target", False, marks=pytest.mark.full), ("target", True)],
+    [*(pytest.param(role, False, marks=pytest.mark.full) for role in ("draft", "target")), ("target", True)],
     ids=["a draft", "a target", "a target's node"],
 )
 def test_killing_a_replica_under_load_fails_no_request(deployed, role, whole_node):

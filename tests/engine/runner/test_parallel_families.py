@@ -10,13 +10,14 @@ from tests.engine.rig import PROMPT
 from tests.engine.runner.test_tensor_parallel import run_two_ranks
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         ("gpt-oss", {"intermediate_size": 97}),  # biases, sinks, and experts whose width does not divide
-        pytest.param("gemma4-moe", {}, marks=pytest.mark.full),  # both ranks hold the one global KV head
-        pytest.param("qwen3-moe", {}, marks=pytest.mark.full),  # a tensor for each expert
-        pytest.param("phi4", {"intermediate_size": 97}, marks=pytest.mark.full),
+        ("gemma4-moe", {}),  # both ranks hold the one global KV head
+        ("qwen3-moe", {}),  # a tensor for each expert
+        ("phi4", {"intermediate_size": 97}),
     ],
 )
 def test_two_ranks_match_transformers(tmp_path, name, settings):

@@ -130,7 +130,7 @@ def chi_square_score(target, draft, speculation):
         pytest.param({"tree": [2, 2]}, marks=pytest.mark.full),
         pytest.param({"length": 2, "verifier": "rejection"}, marks=pytest.mark.full),
         {"tree": [2, 2], "verifier": "rejection"},
-        {"tree": [2, 2], "verifier": "rejection-with-replacement"},
+        pytest.param({"tree": [2, 2], "verifier": "rejection-with-replacement"}, marks=pytest.mark.full),
     ],
     ids=str,
 )

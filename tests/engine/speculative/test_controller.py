@@ -67,6 +67,7 @@ def test_probes_bring_back_a_draft_that_has_become_useful():
     assert all(output.speculation.accepted > output.speculation.steps for output in outputs[-4:])
 
 
+@pytest.mark.full
 def test_a_probe_sees_a_long_prompt_through():
     simulation = Simulation(CPU)
     options = {"speculation": {"drafter": "model"}, "prompt_length": 1500, "max_tokens": 200}

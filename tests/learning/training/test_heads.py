@@ -117,7 +117,9 @@ def train(storage, target, draft, records, learning_rate=1e-3):
     return reports[-1]
 
 
-@pytest.mark.parametrize("drafter", ["eagle", pytest.param("mtp", marks=pytest.mark.full), "medusa"])
+@pytest.mark.parametrize(
+    "drafter", ["eagle", *(pytest.param(name, marks=pytest.mark.full) for name in ("mtp", "medusa"))]
+)
 def test_a_head_grows_from_nothing_and_serves_as_well_as_the_gate_said(storage, forgetful, drafter):
     target = forgetful
     records = serve_prompts(target, drafter, 120)

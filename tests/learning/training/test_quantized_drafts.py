@@ -11,9 +11,8 @@ from tests.engine.rig import oracle
 from tests.learning.training.test_training import train
 
 
-@pytest.mark.parametrize(
-    "case", ["compressed-mixed", *(pytest.param(case, marks=pytest.mark.full) for case in ("awq", "autogptq-desc-act"))]
-)
+@pytest.mark.full  # test_gguf.py trains a quantized draft too
+@pytest.mark.parametrize("case", ["compressed-mixed", "awq", "autogptq-desc-act"])
 def test_a_learned_version_is_a_plain_checkpoint_that_can_replace_it(storage, traffic, tmp_path, case):
     draft = extract(tmp_path / "cases") / case
     result = train(storage, draft, traffic, learning_rate=0.01)

@@ -72,7 +72,7 @@ def steady_rate(clients, **options):
 
 @pytest.mark.parametrize(
     ("length", "clients"),
-    [(3, 1), (2, 8), *(pytest.param(*case, marks=pytest.mark.full) for case in [(1, 1), (6, 1), (4, 32)])],
+    [(2, 8), *(pytest.param(*case, marks=pytest.mark.full) for case in [(1, 1), (3, 1), (6, 1), (4, 32)])],
 )
 def test_one_long_chain_predicts_other_lengths_and_loads(length, clients):
     options = {"prompt_length": 8, "max_tokens": 128}

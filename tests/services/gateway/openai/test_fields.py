@@ -57,7 +57,8 @@ def ask(request, rig, document):
         assert HEADER not in response.headers
         described = operation["responses"]["200"]["content"][response.headers["content-type"].partition(";")[0]]
         if fields.get("stream"):
-            return [check(described, json.loads(data)) for data in re.findall(r"data: (\{.*)", response.text)]
+            chunk = {"schema": described["schema"]["properties"]["data"]["anyOf"][0]["contentSchema"]}
+            return [check(chunk, json.loads(data)) for data in re.findall(r"data: (\{.*)", response.text)]
         return check(described, response.json())
 
     return lambda **fields: ask(**json.loads(json.dumps(fields)))
