@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from outrider_learning.last_error import RESTART_DELAY_S, LastError
 
 _RECOVERED_AFTER_S = 10.0
+_Result = TypeVar("_Result")
 
 
 async def keep_running(run: Callable[[], Awaitable[None]], last_error: LastError) -> None:
@@ -26,15 +27,15 @@ async def keep_running(run: Callable[[], Awaitable[None]], last_error: LastError
         await asyncio.sleep(RESTART_DELAY_S)
 
 
-async def until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Runs them until the first one ends. Then it cancels the others, and raises whatever the first one raised."""
+async def until_first_ends(*coroutines: Coroutine[Any, Any, _Result]) -> _Result:
+    """Cancels the others when one ends, and returns or raises as it did. In a tie, the earliest argument wins."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in tasks:
             task.cancel()
-    await asyncio.gather(*ended)
+    return (await asyncio.gather(*(task for task in tasks if task in ended)))[0]
 
 
 def is_stopping(error: BaseException) -> bool:

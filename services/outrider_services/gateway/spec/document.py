@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from outrider_services.gateway.http.unknown_fields import HEADER
-from outrider_services.gateway.spec.routes import ADMIN, API, BYTES, JSON, OPEN, OPTIONAL_BODIES, Route
+from outrider_services.gateway.spec.routes import ADMIN, API, BYTES, EVENTS, JSON, OPEN, OPTIONAL_BODIES, Route
 from outrider_services.gateway.spec.schemas import REFERENCE, build_schemas
 from outrider_services.gateway.spec.upload import UPLOAD, describe_upload
 
@@ -79,7 +79,7 @@ def _describe(route: Route, key: str | None) -> dict[str, Any]:
     else:
         content = {JSON: _refer([route.reply])}
     if route.events:
-        content["text/event-stream"] = _describe_event(route.events)
+        content[EVENTS] = _describe_event(route.events)
     parameters: list[dict[str, Any]] = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"\{(\w+)\}", route.name)

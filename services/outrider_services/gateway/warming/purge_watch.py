@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from outrider_learning.errors import Conflict, Unavailable
+from outrider_services.background import until_first_ends
 from outrider_services.gateway.admin.state import LearningState
 
 _POLL_S = 0.5
@@ -26,17 +27,9 @@ class PurgeWatch:
 
     async def run(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         """Returns the work's result. On a purge, it cancels the work and raises Conflict."""
-        working, watching = asyncio.create_task(work), asyncio.create_task(self._watch())
-        try:
-            await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            working.cancel()
-            watching.cancel()
-        if watching.done():
-            watching.result()
-        return working.result()
+        return await until_first_ends(self._watch(), work)
 
-    async def _watch(self) -> None:
+    async def _watch(self) -> NoReturn:
         while True:
             await self.check()
             await asyncio.sleep(_POLL_S)
